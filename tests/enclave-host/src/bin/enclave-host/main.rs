@@ -1,0 +1,177 @@
+//! Runs a workload of `tests/enclaves` in an enclave.
+
+mod calls;
+
+use std::ffi::CString;
+use std::path::PathBuf;
+use std::sync::Barrier;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use std::{fs, io, thread};
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use enclave_host::{Door, Enclave, Layout, Offset, Placement, Tcs};
+
+use crate::calls::{Caller, host_ecall};
+
+static STOP: AtomicBool = AtomicBool::new(false);
+
+/// Runs a workload in a test enclave, until a limit is reached or the process is ended.
+///
+/// It prints the enclave's base and size, "ready" once every thread has been inside, and at the end
+/// the rounds done, a checksum and its own CPU time.
+#[derive(Parser)]
+struct Options {
+    /// The enclave's ELF file
+    image: PathBuf,
+    /// The workload's name, such as shares or demo
+    workload: String,
+    /// The workload's parameter, such as the depth of recursion; 0 is its default
+    #[arg(long, default_value_t = 0)]
+    parameter: u64,
+    /// Stop after this many rounds on each thread
+    #[arg(long)]
+    rounds: Option<u64>,
+    /// Stop this long after "ready"
+    #[arg(long, value_parser = seconds, conflicts_with = "until_eof")]
+    seconds: Option<Duration>,
+    /// Stop when standard input ends
+    #[arg(long)]
+    until_eof: bool,
+    /// Leave the enclave and enter it again after this many rounds
+    #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
+    rounds_per_ecall: Option<u64>,
+    /// Enter by an ENCLU in this program, not through the vDSO
+    #[arg(long)]
+    own_enclu: bool,
+    /// Put the enclave's base at address 0; give --image-gap-pages 16 or more with it
+    #[arg(long)]
+    base_zero: bool,
+    #[command(flatten)]
+    layout: Layout,
+}
+
+fn seconds(text: &str) -> Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
+}
+
+/// What the threads share.
+struct Job {
+    options: Options,
+    workload: CString,
+    door: Door,
+    entered: Barrier,
+}
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    let path = options.image.display();
+    let file = fs::read(&options.image).with_context(|| format!("cannot read {path}"))?;
+    let plan = options
+        .layout
+        .plan(&file)
+        .with_context(|| format!("cannot lay out {path}"))?;
+    let placement = if options.base_zero {
+        Placement::AtZero
+    } else {
+        Placement::Anywhere
+    };
+    let enclave = Enclave::load(&plan, placement)?;
+    println!(
+        "base {}\nsize {}",
+        enclave.address(Offset(0)),
+        enclave.size()
+    );
+
+    let job = &Job {
+        workload: CString::new(options.workload.as_str())?,
+        door: if options.own_enclu {
+            Door::own_enclu()
+        } else {
+            Door::vdso()?
+        },
+        entered: Barrier::new(enclave.threads().len()),
+        options,
+    };
+    let results: Vec<_> = thread::scope(|scope| {
+        let threads = enclave
+            .threads()
+            .iter()
+            .map(|&tcs| scope.spawn(move || host_thread(job, tcs)));
+        let threads: Vec<_> = threads.collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().expect("a thread panicked"))
+            .collect()
+    });
+    let (mut rounds, mut checksum) = (0, 0_u64);
+    for result in results {
+        let outcome = result?;
+        rounds += outcome.rounds;
+        checksum = checksum.wrapping_add(outcome.checksum);
+    }
+    println!(
+        "rounds {rounds}\nchecksum {checksum}\ncpu_seconds {}",
+        cpu_time().as_secs_f64()
+    );
+    Ok(())
+}
+
+struct Outcome {
+    rounds: u64,
+    checksum: u64,
+}
+
+// Tests look for this name in call chains.
+#[unsafe(no_mangle)]
+#[inline(never)]
+fn host_thread(job: &Job, tcs: Tcs) -> Result<Outcome> {
+    let options = &job.options;
+    let mut caller = Caller::new(job.door, tcs, &job.workload, options.parameter, &STOP);
+    let first_visit = host_ecall(&mut caller, 0);
+    let speaks = job.entered.wait().is_leader();
+    first_visit?;
+    if speaks {
+        println!("ready");
+        stop_later(options);
+    }
+    let (mut rounds, limit) = (0, options.rounds.unwrap_or(u64::MAX));
+    while rounds < limit && !STOP.load(Ordering::Relaxed) {
+        rounds += host_ecall(
+            &mut caller,
+            options
+                .rounds_per_ecall
+                .unwrap_or(limit)
+                .min(limit - rounds),
+        )?;
+    }
+    Ok(Outcome {
+        rounds,
+        checksum: caller.checksum(),
+    })
+}
+
+fn stop_later(options: &Options) {
+    let (seconds, until_eof) = (options.seconds, options.until_eof);
+    thread::spawn(move || {
+        match seconds {
+            Some(time) => thread::sleep(time),
+            // An error ends the input too.
+            None if until_eof => drop(io::copy(&mut io::stdin(), &mut io::sink())),
+            None => return,
+        }
+        STOP.store(true, Ordering::Relaxed);
+    });
+}
+
+fn cpu_time() -> Duration {
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: `time` is a live timespec.
+    let status = unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) };
+    assert_eq!(status, 0, "Linux has a CPU clock for every process");
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}

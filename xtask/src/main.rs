@@ -1,0 +1,6 @@
+fn main() -> anyhow::Result<()> {
+    for workloads in xtask::workloads::Workloads::ALL {
+        println!("{}", workloads.build()?.display());
+    }
+    Ok(())
+}
