@@ -1,6 +1,53 @@
-fn main() -> anyhow::Result<()> {
-    for workloads in xtask::workloads::Workloads::ALL {
-        println!("{}", workloads.build()?.display());
+//! The command line of `cargo xtask`.
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use xtask::workloads::Workloads;
+use xtask::{demo, ebpf, privilege, release, suite};
+
+/// Sets up, builds, runs and tests sgxprof
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Profile the demo enclave, on SGX if present, else emulated; or run `sgxprof ARGS` here
+    Run {
+        /// Arguments for sgxprof, which runs under sudo if it needs to
+        #[arg(trailing_var_arg = true)]
+        args: Vec<OsString>,
+    },
+    /// Run the lints and all tests, and set up what they need
+    Test {
+        /// Skip the lints, and run only the tests whose names hold one of these
+        filters: Vec<String>,
+    },
+    Vm(machine::VmArgs),
+    /// Rebuild the checked-in eBPF object
+    Ebpf {
+        /// Only check that it was built from today's sources
+        #[arg(long)]
+        check: bool,
+    },
+    /// Build the test enclaves, their loader and the test programs, and print their paths
+    Workloads,
+}
+
+fn main() -> Result<ExitCode> {
+    match Task::parse() {
+        Task::Run { args } if args.is_empty() => demo::run()?,
+        Task::Run { args } => match privilege::become_sgxprof(&release::sgxprof()?, &args)? {},
+        Task::Test { filters } => suite::run(&filters)?,
+        Task::Vm(args) => return args.run(),
+        Task::Ebpf { check: true } => ebpf::check()?,
+        Task::Ebpf { check: false } => ebpf::build()?,
+        Task::Workloads => {
+            println!("{}", release::enclave_host()?.display());
+            for workloads in Workloads::ALL {
+                println!("{}", workloads.build()?.display());
+            }
+        }
     }
-    Ok(())
+    Ok(ExitCode::SUCCESS)
 }

@@ -100,7 +100,7 @@ pub(crate) fn c_compiler() -> Command {
 }
 
 /// Another test may be profiling the file at `path`, and would see it deleted.
-fn replace_if_changed(draft: &Path, path: &Path) -> Result<()> {
+pub(crate) fn replace_if_changed(draft: &Path, path: &Path) -> Result<()> {
     if fs::read(path).ok() != Some(fs::read(draft)?) {
         fs::rename(draft, path)?;
     }

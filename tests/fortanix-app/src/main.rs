@@ -1,0 +1,51 @@
+//! For each line of input, compresses and restores generated text on two threads, and prints the
+//! sizes and checksums. It knows nothing of SGX or of the profiler.
+
+use std::io::{self, BufRead};
+use std::thread;
+
+use miniz_oxide::deflate::compress_to_vec;
+use miniz_oxide::inflate::decompress_to_vec;
+use miniz_oxide::mz_adler32_oxide;
+
+const THREADS: u32 = 2;
+const WORDS: [&str; 8] = [
+    "the ", "enclave ", "keeps ", "its ", "secrets ", "from ", "every ", "host\n",
+];
+
+fn main() -> io::Result<()> {
+    println!("ready");
+    for line in io::stdin().lock().lines() {
+        let documents: u32 = line?.trim().parse().map_err(io::Error::other)?;
+        let workers: Vec<_> = (0..THREADS)
+            .map(|seed| thread::spawn(move || archive(seed, documents)))
+            .collect();
+        for worker in workers {
+            let (bytes, checksum) = worker.join().expect("a worker panicked");
+            println!("{documents} documents in {bytes} bytes, checksum {checksum:08x}");
+        }
+    }
+    Ok(())
+}
+
+#[inline(never)]
+fn archive(mut state: u32, documents: u32) -> (usize, u32) {
+    let (mut bytes, mut checksum) = (0, 1);
+    for _ in 0..documents {
+        let text = document(&mut state);
+        let packed = compress_to_vec(text.as_bytes(), 6);
+        let restored = decompress_to_vec(&packed).expect("the stream is our own");
+        assert_eq!(restored, text.as_bytes());
+        bytes += packed.len();
+        checksum = mz_adler32_oxide(checksum, &packed);
+    }
+    (bytes, checksum)
+}
+
+fn document(state: &mut u32) -> String {
+    let word = |_| {
+        *state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+        WORDS[(*state >> 29) as usize]
+    };
+    (0..4000).map(word).collect()
+}
