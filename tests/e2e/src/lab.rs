@@ -1,0 +1,274 @@
+//! One test's folder, and the places where its scripts run.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::str::FromStr;
+use std::sync::LazyLock;
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use machine::{Counters, Vm};
+use tempfile::TempDir;
+use xtask::privilege::is_root;
+use xtask::release;
+use xtask::tools::Perf;
+use xtask::workloads::Workloads;
+
+use crate::{Profile, Summary};
+
+const PRELUDE: &str = include_str!("prelude.sh");
+/// Only a hang reaches it, even on a loaded machine.
+const DEADLINE: Duration = Duration::from_secs(600);
+
+/// What every script finds in its environment: `sgxprof`, `enclave-host` and the test programs on
+/// PATH, and the enclaves in `$ENCLAVE`, `$ENCLAVE_FP` and `$ENCLAVE_NO_TABLES`.
+static BUILT: LazyLock<Vec<(&str, OsString)>> = LazyLock::new(|| {
+    let programs = [
+        release::sgxprof(),
+        release::enclave_host(),
+        Workloads::Program.build(),
+        Workloads::ProgramWithFramePointers.build(),
+        Workloads::Program32.build(),
+    ];
+    let mut folders = programs
+        .map(|program| program.unwrap().parent().unwrap().to_owned())
+        .to_vec();
+    folders.dedup();
+    folders.extend(["/usr/bin", "/bin", "/usr/sbin", "/sbin"].map(PathBuf::from));
+    vec![
+        ("PATH", env::join_paths(folders).unwrap()),
+        ("ENCLAVE", Workloads::Enclave.build().unwrap().into()),
+        (
+            "ENCLAVE_FP",
+            Workloads::EnclaveWithFramePointers.build().unwrap().into(),
+        ),
+        (
+            "ENCLAVE_NO_TABLES",
+            Workloads::EnclaveWithoutTables.build().unwrap().into(),
+        ),
+    ]
+});
+
+static PERF: LazyLock<Perf> = LazyLock::new(|| Perf::usual().unwrap());
+
+/// A machine with one CPU whose clock counts instructions, so that the host's load changes nothing.
+pub fn counted() -> Vm {
+    Vm::new().count_instructions()
+}
+
+/// The value in the line `KEY VALUE` of a test program's output.
+#[track_caller]
+pub fn printed<T: FromStr>(output: &str, key: &str) -> T {
+    let value = output
+        .lines()
+        .find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok());
+    value.unwrap_or_else(|| panic!("no value for {key} in:\n{output}"))
+}
+
+/// A folder that is a test's working folder and HOME. It is kept if the test fails.
+pub struct Lab {
+    folder: TempDir,
+    variables: Vec<(&'static str, OsString)>,
+}
+
+/// One run of `sgxprof record -- COMMAND`.
+pub struct Recording {
+    pub profile: Profile,
+    pub summary: Summary,
+    /// The command's standard output.
+    pub output: String,
+}
+
+impl Default for Lab {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Lab {
+    pub fn new() -> Self {
+        let labs = machine::target_dir().join("e2e");
+        fs::create_dir_all(&labs).unwrap();
+        let test = thread::current().name().unwrap_or("lab").replace("::", "-");
+        let folder = TempDir::with_prefix_in(test + "-", labs).unwrap();
+        let mut variables = BUILT.clone();
+        variables.push(("HOME", folder.path().into()));
+        Self { folder, variables }
+    }
+
+    /// Gives the scripts another variable.
+    pub fn with(mut self, name: &'static str, value: impl Into<OsString>) -> Self {
+        self.variables.push((name, value.into()));
+        self
+    }
+
+    pub fn path(&self, file: impl AsRef<Path>) -> PathBuf {
+        self.folder.path().join(file)
+    }
+
+    #[track_caller]
+    pub fn read(&self, file: &str) -> String {
+        let bytes = fs::read(self.path(file)).unwrap_or_else(|error| panic!("{file}: {error}"));
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    /// Runs a bash script as root on `vm`, and returns the SGX model's counters. See `prelude.sh`.
+    #[track_caller]
+    pub fn in_guest(&self, vm: Vm, script: &str) -> Counters {
+        let vm = self
+            .variables
+            .iter()
+            .fold(vm, |vm, (name, value)| vm.env(name, value));
+        let vm = vm
+            .env("PIPES", "/run")
+            .current_dir(self.folder.path())
+            .deadline(DEADLINE);
+        let outcome = vm.run(["bash", "-c", &[PRELUDE, script].concat()]).unwrap();
+        println!("{outcome}");
+        assert!(outcome.status.success(), "the script failed");
+        outcome.counters
+    }
+
+    /// Runs a bash script on this machine. It may profile only what it starts.
+    #[track_caller]
+    pub fn here(&self, script: &str) {
+        let pipes = tempfile::tempdir().unwrap();
+        let output = Command::new("timeout")
+            .args([
+                &DEADLINE.as_secs().to_string(),
+                "bash",
+                "-c",
+                &[PRELUDE, script].concat(),
+            ])
+            .env_clear()
+            .envs(self.variables.iter().cloned())
+            .env("PIPES", pipes.path())
+            .current_dir(self.folder.path())
+            .stdin(Stdio::null())
+            .output()
+            .unwrap();
+        println!(
+            "{}",
+            String::from_utf8_lossy(&[output.stdout, output.stderr].concat())
+        );
+        assert!(
+            output.status.success(),
+            "the script failed: {}",
+            output.status
+        );
+    }
+
+    /// Runs a script that needs root and no SGX: on this machine if we are root, since that is quicker.
+    #[track_caller]
+    pub fn as_root(&self, script: &str) {
+        if is_root() {
+            self.here(script);
+        } else {
+            self.in_guest(Vm::new(), script);
+        }
+    }
+
+    /// Runs `sgxprof record ARGUMENTS` on `vm` for each of `runs`, in one boot.
+    #[track_caller]
+    pub fn record<const N: usize>(&self, vm: Vm, runs: [&str; N]) -> [Recording; N] {
+        self.record_by(runs, |script| {
+            self.in_guest(vm, script);
+        })
+    }
+
+    /// Like [`Lab::record`], with the script given to `run`.
+    #[track_caller]
+    pub fn record_by<const N: usize>(
+        &self,
+        runs: [&str; N],
+        run: impl FnOnce(&str),
+    ) -> [Recording; N] {
+        let line = |(n, arguments)| {
+            format!("sgxprof record -o {n}.data --summary {n}.json {arguments} >{n}.out\n")
+        };
+        run(&runs.iter().enumerate().map(line).collect::<String>());
+        std::array::from_fn(|n| Recording {
+            profile: self.profile(&format!("{n}.data")),
+            summary: self.summary(&format!("{n}.json")),
+            output: self.read(&format!("{n}.out")),
+        })
+    }
+
+    /// What the usual perf finds in `file`.
+    #[track_caller]
+    pub fn profile(&self, file: &str) -> Profile {
+        self.profile_by(&PERF, file)
+    }
+
+    #[track_caller]
+    pub fn profile_by(&self, perf: &Perf, file: &str) -> Profile {
+        let fields = "comm,pid,tid,cpu,misc,time,period,ip,sym,dso";
+        let arguments = [
+            "script",
+            "--ns",
+            "--no-inline",
+            "--max-stack",
+            "4096",
+            "-F",
+            fields,
+            "-i",
+            file,
+        ];
+        Profile::parse(&self.perf(perf, &arguments))
+    }
+
+    /// The table of `perf report`, by a function's own time.
+    #[track_caller]
+    pub fn report(&self, perf: &Perf, file: &str) -> String {
+        self.perf(
+            perf,
+            &[
+                "report",
+                "--stdio",
+                "--no-children",
+                "-g",
+                "none",
+                "--sort",
+                "symbol",
+                "-i",
+                file,
+            ],
+        )
+    }
+
+    #[track_caller]
+    fn perf(&self, perf: &Perf, arguments: &[&str]) -> String {
+        // With no other variable, perf asks no debuginfod server and reads nobody's settings.
+        let mut command = perf.command();
+        command.env_clear().envs(self.variables.iter().cloned());
+        let output = command
+            .current_dir(self.folder.path())
+            .args(arguments)
+            .output()
+            .unwrap();
+        let complaints = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            output.status.success(),
+            "perf {arguments:?}: {}\n{complaints}",
+            output.status
+        );
+        print!("{complaints}");
+        String::from_utf8_lossy(&output.stdout).into_owned()
+    }
+
+    #[track_caller]
+    pub fn summary(&self, file: &str) -> Summary {
+        let text = self.read(file);
+        serde_json::from_str(&text).unwrap_or_else(|error| panic!("{file}: {error}\n{text}"))
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            self.folder.disable_cleanup(true);
+            println!("The test's files are in {}", self.folder.path().display());
+        }
+    }
+}

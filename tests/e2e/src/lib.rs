@@ -1,0 +1,13 @@
+//! The harness of the end-to-end tests: a [`Lab`] runs the profiler, and stock perf reads its file.
+
+mod lab;
+mod other_user;
+mod profile;
+mod sample;
+mod summary;
+
+pub use lab::{Lab, Recording, counted, printed};
+pub use other_user::OtherUser;
+pub use profile::Profile;
+pub use sample::{CpuMode, Frame, Sample};
+pub use summary::Summary;

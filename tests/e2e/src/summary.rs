@@ -1,0 +1,54 @@
+//! The file that `sgxprof record --summary` writes.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+#[derive(Debug, Deserialize)]
+pub struct Summary {
+    pub version: u32,
+    pub output: PathBuf,
+    pub duration_seconds: f64,
+    pub frequency: u32,
+    pub samples: Samples,
+    pub degraded: BTreeMap<String, usize>,
+    pub lost: BTreeMap<String, usize>,
+    pub enclaves: Vec<Enclave>,
+    pub top_functions: Vec<Function>,
+    pub notices: Vec<String>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Samples {
+    pub total: usize,
+    pub enclave: usize,
+    pub host: usize,
+    pub kernel: usize,
+    pub whole: usize,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Enclave {
+    pub pid: u32,
+    /// Like the next, unknown where the enclave's memory cannot be read.
+    pub base: Option<u64>,
+    pub ssa_frame_size: Option<u64>,
+    pub size: Option<u64>,
+    pub debug: bool,
+    pub images: Vec<Image>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Image {
+    pub path: Option<PathBuf>,
+    pub address: u64,
+    pub build_id: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Function {
+    pub name: String,
+    pub place: String,
+    pub percent: f64,
+}

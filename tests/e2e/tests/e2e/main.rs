@@ -1,0 +1,15 @@
+//! The end-to-end tests. They run the release build of the profiler, and read its files with stock perf.
+
+mod boundary;
+mod call_graphs;
+mod command_line;
+mod file;
+mod fortanix;
+mod kernels;
+mod layouts;
+mod loader;
+mod parking;
+mod shares;
+mod targets;
+mod this_machine;
+mod xtask_run;
