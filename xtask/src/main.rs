@@ -34,8 +34,15 @@ enum Task {
     Workloads,
 }
 
-fn main() -> Result<ExitCode> {
-    match Task::parse() {
+fn main() -> ExitCode {
+    run(Task::parse()).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(task: Task) -> Result<ExitCode> {
+    match task {
         Task::Run { args } if args.is_empty() => demo::run()?,
         Task::Run { args } => match privilege::become_sgxprof(&release::sgxprof()?, &args)? {},
         Task::Test { filters } => suite::run(&filters)?,
