@@ -1,0 +1,109 @@
+//! What the kernel programs and user space agree on: the layout of their shared maps, and the
+//! decisions that both sides take. All of it builds and is tested on the host.
+
+#![no_std]
+
+/// The ENCLU leaf that an asynchronous exit (AEX) leaves in rax.
+pub const ERESUME: u64 = 3;
+/// The ENCLU leaf that is still in rax after a synchronous exit.
+pub const EEXIT: u64 = 4;
+
+/// The registers that tell whether a thread has just left an enclave.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ExitRegisters {
+    pub rax: u64,
+    pub rbx: u64,
+    pub rcx: u64,
+    pub rip: u64,
+    /// The bitwise OR of rdx, rsi, rdi and r8 to r15.
+    pub scrubbed: u64,
+}
+
+impl ExitRegisters {
+    /// Whether this is the synthetic state that an AEX leaves (Intel SDM vol. 3D, "Synthetic
+    /// State on Asynchronous Enclave Exit"). Without the zeros, a system call that returns 3
+    /// would match: SYSCALL also copies rip to rcx.
+    #[inline(always)]
+    pub const fn after_aex(&self) -> bool {
+        self.rax == ERESUME
+            && self.rip == self.rcx
+            && self.scrubbed == 0
+            && self.rbx != 0
+            && self.rbx.is_multiple_of(4096)
+    }
+
+    /// Whether the last instruction was an EEXIT, which jumps to rbx and loads the AEP into rcx.
+    #[inline(always)]
+    pub const fn after_eexit(&self) -> bool {
+        self.rax == EEXIT && self.rip == self.rbx && self.rcx != 0 && self.rcx != self.rip
+    }
+}
+
+/// The latest tick that the timer program let through on one CPU. The array `TICKS` holds one
+/// for each CPU.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tick {
+    /// How many ticks were let through. Those that the reader never saw were lost.
+    pub count: u64,
+    /// `MIGRATIONS[bucket]` at the time of the tick.
+    pub migrated_at: u64,
+    /// The thread's place in `MIGRATIONS`.
+    pub bucket: u32,
+    /// The process id in the initial PID namespace, which is the key of `IGNORED`.
+    pub kernel_pid: u32,
+    /// Gives each CPU a cache line of its own.
+    pub padding: [u64; 5],
+}
+const _: () = assert!(size_of::<Tick>() == 64);
+
+/// The length of the array `MIGRATIONS`, which holds the time at which a thread last changed
+/// CPU. Threads that share a bucket can cost each other a confirmation, but never fake one.
+pub const MIGRATION_BUCKETS: u32 = 1 << 13;
+
+/// The bucket of the thread whose `task_struct` lies at `task`. The address is the one name for
+/// a thread that both programs get without reading kernel memory, which lockdown forbids.
+#[inline(always)]
+pub const fn migration_bucket(task: u64) -> u32 {
+    (task.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - MIGRATION_BUCKETS.ilog2())) as u32
+}
+
+/// The capacity of the map `IGNORED`, from a process id to the time until which its ticks are
+/// dropped. A process that falls out of it is only asked about again.
+pub const MAX_IGNORED: u32 = 1 << 14;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const AEX: ExitRegisters =
+        ExitRegisters { rax: 3, rbx: 0x7000_1000, rcx: 0x4010, rip: 0x4010, scrubbed: 0 };
+
+    #[test]
+    fn an_aex_is_told_from_its_lookalikes() {
+        assert!(AEX.after_aex());
+        let syscall_that_returned_3 = ExitRegisters { scrubbed: 0x246, ..AEX };
+        let about_to_enter = ExitRegisters { rax: 2, ..AEX };
+        let unaligned_tcs = ExitRegisters { rbx: 0x7000_1008, ..AEX };
+        for registers in [syscall_that_returned_3, about_to_enter, unaligned_tcs] {
+            assert!(!registers.after_aex(), "{registers:?}");
+        }
+    }
+
+    #[test]
+    fn an_eexit_lands_on_rbx() {
+        let exit = ExitRegisters { rax: 4, rbx: 0x4013, rcx: 0x4010, rip: 0x4013, scrubbed: 7 };
+        assert!(exit.after_eexit());
+        assert!(!ExitRegisters { rip: 0x4016, ..exit }.after_eexit());
+        assert!(!AEX.after_eexit());
+    }
+
+    #[test]
+    fn neighbouring_tasks_spread_over_the_buckets() {
+        let mut used = [false; MIGRATION_BUCKETS as usize];
+        for task in 0..1000 {
+            used[migration_bucket(0xffff_8881_0000_0000 + task * 0x2800) as usize] = true;
+        }
+        assert!(used.iter().filter(|used| **used).count() > 900);
+    }
+}

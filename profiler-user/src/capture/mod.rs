@@ -1,0 +1,168 @@
+//! Turns each tick into a [`Capture`], on the CPU where it happened and before its thread goes on.
+//!
+//! Everything here runs at real-time priority. It does no disk I/O, allocates nothing, and shares
+//! no lock with an ordinary thread.
+
+mod parking;
+mod period;
+mod queue;
+mod reader;
+mod sampler;
+#[cfg(test)]
+mod tests;
+mod view;
+mod watchdog;
+
+pub use parking::Escape;
+pub use reader::{Feed, Losses, Readers};
+pub use view::{CodeRange, Generation, Publisher, View};
+
+use std::time::Duration;
+
+use crate::addr::Addr;
+use crate::enclave::{Geometry, MAX_NESTED_EXITS, StateError};
+use crate::ids::{Cpu, KernelPid, Task, Time};
+use crate::unwind::{Cut, Frame, MAX_FRAMES, Method, Pc};
+
+/// The most kernel frames that are kept. The kernel's own default limit is 127.
+const MAX_KERNEL_FRAMES: usize = 512;
+
+/// The most stack that is copied while an image's rules are not ready.
+const MAX_COPY_BYTES: usize = 64 << 10;
+
+/// The top of a host stack that the kernel copies during the tick. It is of one moment with the
+/// registers, so a chain that ends within it needs no confirmation.
+const HOST_WINDOW_BYTES: u16 = 8 << 10;
+
+/// `--call-graph`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CallGraph {
+    Unwind(Method),
+    /// Registers and this many bytes of stack, for perf to unwind.
+    Dwarf(u16),
+    None,
+}
+
+impl CallGraph {
+    pub fn host_window_bytes(self) -> u16 {
+        match self {
+            Self::Unwind(_) => HOST_WINDOW_BYTES,
+            Self::Dwarf(bytes) => bytes,
+            Self::None => 0,
+        }
+    }
+
+    pub fn method(self) -> Method {
+        match self {
+            Self::Unwind(method) => method,
+            Self::Dwarf(_) | Self::None => Method::Auto,
+        }
+    }
+}
+
+/// Whose code a stack belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Place {
+    Enclave,
+    Host,
+    Kernel,
+}
+
+/// A thread's relation to an enclave at the time of a sample.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Boundary {
+    #[default]
+    Outside,
+    /// On the instruction after an EEXIT.
+    Exiting,
+    /// `entering` is the instruction after an EENTER, which has no enclave frame yet.
+    Inside { geometry: Geometry, entry: Addr, entering: bool },
+    /// Inside, but where is not known.
+    Hidden(Hidden),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hidden {
+    /// The process's memory was not open yet.
+    NotAttached,
+    Escaped(Escape),
+    State(StateError),
+}
+
+/// The fields of a capture that have a fixed size.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Head {
+    pub time: Time,
+    pub cpu: Cpu,
+    pub task: Task,
+    /// Known if the reader kept up with the timer.
+    pub kernel_pid: Option<KernelPid>,
+    pub period: Duration,
+    /// That of the [`View`] by which the stacks were unwound.
+    pub generation: Generation,
+    pub boundary: Boundary,
+}
+
+/// One stack's share of [`Capture::frames`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Part {
+    pub place: Place,
+    pub frames: u16,
+    pub end: PartEnd,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PartEnd {
+    Whole,
+    Cut(Cut),
+    /// The rest of the stack is the next of [`Capture::copies`].
+    Copied,
+    /// The rules were not ready, and the queue had no room for a copy.
+    NoRoom,
+    /// The rest of a host stack lay past the kernel's copy, and the thread was not parked.
+    Unconfirmed,
+    /// The stack of a 32-bit process, which we do not unwind.
+    Narrow,
+}
+
+/// A frame with all its registers read, and its share of [`Capture::bytes`], from its rsp up.
+#[derive(Clone, Copy, Debug)]
+pub struct StackCopy {
+    pub frame: Frame,
+    pub len: u32,
+}
+
+/// One sample as a reader leaves it. The parts go from the leaf to the root: kernel, enclave
+/// (one for each nested exit), host.
+#[derive(Clone, Debug, Default)]
+pub struct Capture {
+    pub head: Head,
+    pub parts: Vec<Part>,
+    pub frames: Vec<Pc>,
+    pub copies: Vec<StackCopy>,
+    pub bytes: Vec<u8>,
+}
+
+impl Capture {
+    const MAX_PARTS: usize = MAX_NESTED_EXITS as usize + 2;
+
+    /// One that can hold any sample without growing.
+    fn roomy() -> Self {
+        Self {
+            head: Head::default(),
+            parts: Vec::with_capacity(Self::MAX_PARTS),
+            frames: Vec::with_capacity(MAX_KERNEL_FRAMES + 2 * MAX_FRAMES + Self::MAX_PARTS),
+            copies: Vec::with_capacity(Self::MAX_PARTS),
+            bytes: Vec::with_capacity(Self::MAX_PARTS * MAX_COPY_BYTES),
+        }
+    }
+
+    /// Drops every part but the first `parts`.
+    fn truncate(&mut self, parts: usize) {
+        self.parts.truncate(parts);
+        self.frames.truncate(self.parts.iter().map(|part| usize::from(part.frames)).sum());
+        self.copies.truncate(self.parts.iter().filter(|part| part.end == PartEnd::Copied).count());
+        self.bytes.truncate(self.copies.iter().map(|copy| copy.len as usize).sum());
+    }
+}

@@ -1,0 +1,98 @@
+//! Proof that a thread stood still while its memory was read.
+//!
+//! A reader is pinned to the CPU of the tick, so the thread cannot run there while the reader
+//! does. That leaves two ways out: the reader is switched out, or the thread changes CPU.
+
+use std::time::Duration;
+
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
+use sgxprof_ebpf::Tick;
+
+use crate::ids::Cpu;
+use crate::probes::Shared;
+
+/// Why the thread may have run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Escape {
+    /// It ran on before the reader got to the sample.
+    Late,
+    Migrated,
+    /// The reader slept or was preempted.
+    SwitchedOut,
+}
+
+pub trait Parking {
+    /// Whether the thread has not returned to user mode between the tick and the present watch.
+    /// If it has, what is read now is sound but belongs to a later moment than the registers.
+    fn since_the_tick(&self) -> bool;
+
+    /// The escape that is known without a read, and that no second try can mend.
+    fn lost(&self) -> Option<Escape>;
+
+    /// Whether the thread has stood still since the watch began. After `SwitchedOut`, a new
+    /// watch begins.
+    fn confirm(&mut self) -> Result<(), Escape>;
+}
+
+/// The calling thread's account with the scheduler.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    switches: i64,
+    pub cpu_time: Duration,
+}
+
+impl Usage {
+    pub fn now() -> Self {
+        let usage = getrusage(UsageWho::RUSAGE_THREAD).expect("RUSAGE_THREAD cannot fail");
+        let micros = (usage.user_time() + usage.system_time()).num_microseconds();
+        Self {
+            switches: usage.voluntary_context_switches() + usage.involuntary_context_switches(),
+            cpu_time: Duration::from_micros(micros as u64),
+        }
+    }
+}
+
+pub struct Watch<'a> {
+    pub shared: &'a Shared,
+    pub cpu: Cpu,
+    /// The tick of the sample, unless a later one has replaced it.
+    pub tick: Option<Tick>,
+    /// Taken before `tick` was read.
+    pub began: Usage,
+    pub since_the_tick: bool,
+}
+
+/// The negative control of the tests believes whatever it reads.
+const CREDULOUS: bool = cfg!(feature = "unparked-control");
+
+impl Parking for Watch<'_> {
+    fn since_the_tick(&self) -> bool {
+        CREDULOUS || (self.since_the_tick && self.tick.is_some())
+    }
+
+    fn lost(&self) -> Option<Escape> {
+        if CREDULOUS {
+            return None;
+        }
+        // A cpuset or CPU hotplug can take the reader's pin away.
+        let on_its_cpu = nix::sched::sched_getcpu() == Ok(self.cpu.0 as usize);
+        match self.tick.filter(|_| on_its_cpu) {
+            None => Some(Escape::Late),
+            Some(tick) => self.shared.migrated_since(&tick).then_some(Escape::Migrated),
+        }
+    }
+
+    fn confirm(&mut self) -> Result<(), Escape> {
+        if let Some(escape) = self.lost() {
+            return Err(escape);
+        }
+        let now = Usage::now();
+        if CREDULOUS || now.switches == self.began.switches {
+            return Ok(());
+        }
+        self.began = now;
+        self.since_the_tick = false;
+        Err(Escape::SwitchedOut)
+    }
+}

@@ -1,0 +1,114 @@
+//! Carries captures from one reader to the collector, without a lock or an allocation.
+//!
+//! Each variable-length field of a capture has a ring of its own. The head goes last, so that
+//! whoever sees a head finds the rest.
+
+use rtrb::{Consumer, Producer, RingBuffer};
+
+use super::{Capture, Head, Part, StackCopy};
+use crate::unwind::Pc;
+
+const CAPTURES: usize = 4096;
+const FRAMES: usize = 64 << 10;
+const COPIES: usize = 2048;
+/// Stacks are copied only while images load, or for `dwarf`, so most of this is never touched.
+const BYTES: usize = 16 << 20;
+
+/// A head, and the lengths of the other four fields.
+type Entry = (Head, [u32; 4]);
+
+pub struct Sender {
+    heads: Producer<Entry>,
+    parts: Producer<Part>,
+    frames: Producer<Pc>,
+    copies: Producer<StackCopy>,
+    bytes: Producer<u8>,
+}
+
+pub struct Receiver {
+    heads: Consumer<Entry>,
+    parts: Consumer<Part>,
+    frames: Consumer<Pc>,
+    copies: Consumer<StackCopy>,
+    bytes: Consumer<u8>,
+}
+
+pub fn queue() -> (Sender, Receiver) {
+    let heads = RingBuffer::new(CAPTURES);
+    let parts = RingBuffer::new(3 * CAPTURES);
+    let frames = RingBuffer::new(FRAMES);
+    let copies = RingBuffer::new(COPIES);
+    let bytes = RingBuffer::new(BYTES);
+    (
+        Sender {
+            heads: heads.0,
+            parts: parts.0,
+            frames: frames.0,
+            copies: copies.0,
+            bytes: bytes.0,
+        },
+        Receiver {
+            heads: heads.1,
+            parts: parts.1,
+            frames: frames.1,
+            copies: copies.1,
+            bytes: bytes.1,
+        },
+    )
+}
+
+impl Sender {
+    /// Sends all of the capture, or for lack of room none of it.
+    pub fn send(&mut self, capture: &Capture) -> bool {
+        let Capture { head, parts, frames, copies, bytes } = capture;
+        let lengths = [parts.len(), frames.len(), copies.len(), bytes.len()];
+        let room =
+            [self.parts.slots(), self.frames.slots(), self.copies.slots(), self.bytes.slots()];
+        !self.heads.is_full()
+            && lengths.iter().zip(room).all(|(len, room)| *len <= room)
+            && self.parts.push_entire_slice(parts).is_ok()
+            && self.frames.push_entire_slice(frames).is_ok()
+            && self.copies.push_entire_slice(copies).is_ok()
+            && self.bytes.push_entire_slice(bytes).is_ok()
+            && self.heads.push((*head, lengths.map(|len| len as u32))).is_ok()
+    }
+
+    /// Whether the largest copies of a capture would fit.
+    pub fn has_room_for_copies(&self) -> bool {
+        self.copies.slots() >= Capture::MAX_PARTS
+            && self.bytes.slots() >= Capture::MAX_PARTS * super::MAX_COPY_BYTES
+    }
+
+    /// Whether the collector should come before its next round is due.
+    pub fn is_filling(&self) -> bool {
+        self.heads.slots() < CAPTURES * 3 / 4
+            || self.frames.slots() < FRAMES * 3 / 4
+            || self.bytes.slots() < BYTES * 3 / 4
+    }
+}
+
+impl Receiver {
+    pub fn peek(&self) -> Option<&Head> {
+        self.heads.peek().ok().map(|(head, _)| head)
+    }
+
+    /// Moves the oldest capture into `into`, if there is one.
+    pub fn receive(&mut self, into: &mut Capture) -> bool {
+        let Ok((head, [parts, frames, copies, bytes])) = self.heads.pop() else { return false };
+        into.head = head;
+        take(&mut self.parts, parts, &mut into.parts);
+        take(&mut self.frames, frames, &mut into.frames);
+        take(&mut self.copies, copies, &mut into.copies);
+        take(&mut self.bytes, bytes, &mut into.bytes);
+        true
+    }
+}
+
+fn take<T: Copy>(ring: &mut Consumer<T>, len: u32, into: &mut Vec<T>) {
+    let chunk = ring.read_chunk(len as usize).expect("the fields are sent before their head");
+    let (first, second) = chunk.as_slices();
+    into.clear();
+    into.extend_from_slice(first);
+    into.extend_from_slice(second);
+    chunk.commit_all();
+}

@@ -1,0 +1,270 @@
+//! The reader threads: one for each CPU, pinned to it and woken by its timer.
+
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use arc_swap::ArcSwap;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+use super::parking::{Usage, Watch};
+use super::period::Periods;
+use super::queue::{Receiver, Sender, queue};
+use super::sampler::Sampler;
+use super::view::{Publisher, Views};
+use super::watchdog::{Leash, PATROL_INTERVAL, Patrol, Priority};
+use super::{CallGraph, Head};
+use crate::ids::{Cpu, KernelPid, Time};
+use crate::probes::record::TimerRecord;
+use crate::probes::{Event, Probes, Ring, RingGauge, Shared, TimerOptions};
+
+/// What one reader has done so far.
+#[derive(Default)]
+struct Progress {
+    /// The time of the last sample that it has dealt with.
+    done_until: AtomicU64,
+    seen: AtomicU64,
+    queue_full: AtomicU64,
+    throttled: AtomicU64,
+    leash: Leash,
+}
+
+/// The collector's end of one reader.
+pub struct Feed {
+    pub captures: Receiver,
+    ring: RingGauge,
+    progress: Arc<Progress>,
+}
+
+impl Feed {
+    /// A time up to which every capture of this CPU is in the queue, or has been.
+    pub fn complete_until(&self, now: Time) -> Time {
+        if self.ring.is_empty() {
+            now
+        } else {
+            Time(self.progress.done_until.load(Ordering::Acquire))
+        }
+    }
+}
+
+/// Ticks that never became captures.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Losses {
+    pub ring_full: u64,
+    pub queue_full: u64,
+    /// The number of pauses, in each of which an unknown number of ticks did not happen.
+    pub throttled: u64,
+}
+
+struct Station {
+    cpu: Cpu,
+    timer: Arc<Event>,
+    progress: Arc<Progress>,
+}
+
+pub struct Readers {
+    stations: Vec<Station>,
+    threads: Vec<JoinHandle<()>>,
+    shared: Arc<Shared>,
+    stop: Arc<EventFd>,
+    /// The CPUs whose readers could not be pinned.
+    pub unpinned: Vec<Cpu>,
+    pub realtime_refused: bool,
+}
+
+impl Readers {
+    /// Starts the readers, with their timers still off. They ring `doorbell` when the collector
+    /// should not wait for its next round.
+    pub fn start(
+        probes: &Probes,
+        cpus: &[Cpu],
+        interval: Duration,
+        call_graph: CallGraph,
+        publisher: &Publisher,
+        doorbell: &Arc<EventFd>,
+    ) -> Result<(Self, Vec<Feed>)> {
+        let mut readers = Self {
+            stations: Vec::new(),
+            threads: Vec::new(),
+            shared: Arc::clone(&probes.shared),
+            stop: Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?),
+            unpinned: Vec::new(),
+            realtime_refused: false,
+        };
+        let options =
+            TimerOptions { period: interval, stack_bytes: call_graph.host_window_bytes() };
+        let (report, reports) = mpsc::channel();
+        let mut feeds = Vec::new();
+        for &cpu in cpus {
+            let (timer, ring) = probes.open_timer(cpu, options)?;
+            let (timer, progress) = (Arc::new(timer), Arc::<Progress>::default());
+            let (sender, captures) = queue();
+            feeds.push(Feed { captures, ring: ring.gauge(), progress: Arc::clone(&progress) });
+            let reader = Reader {
+                cpu,
+                shared: Arc::clone(&probes.shared),
+                views: Arc::clone(&publisher.current),
+                progress: Arc::clone(&progress),
+                doorbell: Arc::clone(doorbell),
+                sender,
+                sampler: Sampler::new(call_graph),
+                periods: Periods::new(interval),
+                idle_since: Time::default(),
+            };
+            readers.stations.push(Station { cpu, timer: Arc::clone(&timer), progress });
+            let (stop, report) = (Arc::clone(&readers.stop), report.clone());
+            readers.spawn(format!("sgxprof-cpu{cpu}"), move || {
+                let _ = report.send((cpu, reader.settle()));
+                drop(report);
+                reader.run(ring, &timer, &stop);
+            })?;
+        }
+        drop(report);
+        for (cpu, (pinned, realtime)) in reports {
+            readers.unpinned.extend((!pinned).then_some(cpu));
+            readers.realtime_refused |= pinned && !realtime;
+        }
+        readers.unpinned.sort();
+        readers.start_watchdog()?;
+        Ok((readers, feeds))
+    }
+
+    fn spawn(&mut self, name: String, work: impl FnOnce() + Send + 'static) -> Result<()> {
+        let thread = thread::Builder::new().name(name).spawn(work);
+        self.threads.push(thread.context("cannot start a thread")?);
+        Ok(())
+    }
+
+    fn start_watchdog(&mut self) -> Result<()> {
+        let stop = Arc::clone(&self.stop);
+        let mut patrols: Vec<_> =
+            self.stations.iter().map(|it| (Patrol::default(), Arc::clone(&it.progress))).collect();
+        self.spawn("sgxprof-watch".into(), move || {
+            // Without the priority it still works wherever a second CPU is free.
+            let _ = Priority::Watchdog.take();
+            let timeout = PollTimeout::try_from(PATROL_INTERVAL).expect("the interval is short");
+            while poll(&mut [PollFd::new(stop.as_fd(), PollFlags::POLLIN)], timeout) != Ok(1) {
+                for (patrol, progress) in &mut patrols {
+                    patrol.visit(&progress.leash);
+                }
+            }
+        })
+    }
+
+    pub fn enable(&self) -> Result<()> {
+        self.stations.iter().try_for_each(|it| it.timer.enable()).context("cannot start the timer")
+    }
+
+    /// Stops the timers, and waits until the readers have queued all that they got.
+    pub fn stop(self) -> Result<Losses> {
+        for station in &self.stations {
+            station.timer.disable().context("cannot stop the timer")?;
+        }
+        self.stop.write(1)?;
+        for thread in self.threads {
+            thread.join().map_err(|_| anyhow!("a reader thread has crashed"))?;
+        }
+        let mut losses = Losses::default();
+        for Station { cpu, progress, .. } in &self.stations {
+            let accepted = self.shared.latest_tick(*cpu).count;
+            losses.ring_full += accepted.saturating_sub(progress.seen.load(Ordering::Relaxed));
+            losses.queue_full += progress.queue_full.load(Ordering::Relaxed);
+            losses.throttled += progress.throttled.load(Ordering::Relaxed);
+        }
+        Ok(losses)
+    }
+}
+
+struct Reader {
+    cpu: Cpu,
+    shared: Arc<Shared>,
+    views: Arc<ArcSwap<Views>>,
+    progress: Arc<Progress>,
+    doorbell: Arc<EventFd>,
+    sender: Sender,
+    sampler: Sampler,
+    periods: Periods,
+    /// When it finished its last sample.
+    idle_since: Time,
+}
+
+impl Reader {
+    /// Returns whether the calling thread is now pinned, and whether it is real-time.
+    fn settle(&self) -> (bool, bool) {
+        // A thread's first load allocates.
+        drop(self.views.load());
+        if cfg!(feature = "unparked-control") {
+            return (true, true);
+        }
+        let mut only = CpuSet::new();
+        let pinned = only.set(self.cpu.0 as usize).is_ok()
+            && sched_setaffinity(nix::unistd::Pid::from_raw(0), &only).is_ok();
+        (pinned, pinned && self.progress.leash.put_on().is_ok())
+    }
+
+    fn run(mut self, mut ring: Ring, timer: &Event, stop: &EventFd) {
+        let progress = Arc::clone(&self.progress);
+        let mut fds = [timer.as_fd(), stop.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        loop {
+            // A signal only causes a look at the ring.
+            let _ = poll(&mut fds, PollTimeout::NONE);
+            let mut overflowed = false;
+            while let Some(oldest) = ring.oldest() {
+                overflowed |= oldest.ring_is_full();
+                // The shared tick describes the last sample that was written or dropped.
+                let is_latest = || oldest.is_also_newest() && !overflowed;
+                progress.leash.hold(|realtime| self.handle(oldest.bytes, is_latest, realtime));
+                self.idle_since = Time::now();
+            }
+            if fds[1].any() == Some(true) {
+                return;
+            }
+        }
+    }
+
+    fn handle(&mut self, record: &[u8], is_latest: impl Fn() -> bool, realtime: bool) {
+        let progress = &self.progress;
+        let sample = match TimerRecord::parse(record) {
+            Some(TimerRecord::Sample(sample)) => sample,
+            Some(TimerRecord::Throttled) => {
+                progress.throttled.fetch_add(1, Ordering::Relaxed);
+                return;
+            }
+            None => return,
+        };
+        let began = Usage::now();
+        let tick = Some(self.shared.latest_tick(self.cpu)).filter(|_| is_latest());
+        // A real-time reader that was waiting when the tick came runs before the thread can.
+        let since_the_tick = realtime && sample.time > self.idle_since;
+        let mut watch = Watch { shared: &self.shared, cpu: self.cpu, tick, began, since_the_tick };
+
+        let views = self.views.load();
+        let view = views.get(&sample.task.pid).map(|view| &**view);
+        self.sampler.capture.head = Head {
+            time: sample.time,
+            cpu: self.cpu,
+            task: sample.task,
+            kernel_pid: tick.map(|tick| KernelPid(tick.kernel_pid)),
+            period: self.periods.next(sample.time, began.cpu_time),
+            generation: view.map(|view| view.generation).unwrap_or_default(),
+            ..Head::default()
+        };
+        self.sampler.may_copy = self.sender.has_room_for_copies();
+        self.sampler.sample(&sample, view, &mut watch);
+
+        if !self.sender.send(&self.sampler.capture) {
+            progress.queue_full.fetch_add(1, Ordering::Relaxed);
+        }
+        progress.seen.fetch_add(1, Ordering::Relaxed);
+        progress.done_until.store(sample.time.0, Ordering::Release);
+        if view.is_none() || self.sampler.awaits_rules() || self.sender.is_filling() {
+            // The counter cannot overflow, and the collector comes by itself in any case.
+            let _ = self.doorbell.write(1);
+        }
+    }
+}

@@ -1,0 +1,304 @@
+//! Reads the stacks of one sample, and keeps only what is known to belong together.
+
+use std::cell::Cell;
+
+use super::parking::{Escape, Parking};
+use super::{
+    Boundary, CallGraph, Capture, CodeRange, Hidden, MAX_COPY_BYTES, MAX_KERNEL_FRAMES, Part,
+    PartEnd, Place, StackCopy, View,
+};
+use crate::addr::{Addr, PAGE};
+use crate::enclave::{self, Aex, Locator, StateError};
+use crate::memory::{Copied, Memory, ReadError};
+use crate::probes::record::{Sample, UserState};
+use crate::unwind::{Cut, End, Frame, Pc, Register, Target, Unwinder};
+
+/// Under paging a read sleeps on the enclave's lock, and the thread runs meanwhile.
+const TRIES: u32 = 3;
+
+pub struct Sampler {
+    call_graph: CallGraph,
+    unwinder: Unwinder,
+    locator: Locator,
+    pub capture: Capture,
+    /// Whether a stack may be copied for the collector to unwind.
+    pub may_copy: bool,
+}
+
+/// The process of a sample. Until the collector has seen it, it has neither code nor memory.
+struct Process<'a, M> {
+    code: &'a [CodeRange],
+    memory: Option<&'a M>,
+}
+
+impl Sampler {
+    pub fn new(call_graph: CallGraph) -> Self {
+        Self {
+            call_graph,
+            unwinder: Unwinder::new(call_graph.method()),
+            locator: Locator::default(),
+            capture: Capture::roomy(),
+            may_copy: true,
+        }
+    }
+
+    /// Fills the capture's parts and its boundary.
+    pub fn sample<M: Memory>(
+        &mut self,
+        sample: &Sample,
+        view: Option<&View<M>>,
+        parking: &mut impl Parking,
+    ) {
+        self.capture.truncate(0);
+        self.capture.head.boundary = Boundary::Outside;
+        if sample.in_kernel {
+            self.kernel_part(sample);
+        }
+        let Some(user) = &sample.user else { return };
+        let process = Process {
+            code: view.map_or(&[], |view| &view.code),
+            memory: view.map(|view| &view.memory),
+        };
+        if user.is_32_bit {
+            self.capture.frames.push(user.frame.pc);
+            self.capture.parts.push(Part { place: Place::Host, frames: 1, end: PartEnd::Narrow });
+            return;
+        }
+        if let Some(aex) = user.aex() {
+            match self.enclave_and_host_parts(sample, user, aex, &process, parking) {
+                Ok(()) => return,
+                Err(hidden) => self.capture.head.boundary = Boundary::Hidden(hidden),
+            }
+        } else if user.after_eexit() {
+            self.capture.head.boundary = Boundary::Exiting;
+        }
+        self.host_part_alone(user, &process, parking);
+    }
+
+    /// Whether the capture met code whose rules the collector has yet to load.
+    pub fn awaits_rules(&self) -> bool {
+        matches!(self.call_graph, CallGraph::Unwind(_)) && !self.capture.copies.is_empty()
+    }
+
+    fn kernel_part(&mut self, sample: &Sample) {
+        let frames = &mut self.capture.frames;
+        frames.push(Pc::Interrupted(sample.ip));
+        frames.extend(sample.kernel_frames().take(MAX_KERNEL_FRAMES).skip(1).map(Pc::Return));
+        let part = Part { place: Place::Kernel, frames: frames.len() as u16, end: PartEnd::Whole };
+        self.capture.parts.push(part);
+    }
+
+    fn enclave_and_host_parts<M: Memory>(
+        &mut self,
+        sample: &Sample,
+        user: &UserState,
+        aex: Aex,
+        process: &Process<M>,
+        parking: &mut impl Parking,
+    ) -> Result<(), Hidden> {
+        const PRODUCTION: Hidden = Hidden::State(StateError::Production);
+        let memory = process.memory.ok_or(Hidden::NotAttached)?;
+        let certain = self.capture.parts.len();
+        let mut escape = Escape::Late;
+        for _ in 0..TRIES {
+            // A later exit is as good a sample of the enclave, but not the cause of this kernel time.
+            let too_late = sample.in_kernel && !parking.since_the_tick();
+            if let Some(escape) = parking.lost().or(too_late.then_some(escape)) {
+                let production = enclave::is_production(aex, memory);
+                return Err(if production { PRODUCTION } else { Hidden::Escaped(escape) });
+            }
+            let read = self.enclave_parts(sample, aex, process.code, memory);
+            if read == Err(StateError::Production) {
+                return Err(PRODUCTION);
+            }
+            if read.is_ok() && self.needs_host_part() {
+                // The SSA has shown rsp and rbp to be as they were, but after a later entry the
+                // host's stack need not be.
+                let window = parking.since_the_tick().then_some(user);
+                let stack = HostStack::new(window, Some(memory));
+                self.part(Place::Host, host_frame_at_aex(user, aex), None, &stack, process);
+            }
+            let confirmed = parking.confirm();
+            if read.is_err() || confirmed.is_err() {
+                self.capture.truncate(certain);
+            }
+            match confirmed {
+                Ok(()) => return read.map_err(Hidden::State),
+                Err(cause) => escape = cause,
+            }
+        }
+        Err(Hidden::Escaped(escape))
+    }
+
+    /// A raw stack or a lone instruction leaves no room for a second one.
+    fn needs_host_part(&self) -> bool {
+        matches!(self.call_graph, CallGraph::Unwind(_))
+            || matches!(self.capture.head.boundary, Boundary::Inside { entering: true, .. })
+    }
+
+    fn enclave_parts<M: Memory>(
+        &mut self,
+        sample: &Sample,
+        aex: Aex,
+        code: &[CodeRange],
+        memory: &M,
+    ) -> Result<(), StateError> {
+        let exited = self.locator.locate(sample.task.pid, aex, sample.time, memory)?;
+        let (geometry, entry) = (exited.geometry, exited.entry);
+        let contexts =
+            if matches!(self.call_graph, CallGraph::Unwind(_)) { exited.exits } else { 1 };
+        for (nesting, frame) in exited.contexts(memory).take(contexts as usize).enumerate() {
+            let frame = frame?;
+            let entering = nesting == 0 && frame.pc.addr() == entry;
+            if nesting == 0 {
+                self.capture.head.boundary = Boundary::Inside { geometry, entry, entering };
+            }
+            if !entering {
+                let process = Process { code, memory: Some(memory) };
+                self.part(Place::Enclave, frame, Some(entry), memory, &process);
+            }
+        }
+        Ok(())
+    }
+
+    /// The host's stack when no enclave state goes with it.
+    fn host_part_alone<M: Memory>(
+        &mut self,
+        user: &UserState,
+        process: &Process<M>,
+        parking: &mut impl Parking,
+    ) {
+        let frame = user.aex().map_or(user.frame, |aex| host_frame_at_aex(user, aex));
+        let certain = self.capture.parts.len();
+        if let Some(memory) = process.memory.filter(|_| parking.since_the_tick()) {
+            let stack = HostStack::new(Some(user), Some(memory));
+            self.part(Place::Host, frame, None, &stack, process);
+            if !stack.read_live.get()
+                || (unchanged(user.stack, memory) && parking.confirm().is_ok())
+            {
+                return;
+            }
+            self.capture.truncate(certain);
+        }
+        self.part(Place::Host, frame, None, &HostStack::<M>::new(Some(user), None), process);
+        if let Some(Part { end: end @ PartEnd::Cut(Cut::CopyTooShort), .. }) =
+            self.capture.parts.last_mut()
+        {
+            *end = PartEnd::Unconfirmed;
+        }
+    }
+
+    fn part<M: Memory>(
+        &mut self,
+        place: Place,
+        mut frame: Frame,
+        entry: Option<Addr>,
+        stack: &impl Memory,
+        process: &Process<M>,
+    ) {
+        let Capture { parts, frames, .. } = &mut self.capture;
+        let start = frames.len();
+        let end = match self.call_graph {
+            CallGraph::None => {
+                frames.push(frame.pc);
+                PartEnd::Whole
+            }
+            CallGraph::Dwarf(bytes) => self.copy(frame, stack, bytes.into(), start),
+            CallGraph::Unwind(_) => {
+                // Nested exits share one allowance of frames.
+                let same_place = parts.iter().filter(|part| part.place == place);
+                let found = same_place.map(|part| usize::from(part.frames)).sum();
+                let target = Target { map: process.code, stack, code: &process.memory, entry };
+                match self.unwinder.walk(&mut frame, found, &target, frames) {
+                    End::Whole => PartEnd::Whole,
+                    End::Cut(cut) => PartEnd::Cut(cut),
+                    End::NotReady => self.copy(frame, stack, MAX_COPY_BYTES, start),
+                }
+            }
+        };
+        let frames = (self.capture.frames.len() - start) as u16;
+        self.capture.parts.push(Part { place, frames, end });
+    }
+
+    /// Leaves the rest of a stack, whose part begins at frame `start`, to somebody else.
+    fn copy(
+        &mut self,
+        mut frame: Frame,
+        stack: &impl Memory,
+        most: usize,
+        start: usize,
+    ) -> PartEnd {
+        let Capture { frames, copies, bytes, .. } = &mut self.capture;
+        let sp = match frame.sp(stack) {
+            Ok(sp) if self.may_copy => sp,
+            failed => {
+                if frames.len() == start {
+                    frames.push(frame.pc);
+                }
+                return failed.map_or_else(PartEnd::Cut, |_| PartEnd::NoRoom);
+            }
+        };
+        frame.detach(stack);
+        let before = bytes.len();
+        bytes.resize(before + most, 0);
+        let len = stack.read_until_unreadable(sp, &mut bytes[before..]);
+        bytes.truncate(before + len);
+        copies.push(StackCopy { frame, len: len as u32 });
+        PartEnd::Copied
+    }
+}
+
+/// After an AEX, the host's other registers hold synthetic values.
+fn host_frame_at_aex(user: &UserState, aex: Aex) -> Frame {
+    Frame::new(user.frame.pc).with(Register::RSP, aex.host_sp).with(Register::RBP, aex.host_bp)
+}
+
+fn unchanged(copy: Copied, memory: &impl Memory) -> bool {
+    let mut buffer = [0; PAGE as usize];
+    copy.bytes.chunks(buffer.len()).zip((0..).step_by(buffer.len())).all(|(then, offset)| {
+        let now = &mut buffer[..then.len()];
+        memory.read(copy.start.plus(offset), now).is_ok() && now == then
+    })
+}
+
+/// A host stack: the kernel's copy of its top, and the live memory for the rest.
+struct HostStack<'a, M> {
+    window: Copied<'a>,
+    goes_on: bool,
+    live: Option<&'a M>,
+    read_live: Cell<bool>,
+}
+
+impl<'a, M> HostStack<'a, M> {
+    fn new(user: Option<&UserState<'a>>, live: Option<&'a M>) -> Self {
+        Self {
+            window: user.map_or(Copied { start: Addr(0), bytes: &[] }, |user| user.stack),
+            goes_on: user.is_none_or(|user| user.stack_goes_on),
+            live,
+            read_live: Cell::new(false),
+        }
+    }
+}
+
+impl<M: Memory> Memory for HostStack<'_, M> {
+    fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {
+        self.window.read(at, into).or_else(|outside| {
+            self.read_live.set(true);
+            self.live.ok_or(outside)?.read(at, into)
+        })
+    }
+
+    fn read_until_unreadable(&self, at: Addr, into: &mut [u8]) -> usize {
+        let skip = at.above(self.window.start).unwrap_or(u64::MAX);
+        let held = self.window.bytes.get(skip as usize..).unwrap_or_default();
+        let len = held.len().min(into.len());
+        into[..len].copy_from_slice(&held[..len]);
+        match self.live {
+            Some(live) if len < into.len() && (self.goes_on || len == 0) => {
+                self.read_live.set(true);
+                len + live.read_until_unreadable(at.plus(len as u64), &mut into[len..])
+            }
+            _ => len,
+        }
+    }
+}

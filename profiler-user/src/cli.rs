@@ -1,0 +1,223 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::capture::CallGraph;
+use crate::ids::Pid;
+use crate::unwind::Method;
+
+const MAX_FREQUENCY: u32 = 10_000;
+const DEFAULT_DWARF_BYTES: u16 = 8192;
+/// The most stack that a record's 16-bit length has room for.
+const MAX_DWARF_BYTES: u16 = 65_528;
+
+/// A system-wide profiler for Intel SGX enclaves
+#[derive(Parser)]
+#[command(name = "sgxprof", version, max_term_width = 100)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+
+    /// Show what sgxprof finds, and the log of its eBPF programs
+    #[arg(short, long, global = true, overrides_with = "verbose")]
+    pub verbose: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Sample enclaves and their host processes into a perf.data
+    #[command(
+        args_override_self = true,
+        after_help = "\
+Examples:
+  sudo sgxprof record -- ./app input.txt     run a program and profile it
+  sudo sgxprof record -p 1234 -d 30          a running process, for 30 seconds
+  sudo sgxprof record                        every enclave, until Ctrl-C
+  perf report                                read the result
+
+Functions inside an enclave show only if it is a debug enclave."
+    )]
+    Record(RecordOptions),
+}
+
+#[derive(Args, Debug)]
+pub struct RecordOptions {
+    /// Profile every process that has an enclave, now or later (the default).
+    /// Unlike perf's -a, this leaves all other processes out
+    #[arg(short, long, conflicts_with_all = ["pid", "command"])]
+    pub all: bool,
+
+    /// Profile these processes and their children, with or without an enclave
+    #[arg(short, long, value_name = "PID[,PID]", value_parser = pids, conflicts_with = "command")]
+    pub pid: Vec<Pids>,
+
+    /// Samples per second of CPU time, from 1 to 10000
+    #[arg(short = 'F', long = "freq", value_name = "HZ", default_value = "499", value_parser = frequency)]
+    pub frequency: u32,
+
+    /// Stop after this long: seconds, or a number with ms, s, m or h.
+    /// perf's -d means something else (data addresses)
+    #[arg(short, long, value_name = "SECONDS", value_parser = duration)]
+    pub duration: Option<Duration>,
+
+    /// The file to write. One that exists is kept as FILE.old
+    #[arg(short, long, value_name = "FILE", default_value = "perf.data", value_parser = file_name())]
+    pub output: PathBuf,
+
+    /// How to get call stacks: auto (.eh_frame, else frame pointers), fp (frame pointers only),
+    /// dwarf[,BYTES] (raw stack, for perf to unwind) or none
+    #[arg(long, value_name = "MODE", default_value = "auto", value_parser = call_graph)]
+    pub call_graph: CallGraph,
+
+    /// Accepted as in perf; call stacks are on by default
+    #[arg(short = 'g')]
+    pub with_stacks: bool,
+
+    /// An ELF file that an enclave may have loaded, or a folder of them. May be repeated
+    #[arg(long, value_name = "PATH")]
+    pub image: Vec<PathBuf>,
+
+    /// Also write the closing summary as JSON
+    #[arg(long, value_name = "FILE.json", value_parser = file_name())]
+    pub summary: Option<PathBuf>,
+
+    /// Run and profile this command and its children, and exit with its status
+    #[arg(trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+/// The value of one `-p`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pids(pub Vec<Pid>);
+
+/// Also takes the output of `pidof` and `pgrep`.
+fn pids(text: &str) -> Result<Pids, String> {
+    let words = text.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty());
+    let pid = |word: &str| match word.parse() {
+        Ok(pid @ 1..) => Ok(Pid(pid)),
+        _ => Err(format!("`{word}` is not a process id; `pgrep NAME` finds one")),
+    };
+    let pids: Vec<_> = words.map(pid).collect::<Result<_, _>>()?;
+    if pids.is_empty() {
+        Err("no process id was given; is the process running?".into())
+    } else {
+        Ok(Pids(pids))
+    }
+}
+
+fn frequency(text: &str) -> Result<u32, String> {
+    let text = text.trim().to_ascii_lowercase();
+    let number = text.strip_suffix("hz").unwrap_or(&text).trim_end();
+    let hertz = match number.strip_suffix('k') {
+        _ if number == "max" => Some(MAX_FREQUENCY),
+        Some(thousands) => {
+            thousands.trim_end().parse::<u32>().ok().map(|it| it.saturating_mul(1000))
+        }
+        None => number.parse().ok(),
+    };
+    hertz
+        .filter(|hertz| (1..=MAX_FREQUENCY).contains(hertz))
+        .ok_or_else(|| format!("give a whole number from 1 to {MAX_FREQUENCY}"))
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    let text = text.trim();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let scale = match unit {
+        "ms" => Some(0.001),
+        "" | "s" | "sec" => Some(1.0),
+        "m" | "min" => Some(60.0),
+        "h" => Some(3600.0),
+        _ => None,
+    };
+    let seconds = number.trim_end().parse::<f64>().ok().zip(scale).map(|(it, scale)| it * scale);
+    seconds
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| "give a time above zero, such as 30, 0.5, 500ms or 2m".into())
+}
+
+fn call_graph(text: &str) -> Result<CallGraph, String> {
+    let text = text.trim().to_ascii_lowercase();
+    let (mode, bytes) = text.split_once(',').map_or((&*text, None), |(mode, it)| (mode, Some(it)));
+    match (mode.trim_end(), bytes.map(str::trim)) {
+        ("auto", None) => Ok(CallGraph::Unwind(Method::Auto)),
+        ("fp", None) => Ok(CallGraph::Unwind(Method::FramePointer)),
+        ("none" | "no", None) => Ok(CallGraph::None),
+        ("dwarf", None) => Ok(CallGraph::Dwarf(DEFAULT_DWARF_BYTES)),
+        ("dwarf", Some(bytes)) => match bytes.parse::<u64>() {
+            Ok(bytes @ 1..) => {
+                Ok(CallGraph::Dwarf((bytes.min(MAX_DWARF_BYTES.into()) as u16).next_multiple_of(8)))
+            }
+            _ => Err("BYTES must be a whole number above zero, as in dwarf,16384".into()),
+        },
+        ("lbr", _) => Err("the CPU records no branches inside an enclave; use auto".into()),
+        _ => Err("give auto, fp, dwarf, dwarf,BYTES or none".into()),
+    }
+}
+
+fn file_name() -> impl clap::builder::TypedValueParser<Value = PathBuf> {
+    use clap::builder::{PathBufValueParser, TypedValueParser};
+    PathBufValueParser::new().try_map(|path| match path.to_str() {
+        Some("-") => Err("standard output is left to the profiled command; name a file"),
+        _ => Ok(path),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(words: &[&str]) -> Result<RecordOptions, clap::Error> {
+        let Command::Record(options) =
+            Cli::try_parse_from([&["sgxprof", "record"], words].concat())?.command;
+        Ok(options)
+    }
+
+    #[test]
+    fn values_work_as_people_write_them() {
+        assert_eq!(pids("12, 34\n56\n"), Ok(Pids(vec![Pid(12), Pid(34), Pid(56)])));
+        for (text, hertz) in [("1", 1), ("999Hz", 999), ("4 kHz", 4000), ("max", 10_000)] {
+            assert_eq!(frequency(text), Ok(hertz));
+        }
+        for (text, millis) in [("30", 30_000), ("0.5", 500), ("250ms", 250), ("2 m", 120_000)] {
+            assert_eq!(duration(text), Ok(Duration::from_millis(millis)));
+        }
+        for (text, bytes) in [("dwarf", 8192), ("DWARF, 100", 104), ("dwarf,1000000", 65_528)] {
+            assert_eq!(call_graph(text), Ok(CallGraph::Dwarf(bytes)));
+        }
+    }
+
+    #[test]
+    fn bad_values_are_refused() {
+        assert!(["", "0", "redis", "-1"].iter().all(|text| pids(text).is_err()));
+        assert!(
+            ["0", "10001", "1,000", "9.5", "5000000k"].iter().all(|text| frequency(text).is_err())
+        );
+        assert!(
+            ["0", "-1", "inf", "1e400", "1,5", "3 days"].iter().all(|text| duration(text).is_err())
+        );
+        assert!(["lbr", "dwarf,0", "dwarf,", "fp,8"].iter().all(|text| call_graph(text).is_err()));
+    }
+
+    #[test]
+    fn a_commands_own_options_are_not_ours() {
+        for words in [&["-g", "--", "app", "-p", "1"][..], &["app", "-p", "1"]] {
+            let options = parse(words).unwrap();
+            assert_eq!(options.command, ["app", "-p", "1"]);
+            assert!(options.pid.is_empty());
+        }
+    }
+
+    #[test]
+    fn there_is_one_kind_of_target() {
+        for words in [&["-a", "-p", "1"][..], &["-p", "1", "--", "app"], &["-a", "--", "app"]] {
+            assert_eq!(parse(words).unwrap_err().kind(), clap::error::ErrorKind::ArgumentConflict);
+        }
+        assert_eq!(parse(&["-p", "1", "-p", "2,3"]).unwrap().pid.len(), 2);
+    }
+}

@@ -1,0 +1,131 @@
+//! The state that an asynchronous exit (AEX) left in an enclave, found by the architecture alone.
+//! Layouts are those of the Intel SDM, vol. 3D, "Enclave Access Control and Data Structures".
+
+mod geometry;
+#[cfg(test)]
+pub mod tests;
+
+pub use geometry::{Geometry, Locator};
+
+use crate::addr::{Addr, EnclaveOffset};
+use crate::memory::{Memory, ReadError};
+use crate::unwind::{Frame, Pc, Register, Slot};
+
+/// The deepest nesting of exits that is followed. Runtimes use two frames.
+pub const MAX_NESTED_EXITS: u32 = 8;
+
+/// What the kernel sees of an AEX.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Aex {
+    pub tcs: Addr,
+    /// The host's rsp and rbp, which the CPU took from the SSA's URSP and URBP.
+    pub host_sp: u64,
+    pub host_bp: u64,
+}
+
+/// Why the saved state is not to be had.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StateError {
+    /// EDBGRD refuses the TCS: this is a production enclave.
+    Production,
+    /// The process has ended.
+    Gone,
+    /// CSSA is 0, so the thread has resumed or left.
+    Resumed,
+    /// No SSA frame holds this exit.
+    NotFound,
+}
+
+impl From<ReadError> for StateError {
+    fn from(error: ReadError) -> Self {
+        if error == ReadError::Gone { Self::Gone } else { Self::NotFound }
+    }
+}
+
+/// The fields of a TCS that never change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Tcs {
+    ssa: EnclaveOffset,
+    entry: EnclaveOffset,
+    gs_base: EnclaveOffset,
+}
+
+impl Tcs {
+    const OSSA: u64 = 16;
+    const CSSA: u64 = 24;
+
+    /// EDBGRD faults past the first 72 bytes of a TCS; this reads up to byte 64.
+    fn read(at: Addr, memory: &impl Memory) -> Result<Self, ReadError> {
+        let [ssa, _cssa, entry, _aep, _fs_base, gs_base] =
+            memory.words(at.plus(Self::OSSA))?.map(EnclaveOffset);
+        Ok(Self { ssa, entry, gs_base })
+    }
+
+    /// CSSA: the number of SSA frames in use. An AEX fills frame CSSA and then counts it.
+    fn frames_in_use(at: Addr, memory: &impl Memory) -> Result<u32, StateError> {
+        let word = memory.word(at.plus(Self::CSSA)).map_err(|error| match error {
+            ReadError::Gone => StateError::Gone,
+            _ => StateError::Production,
+        })?;
+        match (word as u32, (word >> 32) as u32) {
+            (0, _) => Err(StateError::Resumed),
+            (cssa, nssa) if cssa > nssa => Err(StateError::NotFound),
+            (cssa, _) => Ok(cssa),
+        }
+    }
+}
+
+/// Whether the enclave refuses to be read. Unlike the rest, this needs no parked thread.
+pub fn is_production(aex: Aex, memory: &impl Memory) -> bool {
+    Tcs::frames_in_use(aex.tcs, memory) == Err(StateError::Production)
+}
+
+/// The register area at the end of an SSA frame, by its address.
+#[derive(Clone, Copy, Debug)]
+struct GprSgx(Addr);
+
+impl GprSgx {
+    const LEN: u64 = 184;
+    const RIP: u64 = 136;
+    const GS_BASE: u64 = 176;
+
+    /// rip, URSP and URBP, which lie side by side.
+    fn rip_and_host(self, memory: &impl Memory) -> Result<(Addr, [u64; 2]), ReadError> {
+        let [rip, ursp, urbp] = memory.words(self.0.plus(Self::RIP))?;
+        Ok((Addr(rip), [ursp, urbp]))
+    }
+
+    /// The saved registers, of which none is read until a rule needs it.
+    fn frame(self, rip: Addr) -> Frame {
+        use Register as R;
+        let order = [R::RAX, R::RCX, R::RDX, R::RBX, R::RSP, R::RBP, R::RSI, R::RDI];
+        let mut frame = Frame::new(Pc::Interrupted(rip));
+        for (register, word) in order.into_iter().chain(R::numbered()).zip(0..) {
+            frame.set(register, Slot::SavedAt(self.0.plus(word * 8)));
+        }
+        frame
+    }
+}
+
+/// An enclave thread that is out of its enclave after one AEX, or after several nested ones.
+#[derive(Clone, Copy, Debug)]
+pub struct Exited {
+    pub geometry: Geometry,
+    /// Where EENTER starts this thread.
+    pub entry: Addr,
+    /// CSSA.
+    pub exits: u32,
+    ssa: Addr,
+    latest_rip: Addr,
+}
+
+impl Exited {
+    /// The interrupted contexts, latest first. Each but the last is in an exception handler.
+    pub fn contexts(&self, memory: &impl Memory) -> impl Iterator<Item = Result<Frame, ReadError>> {
+        (0..self.exits).rev().map(|index| {
+            let area = self.geometry.register_area(self.ssa, index);
+            let is_latest = index + 1 == self.exits;
+            Ok(area.frame(if is_latest { self.latest_rip } else { area.rip_and_host(memory)?.0 }))
+        })
+    }
+}

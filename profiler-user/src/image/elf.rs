@@ -1,0 +1,240 @@
+//! Reads the parts of an ELF image that we need, from a file or from memory, within stated limits.
+//!
+//! Nothing is mapped: a mapped file that the target truncates would kill us with SIGBUS.
+
+use std::fmt;
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use goblin::container::Ctx;
+use goblin::elf::header::{EM_386, EM_X86_64, ET_DYN, ET_EXEC, Header};
+use goblin::elf::note::NT_GNU_BUILD_ID;
+use goblin::elf::program_header::{PF_X, PT_GNU_EH_FRAME, PT_LOAD, PT_NOTE, ProgramHeader};
+use goblin::elf::section_header::{SHT_NOBITS, SectionHeader};
+
+use crate::addr::{ElfAddr, FileOffset};
+
+const MAX_SEGMENTS: usize = 256;
+const MAX_NOTE_BYTES: u64 = 4096;
+const MAX_SECTION_NAME_BYTES: u64 = 4 << 20;
+/// The largest symbol, string or unwind table. Chromium's are below 200 MiB.
+pub const MAX_TABLE_BYTES: u64 = 1 << 30;
+
+/// The bytes of an ELF file, wherever they are.
+pub trait Source {
+    fn read_at(&self, offset: FileOffset, into: &mut [u8]) -> Result<()>;
+
+    fn bytes(&self, offset: FileOffset, len: u64) -> Result<Vec<u8>> {
+        ensure!(len <= MAX_TABLE_BYTES, "a table of {len} bytes is above the limit of 1 GiB");
+        // The end first, so that a false length is found out before it is allocated.
+        if len > 4096 {
+            self.read_at(offset.plus(len - 1), &mut [0])?;
+        }
+        let mut bytes = vec![0; len as usize];
+        self.read_at(offset, &mut bytes)?;
+        Ok(bytes)
+    }
+}
+
+impl Source for File {
+    fn read_at(&self, offset: FileOffset, into: &mut [u8]) -> Result<()> {
+        self.read_exact_at(into, offset.0).context("the file is cut short or unreadable")
+    }
+}
+
+impl Source for Vec<u8> {
+    fn read_at(&self, offset: FileOffset, into: &mut [u8]) -> Result<()> {
+        let bytes = self.get(offset.0 as usize..).and_then(|rest| rest.get(..into.len()));
+        into.copy_from_slice(bytes.context("the image is cut short")?);
+        Ok(())
+    }
+}
+
+/// A build id, cut to the 20 bytes that perf keeps.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct BuildId(Box<[u8]>);
+
+impl BuildId {
+    pub const MAX_LEN: usize = 20;
+
+    pub fn new(bytes: &[u8]) -> Self {
+        Self(bytes[..bytes.len().min(Self::MAX_LEN)].into())
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    /// Finds it among ELF notes whose fields are padded to `alignment`.
+    pub fn in_notes(notes: &[u8], alignment: usize) -> Option<Self> {
+        let mut at = 0;
+        loop {
+            let (header, _) = notes.get(at..at + 12)?.as_chunks();
+            let [name_len, len, kind] = [0, 1, 2].map(|field| u32::from_le_bytes(header[field]));
+            let name = notes.get(at + 12..at + 12 + name_len as usize)?;
+            at = (at + 12 + name.len()).next_multiple_of(alignment);
+            let content = notes.get(at..at + len as usize)?;
+            if kind == NT_GNU_BUILD_ID && name == b"GNU\0" && content.len() >= 2 {
+                return Some(Self::new(content));
+            }
+            at = (at + content.len()).next_multiple_of(alignment);
+        }
+    }
+}
+
+impl fmt::Display for BuildId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+    }
+}
+
+/// A piece of the file, and where it is loaded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Extent {
+    pub offset: FileOffset,
+    pub address: ElfAddr,
+    pub len: u64,
+}
+
+impl Extent {
+    fn of_segment(header: &ProgramHeader) -> Self {
+        Self {
+            offset: FileOffset(header.p_offset),
+            address: ElfAddr(header.p_vaddr),
+            len: header.p_filesz,
+        }
+    }
+
+    pub fn of_section(header: &SectionHeader) -> Self {
+        Self {
+            offset: FileOffset(header.sh_offset),
+            address: ElfAddr(header.sh_addr),
+            len: header.sh_size,
+        }
+    }
+
+    pub fn addresses(&self) -> Range<ElfAddr> {
+        self.address..self.address.plus(self.len)
+    }
+
+    /// The part from `address` on, if that lies inside.
+    pub fn from(&self, address: ElfAddr) -> Option<Self> {
+        let skip = address.above(self.address).filter(|skip| *skip < self.len)?;
+        Some(Self { offset: self.offset.plus(skip), address, len: self.len - skip })
+    }
+
+    pub fn read(&self, source: &(impl Source + ?Sized)) -> Result<Vec<u8>> {
+        source.bytes(self.offset, self.len)
+    }
+}
+
+/// A `PT_LOAD` segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Segment {
+    pub extent: Extent,
+    pub is_code: bool,
+}
+
+/// The ELF header and the program headers, which loading keeps.
+#[derive(Clone, Debug)]
+pub struct Headers {
+    header: Header,
+    pub ctx: Ctx,
+    pub program: Vec<ProgramHeader>,
+}
+
+impl Headers {
+    pub fn read(source: &(impl Source + ?Sized)) -> Result<Self> {
+        let header = goblin::elf::Elf::parse_header(&source.bytes(FileOffset(0), 64)?)
+            .map_err(|_| anyhow!("it is not an ELF file"))?;
+        let ctx = Ctx::new(header.container()?, header.endianness()?);
+        ensure!(matches!(header.e_machine, EM_X86_64 | EM_386), "it is not an x86 ELF file");
+        ensure!(matches!(header.e_type, ET_EXEC | ET_DYN), "it is neither a program nor a library");
+        let count = usize::from(header.e_phnum);
+        ensure!(count <= MAX_SEGMENTS, "it has more than {MAX_SEGMENTS} program headers");
+        let len = count * ProgramHeader::size(ctx);
+        let table = source.bytes(FileOffset(header.e_phoff), len as u64)?;
+        Ok(Self { header, ctx, program: ProgramHeader::parse(&table, 0, count, ctx)? })
+    }
+
+    pub fn entry(&self) -> ElfAddr {
+        ElfAddr(self.header.e_entry)
+    }
+
+    fn of_type(&self, kind: u32) -> impl Iterator<Item = &ProgramHeader> {
+        self.program.iter().filter(move |header| header.p_type == kind)
+    }
+
+    pub fn segments(&self) -> impl Iterator<Item = Segment> {
+        self.of_type(PT_LOAD).map(|header| Segment {
+            extent: Extent::of_segment(header),
+            is_code: header.p_flags & PF_X != 0,
+        })
+    }
+
+    pub fn code(&self) -> impl Iterator<Item = Extent> {
+        self.segments().filter(|segment| segment.is_code).map(|segment| segment.extent)
+    }
+
+    /// From `address` to the end of its segment.
+    pub fn loaded_from(&self, address: ElfAddr) -> Option<Extent> {
+        self.segments().find_map(|segment| segment.extent.from(address))
+    }
+
+    pub fn build_id(&self, source: &(impl Source + ?Sized)) -> Option<BuildId> {
+        self.of_type(PT_NOTE).find_map(|header| {
+            let notes =
+                source.bytes(FileOffset(header.p_offset), header.p_filesz.min(MAX_NOTE_BYTES));
+            BuildId::in_notes(&notes.ok()?, if header.p_align == 8 { 8 } else { 4 })
+        })
+    }
+
+    pub fn eh_frame_hdr(&self) -> Option<Extent> {
+        self.of_type(PT_GNU_EH_FRAME).next().map(Extent::of_segment)
+    }
+
+    /// `.eh_frame` as found without section headers. Nothing states its length, so this reaches
+    /// to the end of its segment.
+    pub fn eh_frame(&self, source: &(impl Source + ?Sized)) -> Option<Extent> {
+        let hdr = self.eh_frame_hdr()?;
+        let bytes = source.bytes(hdr.offset, hdr.len.min(32)).ok()?;
+        let bases = gimli::BaseAddresses::default().set_eh_frame_hdr(hdr.address.0);
+        let parsed = gimli::EhFrameHdr::new(&bytes, gimli::LittleEndian).parse(&bases, 8).ok()?;
+        self.loaded_from(ElfAddr(parsed.eh_frame_ptr().direct().ok()?))
+    }
+
+    /// The section headers, which only a file has.
+    pub fn sections(&self, source: &(impl Source + ?Sized)) -> Result<Sections> {
+        let count = usize::from(self.header.e_shnum);
+        let len = count * SectionHeader::size(self.ctx);
+        let table = source.bytes(FileOffset(self.header.e_shoff), len as u64)?;
+        let headers = SectionHeader::parse_from(&table, 0, count, self.ctx)?;
+        let names = headers.get(usize::from(self.header.e_shstrndx)).context("no section names")?;
+        let names =
+            source.bytes(FileOffset(names.sh_offset), names.sh_size.min(MAX_SECTION_NAME_BYTES))?;
+        Ok(Sections { headers, names })
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Sections {
+    pub headers: Vec<SectionHeader>,
+    names: Vec<u8>,
+}
+
+impl Sections {
+    pub fn named(&self, name: &str) -> Option<Extent> {
+        let matches = |header: &&SectionHeader| {
+            header.sh_type != SHT_NOBITS
+                && string_at(&self.names, header.sh_name) == name.as_bytes()
+        };
+        self.headers.iter().find(matches).map(Extent::of_section)
+    }
+}
+
+/// An entry of a string table. One that lies outside is empty.
+pub fn string_at(table: &[u8], offset: usize) -> &[u8] {
+    table.get(offset..).and_then(|rest| rest.split(|byte| *byte == 0).next()).unwrap_or_default()
+}

@@ -1,0 +1,131 @@
+//! An ELF image as a loader left it in an enclave: how it is found, and matched with a file.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use goblin::elf::header::ELFMAG;
+
+use super::elf::{BuildId, Extent, Headers, Source};
+use super::{Content, Image, Symbols, read_eh_frame};
+use crate::addr::{Addr, Bias, FileOffset, PAGE};
+use crate::memory::{Memory, ReadError};
+use crate::unwind::Rules;
+
+/// How far below an instruction its image's header is looked for.
+const MAX_SEARCH_BYTES: u64 = 1 << 30;
+
+/// The most unwind data that is read from an enclave, at one EDBGRD for each 8 bytes.
+const MAX_EH_FRAME_BYTES: u64 = 32 << 20;
+
+/// What is compared of an image without a build id: the start of the table that lists where each
+/// function begins, and pieces of code spread over the whole.
+const COMPARED_TABLE_BYTES: u64 = 64 << 10;
+const COMPARED_PIECES: u64 = 256;
+const PIECE_BYTES: u64 = 64;
+
+pub struct InMemory<'a, M> {
+    memory: &'a M,
+    pub headers: Headers,
+    pub bias: Bias,
+    pub build_id: Option<BuildId>,
+}
+
+/// The start of a loaded image, before its segments are known.
+struct Head<'a, M>(&'a M, Addr);
+
+impl<M: Memory> Source for Head<'_, M> {
+    fn read_at(&self, offset: FileOffset, into: &mut [u8]) -> Result<()> {
+        self.0.read(self.1.plus(offset.0), into).map_err(|error| anyhow!("{error:?}"))
+    }
+}
+
+impl<M: Memory> Source for InMemory<'_, M> {
+    fn read_at(&self, offset: FileOffset, into: &mut [u8]) -> Result<()> {
+        let holds =
+            |extent: &Extent| extent.offset <= offset && offset < extent.offset.plus(extent.len);
+        let extent =
+            self.headers.segments().map(|it| it.extent).find(holds).context("not loaded")?;
+        let start = self.bias.apply(extent.address);
+        Head(self.memory, start).read_at(FileOffset(offset.0 - extent.offset.0), into)
+    }
+}
+
+impl<'a, M: Memory> InMemory<'a, M> {
+    /// Steps down from `pc` a page at a time, as far as `floor`, to the header of the image whose
+    /// code holds it. Returns it with the pages of that code.
+    pub fn find(pc: Addr, floor: Addr, memory: &'a M) -> Option<(Self, Range<Addr>)> {
+        let floor = floor.max(Addr(pc.0.saturating_sub(MAX_SEARCH_BYTES)));
+        let mut page = pc.page_start();
+        loop {
+            match memory.word(page) {
+                Err(ReadError::Gone) => return None,
+                Ok(word) if word.to_le_bytes().starts_with(ELFMAG) => {
+                    if let Some(image) = Self::at(page, memory)
+                        && let Some(code) = image.code_pages(pc)
+                    {
+                        return Some((image, code));
+                    }
+                }
+                _ => {}
+            }
+            if page <= floor {
+                return None;
+            }
+            page = page.minus(PAGE);
+        }
+    }
+
+    fn at(header_at: Addr, memory: &'a M) -> Option<Self> {
+        let headers = Headers::read(&Head(memory, header_at)).ok()?;
+        let first = headers.segments().find(|segment| segment.extent.offset == FileOffset(0))?;
+        let bias = Bias::between(first.extent.address, header_at);
+        let mut image = Self { memory, headers, bias, build_id: None };
+        image.build_id = image.headers.build_id(&image);
+        Some(image)
+    }
+
+    /// The pages of the segment that holds `pc`.
+    fn code_pages(&self, pc: Addr) -> Option<Range<Addr>> {
+        let mut code = self.headers.code().map(|code| self.bias.apply_range(&code.addresses()));
+        code.find(|code| code.contains(&pc))
+            .map(|code| code.start.page_start()..code.end.page_end())
+    }
+
+    /// Whether `file` is the one that was loaded.
+    pub fn came_from(&self, file: &impl Source) -> bool {
+        let Ok(headers) = Headers::read(file) else { return false };
+        if !headers.segments().eq(self.headers.segments())
+            || headers.build_id(file) != self.build_id
+        {
+            return false;
+        }
+        // Loaders patch data, and Fortanix's blanks a code section too, but none touches `.text`.
+        let text = headers.sections(file).ok().and_then(|sections| sections.named(".text"));
+        let Some(code) = text.or_else(|| headers.code().next()) else { return false };
+        let table = headers.eh_frame_hdr().map(|it| (it.offset, it.len.min(COMPARED_TABLE_BYTES)));
+        let stride = (code.len / COMPARED_PIECES).max(PIECE_BYTES);
+        let pieces = (0..code.len)
+            .step_by(stride as usize)
+            .map(|skip| (code.offset.plus(skip), PIECE_BYTES.min(code.len - skip)));
+        self.build_id.is_some()
+            || pieces.chain(table).all(|(offset, len)| {
+                matches!((self.bytes(offset, len), file.bytes(offset, len)), (Ok(a), Ok(b)) if a == b)
+            })
+    }
+
+    /// The image as far as its memory tells, for when no file matches.
+    pub fn into_image(self) -> Image {
+        let extent = self.headers.eh_frame(&self);
+        let extent = extent.map(|it| Extent { len: it.len.min(MAX_EH_FRAME_BYTES), ..it });
+        let eh_frame = read_eh_frame(&self, &self.headers, extent);
+        Image {
+            name: "[enclave-image]".into(),
+            content: Content::Missing,
+            rules: Arc::new(Rules::new(eh_frame, Vec::new(), self.headers.entry())),
+            headers: self.headers,
+            build_id: self.build_id,
+            symbols: Symbols::default(),
+        }
+    }
+}

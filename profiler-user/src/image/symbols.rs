@@ -1,0 +1,133 @@
+//! An image's functions by address.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+use goblin::container::Ctx;
+use goblin::elf::section_header::{SHT_DYNSYM, SHT_SYMTAB};
+use goblin::elf::sym::{STB_GLOBAL, STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE, Sym, Symtab};
+
+use super::elf::{Extent, Sections, Source, string_at};
+use crate::addr::{ElfAddr, find_in_ranges};
+use crate::unwind::EhFrame;
+
+/// Longer names are cut before they are demangled.
+const MAX_NAME_BYTES: usize = 4096;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Symbol {
+    pub start: ElfAddr,
+    len: u32,
+    name: u32,
+}
+
+impl Symbol {
+    pub fn range(&self) -> Range<ElfAddr> {
+        self.start..self.start.plus(self.len.into())
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Symbols {
+    /// Sorted, and without aliases.
+    functions: Vec<Symbol>,
+    names: Vec<u8>,
+}
+
+impl Symbols {
+    /// Reads `.symtab`, or failing that `.dynsym`.
+    pub fn read(
+        source: &dyn Source,
+        sections: &Sections,
+        ctx: Ctx,
+        eh_frame: &EhFrame,
+    ) -> Result<Self> {
+        let of_type = |kind| sections.headers.iter().find(|header| header.sh_type == kind);
+        let Some(table) = of_type(SHT_SYMTAB).or_else(|| of_type(SHT_DYNSYM)) else {
+            return Ok(Self::default());
+        };
+        let names = sections.headers.get(table.sh_link as usize).context("no symbol names")?;
+        let names = Extent::of_section(names).read(source)?;
+        let bytes = Extent::of_section(table).read(source)?;
+        let symbols = Symtab::parse(&bytes, 0, bytes.len() / Sym::size(ctx.container), ctx)?;
+
+        let code_end = |symbol: &Sym| {
+            let section = sections.headers.get(symbol.st_shndx).filter(|it| it.is_executable())?;
+            Some(Extent::of_section(section).addresses().end)
+        };
+        let mut found: Vec<_> = symbols
+            .iter()
+            .filter(|it| {
+                matches!(it.st_type(), STT_FUNC | STT_GNU_IFUNC | STT_NOTYPE) && it.st_name != 0
+            })
+            .filter_map(|symbol| Some((symbol, code_end(&symbol)?)))
+            .collect();
+        // Among aliases, prefer one with a size, a global one, and `read` to `__read`.
+        found.sort_unstable_by_key(|(it, _)| {
+            let is_internal = names.get(it.st_name) == Some(&b'_');
+            (it.st_value, Reverse(it.st_size), it.st_bind() != STB_GLOBAL, is_internal, it.st_name)
+        });
+
+        let mut functions: Vec<Symbol> = Vec::new();
+        for (index, (symbol, section_end)) in found.iter().enumerate() {
+            let start = ElfAddr(symbol.st_value);
+            if functions.last().is_some_and(|last| start < last.range().end) {
+                continue;
+            }
+            // Assembly often states no size. Such a function ends where anything else begins.
+            let end = if symbol.st_size > 0 {
+                start.plus(symbol.st_size)
+            } else {
+                let rest = &found[index..];
+                let next = rest.get(rest.partition_point(|(it, _)| it.st_value == start.0));
+                let rules = eh_frame.function_at(start).unwrap_or_else(|| eh_frame.gap_at(start));
+                next.map_or(*section_end, |(it, _)| ElfAddr(it.st_value))
+                    .min(*section_end)
+                    .min(rules.end)
+            };
+            if let (Some(Ok(len @ 1..)), Ok(name)) =
+                (end.above(start).map(u32::try_from), symbol.st_name.try_into())
+            {
+                functions.push(Symbol { start, len, name });
+            }
+        }
+        Ok(Self { functions, names })
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Symbol> {
+        self.functions.iter()
+    }
+
+    pub fn at(&self, address: ElfAddr) -> Option<&Symbol> {
+        find_in_ranges(&self.functions, address, Symbol::range)
+    }
+
+    /// The demangled name. It may hold any character.
+    pub fn name(&self, symbol: &Symbol) -> String {
+        let raw = string_at(&self.names, symbol.name as usize);
+        demangle(&String::from_utf8_lossy(&raw[..raw.len().min(MAX_NAME_BYTES)]))
+    }
+}
+
+fn demangle(name: &str) -> String {
+    if let Ok(rust) = rustc_demangle::try_demangle(name) {
+        return format!("{rust:#}");
+    }
+    let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
+    let symbol = name.starts_with("_Z").then(|| cpp_demangle::Symbol::new(name).ok()).flatten();
+    symbol.and_then(|it| it.demangle_with_options(&options).ok()).unwrap_or_else(|| name.to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::demangle;
+
+    #[test]
+    fn names_are_demangled_and_others_left_alone() {
+        assert_eq!(demangle("_ZN4core3fmt5write17h0123456789abcdefE"), "core::fmt::write");
+        assert_eq!(demangle("_ZN3sgx5enterEPKci"), "sgx::enter");
+        assert_eq!(demangle("f"), "f");
+        assert_eq!(demangle("_Z!"), "_Z!");
+    }
+}

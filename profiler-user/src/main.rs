@@ -1,0 +1,39 @@
+//! sgxprof: a system-wide profiler for Intel SGX enclaves. docs/architecture.md maps the modules.
+
+mod addr;
+mod capture;
+mod cli;
+mod enclave;
+mod ids;
+mod image;
+mod invoker;
+mod memory;
+mod perf_data;
+mod probes;
+mod process;
+mod record;
+mod terminal;
+mod unwind;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::cli::{Cli, Command};
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+compile_error!("sgxprof runs on x86-64 Linux only");
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    if cli.verbose {
+        terminal::show_log();
+    }
+    let result = match cli.command {
+        Command::Record(options) => record::run(&options),
+    };
+    result.unwrap_or_else(|error| {
+        terminal::say(format!("sgxprof: {}", terminal::printable(&format!("{error:#}"))));
+        error.downcast_ref().map_or(ExitCode::FAILURE, record::CannotRun::exit_code)
+    })
+}

@@ -1,0 +1,91 @@
+//! The running kernel's place and symbols.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+
+use super::Map;
+use crate::addr::{Addr, FileOffset};
+use crate::image::BuildId;
+
+/// Where modules and eBPF programs begin, above the kernel's own text.
+const MODULES_AT: Addr = Addr(0xffff_ffff_c000_0000);
+
+pub struct Kernel {
+    text: Addr,
+    pub build_id: Option<BuildId>,
+}
+
+impl Kernel {
+    pub const NAME: &str = "[kernel.kallsyms]";
+
+    /// `None` if the kernel hides its addresses.
+    pub fn running() -> Option<Self> {
+        let lines =
+            BufReader::new(File::open("/proc/kallsyms").ok()?).lines().map_while(Result::ok);
+        let is_start = |line: &String| line.ends_with(" _text");
+        let text = parse(&lines.into_iter().find(is_start)?)?.0;
+        let build_id = fs::read("/sys/kernel/notes").ok().and_then(|it| BuildId::in_notes(&it, 4));
+        (text.0 != 0).then_some(Self { text, build_id })
+    }
+
+    /// perf takes the name's suffix as a symbol and the offset as its address, and so copes
+    /// with a symbol list from another boot.
+    pub fn map(&self) -> Map<'_> {
+        Map {
+            range: self.text..MODULES_AT,
+            offset: FileOffset(self.text.0),
+            path: "[kernel.kallsyms]_text".as_ref(),
+            build_id: self.build_id.as_ref(),
+            is_code: true,
+        }
+    }
+
+    /// The kernel's own lines of `/proc/kallsyms`. Those of modules follow, and are left out:
+    /// they move with every boot, so a kept copy would give wrong names.
+    pub fn symbols() -> KernelSymbols {
+        let mut text = fs::read_to_string("/proc/kallsyms").unwrap_or_default();
+        if let Some(module) = text.find("\t[") {
+            text.truncate(text[..module].rfind('\n').map_or(0, |end| end + 1));
+        }
+        KernelSymbols(text)
+    }
+}
+
+/// In the format of `/proc/kallsyms`, sorted by address.
+#[derive(Default)]
+pub struct KernelSymbols(pub String);
+
+impl KernelSymbols {
+    /// The function at each of the `sorted` addresses.
+    pub fn names(&self, sorted: impl Iterator<Item = Addr>) -> impl Iterator<Item = Option<&str>> {
+        let mut symbols = self.0.lines().filter_map(parse).peekable();
+        let mut current = None;
+        sorted.map(move |address| {
+            while let Some(symbol) = symbols.next_if(|(start, ..)| *start <= address) {
+                current = Some(symbol);
+            }
+            let is_code =
+                |(_, kind, _): &(Addr, &str, &str)| matches!(*kind, "t" | "T" | "w" | "W");
+            current.filter(is_code).filter(|_| symbols.peek().is_some()).map(|(.., name)| name)
+        })
+    }
+}
+
+fn parse(line: &str) -> Option<(Addr, &str, &str)> {
+    let (address, rest) = line.split_once(' ')?;
+    let (kind, name) = rest.split_once(' ')?;
+    Some((Addr(u64::from_str_radix(address, 16).ok()?), kind, name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_outside_the_kernels_functions_has_no_name() {
+        let symbols = KernelSymbols("100 T first\n200 t second\n300 D data\n400 T _end\n".into());
+        let addresses = [0xff, 0x100, 0x1ff, 0x200, 0x310, 0x9000].map(Addr);
+        let names: Vec<_> = symbols.names(addresses.into_iter()).collect();
+        assert_eq!(names, [None, Some("first"), Some("first"), Some("second"), None, None]);
+    }
+}

@@ -1,0 +1,16 @@
+//! The perf.data file, and the files beside it from which perf takes names.
+//! docs/recording.md describes both.
+
+mod build_id_cache;
+mod kernel;
+mod markers;
+mod records;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+pub use build_id_cache::BuildIdCache;
+pub use kernel::Kernel;
+pub use markers::Marker;
+pub use records::{Map, RawStack, Sample, Stamp};
+pub use writer::{Machine, Writer};

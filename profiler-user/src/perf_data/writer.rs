@@ -1,0 +1,166 @@
+//! Writes a perf.data that can be read at every moment.
+//!
+//! Records are appended first, and only then counted in the header, so the header never covers
+//! half a record. The feature sections follow the data and so come last; until then the header
+//! claims none.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use super::records::{self, ATTR_LEN, Bytes, EVENT_ID, Map, Sample, Stamp};
+use crate::capture::CallGraph;
+use crate::image::BuildId;
+use crate::process::ThreadName;
+
+const HEADER_LEN: u64 = 104;
+const DATA_LEN_AT: u64 = 48;
+const FEATURE_BITS_AT: u64 = 72;
+const IDS_AT: u64 = HEADER_LEN;
+const ATTRS_AT: u64 = IDS_AT + 8;
+/// An attribute, and the place of its ids.
+const ATTR_ENTRY_LEN: u64 = ATTR_LEN as u64 + 16;
+const DATA_AT: u64 = ATTRS_AT + ATTR_ENTRY_LEN;
+
+/// The feature sections, by their bits.
+#[derive(Clone, Copy)]
+enum Feature {
+    BuildId = 2,
+    Hostname = 3,
+    OsRelease = 4,
+    Version = 5,
+    Arch = 6,
+    CpuCount = 7,
+    CommandLine = 11,
+    EventNames = 12,
+}
+
+/// Where and how the recording was made.
+#[derive(Debug, Default)]
+pub struct Machine {
+    pub hostname: OsString,
+    pub kernel_release: OsString,
+    pub cpus_available: u32,
+    pub cpus_online: u32,
+    pub command_line: Vec<OsString>,
+}
+
+pub struct Writer {
+    file: File,
+    call_graph: CallGraph,
+    attribute: Vec<u8>,
+    data_len: u64,
+    pending: Bytes,
+    /// Each with whether it is the kernel's.
+    build_ids: BTreeSet<(PathBuf, BuildId, bool)>,
+}
+
+impl Writer {
+    pub fn new(file: File, call_graph: CallGraph, frequency: u32) -> io::Result<Self> {
+        let attribute = records::attribute(call_graph, frequency);
+        // Readers take an empty data section for a damaged file.
+        let mut data = Bytes::default();
+        records::finished_round(&mut data);
+        let data_len = data.0.len() as u64;
+
+        let mut out = Bytes::default();
+        out.raw(b"PERFILE2").u64(HEADER_LEN).u64(ATTR_ENTRY_LEN);
+        out.u64(ATTRS_AT).u64(ATTR_ENTRY_LEN).u64(DATA_AT).u64(data_len);
+        out.0.resize(HEADER_LEN as usize, 0);
+        out.u64(EVENT_ID).raw(&attribute).u64(IDS_AT).u64(8).raw(&data.0);
+        file.write_all_at(&out.0, 0)?;
+        let (pending, build_ids) = Default::default();
+        Ok(Self { file, call_graph, attribute, data_len, pending, build_ids })
+    }
+
+    pub fn comm(&mut self, stamp: Stamp, name: &ThreadName) {
+        records::comm(&mut self.pending, stamp, name);
+    }
+
+    pub fn map(&mut self, stamp: Stamp, map: &Map) {
+        records::map(&mut self.pending, stamp, map);
+        if let Some(id) = map.build_id {
+            let in_kernel = stamp.task == Stamp::KERNEL.task;
+            let path = if in_kernel { super::Kernel::NAME.as_ref() } else { map.path };
+            self.build_ids.insert((path.to_owned(), id.clone(), in_kernel));
+        }
+    }
+
+    pub fn sample(&mut self, sample: &Sample) {
+        records::sample(&mut self.pending, self.call_graph, sample);
+    }
+
+    pub fn pending_bytes(&self) -> usize {
+        self.pending.0.len()
+    }
+
+    /// Makes all records so far part of the file. Later ones must not be older.
+    pub fn flush(&mut self) -> io::Result<()> {
+        if self.pending.0.is_empty() {
+            return Ok(());
+        }
+        records::finished_round(&mut self.pending);
+        self.file.write_all_at(&self.pending.0, DATA_AT + self.data_len)?;
+        self.data_len += self.pending.0.len() as u64;
+        self.pending.0.clear();
+        self.file.write_all_at(&self.data_len.to_le_bytes(), DATA_LEN_AT)
+    }
+
+    /// Returns the size of the file.
+    pub fn finish(mut self, machine: &Machine) -> io::Result<u64> {
+        self.flush()?;
+        let features = self.features(machine);
+        let table_at = DATA_AT + self.data_len;
+        let mut out = Bytes::default();
+        let mut section_at = table_at + 16 * features.len() as u64;
+        for (_, section) in &features {
+            out.u64(section_at).u64(section.0.len() as u64);
+            section_at += section.0.len() as u64;
+        }
+        features.iter().fold(&mut out, |out, (_, section)| out.raw(&section.0));
+        self.file.write_all_at(&out.0, table_at)?;
+        let bits = features.iter().fold(0u64, |bits, (feature, _)| bits | 1 << *feature as u32);
+        self.file.write_all_at(&bits.to_le_bytes(), FEATURE_BITS_AT)?;
+        Ok(section_at)
+    }
+
+    /// In the order of their bits.
+    fn features(&self, machine: &Machine) -> Vec<(Feature, Bytes)> {
+        fn string<'a>(out: &'a mut Bytes, text: &[u8]) -> &'a mut Bytes {
+            out.u32((text.len() + 1).next_multiple_of(8) as u32).text(text)
+        }
+        let mut features = Vec::new();
+        let mut add = |feature, write: &dyn Fn(&mut Bytes) -> &mut Bytes| {
+            let mut section = Bytes::default();
+            if !write(&mut section).0.is_empty() {
+                features.push((feature, section));
+            }
+        };
+        add(Feature::BuildId, &|out| {
+            for (path, id, in_kernel) in &self.build_ids {
+                records::build_id(out, path, id, *in_kernel);
+            }
+            out
+        });
+        add(Feature::Hostname, &|out| string(out, machine.hostname.as_bytes()));
+        add(Feature::OsRelease, &|out| string(out, machine.kernel_release.as_bytes()));
+        add(Feature::Version, &|out| {
+            string(out, concat!("sgxprof ", env!("CARGO_PKG_VERSION")).as_bytes())
+        });
+        add(Feature::Arch, &|out| string(out, b"x86_64"));
+        add(Feature::CpuCount, &|out| out.u32(machine.cpus_available).u32(machine.cpus_online));
+        add(Feature::CommandLine, &|out| {
+            let words = &machine.command_line;
+            words.iter().fold(out.u32(words.len() as u32), |out, word| string(out, word.as_bytes()))
+        });
+        add(Feature::EventNames, &|out| {
+            out.u32(1).u32(ATTR_LEN as u32).raw(&self.attribute).u32(1);
+            string(out, b"cpu-clock").u64(EVENT_ID)
+        });
+        features
+    }
+}

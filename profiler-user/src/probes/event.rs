@@ -1,0 +1,126 @@
+//! The two perf events that we open on each CPU.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
+use perf_event_open_sys::{ioctls, perf_event_open};
+
+use super::Ring;
+use super::record::USER_REGISTERS;
+use crate::ids::{Cpu, nanos};
+
+/// How long a reader may be held up before its ring overflows.
+const RING_TIME: Duration = Duration::from_millis(50);
+const MAX_RING_BYTES: usize = 8 << 20;
+
+/// Room for about 2,000 records.
+const SIDEBAND_BYTES: usize = 256 << 10;
+
+#[derive(Clone, Copy, Debug)]
+pub struct TimerOptions {
+    pub period: Duration,
+    /// How much of the user stack the kernel copies into each sample. A multiple of 8.
+    pub stack_bytes: u16,
+}
+
+pub struct Event(OwnedFd);
+
+impl Event {
+    /// A `cpu-clock` event whose samples [`super::record::Sample`] parses. It needs no PMU, and
+    /// unlike the hardware counters it keeps running inside an enclave.
+    pub(super) fn timer(
+        cpu: Cpu,
+        options: TimerOptions,
+        filter: BorrowedFd<'_>,
+    ) -> Result<(Self, Ring)> {
+        let mut attr = software(sys::PERF_COUNT_SW_CPU_CLOCK);
+        attr.sample_period = nanos(options.period);
+        attr.sample_type |= u64::from(
+            sys::PERF_SAMPLE_IP
+                | sys::PERF_SAMPLE_CALLCHAIN
+                | sys::PERF_SAMPLE_REGS_USER
+                | sys::PERF_SAMPLE_STACK_USER,
+        );
+        attr.sample_regs_user = USER_REGISTERS;
+        attr.sample_stack_user = options.stack_bytes.into();
+        attr.wakeup_events = 1;
+        attr.set_disabled(1);
+        attr.set_exclude_idle(1);
+        attr.set_exclude_callchain_user(1);
+
+        let samples = RING_TIME.div_duration_f64(options.period) as usize + 4;
+        let bytes = samples * (usize::from(options.stack_bytes) + 1024);
+        let (event, ring) = Self::open(attr, cpu, bytes.min(MAX_RING_BYTES))?;
+        // SAFETY: both descriptors are open, and the ioctl takes no pointer.
+        check(unsafe { ioctls::SET_BPF(event.0.as_raw_fd(), filter.as_raw_fd() as u32) })
+            .context("cannot attach the eBPF program")?;
+        Ok((event, ring))
+    }
+
+    /// An event without samples that reports forks, exits, names and new code mappings. It is
+    /// running on return, and wakes its reader only when a quarter of the ring is full.
+    pub fn sideband(cpu: Cpu) -> Result<(Self, Ring)> {
+        let mut attr = software(sys::PERF_COUNT_SW_DUMMY);
+        attr.wakeup_watermark = SIDEBAND_BYTES as u32 / 4;
+        attr.set_watermark(1);
+        attr.set_sample_id_all(1);
+        attr.set_task(1);
+        attr.set_comm(1);
+        attr.set_comm_exec(1);
+        attr.set_mmap(1);
+        attr.set_mmap2(1);
+        Self::open(attr, cpu, SIDEBAND_BYTES)
+            .with_context(|| format!("cannot follow the processes on CPU {cpu}"))
+    }
+
+    fn open(mut attr: perf_event_attr, cpu: Cpu, ring_bytes: usize) -> Result<(Self, Ring)> {
+        let flags = sys::PERF_FLAG_FD_CLOEXEC.into();
+        // SAFETY: `attr` is a whole, initialised structure of the size that it states.
+        let fd = check(unsafe { perf_event_open(&raw mut attr, -1, cpu.0 as i32, -1, flags) })
+            .map_err(|error| match error.kind() {
+                io::ErrorKind::PermissionDenied => {
+                    anyhow!(error).context("perf events are refused: run as root, with sudo")
+                }
+                _ => anyhow!(error),
+            })?;
+        // SAFETY: the call has just made this descriptor, and nothing else owns it.
+        let event = Self(unsafe { OwnedFd::from_raw_fd(fd) });
+        let ring = Ring::map(event.as_fd(), ring_bytes.next_power_of_two())
+            .context("cannot map its ring: raise `ulimit -l`, or lower -F")?;
+        Ok((event, ring))
+    }
+
+    pub fn enable(&self) -> io::Result<()> {
+        // SAFETY: the descriptor is open, and the ioctl takes no pointer.
+        check(unsafe { ioctls::ENABLE(self.0.as_raw_fd(), 0) }).map(drop)
+    }
+
+    pub fn disable(&self) -> io::Result<()> {
+        // SAFETY: the descriptor is open, and the ioctl takes no pointer.
+        check(unsafe { ioctls::DISABLE(self.0.as_raw_fd(), 0) }).map(drop)
+    }
+}
+
+impl AsFd for Event {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+fn software(config: u32) -> perf_event_attr {
+    let mut attr = perf_event_attr::default();
+    attr.type_ = sys::PERF_TYPE_SOFTWARE;
+    attr.size = size_of::<perf_event_attr>() as u32;
+    attr.config = config.into();
+    attr.sample_type = u64::from(sys::PERF_SAMPLE_TID | sys::PERF_SAMPLE_TIME);
+    attr.clockid = libc::CLOCK_MONOTONIC;
+    attr.set_use_clockid(1);
+    attr
+}
+
+fn check(result: i32) -> io::Result<i32> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}

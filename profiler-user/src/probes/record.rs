@@ -1,0 +1,243 @@
+//! The records that the kernel writes for our perf events (see perf_event_open(2)).
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use perf_event_open_sys::bindings as sys;
+use sgxprof_ebpf::ExitRegisters;
+
+use crate::addr::{Addr, FileOffset};
+use crate::enclave::Aex;
+use crate::ids::{Pid, Task, Tid, Time};
+use crate::memory::Copied;
+use crate::process::{Change, Mapping, ThreadName};
+use crate::unwind::{Frame, Pc, Register};
+
+/// perf's mask for the general registers and rip.
+pub const USER_REGISTERS: u64 = 0xff_01ff;
+
+/// The registers of that mask in perf's order; `None` is rip.
+pub fn user_register_order() -> impl Iterator<Item = Option<Register>> {
+    use Register as R;
+    let low = [R::RAX, R::RBX, R::RCX, R::RDX, R::RSI, R::RDI, R::RBP, R::RSP];
+    low.map(Some).into_iter().chain([None]).chain(R::numbered().map(Some))
+}
+
+/// One tick of the timer.
+#[derive(Clone, Copy, Debug)]
+pub struct Sample<'a> {
+    pub task: Task,
+    pub time: Time,
+    pub in_kernel: bool,
+    pub ip: Addr,
+    pub kernel_chain: &'a [[u8; 8]],
+    /// Absent for a kernel thread, and for one that has given up its memory on exit.
+    pub user: Option<UserState<'a>>,
+}
+
+/// A thread as it last left user mode.
+#[derive(Clone, Copy, Debug)]
+pub struct UserState<'a> {
+    pub frame: Frame,
+    pub is_32_bit: bool,
+    /// The top of the stack, which the kernel copied during the tick.
+    pub stack: Copied<'a>,
+    /// Whether the copy ended for lack of room rather than at an unmapped page.
+    pub stack_goes_on: bool,
+}
+
+impl Sample<'_> {
+    /// The kernel frames, innermost first.
+    pub fn kernel_frames(&self) -> impl Iterator<Item = Addr> {
+        let entries = self.kernel_chain.iter().map(|entry| u64::from_le_bytes(*entry));
+        entries.filter(|entry| *entry < sys::PERF_CONTEXT_MAX).map(Addr)
+    }
+}
+
+impl UserState<'_> {
+    fn register(&self, register: Register) -> u64 {
+        self.frame.known(register).unwrap_or_default()
+    }
+
+    fn exit_registers(&self) -> ExitRegisters {
+        use Register as R;
+        let scrubbed = [R::RDX, R::RSI, R::RDI].into_iter().chain(R::numbered());
+        ExitRegisters {
+            rax: self.register(R::RAX),
+            rbx: self.register(R::RBX),
+            rcx: self.register(R::RCX),
+            rip: self.frame.pc.addr().0,
+            scrubbed: scrubbed.fold(0, |bits, register| bits | self.register(register)),
+        }
+    }
+
+    pub fn aex(&self) -> Option<Aex> {
+        self.exit_registers().after_aex().then(|| Aex {
+            tcs: Addr(self.register(Register::RBX)),
+            host_sp: self.register(Register::RSP),
+            host_bp: self.register(Register::RBP),
+        })
+    }
+
+    pub fn after_eexit(&self) -> bool {
+        self.exit_registers().after_eexit()
+    }
+}
+
+/// A record of the timer's ring.
+#[expect(clippy::large_enum_variant, reason = "a reader must not allocate")]
+pub enum TimerRecord<'a> {
+    Sample(Sample<'a>),
+    /// The kernel has paused the timer, because of `kernel.perf_event_max_sample_rate`.
+    Throttled,
+}
+
+impl<'a> TimerRecord<'a> {
+    pub fn parse(bytes: &'a [u8]) -> Option<Self> {
+        let (kind, misc, mut fields) = Fields::of(bytes)?;
+        match kind {
+            sys::PERF_RECORD_SAMPLE => {}
+            sys::PERF_RECORD_THROTTLE => return Some(Self::Throttled),
+            _ => return None,
+        }
+        let in_kernel = misc & sys::PERF_RECORD_MISC_CPUMODE_MASK == sys::PERF_RECORD_MISC_KERNEL;
+        let (ip, task, time) = (Addr(fields.u64()?), fields.task()?, Time(fields.u64()?));
+        let chain_len = fields.u64()?.checked_mul(8)?;
+        let kernel_chain = fields.bytes(chain_len)?.as_chunks().0;
+        let user = match fields.u64()? as u32 {
+            sys::PERF_SAMPLE_REGS_ABI_NONE => None,
+            abi => Some(fields.user_state(abi == sys::PERF_SAMPLE_REGS_ABI_32)?),
+        };
+        Some(Self::Sample(Sample { task, time, in_kernel, ip, kernel_chain, user }))
+    }
+}
+
+/// Parses a record of the sideband ring.
+pub fn parse_change(bytes: &[u8]) -> Option<(Time, Change)> {
+    let time = Time(u64::from_le_bytes(*bytes.last_chunk()?));
+    let (kind, misc, mut fields) = Fields::of(bytes)?;
+    let change = match kind {
+        sys::PERF_RECORD_LOST => Change::Lost,
+        sys::PERF_RECORD_COMM => {
+            let (task, name) = (fields.task()?, ThreadName::new(fields.text()));
+            let by_exec = misc & sys::PERF_RECORD_MISC_COMM_EXEC != 0;
+            Change::Named { task, name, by_exec }
+        }
+        sys::PERF_RECORD_FORK | sys::PERF_RECORD_EXIT => {
+            let [pid, parent_pid, tid, parent_tid] = [(); 4].map(|()| fields.u32());
+            let task = Task { pid: Pid(pid?), tid: Tid(tid?) };
+            let parent = Task { pid: Pid(parent_pid?), tid: Tid(parent_tid?) };
+            match kind {
+                sys::PERF_RECORD_FORK => Change::Started { task, parent },
+                _ => Change::Ended { task },
+            }
+        }
+        sys::PERF_RECORD_MMAP2 => {
+            let pid = fields.task()?.pid;
+            let (start, len, offset) = (Addr(fields.u64()?), fields.u64()?, fields.u64()?);
+            let (_device, inode) = (fields.u64()?, fields.u64()?);
+            let _generation_and_protection = fields.bytes(16)?;
+            let name = OsStr::from_bytes(fields.text());
+            let mapping = Mapping::new(start..start.plus(len), FileOffset(offset), inode, name);
+            Change::Mapped { pid, mapping }
+        }
+        _ => return None,
+    };
+    Some((time, change))
+}
+
+struct Fields<'a>(&'a [u8]);
+
+impl<'a> Fields<'a> {
+    /// A record's type, its `misc` bits and its fields.
+    fn of(record: &'a [u8]) -> Option<(u32, u32, Self)> {
+        let mut fields = Self(record);
+        Some((fields.u32()?, fields.u32()? & 0xffff, fields))
+    }
+
+    fn bytes(&mut self, len: u64) -> Option<&'a [u8]> {
+        self.0.split_off(..len as usize)
+    }
+
+    fn u32(&mut self) -> Option<u32> {
+        Some(u32::from_le_bytes(*self.bytes(4)?.first_chunk()?))
+    }
+
+    fn u64(&mut self) -> Option<u64> {
+        Some(u64::from_le_bytes(*self.bytes(8)?.first_chunk()?))
+    }
+
+    fn task(&mut self) -> Option<Task> {
+        Some(Task { pid: Pid(self.u32()?), tid: Tid(self.u32()?) })
+    }
+
+    fn text(&self) -> &'a [u8] {
+        self.0.split(|byte| *byte == 0).next().unwrap_or_default()
+    }
+
+    fn user_state(&mut self, is_32_bit: bool) -> Option<UserState<'a>> {
+        let mut frame = Frame::new(Pc::Interrupted(Addr(0)));
+        for register in user_register_order() {
+            let value = self.u64()?;
+            match register {
+                Some(register) => frame = frame.with(register, value),
+                None => frame.pc = Pc::Interrupted(Addr(value)),
+            }
+        }
+        let room = self.u64()?;
+        let bytes = self.bytes(room)?;
+        let filled = if room == 0 { 0 } else { self.u64()? };
+        let start = Addr(frame.known(Register::RSP)?);
+        let stack = Copied { start, bytes: bytes.get(..filled as usize)? };
+        Some(UserState { frame, is_32_bit, stack, stack_goes_on: filled == room })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn record(kind: u32, misc: u32, words: &[u64]) -> Vec<u8> {
+        let header = u64::from(kind) | u64::from(misc) << 32 | (words.len() as u64 + 1) << 51;
+        [header].iter().chain(words).flat_map(|word| word.to_le_bytes()).collect()
+    }
+
+    fn kernel_sample_after_aex() -> Vec<u8> {
+        let head = [0xffff_ffff_8100_0010, 7 | 8 << 32, 99];
+        let chain = [2, sys::PERF_CONTEXT_KERNEL, 0xffff_ffff_8100_0010];
+        let registers = [2, 3, 0x9000, 0x4010, 0, 0, 0, 0x7f10, 0x7f00, 0x4010];
+        let words = [&head[..], &chain, &registers, &[0; 8], &[16, 11, 12, 8]].concat();
+        record(sys::PERF_RECORD_SAMPLE, sys::PERF_RECORD_MISC_KERNEL, &words)
+    }
+
+    #[test]
+    fn a_kernel_sample_carries_the_exit_that_led_to_it() {
+        let bytes = kernel_sample_after_aex();
+        let Some(TimerRecord::Sample(sample)) = TimerRecord::parse(&bytes) else { panic!() };
+        assert_eq!((sample.task, sample.time), (Task { pid: Pid(7), tid: Tid(8) }, Time(99)));
+        assert!(sample.in_kernel);
+        assert_eq!(sample.kernel_frames().collect::<Vec<_>>(), [sample.ip]);
+        let user = sample.user.unwrap();
+        assert_eq!(user.aex(), Some(Aex { tcs: Addr(0x9000), host_sp: 0x7f00, host_bp: 0x7f10 }));
+        assert_eq!((user.stack.start, user.stack.bytes), (Addr(0x7f00), &11u64.to_le_bytes()[..]));
+        assert!(!user.stack_goes_on);
+    }
+
+    #[test]
+    fn a_cut_sample_is_refused_and_a_damaged_one_never_panics() {
+        let whole = kernel_sample_after_aex();
+        assert!((0..whole.len()).all(|len| TimerRecord::parse(&whole[..len]).is_none()));
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..20_000 {
+            let mut bytes = whole.clone();
+            bytes[0] = random.u8(..12);
+            bytes[random.usize(..whole.len())] = random.u8(..);
+            if let Some(TimerRecord::Sample(Sample { user: Some(user), .. })) =
+                TimerRecord::parse(&bytes)
+            {
+                assert!(user.stack.bytes.len() < bytes.len());
+            }
+            parse_change(&bytes);
+        }
+    }
+}

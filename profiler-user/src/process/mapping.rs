@@ -1,0 +1,104 @@
+//! An executable mapping, as `/proc/pid/maps` or a perf record describes it.
+
+use std::ffi::OsStr;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::addr::{Addr, FileOffset};
+
+/// The devices of the in-tree driver, the DCAP driver and the first out-of-tree driver.
+const ENCLAVE_DEVICES: [&[u8]; 3] = [b"/dev/sgx_enclave", b"/dev/sgx/enclave", b"/dev/isgx"];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Backing {
+    /// `zero` is the address at which offset 0 would lie, so a split changes nothing.
+    File {
+        path: Arc<Path>,
+        inode: u64,
+        zero: Addr,
+    },
+    Vdso,
+    Enclave,
+    Anonymous,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mapping {
+    pub range: Range<Addr>,
+    pub backing: Backing,
+}
+
+impl Mapping {
+    pub fn new(range: Range<Addr>, offset: FileOffset, inode: u64, name: &OsStr) -> Self {
+        let name = name.as_bytes();
+        let name = name.strip_suffix(b" (deleted)").unwrap_or(name);
+        let backing = match name {
+            b"[vdso]" => Backing::Vdso,
+            _ if ENCLAVE_DEVICES.contains(&name) => Backing::Enclave,
+            [b'/', b'/', ..] | b"/dev/zero" => Backing::Anonymous,
+            [b'/', ..] => {
+                let path = Path::new(OsStr::from_bytes(name)).into();
+                Backing::File { path, inode, zero: range.start.minus(offset.0) }
+            }
+            _ => Backing::Anonymous,
+        };
+        Self { range, backing }
+    }
+
+    /// Parses a line of `/proc/pid/maps`, and tells whether it is executable.
+    pub fn parse(line: &[u8]) -> Option<(Self, bool)> {
+        let mut fields = line.splitn(6, |byte| *byte == b' ');
+        let mut text = || std::str::from_utf8(fields.next()?).ok();
+        let hex = |text| u64::from_str_radix(text, 16).ok();
+        let (start, end) = text()?.split_once('-')?;
+        let (permissions, offset, _device, inode) = (text()?, text()?, text()?, text()?);
+        let name = OsStr::from_bytes(fields.next().unwrap_or_default().trim_ascii_start());
+        let range = Addr(hex(start)?)..Addr(hex(end)?);
+        let mapping = Self::new(range, FileOffset(hex(offset)?), inode.parse().ok()?, name);
+        Some((mapping, permissions.contains('x')))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn backing(name: &[u8]) -> Backing {
+        let line = [b"7000-9000 r-xp 00002000 fe:00 42                ", name].concat();
+        let (mapping, executable) = Mapping::parse(&line).unwrap();
+        assert!(executable);
+        assert_eq!(mapping.range, Addr(0x7000)..Addr(0x9000));
+        mapping.backing
+    }
+
+    #[test]
+    fn a_path_keeps_its_spaces_and_bytes() {
+        let path = Path::new(OsStr::from_bytes(b"/opt/my app/\xff.so")).into();
+        let file = Backing::File { path, inode: 42, zero: Addr(0x5000) };
+        assert_eq!(backing(b"/opt/my app/\xff.so"), file);
+        assert_eq!(backing(b"/opt/my app/\xff.so (deleted)"), file);
+    }
+
+    #[test]
+    fn special_names_are_no_files() {
+        assert_eq!(backing(b"/dev/sgx_enclave"), Backing::Enclave);
+        assert_eq!(backing(b"[vdso]"), Backing::Vdso);
+        for name in ["", "//anon", "[heap]", "/dev/zero (deleted)"] {
+            assert_eq!(backing(name.as_bytes()), Backing::Anonymous, "{name}");
+        }
+    }
+
+    #[test]
+    fn a_damaged_line_never_panics() {
+        let mut random = fastrand::Rng::with_seed(2);
+        let parsed = (0..20_000).filter(|_| {
+            let mut line = b"7000-9000 r-xp 00002000 fe:00 42   /lib/x.so".to_vec();
+            let at = random.usize(..line.len());
+            line[at] = random.u8(..);
+            Mapping::parse(&line[..random.usize(at..=line.len())]).is_some()
+        });
+        assert!((1..20_000).contains(&parsed.count()));
+    }
+}

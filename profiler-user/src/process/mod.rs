@@ -1,0 +1,106 @@
+//! The profiled processes: which they are, their threads, and the code that they have mapped.
+
+mod mapping;
+pub mod procfs;
+mod space;
+mod table;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+pub use mapping::{Backing, Mapping};
+pub use procfs::ProcessMemory;
+pub use space::{Ready, Region, Space};
+pub use table::{Selection, Table};
+
+use crate::capture::{Generation, View};
+use crate::ids::{Pid, Task, Tid, Time};
+
+/// A thread's `comm`, which the target chooses freely.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ThreadName(Box<[u8]>);
+
+impl ThreadName {
+    pub fn new(bytes: &[u8]) -> Self {
+        Self(bytes[..bytes.len().min(15)].into())
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// Something that the kernel reports of any process.
+#[derive(Clone, Debug)]
+pub enum Change {
+    Started {
+        task: Task,
+        parent: Task,
+    },
+    Named {
+        task: Task,
+        name: ThreadName,
+        by_exec: bool,
+    },
+    Mapped {
+        pid: Pid,
+        mapping: Mapping,
+    },
+    Ended {
+        task: Task,
+    },
+    /// Some changes did not fit into the ring.
+    Lost,
+}
+
+#[derive(Debug, Default)]
+struct Thread {
+    name: ThreadName,
+    /// Whether the output has its name.
+    announced: bool,
+    /// A thread still runs some kernel code after this.
+    ended: Option<Time>,
+}
+
+impl Thread {
+    fn named(name: ThreadName) -> Self {
+        Self { name, ..Self::default() }
+    }
+}
+
+#[derive(Debug)]
+pub struct Process {
+    pub pid: Pid,
+    /// Absent if the process was gone before we could open it.
+    pub memory: Option<Arc<ProcessMemory>>,
+    pub space: Space,
+    threads: HashMap<Tid, Thread>,
+    /// Whether the output has the mapping of the marker frames for it.
+    pub has_markers: bool,
+}
+
+impl Process {
+    fn new(pid: Pid, space: Space, threads: HashMap<Tid, Thread>) -> Self {
+        let memory = ProcessMemory::open(pid).ok().map(Arc::new);
+        Self { pid, memory, space, threads, has_markers: false }
+    }
+
+    fn with_one_thread(pid: Pid, space: Space, name: ThreadName) -> Self {
+        Self::new(pid, space, [(pid.main_thread(), Thread::named(name))].into())
+    }
+
+    fn name_of(&self, tid: Tid) -> ThreadName {
+        let thread = self.threads.get(&tid).or(self.threads.get(&self.pid.main_thread()));
+        thread.map(|thread| thread.name.clone()).unwrap_or_default()
+    }
+
+    /// The thread's name, once after each change.
+    pub fn unannounced_name(&mut self, tid: Tid) -> Option<ThreadName> {
+        let thread = self.threads.get_mut(&tid)?;
+        (!std::mem::replace(&mut thread.announced, true)).then(|| thread.name.clone())
+    }
+
+    fn view(&self, generation: Generation) -> Option<View> {
+        Some(View { generation, code: self.space.ready_code(), memory: self.memory.clone()? })
+    }
+}

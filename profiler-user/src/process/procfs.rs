@@ -1,0 +1,113 @@
+//! What `/proc` tells of a process. Any of them can end at any moment, so most answers are optional.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use super::{Mapping, ThreadName};
+use crate::addr::Addr;
+use crate::ids::{Pid, Task, Tid};
+use crate::memory::{Memory, ReadError};
+
+const MAX_COMMAND_LINE_BYTES: u64 = 256 << 10;
+const MAX_OPEN_FILES: usize = 4096;
+
+/// `/proc/pid/mem`, opened for reading only. In an enclave's pages the kernel turns each word
+/// into an EDBGRD; no other interface reaches them.
+#[derive(Debug)]
+pub struct ProcessMemory(File);
+
+impl ProcessMemory {
+    pub fn open(pid: Pid) -> io::Result<Self> {
+        File::open(entry(pid, "mem")).map(Self)
+    }
+}
+
+impl Memory for ProcessMemory {
+    fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {
+        match self.0.read_at(into, at.0) {
+            Ok(len) if len == into.len() => Ok(()),
+            Ok(0) => Err(ReadError::Gone),
+            _ => Err(ReadError::Unreadable),
+        }
+    }
+}
+
+pub fn entry(pid: Pid, name: &str) -> PathBuf {
+    format!("/proc/{pid}/{name}").into()
+}
+
+fn numbers_in(folder: &Path) -> impl Iterator<Item = u32> + use<> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+pub fn all_processes() -> impl Iterator<Item = Pid> {
+    numbers_in(Path::new("/proc")).map(Pid)
+}
+
+pub fn threads(pid: Pid) -> impl Iterator<Item = Tid> {
+    numbers_in(&entry(pid, "task")).map(Tid)
+}
+
+pub fn thread_name(task: Task) -> Option<ThreadName> {
+    let name = fs::read(entry(task.pid, &format!("task/{}/comm", task.tid))).ok()?;
+    Some(ThreadName::new(name.strip_suffix(b"\n").unwrap_or(&name)))
+}
+
+fn status_field(pid: Pid, name: &str) -> Option<Pid> {
+    let status = fs::read(entry(pid, "status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let value = status.lines().find_map(|line| line.strip_prefix(name))?;
+    value.trim().parse().ok().map(Pid)
+}
+
+pub fn parent(pid: Pid) -> Option<Pid> {
+    status_field(pid, "PPid:")
+}
+
+/// The process that `id` is, or is a thread of.
+pub fn process_of(id: Pid) -> Option<Pid> {
+    status_field(id, "Tgid:")
+}
+
+/// All mappings, each with whether it is executable.
+pub fn mappings(pid: Pid) -> impl Iterator<Item = (Mapping, bool)> {
+    let lines =
+        File::open(entry(pid, "maps")).into_iter().flat_map(|it| BufReader::new(it).split(b'\n'));
+    lines.map_while(Result::ok).filter_map(|line| Mapping::parse(&line))
+}
+
+pub fn command_line(pid: Pid) -> Vec<PathBuf> {
+    let mut bytes = Vec::new();
+    if let Ok(file) = File::open(entry(pid, "cmdline")) {
+        // What was read before an error is still of use.
+        let _ = file.take(MAX_COMMAND_LINE_BYTES).read_to_end(&mut bytes);
+    }
+    let words = bytes.split(|byte| *byte == 0).filter(|word| !word.is_empty());
+    words.map(|word| OsStr::from_bytes(word).into()).collect()
+}
+
+/// Paths that open the process's own open files.
+pub fn open_files(pid: Pid) -> impl Iterator<Item = PathBuf> {
+    numbers_in(&entry(pid, "fd"))
+        .take(MAX_OPEN_FILES)
+        .map(move |fd| entry(pid, &format!("fd/{fd}")))
+}
+
+/// A path that opens what `path` means to the process.
+pub fn as_seen_by(pid: Pid, path: &Path) -> PathBuf {
+    match path.strip_prefix("/") {
+        Ok(from_root) => entry(pid, "root").join(from_root),
+        Err(_) => entry(pid, "cwd").join(path),
+    }
+}
+
+/// Whether our process ids are the ones that eBPF programs see.
+pub fn in_initial_pid_namespace() -> bool {
+    const PROC_PID_INIT_INO: u64 = 0xefff_fffc;
+    fs::metadata("/proc/self/ns/pid").is_ok_and(|namespace| namespace.ino() == PROC_PID_INIT_INO)
+}

@@ -1,0 +1,137 @@
+//! The code of one process by address: the host's mappings, and the images inside its enclaves.
+
+use std::ops::Range;
+
+use super::{Backing, Mapping};
+use crate::addr::{Addr, find_in_ranges};
+use crate::capture::{CodeRange, Generation};
+use crate::image::Placed;
+use crate::memory::{Memory, ReadError};
+use crate::unwind::{Code, CodeMap};
+
+/// What a region turned out to hold. Nobody looks until a sample lands in it.
+#[derive(Clone, Debug)]
+pub struct Ready {
+    pub image: Option<Placed>,
+    pub since: Generation,
+    /// Whether the output has this mapping.
+    pub announced: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Region {
+    pub range: Range<Addr>,
+    pub backing: Backing,
+    pub ready: Option<Ready>,
+}
+
+/// Sorted regions that do not overlap. The kernel reports no `munmap`, so a region stays until
+/// other code is mapped over it; no thread can run in it meanwhile.
+#[derive(Clone, Debug, Default)]
+pub struct Space {
+    regions: Vec<Region>,
+}
+
+impl Space {
+    pub fn map(&mut self, Mapping { range, backing }: Mapping) {
+        self.insert(Region { range, backing, ready: None });
+    }
+
+    /// Puts `region` over whatever lies there.
+    pub fn insert(&mut self, region: Region) {
+        let Range { start, end } = region.range;
+        if start >= end {
+            return;
+        }
+        let first = self.regions.partition_point(|old| old.range.end <= start);
+        let after = self.regions.partition_point(|old| old.range.start < end);
+        let covered = &self.regions[first..after];
+        let rest = |old: &Region, range: Range<Addr>| {
+            (!range.is_empty()).then(|| Region { range, ..old.clone() })
+        };
+        let below = covered.first().and_then(|old| rest(old, old.range.start..start));
+        let above = covered.last().and_then(|old| rest(old, end..old.range.end));
+        self.regions.splice(first..after, [below, Some(region), above].into_iter().flatten());
+    }
+
+    pub fn at(&self, address: Addr) -> Option<&Region> {
+        find_in_ranges(&self.regions, address, |region| region.range.clone())
+    }
+
+    pub fn at_mut(&mut self, address: Addr) -> Option<&mut Region> {
+        let index = self.regions.partition_point(|region| region.range.end <= address);
+        self.regions.get_mut(index).filter(|region| region.range.contains(&address))
+    }
+
+    pub fn image_at(&self, address: Addr) -> Option<&Placed> {
+        self.at(address)?.ready.as_ref()?.image.as_ref()
+    }
+
+    pub fn regions(&self) -> impl Iterator<Item = &Region> {
+        self.regions.iter()
+    }
+
+    /// The copy that a forked child gets.
+    pub fn inherited(&self) -> Self {
+        let mut copy = self.clone();
+        for ready in copy.regions.iter_mut().filter_map(|region| region.ready.as_mut()) {
+            ready.announced = false;
+        }
+        copy
+    }
+
+    pub fn ready_code(&self) -> Vec<CodeRange> {
+        let code = |region: &Region| {
+            let image = region.ready.as_ref()?.image.as_ref().map(|placed| placed.loaded.clone());
+            Some(CodeRange { range: region.range.clone(), image })
+        };
+        self.regions.iter().filter_map(code).collect()
+    }
+}
+
+impl CodeMap for Space {
+    fn code_at(&self, at: Addr) -> Code<'_> {
+        match self.at(at).map(|region| &region.ready) {
+            None => Code::Nothing,
+            Some(None) => Code::NotReady,
+            Some(Some(Ready { image: None, .. })) => Code::Bare,
+            Some(Some(Ready { image: Some(placed), .. })) => Code::Image(&placed.loaded),
+        }
+    }
+}
+
+/// Machine code as the images' files have it, which outlasts the process.
+impl Memory for Space {
+    fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {
+        let read = |placed: &Placed| placed.image.read(placed.bias().remove(at), into);
+        self.image_at(at).and_then(read).ok_or(ReadError::Unreadable)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    #[test]
+    fn the_latest_mapping_of_each_address_wins() {
+        let mut random = fastrand::Rng::with_seed(3);
+        let mut space = Space::default();
+        let mut expected = [None; 64];
+        for inode in 0..2000 {
+            let start = random.usize(..64);
+            let end = (start + random.usize(..12)).min(64);
+            let backing = Backing::File { path: Path::new("/x").into(), inode, zero: Addr(0) };
+            space.map(Mapping { range: Addr(start as u64)..Addr(end as u64), backing });
+            expected[start..end].fill(Some(inode));
+            for (address, inode) in (0..).zip(expected) {
+                let found = space.at(Addr(address)).map(|region| match region.backing {
+                    Backing::File { inode, .. } => inode,
+                    _ => unreachable!(),
+                });
+                assert_eq!(found, inode);
+            }
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! Decides which processes are profiled, and keeps them up to date.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use super::{Backing, Change, Process, Space, Thread, ThreadName, procfs};
+use crate::capture::{Boundary, Generation, Head, View};
+use crate::ids::{KernelPid, Pid, Task, Time};
+use crate::probes::Filter;
+
+/// How long a thread is remembered after its end. Freeing a large enclave takes it seconds.
+const AFTERLIFE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Selection {
+    /// Every process that has an enclave, now or later.
+    AnyEnclave,
+    /// These processes and their descendants.
+    Trees(Vec<Pid>),
+    /// The processes that we start, and their descendants.
+    OwnChildren,
+}
+
+pub struct Table {
+    selection: Selection,
+    filter: Filter,
+    followed: HashMap<Pid, Process>,
+    /// Other processes that have just ended. Ignoring one now would hide the next holder of its id.
+    departed: HashMap<Pid, Time>,
+    /// Those whose views are out of date.
+    changed: HashSet<Pid>,
+    pub generation: Generation,
+}
+
+impl Table {
+    /// The changes must be reported from before this call on.
+    pub fn new(selection: Selection, filter: Filter) -> Self {
+        let mut table = Self {
+            selection,
+            filter,
+            followed: HashMap::new(),
+            departed: HashMap::new(),
+            changed: HashSet::new(),
+            generation: Generation::default(),
+        };
+        table.scan(&[]);
+        table
+    }
+
+    pub fn len(&self) -> usize {
+        self.followed.len()
+    }
+
+    /// Reads all processes from `/proc`. `known` are followed whatever their ancestors are now.
+    fn scan(&mut self, known: &[Pid]) {
+        let all: Vec<_> = procfs::all_processes().collect();
+        let mut wanted: HashSet<_> = match &self.selection {
+            Selection::AnyEnclave => all.iter().copied().filter(|pid| has_enclave(*pid)).collect(),
+            Selection::Trees(roots) => with_descendants(&[roots, known].concat(), &all),
+            Selection::OwnChildren => with_descendants(&[&[Pid::own()], known].concat(), &all),
+        };
+        wanted.remove(&Pid::own());
+        let ids_are_the_kernels = procfs::in_initial_pid_namespace();
+        for pid in all {
+            if wanted.contains(&pid) {
+                self.follow_running(pid);
+            } else if ids_are_the_kernels {
+                self.filter.ignore(pid, KernelPid(pid.0));
+            }
+        }
+    }
+
+    fn follow(&mut self, process: Process) {
+        self.filter.forget(process.pid);
+        self.changed.insert(process.pid);
+        self.followed.insert(process.pid, process);
+    }
+
+    fn follow_running(&mut self, pid: Pid) {
+        let mut space = Space::default();
+        procfs::mappings(pid)
+            .filter(|(_, executable)| *executable)
+            .for_each(|(it, _)| space.map(it));
+        let named = |tid| Some((tid, Thread::named(procfs::thread_name(Task { pid, tid })?)));
+        self.follow(Process::new(pid, space, procfs::threads(pid).filter_map(named).collect()));
+    }
+
+    fn unfollow(&mut self, pid: Pid) {
+        if self.followed.remove(&pid).is_some() {
+            self.changed.insert(pid);
+        }
+    }
+
+    pub fn apply(&mut self, time: Time, change: Change) {
+        match change {
+            Change::Started { task, parent } => self.started(task, parent),
+            Change::Named { task, name, by_exec: true } => self.executed(task.pid, name),
+            Change::Named { task, name, by_exec: false } => {
+                if let Some(process) = self.followed.get_mut(&task.pid) {
+                    process.threads.insert(task.tid, Thread::named(name));
+                }
+            }
+            Change::Mapped { pid, mapping } => {
+                if mapping.backing == Backing::Enclave {
+                    self.saw_enclave(pid);
+                }
+                if let Some(process) = self.followed.get_mut(&pid) {
+                    process.space.map(mapping);
+                    self.changed.insert(pid);
+                }
+            }
+            Change::Ended { task } => match self.followed.get_mut(&task.pid) {
+                Some(process) => process.threads.entry(task.tid).or_default().ended = Some(time),
+                None if task.tid == task.pid.main_thread() => {
+                    self.filter.forget(task.pid);
+                    self.departed.insert(task.pid, time);
+                }
+                None => {}
+            },
+            Change::Lost => {
+                let known: Vec<_> = self.followed.keys().copied().collect();
+                known.iter().for_each(|pid| self.unfollow(*pid));
+                self.filter.forget_all();
+                self.scan(&known);
+            }
+        }
+    }
+
+    fn started(&mut self, task: Task, parent: Task) {
+        if task.pid == parent.pid {
+            if let Some(process) = self.followed.get_mut(&task.pid) {
+                process.threads.insert(task.tid, Thread::named(process.name_of(parent.tid)));
+            }
+            return;
+        }
+        self.departed.remove(&task.pid);
+        self.unfollow(task.pid);
+        if let Some(of) = self.followed.get(&parent.pid) {
+            self.follow(Process::with_one_thread(
+                task.pid,
+                of.space.inherited(),
+                of.name_of(parent.tid),
+            ));
+        } else if parent.pid == Pid::own() && self.selection == Selection::OwnChildren {
+            let name = ThreadName::new(b"sgxprof");
+            self.follow(Process::with_one_thread(task.pid, Space::default(), name));
+        }
+    }
+
+    fn executed(&mut self, pid: Pid, name: ThreadName) {
+        if self.selection == Selection::AnyEnclave {
+            self.unfollow(pid);
+        } else if self.followed.contains_key(&pid) {
+            self.follow(Process::with_one_thread(pid, Space::default(), name));
+        }
+    }
+
+    fn saw_enclave(&mut self, pid: Pid) {
+        if self.selection == Selection::AnyEnclave
+            && pid.is_real()
+            && !self.followed.contains_key(&pid)
+        {
+            self.follow_running(pid);
+        }
+    }
+
+    /// The process of a sample, if it is profiled. If not, the kernel is told to spare us its ticks.
+    pub fn of_sample(&mut self, head: &Head) -> Option<(&mut Process, &mut Generation)> {
+        let pid = head.task.pid;
+        if matches!(head.boundary, Boundary::Hidden(_)) {
+            self.saw_enclave(pid);
+        }
+        let process = self.followed.get_mut(&pid);
+        if let (None, Some(key)) = (&process, head.kernel_pid)
+            && !self.departed.contains_key(&pid)
+        {
+            self.filter.ignore(pid, key);
+        }
+        Some((process?, &mut self.generation))
+    }
+
+    pub fn mark_changed(&mut self, pid: Pid) {
+        self.changed.insert(pid);
+    }
+
+    /// Forgets the threads and processes that ended some time before `now`.
+    pub fn sweep(&mut self, now: Time) {
+        let is_recent = |ended: Time| now.since(ended) < AFTERLIFE;
+        self.departed.retain(|_, ended| is_recent(*ended));
+        self.followed.retain(|pid, process| {
+            process.threads.retain(|_, thread| thread.ended.is_none_or(is_recent));
+            if process.threads.is_empty() {
+                self.changed.insert(*pid);
+            }
+            !process.threads.is_empty()
+        });
+    }
+
+    /// The views that have changed since the last call.
+    pub fn take_views(&mut self) -> Vec<(Pid, Option<View>)> {
+        let view = |pid| self.followed.get(&pid)?.view(self.generation);
+        self.changed.drain().map(|pid| (pid, view(pid))).collect()
+    }
+}
+
+fn has_enclave(pid: Pid) -> bool {
+    procfs::mappings(pid).any(|(mapping, _)| mapping.backing == Backing::Enclave)
+}
+
+fn with_descendants(roots: &[Pid], all: &[Pid]) -> HashSet<Pid> {
+    let mut children: HashMap<Pid, Vec<Pid>> = HashMap::new();
+    for &pid in all {
+        children.entry(procfs::parent(pid).unwrap_or_default()).or_default().push(pid);
+    }
+    let (mut found, mut todo) = (HashSet::new(), roots.to_vec());
+    while let Some(pid) = todo.pop() {
+        found.insert(pid);
+        todo.extend(children.remove(&pid).unwrap_or_default());
+    }
+    found
+}

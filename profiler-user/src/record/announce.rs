@@ -1,0 +1,102 @@
+//! Writes the names and mappings that a sample needs, just before it and only once.
+//!
+//! The enclave device's own mappings are never written: perf would let them replace our images.
+
+use std::path::Path;
+
+use crate::addr::{Addr, FileOffset};
+use crate::capture::CallGraph;
+use crate::image::Placed;
+use crate::perf_data::{BuildIdCache, Map, Marker, Stamp, Writer};
+use crate::process::{Backing, Process, Region};
+use crate::unwind::Pc;
+
+pub struct Announcer {
+    pub cache: BuildIdCache,
+    pub markers: Placed,
+    /// perf's own unwinder needs the segment with `.eh_frame` too.
+    all_segments: bool,
+}
+
+impl Announcer {
+    pub fn new(cache: BuildIdCache, call_graph: CallGraph) -> Self {
+        Self {
+            cache,
+            markers: Marker::image(),
+            all_segments: matches!(call_graph, CallGraph::Dwarf(_)),
+        }
+    }
+
+    /// Calls `on_enclave_code` for each region of an enclave that is new to the file.
+    pub fn announce(
+        &mut self,
+        writer: &mut Writer,
+        stamp: Stamp,
+        process: &mut Process,
+        frames: &[Pc],
+        mut on_enclave_code: impl FnMut(Option<&Placed>),
+    ) {
+        for tid in [process.pid.main_thread(), stamp.task.tid] {
+            if let Some(name) = process.unannounced_name(tid) {
+                writer.comm(Stamp { task: crate::ids::Task { tid, ..stamp.task }, ..stamp }, &name);
+            }
+        }
+        if !std::mem::replace(&mut process.has_markers, true) {
+            self.image(writer, stamp, &self.markers.clone(), None);
+        }
+        for pc in frames {
+            let Some(Region { range, backing, ready: Some(ready) }) =
+                process.space.at_mut(pc.for_lookup())
+            else {
+                continue;
+            };
+            if std::mem::replace(&mut ready.announced, true) {
+                continue;
+            }
+            if *backing == Backing::Enclave {
+                on_enclave_code(ready.image.as_ref());
+            }
+            match &ready.image {
+                Some(placed) => self.image(writer, stamp, placed, Some(range)),
+                None => {
+                    // A file that we could not match must not lend its names.
+                    let path =
+                        if *backing == Backing::Anonymous { "//anon" } else { "[unknown-code]" };
+                    let (range, path) = (range.clone(), Path::new(path));
+                    writer.map(
+                        stamp,
+                        &Map { range, offset: FileOffset(0), path, build_id: None, is_code: true },
+                    );
+                }
+            }
+        }
+    }
+
+    /// Code is mapped only `within` the region, since other code may have replaced the rest.
+    fn image(
+        &mut self,
+        writer: &mut Writer,
+        stamp: Stamp,
+        placed: &Placed,
+        within: Option<&std::ops::Range<Addr>>,
+    ) {
+        let path = self.cache.keep(&placed.image);
+        for segment in placed.image.headers.segments().filter(|it| it.is_code || self.all_segments)
+        {
+            let loaded = placed.bias().apply_range(&segment.extent.addresses());
+            let first_page = loaded.start.page_start();
+            let mut range = first_page..loaded.end.page_end();
+            if let Some(within) = within.filter(|_| segment.is_code) {
+                range = range.start.max(within.start)..range.end.min(within.end);
+            }
+            if !range.is_empty() {
+                let offset = segment.extent.offset.page_start().plus(range.start.0 - first_page.0);
+                let build_id = placed.image.build_id.as_ref();
+                writer.map(
+                    stamp,
+                    &Map { range, offset, path: &path, build_id, is_code: segment.is_code },
+                );
+            }
+        }
+    }
+}

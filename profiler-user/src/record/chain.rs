@@ -1,0 +1,164 @@
+//! Completes a capture: unwinds the stacks that its reader could only copy, and adds the markers.
+
+use super::cause::Cause;
+use crate::addr::Addr;
+use crate::capture::{Boundary, CallGraph, Capture, Generation, Hidden, Part, PartEnd, Place};
+use crate::enclave::StateError;
+use crate::memory::{Copied, Memory, ReadError};
+use crate::perf_data::{Marker, RawStack};
+use crate::process::Process;
+use crate::unwind::{Cut, End, Pc, Register, Target, Unwinder};
+
+/// One sample's frames, from the leaf to the root.
+#[derive(Debug, Default)]
+pub struct Chain {
+    pub kernel: Vec<Addr>,
+    pub user: Vec<Pc>,
+    /// The innermost reason why it is not whole.
+    pub flaw: Option<Cause>,
+    /// How many of the user frames are markers ahead of the first real one.
+    pub leading_markers: usize,
+}
+
+impl Chain {
+    fn mark(&mut self, marker: Marker) {
+        self.user.push(Pc::Interrupted(marker.address()));
+    }
+}
+
+pub struct Assembler {
+    call_graph: CallGraph,
+    unwinder: Unwinder,
+    pub chain: Chain,
+}
+
+impl Assembler {
+    pub fn new(call_graph: CallGraph) -> Self {
+        Self { call_graph, unwinder: Unwinder::new(call_graph.method()), chain: Chain::default() }
+    }
+
+    /// Fills the chain. `resolve` must make the region at an address ready, if there is one.
+    pub fn assemble(
+        &mut self,
+        capture: &Capture,
+        process: &mut Process,
+        mut resolve: impl FnMut(&mut Process, Addr),
+    ) {
+        self.begin(capture.head.boundary);
+        let mut frames = &capture.frames[..];
+        let mut copies = raw_stacks(capture);
+        let mut in_enclave = 0;
+        for &Part { place, frames: count, end } in &capture.parts {
+            let own = frames.split_off(..usize::from(count)).unwrap_or_default();
+            if place == Place::Kernel {
+                self.chain.kernel.extend(own.iter().map(|pc| pc.addr()));
+                continue;
+            }
+            let (entry, earlier) = match capture.head.boundary {
+                Boundary::Inside { entry, .. } if place == Place::Enclave => {
+                    (Some(entry), in_enclave)
+                }
+                _ => (None, 0),
+            };
+            let start = self.chain.user.len();
+            let current = self.take_frames(own, capture.head.generation, process, &mut resolve);
+            let copy = if end == PartEnd::Copied { copies.next() } else { None };
+            let flaw = match (end, copy) {
+                (PartEnd::Narrow, _) => Some(Cause::NARROW),
+                (PartEnd::NoRoom, _) => Some(Cause::NO_ROOM),
+                _ if !current => Some(Cause::REMAPPED),
+                (_, Some(copy)) => self
+                    .resume(copy, earlier + own.len(), entry, process, &mut resolve)
+                    .map(Cause::from),
+                (PartEnd::Cut(cut), _) => Some(cut.into()),
+                (PartEnd::Unconfirmed, _) => Some(Cause::HOST_UNCONFIRMED),
+                (PartEnd::Whole | PartEnd::Copied, _) => None,
+            };
+            in_enclave += if place == Place::Enclave { self.chain.user.len() - start } else { 0 };
+            if let Some(flaw) = flaw.filter(|_| self.call_graph != CallGraph::None) {
+                self.chain.flaw.get_or_insert(flaw);
+                self.chain.mark(Marker::Cut);
+            }
+        }
+    }
+
+    fn begin(&mut self, boundary: Boundary) {
+        let chain = &mut self.chain;
+        chain.kernel.clear();
+        chain.user.clear();
+        chain.flaw = None;
+        match boundary {
+            Boundary::Outside | Boundary::Inside { entering: false, .. } => {}
+            Boundary::Inside { entering: true, .. } => chain.mark(Marker::Eenter),
+            Boundary::Exiting => chain.mark(Marker::Eexit),
+            Boundary::Hidden(hidden) => {
+                if hidden != Hidden::State(StateError::Production) {
+                    chain.mark(Marker::Unconfirmed);
+                }
+                chain.mark(Marker::Enclave);
+                chain.flaw = Some(hidden.into());
+            }
+        }
+        chain.leading_markers = chain.user.len();
+    }
+
+    /// Takes a reader's frames for as long as each lies in code that the reader knew. From the
+    /// first that does not, the reader went on by the rules of code that had been replaced.
+    fn take_frames(
+        &mut self,
+        frames: &[Pc],
+        generation: Generation,
+        process: &mut Process,
+        resolve: &mut impl FnMut(&mut Process, Addr),
+    ) -> bool {
+        frames.iter().all(|pc| {
+            self.chain.user.push(*pc);
+            let ready = process.space.at(pc.for_lookup()).and_then(|region| region.ready.as_ref());
+            let known = ready.is_some_and(|ready| ready.since <= generation);
+            if !known {
+                resolve(process, pc.for_lookup());
+            }
+            known
+        })
+    }
+
+    fn resume(
+        &mut self,
+        copy: RawStack,
+        earlier: usize,
+        entry: Option<Addr>,
+        process: &mut Process,
+        resolve: &mut impl FnMut(&mut Process, Addr),
+    ) -> Option<Cut> {
+        let mut frame = *copy.frame;
+        let sp = frame.known(Register::RSP).map(Addr).unwrap_or_default();
+        let stack = Copied { start: sp, bytes: copy.bytes };
+        let user = &mut self.chain.user;
+        let start = user.len();
+        loop {
+            let target =
+                Target { map: &process.space, stack: &stack, code: &MachineCode(process), entry };
+            match self.unwinder.walk(&mut frame, earlier + user.len() - start, &target, user) {
+                End::Whole => return None,
+                End::Cut(cut) => return Some(cut),
+                End::NotReady => resolve(process, frame.pc.for_lookup()),
+            }
+        }
+    }
+}
+
+pub fn raw_stacks(capture: &Capture) -> impl Iterator<Item = RawStack<'_>> {
+    let mut bytes = &capture.bytes[..];
+    capture.copies.iter().map_while(move |copy| {
+        Some(RawStack { frame: &copy.frame, bytes: bytes.split_off(..copy.len as usize)? })
+    })
+}
+
+/// Code from its file, or else from the process.
+struct MachineCode<'a>(&'a Process);
+
+impl Memory for MachineCode<'_> {
+    fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {
+        self.0.space.read(at, into).or_else(|_| self.0.memory.as_deref().read(at, into))
+    }
+}

@@ -1,0 +1,219 @@
+//! `sgxprof record`: sets the stages up, runs until there is a reason to stop, and reports.
+
+mod announce;
+mod cause;
+mod chain;
+mod collector;
+mod images;
+mod recording;
+mod summary;
+mod tally;
+mod target;
+
+use std::future::pending;
+use std::io::Write;
+use std::os::fd::{AsFd, OwnedFd};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::signal::Signal;
+pub use target::CannotRun;
+use tokio::io::unix::AsyncFd;
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::collector::{Collector, Running, Sideband};
+use self::images::Images;
+use self::recording::Recording;
+use self::summary::Summary;
+use self::target::Target;
+use crate::capture::{Publisher, Readers};
+use crate::cli::RecordOptions;
+use crate::invoker::{Existing, Invoker};
+use crate::perf_data::{BuildIdCache, Machine, Writer};
+use crate::probes::{self, Limits, Logger, Probes};
+use crate::process::{Selection, Table};
+use crate::terminal::{self, counted};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
+
+pub fn run(options: &RecordOptions) -> Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(record(options))
+}
+
+async fn record(options: &RecordOptions) -> Result<ExitCode> {
+    // All that can be refused comes first, while an earlier recording is still in its place.
+    let mut target = Target::new(options)?;
+    let images = Images::new(&options.image)?;
+    ensure!(
+        options.summary.as_ref() != Some(&options.output),
+        "-o and --summary name the same file"
+    );
+    let mut signals = Signals::new()?;
+    let limits = Limits::raise();
+    let selection = target.selection();
+    let (probes, filter, logger) = Probes::load(selection == Selection::AnyEnclave)?;
+    let cpus = probes::online_cpus()?;
+    let sideband = cpus.iter().map(|cpu| Sideband::open(*cpu)).collect::<Result<_>>()?;
+    let table = Table::new(selection, filter);
+    let (publisher, doorbell) = (Publisher::default(), Arc::new(EventFd::from_flags(DOORBELL)?));
+    let interval = Duration::from_secs(1) / options.frequency;
+    let (readers, feeds) =
+        Readers::start(&probes, &cpus, interval, options.call_graph, &publisher, &doorbell)?;
+
+    let invoker = Invoker::detect();
+    let json =
+        options.summary.as_ref().map(|it| invoker.create(it, Existing::Replace)).transpose()?;
+    let cannot_write = || format!("cannot write {}", options.output.display());
+    let file = invoker.create(&options.output, Existing::KeepAsOld)?;
+    let writer =
+        Writer::new(file, options.call_graph, options.frequency).with_context(cannot_write)?;
+    let recording =
+        Recording::new(writer, options.call_graph, images, BuildIdCache::open(&invoker)?);
+
+    let notices = reader_notices(&readers);
+    notices.iter().for_each(|notice| terminal::say(format!("Note: {notice}")));
+    let subject = target.describe(table.len(), &invoker);
+    let mut collector =
+        Collector { sideband, feeds, table, publisher, recording }.start(doorbell)?;
+    readers.enable()?;
+    let started = Instant::now();
+    terminal::say(format!(
+        "Recording {subject} at {} Hz. {}",
+        options.frequency,
+        how_it_ends(options)
+    ));
+    let ended = match target.start(limits) {
+        Ok(()) => wait(options, &mut target, &mut signals, &mut collector, logger).await,
+        Err(error) => Err(error),
+    };
+
+    let duration = started.elapsed();
+    let losses = readers.stop();
+    target.ask_to_end(ended.as_ref().ok().copied().flatten());
+    let outcome = collector.stop().and_then(|recording| recording.finish(&machine(cpus.len())));
+    let status = target.wait_for_end(&mut signals).await;
+    ended?;
+    let outcome = outcome.with_context(cannot_write).context("the recording has ended early")?;
+
+    let summary = Summary::new(options, duration, outcome, losses?, notices);
+    terminal::say(summary.text());
+    if let (Some(mut file), Some(path)) = (json, &options.summary) {
+        let text = serde_json::to_string_pretty(&summary)? + "\n";
+        file.write_all(text.as_bytes())
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(status)
+}
+
+const DOORBELL: EfdFlags = EfdFlags::EFD_CLOEXEC.union(EfdFlags::EFD_NONBLOCK);
+
+/// The signals that end a recording.
+struct Signals([tokio::signal::unix::Signal; 3]);
+
+impl Signals {
+    fn new() -> Result<Self> {
+        let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
+        let [interrupt, terminate, hangup] = kinds.map(signal);
+        Ok(Self([interrupt?, terminate?, hangup?]))
+    }
+
+    async fn next(&mut self) -> Signal {
+        let [interrupt, terminate, hangup] = &mut self.0;
+        tokio::select! {
+            _ = interrupt.recv() => Signal::SIGINT,
+            _ = terminate.recv() => Signal::SIGTERM,
+            _ = hangup.recv() => Signal::SIGHUP,
+        }
+    }
+}
+
+/// Shows progress and the eBPF log until the recording is over. Returns the signal that ended it.
+async fn wait(
+    options: &RecordOptions,
+    target: &mut Target,
+    signals: &mut Signals,
+    collector: &mut Running,
+    logger: Option<Logger>,
+) -> Result<Option<Signal>> {
+    let started = Instant::now();
+    let with_watch =
+        |it: Logger| it.as_fd().try_clone_to_owned().and_then(watch).map(|fd| (it, fd));
+    let mut logger = logger.map(with_watch).transpose()?;
+    let mut refresh = tokio::time::interval(PROGRESS_INTERVAL);
+    let deadline = tokio::time::sleep(options.duration.unwrap_or(Duration::MAX));
+    tokio::pin!(deadline);
+    let signal = loop {
+        tokio::select! {
+            biased;
+            signal = signals.next() => break Some(signal),
+            () = target.ended() => break None,
+            () = &mut deadline => break None,
+            () = collector.failed() => break None,
+            result = show_log(&mut logger) => result?,
+            _ = refresh.tick() => {
+                let (all, in_enclaves) = collector.samples();
+                let (seconds, all) = (started.elapsed().as_secs(), counted(all, "sample"));
+                let in_enclaves = terminal::grouped(in_enclaves);
+                terminal::progress(&format!("{seconds} s: {all}, {in_enclaves} in enclaves "));
+            }
+        }
+    };
+    if let Some((logger, _)) = &mut logger {
+        logger.flush();
+    }
+    Ok(signal)
+}
+
+async fn show_log(logger: &mut Option<(Logger, AsyncFd<OwnedFd>)>) -> Result<()> {
+    let Some((logger, fd)) = logger else { return pending().await };
+    fd.readable().await?.clear_ready();
+    logger.flush();
+    Ok(())
+}
+
+fn watch(fd: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open, and the same, for as long as it lives.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, tokio::io::Interest::READABLE) }?)
+}
+
+fn how_it_ends(options: &RecordOptions) -> String {
+    match options.duration {
+        Some(duration) => format!("It stops after {} s, or on Ctrl-C.", duration.as_secs_f64()),
+        None => "Ctrl-C stops it.".into(),
+    }
+}
+
+fn reader_notices(readers: &Readers) -> Vec<String> {
+    let mut notices = Vec::new();
+    if !readers.unpinned.is_empty() {
+        let cpus: Vec<_> = readers.unpinned.iter().map(ToString::to_string).collect();
+        notices.push(format!(
+            "sgxprof may not run on CPU {}, so enclave samples there stay [unconfirmed]. Run it in \
+             a cpuset that has the target's CPUs.",
+            cpus.join(", ")
+        ));
+    }
+    if readers.realtime_refused {
+        notices.push(
+            "Real-time priority was refused, so more samples stay [unconfirmed] or are cut. It \
+             needs CAP_SYS_NICE, and a cgroup with real-time budget."
+                .into(),
+        );
+    }
+    notices
+}
+
+fn machine(cpus_online: usize) -> Machine {
+    let names = nix::sys::utsname::uname().ok();
+    Machine {
+        hostname: names.map(|it| it.nodename().to_owned()).unwrap_or_default(),
+        kernel_release: names.map(|it| it.release().to_owned()).unwrap_or_default(),
+        cpus_available: aya::util::nr_cpus().unwrap_or(cpus_online) as u32,
+        cpus_online: cpus_online as u32,
+        command_line: std::env::args_os().collect(),
+    }
+}

@@ -1,0 +1,149 @@
+//! Takes each capture through its last stages: a chain, the file, and the counts.
+
+use anyhow::Result;
+
+use super::announce::Announcer;
+use super::chain::{Assembler, raw_stacks};
+use super::images::Images;
+use super::tally::{Tally, TopFunction};
+use crate::addr::Addr;
+use crate::capture::{Boundary, CallGraph, Capture, Generation, Place};
+use crate::ids::Time;
+use crate::perf_data::{BuildIdCache, Kernel, Machine, Sample, Stamp, Writer};
+use crate::process::Process;
+
+const TOP_FUNCTIONS: usize = 20;
+
+/// Records are written out after each round, or when this many bytes wait.
+const MAX_PENDING_BYTES: usize = 1 << 20;
+
+pub struct Recording {
+    writer: Writer,
+    call_graph: CallGraph,
+    images: Images,
+    assembler: Assembler,
+    announcer: Announcer,
+    kernel: Option<Kernel>,
+    user_frames: Vec<Addr>,
+    latest: Time,
+    pub tally: Tally,
+}
+
+/// A finished recording.
+pub struct Outcome {
+    pub bytes: u64,
+    pub tally: Tally,
+    pub top: Vec<TopFunction>,
+    pub notices: Vec<String>,
+}
+
+impl Recording {
+    pub fn new(
+        mut writer: Writer,
+        call_graph: CallGraph,
+        images: Images,
+        cache: BuildIdCache,
+    ) -> Self {
+        let kernel = Kernel::running();
+        if let Some(kernel) = &kernel {
+            writer.map(Stamp::KERNEL, &kernel.map());
+        }
+        Self {
+            writer,
+            call_graph,
+            images,
+            assembler: Assembler::new(call_graph),
+            announcer: Announcer::new(cache, call_graph),
+            kernel,
+            user_frames: Vec::new(),
+            latest: Time::default(),
+            tally: Tally::default(),
+        }
+    }
+
+    pub fn add(
+        &mut self,
+        capture: &Capture,
+        process: &mut Process,
+        generation: &mut Generation,
+    ) -> Result<()> {
+        let head = &capture.head;
+        self.assembler.assemble(capture, process, |process, at| {
+            // Without geometry, the search for an image's header ends where it begins.
+            let base = match head.boundary {
+                Boundary::Inside { geometry, .. } => geometry.base,
+                _ => at,
+            };
+            self.images.resolve(process, at, base, generation);
+        });
+        let chain = &self.assembler.chain;
+
+        // Readers of the file drop a sample that is older than a finished round.
+        self.latest = self.latest.max(head.time);
+        let stamp = Stamp { task: head.task, time: self.latest, cpu: head.cpu };
+        let mut enclave = self.tally.enclave(head);
+        self.announcer.announce(&mut self.writer, stamp, process, &chain.user, |placed| {
+            if let (Some(enclave), Some(placed)) = (&mut enclave, placed) {
+                enclave.add(placed);
+            }
+        });
+
+        // perf unwinds a raw stack itself. Our own walk of it has only found the images.
+        let raw =
+            raw_stacks(capture).next().filter(|_| matches!(self.call_graph, CallGraph::Dwarf(_)));
+        let kept = if raw.is_some() { chain.leading_markers } else { chain.user.len() };
+        self.user_frames.clear();
+        self.user_frames.extend(chain.user[..kept].iter().map(|pc| pc.addr()));
+        let (period, kernel, user) = (head.period, &chain.kernel[..], &self.user_frames[..]);
+        self.writer.sample(&Sample { stamp, period, kernel, user, raw });
+
+        let place = match (kernel.first(), head.boundary) {
+            (Some(_), _) => Place::Kernel,
+            (None, Boundary::Outside) => Place::Host,
+            (None, _) => Place::Enclave,
+        };
+        self.tally.count(place, kernel.len() + chain.user.len(), chain.flaw);
+        if let Some(leaf) = kernel.first() {
+            self.tally.charge_kernel(*leaf, period);
+        } else if let Some(leaf) = chain.user.first().map(|pc| pc.addr()) {
+            let marker = (chain.leading_markers > 0).then_some(&self.announcer.markers);
+            self.tally.charge(place, marker.or_else(|| process.space.image_at(leaf)), leaf, period);
+        }
+        if self.writer.pending_bytes() > MAX_PENDING_BYTES {
+            self.flush()?;
+        }
+        Ok(())
+    }
+
+    pub fn flush(&mut self) -> Result<()> {
+        Ok(self.writer.flush()?)
+    }
+
+    pub fn finish(self, machine: &Machine) -> Result<Outcome> {
+        let Self { writer, announcer: Announcer { cache, .. }, kernel, tally, .. } = self;
+        let bytes = writer.finish(machine)?;
+        let mut notices = Vec::new();
+        let has_kernel_time = tally.samples_in(Place::Kernel) > 0;
+        if has_kernel_time && kernel.is_none() {
+            notices.push(
+                "Kernel frames have no names, because kernel.kptr_restrict hides their addresses."
+                    .into(),
+            );
+        }
+        let symbols = kernel
+            .as_ref()
+            .filter(|_| has_kernel_time)
+            .map(|_| Kernel::symbols())
+            .unwrap_or_default();
+        let top = tally.top(symbols.names(tally.kernel_addresses()), TOP_FUNCTIONS);
+        if let Some(id) = kernel.and_then(|kernel| kernel.build_id).filter(|_| has_kernel_time) {
+            cache.keep_kernel(id, symbols.0);
+        }
+        if let Err(error) = cache.close() {
+            notices.push(format!(
+                "perf will not name frames such as [enclave]: {error:#}. PERF_BUILDID_DIR names another folder."
+            ));
+        }
+        Ok(Outcome { bytes, tally, top, notices })
+    }
+}

@@ -1,0 +1,203 @@
+//! The closing summary, for a person and as JSON. docs/recording.md describes the JSON.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use serde::{Serialize, Serializer};
+
+use super::cause::Cause;
+use super::recording::Outcome;
+use super::tally::{EnclaveFacts, TopFunction};
+use crate::capture::{CallGraph, Losses, Place};
+use crate::cli::RecordOptions;
+use crate::terminal::{counted, grouped, printable, shell_word};
+
+const FORMAT_VERSION: u32 = 1;
+
+/// perf shows no more frames than this unless it is told to.
+const PERFS_DEFAULT_DEPTH: usize = 127;
+
+const SHOWN_FUNCTIONS: usize = 5;
+const SHOWN_NAME_CHARS: usize = 80;
+
+#[derive(Serialize)]
+pub struct Summary {
+    version: u32,
+    output: String,
+    bytes: u64,
+    duration_seconds: f64,
+    frequency: u32,
+    samples: Samples,
+    #[serde(serialize_with = "by_key")]
+    degraded: BTreeMap<Cause, u64>,
+    #[serde(serialize_with = "by_key")]
+    lost: BTreeMap<Cause, u64>,
+    enclaves: Vec<EnclaveFacts>,
+    top_functions: Vec<TopFunction>,
+    notices: Vec<String>,
+    next_command: String,
+    /// The notices from this one on have not been shown yet.
+    #[serde(skip)]
+    shown_notices: usize,
+}
+
+#[derive(Serialize)]
+struct Samples {
+    total: u64,
+    enclave: u64,
+    host: u64,
+    kernel: u64,
+    /// Absent if no stacks were taken.
+    whole: Option<u64>,
+}
+
+fn by_key<S: Serializer>(counts: &BTreeMap<Cause, u64>, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(counts.iter().map(|(cause, count)| (cause.key, count)))
+}
+
+impl Summary {
+    /// `shown` are the notices that came before the recording.
+    pub fn new(
+        options: &RecordOptions,
+        duration: Duration,
+        outcome: Outcome,
+        losses: Losses,
+        shown: Vec<String>,
+    ) -> Self {
+        let Outcome { bytes, tally, top, notices } = outcome;
+        let whole = tally.total() - tally.degraded.values().sum::<u64>();
+        let lost = [(Cause::RING_FULL, losses.ring_full), (Cause::QUEUE_FULL, losses.queue_full)];
+        let mut summary = Self {
+            version: FORMAT_VERSION,
+            output: options.output.to_string_lossy().into_owned(),
+            bytes,
+            duration_seconds: duration.as_secs_f64(),
+            frequency: options.frequency,
+            samples: Samples {
+                total: tally.total(),
+                enclave: tally.samples_in(Place::Enclave),
+                host: tally.samples_in(Place::Host),
+                kernel: tally.samples_in(Place::Kernel),
+                whole: (options.call_graph != CallGraph::None).then_some(whole),
+            },
+            degraded: tally.degraded,
+            lost: lost.into_iter().filter(|(_, count)| *count > 0).collect(),
+            enclaves: tally.enclaves.into_values().collect(),
+            top_functions: top,
+            shown_notices: shown.len(),
+            notices: [shown, notices].concat(),
+            next_command: next_command(&options.output, tally.deepest),
+        };
+        summary.add_notices(options, losses.throttled, tally.changes_lost);
+        summary
+    }
+
+    fn add_notices(&mut self, options: &RecordOptions, throttled: u64, changes_lost: u64) {
+        let mut notice = |applies: bool, text: String| self.notices.extend(applies.then_some(text));
+        let all = options.pid.is_empty() && options.command.is_empty();
+        notice(
+            self.samples.total == 0,
+            match all {
+                true => "No enclave ran. To profile a process without one, name it with -p.".into(),
+                false => "The target used too little CPU time for a sample. Record for longer, or raise -F.".into(),
+            },
+        );
+        notice(
+            self.degraded.contains_key(&Cause::PRODUCTION),
+            "The CPU lets nobody read a production enclave, so its time shows as [enclave]. To see \
+             its functions, sign and start it as a debug enclave."
+                .into(),
+        );
+        let images =
+            self.enclaves.iter().flat_map(|it| it.images.iter().map(move |image| (it.pid, image)));
+        if let Some((pid, image)) = images.into_iter().find(|(_, image)| image.path.is_none()) {
+            let id =
+                image.build_id.as_ref().map_or(String::new(), |id| format!(" (build id {id})"));
+            let text = format!(
+                "No file matches the enclave image at {} in process {pid}{id}, so its functions have \
+                 no names. Name its ELF file with --image.",
+                image.address
+            );
+            notice(true, text);
+        }
+        notice(
+            throttled > 0,
+            format!(
+                "The kernel paused the timer {}, and the samples lost in those pauses are not \
+                 counted. Lower -F, or raise kernel.perf_event_max_sample_rate.",
+                counted(throttled, "time")
+            ),
+        );
+        notice(
+            changes_lost > 0,
+            format!(
+                "The kernel dropped reports of new processes and mappings {}, so short-lived \
+                 processes may be missing.",
+                counted(changes_lost, "time")
+            ),
+        );
+    }
+
+    pub fn text(&self) -> String {
+        let Samples { total, enclave, host, kernel, whole } = self.samples;
+        let share = |count: u64| format!("{:.1}%", count as f64 * 100.0 / total as f64);
+        let mut lines = vec![format!(
+            "Wrote {} to {} ({}) in {:.1} s.",
+            counted(total, "sample"),
+            printable(&self.output),
+            size(self.bytes),
+            self.duration_seconds
+        )];
+        if total > 0 {
+            let stacks = whole
+                .map_or("no stacks taken".into(), |it| format!("{} with whole stacks", share(it)));
+            let (enclave, host, kernel) = (share(enclave), share(host), share(kernel));
+            lines.push(format!("  {enclave} enclave, {host} host, {kernel} kernel; {stacks}"));
+        }
+        let mut losses: Vec<_> = self.degraded.iter().chain(&self.lost).collect();
+        losses.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
+        lines.extend(
+            losses
+                .iter()
+                .map(|(cause, count)| format!("  {:>7}  {}", grouped(**count), cause.text)),
+        );
+        if self.lost.is_empty() && total > 0 {
+            lines.push("  No sample was lost.".into());
+        }
+        if !self.top_functions.is_empty() {
+            lines.push("Top functions, by their own time:".into());
+        }
+        for TopFunction { name, place, percent } in self.top_functions.iter().take(SHOWN_FUNCTIONS)
+        {
+            let name: String = name.chars().take(SHOWN_NAME_CHARS).collect();
+            let place = format!("{place:?}").to_lowercase();
+            lines.push(format!("  {percent:6.1}%  {place:7}  {}", printable(&name)));
+        }
+        lines.extend(
+            self.notices[self.shown_notices..].iter().map(|it| format!("Note: {}", printable(it))),
+        );
+        if total > 0 {
+            lines.push(format!("Next: {}", printable(&self.next_command)));
+        }
+        lines.join("\n")
+    }
+}
+
+fn next_command(output: &Path, deepest: usize) -> String {
+    let mut command = "perf report".to_owned();
+    if output != Path::new("perf.data") {
+        command += &format!(" -i {}", shell_word(output));
+    }
+    if deepest > PERFS_DEFAULT_DEPTH {
+        command += &format!(" --max-stack {deepest}");
+    }
+    command
+}
+
+fn size(bytes: u64) -> String {
+    match bytes {
+        ..1_000_000 => format!("{} kB", bytes.div_ceil(1000)),
+        _ => format!("{:.1} MB", bytes as f64 / 1e6),
+    }
+}

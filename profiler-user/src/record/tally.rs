@@ -1,0 +1,153 @@
+//! The counts that the closing summary reports.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::cause::Cause;
+use crate::addr::{Addr, ElfAddr};
+use crate::capture::{Boundary, Head, Hidden, Place};
+use crate::enclave::StateError;
+use crate::ids::Pid;
+use crate::image::Placed;
+use crate::unwind::RulesId;
+
+/// The most enclaves that a summary lists.
+const MAX_ENCLAVES: usize = 10_000;
+
+const UNKNOWN: &str = "[unknown]";
+
+#[derive(Debug, Serialize)]
+pub struct EnclaveFacts {
+    pub pid: Pid,
+    /// Not known of a production enclave.
+    pub base: Option<Addr>,
+    pub debug: bool,
+    pub ssa_frame_size: Option<u64>,
+    pub images: Vec<ImageFacts>,
+}
+
+#[derive(Debug, PartialEq, Eq, Serialize)]
+pub struct ImageFacts {
+    /// Absent if no file matches.
+    pub path: Option<String>,
+    /// That of its first byte.
+    pub address: Addr,
+    pub build_id: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct TopFunction {
+    pub name: String,
+    pub place: Place,
+    pub percent: f64,
+}
+
+/// A function by its image and its start.
+type FunctionKey = Option<(RulesId, ElfAddr)>;
+
+#[derive(Default)]
+pub struct Tally {
+    samples: BTreeMap<Place, u64>,
+    pub degraded: BTreeMap<Cause, u64>,
+    pub deepest: usize,
+    /// How often the kernel had to drop reports of process changes.
+    pub changes_lost: u64,
+    pub enclaves: BTreeMap<(Pid, Option<Addr>), EnclaveFacts>,
+    user_time: HashMap<(Place, FunctionKey), (String, Duration)>,
+    kernel_time: BTreeMap<Addr, Duration>,
+}
+
+impl Tally {
+    pub fn total(&self) -> u64 {
+        self.samples.values().sum()
+    }
+
+    pub fn samples_in(&self, place: Place) -> u64 {
+        self.samples.get(&place).copied().unwrap_or(0)
+    }
+
+    pub fn count(&mut self, place: Place, frames: usize, flaw: Option<Cause>) {
+        *self.samples.entry(place).or_default() += 1;
+        self.deepest = self.deepest.max(frames);
+        if let Some(flaw) = flaw {
+            *self.degraded.entry(flaw).or_default() += 1;
+        }
+    }
+
+    pub fn charge_kernel(&mut self, at: Addr, period: Duration) {
+        *self.kernel_time.entry(at).or_default() += period;
+    }
+
+    pub fn charge(&mut self, place: Place, image: Option<&Placed>, at: Addr, period: Duration) {
+        let symbol =
+            image.and_then(|it| Some((&it.image, it.image.symbols.at(it.bias().remove(at))?)));
+        let key = symbol.map(|(image, symbol)| (image.rules.id, symbol.start));
+        let name = || symbol.map_or(UNKNOWN.into(), |(image, symbol)| image.symbols.name(symbol));
+        self.user_time.entry((place, key)).or_insert_with(|| (name(), Duration::ZERO)).1 += period;
+    }
+
+    /// The facts of the enclave that a sample was in.
+    pub fn enclave(&mut self, head: &Head) -> Option<&mut EnclaveFacts> {
+        let geometry = match head.boundary {
+            Boundary::Inside { geometry, .. } => Some(geometry),
+            Boundary::Hidden(Hidden::State(StateError::Production)) => None,
+            _ => return None,
+        };
+        let (pid, base) = (head.task.pid, geometry.map(|it| it.base));
+        if self.enclaves.len() >= MAX_ENCLAVES {
+            return self.enclaves.get_mut(&(pid, base));
+        }
+        Some(self.enclaves.entry((pid, base)).or_insert_with(|| EnclaveFacts {
+            pid,
+            base,
+            debug: geometry.is_some(),
+            ssa_frame_size: geometry.map(|it| it.frame_size),
+            images: Vec::new(),
+        }))
+    }
+
+    /// In rising order.
+    pub fn kernel_addresses(&self) -> impl Iterator<Item = Addr> {
+        self.kernel_time.keys().copied()
+    }
+
+    /// The functions with the most time of their own. `kernel_names` go with [`Self::kernel_addresses`].
+    pub fn top<'a>(
+        &'a self,
+        kernel_names: impl Iterator<Item = Option<&'a str>>,
+        most: usize,
+    ) -> Vec<TopFunction> {
+        let user =
+            self.user_time.iter().map(|((place, _), (name, time))| ((&**name, *place), *time));
+        let kernel = kernel_names.map(|name| (name.unwrap_or(UNKNOWN), Place::Kernel));
+        let mut times: BTreeMap<_, Duration> = BTreeMap::new();
+        for (function, time) in user.chain(kernel.zip(self.kernel_time.values().copied())) {
+            *times.entry(function).or_default() += time;
+        }
+        let total: Duration = times.values().sum();
+        let mut times: Vec<_> = times.into_iter().collect();
+        times.sort_by_key(|(_, time)| std::cmp::Reverse(*time));
+        let top = |((name, place), time): ((&str, Place), Duration)| {
+            let percent = (time.div_duration_f64(total) * 10_000.0).round() / 100.0;
+            TopFunction { name: name.to_owned(), place, percent }
+        };
+        times.into_iter().take(most).map(top).collect()
+    }
+}
+
+impl EnclaveFacts {
+    pub fn add(&mut self, placed: &Placed) {
+        let image = &placed.image;
+        let first = image.headers.segments().next().map(|it| it.extent.address).unwrap_or_default();
+        let facts = ImageFacts {
+            path: image.content.source().map(|_| image.name.to_string_lossy().into_owned()),
+            address: placed.bias().apply(first),
+            build_id: image.build_id.as_ref().map(ToString::to_string),
+        };
+        if !self.images.contains(&facts) {
+            self.images.push(facts);
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! The state of one stack frame.
+
+use crate::addr::Addr;
+use crate::memory::Memory;
+use crate::unwind::Cut;
+
+/// A general register, numbered as DWARF does for x86-64.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Register(u8);
+
+impl Register {
+    pub const COUNT: usize = 16;
+    pub const RAX: Self = Self(0);
+    pub const RDX: Self = Self(1);
+    pub const RCX: Self = Self(2);
+    pub const RBX: Self = Self(3);
+    pub const RSI: Self = Self(4);
+    pub const RDI: Self = Self(5);
+    pub const RBP: Self = Self(6);
+    pub const RSP: Self = Self(7);
+
+    pub fn from_dwarf(number: u16) -> Option<Self> {
+        (usize::from(number) < Self::COUNT).then_some(Self(number as u8))
+    }
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        (0..Self::COUNT as u8).map(Self)
+    }
+
+    /// r8 to r15, which every layout lists last and in order.
+    pub fn numbered() -> impl Iterator<Item = Self> {
+        Self::all().skip(8)
+    }
+
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
+/// What is known of a register. Each word of an enclave costs an EDBGRD, so a saved register is
+/// read only when a rule asks for it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Slot {
+    #[default]
+    Unknown,
+    Value(u64),
+    SavedAt(Addr),
+}
+
+impl Slot {
+    pub fn read(self, memory: &impl Memory) -> Result<u64, Cut> {
+        match self {
+            Self::Unknown => Err(Cut::UnknownRegister),
+            Self::Value(value) => Ok(value),
+            Self::SavedAt(at) => Ok(memory.word(at)?),
+        }
+    }
+}
+
+/// Where a frame's code stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pc {
+    /// The instruction that was about to run.
+    Interrupted(Addr),
+    /// The instruction after a call.
+    Return(Addr),
+}
+
+impl Pc {
+    pub fn addr(self) -> Addr {
+        let (Self::Interrupted(addr) | Self::Return(addr)) = self;
+        addr
+    }
+
+    /// An address inside the instruction that the frame is running. A call may be the last
+    /// instruction of its function, so a return address can belong to the next one.
+    pub fn for_lookup(self) -> Addr {
+        match self {
+            Self::Interrupted(addr) => addr,
+            Self::Return(addr) => addr.minus(1),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Frame {
+    pub pc: Pc,
+    registers: [Slot; Register::COUNT],
+}
+
+impl Frame {
+    /// A frame whose registers are all unknown.
+    pub fn new(pc: Pc) -> Self {
+        Self { pc, registers: Default::default() }
+    }
+
+    pub fn with(mut self, register: Register, value: u64) -> Self {
+        self.set(register, Slot::Value(value));
+        self
+    }
+
+    pub fn slot(&self, register: Register) -> Slot {
+        self.registers[register.index()]
+    }
+
+    pub fn set(&mut self, register: Register, slot: Slot) {
+        self.registers[register.index()] = slot;
+    }
+
+    /// The register's value if it takes no read.
+    pub fn known(&self, register: Register) -> Option<u64> {
+        match self.slot(register) {
+            Slot::Value(value) => Some(value),
+            Slot::Unknown | Slot::SavedAt(_) => None,
+        }
+    }
+
+    pub fn value(&mut self, register: Register, memory: &impl Memory) -> Result<u64, Cut> {
+        let value = self.slot(register).read(memory)?;
+        self.set(register, Slot::Value(value));
+        Ok(value)
+    }
+
+    pub fn sp(&mut self, memory: &impl Memory) -> Result<Addr, Cut> {
+        self.value(Register::RSP, memory).map(Addr)
+    }
+
+    /// Reads every saved register, so that the frame outlives the moment of `memory`.
+    pub fn detach(&mut self, memory: &impl Memory) {
+        for register in Register::all() {
+            if self.value(register, memory).is_err() {
+                self.set(register, Slot::Unknown);
+            }
+        }
+    }
+}

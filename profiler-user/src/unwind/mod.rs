@@ -1,0 +1,186 @@
+//! Stack unwinding by `.eh_frame` and frame pointers. It does no I/O, and allocates only in
+//! [`Unwinder::new`], so that a real-time reader can run it.
+
+mod eh_frame;
+mod frame;
+mod frame_pointer;
+mod rule;
+mod rules;
+#[cfg(test)]
+pub mod tests;
+
+use std::ops::Range;
+
+pub use eh_frame::EhFrame;
+use eh_frame::Interpreter;
+pub use frame::{Frame, Pc, Register, Slot};
+pub use frame_pointer::{PROLOGUE_BYTES, frame_setup_len};
+use rule::Rule;
+pub use rules::{Code, CodeMap, Loaded, PlainFunction, Rules, RulesId};
+
+use crate::addr::{Addr, ElfAddr};
+use crate::memory::{Memory, ReadError};
+
+/// The most frames of one stack.
+pub const MAX_FRAMES: usize = 1024;
+
+/// How often a walk may move to a lower address. Each signal stack and each runtime's stack
+/// switch can take one.
+const MAX_STACK_SWITCHES: u32 = 16;
+
+const CACHED_RULES: usize = 1024;
+
+/// How far past the ELF entry point a start-up stub without rules makes its calls.
+const START_STUB_BYTES: u64 = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    /// `.eh_frame`, and frame pointers where it has no entry.
+    Auto,
+    FramePointer,
+}
+
+/// Why a walk ended before the outermost frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cut {
+    TooDeep,
+    NoRules,
+    BadRules,
+    UnknownRegister,
+    BadFramePointer,
+    BadReturnAddress,
+    Loop,
+    UnreadableStack,
+    CopyTooShort,
+}
+
+impl From<ReadError> for Cut {
+    fn from(error: ReadError) -> Self {
+        match error {
+            ReadError::Unreadable | ReadError::Gone => Self::UnreadableStack,
+            ReadError::NotCopied => Self::CopyTooShort,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    Whole,
+    Cut(Cut),
+    /// The rules for the frame that the walk left behind are not ready. That frame is not in the
+    /// chain yet, and a later walk can go on from it.
+    NotReady,
+}
+
+/// What a walk looks at.
+pub struct Target<'a, C: ?Sized, S, M> {
+    pub map: &'a C,
+    pub stack: &'a S,
+    /// Machine code, which only the frame-pointer step reads.
+    pub code: &'a M,
+    /// For an enclave's stack, the TCS's entry point. Its function is the outermost frame,
+    /// whatever its rules say: the frames beyond it are the host's.
+    pub entry: Option<Addr>,
+}
+
+type CachedRule = (RulesId, ElfAddr, Option<Result<Rule, Cut>>);
+
+pub struct Unwinder {
+    method: Method,
+    interpreter: Interpreter,
+    cache: Box<[Option<CachedRule>]>,
+}
+
+impl Unwinder {
+    pub fn new(method: Method) -> Self {
+        let cache = vec![None; CACHED_RULES].into();
+        Self { method, interpreter: Interpreter::default(), cache }
+    }
+
+    /// Appends `frame` and its callers to `chain`, innermost first. `found` is the number of
+    /// frames that earlier walks gave for the same stack.
+    pub fn walk(
+        &mut self,
+        frame: &mut Frame,
+        mut found: usize,
+        target: &Target<impl CodeMap + ?Sized, impl Memory, impl Memory>,
+        chain: &mut Vec<Pc>,
+    ) -> End {
+        let outermost = target.entry.and_then(|entry| function_at(entry, target.map));
+        let mut switches = 0;
+        loop {
+            let at = frame.pc.for_lookup();
+            let image = match target.map.code_at(at) {
+                Code::NotReady => return End::NotReady,
+                Code::Nothing if found > 0 => return End::Cut(Cut::BadReturnAddress),
+                Code::Nothing => {
+                    chain.push(frame.pc);
+                    return End::Cut(Cut::NoRules);
+                }
+                Code::Bare => None,
+                Code::Image(image) => Some(image),
+            };
+            if found >= MAX_FRAMES {
+                return End::Cut(Cut::TooDeep);
+            }
+            chain.push(frame.pc);
+            found += 1;
+            if outermost.as_ref().is_some_and(|function| function.contains(&at)) {
+                return End::Whole;
+            }
+            match self.step(frame, image, target, &mut switches) {
+                Ok(Some(caller)) => *frame = caller,
+                Ok(None) => return End::Whole,
+                Err(cut) => return End::Cut(cut),
+            }
+        }
+    }
+
+    fn step(
+        &mut self,
+        frame: &mut Frame,
+        image: Option<&Loaded>,
+        target: &Target<impl CodeMap + ?Sized, impl Memory, impl Memory>,
+        switches: &mut u32,
+    ) -> Result<Option<Frame>, Cut> {
+        let stack = target.stack;
+        let rule = image
+            .filter(|_| self.method == Method::Auto)
+            .and_then(|image| Some((self.rule_at(frame.pc.for_lookup(), image)?, image)));
+        let caller = match rule {
+            Some((rule, image)) => rule?.caller(frame, &image.rules.eh_frame, stack)?,
+            None if image.is_some_and(|image| is_start_stub(frame, image, stack)) => None,
+            None => frame_pointer::caller(frame, self.method, image, stack, target.code)?,
+        };
+        let Some(mut caller) = caller else { return Ok(None) };
+        if caller.pc.addr().0 == 0 {
+            return Err(Cut::BadReturnAddress);
+        }
+        let (sp, caller_sp) = (frame.sp(stack)?, caller.sp(stack)?);
+        *switches += u32::from(caller_sp <= sp);
+        if *switches > MAX_STACK_SWITCHES || (caller_sp, caller.pc) == (sp, frame.pc) {
+            return Err(Cut::Loop);
+        }
+        Ok(Some(caller))
+    }
+
+    fn rule_at(&mut self, at: Addr, image: &Loaded) -> Option<Result<Rule, Cut>> {
+        let slot = &mut self.cache[(at.0 ^ at.0 >> 10) as usize % CACHED_RULES];
+        let (id, at) = (image.rules.id, image.bias.remove(at));
+        match slot {
+            Some((cached_id, cached_at, rule)) if (*cached_id, *cached_at) == (id, at) => *rule,
+            _ => slot.insert((id, at, image.rules.eh_frame.rule_at(at, &mut self.interpreter))).2,
+        }
+    }
+}
+
+fn function_at(at: Addr, map: &(impl CodeMap + ?Sized)) -> Option<Range<Addr>> {
+    let Code::Image(Loaded { rules, bias }) = map.code_at(at) else { return None };
+    rules.function_at(bias.remove(at)).map(|function| bias.apply_range(&function))
+}
+
+/// The dynamic loader's `_start` has no rules. It runs with the zero rbp that `execve` left.
+fn is_start_stub(frame: &mut Frame, image: &Loaded, stack: &impl Memory) -> bool {
+    let into = image.bias.remove(frame.pc.for_lookup()).above(image.rules.entry);
+    into.is_some_and(|into| into < START_STUB_BYTES) && frame.value(Register::RBP, stack) == Ok(0)
+}

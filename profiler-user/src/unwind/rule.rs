@@ -1,0 +1,140 @@
+//! One row of call frame information, and the step from a frame to its caller that it describes.
+
+use gimli::{EndianSlice, Evaluation, EvaluationResult, LittleEndian, Location, Value};
+
+use crate::addr::Addr;
+use crate::memory::Memory;
+use crate::unwind::Cut;
+use crate::unwind::eh_frame::EhFrame;
+use crate::unwind::frame::{Frame, Pc, Register, Slot};
+
+/// DWARF expressions can loop. Real ones have about ten operations.
+const MAX_OPERATIONS: u32 = 256;
+
+/// A DWARF expression, by its place in `.eh_frame`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Expression {
+    pub start: u32,
+    pub len: u16,
+}
+
+/// How to find the canonical frame address: the caller's rsp before its call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cfa {
+    Offset(Register, i32),
+    Expression(Expression),
+}
+
+/// How to find the caller's value of a register. Offsets count from the CFA.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recovery {
+    Undefined,
+    Same,
+    SavedAtOffset(i32),
+    IsOffset(i32),
+    InRegister(Register),
+    SavedAtExpression(Expression),
+    IsExpression(Expression),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rule {
+    pub cfa: Cfa,
+    pub return_address: Recovery,
+    pub registers: [Recovery; Register::COUNT],
+    /// The frame below was interrupted, and made no call.
+    pub is_signal_frame: bool,
+}
+
+impl Rule {
+    /// The caller of `frame`, or `None` if the rule says that it has none.
+    pub fn caller(
+        &self,
+        frame: &mut Frame,
+        eh_frame: &EhFrame,
+        memory: &impl Memory,
+    ) -> Result<Option<Frame>, Cut> {
+        if self.return_address == Recovery::Undefined {
+            return Ok(None);
+        }
+        let cfa = Addr(match self.cfa {
+            Cfa::Offset(base, offset) => {
+                frame.value(base, memory)?.wrapping_add_signed(offset.into())
+            }
+            Cfa::Expression(code) => evaluate(eh_frame.expression(code), None, frame, memory)?,
+        });
+        let mut recover = |recovery, same: Option<Register>| {
+            let mut evaluate = |code| evaluate(eh_frame.expression(code), Some(cfa), frame, memory);
+            Ok(match recovery {
+                Recovery::Undefined => Slot::Unknown,
+                Recovery::SavedAtOffset(offset) => Slot::SavedAt(cfa.offset(offset.into())),
+                Recovery::IsOffset(offset) => Slot::Value(cfa.offset(offset.into()).0),
+                Recovery::SavedAtExpression(code) => Slot::SavedAt(Addr(evaluate(code)?)),
+                Recovery::IsExpression(code) => Slot::Value(evaluate(code)?),
+                Recovery::InRegister(other) => frame.slot(other),
+                Recovery::Same => match same.ok_or(Cut::BadRules)? {
+                    Register::RSP => Slot::Value(cfa.0),
+                    register => frame.slot(register),
+                },
+            })
+        };
+
+        let pc = Addr(recover(self.return_address, None).and_then(|slot| slot.read(memory))?);
+        let mut caller =
+            Frame::new(if self.is_signal_frame { Pc::Interrupted(pc) } else { Pc::Return(pc) });
+        for (register, recovery) in Register::all().zip(self.registers) {
+            // A register that cannot be recovered matters only if a later rule asks for it.
+            caller.set(register, recover(recovery, Some(register)).unwrap_or(Slot::Unknown));
+        }
+        Ok(Some(caller))
+    }
+}
+
+type Bytes<'a> = EndianSlice<'a, LittleEndian>;
+
+struct Storage;
+
+impl<'a> gimli::EvaluationStorage<Bytes<'a>> for Storage {
+    type Stack = [Value; 32];
+    type ExpressionStack = [(Bytes<'a>, Bytes<'a>); 0];
+    type Result = [gimli::Piece<Bytes<'a>>; 1];
+}
+
+fn evaluate(
+    code: &[u8],
+    cfa: Option<Addr>,
+    frame: &mut Frame,
+    memory: &impl Memory,
+) -> Result<u64, Cut> {
+    let encoding = gimli::Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 4 };
+    let mut evaluation = Evaluation::<_, Storage>::new_in(Bytes::new(code, LittleEndian), encoding);
+    evaluation.set_max_iterations(MAX_OPERATIONS);
+    if let Some(cfa) = cfa {
+        evaluation.set_initial_value(cfa.0);
+    }
+    let mut state = evaluation.evaluate();
+    loop {
+        state = match state.map_err(|_| Cut::BadRules)? {
+            EvaluationResult::Complete => break,
+            EvaluationResult::RequiresMemory { address, size: size @ 1..=8, .. } => {
+                let mut bytes = [0; 8];
+                memory.read(Addr(address), &mut bytes[..size.into()])?;
+                evaluation.resume_with_memory(Value::Generic(u64::from_le_bytes(bytes)))
+            }
+            EvaluationResult::RequiresRegister { register, .. } => {
+                let value = match Register::from_dwarf(register.0) {
+                    Some(register) => frame.value(register, memory)?,
+                    // The rules for a PLT compute with rip.
+                    None if register == gimli::X86_64::RA => frame.pc.addr().0,
+                    None => return Err(Cut::BadRules),
+                };
+                evaluation.resume_with_register(Value::Generic(value))
+            }
+            _ => return Err(Cut::BadRules),
+        };
+    }
+    match evaluation.as_result() {
+        [gimli::Piece { location: Location::Address { address }, .. }] => Ok(*address),
+        _ => Err(Cut::BadRules),
+    }
+}
