@@ -46,6 +46,9 @@ impl ExitRegisters {
 pub struct Tick {
     /// How many ticks were let through. Those that the reader never saw were lost.
     pub count: u64,
+    /// `count` at the first of the latest ticks that all had the same fields below. A thread can
+    /// take several in the kernel before it gives way to the reader.
+    pub same_since: u64,
     /// `MIGRATIONS[bucket]` at the time of the tick.
     pub migrated_at: u64,
     /// The thread's place in `MIGRATIONS`.
@@ -53,7 +56,7 @@ pub struct Tick {
     /// The process id in the initial PID namespace, which is the key of `IGNORED`.
     pub kernel_pid: u32,
     /// Gives each CPU a cache line of its own.
-    pub padding: [u64; 5],
+    pub padding: [u64; 4],
 }
 const _: () = assert!(size_of::<Tick>() == 64);
 

@@ -59,9 +59,10 @@ fn accept(ctx: &PerfEventContext) -> Option<()> {
     // SAFETY: the pointer is to a live map value that only this CPU writes, with interrupts off.
     let tick = unsafe { &mut *TICKS.get_ptr_mut(cpu)? };
     tick.count += 1;
-    tick.migrated_at = migrated_at;
-    tick.bucket = bucket;
-    tick.kernel_pid = pid;
+    if (tick.migrated_at, tick.bucket, tick.kernel_pid) != (migrated_at, bucket, pid) {
+        (tick.migrated_at, tick.bucket, tick.kernel_pid) = (migrated_at, bucket, pid);
+        tick.same_since = tick.count;
+    }
     if tick.count == 1 {
         info!(ctx, "first tick on CPU {}, in process {}", cpu, pid);
     }

@@ -43,6 +43,10 @@ pub struct Usage {
 }
 
 impl Usage {
+    pub fn switched_since(self, earlier: Self) -> bool {
+        self.switches != earlier.switches
+    }
+
     pub fn now() -> Self {
         let usage = getrusage(UsageWho::RUSAGE_THREAD).expect("RUSAGE_THREAD cannot fail");
         let micros = (usage.user_time() + usage.system_time()).num_microseconds();
@@ -88,7 +92,7 @@ impl Parking for Watch<'_> {
             return Err(escape);
         }
         let now = Usage::now();
-        if CREDULOUS || now.switches == self.began.switches {
+        if CREDULOUS || !now.switched_since(self.began) {
             return Ok(());
         }
         self.began = now;

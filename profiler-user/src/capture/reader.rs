@@ -114,7 +114,9 @@ impl Readers {
                 sender,
                 sampler: Sampler::new(call_graph),
                 periods: Periods::new(interval),
-                idle_since: Time::default(),
+                ticks_passed: 0,
+waiting_since: Time::default(),
+awake: None,
             };
             readers.stations.push(Station { cpu, timer: Arc::clone(&timer), progress });
             let (stop, report) = (Arc::clone(&readers.stop), report.clone());
@@ -189,8 +191,12 @@ struct Reader {
     sender: Sender,
     sampler: Sampler,
     periods: Periods,
-    /// When it finished its last sample.
-    idle_since: Time,
+    /// The number of the last tick that it has dealt with.
+    ticks_passed: u64,
+    /// Since when it has been waiting for the timer, or has had the CPU without a break.
+    waiting_since: Time,
+    /// Its usage at the previous sample, if it has not waited since.
+    awake: Option<Usage>,
 }
 
 impl Reader {
@@ -213,21 +219,24 @@ impl Reader {
         loop {
             // A signal only causes a look at the ring.
             let _ = poll(&mut fds, PollTimeout::NONE);
-            let mut overflowed = false;
-            while let Some(oldest) = ring.oldest() {
-                overflowed |= oldest.ring_is_full();
-                // The shared tick describes the last sample that was written or dropped.
-                let is_latest = || oldest.is_also_newest() && !overflowed;
-                progress.leash.hold(|realtime| self.handle(oldest.bytes, is_latest, realtime));
-                self.idle_since = Time::now();
+            self.awake = None;
+            loop {
+                let ticks = self.shared.latest_tick(self.cpu).count;
+                let Some(oldest) = ring.oldest() else {
+                    // Those that we have not seen by now were dropped.
+                    self.ticks_passed = ticks;
+                    break;
+                };
+                progress.leash.hold(|realtime| self.handle(oldest.bytes, realtime));
             }
+            self.waiting_since = Time::now();
             if fds[1].any() == Some(true) {
                 return;
             }
         }
     }
 
-    fn handle(&mut self, record: &[u8], is_latest: impl Fn() -> bool, realtime: bool) {
+    fn handle(&mut self, record: &[u8], realtime: bool) {
         let progress = &self.progress;
         let sample = match TimerRecord::parse(record) {
             Some(TimerRecord::Sample(sample)) => sample,
@@ -238,9 +247,16 @@ impl Reader {
             None => return,
         };
         let began = Usage::now();
-        let tick = Some(self.shared.latest_tick(self.cpu)).filter(|_| is_latest());
+        if self.awake.replace(began).is_some_and(|earlier| began.switched_since(earlier)) {
+            self.waiting_since = Time::now();
+        }
         // A real-time reader that was waiting when the tick came runs before the thread can.
-        let since_the_tick = realtime && sample.time > self.idle_since;
+        let since_the_tick = realtime && sample.time > self.waiting_since;
+        // After a drop this number is too low, which only makes the sample seem older.
+        self.ticks_passed += 1;
+        let tick = self.shared.latest_tick(self.cpu);
+        let oldest_usable = if since_the_tick { tick.same_since } else { tick.count };
+        let tick = (self.ticks_passed >= oldest_usable).then_some(tick);
         let mut watch = Watch { shared: &self.shared, cpu: self.cpu, tick, began, since_the_tick };
 
         let views = self.views.load();

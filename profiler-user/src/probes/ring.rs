@@ -55,7 +55,6 @@ pub struct Ring {
 pub struct Oldest<'a> {
     pub bytes: &'a [u8],
     mapping: &'a Mapping,
-    ring_size: usize,
 }
 
 impl Ring {
@@ -92,18 +91,7 @@ impl Ring {
             self.joined.extend_from_slice(data(0, start + len - size));
             &self.joined
         };
-        Some(Oldest { bytes, mapping, ring_size: size })
-    }
-}
-
-impl Oldest<'_> {
-    pub fn is_also_newest(&self) -> bool {
-        self.mapping.unread() == self.bytes.len()
-    }
-
-    /// Whether the kernel may have had to drop a record for lack of room.
-    pub fn ring_is_full(&self) -> bool {
-        self.mapping.unread() + 2 * self.bytes.len() > self.ring_size
+        Some(Oldest { bytes, mapping })
     }
 }
 
