@@ -158,8 +158,15 @@ impl Capture {
         }
     }
 
+    /// The user-mode instruction of a sample in the kernel.
+    pub fn caller_of_kernel(&self) -> Option<Addr> {
+        let kernel = self.parts.first().filter(|part| part.place == Place::Kernel)?;
+        let copied = self.copies.first().map(|copy| &copy.frame.pc);
+        self.frames.get(usize::from(kernel.frames)).or(copied).map(|pc| pc.addr())
+    }
+
     /// Drops every part but the first `parts`.
-    fn truncate(&mut self, parts: usize) {
+    pub fn truncate(&mut self, parts: usize) {
         self.parts.truncate(parts);
         self.frames.truncate(self.parts.iter().map(|part| usize::from(part.frames)).sum());
         self.copies.truncate(self.parts.iter().filter(|part| part.end == PartEnd::Copied).count());

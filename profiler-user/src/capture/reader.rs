@@ -115,8 +115,8 @@ impl Readers {
                 sampler: Sampler::new(call_graph),
                 periods: Periods::new(interval),
                 ticks_passed: 0,
-waiting_since: Time::default(),
-awake: None,
+                waiting_since: Time::default(),
+                awake: None,
             };
             readers.stations.push(Station { cpu, timer: Arc::clone(&timer), progress });
             let (stop, report) = (Arc::clone(&readers.stop), report.clone());

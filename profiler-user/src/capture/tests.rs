@@ -1,1 +1,199 @@
+//! What a sample keeps when its thread was parked, and when it was not.
 
+use super::parking::Parking;
+use super::sampler::Sampler;
+use super::*;
+use crate::enclave::tests::Thread;
+use crate::memory::fake::FakeMemory;
+use crate::memory::{Copied, Memory};
+use crate::probes::record::{Sample, UserState};
+use crate::unwind::Register;
+use crate::unwind::tests::Program;
+use crate::unwind::tests::Shape::{self, *};
+
+const AUTO: CallGraph = CallGraph::Unwind(Method::Auto);
+const HOST_CALLS: [Shape; 3] = [Root, Fixed, Framed];
+const ENCLAVE_CALLS: [Shape; 3] = [Root, ByRbx, Fixed];
+const KERNEL_IP: Addr = Addr(0xffff_ffff_8100_0000);
+
+/// Gives its answers in turn.
+struct Scripted {
+    since_the_tick: bool,
+    answers: Vec<Result<(), Escape>>,
+}
+
+impl Parking for Scripted {
+    fn since_the_tick(&self) -> bool {
+        self.since_the_tick
+    }
+
+    fn lost(&self) -> Option<Escape> {
+        None
+    }
+
+    fn confirm(&mut self) -> Result<(), Escape> {
+        let answer = self.answers.remove(0);
+        self.since_the_tick &= answer.is_ok();
+        answer
+    }
+}
+
+struct Scene {
+    host: Program,
+    enclave: Program,
+    view: View<FakeMemory>,
+    frame: Frame,
+    window: Vec<u8>,
+    in_kernel: bool,
+}
+
+impl Scene {
+    /// A host thread, whose stack the kernel has copied `window_len` bytes of.
+    fn in_host(window_len: usize) -> Self {
+        let mut memory = FakeMemory::default();
+        let host = Program::at(Addr(0x40_0000), &mut memory);
+        let enclave = Program::at(Thread::USUAL.at(0), &mut memory);
+        let frame = host.call(&HOST_CALLS, Addr(0x7ffc_0000_0800), &mut memory);
+        let mut window = vec![0; window_len];
+        memory.read(Addr(frame.known(Register::RSP).unwrap()), &mut window).unwrap();
+        let code = vec![host.code.clone(), enclave.code.clone()];
+        let view = View { generation: Generation::default(), code, memory };
+        Self { host, enclave, view, frame, window, in_kernel: false }
+    }
+
+    /// The same thread after `exits` nested exits from its enclave.
+    fn after_aex(exits: u64) -> Self {
+        let mut scene = Self::in_host(256);
+        let memory = &mut scene.view.memory;
+        let stack = |index| Thread::USUAL.at(0x1_0000 * (index + 1));
+        let frames: Vec<_> = (0..exits)
+            .map(|index| scene.enclave.call(&ENCLAVE_CALLS, stack(index), memory))
+            .collect();
+        let host = [Register::RSP, Register::RBP].map(|it| scene.frame.known(it).unwrap());
+        let aex = Thread::USUAL.exit(&frames, host, memory);
+        let aep = scene.frame.pc.addr().0;
+        scene.frame = scene
+            .frame
+            .with(Register::RAX, 3)
+            .with(Register::RBX, aex.tcs.0)
+            .with(Register::RCX, aep);
+        scene
+    }
+
+    fn sample(&self, call_graph: CallGraph, answers: &[Result<(), Escape>]) -> Capture {
+        let start = Addr(self.frame.known(Register::RSP).unwrap());
+        let stack = Copied { start, bytes: &self.window };
+        let sample = Sample {
+            task: Task::default(),
+            time: Time(0),
+            in_kernel: self.in_kernel,
+            ip: KERNEL_IP,
+            kernel_chain: &[],
+            user: Some(UserState {
+                frame: self.frame,
+                is_32_bit: false,
+                stack,
+                stack_goes_on: true,
+            }),
+        };
+        let mut parking = Scripted { since_the_tick: true, answers: answers.to_vec() };
+        let mut sampler = Sampler::new(call_graph);
+        sampler.sample(&sample, Some(&self.view), &mut parking);
+        assert_eq!(parking.answers, [], "every answer is asked for");
+        sampler.capture
+    }
+
+    fn whole_chain(&self, exits: usize) -> Vec<Addr> {
+        [self.enclave.bodies(&ENCLAVE_CALLS).repeat(exits), self.host.bodies(&HOST_CALLS)].concat()
+    }
+}
+
+fn addresses(capture: &Capture) -> Vec<Addr> {
+    capture.frames.iter().map(|pc| pc.addr()).collect()
+}
+
+#[test]
+fn a_parked_thread_gives_each_nested_exit_and_then_the_host() {
+    for exits in [1, 2] {
+        let scene = Scene::after_aex(exits);
+        let capture = scene.sample(AUTO, &[Ok(())]);
+        assert_eq!(addresses(&capture), scene.whole_chain(exits as usize));
+        assert!(capture.parts.iter().all(|part| part.end == PartEnd::Whole));
+    }
+}
+
+#[test]
+fn an_unconfirmed_read_keeps_only_the_host_frames() {
+    let scene = Scene::after_aex(1);
+    let capture = scene.sample(AUTO, &[Err(Escape::SwitchedOut); 3]);
+    assert_eq!(capture.head.boundary, Boundary::Hidden(Hidden::Escaped(Escape::SwitchedOut)));
+    assert_eq!(addresses(&capture), scene.whole_chain(0));
+}
+
+#[test]
+fn a_second_try_does_not_trust_the_old_copy_of_the_host_stack() {
+    let mut scene = Scene::after_aex(1);
+    scene.window.fill(0);
+    let capture = scene.sample(AUTO, &[Err(Escape::SwitchedOut), Ok(())]);
+    assert_eq!(addresses(&capture), scene.whole_chain(1));
+}
+
+#[test]
+fn kernel_time_is_not_put_on_a_later_exit() {
+    let scene = Scene { in_kernel: true, ..Scene::after_aex(1) };
+    assert_eq!(
+        addresses(&scene.sample(AUTO, &[Ok(())])),
+        [vec![KERNEL_IP], scene.whole_chain(1)].concat()
+    );
+    let capture = scene.sample(AUTO, &[Err(Escape::SwitchedOut)]);
+    assert_eq!(addresses(&capture), [vec![KERNEL_IP], scene.whole_chain(0)].concat());
+}
+
+#[test]
+fn host_frames_past_the_kernels_copy_need_a_confirmation() {
+    let scene = Scene::in_host(64);
+    assert_eq!(addresses(&scene.sample(AUTO, &[Ok(())])), scene.whole_chain(0));
+    let capture = scene.sample(AUTO, &[Err(Escape::Migrated)]);
+    assert_eq!(addresses(&capture), scene.whole_chain(0)[..2]);
+    assert_eq!(capture.parts[0].end, PartEnd::Unconfirmed);
+}
+
+#[test]
+fn host_frames_past_the_kernels_copy_are_dropped_if_its_top_has_changed() {
+    let mut scene = Scene::in_host(64);
+    scene.window[8] ^= 1;
+    assert_eq!(scene.sample(AUTO, &[]).parts[0].end, PartEnd::Unconfirmed);
+}
+
+#[test]
+fn a_stack_is_copied_up_to_the_first_unreadable_page() {
+    let mut scene = Scene::after_aex(1);
+    assert_eq!(scene.sample(CallGraph::Dwarf(64), &[Ok(())]).bytes.len(), 64);
+    let for_perf = scene.sample(CallGraph::Dwarf(8192), &[Ok(())]);
+    scene.view.code.pop();
+    let until_the_rules_are_ready = scene.sample(AUTO, &[Ok(())]);
+    for capture in [for_perf, until_the_rules_are_ready] {
+        assert_eq!(
+            capture.parts[0],
+            Part { place: Place::Enclave, frames: 0, end: PartEnd::Copied }
+        );
+        assert_eq!(capture.bytes.len(), 3 * 48);
+        assert_eq!(
+            capture.copies[0].frame.known(Register::RBX),
+            Some(Thread::USUAL.at(0x1_0000 - 64).0)
+        );
+    }
+}
+
+#[test]
+fn a_full_queue_takes_nothing_of_a_capture() {
+    let capture = Scene::after_aex(2).sample(AUTO, &[Ok(())]);
+    let (mut sender, mut receiver) = queue::queue();
+    let sent = std::iter::repeat_with(|| sender.send(&capture)).take_while(|sent| *sent).count();
+    let mut received = Capture::default();
+    for _ in 0..sent {
+        assert!(receiver.receive(&mut received));
+        assert_eq!((&received.parts, &received.frames), (&capture.parts, &capture.frames));
+    }
+    assert!(sent > 1000 && !receiver.receive(&mut received));
+}

@@ -1,1 +1,90 @@
+//! Our files, as read by samply's parser. The end-to-end tests read them with perf.
 
+use std::fs::{self, File};
+use std::io::Cursor;
+use std::time::Duration;
+
+use linux_perf_data::linux_perf_event_reader::{CpuMode, EventRecord, SampleRecord};
+use linux_perf_data::{PerfFileReader, PerfFileRecord};
+
+use super::*;
+use crate::addr::Addr;
+use crate::capture::CallGraph;
+use crate::ids::{Cpu, Pid, Task, Tid, Time};
+use crate::unwind::{Frame, Method, Pc, Register};
+
+const SAMPLE: Sample = Sample {
+    stamp: Stamp { task: Task { pid: Pid(7), tid: Tid(8) }, time: Time(1000), cpu: Cpu(3) },
+    period: Duration::from_nanos(1234),
+    kernel: &[Addr(0xffff_ffff_8100_0000)],
+    user: &[Addr(0x10), Addr(0x20)],
+    raw: None,
+};
+
+fn for_each_sample(file: Vec<u8>, mut check: impl FnMut(SampleRecord)) -> usize {
+    let PerfFileReader { mut perf_file, mut record_iter } =
+        PerfFileReader::parse_file(Cursor::new(file)).unwrap();
+    let mut count = 0;
+    while let Some(record) = record_iter.next_record(&mut perf_file).unwrap() {
+        if let PerfFileRecord::EventRecord { record, .. } = record
+            && let EventRecord::Sample(sample) = record.parse().unwrap()
+        {
+            check(sample);
+            count += 1;
+        }
+    }
+    count
+}
+
+fn writer(call_graph: CallGraph) -> (Writer, impl Fn() -> Vec<u8>) {
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    let writer = Writer::new(File::create(&path).unwrap(), call_graph, 499).unwrap();
+    (writer, move || fs::read(&path).unwrap())
+}
+
+#[test]
+fn the_file_is_readable_at_every_stage() {
+    let (mut writer, read) = writer(CallGraph::Unwind(Method::Auto));
+    let samples = || {
+        for_each_sample(read(), |it| {
+            assert_eq!((it.pid, it.tid, it.cpu), (Some(7), Some(8), Some(3)));
+            assert_eq!((it.timestamp, it.period), (Some(1000), Some(1234)));
+            assert_eq!((it.cpu_mode, it.ip), (CpuMode::Kernel, Some(SAMPLE.kernel[0].0)));
+            let chain = it.callchain.unwrap();
+            let chain: Vec<_> = (0..chain.len()).filter_map(|index| chain.get(index)).collect();
+            assert_eq!(chain, [-128i64 as u64, SAMPLE.kernel[0].0, -512i64 as u64, 0x10, 0x20]);
+        })
+    };
+    writer.sample(&SAMPLE);
+    assert_eq!(samples(), 0);
+    writer.flush().unwrap();
+    assert_eq!(samples(), 1);
+    writer.sample(&SAMPLE);
+    let size = writer.finish(&Machine { hostname: "box".into(), ..Machine::default() }).unwrap();
+    assert_eq!((samples(), size), (2, read().len() as u64));
+
+    let file = PerfFileReader::parse_file(Cursor::new(read())).unwrap().perf_file;
+    assert_eq!((file.hostname().unwrap(), file.arch().unwrap()), (Some("box"), Some("x86_64")));
+    assert_eq!(file.event_attributes()[0].name(), Some("cpu-clock"));
+}
+
+#[test]
+fn a_raw_stack_is_cut_to_what_a_record_can_hold() {
+    let (mut writer, read) = writer(CallGraph::Dwarf(65_528));
+    let frame = Frame::new(Pc::Interrupted(Addr(0x10))).with(Register::RSP, 0x7000);
+    for len in [0, 13, 65_528] {
+        let raw = Some(RawStack { frame: &frame, bytes: &vec![1; len] });
+        writer.sample(&Sample { kernel: &[], user: &[], raw, ..SAMPLE });
+    }
+    writer.flush().unwrap();
+    let mut lengths = Vec::new();
+    for_each_sample(read(), |it| {
+        let registers = it.user_regs.unwrap();
+        assert_eq!(
+            (it.ip, registers.get(7), registers.get(8)),
+            (Some(0x10), Some(0x7000), Some(0x10))
+        );
+        lengths.push(it.user_stack.unwrap().0.len());
+    });
+    assert_eq!(lengths, [0, 8, 65_304]);
+}

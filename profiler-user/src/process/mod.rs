@@ -77,12 +77,14 @@ pub struct Process {
     threads: HashMap<Tid, Thread>,
     /// Whether the output has the mapping of the marker frames for it.
     pub has_markers: bool,
+    /// Whether it has called `exec` and may not have returned to user mode since.
+    pub in_exec: bool,
 }
 
 impl Process {
     fn new(pid: Pid, space: Space, threads: HashMap<Tid, Thread>) -> Self {
         let memory = ProcessMemory::open(pid).ok().map(Arc::new);
-        Self { pid, memory, space, threads, has_markers: false }
+        Self { pid, memory, space, threads, has_markers: false, in_exec: false }
     }
 
     fn with_one_thread(pid: Pid, space: Space, name: ThreadName) -> Self {

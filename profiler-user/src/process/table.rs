@@ -27,6 +27,8 @@ pub struct Table {
     followed: HashMap<Pid, Process>,
     /// Other processes that have just ended. Ignoring one now would hide the next holder of its id.
     departed: HashMap<Pid, Time>,
+    /// Our own child, while it still runs our code.
+    launching: Option<Pid>,
     /// Those whose views are out of date.
     changed: HashSet<Pid>,
     pub generation: Generation,
@@ -40,6 +42,7 @@ impl Table {
             filter,
             followed: HashMap::new(),
             departed: HashMap::new(),
+            launching: None,
             changed: HashSet::new(),
             generation: Generation::default(),
         };
@@ -142,16 +145,18 @@ impl Table {
                 of.name_of(parent.tid),
             ));
         } else if parent.pid == Pid::own() && self.selection == Selection::OwnChildren {
-            let name = ThreadName::new(b"sgxprof");
-            self.follow(Process::with_one_thread(task.pid, Space::default(), name));
+            self.launching = Some(task.pid);
         }
     }
 
     fn executed(&mut self, pid: Pid, name: ThreadName) {
         if self.selection == Selection::AnyEnclave {
             self.unfollow(pid);
-        } else if self.followed.contains_key(&pid) {
-            self.follow(Process::with_one_thread(pid, Space::default(), name));
+        } else if self.launching.take_if(|it| *it == pid).is_some()
+            || self.followed.contains_key(&pid)
+        {
+            let process = Process::with_one_thread(pid, Space::default(), name);
+            self.follow(Process { in_exec: true, ..process });
         }
     }
 
@@ -173,6 +178,7 @@ impl Table {
         let process = self.followed.get_mut(&pid);
         if let (None, Some(key)) = (&process, head.kernel_pid)
             && !self.departed.contains_key(&pid)
+            && self.launching != Some(pid)
         {
             self.filter.ignore(pid, key);
         }

@@ -63,10 +63,16 @@ impl Recording {
 
     pub fn add(
         &mut self,
-        capture: &Capture,
+        capture: &mut Capture,
         process: &mut Process,
         generation: &mut Generation,
     ) -> Result<()> {
+        // Until `exec` returns, the user registers are those of a program that is gone.
+        process.in_exec &=
+            capture.caller_of_kernel().is_some_and(|at| process.space.at(at).is_none());
+        if process.in_exec {
+            capture.truncate(1);
+        }
         let head = &capture.head;
         self.assembler.assemble(capture, process, |process, at| {
             // Without geometry, the search for an image's header ends where it begins.
