@@ -25,12 +25,7 @@ pub fn run() -> Result<()> {
 
     let scratch = tempfile::tempdir_in(machine::target_dir())?;
     let summary = scratch.path().join("summary.json");
-    let record = [
-        "record".into(),
-        "--summary".into(),
-        summary.clone().into(),
-        "--".into(),
-    ];
+    let record = ["record".into(), "--summary".into(), summary.clone().into(), "--".into()];
     let demo = [
         host.clone().into(),
         enclave.clone().into(),
@@ -55,12 +50,7 @@ pub fn run() -> Result<()> {
     let summary: Summary = serde_json::from_slice(&fs::read(summary)?)
         .context("cannot read the profiler's summary")?;
     println!("\nTop functions of the demo, {place}:");
-    for Function {
-        name,
-        place,
-        percent,
-    } in summary.top_functions.iter().take(SHOWN)
-    {
+    for Function { name, place, percent } in summary.top_functions.iter().take(SHOWN) {
         println!("{percent:6.1}%  {place:<8} {name}");
     }
     println!("\nThe profile is in perf.data. For its call stacks, run: perf report");
@@ -82,9 +72,7 @@ struct Function {
 /// Loads the demo here and enters it once. The error says why this machine's SGX cannot be used.
 fn try_hardware(host: &Path, enclave: &Path) -> Result<()> {
     if !Path::new(DEVICE).exists() {
-        bail!(why_no_device(
-            &fs::read_to_string("/proc/cpuinfo").unwrap_or_default()
-        ));
+        bail!(why_no_device(&fs::read_to_string("/proc/cpuinfo").unwrap_or_default()));
     }
     let trial = as_root(host)
         .and_then(|mut host| host.arg(enclave).args(["empty", "--rounds", "1"]).capture());
@@ -92,10 +80,7 @@ fn try_hardware(host: &Path, enclave: &Path) -> Result<()> {
 }
 
 fn why_no_device(cpuinfo: &str) -> String {
-    let flags = cpuinfo
-        .lines()
-        .find(|line| line.starts_with("flags"))
-        .unwrap_or_default();
+    let flags = cpuinfo.lines().find(|line| line.starts_with("flags")).unwrap_or_default();
     let has = |wanted| flags.split_whitespace().any(|flag| flag == wanted);
     match (has("sgx"), has("sgx_lc")) {
         (false, _) => "this CPU has no SGX, or the firmware or the kernel has it off".to_owned(),
@@ -113,13 +98,8 @@ fn emulate(sgxprof: &Path, args: Vec<OsString>) -> Result<()> {
     let build_ids = env::home_dir().context("HOME is not set")?.join(".debug");
     fs::create_dir_all(&build_ids)
         .with_context(|| format!("cannot create {}", build_ids.display()))?;
-    let vm = Vm::new()
-        .env("PERF_BUILDID_DIR", &build_ids)
-        .writable(&build_ids)
-        .stream_output();
-    vm.run([sgxprof.into()].into_iter().chain(args))?
-        .success()
-        .map(drop)
+    let vm = Vm::new().env("PERF_BUILDID_DIR", &build_ids).writable(&build_ids).stream_output();
+    vm.run([sgxprof.into()].into_iter().chain(args))?.success().map(drop)
 }
 
 #[cfg(test)]
@@ -128,11 +108,9 @@ mod tests {
 
     #[test]
     fn a_missing_device_is_explained_by_the_cpu_flags() {
-        for (flags, reason) in [
-            ("fpu sse", "no SGX"),
-            ("fpu sgx", "Launch Control"),
-            ("sgx sgx_lc", DEVICE),
-        ] {
+        for (flags, reason) in
+            [("fpu sse", "no SGX"), ("fpu sgx", "Launch Control"), ("sgx sgx_lc", DEVICE)]
+        {
             let explanation = why_no_device(&format!("processor\t: 0\nflags\t\t: {flags}\n"));
             assert!(explanation.contains(reason), "{flags}: {explanation}");
         }

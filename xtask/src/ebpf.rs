@@ -30,16 +30,9 @@ pub fn build() -> Result<()> {
     let mut places = vec![(root.to_owned(), "/sgxprof")];
     let registries = cargo_home.and_then(|home| fs::read_dir(home.join("registry/src")).ok());
     places.extend(
-        registries
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|registry| (registry.path(), "/crates")),
+        registries.into_iter().flatten().flatten().map(|registry| (registry.path(), "/crates")),
     );
-    places.extend([
-        (target_dir(), "/target"),
-        (rust_src.root().to_owned(), "/rust"),
-    ]);
+    places.extend([(target_dir(), "/target"), (rust_src.root().to_owned(), "/rust")]);
     let flags: Vec<_> = places
         .iter()
         .map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display()))
@@ -83,9 +76,7 @@ pub fn clippy() -> Result<Command> {
 
 fn cargo_for_bpf(rust_src: &RustSrc, subcommand: &str) -> Command {
     let mut cargo = rust_src.cargo(subcommand, TARGET, "core");
-    cargo
-        .args(PACKAGE)
-        .args(["--bin", "sgxprof-ebpf", "--profile", "ebpf"]);
+    cargo.args(PACKAGE).args(["--bin", "sgxprof-ebpf", "--profile", "ebpf"]);
     cargo
 }
 
@@ -106,10 +97,8 @@ fn inputs_hash() -> Result<String> {
         .args(PACKAGE)
         .capture()?;
     // A line is a name, a version, and notes such as the checkout's path.
-    let mut inputs: Vec<_> = tree
-        .lines()
-        .map(|line| line.split(' ').take(2).collect::<String>())
-        .collect();
+    let mut inputs: Vec<_> =
+        tree.lines().map(|line| line.split(' ').take(2).collect::<String>()).collect();
     inputs.sort();
     inputs.dedup();
     inputs.push(profiles(&fs::read_to_string(root.join("Cargo.toml"))?));
@@ -125,9 +114,8 @@ fn profiles(manifest: &str) -> String {
     let mut inside = false;
     let lines = manifest.lines().map(str::trim).filter(|line| {
         if line.starts_with('[') {
-            inside = ["[profile.ebpf", "[profile.release"]
-                .iter()
-                .any(|start| line.starts_with(start));
+            inside =
+                ["[profile.ebpf", "[profile.release"].iter().any(|start| line.starts_with(start));
         }
         inside && !line.is_empty() && !line.starts_with('#')
     });

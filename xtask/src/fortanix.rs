@@ -32,9 +32,7 @@ impl FortanixApp {
             .args(["--release", "--locked", "--", "-L"])
             .arg(libunwind)
             .capture()?;
-        in_app(&mut cargo())
-            .args(["build", "--release", "--locked"])
-            .capture()?;
+        in_app(&mut cargo()).args(["build", "--release", "--locked"]).capture()?;
 
         let elf = app_target_dir().join(TARGET).join("release/fortanix-app");
         // Under cargo, Fortanix's tools put the .sgxs beside the ELF file in the same way.
@@ -56,12 +54,7 @@ impl FortanixApp {
             .capture()?;
         crate::workloads::replace_if_changed(draft.path(), &sgxs)?;
         let native = app_target_dir().join("release/fortanix-app");
-        Ok(Self {
-            runner: tools.join("ftxsgx-runner"),
-            sgxs,
-            elf,
-            native,
-        })
+        Ok(Self { runner: tools.join("ftxsgx-runner"), sgxs, elf, native })
     }
 }
 
@@ -87,10 +80,7 @@ fn libunwind(source: &Path) -> Result<PathBuf> {
         ("UnwindRustSgx.c", C),
         ("UnwindRegistersRestore.S", ""),
         ("UnwindRegistersSave.S", ""),
-        (
-            "libunwind.cpp",
-            "-std=c++17 -nostdinc++ -fno-exceptions -fno-rtti",
-        ),
+        ("libunwind.cpp", "-std=c++17 -nostdinc++ -fno-exceptions -fno-rtti"),
     ];
     cached_folder(&format!("libunwind-sgx-{}", rustc_version()?), |folder| {
         for (file, language) in FILES {
@@ -106,10 +96,7 @@ fn libunwind(source: &Path) -> Result<PathBuf> {
                 ])
                 .capture()
                 .context("cannot build libunwind, which needs a C and a C++ compiler")?;
-            Command::new("ar")
-                .arg("crs")
-                .args([&folder.join("libunwind.a"), &object])
-                .capture()?;
+            Command::new("ar").arg("crs").args([&folder.join("libunwind.a"), &object]).capture()?;
             fs::remove_file(object)?;
         }
         Ok(())

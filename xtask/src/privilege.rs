@@ -40,11 +40,7 @@ pub fn become_sgxprof(sgxprof: &Path, args: &[OsString]) -> Result<Infallible> {
 }
 
 fn needs_root(args: &[OsString]) -> bool {
-    let own = || {
-        args.iter()
-            .filter_map(|arg| arg.to_str())
-            .take_while(|&arg| arg != "--")
-    };
+    let own = || args.iter().filter_map(|arg| arg.to_str()).take_while(|&arg| arg != "--");
     let subcommand = own().find(|arg| !arg.starts_with('-'));
     subcommand.is_some_and(|name| PRIVILEGED.contains(&name))
         && !own().any(|arg| arg == "-h" || arg == "--help")
@@ -61,12 +57,7 @@ mod tests {
         for line in ["record", "-v record -a", "record -- ls --help"] {
             assert!(asks(line), "{line}");
         }
-        for line in [
-            "--version",
-            "record --help",
-            "help record",
-            "report -i record",
-        ] {
+        for line in ["--version", "record --help", "help record", "report -i record"] {
             assert!(!asks(line), "{line}");
         }
     }

@@ -26,20 +26,12 @@ impl Run for Command {
     fn capture(&mut self) -> Result<String> {
         let output = self.output().with_context(|| cannot_start(self))?;
         let (status, errors) = (output.status, String::from_utf8_lossy(&output.stderr));
-        ensure!(
-            status.success(),
-            "`{}` failed ({status}):\n{errors}",
-            words(self)
-        );
+        ensure!(status.success(), "`{}` failed ({status}):\n{errors}", words(self));
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
 
     fn run_within(&mut self, deadline: Duration) -> Result<()> {
-        let spawned = self
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn();
+        let spawned = self.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
         let mut child = spawned.with_context(|| cannot_start(self))?;
         let start = Instant::now();
         while start.elapsed() < deadline {
@@ -60,13 +52,8 @@ fn cannot_start(command: &Command) -> String {
 }
 
 fn words(command: &Command) -> String {
-    let words = [command.get_program()]
-        .into_iter()
-        .chain(command.get_args());
-    words
-        .map(|word| word.to_string_lossy())
-        .collect::<Vec<_>>()
-        .join(" ")
+    let words = [command.get_program()].into_iter().chain(command.get_args());
+    words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ")
 }
 
 /// The cargo that runs us, in the checkout.
@@ -81,16 +68,12 @@ pub fn cargo() -> Command {
             cargo.env_remove(name);
         }
     }
-    cargo
-        .current_dir(machine::workspace_root())
-        .env("CARGO_TARGET_DIR", machine::target_dir());
+    cargo.current_dir(machine::workspace_root()).env("CARGO_TARGET_DIR", machine::target_dir());
     cargo
 }
 
 /// The first file of this name in a folder on PATH.
 pub fn on_path(name: &str) -> Option<PathBuf> {
     let folders = env::var_os("PATH")?;
-    env::split_paths(&folders)
-        .map(|folder| folder.join(name))
-        .find(|path| path.is_file())
+    env::split_paths(&folders).map(|folder| folder.join(name)).find(|path| path.is_file())
 }

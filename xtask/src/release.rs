@@ -14,11 +14,7 @@ pub fn sgxprof() -> Result<PathBuf> {
 /// The profiler without parking and confirmation. It writes wrong stacks, so it has a target
 /// folder of its own, where nobody takes it for the real one.
 pub fn unparked_control() -> Result<PathBuf> {
-    build(
-        "sgxprof",
-        "unparked-control",
-        &target_dir().join("unparked-control"),
-    )
+    build("sgxprof", "unparked-control", &target_dir().join("unparked-control"))
 }
 
 pub fn enclave_host() -> Result<PathBuf> {
@@ -27,14 +23,7 @@ pub fn enclave_host() -> Result<PathBuf> {
 
 fn build(package: &str, features: &str, folder: &Path) -> Result<PathBuf> {
     cargo()
-        .args([
-            "build",
-            "--release",
-            "--package",
-            package,
-            "--features",
-            features,
-        ])
+        .args(["build", "--release", "--package", package, "--features", features])
         .env("CARGO_TARGET_DIR", folder)
         .run()?;
     Ok(folder.join("release").join(package))

@@ -60,11 +60,7 @@ fn rustc() -> Command {
 
 pub(crate) fn rustc_version() -> Result<String> {
     let text = rustc().arg("--version").capture()?;
-    Ok(text
-        .split(' ')
-        .nth(1)
-        .context("rustc named no version")?
-        .to_owned())
+    Ok(text.split(' ').nth(1).context("rustc named no version")?.to_owned())
 }
 
 fn from_toolchain(version: &str) -> Result<PathBuf> {
@@ -75,9 +71,7 @@ fn from_toolchain(version: &str) -> Result<PathBuf> {
         cached_folder(&format!("rust-src-{version}-asked-rustup"), |_| {
             eprintln!("Adding rust-src to the toolchain with rustup");
             let mut rustup = Command::new("rustup");
-            rustup
-                .current_dir(machine::workspace_root())
-                .args(["component", "add", "rust-src"]);
+            rustup.current_dir(machine::workspace_root()).args(["component", "add", "rust-src"]);
             if let Err(error) = rustup.run_within(RUSTUP_DEADLINE) {
                 eprintln!("{error:#}; looking elsewhere");
             }
@@ -89,9 +83,7 @@ fn from_toolchain(version: &str) -> Result<PathBuf> {
 }
 
 fn from_debian(version: &str) -> Result<PathBuf> {
-    let tree = Packages::of(Suite::TrixieBackports)
-        .version("rust-src", version)
-        .unpack()?;
+    let tree = Packages::of(Suite::TrixieBackports).version("rust-src", version).unpack()?;
     Ok(tree.path(&format!("usr/src/rustc-{version}")))
 }
 

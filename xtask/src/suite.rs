@@ -38,11 +38,7 @@ pub fn run(filters: &[String]) -> Result<()> {
         step("set-up", &set_up);
     }
     step("tests", &|| tests(filters));
-    ensure!(
-        failed.is_empty(),
-        "these steps failed: {}",
-        failed.join(", ")
-    );
+    ensure!(failed.is_empty(), "these steps failed: {}", failed.join(", "));
     Ok(())
 }
 
@@ -54,13 +50,7 @@ fn rustfmt() -> Result<()> {
 fn clippy() -> Result<()> {
     let deny = |clippy: &mut Command| clippy.args(["--", "--deny", "warnings"]).run();
     deny(cargo().args(["clippy", "--workspace", "--all-targets"]))?;
-    deny(cargo().args([
-        "clippy",
-        "--package",
-        "sgxprof",
-        "--all-targets",
-        "--all-features",
-    ]))?;
+    deny(cargo().args(["clippy", "--package", "sgxprof", "--all-targets", "--all-features"]))?;
     deny(&mut ebpf::clippy()?)?;
     deny(in_app(&mut cargo()).args(["clippy", "--all-targets"]))
 }
@@ -81,18 +71,9 @@ fn set_up() -> Result<()> {
 
 fn tests(filters: &[String]) -> Result<()> {
     let mut test = cargo();
-    test.args([
-        "test",
-        "--workspace",
-        "--no-fail-fast",
-        "--",
-        "--include-ignored",
-    ])
-    .args(filters);
+    test.args(["test", "--workspace", "--no-fail-fast", "--", "--include-ignored"]).args(filters);
     // A guest takes 2 GiB and mostly keeps one core busy.
-    let threads = thread::available_parallelism()
-        .map_or(1, NonZero::get)
-        .min(8);
+    let threads = thread::available_parallelism().map_or(1, NonZero::get).min(8);
     test.arg(format!("--test-threads={threads}"));
     if !is_root() {
         eprintln!("SKIPPED: the tests in {NEED_ROOT} profile on this machine, which takes root");

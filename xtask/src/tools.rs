@@ -23,15 +23,9 @@ pub fn fortanix_tools() -> Result<PathBuf> {
     let installed = cargo_install("fortanix-sgx-tools", "0.6.4", |cargo, scratch| {
         let packages = Packages::of(Suite::Trixie).newest("protobuf-compiler");
         let tree = packages.with_dependencies().unpack()?;
-        write_launcher(
-            &scratch.join("protoc"),
-            &tree.command_line("usr/bin/protoc"),
-        )?;
+        write_launcher(&scratch.join("protoc"), &tree.command_line("usr/bin/protoc"))?;
         // They only load the enclave and serve its calls, and build much sooner unoptimised.
-        cargo
-            .arg("--debug")
-            .env("CARGO_PROFILE_DEV_DEBUG", "0")
-            .env("PATH", path_with(scratch)?);
+        cargo.arg("--debug").env("CARGO_PROFILE_DEV_DEBUG", "0").env("PATH", path_with(scratch)?);
         Ok(())
     });
     installed.context(
@@ -61,11 +55,7 @@ fn cargo_install(
 /// PATH with `folder` in front.
 pub fn path_with(folder: &Path) -> Result<OsString> {
     let path = env::var_os("PATH").unwrap_or_default();
-    Ok(env::join_paths(
-        [folder.to_owned()]
-            .into_iter()
-            .chain(env::split_paths(&path)),
-    )?)
+    Ok(env::join_paths([folder.to_owned()].into_iter().chain(env::split_paths(&path)))?)
 }
 
 /// Writes a script that runs `words` with its own arguments after them.
@@ -77,10 +67,7 @@ fn write_launcher(path: &Path, words: &[OsString]) -> Result<()> {
     }
     script.extend(b" \"$@\"\n");
     fs::write(path, script)?;
-    Ok(fs::set_permissions(
-        path,
-        fs::Permissions::from_mode(0o755),
-    )?)
+    Ok(fs::set_permissions(path, fs::Permissions::from_mode(0o755))?)
 }
 
 /// Stock perf, as a reader of our files that we did not write.
@@ -104,10 +91,7 @@ impl Perf {
     }
 
     fn from_debian(suite: Suite) -> Result<Self> {
-        let tree = Packages::of(suite)
-            .newest("linux-perf")
-            .with_dependencies()
-            .unpack()?;
+        let tree = Packages::of(suite).newest("linux-perf").with_dependencies().unpack()?;
         Ok(Self(tree.command_line("usr/bin/perf")))
     }
 

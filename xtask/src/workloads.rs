@@ -53,14 +53,12 @@ impl Workloads {
         const MAIN: &str = "../programs/main.c";
         const MAIN32: &str = "-m32 -static -fno-pie -no-pie ../programs/main32.c shares.c";
         match self {
-            Self::Enclave => (
-                "enclave.elf",
-                &[NO_LIBC, ENCLAVE, TABLES, NO_POINTERS, RUNTIME, PORTABLE],
-            ),
-            Self::EnclaveWithFramePointers => (
-                "enclave-fp.elf",
-                &[NO_LIBC, ENCLAVE, TABLES, POINTERS, RUNTIME, PORTABLE],
-            ),
+            Self::Enclave => {
+                ("enclave.elf", &[NO_LIBC, ENCLAVE, TABLES, NO_POINTERS, RUNTIME, PORTABLE])
+            }
+            Self::EnclaveWithFramePointers => {
+                ("enclave-fp.elf", &[NO_LIBC, ENCLAVE, TABLES, POINTERS, RUNTIME, PORTABLE])
+            }
             Self::EnclaveWithoutTables => (
                 "enclave-no-tables.elf",
                 &[NO_LIBC, ENCLAVE, NO_TABLES, POINTERS, RUNTIME, PORTABLE],
@@ -80,12 +78,7 @@ impl Workloads {
         let (draft, path) = (scratch.path().join(name), folder.join(name));
         c_compiler()
             .current_dir(workspace_root().join("tests/enclaves"))
-            .args(
-                [COMMON]
-                    .iter()
-                    .chain(groups)
-                    .flat_map(|group| group.split(' ')),
-            )
+            .args([COMMON].iter().chain(groups).flat_map(|group| group.split(' ')))
             .arg("-o")
             .arg(&draft)
             .capture()

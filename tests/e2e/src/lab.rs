@@ -31,22 +31,15 @@ static BUILT: LazyLock<Vec<(&str, OsString)>> = LazyLock::new(|| {
         Workloads::ProgramWithFramePointers.build(),
         Workloads::Program32.build(),
     ];
-    let mut folders = programs
-        .map(|program| program.unwrap().parent().unwrap().to_owned())
-        .to_vec();
+    let mut folders =
+        programs.map(|program| program.unwrap().parent().unwrap().to_owned()).to_vec();
     folders.dedup();
     folders.extend(["/usr/bin", "/bin", "/usr/sbin", "/sbin"].map(PathBuf::from));
     vec![
         ("PATH", env::join_paths(folders).unwrap()),
         ("ENCLAVE", Workloads::Enclave.build().unwrap().into()),
-        (
-            "ENCLAVE_FP",
-            Workloads::EnclaveWithFramePointers.build().unwrap().into(),
-        ),
-        (
-            "ENCLAVE_NO_TABLES",
-            Workloads::EnclaveWithoutTables.build().unwrap().into(),
-        ),
+        ("ENCLAVE_FP", Workloads::EnclaveWithFramePointers.build().unwrap().into()),
+        ("ENCLAVE_NO_TABLES", Workloads::EnclaveWithoutTables.build().unwrap().into()),
     ]
 });
 
@@ -60,9 +53,8 @@ pub fn counted() -> Vm {
 /// The value in the line `KEY VALUE` of a test program's output.
 #[track_caller]
 pub fn printed<T: FromStr>(output: &str, key: &str) -> T {
-    let value = output
-        .lines()
-        .find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok());
+    let value =
+        output.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok());
     value.unwrap_or_else(|| panic!("no value for {key} in:\n{output}"))
 }
 
@@ -116,14 +108,8 @@ impl Lab {
     /// Runs a bash script as root on `vm`, and returns the SGX model's counters. See `prelude.sh`.
     #[track_caller]
     pub fn in_guest(&self, vm: Vm, script: &str) -> Counters {
-        let vm = self
-            .variables
-            .iter()
-            .fold(vm, |vm, (name, value)| vm.env(name, value));
-        let vm = vm
-            .env("PIPES", "/run")
-            .current_dir(self.folder.path())
-            .deadline(DEADLINE);
+        let vm = self.variables.iter().fold(vm, |vm, (name, value)| vm.env(name, value));
+        let vm = vm.env("PIPES", "/run").current_dir(self.folder.path()).deadline(DEADLINE);
         let outcome = vm.run(["bash", "-c", &[PRELUDE, script].concat()]).unwrap();
         println!("{outcome}");
         assert!(outcome.status.success(), "the script failed");
@@ -135,12 +121,7 @@ impl Lab {
     pub fn here(&self, script: &str) {
         let pipes = tempfile::tempdir().unwrap();
         let output = Command::new("timeout")
-            .args([
-                &DEADLINE.as_secs().to_string(),
-                "bash",
-                "-c",
-                &[PRELUDE, script].concat(),
-            ])
+            .args([&DEADLINE.as_secs().to_string(), "bash", "-c", &[PRELUDE, script].concat()])
             .env_clear()
             .envs(self.variables.iter().cloned())
             .env("PIPES", pipes.path())
@@ -148,15 +129,8 @@ impl Lab {
             .stdin(Stdio::null())
             .output()
             .unwrap();
-        println!(
-            "{}",
-            String::from_utf8_lossy(&[output.stdout, output.stderr].concat())
-        );
-        assert!(
-            output.status.success(),
-            "the script failed: {}",
-            output.status
-        );
+        println!("{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
+        assert!(output.status.success(), "the script failed: {}", output.status);
     }
 
     /// Runs a script that needs root and no SGX: on this machine if we are root, since that is quicker.
@@ -204,17 +178,8 @@ impl Lab {
     #[track_caller]
     pub fn profile_by(&self, perf: &Perf, file: &str) -> Profile {
         let fields = "comm,pid,tid,cpu,misc,time,period,ip,sym,dso";
-        let arguments = [
-            "script",
-            "--ns",
-            "--no-inline",
-            "--max-stack",
-            "4096",
-            "-F",
-            fields,
-            "-i",
-            file,
-        ];
+        let arguments =
+            ["script", "--ns", "--no-inline", "--max-stack", "4096", "-F", fields, "-i", file];
         Profile::parse(&self.perf(perf, &arguments))
     }
 
@@ -223,17 +188,7 @@ impl Lab {
     pub fn report(&self, perf: &Perf, file: &str) -> String {
         self.perf(
             perf,
-            &[
-                "report",
-                "--stdio",
-                "--no-children",
-                "-g",
-                "none",
-                "--sort",
-                "symbol",
-                "-i",
-                file,
-            ],
+            &["report", "--stdio", "--no-children", "-g", "none", "--sort", "symbol", "-i", file],
         )
     }
 
@@ -242,17 +197,9 @@ impl Lab {
         // With no other variable, perf asks no debuginfod server and reads nobody's settings.
         let mut command = perf.command();
         command.env_clear().envs(self.variables.iter().cloned());
-        let output = command
-            .current_dir(self.folder.path())
-            .args(arguments)
-            .output()
-            .unwrap();
+        let output = command.current_dir(self.folder.path()).args(arguments).output().unwrap();
         let complaints = String::from_utf8_lossy(&output.stderr);
-        assert!(
-            output.status.success(),
-            "perf {arguments:?}: {}\n{complaints}",
-            output.status
-        );
+        assert!(output.status.success(), "perf {arguments:?}: {}\n{complaints}", output.status);
         print!("{complaints}");
         String::from_utf8_lossy(&output.stdout).into_owned()
     }

@@ -43,11 +43,7 @@ impl<'a> OtherUser<'a> {
             link_tree(&target.join("debug"), &lab.path("target/debug"));
             link_tree(&machine::cache_dir().unwrap(), &lab.path("cache"));
             let folders = ["-type", "d", "-exec", "chown", NOBODY, "{}", "+"];
-            Command::new("find")
-                .arg(lab.path(""))
-                .args(folders)
-                .run()
-                .unwrap();
+            Command::new("find").arg(lab.path("")).args(folders).run().unwrap();
         }
         Self(lab)
     }
@@ -69,21 +65,13 @@ impl<'a> OtherUser<'a> {
                     "--securebits",
                     "+no_setuid_fixup",
                 ])
-                .args([
-                    "--inh-caps",
-                    "-all,+dac_read_search",
-                    "--ambient-caps",
-                    "+dac_read_search",
-                ])
+                .args(["--inh-caps", "-all,+dac_read_search", "--ambient-caps", "+dac_read_search"])
                 .arg(cargo);
             (target, cache) = (lab.path("target"), lab.path("cache"));
         }
         let home = env::home_dir().unwrap();
         for (name, folder) in [("CARGO_HOME", ".cargo"), ("RUSTUP_HOME", ".rustup")] {
-            command.env(
-                name,
-                env::var_os(name).map_or(home.join(folder), PathBuf::from),
-            );
+            command.env(name, env::var_os(name).map_or(home.join(folder), PathBuf::from));
         }
         command
             .current_dir(lab.path(""))
@@ -101,15 +89,10 @@ impl<'a> OtherUser<'a> {
 fn link_programs(folder: &Path) {
     fs::create_dir(folder).unwrap();
     let path = env::var_os("PATH").unwrap();
-    for program in env::split_paths(&path)
-        .flat_map(fs::read_dir)
-        .flatten()
-        .flatten()
-    {
+    for program in env::split_paths(&path).flat_map(fs::read_dir).flatten().flatten() {
         let (name, link) = (program.file_name(), folder.join(program.file_name()));
-        let missing = MISSING
-            .iter()
-            .any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()));
+        let missing =
+            MISSING.iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()));
         if !missing && !link.is_symlink() {
             symlink(program.path(), link).unwrap();
         }
@@ -128,9 +111,9 @@ fn link_tree(from: &Path, to: &Path) {
         match fs::read_link(&from) {
             Ok(target) => symlink(target, to).unwrap(),
             Err(_) if from.is_dir() => link_tree(&from, &to),
-            Err(_) => fs::hard_link(&from, &to)
-                .or_else(|_| fs::copy(&from, &to).map(drop))
-                .unwrap(),
+            Err(_) => {
+                fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop)).unwrap()
+            }
         }
     }
 }
@@ -141,12 +124,7 @@ fn forbid_user_namespaces() -> io::Result<()> {
     use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, SECCOMP_RET_ERRNO};
     const NUMBER: u32 = 0;
     const FIRST_ARGUMENT: u32 = 16;
-    let step = |code: u32, k: u32, jt, jf| libc::sock_filter {
-        code: code as u16,
-        jt,
-        jf,
-        k,
-    };
+    let step = |code: u32, k: u32, jt, jf| libc::sock_filter { code: code as u16, jt, jf, k };
     let mut steps = [
         step(BPF_LD | BPF_W | BPF_ABS, NUMBER, 0, 0),
         step(BPF_JMP | BPF_JEQ, libc::SYS_clone3 as u32, 0, 1),
@@ -158,22 +136,11 @@ fn forbid_user_namespaces() -> io::Result<()> {
         step(BPF_RET, SECCOMP_RET_ERRNO | libc::EPERM as u32, 0, 0),
         step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0),
     ];
-    let filter = libc::sock_fprog {
-        len: steps.len() as u16,
-        filter: steps.as_mut_ptr(),
-    };
+    let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     // SAFETY: `filter` and `steps` are live, and the kernel copies them.
     let done = unsafe {
         libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0
-            && libc::prctl(
-                libc::PR_SET_SECCOMP,
-                libc::SECCOMP_MODE_FILTER,
-                &raw const filter,
-            ) == 0
+            && libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const filter) == 0
     };
-    if done {
-        Ok(())
-    } else {
-        Err(io::Error::last_os_error())
-    }
+    if done { Ok(()) } else { Err(io::Error::last_os_error()) }
 }

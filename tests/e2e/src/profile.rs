@@ -17,9 +17,7 @@ impl Profile {
         let mut samples: Vec<Sample> = Vec::new();
         for line in script.lines().filter(|line| !line.trim().is_empty()) {
             let understood = match line.strip_prefix('\t') {
-                Some(frame) => samples
-                    .last_mut()
-                    .and_then(|sample| sample.parse_caller(frame)),
+                Some(frame) => samples.last_mut().and_then(|sample| sample.parse_caller(frame)),
                 None => Sample::parse_header(line).map(|sample| samples.push(sample)),
             };
             assert!(understood.is_some(), "perf script printed {line:?}");
@@ -28,14 +26,7 @@ impl Profile {
     }
 
     pub fn only(&self, wanted: impl Fn(&Sample) -> bool) -> Self {
-        Self {
-            samples: self
-                .samples
-                .iter()
-                .filter(|sample| wanted(sample))
-                .cloned()
-                .collect(),
-        }
+        Self { samples: self.samples.iter().filter(|sample| wanted(sample)).cloned().collect() }
     }
 
     /// All but the main threads. In `enclave-host` these do nothing but run the workload, so they
@@ -50,11 +41,7 @@ impl Profile {
 
     /// The sum of the periods.
     pub fn seconds(&self) -> f64 {
-        self.samples
-            .iter()
-            .map(|sample| sample.period_ns)
-            .sum::<u64>() as f64
-            / 1e9
+        self.samples.iter().map(|sample| sample.period_ns).sum::<u64>() as f64 / 1e9
     }
 
     /// The share of the time, as `perf report` weighs it.
@@ -91,26 +78,18 @@ impl Profile {
     pub fn commonest(&self) -> String {
         let mut counts = BTreeMap::new();
         for sample in &self.samples {
-            let runs = sample
-                .frames
-                .chunk_by(|a, b| a.name == b.name)
-                .map(|run| match run.len() {
-                    1 => run[0].name.clone(),
-                    times => format!("{} x{times}", run[0].name),
-                });
-            *counts
-                .entry(runs.collect::<Vec<_>>().join(" > "))
-                .or_insert(0) += 1;
+            let runs = sample.frames.chunk_by(|a, b| a.name == b.name).map(|run| match run.len() {
+                1 => run[0].name.clone(),
+                times => format!("{} x{times}", run[0].name),
+            });
+            *counts.entry(runs.collect::<Vec<_>>().join(" > ")).or_insert(0) += 1;
         }
         let mut counts: Vec<_> = counts.into_iter().collect();
         counts.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
-        counts
-            .iter()
-            .take(6)
-            .fold(String::new(), |mut text, (chain, count)| {
-                writeln!(text, "{count:7}  {chain}").unwrap();
-                text
-            })
+        counts.iter().take(6).fold(String::new(), |mut text, (chain, count)| {
+            writeln!(text, "{count:7}  {chain}").unwrap();
+            text
+        })
     }
 }
 
@@ -129,13 +108,8 @@ mod tests {
              \n\
              \x20  app  7/7  [000] U     1.600000000:    6000      1234 leaf (/app)\n",
         );
-        let [first, second] = &profile.samples[..] else {
-            panic!("{profile:?}")
-        };
-        assert_eq!(
-            (first.command.as_str(), first.pid, first.tid, first.cpu),
-            ("my app", 7, 8, 1)
-        );
+        let [first, second] = &profile.samples[..] else { panic!("{profile:?}") };
+        assert_eq!((first.command.as_str(), first.pid, first.tid, first.cpu), ("my app", 7, 8, 1));
         assert_eq!((first.mode, first.seconds), (CpuMode::Kernel, 1.5));
         assert_eq!(first.user_chain(), ["main", "<T as core::Fn(u8)>::call"]);
         assert_eq!(second.user_chain(), ["leaf"]);

@@ -22,11 +22,7 @@ impl Frame {
         let (address, rest) = text.trim().split_once(' ')?;
         let (name, file) = rest.strip_suffix(')')?.rsplit_once(" (")?;
         let address = u64::from_str_radix(address, 16).ok()?;
-        Some(Self {
-            address,
-            name: name.trim().to_owned(),
-            file: file.to_owned(),
-        })
+        Some(Self { address, name: name.trim().to_owned(), file: file.to_owned() })
     }
 
     pub fn is_kernel(&self) -> bool {
@@ -96,10 +92,7 @@ impl Sample {
 
     /// The user frames from the outermost one called `root`. Empty if there is none.
     pub fn chain_from(&self, root: &str) -> Vec<&str> {
-        self.user_chain()
-            .into_iter()
-            .skip_while(|&name| name != root)
-            .collect()
+        self.user_chain().into_iter().skip_while(|&name| name != root).collect()
     }
 
     /// The user frames above the ENCLU, if those of `enclave-host` lead to it with no cut.
@@ -112,10 +105,7 @@ impl Sample {
     /// Whether the chain is whole from the host's thread, through the enclave's entry, to the end of
     /// `path`: names with spaces between them.
     pub fn is_whole(&self, path: &str) -> bool {
-        let expected = ["enclave_entry", "enclave_main"]
-            .into_iter()
-            .chain(path.split(' '));
-        self.above_whole_host_chain()
-            .is_some_and(|chain| chain.into_iter().eq(expected))
+        let expected = ["enclave_entry", "enclave_main"].into_iter().chain(path.split(' '));
+        self.above_whole_host_chain().is_some_and(|chain| chain.into_iter().eq(expected))
     }
 }

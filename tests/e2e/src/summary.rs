@@ -25,16 +25,16 @@ pub struct Samples {
     pub enclave: usize,
     pub host: usize,
     pub kernel: usize,
-    pub whole: usize,
+    /// Not measured with `--call-graph none`.
+    pub whole: Option<usize>,
 }
 
 #[derive(Debug, Deserialize)]
 pub struct Enclave {
     pub pid: u32,
     /// Like the next, unknown where the enclave's memory cannot be read.
-    pub base: Option<u64>,
+    pub base: Option<String>,
     pub ssa_frame_size: Option<u64>,
-    pub size: Option<u64>,
     pub debug: bool,
     pub images: Vec<Image>,
 }
@@ -42,7 +42,7 @@ pub struct Enclave {
 #[derive(Debug, Deserialize)]
 pub struct Image {
     pub path: Option<PathBuf>,
-    pub address: u64,
+    pub address: String,
     pub build_id: Option<String>,
 }
 

@@ -52,16 +52,8 @@ impl Enclave {
                 (reservation, base)
             }
             Placement::AtZero => {
-                let first = plan
-                    .regions
-                    .iter()
-                    .map(|region| region.offset.0)
-                    .min()
-                    .unwrap_or(0);
-                ensure!(
-                    first > 0,
-                    "an enclave at base 0 needs a gap below its image"
-                );
+                let first = plan.regions.iter().map(|region| region.offset.0).min().unwrap_or(0);
+                ensure!(first > 0, "an enclave at base 0 needs a gap below its image");
                 let reservation = Reservation::new(first, size - first, libc::MAP_FIXED_NOREPLACE);
                 (
                     reservation.context(
@@ -90,10 +82,8 @@ impl Enclave {
 
         for region in &plan.regions {
             let (address, length) = ((base + region.offset.0) as *mut _, region.bytes.len());
-            let (protection, flags) = (
-                region.access.protection(),
-                libc::MAP_SHARED | libc::MAP_FIXED,
-            );
+            let (protection, flags) =
+                (region.access.protection(), libc::MAP_SHARED | libc::MAP_FIXED);
             // SAFETY: this replaces a part of our reservation, which nothing else refers to.
             if unsafe { libc::mmap(address, length, protection, flags, device.as_raw_fd(), 0) }
                 == libc::MAP_FAILED
@@ -102,18 +92,9 @@ impl Enclave {
                     .context("cannot map the enclave; is /dev mounted noexec?");
             }
         }
-        let threads = plan
-            .regions
-            .iter()
-            .filter(|region| region.access == Access::Tcs);
+        let threads = plan.regions.iter().filter(|region| region.access == Access::Tcs);
         let threads = threads.map(|region| Tcs(base + region.offset.0)).collect();
-        Ok(Self {
-            base,
-            size,
-            threads,
-            _reservation: reservation,
-            _device: device,
-        })
+        Ok(Self { base, size, threads, _reservation: reservation, _device: device })
     }
 
     pub fn address(&self, offset: Offset) -> u64 {
@@ -147,14 +128,7 @@ fn add(device: &File, region: &Region) -> io::Result<()> {
     let offsets = (region.offset.0..).step_by(PAGE as usize);
     for (offset, content) in offsets.zip(region.bytes.chunks(PAGE as usize)) {
         put(&mut page.0, 0, content);
-        let mut request = [
-            page.0.as_ptr() as u64,
-            offset,
-            PAGE,
-            secinfo.as_ptr() as u64,
-            flags,
-            0,
-        ];
+        let mut request = [page.0.as_ptr() as u64, offset, PAGE, secinfo.as_ptr() as u64, flags, 0];
         // SAFETY: this is a `struct sgx_enclave_add_pages` for one live page and a live SECINFO.
         unsafe { ioctl(device, ADD_PAGES, &mut request) }?;
     }
@@ -178,16 +152,8 @@ impl Reservation {
     fn new(start: u64, length: u64, flags: i32) -> io::Result<Self> {
         let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         // SAFETY: without MAP_FIXED, a new mapping replaces nothing.
-        match unsafe {
-            libc::mmap(
-                start as *mut _,
-                length as usize,
-                libc::PROT_NONE,
-                flags,
-                -1,
-                0,
-            )
-        } {
+        match unsafe { libc::mmap(start as *mut _, length as usize, libc::PROT_NONE, flags, -1, 0) }
+        {
             libc::MAP_FAILED => Err(io::Error::last_os_error()),
             start => Ok(Self(start as u64..start as u64 + length)),
         }

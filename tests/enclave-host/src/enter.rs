@@ -29,11 +29,7 @@ pub enum Exit {
     /// The enclave ran EEXIT.
     Left,
     /// An exception that the kernel could not resolve, in the enclave or in ENCLU itself.
-    Exception {
-        vector: u16,
-        error_code: u16,
-        address: u64,
-    },
+    Exception { vector: u16, error_code: u16, address: u64 },
 }
 
 /// A way into enclaves.
@@ -58,10 +54,8 @@ impl Door {
     pub fn vdso() -> Result<Self> {
         // SAFETY: both names end in a zero, and RTLD_NOLOAD runs no new code.
         let function = unsafe {
-            let vdso = libc::dlopen(
-                c"linux-vdso.so.1".as_ptr(),
-                libc::RTLD_LAZY | libc::RTLD_NOLOAD,
-            );
+            let vdso =
+                libc::dlopen(c"linux-vdso.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
             libc::dlsym(vdso, c"__vdso_sgx_enter_enclave".as_ptr())
         };
         ensure!(
@@ -69,9 +63,7 @@ impl Door {
             "the vDSO cannot enter enclaves; that takes Linux 5.11 built with SGX"
         );
         // SAFETY: the symbol is a function, and only `call_door` calls it.
-        Ok(Self(unsafe {
-            std::mem::transmute::<*mut c_void, unsafe extern "C" fn()>(function)
-        }))
+        Ok(Self(unsafe { std::mem::transmute::<*mut c_void, unsafe extern "C" fn()>(function) }))
     }
 
     /// An ENCLU in this program, which is also the AEP. An exception becomes a signal.
@@ -86,20 +78,10 @@ impl Door {
     /// It must leave for the address that EENTER gave it, with the rbp and rsp that it was entered with.
     #[inline(always)]
     pub unsafe fn enter(self, tcs: Tcs, leaf: Leaf, arguments: Arguments) -> Exit {
-        let mut run = Run {
-            tcs: tcs.0,
-            ..Run::default()
-        };
+        let mut run = Run { tcs: tcs.0, ..Run::default() };
         // SAFETY: `run` outlives the call, and the caller answers for the enclave.
         let status = unsafe {
-            call_door(
-                arguments.rdi,
-                arguments.rsi,
-                arguments.rdx,
-                leaf,
-                self.0,
-                &mut run,
-            )
+            call_door(arguments.rdi, arguments.rsi, arguments.rdx, leaf, self.0, &mut run)
         };
         assert_eq!(status, 0, "the vDSO refused a well-formed request");
         match run.last_leaf {

@@ -69,19 +69,12 @@ impl Layout {
             elf.dynrelas.is_empty() && elf.pltrelocs.is_empty(),
             "the image needs relocating; keep pointers out of its static data"
         );
-        ensure!(
-            elf.entry < MAX_IMAGE,
-            "the entry point lies outside the image"
-        );
+        ensure!(elf.entry < MAX_IMAGE, "the entry point lies outside the image");
 
         let image = u64::from(self.image_gap_pages) * PAGE;
-        let loaded = elf
-            .program_headers
-            .iter()
-            .filter(|header| header.p_type == PT_LOAD);
-        let mut regions: Vec<_> = loaded
-            .map(|header| segment(file, header, image))
-            .collect::<Result<_>>()?;
+        let loaded = elf.program_headers.iter().filter(|header| header.p_type == PT_LOAD);
+        let mut regions: Vec<_> =
+            loaded.map(|header| segment(file, header, image)).collect::<Result<_>>()?;
         let after_guard =
             |regions: &[Region]| Offset(regions.last().map_or(0, |last| last.end().0) + PAGE);
 
@@ -97,18 +90,13 @@ impl Layout {
         let first_thread = after_guard(&regions).0;
         let far_ssas = first_thread + u64::from(self.threads) * thread_size + FAR_SSA_GAP;
         for thread in 0..u64::from(self.threads) {
-            let handler_stack = Region::scratch(
-                Offset(first_thread + thread * thread_size),
-                HANDLER_STACK_PAGES,
-            );
+            let handler_stack =
+                Region::scratch(Offset(first_thread + thread * thread_size), HANDLER_STACK_PAGES);
             let stack = Region::scratch(Offset(handler_stack.end().0 + PAGE), stack_pages);
             let tcs = stack.end();
             let data = Offset(tcs.0 + PAGE);
-            let ssa = Offset(if self.far_ssa {
-                far_ssas + thread * ssa_size
-            } else {
-                data.0 + PAGE
-            });
+            let ssa =
+                Offset(if self.far_ssa { far_ssas + thread * ssa_size } else { data.0 + PAGE });
 
             let from_tcs = |place: Offset| place.0.wrapping_sub(tcs.0);
             let heap_size = u64::from(self.heap_pages) * PAGE;
@@ -120,13 +108,8 @@ impl Layout {
                 heap_size,
             ];
             let entry = Offset(image + elf.entry);
-            let fields = TcsFields {
-                entry,
-                ssa,
-                ssa_frames: SSA_FRAMES,
-                fs_base: data,
-                gs_base: data,
-            };
+            let fields =
+                TcsFields { entry, ssa, ssa_frames: SSA_FRAMES, fs_base: data, gs_base: data };
             regions.extend([
                 handler_stack,
                 stack,
@@ -139,11 +122,7 @@ impl Layout {
                 Region::new(ssa, Access::ReadWrite, &vec![0; ssa_size as usize]),
             ]);
         }
-        Ok(Plan {
-            debug: !self.production,
-            ssa_frame_pages: self.ssa_frame_pages.into(),
-            regions,
-        })
+        Ok(Plan { debug: !self.production, ssa_frame_pages: self.ssa_frame_pages.into(), regions })
     }
 }
 
@@ -151,9 +130,7 @@ fn segment(file: &[u8], header: &ProgramHeader, image: u64) -> Result<Region> {
     let fits = header.p_filesz <= header.p_memsz
         && header.p_vaddr.saturating_add(header.p_memsz) <= MAX_IMAGE;
     ensure!(fits, "a segment has an impossible size");
-    let content = file
-        .get(header.file_range())
-        .context("the file ends inside a segment")?;
+    let content = file.get(header.file_range()).context("the file ends inside a segment")?;
     let lead = header.p_vaddr % PAGE;
     let mut bytes = vec![0; (lead + header.p_memsz) as usize];
     crate::put(&mut bytes, lead as usize, content);
@@ -163,9 +140,5 @@ fn segment(file: &[u8], header: &ProgramHeader, image: u64) -> Result<Region> {
         (false, true) => Access::ReadExecute,
         (true, true) => Access::ReadWriteExecute,
     };
-    Ok(Region::new(
-        Offset(image + header.p_vaddr - lead),
-        access,
-        &bytes,
-    ))
+    Ok(Region::new(Offset(image + header.p_vaddr - lead), access, &bytes))
 }

@@ -65,23 +65,13 @@ impl Region {
     pub fn new(offset: Offset, access: Access, content: &[u8]) -> Self {
         let mut bytes = content.to_vec();
         bytes.resize(content.len().next_multiple_of(PAGE as usize), 0);
-        Self {
-            offset,
-            access,
-            bytes,
-            measured: true,
-        }
+        Self { offset, access, bytes, measured: true }
     }
 
     /// Writable pages with unmeasured content, as for a stack or a heap.
     pub fn scratch(offset: Offset, pages: u64) -> Self {
         let bytes = vec![0; (pages * PAGE) as usize];
-        Self {
-            offset,
-            access: Access::ReadWrite,
-            bytes,
-            measured: false,
-        }
+        Self { offset, access: Access::ReadWrite, bytes, measured: false }
     }
 
     pub fn tcs(offset: Offset, fields: &TcsFields) -> Self {
@@ -137,10 +127,8 @@ impl Plan {
     /// MRENCLAVE.
     pub fn measurement(&self) -> [u8; 32] {
         let mut hash = Sha256::new();
-        let geometry: [&[u8]; 2] = [
-            &self.ssa_frame_pages.to_le_bytes(),
-            &self.size().to_le_bytes(),
-        ];
+        let geometry: [&[u8]; 2] =
+            [&self.ssa_frame_pages.to_le_bytes(), &self.size().to_le_bytes()];
         hash.update(record(b"ECREATE\0", &geometry));
         for region in &self.regions {
             let flags = region.access.secinfo_flags().to_le_bytes();
@@ -172,15 +160,8 @@ mod tests {
     use super::*;
 
     fn plan(content: u8, measured: bool) -> Plan {
-        let region = Region {
-            measured,
-            ..Region::new(Offset(PAGE), Access::Read, &[content])
-        };
-        Plan {
-            debug: true,
-            ssa_frame_pages: 1,
-            regions: vec![region],
-        }
+        let region = Region { measured, ..Region::new(Offset(PAGE), Access::Read, &[content]) };
+        Plan { debug: true, ssa_frame_pages: 1, regions: vec![region] }
     }
 
     #[test]

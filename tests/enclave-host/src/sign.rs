@@ -15,9 +15,8 @@ const EXPONENT: u32 = 3;
 const HEADER: [u8; 16] = [6, 0, 0, 0, 0xe1, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0];
 const HEADER2: [u8; 16] = [1, 1, 0, 0, 0x60, 0, 0, 0, 0x60, 0, 0, 0, 1, 0, 0, 0];
 /// The DER prefix of a SHA-256 digest (RFC 8017, section 9.2).
-const DIGEST_INFO: [u8; 19] = [
-    0x30, 0x31, 0x30, 0x0d, 6, 9, 0x60, 0x86, 0x48, 1, 0x65, 3, 4, 2, 1, 5, 0, 4, 0x20,
-];
+const DIGEST_INFO: [u8; 19] =
+    [0x30, 0x31, 0x30, 0x0d, 6, 9, 0x60, 0x86, 0x48, 1, 0x65, 3, 4, 2, 1, 5, 0, 4, 0x20];
 
 const AT_HEADER2: usize = 24;
 const AT_MODULUS: usize = 128;
@@ -90,11 +89,7 @@ mod tests {
 
     #[test]
     fn the_signature_passes_the_check_that_einit_makes() {
-        let bytes = sigstruct(&Plan {
-            debug: true,
-            ssa_frame_pages: 1,
-            regions: vec![],
-        });
+        let bytes = sigstruct(&Plan { debug: true, ssa_frame_pages: 1, regions: vec![] });
         let [modulus, signature, q1, q2] = [AT_MODULUS, AT_SIGNATURE, AT_Q1, AT_Q2]
             .map(|at| BigUint::from_bytes_le(&bytes[at..][..KEY_BYTES]));
         assert_eq!(modulus.bits(), 3072);

@@ -1,7 +1,7 @@
-//! For each line of input, compresses and restores generated text on two threads, and prints the
-//! sizes and checksums. It knows nothing of SGX or of the profiler.
+//! Reads a number, compresses and restores that many documents on each of two threads, and prints
+//! the sizes and checksums. It knows nothing of SGX or of the profiler.
 
-use std::io::{self, BufRead};
+use std::io;
 use std::thread;
 
 use miniz_oxide::deflate::compress_to_vec;
@@ -9,22 +9,21 @@ use miniz_oxide::inflate::decompress_to_vec;
 use miniz_oxide::mz_adler32_oxide;
 
 const THREADS: u32 = 2;
-const WORDS: [&str; 8] = [
-    "the ", "enclave ", "keeps ", "its ", "secrets ", "from ", "every ", "host\n",
-];
+const WORDS: [&str; 8] =
+    ["the ", "enclave ", "keeps ", "its ", "secrets ", "from ", "every ", "host\n"];
 
 fn main() -> io::Result<()> {
     println!("ready");
-    for line in io::stdin().lock().lines() {
-        let documents: u32 = line?.trim().parse().map_err(io::Error::other)?;
-        let workers: Vec<_> = (0..THREADS)
-            .map(|seed| thread::spawn(move || archive(seed, documents)))
-            .collect();
-        for worker in workers {
-            let (bytes, checksum) = worker.join().expect("a worker panicked");
-            println!("{documents} documents in {bytes} bytes, checksum {checksum:08x}");
-        }
+    let mut line = String::new();
+    io::stdin().read_line(&mut line)?;
+    let documents: u32 = line.trim().parse().map_err(io::Error::other)?;
+    let workers: Vec<_> =
+        (0..THREADS).map(|seed| thread::spawn(move || archive(seed, documents))).collect();
+    for worker in workers {
+        let (bytes, checksum) = worker.join().expect("a worker panicked");
+        println!("{documents} documents in {bytes} bytes, checksum {checksum:08x}");
     }
+    println!("done");
     Ok(())
 }
 

@@ -15,17 +15,14 @@ fn slow_transitions_are_named_and_keep_their_host_chain() {
     let vm = counted().slow_transitions(Vm::TRANSITION_COST);
     for run in lab.record(vm, runs.each_ref().map(String::as_str)) {
         let named = |sample: &Sample, marker| {
-            sample
-                .above_whole_host_chain()
-                .is_some_and(|chain| chain == [marker])
+            sample.above_whole_host_chain().is_some_and(|chain| chain == [marker])
         };
         // A call is two transitions of 4,000 instructions, and under 300 others.
         let workers = run.profile.workers().at_least(600);
         workers.expect(35.0, "[eenter]", |sample| named(sample, "[eenter]"));
         workers.expect(35.0, "[eexit]", |sample| named(sample, "[eexit]"));
-        workers.expect(90.0, "either", |sample| {
-            named(sample, "[eenter]") || named(sample, "[eexit]")
-        });
+        workers
+            .expect(90.0, "either", |sample| named(sample, "[eenter]") || named(sample, "[eexit]"));
         workers.expect(99.0, "the host's chain is whole", |sample| {
             sample.has("host_thread") && !sample.has("[cut]")
         });
@@ -36,10 +33,8 @@ fn slow_transitions_are_named_and_keep_their_host_chain() {
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn time_in_the_host_is_sampled_beside_time_in_the_enclave() {
     let lab = Lab::new();
-    let [run] = lab.record(
-        counted(),
-        [r#"-F 1999 -- enclave-host "$ENCLAVE" ocalls --seconds 0.5"#],
-    );
+    let [run] =
+        lab.record(counted(), [r#"-F 1999 -- enclave-host "$ENCLAVE" ocalls --seconds 0.5"#]);
     let inside = |sample: &Sample| sample.is_whole("ocalls work_inside");
     let outside = |sample: &Sample| {
         sample.chain_from("host_thread") == ["host_thread", "host_ecall", "host_ocall_work"]
@@ -50,46 +45,31 @@ fn time_in_the_host_is_sampled_beside_time_in_the_enclave() {
     workers.expect(98.0, "either, in user mode", |sample| {
         (inside(sample) || outside(sample)) && sample.mode == CpuMode::User
     });
-    assert!(
-        run.summary.samples.host >= workers.count(outside) * 9 / 10,
-        "{:?}",
-        run.summary
-    );
+    assert!(run.summary.samples.host >= workers.count(outside) * 9 / 10, "{:?}", run.summary);
 }
 
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn kernel_time_after_an_exit_sits_above_the_enclave_frames_that_caused_it() {
     let lab = Lab::new();
-    let [run] = lab.record(
-        counted(),
-        [r#"-F 1999 -- enclave-host "$ENCLAVE" page_faults --seconds 0.5"#],
-    );
-    run.profile
-        .expect(100.0, "the mode is the leaf's", |sample| {
-            (sample.mode == CpuMode::Kernel) == sample.frames.last().unwrap().is_kernel()
-        });
-    run.profile
-        .expect(100.0, "no user frame above a kernel frame", |sample| {
-            sample.frames.is_sorted_by_key(|frame| frame.is_kernel())
-        });
-    let workers = run.profile.workers().at_least(800);
-    workers.expect(80.0, "in the kernel", |sample| {
-        sample.mode == CpuMode::Kernel
+    let [run] =
+        lab.record(counted(), [r#"-F 1999 -- enclave-host "$ENCLAVE" page_faults --seconds 0.5"#]);
+    run.profile.expect(100.0, "the mode is the leaf's", |sample| {
+        (sample.mode == CpuMode::Kernel) == sample.frames.last().unwrap().is_kernel()
     });
-    let faults = workers
-        .only(|sample| sample.has("handle_mm_fault"))
-        .at_least(300);
+    run.profile.expect(100.0, "no user frame above a kernel frame", |sample| {
+        sample.frames.is_sorted_by_key(|frame| frame.is_kernel())
+    });
+    let workers = run.profile.workers().at_least(800);
+    workers.expect(80.0, "in the kernel", |sample| sample.mode == CpuMode::Kernel);
+    let faults = workers.only(|sample| sample.has("handle_mm_fault")).at_least(300);
     faults.expect(99.0, "above the function that faulted", |sample| {
         sample.is_whole("page_faults touch_pages")
     });
     // The host unmaps the pages during an OCALL, which is no exit of the enclave's code.
-    let unmapping = workers
-        .only(|sample| sample.has("__x64_sys_munmap"))
-        .at_least(10);
-    unmapping.expect(100.0, "not charged to the faulting function", |sample| {
-        !sample.has("touch_pages")
-    });
+    let unmapping = workers.only(|sample| sample.has("__x64_sys_munmap")).at_least(10);
+    unmapping
+        .expect(100.0, "not charged to the faulting function", |sample| !sample.has("touch_pages"));
 }
 
 #[test]

@@ -19,11 +19,7 @@ fn recursion(depth: usize) -> String {
 
 /// The user frames above the ENCLU. `enclave-host` keeps no frame pointers below that.
 fn enclave_part(sample: &Sample) -> String {
-    sample
-        .chain_from("call_door")
-        .get(2..)
-        .unwrap_or_default()
-        .join(" ")
+    sample.chain_from("call_door").get(2..).unwrap_or_default().join(" ")
 }
 
 /// The descent and the way back take under 2% of a round.
@@ -33,13 +29,8 @@ const AT_THE_BOTTOM: f64 = 95.0;
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn recursion_300_deep_over_40_kib_is_whole() {
     let lab = Lab::new();
-    let [auto, fp] = record(
-        &lab,
-        [
-            ("auto", r#""$ENCLAVE" recursion"#),
-            ("fp", r#""$ENCLAVE_FP" recursion"#),
-        ],
-    );
+    let [auto, fp] =
+        record(&lab, [("auto", r#""$ENCLAVE" recursion"#), ("fp", r#""$ENCLAVE_FP" recursion"#)]);
     let path = recursion(300);
     auto.expect(AT_THE_BOTTOM, "whole", |sample| sample.is_whole(&path));
     auto.expect(100.0, "not cut", |sample| !sample.has("[cut]"));
@@ -63,16 +54,12 @@ fn chains_reach_1024_frames_and_mark_the_cut() {
     let path = recursion(1000);
     within.expect(AT_THE_BOTTOM, "whole", |sample| sample.is_whole(&path));
     for profile in [auto, fp] {
-        profile.expect(
-            AT_THE_BOTTOM,
-            "1,024 frames above a cut, above the host's",
-            |sample| {
-                let part = enclave_part(sample);
-                let above_cut = part.strip_prefix("[cut] ").unwrap_or_default();
-                let depth = above_cut.split(' ').count();
-                depth >= 1024 && recursion(1500).ends_with(above_cut)
-            },
-        );
+        profile.expect(AT_THE_BOTTOM, "1,024 frames above a cut, above the host's", |sample| {
+            let part = enclave_part(sample);
+            let above_cut = part.strip_prefix("[cut] ").unwrap_or_default();
+            let depth = above_cut.split(' ').count();
+            depth >= 1024 && recursion(1500).ends_with(above_cut)
+        });
     }
 }
 
@@ -82,10 +69,7 @@ fn auto_follows_expressions_and_any_register() {
     let lab = Lab::new();
     let [odd, misaligned] = record(
         &lab,
-        [
-            ("auto", r#""$ENCLAVE" odd_frames"#),
-            ("auto", r#""$ENCLAVE_FP" misaligned_pointer"#),
-        ],
+        [("auto", r#""$ENCLAVE" odd_frames"#), ("auto", r#""$ENCLAVE_FP" misaligned_pointer"#)],
     );
     odd.expect(99.0, "whole", |sample| {
         sample.is_whole("odd_frames cfa_by_expression cfa_in_r12 odd_leaf")
@@ -101,10 +85,7 @@ fn auto_falls_back_to_frame_pointers() {
     let lab = Lab::new();
     let [all, one] = record(
         &lab,
-        [
-            ("auto", r#""$ENCLAVE_NO_TABLES" shares"#),
-            ("auto", r#""$ENCLAVE" missing_table"#),
-        ],
+        [("auto", r#""$ENCLAVE_NO_TABLES" shares"#), ("auto", r#""$ENCLAVE" missing_table"#)],
     );
     all.expect(99.0, "whole", whole_in_enclave);
     one.expect(99.0, "whole", |sample| {
@@ -148,24 +129,15 @@ fn dwarf_gives_perf_a_stack_to_unwind() {
             // This stack ends within 8 KiB, at a page that cannot be read.
             ("dwarf", r#""$ENCLAVE" shares"#),
             // More is asked for, and is there, than a record can hold.
-            (
-                "dwarf,65528 -F 299",
-                r#""$ENCLAVE" recursion --parameter 1000"#,
-            ),
+            ("dwarf,65528 -F 299", r#""$ENCLAVE" recursion --parameter 1000"#),
             ("dwarf,1600", r#""$ENCLAVE" recursion"#),
         ],
     );
-    shallow.expect(99.0, "perf unwinds it whole", |sample| {
-        whole_from("enclave_main", sample)
-    });
+    shallow.expect(99.0, "perf unwinds it whole", |sample| whole_from("enclave_main", sample));
     // A frame of `recurse` takes 160 bytes.
     for (profile, frames) in [(large, 400..=410), (small, 9..=11)] {
         profile.expect(AT_THE_BOTTOM, "as deep as the bytes allow", |sample| {
-            let depth = sample
-                .frames
-                .iter()
-                .filter(|frame| frame.name == "recurse")
-                .count();
+            let depth = sample.frames.iter().filter(|frame| frame.name == "recurse").count();
             sample.user_leaf() == "recursion_leaf" && frames.contains(&depth)
         });
     }
@@ -186,27 +158,20 @@ fn none_stores_the_instruction_alone() {
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn a_32_bit_process_gets_a_right_chain_or_a_marked_cut() {
     let lab = Lab::new();
-    for run in lab.record(
-        machine::Vm::new().cpus(1),
-        ["-- program32", "--call-graph fp -- program32"],
-    ) {
+    for run in
+        lab.record(machine::Vm::new().cpus(1), ["-- program32", "--call-graph fp -- program32"])
+    {
         let in_a_leaf = |sample: &Sample| sample.user_leaf().starts_with("share_");
         let profile = run.profile.at_least(100);
         profile.expect(90.0, "the leaf is named", in_a_leaf);
         // A walk by frame pointers misses the caller during the few instructions of a prologue.
-        profile
-            .only(in_a_leaf)
-            .expect(99.0, "right, or cut", |sample| {
-                let chain = sample.user_chain();
-                let truth = format!(
-                    " _start main32 {} {}",
-                    crate::shares::LEVELS,
-                    sample.user_leaf()
-                );
-                match chain.split_first() {
-                    Some((&"[cut]", rest)) => truth.ends_with(&format!(" {}", rest.join(" "))),
-                    _ => truth.trim_start() == chain.join(" "),
-                }
-            });
+        profile.only(in_a_leaf).expect(99.0, "right, or cut", |sample| {
+            let chain = sample.user_chain();
+            let truth = format!(" _start main32 {} {}", crate::shares::LEVELS, sample.user_leaf());
+            match chain.split_first() {
+                Some((&"[cut]", rest)) => truth.ends_with(&format!(" {}", rest.join(" "))),
+                _ => truth.trim_start() == chain.join(" "),
+            }
+        });
     }
 }

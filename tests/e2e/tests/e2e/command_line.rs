@@ -10,10 +10,7 @@ fn a_frequency_out_of_range_is_refused_with_the_range() {
     for frequency in ["0", "10001"] {
         lab.here(&format!("start profiler sgxprof record -F {frequency} -- true; finish profiler 2; mv profiler.log said"));
         let said = lab.read("said").replace(',', "");
-        assert!(
-            said.contains("10000") && !lab.path("perf.data").exists(),
-            "{said}"
-        );
+        assert!(said.contains("10000") && !lab.path("perf.data").exists(), "{said}");
     }
 }
 
@@ -28,15 +25,12 @@ fn the_command_keeps_its_status_and_its_streams() {
         start killed sgxprof record -- sh -c 'kill -TERM $$'
         finish killed 143
         echo passed through | sgxprof record -- cat >output
-        if sgxprof record -- no-such-program 2>missing; then exit 1; fi
+        start missing sgxprof record -- no-such-program
+        finish missing 127
         "#,
     );
     assert_eq!(lab.read("output"), "passed through\n");
-    assert!(
-        lab.read("missing").contains("no-such-program"),
-        "{}",
-        lab.read("missing")
-    );
+    assert!(lab.read("missing.log").contains("no-such-program"), "{}", lab.read("missing.log"));
 }
 
 /// Attaches to a program, waits until it has used some more CPU time, and runs `stop`.
@@ -60,10 +54,7 @@ fn stops_cleanly(profiler: &str, stop: &str) {
     ));
     let profile = lab.profile("perf.data").at_least(100);
     profile.expect(95.0, "whole", |sample| whole_from("main", sample));
-    assert_eq!(
-        lab.summary("summary.json").samples.total,
-        profile.samples.len()
-    );
+    assert_eq!(lab.summary("summary.json").samples.total, profile.samples.len());
 }
 
 #[test]
@@ -93,7 +84,7 @@ fn a_signal_ends_the_command_too() {
         start profiler sgxprof record -- sh -c 'echo $$ >child; exec program shares 1000'
         await profiler ^ready
         kill -TERM ${pid[profiler]}
-        finish profiler 143
+        finish profiler
         if kill -0 $(cat child); then exit 1; fi
         "#,
     );
@@ -116,20 +107,12 @@ fn it_shows_progress_on_a_terminal_only_and_ends_with_a_summary() {
     let (terminal, piped) = (lab.read("terminal"), lab.read("piped"));
     let redrawn = terminal.replace("\r\n", "\n");
     assert!(
-        redrawn
-            .split('\r')
-            .skip(1)
-            .filter(|line| line.contains("samples"))
-            .count()
-            >= 2,
+        redrawn.split('\r').skip(1).filter(|line| line.contains("samples")).count() >= 2,
         "{terminal:?}"
     );
     assert!(!piped.contains(['\r', '\x1b']), "{piped:?}");
 
     let total = lab.summary("summary.json").samples.total;
-    assert!(
-        piped.replace(',', "").contains(&format!("{total} samples")),
-        "{piped}"
-    );
+    assert!(piped.replace(',', "").contains(&format!("{total} samples")), "{piped}");
     assert!(piped.contains("perf report -i other.data"), "{piped}");
 }

@@ -27,21 +27,11 @@ fn it_is_readable_while_it_grows_and_after_a_kill() {
         finish profiler 137
         ",
     );
-    let profiles = [
-        "0.data",
-        "1.data",
-        "2.data",
-        "3.data",
-        "4.data",
-        "perf.data",
-    ]
-    .map(|file| lab.profile(file));
+    let profiles = ["0.data", "1.data", "2.data", "3.data", "4.data", "perf.data"]
+        .map(|file| lab.profile(file));
     assert!(profiles.is_sorted_by_key(|profile| profile.samples.len()));
     for profile in &profiles[4..] {
-        profile
-            .clone()
-            .at_least(20)
-            .expect(90.0, "whole", |sample| whole_from("main", sample));
+        profile.clone().at_least(20).expect(90.0, "whole", |sample| whole_from("main", sample));
     }
 }
 
@@ -82,12 +72,6 @@ fn under_sudo_the_files_belong_to_the_invoking_user() {
     lab.in_guest(Vm::new().cpus(1), script);
     assert_eq!(lab.read("mode"), "600 4242 4343\n");
     let owners = lab.read("owners");
-    assert!(
-        owners.lines().all(|line| line.starts_with("4242:4343 ")),
-        "{owners}"
-    );
-    assert!(
-        owners.contains("summary.json") && owners.contains(".debug/.build-id/"),
-        "{owners}"
-    );
+    assert!(owners.lines().all(|line| line.starts_with("4242:4343 ")), "{owners}");
+    assert!(owners.contains("summary.json") && owners.contains(".debug/.build-id/"), "{owners}");
 }

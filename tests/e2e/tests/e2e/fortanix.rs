@@ -20,18 +20,24 @@ fn a_threaded_rust_program_gets_whole_stacks_and_the_same_output() {
         .with("ELF", &app.elf)
         .with("NATIVE", app.native);
     lab.here(r#"echo 40 | "$NATIVE" >native.log"#);
+    // The runner spins once its input has ended, so that stays open until the work is done.
     let script = r#"
-        echo 40 | "$RUNNER" --signature dummy "$SGXS" >alone.log
+        start alone "$RUNNER" --signature dummy "$SGXS"
+        tell alone '40\n'
+        await alone ^done
+        finish alone
+
         start app "$RUNNER" --signature dummy "$SGXS"
         await app ^ready
         start profiler sgxprof record -p ${pid[app]} --image "$ELF"
         await profiler ^Recording
         tell app '40\n'
+        await app ^done
         finish app
         finish profiler
     "#;
     lab.in_guest(Vm::new().cpus(2), script);
-    assert_eq!(lab.read("app.log").lines().count(), 3);
+    assert_eq!(lab.read("app.log").lines().count(), 4);
     assert_eq!(lab.read("app.log"), lab.read("alone.log"));
     assert_eq!(lab.read("app.log"), lab.read("native.log"));
 
@@ -41,28 +47,16 @@ fn a_threaded_rust_program_gets_whole_stacks_and_the_same_output() {
         sample.has("[enclave]") || sample.frames.iter().any(|frame| in_image(&frame.file))
     });
     let inside = inside.at_least(200);
-    assert!(
-        inside.samples.len() * 2 > profile.samples.len(),
-        "{}",
-        profile.commonest()
-    );
-    inside.expect(
-        95.0,
-        "whole, from the runner through the entry code to the program",
-        |sample| {
-            let first_inside = sample.frames.iter().find(|frame| in_image(&frame.file));
-            first_inside.is_some_and(|frame| frame.name == "sgx_entry")
-                && has_part(sample, "coenter")
-                && has_part(sample, "fortanix_app::archive")
-                && !sample.has("[cut]")
-        },
-    );
-    inside.expect(30.0, "in the compressor", |sample| {
-        has_part(sample, "miniz_oxide::deflate::")
+    assert!(inside.samples.len() * 2 > profile.samples.len(), "{}", profile.commonest());
+    inside.expect(95.0, "whole, from the runner through the entry code to the program", |sample| {
+        let first_inside = sample.frames.iter().find(|frame| in_image(&frame.file));
+        first_inside.is_some_and(|frame| frame.name == "sgx_entry")
+            && has_part(sample, "coenter")
+            && has_part(sample, "fortanix_app::archive")
+            && !sample.has("[cut]")
     });
-    inside.expect(1.0, "in the decompressor", |sample| {
-        has_part(sample, "miniz_oxide::inflate::")
-    });
+    inside.expect(30.0, "in the compressor", |sample| has_part(sample, "miniz_oxide::deflate::"));
+    inside.expect(1.0, "in the decompressor", |sample| has_part(sample, "miniz_oxide::inflate::"));
     let threads: BTreeSet<_> = inside.samples.iter().map(|sample| sample.tid).collect();
     assert!(threads.len() >= 2, "{threads:?}");
 }

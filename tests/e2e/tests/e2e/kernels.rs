@@ -11,21 +11,14 @@ fn linux_5_10_profiles_a_process_without_an_enclave() {
     let lab = Lab::new();
     let [run] = lab.record(counted().kernel("5.10"), ["-- program shares 1"]);
     expect_true_periods(&run.profile, &run.output);
-    run.profile
-        .at_least(400)
-        .expect(98.0, "whole", |sample| whole_from("main", sample));
+    run.profile.at_least(400).expect(98.0, "whole", |sample| whole_from("main", sample));
 }
 
 fn profiles_an_enclave(kernel: &str) {
     let lab = Lab::new();
-    let [run] = lab.record(
-        counted().kernel(kernel),
-        [r#"-- enclave-host "$ENCLAVE" shares --seconds 0.5"#],
-    );
-    run.profile
-        .workers()
-        .at_least(200)
-        .expect(99.0, "whole", whole_in_enclave);
+    let [run] = lab
+        .record(counted().kernel(kernel), [r#"-- enclave-host "$ENCLAVE" shares --seconds 0.5"#]);
+    run.profile.workers().at_least(200).expect(99.0, "whole", whole_in_enclave);
 }
 
 #[test]
@@ -50,10 +43,6 @@ fn verbose_shows_the_log_of_the_ebpf_programs() {
     ";
     lab.in_guest(Vm::new().kernel("6.12").cpus(1), script);
     let logged = "first tick on CPU 0";
-    assert!(
-        lab.read("verbose").contains(logged),
-        "{}",
-        lab.read("verbose")
-    );
+    assert!(lab.read("verbose").contains(logged), "{}", lab.read("verbose"));
     assert!(!lab.read("quiet").contains(logged), "{}", lab.read("quiet"));
 }

@@ -10,32 +10,15 @@ const PAGE: u64 = 4096;
 fn expect_found(run: &Recording, ssa_frame_pages: u64, image_gap_pages: u64) {
     let workers = run.profile.workers().at_least(150);
     workers.expect(99.0, "whole", whole_in_enclave);
-    let [enclave] = &run.summary.enclaves[..] else {
-        panic!("{:?}", run.summary)
-    };
+    let [enclave] = &run.summary.enclaves[..] else { panic!("{:?}", run.summary) };
     let base = printed::<u64>(&run.output, "base");
     assert_eq!((enclave.pid, enclave.debug), (workers.samples[0].pid, true));
-    assert_eq!(
-        (enclave.base, enclave.size),
-        (Some(base), Some(printed(&run.output, "size")))
-    );
+    assert_eq!(enclave.base, Some(format!("{base:#x}")));
     assert_eq!(enclave.ssa_frame_size, Some(ssa_frame_pages * PAGE));
-    let [image] = &enclave.images[..] else {
-        panic!("{enclave:?}")
-    };
-    assert_eq!(image.address, base + image_gap_pages * PAGE);
-    assert!(
-        image
-            .path
-            .as_ref()
-            .is_some_and(|path| path.ends_with("enclave.elf")),
-        "{image:?}"
-    );
-    assert_eq!(
-        image.build_id.as_ref().map(String::len),
-        Some(40),
-        "{image:?}"
-    );
+    let [image] = &enclave.images[..] else { panic!("{enclave:?}") };
+    assert_eq!(image.address, format!("{:#x}", base + image_gap_pages * PAGE));
+    assert!(image.path.as_ref().is_some_and(|path| path.ends_with("enclave.elf")), "{image:?}");
+    assert_eq!(image.build_id.as_ref().map(String::len), Some(40), "{image:?}");
 }
 
 #[test]
@@ -58,32 +41,14 @@ fn odd_layouts_give_whole_chains() {
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn a_production_enclave_is_one_frame_under_its_host_caller() {
     let lab = Lab::new();
-    let [run] = lab.record(
-        counted(),
-        [r#"-- enclave-host "$ENCLAVE" shares --seconds 1 --production"#],
-    );
+    let [run] =
+        lab.record(counted(), [r#"-- enclave-host "$ENCLAVE" shares --seconds 1 --production"#]);
     crate::shares::expect_true_periods(&run.profile, &run.output);
-    run.profile
-        .workers()
-        .at_least(400)
-        .expect(99.0, "[enclave] on the host's chain", |sample| {
-            sample
-                .above_whole_host_chain()
-                .is_some_and(|chain| chain == ["[enclave]"])
-        });
-    assert!(
-        matches!(&run.summary.enclaves[..], [enclave] if !enclave.debug),
-        "{:?}",
-        run.summary
-    );
-    assert!(
-        run.summary
-            .notices
-            .iter()
-            .any(|notice| notice.contains("debug")),
-        "{:?}",
-        run.summary
-    );
+    run.profile.workers().at_least(400).expect(99.0, "[enclave] on the host's chain", |sample| {
+        sample.above_whole_host_chain().is_some_and(|chain| chain == ["[enclave]"])
+    });
+    assert!(matches!(&run.summary.enclaves[..], [enclave] if !enclave.debug), "{:?}", run.summary);
+    assert!(run.summary.notices.iter().any(|notice| notice.contains("debug")), "{:?}", run.summary);
 }
 
 #[test]
@@ -100,18 +65,10 @@ fn an_image_that_nothing_names_is_given_with_image() {
         finish host
     "#;
     lab.in_guest(counted(), script);
-    lab.profile("right.data")
-        .workers()
-        .at_least(100)
-        .expect(99.0, "whole", whole_in_enclave);
+    lab.profile("right.data").workers().at_least(100).expect(99.0, "whole", whole_in_enclave);
     lab.profile("wrong.data").workers().at_least(100).expect(
         100.0,
         "no name from another build",
-        |sample| {
-            sample
-                .frames
-                .iter()
-                .all(|frame| !frame.file.ends_with("enclave-fp.elf"))
-        },
+        |sample| sample.frames.iter().all(|frame| !frame.file.ends_with("enclave-fp.elf")),
     );
 }

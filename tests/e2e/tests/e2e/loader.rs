@@ -16,10 +16,7 @@ fn the_demo_computes_the_same_in_every_layout() {
     ];
     let line =
         |(n, layout)| format!("enclave-host \"$ENCLAVE\" demo --rounds 200 {layout} >{n}.out\n");
-    lab.in_guest(
-        Vm::new().cpus(1),
-        &layouts.iter().enumerate().map(line).collect::<String>(),
-    );
+    lab.in_guest(Vm::new().cpus(1), &layouts.iter().enumerate().map(line).collect::<String>());
     let checksum = |n: usize| printed::<u64>(&lab.read(&format!("{n}.out")), "checksum");
     for (n, layout) in layouts.iter().enumerate() {
         assert_eq!(checksum(n), checksum(0), "{layout}");

@@ -23,8 +23,7 @@ fn record_trees(
     let mut all = Profile::default();
     for _ in 0..20 {
         lab.in_guest(Vm::new().cpus(2), &script);
-        all.samples
-            .extend(lab.profile("perf.data").workers().samples);
+        all.samples.extend(lab.profile("perf.data").workers().samples);
         if enough(&all) {
             break;
         }
@@ -33,12 +32,7 @@ fn record_trees(
 }
 
 fn is_mixed(sample: &Sample) -> bool {
-    let has = |tree| {
-        sample
-            .frames
-            .iter()
-            .any(|frame| frame.name.starts_with(tree))
-    };
+    let has = |tree| sample.frames.iter().any(|frame| frame.name.starts_with(tree));
     has("oak_") && has("elm_")
 }
 
@@ -46,10 +40,8 @@ fn is_mixed(sample: &Sample) -> bool {
 fn is_possible(chain: &[&str]) -> bool {
     ["oak", "elm"].iter().any(|tree| {
         let trunk = ["enclave_entry", "enclave_main", "trees"].map(String::from);
-        let path: Vec<_> = trunk
-            .into_iter()
-            .chain((1..=6).map(|level| format!("{tree}_{level}")))
-            .collect();
+        let path: Vec<_> =
+            trunk.into_iter().chain((1..=6).map(|level| format!("{tree}_{level}"))).collect();
         path.get(..chain.len()).is_some_and(|start| start == chain)
     })
 }
@@ -61,9 +53,7 @@ fn expect_no_torn_chain(profile: &Profile) {
         is_possible(&sample.chain_from("enclave_entry"))
     });
     profile.expect(97.0, "whole", |sample| {
-        sample
-            .above_whole_host_chain()
-            .is_some_and(|chain| chain.len() > 1 && is_possible(&chain))
+        sample.above_whole_host_chain().is_some_and(|chain| chain.len() > 1 && is_possible(&chain))
     });
 }
 
@@ -94,8 +84,5 @@ fn the_same_check_fails_without_parking_and_confirmation() {
     let failure = std::panic::catch_unwind(|| expect_no_torn_chain(&profile))
         .expect_err("the control passed");
     let message = failure.downcast::<String>().unwrap();
-    assert!(
-        message.starts_with("not mixed"),
-        "the control mixed no chain: {message}"
-    );
+    assert!(message.starts_with("not mixed"), "the control mixed no chain: {message}");
 }

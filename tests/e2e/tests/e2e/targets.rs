@@ -12,10 +12,7 @@ fn distinct(profile: &Profile, field: impl Fn(&Sample) -> u32) -> BTreeSet<u32> 
 }
 
 fn pids(lab: &Lab, file: &str) -> BTreeSet<u32> {
-    lab.read(file)
-        .split_whitespace()
-        .map(|pid| pid.parse().unwrap())
-        .collect()
+    lab.read(file).split_whitespace().map(|pid| pid.parse().unwrap()).collect()
 }
 
 #[test]
@@ -39,11 +36,11 @@ fn all_takes_every_process_with_an_enclave_now_or_later() {
     let (profile, wanted) = (lab.profile("perf.data"), pids(&lab, "wanted"));
     assert_eq!(distinct(&profile, |sample| sample.pid), wanted);
     for pid in wanted {
-        profile
-            .workers()
-            .only(|sample| sample.pid == pid)
-            .at_least(100)
-            .expect(98.0, "whole", whole_in_enclave);
+        profile.workers().only(|sample| sample.pid == pid).at_least(100).expect(
+            98.0,
+            "whole",
+            whole_in_enclave,
+        );
     }
 }
 
@@ -65,17 +62,9 @@ fn pid_takes_the_named_processes_for_the_duration_and_leaves_them_running() {
     "#;
     lab.in_guest(counted(), script);
     let profile = lab.profile("perf.data");
-    assert_eq!(
-        distinct(&profile, |sample| sample.pid),
-        pids(&lab, "wanted")
-    );
-    profile
-        .workers()
-        .at_least(100)
-        .expect(98.0, "whole", whole_in_enclave);
-    let plain = profile
-        .only(|sample| sample.command == "program")
-        .at_least(100);
+    assert_eq!(distinct(&profile, |sample| sample.pid), pids(&lab, "wanted"));
+    profile.workers().at_least(100).expect(98.0, "whole", whole_in_enclave);
+    let plain = profile.only(|sample| sample.command == "program").at_least(100);
     plain.expect(98.0, "whole", |sample| whole_from("main", sample));
     let span = profile.samples.last().unwrap().seconds - profile.samples[0].seconds;
     assert!((0.9..1.1).contains(&span), "the samples span {span} s");
@@ -94,9 +83,7 @@ fn a_command_is_taken_with_its_children_and_nothing_else() {
     );
     let profile = lab.profile("perf.data");
     assert!(distinct(&profile, |sample| sample.pid).is_subset(&pids(&lab, "family")));
-    let children = profile
-        .only(|sample| sample.command == "program")
-        .at_least(200);
+    let children = profile.only(|sample| sample.command == "program").at_least(200);
     assert_eq!(distinct(&children, |sample| sample.pid).len(), 2);
     children.expect(95.0, "whole", |sample| whole_from("main", sample));
 }
@@ -116,15 +103,9 @@ fn samples_carry_time_cpu_process_and_thread() {
     "#;
     lab.in_guest(Vm::new().cpus(2), script);
     let profile = lab.profile("perf.data").at_least(50);
-    assert_eq!(
-        distinct(&profile, |sample| sample.pid),
-        pids(&lab, "process")
-    );
+    assert_eq!(distinct(&profile, |sample| sample.pid), pids(&lab, "process"));
     let threads = distinct(&profile, |sample| sample.tid);
-    assert!(
-        threads.len() == 2 && threads.is_subset(&pids(&lab, "threads")),
-        "{threads:?}"
-    );
+    assert!(threads.len() == 2 && threads.is_subset(&pids(&lab, "threads")), "{threads:?}");
     // The scheduler's clock and the uptime both start at boot, though not at the same moment of it.
     let [before, after] =
         ["before", "after"].map(|file| lab.read(file).trim().parse::<f64>().unwrap());

@@ -21,11 +21,8 @@ fn a_program_gets_an_ordinary_profile() {
         auto.summary
     );
     // How much time the kernel takes depends on what else the machine does.
-    let [auto, fp, dwarf, odd] = [auto, fp, dwarf, odd].map(|run| {
-        run.profile
-            .only(|sample| sample.mode == CpuMode::User)
-            .at_least(100)
-    });
+    let [auto, fp, dwarf, odd] = [auto, fp, dwarf, odd]
+        .map(|run| run.profile.only(|sample| sample.mode == CpuMode::User).at_least(100));
     expect_shares(&auto);
     auto.expect(98.0, "whole from _start", |sample| {
         sample.frames[0].name == "_start" && whole_from("main", sample)
@@ -34,13 +31,7 @@ fn a_program_gets_an_ordinary_profile() {
     dwarf.expect(95.0, "whole from main", |sample| whole_from("main", sample));
     odd.expect(95.0, "whole from main", |sample| {
         sample.chain_from("main")
-            == [
-                "main",
-                "odd_frames",
-                "cfa_by_expression",
-                "cfa_in_r12",
-                "odd_leaf",
-            ]
+            == ["main", "odd_frames", "cfa_by_expression", "cfa_in_r12", "odd_leaf"]
     });
 }
 
@@ -49,12 +40,8 @@ fn a_program_gets_an_ordinary_profile() {
 fn xtask_run_passes_its_arguments_on() {
     let lab = Lab::new();
     let mut cargo = xtask::process::cargo();
-    cargo
-        .args(["xtask", "run", "--", "record", "-o"])
-        .arg(lab.path("perf.data"));
-    cargo
-        .args(["--", "sh", "-c", "exit 9"])
-        .env("PERF_BUILDID_DIR", lab.path(".debug"));
+    cargo.args(["xtask", "run", "--", "record", "-o"]).arg(lab.path("perf.data"));
+    cargo.args(["--", "sh", "-c", "exit 9"]).env("PERF_BUILDID_DIR", lab.path(".debug"));
     let output = cargo.output().unwrap();
     assert_eq!(output.status.code(), Some(9), "{output:?}");
     assert!(lab.path("perf.data").is_file());

@@ -56,13 +56,7 @@ impl<'a> Caller<'a> {
             request: RETURNED,
             argument: 0,
         };
-        Self {
-            door,
-            tcs,
-            workload,
-            call,
-            pages: None,
-        }
+        Self { door, tcs, workload, call, pages: None }
     }
 
     pub fn checksum(&self) -> u64 {
@@ -71,11 +65,7 @@ impl<'a> Caller<'a> {
 
     #[inline(always)]
     fn enter(&mut self, leaf: Leaf, reason: u64) -> Exit {
-        let arguments = Arguments {
-            rdi: &raw mut self.call as u64,
-            rsi: reason,
-            rdx: 0,
-        };
+        let arguments = Arguments { rdi: &raw mut self.call as u64, rsi: reason, rdx: 0 };
         // SAFETY: a test enclave writes only to `call` and to the pages that an OCALL gave it.
         unsafe { self.door.enter(self.tcs, leaf, arguments) }
     }
@@ -91,15 +81,9 @@ pub fn host_ecall(caller: &mut Caller, rounds: u64) -> Result<u64> {
     loop {
         match caller.enter(leaf, reason) {
             Exit::Left => {}
-            Exit::Exception {
-                vector: INVALID_OPCODE,
-                ..
-            } => {
+            Exit::Exception { vector: INVALID_OPCODE, .. } => {
                 let exit = caller.enter(Leaf::Enter, ENTER_ECALL);
-                ensure!(
-                    exit == Exit::Left,
-                    "the enclave's exception handler failed: {exit:x?}"
-                );
+                ensure!(exit == Exit::Left, "the enclave's exception handler failed: {exit:x?}");
                 leaf = Leaf::Resume;
                 continue;
             }
@@ -107,10 +91,9 @@ pub fn host_ecall(caller: &mut Caller, rounds: u64) -> Result<u64> {
         }
         match caller.call.request {
             RETURNED => return Ok(rounds - caller.call.rounds),
-            NO_SUCH_WORKLOAD => bail!(
-                "the enclave has no workload {:?}; see docs/testing.md",
-                caller.workload
-            ),
+            NO_SUCH_WORKLOAD => {
+                bail!("the enclave has no workload {:?}; see docs/testing.md", caller.workload)
+            }
             OCALL_WORK => host_ocall_work(caller.call.argument),
             OCALL_FRESH_PAGES => {
                 let pages = FreshPages::new(caller.call.argument)
@@ -141,10 +124,8 @@ struct FreshPages {
 impl FreshPages {
     fn new(pages: u64) -> io::Result<Self> {
         let length = pages.saturating_mul(PAGE) as usize;
-        let (protection, flags) = (
-            libc::PROT_READ | libc::PROT_WRITE,
-            libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
-        );
+        let (protection, flags) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: a new mapping replaces nothing.
         let start = unsafe { libc::mmap(ptr::null_mut(), length, protection, flags, -1, 0) };
         if start == libc::MAP_FAILED {

@@ -68,42 +68,22 @@ fn main() -> Result<()> {
     let options = Options::parse();
     let path = options.image.display();
     let file = fs::read(&options.image).with_context(|| format!("cannot read {path}"))?;
-    let plan = options
-        .layout
-        .plan(&file)
-        .with_context(|| format!("cannot lay out {path}"))?;
-    let placement = if options.base_zero {
-        Placement::AtZero
-    } else {
-        Placement::Anywhere
-    };
+    let plan = options.layout.plan(&file).with_context(|| format!("cannot lay out {path}"))?;
+    let placement = if options.base_zero { Placement::AtZero } else { Placement::Anywhere };
     let enclave = Enclave::load(&plan, placement)?;
-    println!(
-        "base {}\nsize {}",
-        enclave.address(Offset(0)),
-        enclave.size()
-    );
+    println!("base {}\nsize {}", enclave.address(Offset(0)), enclave.size());
 
     let job = &Job {
         workload: CString::new(options.workload.as_str())?,
-        door: if options.own_enclu {
-            Door::own_enclu()
-        } else {
-            Door::vdso()?
-        },
+        door: if options.own_enclu { Door::own_enclu() } else { Door::vdso()? },
         entered: Barrier::new(enclave.threads().len()),
         options,
     };
     let results: Vec<_> = thread::scope(|scope| {
-        let threads = enclave
-            .threads()
-            .iter()
-            .map(|&tcs| scope.spawn(move || host_thread(job, tcs)));
+        let threads =
+            enclave.threads().iter().map(|&tcs| scope.spawn(move || host_thread(job, tcs)));
         let threads: Vec<_> = threads.collect();
-        threads
-            .into_iter()
-            .map(|thread| thread.join().expect("a thread panicked"))
-            .collect()
+        threads.into_iter().map(|thread| thread.join().expect("a thread panicked")).collect()
     });
     let (mut rounds, mut checksum) = (0, 0_u64);
     for result in results {
@@ -111,10 +91,7 @@ fn main() -> Result<()> {
         rounds += outcome.rounds;
         checksum = checksum.wrapping_add(outcome.checksum);
     }
-    println!(
-        "rounds {rounds}\nchecksum {checksum}\ncpu_seconds {}",
-        cpu_time().as_secs_f64()
-    );
+    println!("rounds {rounds}\nchecksum {checksum}\ncpu_seconds {}", cpu_time().as_secs_f64());
     Ok(())
 }
 
@@ -138,18 +115,10 @@ fn host_thread(job: &Job, tcs: Tcs) -> Result<Outcome> {
     }
     let (mut rounds, limit) = (0, options.rounds.unwrap_or(u64::MAX));
     while rounds < limit && !STOP.load(Ordering::Relaxed) {
-        rounds += host_ecall(
-            &mut caller,
-            options
-                .rounds_per_ecall
-                .unwrap_or(limit)
-                .min(limit - rounds),
-        )?;
+        rounds +=
+            host_ecall(&mut caller, options.rounds_per_ecall.unwrap_or(limit).min(limit - rounds))?;
     }
-    Ok(Outcome {
-        rounds,
-        checksum: caller.checksum(),
-    })
+    Ok(Outcome { rounds, checksum: caller.checksum() })
 }
 
 fn stop_later(options: &Options) {
@@ -166,10 +135,7 @@ fn stop_later(options: &Options) {
 }
 
 fn cpu_time() -> Duration {
-    let mut time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: `time` is a live timespec.
     let status = unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) };
     assert_eq!(status, 0, "Linux has a CPU clock for every process");
