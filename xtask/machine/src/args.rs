@@ -88,9 +88,7 @@ impl VmArgs {
     }
 
     fn vm(&self) -> Vm {
-        let mut vm = (Vm::new().kernel(&self.kernel))
-            .epc_mib(self.epc)
-            .memory_mib(self.memory);
+        let mut vm = (Vm::new().kernel(&self.kernel)).epc_mib(self.epc).memory_mib(self.memory);
         if let Some(cpus) = self.cpus {
             vm = vm.cpus(cpus);
         }
@@ -103,15 +101,9 @@ impl VmArgs {
         if let Some(deadline) = self.deadline {
             vm = vm.deadline(deadline);
         }
-        vm = self
-            .kernel_arg
-            .iter()
-            .fold(vm, |vm, arg| vm.kernel_arg(arg));
+        vm = self.kernel_arg.iter().fold(vm, |vm, arg| vm.kernel_arg(arg));
         vm = self.module.iter().fold(vm, |vm, name| vm.module(name));
-        vm = self
-            .env
-            .iter()
-            .fold(vm, |vm, (name, value)| vm.env(name, value));
+        vm = self.env.iter().fold(vm, |vm, (name, value)| vm.env(name, value));
         self.writable.iter().fold(vm, Vm::writable)
     }
 }

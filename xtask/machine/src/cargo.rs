@@ -36,20 +36,12 @@ pub struct CargoBuild {
 impl CargoBuild {
     /// The program `bin` of `package`.
     pub fn bin(package: &str, bin: &str) -> Self {
-        Self {
-            bin: Some(bin.to_owned()),
-            ..Self::cdylib(package)
-        }
+        Self { bin: Some(bin.to_owned()), ..Self::cdylib(package) }
     }
 
     /// The shared library of `package`.
     pub fn cdylib(package: &str) -> Self {
-        Self {
-            package: package.to_owned(),
-            bin: None,
-            release: false,
-            rustc_args: Vec::new(),
-        }
+        Self { package: package.to_owned(), bin: None, release: false, rustc_args: Vec::new() }
     }
 
     /// Uses the release profile.

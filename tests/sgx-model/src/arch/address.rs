@@ -24,6 +24,10 @@ impl Linear {
         matches!(self.0.cast_signed() >> 47, 0 | -1)
     }
 
+    pub fn is_in_upper_half(self) -> bool {
+        self.0.cast_signed() < 0
+    }
+
     pub fn page(self) -> Self {
         Self(self.0 - self.offset_in_page())
     }

@@ -29,25 +29,15 @@ pub struct Exception {
 
 impl Exception {
     /// #UD.
-    pub const INVALID_OPCODE: Self = Self {
-        vector: Vector::INVALID_OPCODE,
-        error_code: None,
-        address: None,
-    };
+    pub const INVALID_OPCODE: Self =
+        Self { vector: Vector::INVALID_OPCODE, error_code: None, address: None };
 
     /// #GP(0).
-    pub const PROTECTION: Self = Self {
-        vector: Vector::PROTECTION,
-        error_code: Some(0),
-        address: None,
-    };
+    pub const PROTECTION: Self =
+        Self { vector: Vector::PROTECTION, error_code: Some(0), address: None };
 
     pub fn page_fault(address: Linear, error_code: u32) -> Self {
-        Self {
-            vector: Vector::PAGE_FAULT,
-            error_code: Some(error_code),
-            address: Some(address),
-        }
+        Self { vector: Vector::PAGE_FAULT, error_code: Some(error_code), address: Some(address) }
     }
 }
 

@@ -74,13 +74,8 @@ mod tests {
 
     #[test]
     fn a_component_that_is_not_in_use_is_reset() {
-        let state = FxState::from_xsave(&image(SSE_COMPONENT, 0x1f80))
-            .unwrap()
-            .0;
-        assert_eq!(
-            (state.u16(CONTROL_WORD), state.u32(MXCSR)),
-            (0x037f, 0x1f80)
-        );
+        let state = FxState::from_xsave(&image(SSE_COMPONENT, 0x1f80)).unwrap().0;
+        assert_eq!((state.u16(CONTROL_WORD), state.u32(MXCSR)), (0x037f, 0x1f80));
         assert!(state[X87_REGISTERS].is_zero());
         assert_eq!(state[XMM_REGISTERS], [0x11; 256]);
     }

@@ -92,10 +92,7 @@ impl AddressSpace<'_> {
 
     /// The fault for an address that is mapped, but not to the enclave page that it must be.
     pub fn sgx_fault(&self, address: Linear, access: Access) -> Exception {
-        Exception::page_fault(
-            address,
-            (self.rights_for(access) | PRESENT) as u32 | SGX_FAULT,
-        )
+        Exception::page_fault(address, (self.rights_for(access) | PRESENT) as u32 | SGX_FAULT)
     }
 
     pub fn read<const N: usize>(&self, at: Linear) -> Result<[u8; N], Exception> {
@@ -103,8 +100,7 @@ impl AddressSpace<'_> {
         let (first, rest) = bytes.split_at_mut(Self::in_first_page(at, N));
         self.memory.read(self.translate(at, Access::Read)?, first);
         if !rest.is_empty() {
-            self.memory
-                .read(self.translate(at.page() + PAGE_SIZE, Access::Read)?, rest);
+            self.memory.read(self.translate(at.page() + PAGE_SIZE, Access::Read)?, rest);
         }
         Ok(bytes)
     }
@@ -113,29 +109,21 @@ impl AddressSpace<'_> {
         let (first, rest) = bytes.split_at(Self::in_first_page(at, bytes.len()));
         let start = self.translate(at, Access::Write)?;
         if !rest.is_empty() {
-            self.memory
-                .write(self.translate(at.page() + PAGE_SIZE, Access::Write)?, rest);
+            self.memory.write(self.translate(at.page() + PAGE_SIZE, Access::Write)?, rest);
         }
         self.memory.write(start, first);
         Ok(())
     }
 
     fn in_first_page(at: Linear, length: usize) -> usize {
-        assert!(
-            length as u64 <= PAGE_SIZE,
-            "no operand is larger than a page"
-        );
+        assert!(length as u64 <= PAGE_SIZE, "no operand is larger than a page");
         length.min((PAGE_SIZE - at.offset_in_page()) as usize)
     }
 
     /// A table entry and a fault's error code use the same bits for these.
     fn rights_for(&self, access: Access) -> u64 {
         let write = if access == Access::Write { WRITABLE } else { 0 };
-        let user = if self.privilege == Privilege::User {
-            USER
-        } else {
-            0
-        };
+        let user = if self.privilege == Privilege::User { USER } else { 0 };
         write | user
     }
 }

@@ -35,24 +35,11 @@ impl Registers {
     /// The sixteen general registers in the order of their encoding; all others are zero.
     pub fn from_general(general: [u64; 16]) -> Self {
         let [rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8_to_r15 @ ..] = general;
-        Self {
-            rax,
-            rcx,
-            rdx,
-            rbx,
-            rsp,
-            rbp,
-            rsi,
-            rdi,
-            r8_to_r15,
-            ..Self::default()
-        }
+        Self { rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8_to_r15, ..Self::default() }
     }
 
     pub fn general(&self) -> [u64; 16] {
-        let low = [
-            self.rax, self.rcx, self.rdx, self.rbx, self.rsp, self.rbp, self.rsi, self.rdi,
-        ];
+        let low = [self.rax, self.rcx, self.rdx, self.rbx, self.rsp, self.rbp, self.rsi, self.rdi];
         std::array::from_fn(|index| [&low, &self.r8_to_r15][index / 8][index % 8])
     }
 

@@ -46,9 +46,7 @@ impl SigStruct {
         let (modulus, signature) = (number(MODULUS), number(SIGNATURE));
         let reduce = |product: BigUint, quotient: usize| {
             let multiple = number(quotient) * &modulus;
-            (product >= multiple)
-                .then(|| product - multiple)
-                .filter(|rest| rest < &modulus)
+            (product >= multiple).then(|| product - multiple).filter(|rest| rest < &modulus)
         };
         let cube =
             reduce(&signature * &signature, Q1).and_then(|square| reduce(square * &signature, Q2));

@@ -33,11 +33,7 @@ pub fn load(gpr: &[u8; GPR_SIZE]) -> Registers {
 
 fn exit_info(vector: Vector) -> u32 {
     let (valid, hardware, software) = (1 << 31, 3 << 8, 6 << 8);
-    let kind = if vector == Vector::BREAKPOINT {
-        software
-    } else {
-        hardware
-    };
+    let kind = if vector == Vector::BREAKPOINT { software } else { hardware };
     valid | kind | u32::from(vector.0)
 }
 

@@ -61,10 +61,7 @@ impl Secs {
 
     /// How far `address` lies from the base, if it is in the enclave.
     pub fn offset_of(&self, address: Linear) -> Option<u64> {
-        address
-            .0
-            .checked_sub(self.base.0)
-            .filter(|&offset| offset < self.size)
+        address.0.checked_sub(self.base.0).filter(|&offset| offset < self.size)
     }
 }
 
@@ -147,11 +144,7 @@ impl SecInfo {
     }
 
     pub fn allows(self, access: Access) -> bool {
-        let needed = if access == Access::Write {
-            Self::WRITE
-        } else {
-            Self::READ
-        };
+        let needed = if access == Access::Write { Self::WRITE } else { Self::READ };
         self.rights & needed != 0
     }
 

@@ -117,10 +117,7 @@ unsafe extern "C" {
 impl Attention {
     pub fn new() -> Self {
         let scoreboard = qemu_plugin_scoreboard_new(size_of::<u64>());
-        Self {
-            scoreboard,
-            offset: 0,
-        }
+        Self { scoreboard, offset: 0 }
     }
 
     pub fn set(&self, cpu: c_uint, wanted: bool) {

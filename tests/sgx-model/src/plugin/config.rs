@@ -35,13 +35,8 @@ impl Config {
             let text = String::from_utf8_lossy(arg);
             let (name, value) = text.split_once('=').unwrap_or((&text, ""));
             let number = |unit: u64| {
-                (value
-                    .parse::<u64>()
-                    .ok()
-                    .filter(|number| number.is_multiple_of(unit)))
-                .ok_or(format!(
-                    "{name} takes a decimal multiple of {unit}, not `{value}`"
-                ))
+                (value.parse::<u64>().ok().filter(|number| number.is_multiple_of(unit)))
+                    .ok_or(format!("{name} takes a decimal multiple of {unit}, not `{value}`"))
             };
             match name {
                 "microcode" => config.microcode = Physical(number(PAGE_SIZE)?),

@@ -25,63 +25,39 @@ impl Frame {
         // The CPU aligns the stack to 16 bytes, and pushes five words or six.
         let has_code = rsp.0.is_multiple_of(16);
         let at = rsp + if has_code { 8 } else { 0 };
-        let bytes: [u8; 48] = kernel
-            .read(at - 8)
-            .expect("the CPU has just written this stack");
+        let bytes: [u8; 48] = kernel.read(at - 8).expect("the CPU has just written this stack");
         let [code, rip, cs, rflags, rsp, ss] = std::array::from_fn(|index| bytes.u64(8 * index));
-        (
-            Self {
-                at,
-                rip,
-                rflags,
-                rsp,
-                cs,
-                ss,
-            },
-            has_code.then_some(code as u32),
-        )
+        (Self { at, rip, rflags, rsp, cs, ss }, has_code.then_some(code as u32))
     }
 
     /// Makes the frame return to `registers`, and puts `below` under it.
     pub fn write(&self, kernel: &AddressSpace, registers: &Registers, below: u64) {
-        let words = [
-            below,
-            registers.rip,
-            self.cs,
-            registers.rflags,
-            registers.rsp,
-            self.ss,
-        ];
+        let words = [below, registers.rip, self.cs, registers.rflags, registers.rsp, self.ss];
         let written = kernel.write(self.at - 8, words.map(u64::to_le_bytes).as_flattened());
+        written.expect("the CPU has just written this stack");
+    }
+
+    pub fn set_rflags(&self, kernel: &AddressSpace, rflags: u64) {
+        let written = kernel.write(self.at + 16, &rflags.to_le_bytes());
         written.expect("the CPU has just written this stack");
     }
 
     /// The privilege of the code that was interrupted.
     pub fn privilege(&self) -> Privilege {
-        if self.cs & 3 == 3 {
-            Privilege::User
-        } else {
-            Privilege::Kernel
-        }
+        if self.cs & 3 == 3 { Privilege::User } else { Privilege::Kernel }
     }
 }
 
 /// The kernel's handler for `vector`, or `None` until Linux has set up its table.
 pub fn handler(kernel: &AddressSpace, vector: Vector) -> Option<Linear> {
-    let gate: [u8; GATE_SIZE] = kernel
-        .read(IDT + u64::from(vector.0) * GATE_SIZE as u64)
-        .ok()?;
+    let gate: [u8; GATE_SIZE] = kernel.read(IDT + u64::from(vector.0) * GATE_SIZE as u64).ok()?;
     Some(target(&gate))
 }
 
 /// The exception that `handler` serves.
 pub fn vector(kernel: &AddressSpace, handler: Linear) -> Option<Vector> {
     let gates: [u8; GATE_SIZE * EXCEPTION_VECTORS as usize] = kernel.read(IDT).ok()?;
-    let index = gates
-        .as_chunks()
-        .0
-        .iter()
-        .position(|gate| target(gate) == handler)?;
+    let index = gates.as_chunks().0.iter().position(|gate| target(gate) == handler)?;
     Some(Vector(index as u8))
 }
 

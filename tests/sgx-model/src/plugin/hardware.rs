@@ -65,14 +65,9 @@ impl Hardware {
             let found = all
                 .iter()
                 .find(|r| unsafe { CStr::from_ptr(r.name) }.to_bytes() == name.as_bytes());
-            found
-                .unwrap_or_else(|| panic!("QEMU's CPU has no register {name}"))
-                .handle
+            found.unwrap_or_else(|| panic!("QEMU's CPU has no register {name}")).handle
         };
-        Self {
-            handles: NAMES.map(handle),
-            buffer: api::g_byte_array_new(),
-        }
+        Self { handles: NAMES.map(handle), buffer: api::g_byte_array_new() }
     }
 
     pub fn get(&self, register: Register) -> u64 {
@@ -157,11 +152,7 @@ impl Memory for Hardware {
         if ram.is_null() {
             return;
         }
-        let offset = if at.0 >= HIGH_RAM {
-            at.0 - HOLE_BELOW_HIGH_RAM
-        } else {
-            at.0
-        };
+        let offset = if at.0 >= HIGH_RAM { at.0 - HOLE_BELOW_HIGH_RAM } else { at.0 };
         // SAFETY: `at` is an aligned entry of a page table that the guest's kernel made, so it lies
         // in RAM, which QEMU keeps in one mapping. Other CPUs change such entries atomically.
         let word = unsafe { AtomicU64::from_ptr(ram.add(offset as usize).cast()) };

@@ -63,10 +63,7 @@ pub struct Microcode {
 
 impl Microcode {
     pub fn new(pages: Physical) -> Self {
-        Self {
-            pages,
-            loaded: Once::new(),
-        }
+        Self { pages, loaded: Once::new() }
     }
 
     /// Where `address` lies, if it is in the microcode.
@@ -80,15 +77,11 @@ impl Microcode {
         self.loaded.call_once(|| {
             kernel.memory.write(page(0), CODE);
             for table in 1..=3 {
-                kernel
-                    .memory
-                    .set_word(page(table), page(table - 1).0 | TABLE_ENTRY);
+                kernel.memory.set_word(page(table), page(table - 1).0 | TABLE_ENTRY);
             }
         });
-        let (slot, entry) = (
-            kernel.top_table() + (START.0 >> 39 & 511) * 8,
-            page(3).0 | TABLE_ENTRY,
-        );
+        let (slot, entry) =
+            (kernel.top_table() + (START.0 >> 39 & 511) * 8, page(3).0 | TABLE_ENTRY);
         match kernel.memory.word(slot) {
             0 => kernel.memory.set_word(slot, entry),
             found => assert_eq!(found, entry, "the guest uses the microcode's address"),
@@ -103,54 +96,34 @@ pub fn delay_turns(instructions: u64) -> u64 {
 
 /// Returns through `frame` at once.
 pub fn resume(frame: &Frame) -> Jump {
-    Jump {
-        rip: RETURN,
-        rsp: frame.at,
-    }
+    Jump { rip: RETURN, rsp: frame.at }
 }
 
 /// Returns after the delay. Interrupts that fall due meanwhile are taken at the frame's rip.
 pub fn delay_and_resume(frame: &Frame) -> Jump {
-    Jump {
-        rip: DELAY,
-        rsp: frame.at - 8,
-    }
+    Jump { rip: DELAY, rsp: frame.at - 8 }
 }
 
 /// Loads `state`, and goes on as [`delay_and_resume`].
 pub fn restore_and_resume(kernel: &AddressSpace, frame: &Frame, state: &FxState) -> Jump {
     store(kernel, image(frame), &state.0);
-    Jump {
-        rip: RESTORE_STATE,
-        rsp: image(frame),
-    }
+    Jump { rip: RESTORE_STATE, rsp: image(frame) }
 }
 
 /// Saves x87 and SSE state, and comes to [`STATE_SAVED`].
 pub fn save_state(frame: &Frame) -> Jump {
-    Jump {
-        rip: SAVE_STATE,
-        rsp: image(frame),
-    }
+    Jump { rip: SAVE_STATE, rsp: image(frame) }
 }
 
 pub fn saved_state(kernel: &AddressSpace, frame: &Frame) -> FxState {
-    FxState(
-        kernel
-            .read(image(frame))
-            .expect("the CPU has just written this stack"),
-    )
+    FxState(kernel.read(image(frame)).expect("the CPU has just written this stack"))
 }
 
 /// From [`STATE_SAVED`], loads `state` and makes the jump. The frame must have been written.
 pub fn restore_and_jump(kernel: &AddressSpace, frame: &Frame, state: &FxState, jump: Jump) {
     let return_address = jump.rsp - 8;
     store(kernel, image(frame), &state.0);
-    store(
-        kernel,
-        image(frame) + NEXT_STACK,
-        &return_address.0.to_le_bytes(),
-    );
+    store(kernel, image(frame) + NEXT_STACK, &return_address.0.to_le_bytes());
     store(kernel, return_address, &jump.rip.0.to_le_bytes());
 }
 
@@ -159,7 +132,5 @@ fn image(frame: &Frame) -> Linear {
 }
 
 fn store(kernel: &AddressSpace, at: Linear, bytes: &[u8]) {
-    kernel
-        .write(at, bytes)
-        .expect("Linux's entry stacks are a page or more");
+    kernel.write(at, bytes).expect("Linux's entry stacks are a page or more");
 }

@@ -15,6 +15,7 @@ mod config;
 mod frame;
 mod hardware;
 mod microcode;
+mod resume_flag;
 mod vcpu;
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
@@ -30,6 +31,7 @@ use crate::arch::Linear;
 use crate::sgx::Sgx;
 
 const CPUID: [u8; 2] = [0x0f, 0xa2];
+const IRETQ: [u8; 2] = [0x48, 0xcf];
 const RDMSR: [u8; 2] = [0x0f, 0x32];
 
 /// What all CPUs share.
@@ -46,9 +48,7 @@ static MACHINE: OnceLock<Machine> = OnceLock::new();
 
 impl Machine {
     fn get() -> &'static Self {
-        MACHINE
-            .get()
-            .expect("callbacks are registered after the machine is set")
+        MACHINE.get().expect("callbacks are registered after the machine is set")
     }
 
     fn sgx(&self) -> MutexGuard<'_, Sgx> {
@@ -118,6 +118,7 @@ extern "C" fn on_translation(block: &api::Block, _: *mut c_void) {
         let offset = instruction.address().offset_in_page() as usize;
         let watcher: Option<api::Callback> = match instruction.two_byte_opcode() {
             Some(CPUID) => Some(on_cpuid),
+            Some(IRETQ) => Some(on_iretq),
             Some(RDMSR) => Some(on_rdmsr),
             _ => None,
         };
@@ -157,6 +158,10 @@ extern "C" fn on_cpuid(cpu: c_uint, offset_in_page: *mut c_void) {
 
 extern "C" fn on_rdmsr(cpu: c_uint, _: *mut c_void) {
     with_cpu(cpu, Vcpu::before_rdmsr);
+}
+
+extern "C" fn on_iretq(cpu: c_uint, _: *mut c_void) {
+    with_cpu(cpu, Vcpu::before_iretq);
 }
 
 extern "C" fn on_state_saved(cpu: c_uint, _: *mut c_void) {

@@ -6,6 +6,7 @@ use super::Machine;
 use super::frame::{self, Frame};
 use super::hardware::{Hardware, Register};
 use super::microcode::{self, Jump};
+use super::resume_flag::ResumeFlag;
 use crate::arch::{AddressSpace, Exception, Linear, Privilege, Registers, Vector, flags};
 use crate::sgx::{self, Completion, Thread};
 
@@ -70,6 +71,7 @@ pub struct Vcpu {
     thread: Option<Thread>,
     pending: Pending,
     exception_raised: bool,
+    resume_flag: ResumeFlag,
 }
 
 impl Vcpu {
@@ -80,6 +82,7 @@ impl Vcpu {
             thread: None,
             pending: Pending::Nothing,
             exception_raised: false,
+            resume_flag: ResumeFlag::default(),
         }
     }
 
@@ -94,15 +97,9 @@ impl Vcpu {
             // rip is stale within a block, but in the right page.
             let rip = Linear(self.hardware.get(Register::RIP)).page() + offset_in_page;
             let outputs = CPUID_OUTPUTS.map(|register| self.hardware.get(register));
-            self.pending = Pending::Refusal {
-                outputs,
-                rip: rip.0,
-            };
+            self.pending = Pending::Refusal { outputs, rip: rip.0 };
         } else if sgx::answers_cpuid(leaf) {
-            let answer = self
-                .machine
-                .sgx()
-                .cpuid(leaf, self.hardware.get(Register::RCX) as u32);
+            let answer = self.machine.sgx().cpuid(leaf, self.hardware.get(Register::RCX) as u32);
             self.pending = Pending::Answer(answer.map(u64::from));
         }
     }
@@ -115,6 +112,11 @@ impl Vcpu {
         }
     }
 
+    pub fn before_iretq(&mut self) {
+        let (kernel, rsp) = kernel_stack(&self.hardware);
+        self.resume_flag.before_iretq(&kernel, rsp);
+    }
+
     pub fn exception_raised(&mut self) {
         self.exception_raised = true;
     }
@@ -123,6 +125,11 @@ impl Vcpu {
     /// this callback jumped, so the work waits for [`Self::attend`].
     pub fn event_delivered(&mut self, handler: Linear) {
         let is_exception = mem::take(&mut self.exception_raised);
+        // The firmware takes interrupts too, in real mode.
+        if !is_exception && handler.is_in_upper_half() {
+            let (kernel, rsp) = kernel_stack(&self.hardware);
+            self.resume_flag.after_interrupt(&kernel, rsp);
+        }
         let mut refused = None;
         match self.pending {
             Pending::Nothing => {}
@@ -138,11 +145,7 @@ impl Vcpu {
             is_exception && frame::handler(&self.kernel(), Vector::INVALID_OPCODE) == Some(handler)
         };
         self.pending = match self.thread.is_some() || may_be_sgx() {
-            true => Pending::Delivery(Delivery {
-                handler,
-                is_exception,
-                refused,
-            }),
+            true => Pending::Delivery(Delivery { handler, is_exception, refused }),
             false => Pending::Nothing,
         };
     }
@@ -178,14 +181,8 @@ impl Vcpu {
         };
         let (kernel, inside) = (self.kernel(), event.registers);
         let mut state = microcode::saved_state(&kernel, &event.frame);
-        let Event {
-            registers,
-            exception,
-            ..
-        } = &mut *event;
-        self.machine
-            .sgx()
-            .aex(thread, registers, &mut state, exception, &self.hardware);
+        let Event { registers, exception, .. } = &mut *event;
+        self.machine.sgx().aex(thread, registers, &mut state, exception, &self.hardware);
         self.hardware.update(&inside, registers);
         self.match_syscall_to_mode();
         microcode::restore_and_jump(&kernel, &event.frame, &state, self.deliver(&event));
@@ -201,28 +198,21 @@ impl Vcpu {
             ..live
         };
         let exception =
-            delivery
-                .is_exception
-                .then(|| match frame::vector(&kernel, delivery.handler) {
-                    _ if delivery.refused.is_some() => Exception::INVALID_OPCODE,
-                    Some(vector) => Exception {
-                        vector,
-                        error_code,
-                        address: (vector == Vector::PAGE_FAULT)
-                            .then(|| Linear(self.hardware.get(Register::CR2))),
-                    },
-                    // INT 0x80, which an enclave may not use.
-                    None => {
-                        registers.rip -= INT_N_LENGTH;
-                        Exception::INVALID_OPCODE
-                    }
-                });
-        Event {
-            frame,
-            registers,
-            exception,
-            handler: delivery.handler,
-        }
+            delivery.is_exception.then(|| match frame::vector(&kernel, delivery.handler) {
+                _ if delivery.refused.is_some() => Exception::INVALID_OPCODE,
+                Some(vector) => Exception {
+                    vector,
+                    error_code,
+                    address: (vector == Vector::PAGE_FAULT)
+                        .then(|| Linear(self.hardware.get(Register::CR2))),
+                },
+                // INT 0x80, which an enclave may not use.
+                None => {
+                    registers.rip -= INT_N_LENGTH;
+                    Exception::INVALID_OPCODE
+                }
+            });
+        Event { frame, registers, exception, handler: delivery.handler }
     }
 
     /// Returns `None` for an event that is no business of SGX.
@@ -263,27 +253,15 @@ impl Vcpu {
         registers.set_flags(flags::RESUME, 0);
         let space = address_space(&self.hardware, frame.privilege());
         let completion = match space.privilege {
-            Privilege::Kernel => self
-                .machine
-                .sgx()
-                .encls(&mut registers, &space)
-                .map(|()| Completion::Plain),
-            Privilege::User => self
-                .machine
-                .sgx()
-                .enclu(&mut self.thread, &mut registers, &space),
+            Privilege::Kernel => {
+                self.machine.sgx().encls(&mut registers, &space).map(|()| Completion::Plain)
+            }
+            Privilege::User => self.machine.sgx().enclu(&mut self.thread, &mut registers, &space),
         }?;
 
-        let kernel = AddressSpace {
-            privilege: Privilege::Kernel,
-            ..space
-        };
+        let kernel = AddressSpace { privilege: Privilege::Kernel, ..space };
         self.hardware.update(&event.registers, &registers);
-        frame.write(
-            &kernel,
-            &registers,
-            microcode::delay_turns(self.machine.transition_cost),
-        );
+        frame.write(&kernel, &registers, microcode::delay_turns(self.machine.transition_cost));
         if completion != Completion::Plain {
             self.match_syscall_to_mode();
         }
@@ -299,9 +277,7 @@ impl Vcpu {
     fn deliver(&self, event: &Event) -> Jump {
         let (kernel, exception) = (self.kernel(), event.exception);
         let error_code = exception.and_then(|exception| exception.error_code);
-        event
-            .frame
-            .write(&kernel, &event.registers, error_code.unwrap_or(0).into());
+        event.frame.write(&kernel, &event.registers, error_code.unwrap_or(0).into());
         if let Some(address) = exception.and_then(|exception| exception.address) {
             self.hardware.set(Register::CR2, address.0);
         }
@@ -333,11 +309,7 @@ impl Vcpu {
 
     fn match_syscall_to_mode(&self) {
         let others = self.hardware.get(Register::EFER) & !SYSCALL_ENABLE;
-        let enable = if self.thread.is_some() {
-            0
-        } else {
-            SYSCALL_ENABLE
-        };
+        let enable = if self.thread.is_some() { 0 } else { SYSCALL_ENABLE };
         self.hardware.set(Register::EFER, others | enable);
     }
 
@@ -352,10 +324,10 @@ impl Vcpu {
     }
 }
 
+fn kernel_stack(hardware: &Hardware) -> (AddressSpace<'_>, Linear) {
+    (address_space(hardware, Privilege::Kernel), Linear(hardware.get(Register::RSP)))
+}
+
 fn address_space(hardware: &Hardware, privilege: Privilege) -> AddressSpace<'_> {
-    AddressSpace {
-        memory: hardware,
-        cr3: hardware.get(Register::CR3),
-        privilege,
-    }
+    AddressSpace { memory: hardware, cr3: hardware.get(Register::CR3), privilege }
 }

@@ -34,22 +34,14 @@ impl Sgx {
         let wants_details = self.epc.enclave(thread.enclave).secs.misc_select & MISC_EXINFO != 0;
         let detailed =
             exception.filter(|e| wants_details && REPORTED_WITH_EXINFO.contains(&e.vector));
-        let reported = exception
-            .filter(|e| ALWAYS_REPORTED.contains(&e.vector))
-            .or(detailed);
+        let reported = exception.filter(|e| ALWAYS_REPORTED.contains(&e.vector)).or(detailed);
 
         let mut gpr = memory.array(thread.gpr);
-        let saved = Registers {
-            rflags: registers.rflags & !flags::TRAP,
-            ..*registers
-        };
+        let saved = Registers { rflags: registers.rflags & !flags::TRAP, ..*registers };
         ssa::save(&mut gpr, &saved, reported.map(|exception| exception.vector));
         memory.write(thread.gpr, &gpr);
         if let Some(exception) = detailed {
-            memory.write(
-                thread.gpr - ssa::EXINFO_SIZE as u64,
-                &ssa::exinfo(&exception),
-            );
+            memory.write(thread.gpr - ssa::EXINFO_SIZE as u64, &ssa::exinfo(&exception));
         }
         let mut header = [0; 24];
         header.put_words(0, &[FxState::COMPONENTS]);
@@ -68,11 +60,7 @@ impl Sgx {
             ..Registers::default()
         };
         *state = FxState::synthetic(exception.map(|exception| exception.vector));
-        if let Some(Exception {
-            address: Some(address),
-            ..
-        }) = exception
-        {
+        if let Some(Exception { address: Some(address), .. }) = exception {
             *address = Linear::page(*address);
             self.count(Counter::AexPageFaults);
         }

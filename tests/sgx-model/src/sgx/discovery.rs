@@ -32,12 +32,7 @@ impl Sgx {
                 let ((start_low, start_high), (size_low, size_high)) =
                     (halves(start.0), halves(size));
                 let (is_section, is_protected) = (1, 1);
-                [
-                    start_low | is_section,
-                    start_high,
-                    size_low | is_protected,
-                    size_high,
-                ]
+                [start_low | is_section, start_high, size_low | is_protected, size_high]
             }
             (Counter::CPUID_LEAF, index) if (index as usize) < Counter::COUNT => {
                 let (low, high) = halves(self.counters[index as usize].load(Ordering::Relaxed));

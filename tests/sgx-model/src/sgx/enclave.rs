@@ -36,11 +36,7 @@ pub struct Enclave {
 
 impl Enclave {
     pub fn new(secs: Secs) -> Self {
-        let fields = [
-            &secs.ssa_frame_pages.to_le_bytes()[..],
-            &secs.size.to_le_bytes(),
-        ]
-        .concat();
+        let fields = [&secs.ssa_frame_pages.to_le_bytes()[..], &secs.size.to_le_bytes()].concat();
         let mut enclave = Self {
             secs,
             identity: None,
@@ -92,10 +88,7 @@ impl Enclave {
 
     /// Starts a new epoch, unless a thread from before the present one is still inside.
     pub fn track(&mut self) -> bool {
-        let complete = self
-            .threads
-            .iter()
-            .all(|&(_, entered)| entered == self.epoch);
+        let complete = self.threads.iter().all(|&(_, entered)| entered == self.epoch);
         self.epoch.0 += u64::from(complete);
         complete
     }

@@ -24,12 +24,7 @@ impl Page {
     }
 
     pub fn new(info: SecInfo, enclave: EnclaveId, address: Linear) -> Self {
-        Self {
-            info,
-            enclave,
-            address,
-            blocked: None,
-        }
+        Self { info, enclave, address, blocked: None }
     }
 }
 
@@ -100,10 +95,7 @@ impl Epc {
     pub fn secs(&self, space: &AddressSpace, address: u64) -> Result<EnclaveId, Exception> {
         let address = Linear::aligned(address, PAGE_SIZE)?;
         let is_secs = |page: &Page| page.info.kind == PageType::Secs;
-        Ok(self
-            .used_page(space, address, Access::Write, is_secs)?
-            .1
-            .enclave)
+        Ok(self.used_page(space, address, Access::Write, is_secs)?.1.enclave)
     }
 
     /// Resolves an address as code in `enclave` would reach it.
@@ -146,15 +138,11 @@ impl Epc {
     }
 
     pub fn enclave(&self, id: EnclaveId) -> &Enclave {
-        self.enclaves
-            .get(&id)
-            .expect("an enclave outlives its pages and threads")
+        self.enclaves.get(&id).expect("an enclave outlives its pages and threads")
     }
 
     pub fn enclave_mut(&mut self, id: EnclaveId) -> &mut Enclave {
-        self.enclaves
-            .get_mut(&id)
-            .expect("an enclave outlives its pages and threads")
+        self.enclaves.get_mut(&id).expect("an enclave outlives its pages and threads")
     }
 
     fn index(&self, at: Physical) -> Option<usize> {

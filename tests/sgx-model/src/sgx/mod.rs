@@ -11,6 +11,8 @@ mod encls;
 mod enclu;
 mod epc;
 mod status;
+#[cfg(test)]
+mod tests;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 

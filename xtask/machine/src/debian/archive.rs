@@ -34,20 +34,12 @@ impl Archive {
     /// Debian's archive, on the mirror that this machine is set up for.
     pub fn configured() -> Result<Self> {
         let cache = cache_dir()?.join("debian");
-        Ok(Self::new(
-            Mirror::configured()?,
-            openpgp::debian_keys(),
-            cache,
-        ))
+        Ok(Self::new(Mirror::configured()?, openpgp::debian_keys(), cache))
     }
 
     pub fn new(mirror: Mirror, keys: Vec<Key>, cache: PathBuf) -> Self {
         let client = Client::new(mirror);
-        Self {
-            client,
-            keys,
-            cache,
-        }
+        Self { client, keys, cache }
     }
 
     pub fn index(&self, suite: Suite, freshness: Freshness) -> Result<Index> {
@@ -60,9 +52,7 @@ impl Archive {
             let mut progress = Progress::announce(&what, file.size);
             // By its hash, the file stays valid while the mirror is being updated.
             let by_hash = RemoteFile {
-                path: file
-                    .path
-                    .replace("Packages.xz", &format!("by-hash/SHA256/{}", file.sha256)),
+                path: file.path.replace("Packages.xz", &format!("by-hash/SHA256/{}", file.sha256)),
                 ..file.clone()
             };
             (self.client.save(&by_hash, &draft, &mut progress))
@@ -80,10 +70,7 @@ impl Archive {
         let path = |package: &Package| {
             (self.cache).join(format!("packages/{}_{}.deb", package.name, package.version))
         };
-        let missing: Vec<_> = packages
-            .iter()
-            .filter(|package| !path(package).exists())
-            .collect();
+        let missing: Vec<_> = packages.iter().filter(|package| !path(package).exists()).collect();
         if !missing.is_empty() {
             let what = match missing.len() {
                 1 => format!("{} {}", missing[0].name, missing[0].version),

@@ -43,18 +43,11 @@ impl Client {
         let apt_proxy = || Proxy::new(mirror.proxy.as_deref()?).ok();
         let agent = Agent::config_builder()
             .proxy(Proxy::try_from_env().or_else(apt_proxy))
-            .tls_config(
-                TlsConfig::builder()
-                    .root_certs(RootCerts::PlatformVerifier)
-                    .build(),
-            )
+            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .timeout_connect(Some(Duration::from_secs(30)))
             .timeout_recv_body(Some(Duration::from_secs(3600)))
             .build();
-        Self {
-            url: mirror.url,
-            agent: agent.into(),
-        }
+        Self { url: mirror.url, agent: agent.into() }
     }
 
     /// A file for which no checksum is known, cut at `limit` bytes.
@@ -140,28 +133,15 @@ pub(super) struct Progress {
 impl Progress {
     pub fn announce(what: &str, total: u64) -> Self {
         eprintln!("Downloading {what} ({})", megabytes(total));
-        Self {
-            total,
-            done: 0,
-            shown: Instant::now(),
-            terminal: io::stderr().is_terminal(),
-        }
+        Self { total, done: 0, shown: Instant::now(), terminal: io::stderr().is_terminal() }
     }
 
     fn advance(&mut self, bytes: u64) {
         self.done += bytes;
-        let (interval, end) = if self.terminal {
-            (100, '\r')
-        } else {
-            (5000, '\n')
-        };
+        let (interval, end) = if self.terminal { (100, '\r') } else { (5000, '\n') };
         if self.shown.elapsed() >= Duration::from_millis(interval) {
             self.shown = Instant::now();
-            eprint!(
-                "  {} of {}{end}",
-                megabytes(self.done),
-                megabytes(self.total)
-            );
+            eprint!("  {} of {}{end}", megabytes(self.done), megabytes(self.total));
         }
     }
 }

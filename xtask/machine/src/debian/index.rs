@@ -14,10 +14,7 @@ pub(super) struct Paragraph<'a>(Vec<(&'a str, Vec<&'a str>)>);
 impl<'a> Paragraph<'a> {
     /// The lines of the field `name`, in whatever case it is spelt.
     pub fn lines(&self, name: &str) -> &[&'a str] {
-        let field = self
-            .0
-            .iter()
-            .find(|(key, _)| key.eq_ignore_ascii_case(name));
+        let field = self.0.iter().find(|(key, _)| key.eq_ignore_ascii_case(name));
         field.map_or(&[], |(_, lines)| lines)
     }
 
@@ -26,9 +23,7 @@ impl<'a> Paragraph<'a> {
     }
 
     pub fn words(&self, name: &str) -> impl Iterator<Item = &'a str> {
-        self.lines(name)
-            .iter()
-            .flat_map(|line| line.split_whitespace())
+        self.lines(name).iter().flat_map(|line| line.split_whitespace())
     }
 }
 
@@ -88,10 +83,7 @@ impl<'a> Relation<'a> {
         let bound = bound.trim().trim_end_matches(')');
         let version = bound.trim_start_matches(['<', '=', '>']);
         Self {
-            name: name
-                .split_once(':')
-                .map_or(name, |(name, _arch)| name)
-                .trim(),
+            name: name.split_once(':').map_or(name, |(name, _arch)| name).trim(),
             operator: &bound[..bound.len() - version.len()],
             version: version.trim(),
         }
@@ -127,18 +119,13 @@ impl Index {
                 version: field("Version")?,
                 file: RemoteFile {
                     path: field("Filename")?,
-                    size: field("Size")?
-                        .parse()
-                        .context("a package's size is no number")?,
+                    size: field("Size")?.parse().context("a package's size is no number")?,
                     sha256: field("SHA256")?,
                 },
                 depends: format!("{},{}", list("Pre-Depends"), list("Depends")),
                 provides: list("Provides"),
             };
-            packages
-                .entry(package.name.clone())
-                .or_default()
-                .push(package);
+            packages.entry(package.name.clone()).or_default().push(package);
         }
         Ok(Self(packages))
     }

@@ -8,9 +8,7 @@ use anyhow::{Context, Result, ensure};
 use super::index::paragraphs;
 
 const VARIABLE: &str = "SGXPROF_DEBIAN_MIRROR";
-const CODENAMES: [&str; 7] = [
-    "buster", "bullseye", "bookworm", "trixie", "forky", "duke", "sid",
-];
+const CODENAMES: [&str; 7] = ["buster", "bullseye", "bookworm", "trixie", "forky", "duke", "sid"];
 /// Other vendors call their suites by these names too.
 const ALIASES: [&str; 5] = ["oldoldstable", "oldstable", "stable", "testing", "unstable"];
 
@@ -37,11 +35,7 @@ impl Mirror {
 
     pub fn named(url: &str) -> Result<Self> {
         let url = url.trim().trim_end_matches('/');
-        let url = if url.starts_with('/') {
-            format!("file:{url}")
-        } else {
-            url.to_owned()
-        };
+        let url = if url.starts_with('/') { format!("file:{url}") } else { url.to_owned() };
         ensure!(
             is_supported(&url),
             "{VARIABLE} must start with http://, https:// or file:, as in http://HOST/debian"
@@ -63,9 +57,7 @@ impl Mirror {
             .filter_map(|source| Some((source.doubt()?, source.url)))
             .min_by_key(|&(doubt, _)| doubt)?
             .1;
-        let settings: String = files(etc, "apt.conf")
-            .map(|path| read(&path) + "\n")
-            .collect();
+        let settings: String = files(etc, "apt.conf").map(|path| read(&path) + "\n").collect();
         let proxy = proxy(&settings, url.split(':').next()?);
         Some(Self { url, proxy })
     }
@@ -73,9 +65,7 @@ impl Mirror {
 
 /// `etc/name`, then the files of `etc/name.d` in order.
 fn files(etc: &Path, name: &str) -> impl Iterator<Item = PathBuf> {
-    let entries = fs::read_dir(etc.join(format!("{name}.d")))
-        .into_iter()
-        .flatten();
+    let entries = fs::read_dir(etc.join(format!("{name}.d"))).into_iter().flatten();
     let mut parts: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
     parts.sort();
     [etc.join(name)].into_iter().chain(parts)
@@ -84,15 +74,11 @@ fn files(etc: &Path, name: &str) -> impl Iterator<Item = PathBuf> {
 /// A file that cannot be read names no mirror.
 fn read(path: &Path) -> String {
     let bytes = fs::read(path).unwrap_or_default();
-    String::from_utf8_lossy(&bytes)
-        .trim_start_matches('\u{feff}')
-        .to_owned()
+    String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned()
 }
 
 fn is_supported(url: &str) -> bool {
-    ["http://", "https://", "file:"]
-        .iter()
-        .any(|scheme| url.starts_with(scheme))
+    ["http://", "https://", "file:"].iter().any(|scheme| url.starts_with(scheme))
 }
 
 struct Source {
@@ -107,9 +93,7 @@ impl Source {
     fn resolved(mut self) -> Option<Self> {
         if let Some(list) = self.url.strip_prefix("mirror+file:") {
             let list = read(Path::new(list));
-            let mut urls = list
-                .lines()
-                .filter_map(|line| line.split_whitespace().next());
+            let mut urls = list.lines().filter_map(|line| line.split_whitespace().next());
             self.url = urls.find(|url| is_supported(url))?.to_owned();
         }
         self.url.truncate(self.url.trim_end_matches('/').len());
@@ -159,15 +143,11 @@ fn deb822_sources(text: &str) -> Vec<Source> {
             continue;
         }
         for url in entry.words("URIs") {
-            sources.extend(entry.words("Suites").map(|suite| {
-                Source {
-                    url: url.to_owned(),
-                    suite: suite.to_owned(),
-                    has_main: entry
-                        .words("Components")
-                        .any(|component| component == "main"),
-                    signed_by: entry.words("Signed-By").next().map(str::to_owned),
-                }
+            sources.extend(entry.words("Suites").map(|suite| Source {
+                url: url.to_owned(),
+                suite: suite.to_owned(),
+                has_main: entry.words("Components").any(|component| component == "main"),
+                signed_by: entry.words("Signed-By").next().map(str::to_owned),
             }));
         }
     }
@@ -179,11 +159,7 @@ fn proxy(settings: &str, scheme: &str) -> Option<String> {
     let name = format!("Acquire::{scheme}::Proxy");
     let value = settings.lines().rev().find_map(|line| {
         let mut pieces = line.split('"');
-        pieces
-            .next()?
-            .trim()
-            .eq_ignore_ascii_case(&name)
-            .then(|| pieces.next())?
+        pieces.next()?.trim().eq_ignore_ascii_case(&name).then(|| pieces.next())?
     })?;
     value.contains("://").then(|| value.to_owned())
 }
@@ -223,16 +199,8 @@ mod tests {
         let files = (one_line.map(|text| ("sources.list", text)).into_iter())
             .chain(deb822.map(|text| ("sources.list.d/debian.sources", text)));
         for file in files {
-            let found = mirror(&[
-                file,
-                ("mirrors", "# list\nhttp://m.example/debian\tpriority:1"),
-            ]);
-            assert_eq!(
-                found.expect(file.1).url,
-                "http://m.example/debian",
-                "{}",
-                file.1
-            );
+            let found = mirror(&[file, ("mirrors", "# list\nhttp://m.example/debian\tpriority:1")]);
+            assert_eq!(found.expect(file.1).url, "http://m.example/debian", "{}", file.1);
         }
     }
 
@@ -247,10 +215,7 @@ mod tests {
         let found = mirror(&[
             ("sources.list", list),
             ("sources.list.d/v.sources", inline_key),
-            (
-                "sources.list.d/a.list.save",
-                "deb http://m.example/debian trixie main",
-            ),
+            ("sources.list.d/a.list.save", "deb http://m.example/debian trixie main"),
         ]);
         assert_eq!(found, None);
     }
@@ -259,27 +224,15 @@ mod tests {
     fn apts_proxy_is_used() {
         let found = mirror(&[
             ("sources.list", "deb http://m.example/debian trixie main"),
-            (
-                "apt.conf.d/01proxy",
-                "Acquire::HTTP::Proxy \"http://p.example:3142\";",
-            ),
-            (
-                "apt.conf.d/02old",
-                "// Acquire::http::Proxy \"http://old.example\";",
-            ),
+            ("apt.conf.d/01proxy", "Acquire::HTTP::Proxy \"http://p.example:3142\";"),
+            ("apt.conf.d/02old", "// Acquire::http::Proxy \"http://old.example\";"),
         ]);
-        assert_eq!(
-            found.unwrap().proxy.as_deref(),
-            Some("http://p.example:3142")
-        );
+        assert_eq!(found.unwrap().proxy.as_deref(), Some("http://p.example:3142"));
     }
 
     #[test]
     fn a_named_mirror_needs_a_scheme() {
-        assert_eq!(
-            Mirror::named(" /srv/debian/ ").unwrap().url,
-            "file:/srv/debian"
-        );
+        assert_eq!(Mirror::named(" /srv/debian/ ").unwrap().url, "file:/srv/debian");
         let error = Mirror::named("m.example/debian").unwrap_err();
         assert!(error.to_string().contains("must start with http://"));
     }

@@ -80,12 +80,7 @@ pub struct Packages {
 impl Packages {
     /// An empty set, to be filled from `suite`.
     pub fn of(suite: Suite) -> Self {
-        Self {
-            suite,
-            wanted: Vec::new(),
-            dependencies: false,
-            left_out: Vec::new(),
-        }
+        Self { suite, wanted: Vec::new(), dependencies: false, left_out: Vec::new() }
     }
 
     /// Adds the newest version of the package `name`.
@@ -96,20 +91,14 @@ impl Packages {
     /// Adds the newest version of `name` in the series `prefix`: `1.95` takes 1.95.0, and `1.9`
     /// does not.
     pub fn version(mut self, name: &str, prefix: &str) -> Self {
-        self.wanted.push(Wanted::Package {
-            name: name.to_owned(),
-            series: prefix.to_owned(),
-        });
+        self.wanted.push(Wanted::Package { name: name.to_owned(), series: prefix.to_owned() });
         self
     }
 
     /// Adds the image and modules of the newest kernel in `series` (`6.12`, or `7`) and `flavour`
     /// (`amd64`, `cloud-amd64`).
     pub fn kernel(mut self, series: &str, flavour: &str) -> Self {
-        self.wanted.push(Wanted::Kernel {
-            series: series.to_owned(),
-            flavour: flavour.to_owned(),
-        });
+        self.wanted.push(Wanted::Kernel { series: series.to_owned(), flavour: flavour.to_owned() });
         self
     }
 
@@ -130,9 +119,7 @@ impl Packages {
         let title = self.title();
         let key = download::sha256(format!("{self:?}").as_bytes());
         let name = format!("debian/trees/{}-{}", title.replace(' ', "-"), &key[..12]);
-        let root = cached_folder(&name, |folder| {
-            self.unpack_from(&Archive::configured()?, folder)
-        });
+        let root = cached_folder(&name, |folder| self.unpack_from(&Archive::configured()?, folder));
         let root =
             root.with_context(|| format!("cannot get {title} from Debian {}", self.suite))?;
         Ok(Tree::new(root))
@@ -160,8 +147,6 @@ impl Packages {
     }
 
     fn title(&self) -> String {
-        self.wanted
-            .first()
-            .map_or_else(|| "nothing".to_owned(), Wanted::to_string)
+        self.wanted.first().map_or_else(|| "nothing".to_owned(), Wanted::to_string)
     }
 }

@@ -27,16 +27,11 @@ pub(super) fn debian_keys() -> Vec<Key> {
 }
 
 fn key_packets() -> impl Iterator<Item = (&'static str, Vec<u8>)> {
-    include_str!("archive-keys.txt")
-        .split("\n\n")
-        .filter_map(|paragraph| {
-            let mut lines = paragraph.lines().filter(|line| !line.starts_with('#'));
-            let fingerprint = lines.next()?;
-            Some((
-                fingerprint,
-                BASE64_STANDARD.decode(lines.collect::<String>()).ok()?,
-            ))
-        })
+    include_str!("archive-keys.txt").split("\n\n").filter_map(|paragraph| {
+        let mut lines = paragraph.lines().filter(|line| !line.starts_with('#'));
+        let fingerprint = lines.next()?;
+        Some((fingerprint, BASE64_STANDARD.decode(lines.collect::<String>()).ok()?))
+    })
 }
 
 /// The signed text of `message`, if one of `keys` signed it. Nothing unsigned is returned.
@@ -48,18 +43,13 @@ pub(super) fn verified_text(message: &str, keys: &[Key]) -> Result<String> {
         .filter(|&(tag, _)| tag == SIGNATURE_PACKET)
         .take(16)
         .any(|(_, body)| check(body, canonical.as_bytes(), keys) == Some(true));
-    ensure!(
-        good,
-        "it has no good signature by a key of Debian's archive"
-    );
+    ensure!(good, "it has no good signature by a key of Debian's archive");
     Ok(lines.join("\n"))
 }
 
 /// The lines of text, and the signature packets.
 fn split(message: &str) -> Option<(Vec<&str>, Vec<u8>)> {
-    let mut lines = message
-        .lines()
-        .map(|line| line.trim_end_matches([' ', '\t']));
+    let mut lines = message.lines().map(|line| line.trim_end_matches([' ', '\t']));
     lines.find(|&line| line == "-----BEGIN PGP SIGNED MESSAGE-----")?;
     lines.find(|line| line.is_empty())?;
     let text = (lines.by_ref())
@@ -68,9 +58,8 @@ fn split(message: &str) -> Option<(Vec<&str>, Vec<u8>)> {
         .collect();
     lines.find(|line| line.is_empty())?;
     let is_checksum = |line: &str| line.starts_with('=') && line.len() == 5;
-    let armour: String = lines
-        .take_while(|line| !is_checksum(line) && !line.starts_with('-'))
-        .collect();
+    let armour: String =
+        lines.take_while(|line| !is_checksum(line) && !line.starts_with('-')).collect();
     Some((text, BASE64_STANDARD.decode(armour).ok()?))
 }
 
@@ -91,8 +80,7 @@ fn check(packet: &[u8], text: &[u8], keys: &[Key]) -> Option<bool> {
     Some(keys.iter().any(|key| {
         // OpenPGP drops leading zeros, and PKCS #1 wants them.
         let zeros = vec![0; key.n.len().saturating_sub(value.len())];
-        key.verify(algorithm, &signed, &[&zeros, value].concat())
-            .is_ok()
+        key.verify(algorithm, &signed, &[&zeros, value].concat()).is_ok()
     }))
 }
 

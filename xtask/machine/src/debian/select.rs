@@ -57,14 +57,12 @@ fn kernel<'a>(index: &'a Index, series: &str, flavour: &str) -> Option<Vec<&'a P
         let release = package.name.strip_prefix("linux-image-")?;
         let number = release.strip_suffix(flavour)?;
         // Without this, `amd64` would take `cloud-amd64` and `rt-amd64` too.
-        let is_flavour = number
-            .strip_suffix('-')?
-            .ends_with(|c: char| c.is_ascii_digit());
+        let is_flavour = number.strip_suffix('-')?.ends_with(|c: char| c.is_ascii_digit());
         (is_flavour && version::in_series(number, series)).then_some(release)
     };
     let image = newest(index.all().filter(|package| release(package).is_some()))?;
     let release = release(image)?;
-    let parts = ["binary", "modules"]
+    let parts = ["base", "binary", "modules"]
         .iter()
         .filter_map(|part| newest(index.versions(&format!("linux-{part}-{release}"))));
     Some([image].into_iter().chain(parts).collect())
@@ -80,9 +78,7 @@ fn add_dependencies<'a>(
         for alternatives in package.dependencies() {
             let met = |relation: &Relation| {
                 left_out.iter().any(|name| name == relation.name)
-                    || chosen
-                        .get(relation.name)
-                        .is_some_and(|have| relation.allows(have))
+                    || chosen.get(relation.name).is_some_and(|have| relation.allows(have))
                     || chosen.values().any(|have| have.provides(relation.name))
             };
             if alternatives.iter().any(met) {
@@ -110,9 +106,7 @@ fn candidate<'a>(relation: &Relation, indexes: &'a [Index]) -> Option<&'a Packag
     let real =
         |index: &'a Index| newest(index.versions(relation.name).filter(|p| relation.allows(p)));
     let provider = |index: &'a Index| {
-        let providers = index
-            .all()
-            .filter(|package| package.provides(relation.name));
+        let providers = index.all().filter(|package| package.provides(relation.name));
         providers.min_by_key(|package| &package.name)
     };
     (indexes.iter().find_map(real)).or_else(|| indexes.iter().find_map(provider))
@@ -135,10 +129,7 @@ mod tests {
 
     fn names(request: Packages, indexes: &[Index]) -> Vec<String> {
         let chosen = select(&request, indexes).unwrap();
-        chosen
-            .iter()
-            .map(|p| format!("{} {}", p.name, p.version))
-            .collect()
+        chosen.iter().map(|p| format!("{} {}", p.name, p.version)).collect()
     }
 
     #[test]
@@ -150,20 +141,13 @@ mod tests {
             ("perl", "1", ""),
         ]);
         let backports = index(&[
-            (
-                "app",
-                "2",
-                "Pre-Depends: gone | a\nDepends: b (>= 2~), awk, perl:any",
-            ),
+            ("app", "2", "Pre-Depends: gone | a\nDepends: b (>= 2~), awk, perl:any"),
             ("a", "2", ""),
             ("b", "2", ""),
         ]);
         let request = Packages::of(Suite::TrixieBackports).newest("app");
         assert_eq!(
-            names(
-                request.with_dependencies().without("perl"),
-                &[base, backports]
-            ),
+            names(request.with_dependencies().without("perl"), &[base, backports]),
             ["a 1", "app 2", "b 2", "gawk 1"]
         );
     }
@@ -180,15 +164,8 @@ mod tests {
             ("linux-modules-7.3.1+deb13-cloud-amd64", "7.3.1", ""),
         ])];
         let kernel = |series, flavour| Packages::of(Suite::Trixie).kernel(series, flavour);
-        assert_eq!(
-            names(kernel("6.1", "amd64"), &indexes),
-            ["linux-image-6.1.0-10-amd64 6.1.10"]
-        );
+        assert_eq!(names(kernel("6.1", "amd64"), &indexes), ["linux-image-6.1.0-10-amd64 6.1.10"]);
         assert_eq!(names(kernel("7", "cloud-amd64"), &indexes).len(), 3);
-        assert!(
-            select(&kernel("6.2", "amd64"), &indexes)
-                .unwrap_err()
-                .is::<NotOnMirror>()
-        );
+        assert!(select(&kernel("6.2", "amd64"), &indexes).unwrap_err().is::<NotOnMirror>());
     }
 }

@@ -5,20 +5,14 @@ use std::cmp::Ordering;
 /// Orders two versions of the form `[epoch:]upstream[-revision]`.
 pub(super) fn compare(a: &str, b: &str) -> Ordering {
     let pairs = parts(a).into_iter().zip(parts(b));
-    pairs.fold(Ordering::Equal, |order, (a, b)| {
-        order.then_with(|| compare_part(a, b))
-    })
+    pairs.fold(Ordering::Equal, |order, (a, b)| order.then_with(|| compare_part(a, b)))
 }
 
 /// Whether `version` starts with the whole numbers of `series`, with or without its epoch.
 pub(super) fn in_series(version: &str, series: &str) -> bool {
     let digit = |c: char| c.is_ascii_digit();
     let without_epoch = version.split_once(':').map_or(version, |(_, rest)| rest);
-    let version = if series.contains(':') {
-        version
-    } else {
-        without_epoch
-    };
+    let version = if series.contains(':') { version } else { without_epoch };
     version
         .strip_prefix(series)
         .is_some_and(|rest| !(series.ends_with(digit) && rest.starts_with(digit)))

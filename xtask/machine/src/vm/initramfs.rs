@@ -22,21 +22,8 @@ pub(super) fn write(path: &Path, init: &[u8], modules: &[Module], job: &Job) -> 
 fn append(archive: &mut Vec<u8>, name: &str, contents: &[u8]) {
     let (executable_file, links) = (0o100755, 1);
     // Inode, mode, owner, group, links, time, size, four device numbers, name size and checksum.
-    let header = [
-        0,
-        executable_file,
-        0,
-        0,
-        links,
-        0,
-        contents.len(),
-        0,
-        0,
-        0,
-        0,
-        name.len() + 1,
-        0,
-    ];
+    let header =
+        [0, executable_file, 0, 0, links, 0, contents.len(), 0, 0, 0, 0, name.len() + 1, 0];
     let header = header.map(|field| format!("{field:08x}")).concat();
     for part in [format!("070701{header}{name}\0").as_bytes(), contents] {
         archive.extend_from_slice(part);

@@ -11,13 +11,7 @@ use crate::debian::{Packages, Suite};
 
 /// Debian's cloud kernels are a third of the size, but have no 9p.
 const FLAVOUR: &str = "amd64";
-const ALWAYS_LOADED: [&str; 5] = [
-    "virtio_pci",
-    "virtio_console",
-    "9pnet_virtio",
-    "9p",
-    "overlay",
-];
+const ALWAYS_LOADED: [&str; 5] = ["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay"];
 
 pub(super) struct Kernel {
     pub image: PathBuf,
@@ -46,9 +40,7 @@ impl Module {
 impl Kernel {
     pub fn fetch(series: &str) -> Result<Self> {
         let series = series.trim_start_matches('v').trim_end_matches(".x");
-        let tree = Packages::of(suite(series)?)
-            .kernel(series, FLAVOUR)
-            .unpack()?;
+        let tree = Packages::of(suite(series)?).kernel(series, FLAVOUR).unpack()?;
         let folders = ["usr/lib/modules", "lib/modules"].map(|folder| tree.path(folder));
         let release = (folders.iter())
             .find_map(|folder| fs::read_dir(folder).ok()?.next()?.ok())
@@ -58,10 +50,7 @@ impl Kernel {
             .into_iter()
             .find(|image| image.exists())
             .with_context(|| format!("{} holds no kernel", tree.root().display()))?;
-        Ok(Self {
-            image,
-            modules: release.path(),
-        })
+        Ok(Self { image, modules: release.path() })
     }
 
     /// The modules that boot needs and those in `extra`, each after those that it depends on.
@@ -77,10 +66,7 @@ impl Kernel {
             seen: Vec::new(),
             modules: Vec::new(),
         };
-        for name in ALWAYS_LOADED
-            .into_iter()
-            .chain(extra.iter().map(String::as_str))
-        {
+        for name in ALWAYS_LOADED.into_iter().chain(extra.iter().map(String::as_str)) {
             loader.add(name)?;
         }
         Ok(loader.modules)

@@ -163,18 +163,10 @@ impl Vm {
     /// that it crashed, or that the [`DeadlinePassed`].
     pub fn run(&self, command: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<Outcome> {
         self.check_limits()?;
-        let mut job = self.job(
-            command
-                .into_iter()
-                .map(|word| word.as_ref().into())
-                .collect(),
-        )?;
+        let mut job = self.job(command.into_iter().map(|word| word.as_ref().into()).collect())?;
         let kernel = Kernel::fetch(&self.kernel)?;
         let modules = kernel.modules(&self.modules)?;
-        job.modules = modules
-            .iter()
-            .map(|module| module.file_name().into())
-            .collect();
+        job.modules = modules.iter().map(|module| module.file_name().into()).collect();
         let parts = Parts::get()?;
 
         let files = RunFiles::new()?;
@@ -184,8 +176,7 @@ impl Vm {
     }
 
     fn cpu_count(&self) -> u32 {
-        self.cpus
-            .unwrap_or(if self.count_instructions { 1 } else { 2 })
+        self.cpus.unwrap_or(if self.count_instructions { 1 } else { 2 })
     }
 
     fn check_limits(&self) -> Result<()> {
@@ -194,14 +185,8 @@ impl Vm {
             "the machine takes 1 to {MOST_CPUS} CPUs"
         );
         let (largest, least) = (qemu::LARGEST_EPC_MIB, qemu::LEAST_MEMORY_MIB);
-        ensure!(
-            (1..=largest).contains(&self.epc_mib),
-            "the EPC takes 1 to {largest} MiB"
-        );
-        ensure!(
-            self.memory_mib >= least,
-            "the machine needs at least {least} MiB of memory"
-        );
+        ensure!((1..=largest).contains(&self.epc_mib), "the EPC takes 1 to {largest} MiB");
+        ensure!(self.memory_mib >= least, "the machine needs at least {least} MiB of memory");
         Ok(())
     }
 
@@ -216,17 +201,11 @@ impl Vm {
             ("CARGO_TARGET_DIR".into(), target_dir().into()),
             ("SGXPROF_CACHE".into(), cache_dir()?.into()),
         ];
-        env.extend(
-            INHERITED
-                .iter()
-                .filter_map(|name| Some((name.into(), env::var_os(name)?))),
-        );
+        env.extend(INHERITED.iter().filter_map(|name| Some((name.into(), env::var_os(name)?))));
         env.extend_from_slice(&self.env);
         let words = (env.iter().flat_map(|(name, value)| [name, value])).chain(&command);
         ensure!(
-            words
-                .flat_map(|word| word.as_encoded_bytes())
-                .all(|&byte| byte != 0),
+            words.flat_map(|word| word.as_encoded_bytes()).all(|&byte| byte != 0),
             "the command or its environment holds a NUL byte"
         );
         Ok(Job {
@@ -249,9 +228,7 @@ impl Vm {
             .collect::<Result<Vec<_>>>()?;
         // The guest has its own of these, and the root stays read-only.
         folders.retain(|folder| {
-            !["/", "/dev", "/run"]
-                .iter()
-                .any(|own| folder == Path::new(own))
+            !["/", "/dev", "/run"].iter().any(|own| folder == Path::new(own))
                 && !["/proc", "/sys"].iter().any(|own| folder.starts_with(own))
         });
         folders.sort();

@@ -90,10 +90,7 @@ impl Qemu {
             Self::Installed(program) => Command::new(program),
             Self::Unpacked(tree) => {
                 let mut command = tree.command(&format!("usr/bin/{QEMU}"));
-                command.env(
-                    "QEMU_MODULE_DIR",
-                    tree.path("usr/lib/x86_64-linux-gnu/qemu"),
-                );
+                command.env("QEMU_MODULE_DIR", tree.path("usr/lib/x86_64-linux-gnu/qemu"));
                 for firmware in ["usr/share/qemu", "usr/share/seabios"] {
                     command.arg("-L").arg(tree.path(firmware));
                 }
@@ -108,13 +105,8 @@ impl Qemu {
     /// built with them, nor whether a later release still takes the model.
     fn tried(self, model: &Path) -> Result<Self> {
         let mut child = (self.command())
-            .args([
-                "-machine", "q35", "-accel", "tcg", "-S", "-monitor", "stdio",
-            ])
-            .args([
-                "-fsdev",
-                "local,id=f,path=/,security_model=none,readonly=on",
-            ])
+            .args(["-machine", "q35", "-accel", "tcg", "-S", "-monitor", "stdio"])
+            .args(["-fsdev", "local,id=f,path=/,security_model=none,readonly=on"])
             .args(["-device", "virtio-9p-pci,fsdev=f,mount_tag=f", "-plugin"])
             .arg(option("", &[("file", OsStr::new(model))]))
             .stdin(Stdio::piped())

@@ -58,29 +58,22 @@ pub(super) fn command(
     files: &RunFiles,
 ) -> Command {
     let mut qemu = parts.qemu.command();
-    qemu.args([
-        "-machine",
-        "q35,smm=off,sata=off,smbus=off,i8042=off",
-        "-no-reboot",
-    ])
-    .args(["-accel", "tcg", "-cpu", CPU])
-    .args(["-smp", &vm.cpu_count().to_string()])
-    .args(["-m", &vm.memory_mib.to_string()])
-    .arg("-plugin")
-    .arg(model(vm, &parts.model, &files.counters))
-    .arg("-kernel")
-    .arg(&kernel.image)
-    .arg("-initrd")
-    .arg(&files.initramfs)
-    .args(["-append", &kernel_command_line(vm), "-chardev"])
-    .arg(option(
-        "file,id=console",
-        &[("path", files.console.as_ref())],
-    ))
-    .args(["-serial", "chardev:console"])
-    .args(["-chardev", "stdio,id=reports,signal=off"])
-    .args(["-device", "virtio-serial-pci,max_ports=2"])
-    .args(["-device", "virtserialport,chardev=reports"]);
+    qemu.args(["-machine", "q35,smm=off,sata=off,smbus=off,i8042=off", "-no-reboot"])
+        .args(["-accel", "tcg", "-cpu", CPU])
+        .args(["-smp", &vm.cpu_count().to_string()])
+        .args(["-m", &vm.memory_mib.to_string()])
+        .arg("-plugin")
+        .arg(model(vm, &parts.model, &files.counters))
+        .arg("-kernel")
+        .arg(&kernel.image)
+        .arg("-initrd")
+        .arg(&files.initramfs)
+        .args(["-append", &kernel_command_line(vm), "-chardev"])
+        .arg(option("file,id=console", &[("path", files.console.as_ref())]))
+        .args(["-serial", "chardev:console"])
+        .args(["-chardev", "stdio,id=reports,signal=off"])
+        .args(["-device", "virtio-serial-pci,max_ports=2"])
+        .args(["-device", "virtserialport,chardev=reports"]);
     if vm.count_instructions {
         qemu.args(["-icount", "shift=0,sleep=off", "-rtc", "clock=vm"]);
     }
@@ -128,10 +121,7 @@ fn share(qemu: &mut Command, tag: &str, folder: &Path, read_only: &str) {
         format!("local,id={tag},security_model=none,multidevs=remap,readonly={read_only}");
     qemu.arg("-fsdev")
         .arg(option(&settings, &[("path", folder.as_ref())]))
-        .args([
-            "-device",
-            &format!("virtio-9p-pci,fsdev={tag},mount_tag={tag}"),
-        ]);
+        .args(["-device", &format!("virtio-9p-pci,fsdev={tag},mount_tag={tag}")]);
 }
 
 /// `start`, then each `key=value`, joined by commas. A comma in a value is doubled.
@@ -140,10 +130,7 @@ pub(super) fn option(start: &str, values: &[(&str, &OsStr)]) -> OsString {
     for (key, value) in values {
         let separator = if text.is_empty() { "" } else { "," };
         text.extend(format!("{separator}{key}=").bytes());
-        let pieces: Vec<_> = value
-            .as_encoded_bytes()
-            .split(|&byte| byte == b',')
-            .collect();
+        let pieces: Vec<_> = value.as_encoded_bytes().split(|&byte| byte == b',').collect();
         text.extend(pieces.join(&b",,"[..]));
     }
     OsString::from_vec(text)

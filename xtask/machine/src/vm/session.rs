@@ -41,10 +41,7 @@ pub(super) fn run(mut qemu: Command, vm: &Vm, files: &RunFiles) -> Result<Outcom
         });
         let status = output.receive(reports, vm.stream_output);
         drop(running);
-        (
-            status,
-            watchdog.join().expect("the watchdog does not panic"),
-        )
+        (status, watchdog.join().expect("the watchdog does not panic"))
     });
 
     let console = fs::read(&files.console).unwrap_or_default();

@@ -24,8 +24,7 @@ impl Sgx {
         let contents = space.read(operands.contents)?;
         let enclave = self.epc.create_enclave(Secs::parse(&contents)?);
         space.memory.write(at, &contents);
-        self.epc
-            .set(at, Some(Page::unmapped(PageType::Secs, enclave)));
+        self.epc.set(at, Some(Page::unmapped(PageType::Secs, enclave)));
         Ok(())
     }
 
@@ -42,10 +41,7 @@ impl Sgx {
         let mut contents: [u8; PAGE_SIZE as usize] = space.read(operands.contents)?;
         let enclave = self.epc.enclave_mut(id);
         require(info.is_child() && enclave.identity.is_none())?;
-        let offset = enclave
-            .secs
-            .offset_of(operands.address)
-            .ok_or(Exception::PROTECTION)?;
+        let offset = enclave.secs.offset_of(operands.address).ok_or(Exception::PROTECTION)?;
         if info.kind == PageType::Tcs {
             info = SecInfo::without_rights(PageType::Tcs);
             reset_tcs(&mut contents)?;
@@ -53,8 +49,7 @@ impl Sgx {
         let fields = [&offset.to_le_bytes()[..], &info.to_bytes()[..48]].concat();
         enclave.measure(b"EADD\0\0\0\0", &fields, &[]);
         space.memory.write(at, &contents);
-        self.epc
-            .set(at, Some(Page::new(info, id, operands.address)));
+        self.epc.set(at, Some(Page::new(info, id, operands.address)));
         Ok(())
     }
 
@@ -65,9 +60,8 @@ impl Sgx {
         chunk: u64,
     ) -> Result<(), Exception> {
         let chunk = Linear::aligned(chunk, MEASURED_CHUNK as u64)?;
-        let (at, page) = self
-            .epc
-            .used_page(space, chunk, Access::Read, |page| page.info.is_child())?;
+        let (at, page) =
+            self.epc.used_page(space, chunk, Access::Read, |page| page.info.is_child())?;
         require(self.epc.secs(space, secs)? == page.enclave)?;
         let enclave = self.epc.enclave_mut(page.enclave);
         require(enclave.identity.is_none())?;
@@ -139,12 +133,7 @@ impl Sgx {
 /// Checks a new TCS, and clears what the CPU owns before it is measured.
 fn reset_tcs(page: &mut [u8]) -> Result<(), Exception> {
     require(Tcs::parse(page).flags & !Tcs::DEBUG_OPT_IN == 0 && page[Tcs::SIZE..].is_zero())?;
-    for (field, size) in [
-        (Tcs::STATE, 8),
-        (Tcs::FLAGS, 8),
-        (Tcs::CSSA, 4),
-        (Tcs::AEP, 8),
-    ] {
+    for (field, size) in [(Tcs::STATE, 8), (Tcs::FLAGS, 8), (Tcs::CSSA, 4), (Tcs::AEP, 8)] {
         page[field as usize..][..size].fill(0);
     }
     Ok(())

@@ -39,9 +39,8 @@ impl Sgx {
         value: u64,
     ) -> Result<Status, Exception> {
         let address = Linear::aligned(address, 8)?;
-        let (at, page) = self
-            .epc
-            .used_page(space, address, Access::Write, |page| page.info.is_child())?;
+        let (at, page) =
+            self.epc.used_page(space, address, Access::Write, |page| page.info.is_child())?;
         require(page.info.kind != PageType::Tcs || address.offset_in_page() == Tcs::FLAGS)?;
         require(self.epc.enclave(page.enclave).is_debug())?;
         space.memory.set_word(at, value);

@@ -30,10 +30,7 @@ impl Sgx {
         require(kind == PageType::VersionArray as u64)?;
         let at = self.epc.free_page(space, target)?;
         space.memory.write(at, &[0; PAGE_SIZE as usize]);
-        self.epc.set(
-            at,
-            Some(Page::unmapped(PageType::VersionArray, EnclaveId::default())),
-        );
+        self.epc.set(at, Some(Page::unmapped(PageType::VersionArray, EnclaveId::default())));
         Ok(())
     }
 
@@ -96,11 +93,7 @@ impl Sgx {
         space.memory.set_word(slot, version);
         self.epc.set(at, None);
         self.count(Counter::Evictions);
-        Ok(if was_free {
-            Status::Success
-        } else {
-            Status::SlotOccupied
-        })
+        Ok(if was_free { Status::Success } else { Status::SlotOccupied })
     }
 
     pub(super) fn eldu(
@@ -116,11 +109,7 @@ impl Sgx {
         let pcmd: [u8; PCMD_SIZE] = space.read(operands.metadata)?;
         let info = SecInfo::parse(&pcmd.array(0))?;
         let page = if info.is_child() {
-            Page::new(
-                info,
-                self.epc.secs(space, operands.secs.0)?,
-                operands.address,
-            )
+            Page::new(info, self.epc.secs(space, operands.secs.0)?, operands.address)
         } else {
             require(operands.secs.0 == 0)?;
             Page::new(info, EnclaveId(pcmd.u64(PCMD_ENCLAVE)), Linear::default())
@@ -153,10 +142,7 @@ impl Sgx {
 
     fn version_slot(&self, space: &AddressSpace, address: u64) -> Result<Physical, Exception> {
         let is_array = |page: &Page| page.info.kind == PageType::VersionArray;
-        Ok(self
-            .epc
-            .used_page(space, Linear::aligned(address, 8)?, Access::Write, is_array)?
-            .0)
+        Ok(self.epc.used_page(space, Linear::aligned(address, 8)?, Access::Write, is_array)?.0)
     }
 
     fn refusal_to_evict(&self, page: &Page) -> Option<Status> {

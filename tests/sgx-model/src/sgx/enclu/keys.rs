@@ -36,13 +36,9 @@ impl Sgx {
         space: &AddressSpace,
     ) -> Result<(), Exception> {
         let target: [u8; 56] =
-            space
-                .memory
-                .array(self.operand(id, space, registers.rbx, 512, Access::Read)?);
+            space.memory.array(self.operand(id, space, registers.rbx, 512, Access::Read)?);
         let data: [u8; 64] =
-            space
-                .memory
-                .array(self.operand(id, space, registers.rcx, 128, Access::Read)?);
+            space.memory.array(self.operand(id, space, registers.rcx, 128, Access::Read)?);
         let output = self.operand(id, space, registers.rdx, 512, Access::Write)?;
         let (secs, identity) = self.running(id);
 
@@ -61,9 +57,7 @@ impl Sgx {
             target.u32(52),
             &REPORT_KEY_ID,
         );
-        let mac = Cmac::<Aes128>::new(&key.into())
-            .chain_update(&report[..384])
-            .finalize();
+        let mac = Cmac::<Aes128>::new(&key.into()).chain_update(&report[..384]).finalize();
         report.put(384, &REPORT_KEY_ID);
         report.put(416, &mac.into_bytes());
         space.memory.write(output, &report);
@@ -78,9 +72,7 @@ impl Sgx {
         space: &AddressSpace,
     ) -> Result<Status, Exception> {
         let request: [u8; 512] =
-            space
-                .memory
-                .array(self.operand(id, space, registers.rbx, 512, Access::Read)?);
+            space.memory.array(self.operand(id, space, registers.rbx, 512, Access::Read)?);
         let output = self.operand(id, space, registers.rcx, 16, Access::Write)?;
         require(request.u16(2) & !(BIND_MEASUREMENT | BIND_SIGNER) == 0)?;
         require(request.u16(6) == 0 && request[76..].is_zero())?;
@@ -111,10 +103,7 @@ impl Sgx {
     fn running(&self, id: EnclaveId) -> (&Secs, &Identity) {
         let enclave = self.epc.enclave(id);
         let identity = enclave.identity.as_ref();
-        (
-            &enclave.secs,
-            identity.expect("only an initialised enclave is entered"),
-        )
+        (&enclave.secs, identity.expect("only an initialised enclave is entered"))
     }
 }
 
@@ -139,11 +128,7 @@ fn requested_key(request: &[u8; 512], secs: &Secs, identity: &Identity) -> Resul
     if !secs.attributes.has(needed) {
         return Err(Status::InvalidAttribute);
     }
-    if cpu_version
-        .iter()
-        .zip(CPU_VERSION)
-        .any(|(&asked, own)| asked > own)
-    {
+    if cpu_version.iter().zip(CPU_VERSION).any(|(&asked, own)| asked > own) {
         return Err(Status::InvalidCpuVersion);
     }
     if security_version > identity.security_version {
@@ -154,15 +139,9 @@ fn requested_key(request: &[u8; 512], secs: &Secs, identity: &Identity) -> Resul
         secs.attributes.0 & (attribute_mask | Attributes::INIT.0 | Attributes::DEBUG.0);
     let bound = |bit: u16, value: [u8; 32]| if policy & bit == 0 { [0; 32] } else { value };
     Ok(derive(&[
-        [name, policy, identity.product, security_version]
-            .map(u16::to_le_bytes)
-            .as_flattened(),
-        [attributes, attribute_mask]
-            .map(u128::to_le_bytes)
-            .as_flattened(),
-        [secs.misc_select & misc_mask, misc_mask]
-            .map(u32::to_le_bytes)
-            .as_flattened(),
+        [name, policy, identity.product, security_version].map(u16::to_le_bytes).as_flattened(),
+        [attributes, attribute_mask].map(u128::to_le_bytes).as_flattened(),
+        [secs.misc_select & misc_mask, misc_mask].map(u32::to_le_bytes).as_flattened(),
         &cpu_version,
         &key_id,
         &bound(BIND_MEASUREMENT, identity.measurement),
@@ -177,13 +156,7 @@ fn report_key(
     key_id: &[u8; 32],
 ) -> Key {
     let (attributes, misc_select) = (attributes.0.to_le_bytes(), misc_select.to_le_bytes());
-    derive(&[
-        &REPORT_KEY.to_le_bytes(),
-        measurement,
-        &attributes,
-        &misc_select,
-        key_id,
-    ])
+    derive(&[&REPORT_KEY.to_le_bytes(), measurement, &attributes, &misc_select, key_id])
 }
 
 fn derive(inputs: &[&[u8]]) -> Key {

@@ -38,8 +38,7 @@ impl Sgx {
                 Ok(Completion::Plain)
             }
             (EGETKEY, Some(inside)) => {
-                self.egetkey(inside.enclave, registers, space)?
-                    .report(registers);
+                self.egetkey(inside.enclave, registers, space)?.report(registers);
                 Ok(Completion::Plain)
             }
             (EENTER, None) => {

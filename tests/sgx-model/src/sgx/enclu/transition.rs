@@ -56,9 +56,7 @@ impl Sgx {
         };
         self.enter(&thread, inside, registers, space.memory)?;
         let host_stack = [registers.rsp, registers.rbp].map(u64::to_le_bytes);
-        space
-            .memory
-            .write(thread.gpr + ssa::URSP as u64, host_stack.as_flattened());
+        space.memory.write(thread.gpr + ssa::URSP as u64, host_stack.as_flattened());
         self.count(Counter::Eenter);
         Ok(thread)
     }
@@ -75,9 +73,7 @@ impl Sgx {
         let mut inside = ssa::load(&space.memory.array(thread.gpr));
         inside.set_flags(!RESTORED_FLAGS, registers.rflags);
         self.enter(&thread, inside, registers, space.memory)?;
-        space
-            .memory
-            .write(thread.tcs + Tcs::CSSA, &thread.frame.to_le_bytes());
+        space.memory.write(thread.tcs + Tcs::CSSA, &thread.frame.to_le_bytes());
         self.count(Counter::Eresume);
         Ok((thread, state))
     }
@@ -120,16 +116,12 @@ impl Sgx {
         space: &AddressSpace,
         pick_frame: impl FnOnce(&Tcs) -> Option<u32>,
     ) -> Result<(Thread, Tcs), Exception> {
-        let (tcs_address, aep) = (
-            Linear::aligned(registers.rbx, PAGE_SIZE)?,
-            Linear(registers.rcx),
-        );
+        let (tcs_address, aep) =
+            (Linear::aligned(registers.rbx, PAGE_SIZE)?, Linear(registers.rcx));
         let is_tcs = |page: &Page| {
             (page.info.kind, page.address, page.blocked) == (PageType::Tcs, tcs_address, None)
         };
-        let (at, page) = self
-            .epc
-            .used_page(space, tcs_address, Access::Write, is_tcs)?;
+        let (at, page) = self.epc.used_page(space, tcs_address, Access::Write, is_tcs)?;
         let tcs = Tcs::parse(&space.memory.array::<{ Tcs::SIZE }>(at));
         let enclave = self.epc.enclave(page.enclave);
         require(aep.is_canonical() && enclave.identity.is_some() && !enclave.is_busy(at))?;
@@ -139,10 +131,8 @@ impl Sgx {
         let frame = pick_frame(&tcs).ok_or(Exception::PROTECTION)?;
         let frame_size = u64::from(enclave.secs.ssa_frame_pages) * PAGE_SIZE;
         let start = enclave.secs.base + tcs.ssa_offset + frame_size.wrapping_mul(frame.into());
-        let writable = |address| {
-            self.epc
-                .enclave_memory(space, page.enclave, address, Access::Write)
-        };
+        let writable =
+            |address| self.epc.enclave_memory(space, page.enclave, address, Access::Write);
         let thread = Thread {
             enclave: page.enclave,
             tcs_address,
@@ -167,11 +157,7 @@ impl Sgx {
         memory: &dyn Memory,
     ) -> Result<(), Exception> {
         let addresses = [inside.rip, inside.fs_base, inside.gs_base];
-        require(
-            addresses
-                .into_iter()
-                .all(|address| Linear(address).is_canonical()),
-        )?;
+        require(addresses.into_iter().all(|address| Linear(address).is_canonical()))?;
         *registers = inside;
         if thread.hidden_flags.is_some() {
             registers.set_flags(flags::TRAP, 0);
