@@ -170,7 +170,10 @@ impl Sampler {
     ) {
         let frame = user.aex().map_or(user.frame, |aex| host_frame_at_aex(user, aex));
         let certain = self.capture.parts.len();
-        if let Some(memory) = process.memory.filter(|_| parking.since_the_tick()) {
+        // For the other modes the kernel has copied all that is wanted.
+        let may_go_deeper =
+            matches!(self.call_graph, CallGraph::Unwind(_)) && parking.since_the_tick();
+        if let Some(memory) = process.memory.filter(|_| may_go_deeper) {
             let stack = HostStack::new(Some(user), Some(memory));
             self.part(Place::Host, frame, None, &stack, process);
             if !stack.read_live.get()
@@ -264,7 +267,6 @@ fn unchanged(copy: Copied, memory: &impl Memory) -> bool {
 /// A host stack: the kernel's copy of its top, and the live memory for the rest.
 struct HostStack<'a, M> {
     window: Copied<'a>,
-    goes_on: bool,
     live: Option<&'a M>,
     read_live: Cell<bool>,
 }
@@ -273,7 +275,6 @@ impl<'a, M> HostStack<'a, M> {
     fn new(user: Option<&UserState<'a>>, live: Option<&'a M>) -> Self {
         Self {
             window: user.map_or(Copied { start: Addr(0), bytes: &[] }, |user| user.stack),
-            goes_on: user.is_none_or(|user| user.stack_goes_on),
             live,
             read_live: Cell::new(false),
         }
@@ -294,7 +295,7 @@ impl<M: Memory> Memory for HostStack<'_, M> {
         let len = held.len().min(into.len());
         into[..len].copy_from_slice(&held[..len]);
         match self.live {
-            Some(live) if len < into.len() && (self.goes_on || len == 0) => {
+            Some(live) if len < into.len() => {
                 self.read_live.set(true);
                 len + live.read_until_unreadable(at.plus(len as u64), &mut into[len..])
             }

@@ -89,12 +89,7 @@ impl Scene {
             in_kernel: self.in_kernel,
             ip: KERNEL_IP,
             kernel_chain: &[],
-            user: Some(UserState {
-                frame: self.frame,
-                is_32_bit: false,
-                stack,
-                stack_goes_on: true,
-            }),
+            user: Some(UserState { frame: self.frame, is_32_bit: false, stack }),
         };
         let mut parking = Scripted { since_the_tick: true, answers: answers.to_vec() };
         let mut sampler = Sampler::new(call_graph);

@@ -111,12 +111,14 @@ impl AsFd for Event {
 }
 
 fn software(config: u32) -> perf_event_attr {
-    let mut attr = perf_event_attr::default();
-    attr.type_ = sys::PERF_TYPE_SOFTWARE;
-    attr.size = size_of::<perf_event_attr>() as u32;
-    attr.config = config.into();
-    attr.sample_type = u64::from(sys::PERF_SAMPLE_TID | sys::PERF_SAMPLE_TIME);
-    attr.clockid = libc::CLOCK_MONOTONIC;
+    let mut attr = perf_event_attr {
+        type_: sys::PERF_TYPE_SOFTWARE,
+        size: size_of::<perf_event_attr>() as u32,
+        config: config.into(),
+        sample_type: u64::from(sys::PERF_SAMPLE_TID | sys::PERF_SAMPLE_TIME),
+        clockid: libc::CLOCK_MONOTONIC,
+        ..Default::default()
+    };
     attr.set_use_clockid(1);
     attr
 }

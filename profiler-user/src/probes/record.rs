@@ -40,10 +40,8 @@ pub struct Sample<'a> {
 pub struct UserState<'a> {
     pub frame: Frame,
     pub is_32_bit: bool,
-    /// The top of the stack, which the kernel copied during the tick.
+    /// The top of the stack, which the kernel copied during the tick, up to the first absent page.
     pub stack: Copied<'a>,
-    /// Whether the copy ended for lack of room rather than at an unmapped page.
-    pub stack_goes_on: bool,
 }
 
 impl Sample<'_> {
@@ -189,7 +187,7 @@ impl<'a> Fields<'a> {
         let filled = if room == 0 { 0 } else { self.u64()? };
         let start = Addr(frame.known(Register::RSP)?);
         let stack = Copied { start, bytes: bytes.get(..filled as usize)? };
-        Some(UserState { frame, is_32_bit, stack, stack_goes_on: filled == room })
+        Some(UserState { frame, is_32_bit, stack })
     }
 }
 
@@ -220,7 +218,6 @@ mod tests {
         let user = sample.user.unwrap();
         assert_eq!(user.aex(), Some(Aex { tcs: Addr(0x9000), host_sp: 0x7f00, host_bp: 0x7f10 }));
         assert_eq!((user.stack.start, user.stack.bytes), (Addr(0x7f00), &11u64.to_le_bytes()[..]));
-        assert!(!user.stack_goes_on);
     }
 
     #[test]

@@ -56,7 +56,8 @@ pub fn caller(
     }
 
     let fp = Addr(frame.value(Register::RBP, stack)?);
-    if method == Method::FramePointer && fp.0 == 0 {
+    // In a leaf, a zero is more likely a variable of a function that keeps no frame pointer.
+    if method == Method::FramePointer && fp.0 == 0 && matches!(frame.pc, Pc::Return(_)) {
         return Ok(None);
     }
     let makes_no_frame = function.as_ref().is_some_and(|function| function.framed_from.is_none());
