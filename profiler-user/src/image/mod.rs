@@ -8,7 +8,7 @@ mod symbols;
 mod tests;
 
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -19,6 +19,8 @@ pub use symbols::Symbols;
 
 use crate::addr::{Addr, Bias, ElfAddr, FileOffset};
 use crate::unwind::{EhFrame, Loaded, PROLOGUE_BYTES, PlainFunction, Rules, frame_setup_len};
+
+pub const VDSO: &str = "[vdso]";
 
 /// What perf can be pointed at to get an image's names.
 #[derive(Debug)]
@@ -61,7 +63,9 @@ impl Image {
         let eh_frame = read_eh_frame(source, &headers, eh_frame);
         let symbols = Symbols::read(source, &sections, headers.ctx, &eh_frame).unwrap_or_default();
         let plain = plain_functions(source, &headers, &symbols, &eh_frame);
-        let rules = Arc::new(Rules::new(eh_frame, plain, headers.entry()));
+        let mut rules = Rules::new(eh_frame, plain, headers.entry());
+        rules.is_vdso = name == Path::new(VDSO);
+        let rules = Arc::new(rules);
         Ok(Self { name, build_id: headers.build_id(source), content, headers, symbols, rules })
     }
 

@@ -13,7 +13,7 @@ use std::thread::{self, JoinHandle};
 use anyhow::{Context, Result, anyhow};
 
 use super::Kernel;
-use crate::image::{BuildId, Content, Image};
+use crate::image::{BuildId, Content, Image, VDSO};
 use crate::invoker::Invoker;
 
 enum Job {
@@ -94,7 +94,7 @@ impl Job {
                 }),
                 // perf looks for the first name by build id, and other readers follow the path.
                 Content::Generated(bytes) => {
-                    let by_id = if image.name == Path::new("[vdso]") { "vdso" } else { "elf" };
+                    let by_id = if image.name == Path::new(VDSO) { "vdso" } else { "elf" };
                     let linked = link(root, &image.name, &id)?.join(by_id);
                     let named = root.join(entry(&image.name, &id)).join(&image.name);
                     [linked, named]

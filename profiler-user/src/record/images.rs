@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use crate::addr::{Addr, FileOffset, PAGE};
 use crate::capture::Generation;
 use crate::ids::Pid;
-use crate::image::{Content, Headers, Image, InMemory, Placed, Store, open_regular};
+use crate::image::{Content, Headers, Image, InMemory, Placed, Store, VDSO, open_regular};
 use crate::memory::Memory;
 use crate::process::{Backing, Process, ProcessMemory, Ready, Region, procfs};
 
@@ -163,5 +163,5 @@ fn own_vdso() -> Option<Arc<Image>> {
     let (mapping, _) = procfs::mappings(Pid::own()).find(|(it, _)| it.backing == Backing::Vdso)?;
     let mut bytes = vec![0; mapping.range.end.above(mapping.range.start)? as usize];
     ProcessMemory::open(Pid::own()).ok()?.read(mapping.range.start, &mut bytes).ok()?;
-    Image::from_content("[vdso]".into(), Content::Generated(bytes)).ok().map(Arc::new)
+    Image::from_content(VDSO.into(), Content::Generated(bytes)).ok().map(Arc::new)
 }

@@ -85,13 +85,14 @@ impl Pc {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Frame {
     pub pc: Pc,
+    pub called_vdso: bool,
     registers: [Slot; Register::COUNT],
 }
 
 impl Frame {
     /// A frame whose registers are all unknown.
     pub fn new(pc: Pc) -> Self {
-        Self { pc, registers: Default::default() }
+        Self { pc, called_vdso: false, registers: Default::default() }
     }
 
     pub fn with(mut self, register: Register, value: u64) -> Self {

@@ -15,7 +15,7 @@ pub use eh_frame::EhFrame;
 use eh_frame::Interpreter;
 pub use frame::{Frame, Pc, Register, Slot};
 pub use frame_pointer::{PROLOGUE_BYTES, frame_setup_len};
-use rule::Rule;
+use rule::{Cfa, Rule};
 pub use rules::{Code, CodeMap, Loaded, PlainFunction, Rules, RulesId};
 
 use crate::addr::{Addr, ElfAddr};
@@ -76,7 +76,7 @@ pub enum End {
 pub struct Target<'a, C: ?Sized, S, M> {
     pub map: &'a C,
     pub stack: &'a S,
-    /// Machine code, which only the frame-pointer step reads.
+    /// Machine code, which is read only where the rules fall short.
     pub code: &'a M,
     /// For an enclave's stack, the TCS's entry point. Its function is the outermost frame,
     /// whatever its rules say: the frames beyond it are the host's.
@@ -128,6 +128,11 @@ impl Unwinder {
             if outermost.as_ref().is_some_and(|function| function.contains(&at)) {
                 return End::Whole;
             }
+            if frame.called_vdso
+                && let Some(image) = image.filter(|_| self.method == Method::Auto)
+            {
+                self.drop_undeclared_arguments(frame, image, target.code);
+            }
             match self.step(frame, image, target, &mut switches) {
                 Ok(Some(caller)) => *frame = caller,
                 Ok(None) => return End::Whole,
@@ -153,6 +158,7 @@ impl Unwinder {
             None => frame_pointer::caller(frame, self.method, image, stack, target.code)?,
         };
         let Some(mut caller) = caller else { return Ok(None) };
+        caller.called_vdso = image.is_some_and(|image| image.rules.is_vdso);
         if caller.pc.addr().0 == 0 {
             return Err(Cut::BadReturnAddress);
         }
@@ -162,6 +168,22 @@ impl Unwinder {
             return Err(Cut::Loop);
         }
         Ok(Some(caller))
+    }
+
+    /// The vDSO's enclave entry takes an argument on the stack, and inline assembly pushes it
+    /// without a word to the compiler. That shows as an `add rsp` after the call across which an
+    /// rsp-based rule stays the same.
+    fn drop_undeclared_arguments(&mut self, frame: &mut Frame, image: &Loaded, code: &impl Memory) {
+        let mut cfa = |at| Some(self.rule_at(at, image)?.ok()?.cfa);
+        let mut next = [0; 4];
+        if let (Pc::Return(pc), Some(sp)) = (frame.pc, frame.known(Register::RSP))
+            && let during @ Some(Cfa::Offset(Register::RSP, _)) = cfa(pc.minus(1))
+            && during == cfa(pc.plus(4))
+            && code.read(pc, &mut next).is_ok()
+            && let [0x48, 0x83, 0xc4, bytes @ ..0x80] = next
+        {
+            frame.set(Register::RSP, Slot::Value(sp.wrapping_add(bytes.into())));
+        }
     }
 
     fn rule_at(&mut self, at: Addr, image: &Loaded) -> Option<Result<Rule, Cut>> {

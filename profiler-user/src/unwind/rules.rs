@@ -27,6 +27,7 @@ pub struct Rules {
     plain: Box<[PlainFunction]>,
     /// The ELF entry point.
     pub entry: ElfAddr,
+    pub is_vdso: bool,
 }
 
 impl Rules {
@@ -34,7 +35,7 @@ impl Rules {
     pub fn new(eh_frame: EhFrame, plain: Vec<PlainFunction>, entry: ElfAddr) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = RulesId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
-        Self { id, eh_frame, plain: plain.into(), entry }
+        Self { id, eh_frame, plain: plain.into(), entry, is_vdso: false }
     }
 
     pub fn plain_function_at(&self, at: ElfAddr) -> Option<&PlainFunction> {

@@ -272,6 +272,18 @@ fn a_prologue_does_not_skip_the_caller() {
 }
 
 #[test]
+fn an_argument_that_inline_assembly_pushed_for_the_vdso_is_stepped_over() {
+    let calls = [Root, Fixed, Fixed];
+    let mut scene = Scene::of(&calls);
+    scene.frame = scene.frame.with(Register::RSP, scene.register(Register::RSP).minus(16).0);
+    scene.frame.pc = Pc::Return(scene.program.body(Fixed));
+    scene.frame.called_vdso = true;
+    scene.expect(Auto, &[Fixed], End::Cut(Cut::BadReturnAddress));
+    scene.memory.put(scene.program.body(Fixed), &[0x48, 0x83, 0xc4, 16]);
+    scene.expect(Auto, &calls, End::Whole);
+}
+
+#[test]
 fn a_popped_register_is_not_looked_for_below_the_stack() {
     let calls = [Root, Framed, Popped];
     Scene::of(&calls).expect(Auto, &calls, End::Whole);
