@@ -56,9 +56,7 @@ impl Counters {
     /// Reads the file that the model keeps up to date: a little-endian word for each counter.
     pub fn from_file(bytes: &[u8]) -> Option<Self> {
         let words = bytes.as_chunks().0.get(..Counter::COUNT)?;
-        Some(Self::from_fn(|counter| {
-            u64::from_le_bytes(words[counter as usize])
-        }))
+        Some(Self::from_fn(|counter| u64::from_le_bytes(words[counter as usize])))
     }
 
     /// What was counted after `earlier`.
@@ -97,9 +95,7 @@ impl Counters {
 /// One line of JSON.
 impl fmt::Display for Counters {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let fields = self
-            .named()
-            .map(|(name, value)| format!("\"{name}\": {value}"));
+        let fields = self.named().map(|(name, value)| format!("\"{name}\": {value}"));
         write!(f, "{{{}}}", fields.join(", "))
     }
 }

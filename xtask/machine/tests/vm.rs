@@ -97,11 +97,9 @@ fn qemu_ends_with_a_caller_that_is_killed() {
         shell(Vm::new().stream_output(), "echo; echo booted; sleep 1000");
         return;
     }
-    let leftovers = TempDir::new().unwrap();
     let mut caller = Command::new(std::env::current_exe().unwrap())
         .args(["--ignored", "--exact", NAME])
         .env(NAME, "caller")
-        .env("TMPDIR", leftovers.path())
         .stdout(Stdio::piped())
         .spawn()
         .unwrap();

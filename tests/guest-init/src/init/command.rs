@@ -33,11 +33,7 @@ pub fn run(job: &Job, port: &mut File) -> Result<i32> {
             let message = format!("cannot run {}: {error}\n", program.display());
             Report::Stderr(message.into()).write_to(port)?;
             // The codes that a shell gives.
-            let code = if error.kind() == io::ErrorKind::NotFound {
-                127
-            } else {
-                126
-            };
+            let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
             return Ok(code << 8);
         }
     };

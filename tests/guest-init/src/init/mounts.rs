@@ -40,10 +40,7 @@ pub fn enter_host_root(job: &Job) -> Result<()> {
     }
     symlink("/proc/self/fd", "/dev/fd")?;
     for (descriptor, name) in ["stdin", "stdout", "stderr"].iter().enumerate() {
-        symlink(
-            format!("/proc/self/fd/{descriptor}"),
-            format!("/dev/{name}"),
-        )?;
+        symlink(format!("/proc/self/fd/{descriptor}"), format!("/dev/{name}"))?;
     }
     overlay_tmp()?;
     for (index, folder) in job.writable.iter().enumerate() {

@@ -40,9 +40,7 @@ pub fn loopback_up() -> io::Result<()> {
     ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
     let request = libc::ifreq {
         ifr_name,
-        ifr_ifru: libc::__c_anonymous_ifr_ifru {
-            ifru_flags: libc::IFF_UP as i16,
-        },
+        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as i16 },
     };
     let socket = UnixDatagram::unbound()?;
     // SAFETY: SIOCSIFFLAGS reads one `ifreq`.

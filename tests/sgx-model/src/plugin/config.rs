@@ -63,7 +63,7 @@ impl Config {
 
 fn map(path: &Path) -> io::Result<&'static CounterWords> {
     let size = size_of::<CounterWords>();
-    let file = File::create_new(path)?;
+    let file = File::options().read(true).write(true).create(true).truncate(true).open(path)?;
     file.set_len(size as u64)?;
     let (rights, fd) = (libc::PROT_READ | libc::PROT_WRITE, file.as_raw_fd());
     // SAFETY: a new mapping at an address of the kernel's choice disturbs no memory.

@@ -45,6 +45,7 @@ impl Client {
             .proxy(Proxy::try_from_env().or_else(apt_proxy))
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .timeout_connect(Some(Duration::from_secs(30)))
+            .timeout_recv_response(Some(Duration::from_secs(300)))
             .timeout_recv_body(Some(Duration::from_secs(3600)))
             .build();
         Self { url: mirror.url, agent: agent.into() }

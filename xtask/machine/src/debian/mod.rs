@@ -21,6 +21,8 @@ mod index;
 mod mirror;
 mod openpgp;
 mod select;
+#[cfg(test)]
+mod tests;
 mod tree;
 mod version;
 

@@ -46,11 +46,14 @@ fn build_init() -> Result<PathBuf> {
         .rustc_arg("-Ctarget-feature=+crt-static")
         .rustc_arg("-Cstrip=symbols");
     if !has_static_libc() {
-        // Fedora's compiler comes without one. `-B` finds the start-up files that go with it.
+        // Fedora's compiler comes without one. `-B` finds Debian's, with its start-up files, and
+        // the sysroot serves the absolute paths in its linker scripts.
         let libc = Packages::of(Suite::Bookworm).newest("libc6-dev").unpack()?;
-        let mut arg = OsString::from("-Clink-arg=-B");
-        arg.push(libc.path("usr/lib/x86_64-linux-gnu/"));
-        build = build.rustc_arg(arg);
+        for (option, folder) in [("-B", "usr/lib/x86_64-linux-gnu/"), ("--sysroot=", "")] {
+            let mut arg = OsString::from(format!("-Clink-arg={option}"));
+            arg.push(libc.path(folder));
+            build = build.rustc_arg(arg);
+        }
     }
     build.build()
 }
@@ -119,7 +122,7 @@ impl Qemu {
         let _ = input.write_all(b"quit\n");
         let output = child.wait_with_output()?;
         let complaint = String::from_utf8_lossy(&output.stderr);
-        ensure!(output.status.success(), "{}", complaint.trim());
+        ensure!(output.status.success(), "it ended with {}. {}", output.status, complaint.trim());
         Ok(self)
     }
 }

@@ -1,13 +1,14 @@
 //! Turns a machine's description into QEMU's command line.
 
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
 use guest_init::Job;
-use tempfile::TempDir;
 
 use super::Vm;
 use super::kernel::Kernel;
@@ -25,26 +26,31 @@ pub(super) const LEAST_MEMORY_MIB: u32 = 2048;
 const CPU: &str = "Westmere,+xsave,+xsaveopt,+fsgsbase,+rdrand,+rdtscp,+sgx,+sgxlc,\
                    level=0x12,x-force-features=on";
 
-/// The files of one run, which go when this is dropped.
+/// The files of one run. They have no names, so none is left behind when the caller is killed.
 pub(super) struct RunFiles {
     pub initramfs: PathBuf,
     pub console: PathBuf,
     pub counters: PathBuf,
     pub qemu_log: PathBuf,
-    _folder: TempDir,
+    _open: Vec<File>,
 }
 
 impl RunFiles {
     pub fn new() -> Result<Self> {
-        let folder = TempDir::with_prefix("sgxprof-vm-")
-            .context("cannot make a temporary folder; set TMPDIR to a writable one")?;
-        let file = |name| folder.path().join(name);
+        let mut open = Vec::new();
+        let mut create = || {
+            let file = tempfile::tempfile()
+                .context("cannot make a temporary file; set TMPDIR to a writable folder")?;
+            let descriptor = file.as_raw_fd();
+            open.push(file);
+            anyhow::Ok(Path::new("/proc/self/fd").canonicalize()?.join(descriptor.to_string()))
+        };
         Ok(Self {
-            initramfs: file("initramfs"),
-            console: file("console"),
-            counters: file("counters"),
-            qemu_log: file("qemu.log"),
-            _folder: folder,
+            initramfs: create()?,
+            console: create()?,
+            counters: create()?,
+            qemu_log: create()?,
+            _open: open,
         })
     }
 }
@@ -107,8 +113,12 @@ fn kernel_command_line(vm: &Vm) -> String {
         // A busy host delays the guest's timers, which Linux would take for broken hardware.
         "no_timer_check tsc=reliable",
         // Each of these is slow when emulated, and guards against nothing here.
-        "mitigations=off cryptomgr.notests init_on_alloc=0",
+        "cryptomgr.notests init_on_alloc=0",
     ];
+    // So are these, but a later argument could not turn them all back on.
+    if !vm.kernel_args.iter().any(|arg| arg.contains("mitigations=")) {
+        args.push("mitigations=off");
+    }
     if vm.count_instructions {
         args.push("tsc_early_khz=1000000");
     }

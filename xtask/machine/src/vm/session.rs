@@ -51,7 +51,7 @@ pub(super) fn run(mut qemu: Command, vm: &Vm, files: &RunFiles) -> Result<Outcom
             section("stdout", &output.stdout),
             section("stderr", &output.stderr),
             section("console", console.as_bytes()),
-            section("QEMU", &fs::read(&files.qemu_log)?),
+            section("QEMU", qemu_log(files).as_bytes()),
         ]
         .concat();
         if timed_out {
@@ -68,6 +68,13 @@ pub(super) fn run(mut qemu: Command, vm: &Vm, files: &RunFiles) -> Result<Outcom
         counters: Counters::from_file(&fs::read(&files.counters)?)
             .context("the SGX model left no counters")?,
     })
+}
+
+/// What QEMU said, but for its warnings about the SGX bits that it was forced to set.
+fn qemu_log(files: &RunFiles) -> String {
+    let log = fs::read(&files.qemu_log).unwrap_or_default();
+    let expected = |line: &str| line.contains("TCG doesn't support") && line.contains(".sgx");
+    String::from_utf8_lossy(&log).split_inclusive('\n').filter(|line| !expected(line)).collect()
 }
 
 fn after_boot(console: &str) -> &str {

@@ -1,0 +1,10 @@
+//! Tests of the SGX model, with a probe enclave on the real driver.
+
+mod counters;
+mod exits;
+mod guest;
+mod probe;
+mod sampler;
+mod selftests;
+mod strictness;
+mod transitions;
