@@ -1,12 +1,13 @@
 //! One test's folder, and the places where its scripts run.
 
 use std::ffi::OsString;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::str::FromStr;
 use std::sync::LazyLock;
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, io, thread};
 
 use machine::{Counters, Vm};
 use tempfile::TempDir;
@@ -62,6 +63,7 @@ pub fn printed<T: FromStr>(output: &str, key: &str) -> T {
 pub struct Lab {
     folder: TempDir,
     variables: Vec<(&'static str, OsString)>,
+    _room: File,
 }
 
 /// One run of `sgxprof record -- COMMAND`.
@@ -80,13 +82,27 @@ impl Default for Lab {
 
 impl Lab {
     pub fn new() -> Self {
+        Self::admitted_by(File::lock_shared)
+    }
+
+    /// A lab beside which no other runs, for a guest that needs its CPUs to run in real time.
+    pub fn alone() -> Self {
+        Self::admitted_by(File::lock)
+    }
+
+    fn admitted_by(lock: fn(&File) -> io::Result<()>) -> Self {
         let labs = machine::target_dir().join("e2e");
         fs::create_dir_all(&labs).unwrap();
+        // Whoever waits for the room holds the queue, so that later labs cannot overtake.
+        let [queue, room] =
+            ["queue.lock", "room.lock"].map(|name| File::create(labs.join(name)).unwrap());
+        queue.lock().and_then(|()| lock(&room)).and_then(|()| queue.unlock()).unwrap();
+
         let test = thread::current().name().unwrap_or("lab").replace("::", "-");
         let folder = TempDir::with_prefix_in(test + "-", labs).unwrap();
         let mut variables = BUILT.clone();
         variables.push(("HOME", folder.path().into()));
-        Self { folder, variables }
+        Self { folder, variables, _room: room }
     }
 
     /// Gives the scripts another variable.

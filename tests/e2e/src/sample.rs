@@ -33,8 +33,9 @@ impl Frame {
 #[derive(Clone, Debug)]
 pub struct Sample {
     pub command: String,
-    pub pid: u32,
-    pub tid: u32,
+    /// Like the thread's id, -1 in the last moments of an exit, when the kernel has taken it back.
+    pub pid: i32,
+    pub tid: i32,
     pub cpu: u32,
     pub mode: CpuMode,
     pub seconds: f64,

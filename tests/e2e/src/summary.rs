@@ -31,7 +31,7 @@ pub struct Samples {
 
 #[derive(Debug, Deserialize)]
 pub struct Enclave {
-    pub pid: u32,
+    pub pid: i32,
     /// Like the next, unknown where the enclave's memory cannot be read.
     pub base: Option<String>,
     pub ssa_frame_size: Option<u64>,

@@ -8,16 +8,15 @@ use machine::Vm;
 fn slow_transitions_are_named_and_keep_their_host_chain() {
     let lab = Lab::new();
     let runs = ["", "--own-enclu"].map(|door| {
-        format!(
-            r#"-F 1999 -- enclave-host "$ENCLAVE" empty --rounds-per-ecall 1 --seconds 0.4 {door}"#
-        )
+        let workload = "empty --parameter 4000 --rounds-per-ecall 1 --seconds 0.4";
+        format!(r#"-F 1999 -- enclave-host "$ENCLAVE" {workload} {door}"#)
     });
     let vm = counted().slow_transitions(Vm::TRANSITION_COST);
     for run in lab.record(vm, runs.each_ref().map(String::as_str)) {
         let named = |sample: &Sample, marker| {
             sample.above_whole_host_chain().is_some_and(|chain| chain == [marker])
         };
-        // A call is two transitions of 4,000 instructions, and under 300 others.
+        // A call is two transitions of 4,000 instructions, and about 400 others.
         let workers = run.profile.workers().at_least(600);
         workers.expect(35.0, "[eenter]", |sample| named(sample, "[eenter]"));
         workers.expect(35.0, "[eexit]", |sample| named(sample, "[eexit]"));

@@ -7,7 +7,12 @@ use crate::shares::{SHARES, whole_from, whole_in_enclave};
 /// Records a short run for each `(mode, enclave and workload)`, and keeps the workers' samples.
 fn record<const N: usize>(lab: &Lab, runs: [(&str, &str); N]) -> [Profile; N] {
     let runs = runs.map(|(mode, enclave)| {
-        format!("--call-graph {mode} -- enclave-host {enclave} --seconds 0.4")
+        // A deep stack is slow to read, so those runs have fewer samples, and a length in work.
+        let (frequency, length) = match enclave.contains("recursion") {
+            true => (499, "--rounds 200"),
+            false => (1999, "--seconds 0.4"),
+        };
+        format!("-F {frequency} --call-graph {mode} -- enclave-host {enclave} {length}")
     });
     let recordings = lab.record(counted(), runs.each_ref().map(String::as_str));
     recordings.map(|Recording { profile, .. }| profile.workers().at_least(100))
@@ -129,7 +134,7 @@ fn dwarf_gives_perf_a_stack_to_unwind() {
             // This stack ends within 8 KiB, at a page that cannot be read.
             ("dwarf", r#""$ENCLAVE" shares"#),
             // More is asked for, and is there, than a record can hold.
-            ("dwarf,65528 -F 299", r#""$ENCLAVE" recursion --parameter 1000"#),
+            ("dwarf,65528", r#""$ENCLAVE" recursion --parameter 1000"#),
             ("dwarf,1600", r#""$ENCLAVE" recursion"#),
         ],
     );

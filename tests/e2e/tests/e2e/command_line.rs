@@ -81,17 +81,14 @@ fn a_signal_ends_the_command_too() {
     let lab = Lab::new();
     lab.as_root(
         r#"
-        start profiler sgxprof record -- sh -c 'echo $$ >child; exec program shares 1000'
+        start profiler sgxprof record --summary summary.json -- sh -c 'echo $$ >child; exec program shares 1000'
         await profiler ^ready
         kill -TERM ${pid[profiler]}
         finish profiler
         if kill -0 $(cat child); then exit 1; fi
         "#,
     );
-    lab.profile("perf.data")
-        .samples
-        .iter()
-        .for_each(|sample| assert_eq!(sample.pid.to_string(), lab.read("child").trim()));
+    assert_eq!(lab.summary("summary.json").samples.total, lab.profile("perf.data").samples.len());
 }
 
 #[test]

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use e2e::{Lab, Sample};
-use machine::Vm;
+use e2e::{Lab, Sample, counted};
 use xtask::fortanix::FortanixApp;
 
 fn has_part(sample: &Sample, part: &str) -> bool {
@@ -29,14 +28,14 @@ fn a_threaded_rust_program_gets_whole_stacks_and_the_same_output() {
 
         start app "$RUNNER" --signature dummy "$SGXS"
         await app ^ready
-        start profiler sgxprof record -p ${pid[app]} --image "$ELF"
+        start profiler sgxprof record -F 1999 -p ${pid[app]} --image "$ELF"
         await profiler ^Recording
         tell app '40\n'
         await app ^done
         finish app
         finish profiler
     "#;
-    lab.in_guest(Vm::new().cpus(2), script);
+    lab.in_guest(counted(), script);
     assert_eq!(lab.read("app.log").lines().count(), 4);
     assert_eq!(lab.read("app.log"), lab.read("alone.log"));
     assert_eq!(lab.read("app.log"), lab.read("native.log"));

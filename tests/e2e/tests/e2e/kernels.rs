@@ -16,8 +16,10 @@ fn linux_5_10_profiles_a_process_without_an_enclave() {
 
 fn profiles_an_enclave(kernel: &str) {
     let lab = Lab::new();
-    let [run] = lab
-        .record(counted().kernel(kernel), [r#"-- enclave-host "$ENCLAVE" shares --seconds 0.5"#]);
+    let [run] = lab.record(
+        counted().kernel(kernel),
+        [r#"-F 1999 -- enclave-host "$ENCLAVE" shares --seconds 0.5"#],
+    );
     run.profile.workers().at_least(200).expect(99.0, "whole", whole_in_enclave);
 }
 

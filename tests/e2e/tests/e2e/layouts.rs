@@ -30,7 +30,7 @@ fn odd_layouts_give_whole_chains() {
         "--base-zero --image-gap-pages 16",
         "--own-enclu",
     ]
-    .map(|layout| format!(r#"-- enclave-host "$ENCLAVE" shares --seconds 0.5 {layout}"#));
+    .map(|layout| format!(r#"-F 1999 -- enclave-host "$ENCLAVE" shares --seconds 0.5 {layout}"#));
     let [far, at_zero, own_enclu] = lab.record(counted(), runs.each_ref().map(String::as_str));
     expect_found(&far, 3, 37);
     expect_found(&at_zero, 1, 16);
@@ -41,8 +41,10 @@ fn odd_layouts_give_whole_chains() {
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn a_production_enclave_is_one_frame_under_its_host_caller() {
     let lab = Lab::new();
-    let [run] =
-        lab.record(counted(), [r#"-- enclave-host "$ENCLAVE" shares --seconds 1 --production"#]);
+    let [run] = lab.record(
+        counted(),
+        [r#"-F 1999 -- enclave-host "$ENCLAVE" shares --seconds 1 --production"#],
+    );
     crate::shares::expect_true_periods(&run.profile, &run.output);
     run.profile.workers().at_least(400).expect(99.0, "[enclave] on the host's chain", |sample| {
         sample.above_whole_host_chain().is_some_and(|chain| chain == ["[enclave]"])
@@ -60,8 +62,8 @@ fn an_image_that_nothing_names_is_given_with_image() {
         start host enclave-host loaded.elf shares --until-eof
         await host ^ready
         mv loaded.elf 'kept elsewhere.elf'
-        sgxprof record -p ${pid[host]} -d 0.4 -o wrong.data --image "$ENCLAVE_FP"
-        sgxprof record -p ${pid[host]} -d 0.4 -o right.data --image "$ENCLAVE_FP" --image 'kept elsewhere.elf'
+        sgxprof record -p ${pid[host]} -F 1999 -d 0.4 -o wrong.data --image "$ENCLAVE_FP"
+        sgxprof record -p ${pid[host]} -F 1999 -d 0.4 -o right.data --image "$ENCLAVE_FP" --image 'kept elsewhere.elf'
         finish host
     "#;
     lab.in_guest(counted(), script);

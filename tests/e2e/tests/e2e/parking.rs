@@ -5,6 +5,7 @@ use machine::Vm;
 use xtask::release;
 
 const SAMPLES: usize = 20_000;
+const SECONDS: u32 = 24;
 const ONE_CPU_IDLE: u32 = 1;
 const ALL_CPUS_BUSY: u32 = 2;
 
@@ -16,9 +17,8 @@ fn record_trees(
     threads: u32,
     enough: impl Fn(&Profile) -> bool,
 ) -> Profile {
-    let seconds = 12 / threads;
     let script = format!(
-        r#"{sgxprof} record -F 1999 -- enclave-host "$ENCLAVE" trees --threads {threads} --seconds {seconds}"#
+        r#"{sgxprof} record -- enclave-host "$ENCLAVE" trees --threads {threads} --seconds {SECONDS}"#
     );
     let mut all = Profile::default();
     for _ in 0..20 {
@@ -58,7 +58,7 @@ fn expect_no_torn_chain(profile: &Profile) {
 }
 
 fn trees_stay_apart(threads: u32) {
-    let lab = Lab::new();
+    let lab = Lab::alone();
     let profile = record_trees(&lab, "sgxprof", threads, |all| all.samples.len() >= SAMPLES);
     expect_no_torn_chain(&profile.at_least(SAMPLES));
 }
@@ -78,7 +78,7 @@ fn no_chain_is_mixed_with_all_cpus_busy() {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn the_same_check_fails_without_parking_and_confirmation() {
-    let lab = Lab::new().with("CONTROL", release::unparked_control().unwrap());
+    let lab = Lab::alone().with("CONTROL", release::unparked_control().unwrap());
     let enough = |all: &Profile| all.count(is_mixed) > 0 || all.samples.len() >= SAMPLES;
     let profile = record_trees(&lab, r#""$CONTROL""#, ONE_CPU_IDLE, enough);
     let failure = std::panic::catch_unwind(|| expect_no_torn_chain(&profile))

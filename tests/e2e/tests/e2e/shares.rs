@@ -84,10 +84,11 @@ fn the_summary_agrees_with_perf() {
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn the_lowest_and_the_highest_frequency_work() {
     let lab = Lab::new();
+    // The rounds take 0.45 s, whatever time the reader takes beside them.
     let [fast, slow] = lab.record(
         counted(),
         [
-            r#"-F 10000 -- enclave-host "$ENCLAVE" shares --seconds 0.5"#,
+            r#"-F 10000 -- enclave-host "$ENCLAVE" shares --rounds 1500"#,
             r#"-F 1 -- enclave-host "$ENCLAVE" shares --seconds 2.2"#,
         ],
     );

@@ -7,11 +7,11 @@ use machine::Vm;
 
 use crate::shares::{whole_from, whole_in_enclave};
 
-fn distinct(profile: &Profile, field: impl Fn(&Sample) -> u32) -> BTreeSet<u32> {
-    profile.samples.iter().map(field).collect()
+fn distinct(profile: &Profile, field: impl Fn(&Sample) -> i32) -> BTreeSet<i32> {
+    profile.samples.iter().map(field).filter(|&id| id != -1).collect()
 }
 
-fn pids(lab: &Lab, file: &str) -> BTreeSet<u32> {
+fn pids(lab: &Lab, file: &str) -> BTreeSet<i32> {
     lab.read(file).split_whitespace().map(|pid| pid.parse().unwrap()).collect()
 }
 
@@ -24,7 +24,7 @@ fn all_takes_every_process_with_an_enclave_now_or_later() {
         await early ^ready
         start bystander program shares 1000
         await bystander ^ready
-        start profiler sgxprof record -a
+        start profiler sgxprof record -a -F 1999
         await profiler ^Recording
         start late enclave-host "$ENCLAVE_FP" shares --seconds 1
         echo ${pid[early]} ${pid[late]} >wanted
@@ -56,7 +56,7 @@ fn pid_takes_the_named_processes_for_the_duration_and_leaves_them_running() {
         start plain program shares 1000
         await plain ^ready
         echo ${pid[chosen]} ${pid[plain]} >wanted
-        sgxprof record -p ${pid[chosen]},${pid[plain]} -d 1
+        sgxprof record -p ${pid[chosen]},${pid[plain]} -F 1999 -d 1
         kill -0 ${pid[plain]}
         finish chosen
     "#;

@@ -9,7 +9,7 @@ use xtask::process::Run;
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn the_demo_needs_no_root_user_namespaces_perf_or_bpf_linker() {
-    let lab = Lab::new();
+    let lab = Lab::alone();
     // The user gets copies of what is built and cached, so all of it must be there first.
     xtask::process::cargo().args(["xtask", "vm", "--", "true"]).capture().unwrap();
     let user = OtherUser::new(&lab);
