@@ -4,12 +4,12 @@
 //! compiling everything again, so that user keeps one capability: to read any file. It writes only
 //! to its own copies of the target folder and the cache.
 
-use std::ffi::OsStr;
+use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs, io};
+use std::{env, io};
 
 use xtask::privilege::is_root;
 use xtask::process::{Run, on_path};
@@ -38,12 +38,12 @@ impl<'a> OtherUser<'a> {
         if is_root() {
             fs::create_dir(lab.path("target")).unwrap();
             let target = machine::target_dir();
-            // Hard links spare the disk. Cargo replaces what it rebuilds, but opens its locks to write.
-            link_tree(&target.join("release"), &lab.path("target/release"));
-            link_tree(&target.join("debug"), &lab.path("target/debug"));
-            link_tree(&machine::cache_dir().unwrap(), &lab.path("cache"));
-            let folders = ["-type", "d", "-exec", "chown", NOBODY, "{}", "+"];
-            Command::new("find").arg(lab.path("")).args(folders).run().unwrap();
+            copy_tree(&target.join("release"), &lab.path("target/release"));
+            copy_tree(&target.join("debug"), &lab.path("target/debug"));
+            copy_tree(&machine::cache_dir().unwrap(), &lab.path("cache"));
+            // A hard link's owner is that of the original, so it stays as it is.
+            let copies = format!("( -type d -o -type f -links 1 ) -exec chown {NOBODY} {{}} +");
+            Command::new("find").arg(lab.path("")).args(copies.split(' ')).run().unwrap();
         }
         Self(lab)
     }
@@ -69,6 +69,10 @@ impl<'a> OtherUser<'a> {
                 .arg(cargo);
             (target, cache) = (lab.path("target"), lab.path("cache"));
         }
+        // These describe the test's package, and build scripts that watch them would run again.
+        let own =
+            |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+        command.env_clear().envs(env::vars_os().filter(|(name, _)| !own(&name.to_string_lossy())));
         let home = env::home_dir().unwrap();
         for (name, folder) in [("CARGO_HOME", ".cargo"), ("RUSTUP_HOME", ".rustup")] {
             command.env(name, env::var_os(name).map_or(home.join(folder), PathBuf::from));
@@ -99,21 +103,22 @@ fn link_programs(folder: &Path) {
     }
 }
 
-fn link_tree(from: &Path, to: &Path) {
+/// Copies the small files, some of which cargo rewrites in place, and links the large ones.
+fn copy_tree(from: &Path, to: &Path) {
+    const SMALL: u64 = 64 << 10;
     fs::create_dir(to).unwrap();
     for entry in fs::read_dir(from).unwrap().flatten() {
-        let (name, from) = (entry.file_name(), entry.path());
-        let (to, text) = (to.join(&name), name.to_string_lossy());
-        if text.ends_with("lock") || text.ends_with(".partial") || name == OsStr::new("incremental")
-        {
-            continue;
-        }
-        match fs::read_link(&from) {
-            Ok(target) => symlink(target, to).unwrap(),
-            Err(_) if from.is_dir() => link_tree(&from, &to),
-            Err(_) => {
-                fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop)).unwrap()
+        let (name, from, metadata) = (entry.file_name(), entry.path(), entry.metadata().unwrap());
+        let to = to.join(&name);
+        if metadata.is_symlink() {
+            symlink(fs::read_link(from).unwrap(), to).unwrap();
+        } else if metadata.is_dir() {
+            if name != "incremental" {
+                copy_tree(&from, &to);
             }
+        } else if metadata.len() <= SMALL || fs::hard_link(&from, &to).is_err() {
+            fs::copy(from, &to).unwrap();
+            File::open(to).unwrap().set_modified(metadata.modified().unwrap()).unwrap();
         }
     }
 }

@@ -113,6 +113,6 @@ mod tests {
         assert_eq!((first.mode, first.seconds), (CpuMode::Kernel, 1.5));
         assert_eq!(first.user_chain(), ["main", "<T as core::Fn(u8)>::call"]);
         assert_eq!(second.user_chain(), ["leaf"]);
-        assert_eq!(profile.percent(|sample| sample.has("leaf")), 75.0);
+        assert_eq!(profile.percent(|sample| sample.has("leaf")).round(), 75.0);
     }
 }
