@@ -27,6 +27,10 @@ pub struct VmArgs {
     #[arg(long)]
     count_instructions: bool,
 
+    /// Make the guest's time pass at a quarter of the host's, so that its CPUs seem faster
+    #[arg(long)]
+    slow_clock: bool,
+
     /// Make EENTER, ERESUME and EEXIT last this many instructions [default: 4000]
     #[arg(long, value_name = "INSTRUCTIONS", require_equals = true)]
     slow_transitions: Option<Option<u32>>,
@@ -94,6 +98,9 @@ impl VmArgs {
         }
         if self.count_instructions {
             vm = vm.count_instructions();
+        }
+        if self.slow_clock {
+            vm = vm.slow_clock();
         }
         if let Some(cost) = self.slow_transitions {
             vm = vm.slow_transitions(cost.unwrap_or(Vm::TRANSITION_COST));

@@ -18,6 +18,7 @@ pub struct Config {
     pub epc_size: u64,
     /// The instructions that EENTER, ERESUME and EEXIT last, over and above their work.
     pub transition_cost: u64,
+    pub slow_clock: bool,
     counters: Option<PathBuf>,
 }
 
@@ -29,6 +30,7 @@ impl Config {
             epc: Physical(0),
             epc_size: 0,
             transition_cost: 0,
+            slow_clock: false,
             counters: None,
         };
         for arg in args {
@@ -43,6 +45,7 @@ impl Config {
                 "epc" => config.epc = Physical(number(PAGE_SIZE)?),
                 "epc-size" => config.epc_size = number(PAGE_SIZE)?,
                 "transition-cost" => config.transition_cost = number(1)?,
+                "slow-clock" => config.slow_clock = number(1)? != 0,
                 "counters" if !value.is_empty() => {
                     config.counters = Some(OsStr::from_bytes(&arg[name.len() + 1..]).into());
                 }

@@ -16,6 +16,7 @@ mod frame;
 mod hardware;
 mod microcode;
 mod resume_flag;
+mod slow_clock;
 mod vcpu;
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
@@ -39,6 +40,8 @@ struct Machine {
     sgx: Mutex<Sgx>,
     microcode: Microcode,
     transition_cost: u64,
+    /// The answer to [`slow_clock::CPUID_LEAF`], if the clock is slowed.
+    clock_rates: Option<[u64; 4]>,
     attention: Attention,
     /// By number and not by thread: with counted instructions, one thread runs them all.
     cpus: Vec<OnceLock<Mutex<Vcpu>>>,
@@ -87,6 +90,7 @@ unsafe extern "C" fn qemu_plugin_install(
             sgx: Sgx::new(config.epc, config.epc_size, config.open_counters()?).into(),
             microcode: Microcode::new(config.microcode),
             transition_cost: config.transition_cost,
+            clock_rates: config.slow_clock.then(slow_clock::cpuid),
             attention: Attention::new(),
             cpus: (0..info.max_vcpus).map(|_| OnceLock::new()).collect(),
         })

@@ -37,6 +37,7 @@ pub struct Vm {
     kernel: String,
     cpus: Option<u32>,
     count_instructions: bool,
+    slow_clock: bool,
     transition_cost: u32,
     epc_mib: u32,
     memory_mib: u32,
@@ -67,6 +68,7 @@ impl Vm {
             kernel: Self::DEFAULT_KERNEL.to_owned(),
             cpus: None,
             count_instructions: false,
+            slow_clock: false,
             transition_cost: 0,
             epc_mib: Self::DEFAULT_EPC_MIB,
             memory_mib: Self::DEFAULT_MEMORY_MIB,
@@ -95,6 +97,12 @@ impl Vm {
     /// Makes each instruction last one guest nanosecond, whatever the load on the host.
     pub fn count_instructions(mut self) -> Self {
         self.count_instructions = true;
+        self
+    }
+
+    /// Makes the guest's time pass at a quarter of the host's, so that its CPUs seem that much faster.
+    pub fn slow_clock(mut self) -> Self {
+        self.slow_clock = true;
         self
     }
 
@@ -183,6 +191,15 @@ impl Vm {
         ensure!(
             (1..=MOST_CPUS).contains(&self.cpu_count()),
             "the machine takes 1 to {MOST_CPUS} CPUs"
+        );
+        // QEMU then runs all CPUs on one thread, and tells a plugin the wrong one.
+        ensure!(
+            !self.count_instructions || self.cpu_count() == 1,
+            "instructions can be counted on one CPU only"
+        );
+        ensure!(
+            !(self.count_instructions && self.slow_clock),
+            "a clock that counts instructions cannot be slowed"
         );
         let (largest, least) = (qemu::LARGEST_EPC_MIB, qemu::LEAST_MEMORY_MIB);
         ensure!((1..=largest).contains(&self.epc_mib), "the EPC takes 1 to {largest} MiB");

@@ -24,7 +24,7 @@ pub(super) const LEAST_MEMORY_MIB: u32 = 2048;
 /// No AVX, since the model saves x87 and SSE state only. Without xsaveopt Linux hangs at boot.
 /// TCG does not know the SGX bits, and sets them only when forced.
 const CPU: &str = "Westmere,+xsave,+xsaveopt,+fsgsbase,+rdrand,+rdtscp,+sgx,+sgxlc,\
-                   level=0x12,x-force-features=on";
+                   x-force-features=on";
 
 /// The files of one run. They have no names, so none is left behind when the caller is killed.
 pub(super) struct RunFiles {
@@ -63,9 +63,11 @@ pub(super) fn command(
     job: &Job,
     files: &RunFiles,
 ) -> Command {
+    // The last CPUID leaf: that of the clock's rates, or else that of SGX.
+    let level = if vm.slow_clock { 0x15 } else { 0x12 };
     let mut qemu = parts.qemu.command();
     qemu.args(["-machine", "q35,smm=off,sata=off,smbus=off,i8042=off", "-no-reboot"])
-        .args(["-accel", "tcg", "-cpu", CPU])
+        .args(["-accel", "tcg", "-cpu", &format!("{CPU},level={level}")])
         .args(["-smp", &vm.cpu_count().to_string()])
         .args(["-m", &vm.memory_mib.to_string()])
         .arg("-plugin")
@@ -100,6 +102,7 @@ fn model(vm: &Vm, library: &Path, counters: &Path) -> OsString {
             ("epc", &bytes(MODEL_START_MIB + MODEL_SIZE_MIB)),
             ("epc-size", &bytes(vm.epc_mib)),
             ("transition-cost", vm.transition_cost.to_string().as_ref()),
+            ("slow-clock", u8::from(vm.slow_clock).to_string().as_ref()),
             ("counters", counters.as_ref()),
         ],
     )
