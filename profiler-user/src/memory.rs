@@ -87,6 +87,7 @@ pub mod fake {
     #[derive(Default)]
     pub struct FakeMemory {
         pages: BTreeMap<Addr, Box<[u8; PAGE as usize]>>,
+        pub reads: Cell<usize>,
         pub words_read: Cell<usize>,
     }
 
@@ -106,6 +107,7 @@ pub mod fake {
 
     impl Memory for FakeMemory {
         fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {
+            self.reads.update(|reads| reads + 1);
             self.words_read.update(|words| words + into.len().div_ceil(8));
             for (i, byte) in into.iter_mut().enumerate() {
                 let at = at.plus(i as u64);

@@ -6,6 +6,7 @@
 mod parking;
 mod period;
 mod queue;
+mod read_ahead;
 mod reader;
 mod sampler;
 #[cfg(test)]

@@ -17,7 +17,7 @@ use super::period::Periods;
 use super::queue::{Receiver, Sender, queue};
 use super::sampler::Sampler;
 use super::view::{Publisher, Views};
-use super::watchdog::{Leash, PATROL_INTERVAL, Patrol, Priority};
+use super::watchdog::{Leash, watch};
 use super::{CallGraph, Head};
 use crate::ids::{Cpu, KernelPid, Time};
 use crate::probes::record::TimerRecord;
@@ -31,7 +31,6 @@ struct Progress {
     seen: AtomicU64,
     queue_full: AtomicU64,
     throttled: AtomicU64,
-    leash: Leash,
 }
 
 /// The collector's end of one reader.
@@ -64,6 +63,7 @@ pub struct Losses {
 struct Station {
     cpu: Cpu,
     timer: Arc<Event>,
+    leash: Arc<Leash>,
     progress: Arc<Progress>,
 }
 
@@ -104,6 +104,7 @@ impl Readers {
             let (timer, ring) = probes.open_timer(cpu, options)?;
             let (timer, progress) = (Arc::new(timer), Arc::<Progress>::default());
             let (sender, captures) = queue();
+            let leash = Arc::new(Leash::new()?);
             feeds.push(Feed { captures, ring: ring.gauge(), progress: Arc::clone(&progress) });
             let reader = Reader {
                 cpu,
@@ -118,12 +119,17 @@ impl Readers {
                 waiting_since: Time::default(),
                 awake: None,
             };
-            readers.stations.push(Station { cpu, timer: Arc::clone(&timer), progress });
+            readers.stations.push(Station {
+                cpu,
+                timer: Arc::clone(&timer),
+                leash: Arc::clone(&leash),
+                progress,
+            });
             let (stop, report) = (Arc::clone(&readers.stop), report.clone());
             readers.spawn(format!("sgxprof-cpu{cpu}"), move || {
-                let _ = report.send((cpu, reader.settle()));
+                let _ = report.send((cpu, reader.settle(&leash)));
                 drop(report);
-                reader.run(ring, &timer, &stop);
+                reader.run(ring, &timer, &leash, &stop);
             })?;
         }
         drop(report);
@@ -144,17 +150,9 @@ impl Readers {
 
     fn start_watchdog(&mut self) -> Result<()> {
         let stop = Arc::clone(&self.stop);
-        let mut patrols: Vec<_> =
-            self.stations.iter().map(|it| (Patrol::default(), Arc::clone(&it.progress))).collect();
+        let leashes: Vec<_> = self.stations.iter().map(|it| Arc::clone(&it.leash)).collect();
         self.spawn("sgxprof-watch".into(), move || {
-            // Without the priority it still works wherever a second CPU is free.
-            let _ = Priority::Watchdog.take();
-            let timeout = PollTimeout::try_from(PATROL_INTERVAL).expect("the interval is short");
-            while poll(&mut [PollFd::new(stop.as_fd(), PollFlags::POLLIN)], timeout) != Ok(1) {
-                for (patrol, progress) in &mut patrols {
-                    patrol.visit(&progress.leash);
-                }
-            }
+            watch(leashes.iter().map(|it| &**it), stop.as_fd())
         })
     }
 
@@ -201,7 +199,7 @@ struct Reader {
 
 impl Reader {
     /// Returns whether the calling thread is now pinned, and whether it is real-time.
-    fn settle(&self) -> (bool, bool) {
+    fn settle(&self, leash: &Leash) -> (bool, bool) {
         // A thread's first load allocates.
         drop(self.views.load());
         if cfg!(feature = "unparked-control") {
@@ -210,11 +208,10 @@ impl Reader {
         let mut only = CpuSet::new();
         let pinned = only.set(self.cpu.0 as usize).is_ok()
             && sched_setaffinity(nix::unistd::Pid::from_raw(0), &only).is_ok();
-        (pinned, pinned && self.progress.leash.put_on().is_ok())
+        (pinned, pinned && leash.put_on().is_ok())
     }
 
-    fn run(mut self, mut ring: Ring, timer: &Event, stop: &EventFd) {
-        let progress = Arc::clone(&self.progress);
+    fn run(mut self, mut ring: Ring, timer: &Event, leash: &Leash, stop: &EventFd) {
         let mut fds = [timer.as_fd(), stop.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         loop {
             // A signal only causes a look at the ring.
@@ -227,7 +224,7 @@ impl Reader {
                     self.ticks_passed = ticks;
                     break;
                 };
-                progress.leash.hold(|realtime| self.handle(oldest.bytes, realtime));
+                leash.hold(|realtime| self.handle(oldest.bytes, realtime));
             }
             self.waiting_since = Time::now();
             if fds[1].any() == Some(true) {
@@ -257,7 +254,8 @@ impl Reader {
         let tick = self.shared.latest_tick(self.cpu);
         let oldest_usable = if since_the_tick { tick.same_since } else { tick.count };
         let tick = (self.ticks_passed >= oldest_usable).then_some(tick);
-        let mut watch = Watch { shared: &self.shared, cpu: self.cpu, tick, began, since_the_tick };
+        let mut parking =
+            Watch { shared: &self.shared, cpu: self.cpu, tick, began, since_the_tick };
 
         let views = self.views.load();
         let view = views.get(&sample.task.pid).map(|view| &**view);
@@ -271,7 +269,7 @@ impl Reader {
             ..Head::default()
         };
         self.sampler.may_copy = self.sender.has_room_for_copies();
-        self.sampler.sample(&sample, view, &mut watch);
+        self.sampler.sample(&sample, view, &mut parking);
 
         if !self.sender.send(&self.sampler.capture) {
             progress.queue_full.fetch_add(1, Ordering::Relaxed);

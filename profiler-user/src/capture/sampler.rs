@@ -3,12 +3,14 @@
 use std::cell::Cell;
 
 use super::parking::{Escape, Parking};
+use super::read_ahead::{Habits, ReadAhead};
 use super::{
     Boundary, CallGraph, Capture, CodeRange, Hidden, MAX_COPY_BYTES, MAX_KERNEL_FRAMES, Part,
     PartEnd, Place, StackCopy, View,
 };
 use crate::addr::{Addr, PAGE};
-use crate::enclave::{self, Aex, Locator, StateError};
+use crate::enclave::{Aex, Locator, StateError};
+use crate::ids::Pid;
 use crate::memory::{Copied, Memory, ReadError};
 use crate::probes::record::{Sample, UserState};
 use crate::unwind::{Cut, End, Frame, Pc, Register, Target, Unwinder};
@@ -20,6 +22,10 @@ pub struct Sampler {
     call_graph: CallGraph,
     unwinder: Unwinder,
     locator: Locator,
+    /// Absent only while it is in use.
+    habits: Option<Habits>,
+    /// The thread of the last confirmed sample, if that was in a production enclave.
+    production: Option<(Pid, Addr)>,
     pub capture: Capture,
     /// Whether a stack may be copied for the collector to unwind.
     pub may_copy: bool,
@@ -37,6 +43,8 @@ impl Sampler {
             call_graph,
             unwinder: Unwinder::new(call_graph.method()),
             locator: Locator::default(),
+            habits: Some(Habits::default()),
+            production: None,
             capture: Capture::roomy(),
             may_copy: true,
         }
@@ -96,7 +104,6 @@ impl Sampler {
         process: &Process<M>,
         parking: &mut impl Parking,
     ) -> Result<(), Hidden> {
-        const PRODUCTION: Hidden = Hidden::State(StateError::Production);
         let memory = process.memory.ok_or(Hidden::NotAttached)?;
         let certain = self.capture.parts.len();
         let mut escape = Escape::Late;
@@ -104,13 +111,9 @@ impl Sampler {
             // A later exit is as good a sample of the enclave, but not the cause of this kernel time.
             let too_late = sample.in_kernel && !parking.since_the_tick();
             if let Some(escape) = parking.lost().or(too_late.then_some(escape)) {
-                let production = enclave::is_production(aex, memory);
-                return Err(if production { PRODUCTION } else { Hidden::Escaped(escape) });
+                return Err(self.escaped(escape, sample, aex));
             }
             let read = self.enclave_parts(sample, aex, process.code, memory);
-            if read == Err(StateError::Production) {
-                return Err(PRODUCTION);
-            }
             if read.is_ok() && self.needs_host_part() {
                 // The SSA has shown rsp and rbp to be as they were, but after a later entry the
                 // host's stack need not be.
@@ -123,11 +126,24 @@ impl Sampler {
                 self.capture.truncate(certain);
             }
             match confirmed {
-                Ok(()) => return read.map_err(Hidden::State),
+                Ok(()) => {
+                    let refused = read == Err(StateError::Production);
+                    self.production = refused.then_some((sample.task.pid, aex.tcs));
+                    return read.map_err(Hidden::State);
+                }
                 Err(cause) => escape = cause,
             }
         }
-        Err(Hidden::Escaped(escape))
+        Err(self.escaped(escape, sample, aex))
+    }
+
+    /// An unreadable TCS proves a production enclave only while its thread is parked: once that
+    /// has run on, the enclave may be gone.
+    fn escaped(&self, escape: Escape, sample: &Sample, aex: Aex) -> Hidden {
+        match self.production == Some((sample.task.pid, aex.tcs)) {
+            true => Hidden::State(StateError::Production),
+            false => Hidden::Escaped(escape),
+        }
     }
 
     /// A raw stack or a lone instruction leaves no room for a second one.
@@ -147,7 +163,10 @@ impl Sampler {
         let (geometry, entry) = (exited.geometry, exited.entry);
         let contexts =
             if matches!(self.call_graph, CallGraph::Unwind(_)) { exited.exits } else { 1 };
-        for (nesting, frame) in exited.contexts(memory).take(contexts as usize).enumerate() {
+        let mut habits = self.habits.take().unwrap_or_default();
+        let stack = ReadAhead::new(memory, &mut habits);
+        let mut contexts = exited.contexts(memory).take(contexts as usize).enumerate();
+        let read = contexts.try_for_each(|(nesting, frame)| {
             let frame = frame?;
             let entering = nesting == 0 && frame.pc.addr() == entry;
             if nesting == 0 {
@@ -155,10 +174,13 @@ impl Sampler {
             }
             if !entering {
                 let process = Process { code, memory: Some(memory) };
-                self.part(Place::Enclave, frame, Some(entry), memory, &process);
+                self.part(Place::Enclave, frame, Some(entry), &stack, &process);
             }
-        }
-        Ok(())
+            Ok(())
+        });
+        drop(stack);
+        self.habits = Some(habits);
+        read
     }
 
     /// The host's stack when no enclave state goes with it.

@@ -126,6 +126,16 @@ fn an_unconfirmed_read_keeps_only_the_host_frames() {
 }
 
 #[test]
+fn an_enclave_that_is_gone_is_not_taken_for_a_production_one() {
+    let mut scene = Scene::after_aex(1);
+    scene.view.memory = FakeMemory::default();
+    let boundary = |answers| scene.sample(AUTO, answers).head.boundary;
+    assert_eq!(boundary(&[Ok(())]), Boundary::Hidden(Hidden::State(StateError::Production)));
+    let escaped = Boundary::Hidden(Hidden::Escaped(Escape::Migrated));
+    assert_eq!(boundary(&[Err(Escape::Migrated); 3]), escaped);
+}
+
+#[test]
 fn a_second_try_does_not_trust_the_old_copy_of_the_host_stack() {
     let mut scene = Scene::after_aex(1);
     scene.window.fill(0);

@@ -4,16 +4,21 @@
 //! that the reader has preempted. Only a lower priority lets that read end.
 
 use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering};
 use std::time::Duration;
 
-pub const PATROL_INTERVAL: Duration = Duration::from_millis(15);
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
-/// A sample that is seen on this many patrols has taken 30 to 45 ms.
-const PATROLS_ALLOWED: u32 = 3;
+use crate::ids::Time;
+
+/// How long one sample may last.
+const ALLOWED: Range<Duration> = Duration::from_millis(25)..Duration::from_millis(45);
 
 #[derive(Clone, Copy)]
-pub enum Priority {
+enum Priority {
     Ordinary = 0,
     /// The lowest real-time priority, so that a real-time target is never held up.
     Reader = 1,
@@ -21,7 +26,7 @@ pub enum Priority {
 }
 
 impl Priority {
-    pub fn take(self) -> io::Result<()> {
+    fn take(self) -> io::Result<()> {
         self.give(0)
     }
 
@@ -41,15 +46,26 @@ impl Priority {
 }
 
 /// One reader, as the watchdog sees it.
-#[derive(Default)]
+///
+/// A reader keeps pushing an alarm ahead of itself, so the watchdog sleeps while all is well. Each
+/// of its wake-ups would invite an idle CPU to pull a parked thread over.
 pub struct Leash {
+    alarm: TimerFd,
+    alarm_at: AtomicU64,
+    /// Zero unless the reader is real-time.
     thread: AtomicI32,
-    /// Odd while the reader works on a sample.
-    serial: AtomicU64,
+    busy: AtomicBool,
     demoted: AtomicBool,
 }
 
 impl Leash {
+    pub fn new() -> nix::Result<Self> {
+        let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
+        let alarm = TimerFd::new(ClockId::CLOCK_MONOTONIC, flags)?;
+        let (alarm_at, thread, busy, demoted) = Default::default();
+        Ok(Self { alarm, alarm_at, thread, busy, demoted })
+    }
+
     /// Makes the calling thread real-time, under this leash.
     pub fn put_on(&self) -> io::Result<()> {
         Priority::Reader.take()?;
@@ -59,35 +75,65 @@ impl Leash {
 
     /// Runs one sample's work. `work` is told whether the reader began it at real-time priority.
     pub fn hold(&self, work: impl FnOnce(bool)) {
-        let realtime =
-            self.thread.load(Ordering::Relaxed) != 0 && !self.demoted.load(Ordering::Acquire);
-        self.serial.fetch_add(1, Ordering::Release);
-        work(realtime);
-        self.serial.fetch_add(1, Ordering::Release);
+        let now = Time::now();
+        if Time(self.alarm_at.load(Ordering::Relaxed)) < now.plus(ALLOWED.start) {
+            // It fails only for a bad argument.
+            let _ =
+                self.alarm.set(Expiration::OneShot(ALLOWED.end.into()), TimerSetTimeFlags::empty());
+            self.alarm_at.store(now.plus(ALLOWED.end).0, Ordering::Relaxed);
+        }
+        self.busy.store(true, Ordering::Release);
+        work(self.thread.load(Ordering::Relaxed) != 0 && !self.demoted.load(Ordering::Acquire));
+        self.busy.store(false, Ordering::Release);
         if self.demoted.swap(false, Ordering::AcqRel) && Priority::Reader.take().is_err() {
             self.thread.store(0, Ordering::Release);
         }
     }
-}
 
-/// The watchdog's memory of one reader.
-#[derive(Clone, Copy, Default)]
-pub struct Patrol {
-    serial: u64,
-    times_seen: u32,
-}
-
-impl Patrol {
-    pub fn visit(&mut self, leash: &Leash) {
-        let serial = leash.serial.load(Ordering::Acquire);
-        let same_sample = serial % 2 == 1 && serial == self.serial;
-        *self = Self { serial, times_seen: if same_sample { self.times_seen + 1 } else { 1 } };
-        let thread = leash.thread.load(Ordering::Acquire);
-        if self.times_seen == PATROLS_ALLOWED
+    fn check(&self) {
+        let thread = self.thread.load(Ordering::Acquire);
+        if nix::unistd::read(&self.alarm, &mut [0; 8]).is_ok()
+            && self.busy.load(Ordering::Acquire)
             && thread != 0
             && Priority::Ordinary.give(thread).is_ok()
         {
-            leash.demoted.store(true, Ordering::Release);
+            self.demoted.store(true, Ordering::Release);
         }
+    }
+}
+
+/// The watchdog thread's work, until `stop` is readable.
+pub fn watch<'a>(leashes: impl Iterator<Item = &'a Leash>, stop: BorrowedFd) {
+    // Without the priority it still works wherever a second CPU is free.
+    let _ = Priority::Watchdog.take();
+    let leashes: Vec<_> = leashes.collect();
+    let fds = leashes.iter().map(|leash| leash.alarm.as_fd()).chain([stop]);
+    let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+    let is_ready = |fd: &PollFd| fd.any() == Some(true);
+    while !fds.last().is_some_and(is_ready) {
+        // A signal only causes another round.
+        let _ = poll(&mut fds, PollTimeout::NONE);
+        leashes
+            .iter()
+            .zip(&fds)
+            .filter(|(_, fd)| is_ready(fd))
+            .for_each(|(leash, _)| leash.check());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_alarm_rings_no_sooner_than_a_sample_may_last() {
+        let leash = Leash::new().unwrap();
+        leash.hold(|realtime| assert!(!realtime));
+        let began = Time::now();
+        leash.hold(|_| {
+            let mut alarm = [PollFd::new(leash.alarm.as_fd(), PollFlags::POLLIN)];
+            assert_eq!(poll(&mut alarm, PollTimeout::from(60_000u16)), Ok(1));
+        });
+        assert!(Time::now().since(began) >= ALLOWED.start);
     }
 }

@@ -75,11 +75,6 @@ impl Tcs {
     }
 }
 
-/// Whether the enclave refuses to be read. Unlike the rest, this needs no parked thread.
-pub fn is_production(aex: Aex, memory: &impl Memory) -> bool {
-    Tcs::frames_in_use(aex.tcs, memory) == Err(StateError::Production)
-}
-
 /// The register area at the end of an SSA frame, by its address.
 #[derive(Clone, Copy, Debug)]
 struct GprSgx(Addr);

@@ -87,9 +87,9 @@ impl<'a, M: Memory> InMemory<'a, M> {
 
     /// The pages of the segment that holds `pc`.
     fn code_pages(&self, pc: Addr) -> Option<Range<Addr>> {
-        let mut code = self.headers.code().map(|code| self.bias.apply_range(&code.addresses()));
-        code.find(|code| code.contains(&pc))
-            .map(|code| code.start.page_start()..code.end.page_end())
+        let code = self.headers.code().map(|code| self.bias.apply_range(&code.addresses()));
+        code.map(|code| code.start.page_start()..code.end.page_end())
+            .find(|code| code.contains(&pc))
     }
 
     /// Whether `file` is the one that was loaded.

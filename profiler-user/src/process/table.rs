@@ -185,6 +185,11 @@ impl Table {
         Some((process?, &mut self.generation))
     }
 
+    pub fn for_each(&mut self, mut visit: impl FnMut(&mut Process, &mut Generation)) {
+        self.changed.extend(self.followed.keys());
+        self.followed.values_mut().for_each(|process| visit(process, &mut self.generation));
+    }
+
     pub fn mark_changed(&mut self, pid: Pid) {
         self.changed.insert(pid);
     }

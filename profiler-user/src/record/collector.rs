@@ -19,10 +19,12 @@ use crate::probes::record::parse_change;
 use crate::probes::{Event, Ring};
 use crate::process::{Change, Table};
 
-const ROUND: Duration = Duration::from_millis(50);
+const ROUND: Duration = Duration::from_millis(100);
 
 /// How long a reader that cannot run holds back the other CPUs' records.
 const PATIENCE: Duration = Duration::from_millis(500);
+
+const NICE: libc::c_int = -10;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -98,6 +100,10 @@ impl Collector {
     }
 
     fn run(mut self, shared: &Shared, doorbell: &EventFd) -> Result<Recording> {
+        // While it loads an image, each sample costs a copy of a stack. At a busy target's own
+        // priority it would get hardly any CPU then. A refusal only makes that last longer.
+        // SAFETY: the call takes no pointer. On Linux it applies to the calling thread.
+        unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, NICE) };
         let mut changes = VecDeque::new();
         let mut capture = Capture::default();
         let mut swept = Time::now();

@@ -5,6 +5,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
@@ -17,6 +18,8 @@ use crate::process::{Backing, Process, ProcessMemory, Ready, Region, procfs};
 
 /// The most entries of one `--image` folder, with its subfolders.
 const MAX_FOLDER_ENTRIES: usize = 100_000;
+
+const PRELOAD_SEARCH_BYTES: u64 = 4 << 20;
 
 /// Our own vDSO has the same code as that of every other 64-bit process.
 const NARROW_ADDRESSES: Addr = Addr(1 << 32);
@@ -36,6 +39,28 @@ impl Images {
                 .with_context(|| format!("cannot use --image {}", path.display()))?;
         }
         Ok(Self { store: Store::default(), given: files, vdso: own_vdso() })
+    }
+
+    /// Loads a running process's images before its first sample needs them, until `deadline`.
+    pub fn preload(
+        &mut self,
+        process: &mut Process,
+        deadline: Instant,
+        generation: &mut Generation,
+    ) {
+        let mut starts: Vec<_> = process
+            .space
+            .regions()
+            .map(|it| (it.backing != Backing::Enclave, it.range.start))
+            .collect();
+        starts.sort();
+        for (is_host, start) in starts.into_iter().take_while(|_| Instant::now() < deadline) {
+            // Enclave code that has no header nearby is left for a sample, which knows the base.
+            let floor = Addr(start.0.saturating_sub(PRELOAD_SEARCH_BYTES));
+            if is_host || InMemory::find(start, floor, &process.memory.as_deref()).is_some() {
+                self.resolve(process, start, floor, generation);
+            }
+        }
     }
 
     /// Makes the region at `address` ready, if there is one. `enclave_base` bounds a search.

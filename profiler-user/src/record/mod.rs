@@ -39,6 +39,9 @@ use crate::terminal::{self, counted};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 
+/// How long images are loaded before the first sample. The others load when a sample meets them.
+const PRELOAD_TIME: Duration = Duration::from_millis(300);
+
 pub fn run(options: &RecordOptions) -> Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(record(options))
@@ -47,7 +50,7 @@ pub fn run(options: &RecordOptions) -> Result<ExitCode> {
 async fn record(options: &RecordOptions) -> Result<ExitCode> {
     // All that can be refused comes first, while an earlier recording is still in its place.
     let mut target = Target::new(options)?;
-    let images = Images::new(&options.image)?;
+    let mut images = Images::new(&options.image)?;
     ensure!(
         options.summary.as_ref() != Some(&options.output),
         "-o and --summary name the same file"
@@ -58,7 +61,9 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
     let (probes, filter, logger) = Probes::load(selection == Selection::AnyEnclave)?;
     let cpus = probes::online_cpus()?;
     let sideband = cpus.iter().map(|cpu| Sideband::open(*cpu)).collect::<Result<_>>()?;
-    let table = Table::new(selection, filter);
+    let mut table = Table::new(selection, filter);
+    let deadline = Instant::now() + PRELOAD_TIME;
+    table.for_each(|process, generation| images.preload(process, deadline, generation));
     let (publisher, doorbell) = (Publisher::default(), Arc::new(EventFd::from_flags(DOORBELL)?));
     let interval = Duration::from_secs(1) / options.frequency;
     let (readers, feeds) =
