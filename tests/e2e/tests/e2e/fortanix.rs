@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use e2e::{Lab, Sample, counted};
+use e2e::{Lab, Sample};
+use machine::Vm;
 use xtask::fortanix::FortanixApp;
 
 fn has_part(sample: &Sample, part: &str) -> bool {
@@ -13,7 +14,7 @@ fn has_part(sample: &Sample, part: &str) -> bool {
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn a_threaded_rust_program_gets_whole_stacks_and_the_same_output() {
     let app = FortanixApp::build().unwrap();
-    let lab = Lab::new()
+    let lab = Lab::alone()
         .with("RUNNER", app.runner)
         .with("SGXS", app.sgxs)
         .with("ELF", &app.elf)
@@ -35,7 +36,8 @@ fn a_threaded_rust_program_gets_whole_stacks_and_the_same_output() {
         finish app
         finish profiler
     "#;
-    lab.in_guest(counted(), script);
+    // The runner starts a worker thread for each CPU.
+    lab.in_guest(Vm::new().cpus(2).slow_clock(), script);
     assert_eq!(lab.read("app.log").lines().count(), 4);
     assert_eq!(lab.read("app.log"), lab.read("alone.log"));
     assert_eq!(lab.read("app.log"), lab.read("native.log"));

@@ -5,11 +5,12 @@ use machine::Vm;
 use xtask::release;
 
 const SAMPLES: usize = 20_000;
-const SECONDS: u32 = 24;
+const CPU_SECONDS: u32 = 12;
 const ONE_CPU_IDLE: u32 = 1;
 const ALL_CPUS_BUSY: u32 = 2;
 
 /// Records on two CPUs in real time, where the scheduler can move a thread away from its reader.
+/// The slow clock lets a read fit between two of the scheduler's ticks, as it does on a real CPU.
 /// A loaded host gives fewer samples a second, so this goes on until it has `enough`.
 fn record_trees(
     lab: &Lab,
@@ -17,12 +18,13 @@ fn record_trees(
     threads: u32,
     enough: impl Fn(&Profile) -> bool,
 ) -> Profile {
+    let seconds = CPU_SECONDS / threads;
     let script = format!(
-        r#"{sgxprof} record -- enclave-host "$ENCLAVE" trees --threads {threads} --seconds {SECONDS}"#
+        r#"{sgxprof} record -F 1999 -- enclave-host "$ENCLAVE" trees --threads {threads} --seconds {seconds}"#
     );
     let mut all = Profile::default();
     for _ in 0..20 {
-        lab.in_guest(Vm::new().cpus(2), &script);
+        lab.in_guest(Vm::new().cpus(2).slow_clock(), &script);
         all.samples.extend(lab.profile("perf.data").workers().samples);
         if enough(&all) {
             break;
