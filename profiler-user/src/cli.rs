@@ -48,12 +48,20 @@ Functions inside an enclave show only if it is a debug enclave."
 pub struct RecordOptions {
     /// Profile every process that has an enclave, now or later (the default).
     /// Unlike perf's -a, this leaves all other processes out
-    #[arg(short, long, conflicts_with_all = ["pid", "command"])]
+    #[arg(short, long, group = "target")]
     pub all: bool,
 
     /// Profile these processes and their children, with or without an enclave
-    #[arg(short, long, value_name = "PID[,PID]", value_parser = pids, conflicts_with = "command")]
+    #[arg(short, long, value_name = "PID[,PID]", value_parser = pids, group = "target")]
     pub pid: Vec<Pids>,
+
+    /// Profile the processes in this cgroup and its descendants, with or without an enclave
+    #[arg(long, value_name = "PATH", group = "target")]
+    pub cgroup: Option<PathBuf>,
+
+    /// Profile the processes in the container whose id begins like this
+    #[arg(long, value_name = "ID", group = "target")]
+    pub container: Option<String>,
 
     /// Samples per second of CPU time, from 1 to 10000
     #[arg(short = 'F', long = "freq", value_name = "HZ", default_value = "499", value_parser = frequency)]
@@ -77,7 +85,7 @@ pub struct RecordOptions {
     #[arg(short = 'g')]
     pub with_stacks: bool,
 
-    /// An ELF file that an enclave may have loaded, or a folder of them. May be repeated
+    /// An ELF file that an enclave may have loaded or that has its symbols, or a folder of them. May be repeated
     #[arg(long, value_name = "PATH")]
     pub image: Vec<PathBuf>,
 
@@ -86,8 +94,17 @@ pub struct RecordOptions {
     pub summary: Option<PathBuf>,
 
     /// Run and profile this command and its children, and exit with its status
-    #[arg(trailing_var_arg = true)]
+    #[arg(trailing_var_arg = true, group = "target")]
     pub command: Vec<OsString>,
+}
+
+impl RecordOptions {
+    pub fn takes_every_enclave(&self) -> bool {
+        self.pid.is_empty()
+            && self.command.is_empty()
+            && self.cgroup.is_none()
+            && self.container.is_none()
+    }
 }
 
 /// The value of one `-p`.

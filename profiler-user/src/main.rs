@@ -3,6 +3,7 @@
 mod addr;
 mod capture;
 mod cli;
+mod discovery;
 mod enclave;
 mod ids;
 mod image;
@@ -12,6 +13,7 @@ mod perf_data;
 mod probes;
 mod process;
 mod record;
+mod runtime;
 mod terminal;
 mod unwind;
 

@@ -18,10 +18,14 @@ pub trait Memory {
     fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError>;
 
     fn word(&self, at: Addr) -> Result<u64, ReadError> {
-        self.words(at).map(|[word]| word)
+        let mut bytes = [0; 8];
+        self.read(at, &mut bytes).map(|()| u64::from_le_bytes(bytes))
     }
 
-    fn words<const N: usize>(&self, at: Addr) -> Result<[u64; N], ReadError> {
+    fn words<const N: usize>(&self, at: Addr) -> Result<[u64; N], ReadError>
+    where
+        Self: Sized,
+    {
         let mut bytes = [[0; 8]; N];
         self.read(at, bytes.as_flattened_mut())?;
         Ok(bytes.map(u64::from_le_bytes))

@@ -92,10 +92,8 @@ impl GprSgx {
 
     /// The saved registers, of which none is read until a rule needs it.
     fn frame(self, rip: Addr) -> Frame {
-        use Register as R;
-        let order = [R::RAX, R::RCX, R::RDX, R::RBX, R::RSP, R::RBP, R::RSI, R::RDI];
         let mut frame = Frame::new(Pc::Interrupted(rip));
-        for (register, word) in order.into_iter().chain(R::numbered()).zip(0..) {
+        for (register, word) in Register::in_ssa_order().zip(0..) {
             frame.set(register, Slot::SavedAt(self.0.plus(word * 8)));
         }
         frame

@@ -2,17 +2,23 @@
 //!
 //! Nothing is mapped: a mapped file that the target truncates would kill us with SIGBUS.
 
+use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::fs::File;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use goblin::container::Ctx;
 use goblin::elf::header::{EM_386, EM_X86_64, ET_DYN, ET_EXEC, Header};
 use goblin::elf::note::NT_GNU_BUILD_ID;
-use goblin::elf::program_header::{PF_X, PT_GNU_EH_FRAME, PT_LOAD, PT_NOTE, ProgramHeader};
+use goblin::elf::program_header::{
+    PF_X, PT_DYNAMIC, PT_GNU_EH_FRAME, PT_LOAD, PT_NOTE, ProgramHeader,
+};
 use goblin::elf::section_header::{SHT_NOBITS, SectionHeader};
+use sha2::{Digest, Sha256};
 
 use crate::addr::{ElfAddr, FileOffset};
 
@@ -61,6 +67,11 @@ impl BuildId {
 
     pub fn new(bytes: &[u8]) -> Self {
         Self(bytes[..bytes.len().min(Self::MAX_LEN)].into())
+    }
+
+    /// An id for something that has none.
+    pub fn derived(from: &[&[u8]]) -> Self {
+        Self::new(&from.iter().fold(Sha256::new(), Sha256::chain_update).finalize())
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -159,6 +170,52 @@ impl Headers {
         Ok(Self { header, ctx, program: ProgramHeader::parse(&table, 0, count, ctx)? })
     }
 
+    /// Fails if the file is shorter than its headers say. Its build id would still be there.
+    pub fn check_length(&self, source: &(impl Source + ?Sized)) -> Result<()> {
+        let (table, _) = self.section_table();
+        let last = Some(table).filter(|table| table.len > 0).or(self.code().last());
+        last.map_or(Ok(()), |last| {
+            source.read_at(last.offset.plus(last.len.saturating_sub(1)), &mut [0])
+        })
+    }
+
+    /// A hash of where its segments go, which differs between most images.
+    pub fn layout(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        self.segments().for_each(|it| (it.extent.address, it.extent.len).hash(&mut hasher));
+        hasher.finish()
+    }
+
+    /// Where the ELF header itself is loaded.
+    pub fn header_address(&self) -> Option<ElfAddr> {
+        self.segments().find(|it| it.extent.offset == FileOffset(0)).map(|it| it.extent.address)
+    }
+
+    /// A constant word that is likely to differ in any other image: the end of the build id, or
+    /// else of the table of functions.
+    pub fn telling_word(&self) -> Option<ElfAddr> {
+        // Property notes are aligned to 8 bytes, and a build id begins its segment or follows a tag.
+        let notes = self.of_type(PT_NOTE).find(|it| it.p_align < 8 && it.p_filesz >= 24);
+        let in_notes =
+            notes.map(|it| ElfAddr(it.p_vaddr).plus(if it.p_filesz >= 36 { 28 } else { 16 }));
+        in_notes.or_else(|| self.eh_frame_hdr().map(|it| it.address.plus(it.len.saturating_sub(8))))
+    }
+
+    pub fn dynamic(&self) -> Option<Extent> {
+        self.of_type(PT_DYNAMIC).next().map(Extent::of_segment)
+    }
+
+    /// The place of the section headers, and the index of the one with their names.
+    pub fn section_table(&self) -> (Extent, usize) {
+        let len = usize::from(self.header.e_shnum) * SectionHeader::size(self.ctx);
+        let table = Extent {
+            offset: FileOffset(self.header.e_shoff),
+            address: ElfAddr(0),
+            len: len as u64,
+        };
+        (table, self.header.e_shstrndx.into())
+    }
+
     pub fn entry(&self) -> ElfAddr {
         ElfAddr(self.header.e_entry)
     }
@@ -207,11 +264,10 @@ impl Headers {
 
     /// The section headers, which only a file has.
     pub fn sections(&self, source: &(impl Source + ?Sized)) -> Result<Sections> {
-        let count = usize::from(self.header.e_shnum);
-        let len = count * SectionHeader::size(self.ctx);
-        let table = source.bytes(FileOffset(self.header.e_shoff), len as u64)?;
-        let headers = SectionHeader::parse_from(&table, 0, count, self.ctx)?;
-        let names = headers.get(usize::from(self.header.e_shstrndx)).context("no section names")?;
+        let (table, names_index) = self.section_table();
+        let count = self.header.e_shnum.into();
+        let headers = SectionHeader::parse_from(&table.read(source)?, 0, count, self.ctx)?;
+        let names = headers.get(names_index).context("no section names")?;
         let names =
             source.bytes(FileOffset(names.sh_offset), names.sh_size.min(MAX_SECTION_NAME_BYTES))?;
         Ok(Sections { headers, names })
@@ -224,7 +280,24 @@ pub struct Sections {
     names: Vec<u8>,
 }
 
+/// The content of `.gnu_debuglink`.
+pub struct DebugLink {
+    /// A file name, without a folder.
+    pub name: OsString,
+    pub checksum: u32,
+}
+
 impl Sections {
+    pub fn debug_link(&self, source: &(impl Source + ?Sized)) -> Option<DebugLink> {
+        let link = self.named(".gnu_debuglink").filter(|it| it.len <= 4096)?.read(source).ok()?;
+        let name =
+            Some(string_at(&link, 0)).filter(|name| !name.is_empty() && !name.contains(&b'/'))?;
+        Some(DebugLink {
+            name: OsStr::from_bytes(name).into(),
+            checksum: u32::from_le_bytes(*link.last_chunk()?),
+        })
+    }
+
     pub fn named(&self, name: &str) -> Option<Extent> {
         let matches = |header: &&SectionHeader| {
             header.sh_type != SHT_NOBITS
@@ -234,7 +307,8 @@ impl Sections {
     }
 }
 
-/// An entry of a string table. One that lies outside is empty.
+/// An entry of a string table, cut to 4 KiB. One that lies outside is empty.
 pub fn string_at(table: &[u8], offset: usize) -> &[u8] {
-    table.get(offset..).and_then(|rest| rest.split(|byte| *byte == 0).next()).unwrap_or_default()
+    let rest = table.get(offset..).unwrap_or_default();
+    rest[..rest.len().min(4096)].split(|byte| *byte == 0).next().unwrap_or_default()
 }

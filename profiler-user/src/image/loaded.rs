@@ -1,19 +1,17 @@
 //! An ELF image as a loader left it in an enclave: how it is found, and matched with a file.
 
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use goblin::elf::header::ELFMAG;
 
 use super::elf::{BuildId, Extent, Headers, Source};
-use super::{Content, Image, Symbols, read_eh_frame};
+use super::{Content, Image, Symbols, exports, read_eh_frame};
 use crate::addr::{Addr, Bias, FileOffset, PAGE};
 use crate::memory::{Memory, ReadError};
 use crate::unwind::Rules;
-
-/// How far below an instruction its image's header is looked for.
-const MAX_SEARCH_BYTES: u64 = 1 << 30;
 
 /// The most unwind data that is read from an enclave, at one EDBGRD for each 8 bytes.
 const MAX_EH_FRAME_BYTES: u64 = 32 << 20;
@@ -55,7 +53,6 @@ impl<'a, M: Memory> InMemory<'a, M> {
     /// Steps down from `pc` a page at a time, as far as `floor`, to the header of the image whose
     /// code holds it. Returns it with the pages of that code.
     pub fn find(pc: Addr, floor: Addr, memory: &'a M) -> Option<(Self, Range<Addr>)> {
-        let floor = floor.max(Addr(pc.0.saturating_sub(MAX_SEARCH_BYTES)));
         let mut page = pc.page_start();
         loop {
             match memory.word(page) {
@@ -76,26 +73,31 @@ impl<'a, M: Memory> InMemory<'a, M> {
         }
     }
 
-    fn at(header_at: Addr, memory: &'a M) -> Option<Self> {
+    /// The image whose header is at `header_at`.
+    pub fn at(header_at: Addr, memory: &'a M) -> Option<Self> {
         let headers = Headers::read(&Head(memory, header_at)).ok()?;
-        let first = headers.segments().find(|segment| segment.extent.offset == FileOffset(0))?;
-        let bias = Bias::between(first.extent.address, header_at);
+        let bias = Bias::between(headers.header_address()?, header_at);
         let mut image = Self { memory, headers, bias, build_id: None };
         image.build_id = image.headers.build_id(&image);
         Some(image)
     }
 
+    pub fn first_code(&self) -> Option<Addr> {
+        self.headers.code().next().map(|code| self.bias.apply(code.address))
+    }
+
     /// The pages of the segment that holds `pc`.
-    fn code_pages(&self, pc: Addr) -> Option<Range<Addr>> {
+    pub fn code_pages(&self, pc: Addr) -> Option<Range<Addr>> {
         let code = self.headers.code().map(|code| self.bias.apply_range(&code.addresses()));
         code.map(|code| code.start.page_start()..code.end.page_end())
             .find(|code| code.contains(&pc))
     }
 
     /// Whether `file` is the one that was loaded.
-    pub fn came_from(&self, file: &impl Source) -> bool {
+    pub fn came_from(&self, file: &(impl Source + ?Sized)) -> bool {
         let Ok(headers) = Headers::read(file) else { return false };
-        if !headers.segments().eq(self.headers.segments())
+        if headers.check_length(file).is_err()
+            || !headers.segments().eq(self.headers.segments())
             || headers.build_id(file) != self.build_id
         {
             return false;
@@ -115,17 +117,24 @@ impl<'a, M: Memory> InMemory<'a, M> {
     }
 
     /// The image as far as its memory tells, for when no file matches.
-    pub fn into_image(self) -> Image {
+    pub fn into_image(self, path: Option<&Path>) -> Image {
         let extent = self.headers.eh_frame(&self);
         let extent = extent.map(|it| Extent { len: it.len.min(MAX_EH_FRAME_BYTES), ..it });
         let eh_frame = read_eh_frame(&self, &self.headers, extent);
+        let names = exports::names_file(&self, &self.headers, self.bias);
         Image {
-            name: "[enclave-image]".into(),
-            content: Content::Missing,
+            name: path.and_then(Path::file_name).unwrap_or("[enclave-image]".as_ref()).into(),
+            version: None,
+            debug_file: None,
+            perf_id: names.as_ref().and_then(|file| Headers::read(file).ok()?.build_id(file)),
+            symbols: names
+                .as_ref()
+                .and_then(|file| Symbols::read(file, &eh_frame).ok())
+                .unwrap_or_default(),
+            content: Content::Missing(names),
             rules: Arc::new(Rules::new(eh_frame, Vec::new(), self.headers.entry())),
             headers: self.headers,
             build_id: self.build_id,
-            symbols: Symbols::default(),
         }
     }
 }

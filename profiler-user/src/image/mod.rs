@@ -1,45 +1,57 @@
-//! ELF images: their rules and names, and which file an enclave's code came from.
+//! ELF images: their rules and names, from a file or from an enclave's memory.
 
 mod elf;
+mod exports;
 mod loaded;
 mod store;
+pub mod stub;
 mod symbols;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use std::fs::File;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::Result;
-pub use elf::{BuildId, Extent, Headers, Source};
+use anyhow::{Context, Result};
+pub use elf::{BuildId, DebugLink, Extent, Headers, Source};
 pub use loaded::InMemory;
-pub use store::{Store, open_regular};
+pub use store::{FileVersion, Store};
 pub use symbols::Symbols;
 
 use crate::addr::{Addr, Bias, ElfAddr, FileOffset};
-use crate::unwind::{EhFrame, Loaded, PROLOGUE_BYTES, PlainFunction, Rules, frame_setup_len};
+use crate::unwind::{
+    Correction, EhFrame, Loaded, PROLOGUE_BYTES, PlainFunction, Rules, frame_setup_len,
+};
 
 pub const VDSO: &str = "[vdso]";
 
-/// What perf can be pointed at to get an image's names.
+/// What perf can be given for an image's names.
 #[derive(Debug)]
 pub enum Content {
     File(File),
     /// An image that no file holds, such as the vDSO.
     Generated(Vec<u8>),
-    /// An image that is only in an enclave's memory. It gives stacks but no names.
-    Missing,
+    /// An image that is only in an enclave's memory, with a file of its exported names if it has any.
+    Missing(Option<Vec<u8>>),
 }
 
 impl Content {
+    /// The image's own bytes.
     pub fn source(&self) -> Option<&dyn Source> {
         match self {
             Self::File(file) => Some(file),
             Self::Generated(bytes) => Some(bytes),
-            Self::Missing => None,
+            Self::Missing(_) => None,
         }
     }
+}
+
+/// How a stripped file names the one that has its symbols.
+pub struct DebugWanted<'a> {
+    pub build_id: Option<&'a BuildId>,
+    pub link: Option<DebugLink>,
 }
 
 #[derive(Debug)]
@@ -47,26 +59,73 @@ pub struct Image {
     /// A file's path, or else a name in square brackets.
     pub name: PathBuf,
     pub content: Content,
+    /// That of a file, as it was when it was read.
+    pub version: Option<FileVersion>,
+    /// Where the symbols of a stripped file came from.
+    pub debug_file: Option<File>,
     pub headers: Headers,
     pub build_id: Option<BuildId>,
+    /// What perf finds its names by: the build id, or else one that we give to our copy.
+    pub perf_id: Option<BuildId>,
     pub symbols: Symbols,
     pub rules: Arc<Rules>,
 }
 
 impl Image {
     /// Fails only if the headers are unusable. A damaged table costs just what it holds.
-    pub fn from_content(name: PathBuf, content: Content) -> Result<Self> {
-        let source = content.source().ok_or_else(|| anyhow::anyhow!("it has no content"))?;
+    pub fn load(
+        name: PathBuf,
+        content: Content,
+        find_debug_file: impl FnOnce(DebugWanted) -> Option<File>,
+    ) -> Result<Self> {
+        let version = match &content {
+            Content::File(file) => Some(FileVersion::of(file)?),
+            _ => None,
+        };
+        let source = content.source().context("it has no content")?;
         let headers = Headers::read(source)?;
+        headers.check_length(source)?;
         let sections = headers.sections(source).unwrap_or_default();
         let eh_frame = sections.named(".eh_frame").or_else(|| headers.eh_frame(source));
         let eh_frame = read_eh_frame(source, &headers, eh_frame);
-        let symbols = Symbols::read(source, &sections, headers.ctx, &eh_frame).unwrap_or_default();
+
+        let build_id = headers.build_id(source);
+        let wanted =
+            || DebugWanted { build_id: build_id.as_ref(), link: sections.debug_link(source) };
+        let debug_file = sections.named(".symtab").is_none().then(wanted).and_then(find_debug_file);
+        let separate =
+            debug_file.and_then(|file| Some((Symbols::read(&file, &eh_frame).ok()?, file)));
+        let (symbols, debug_file) = match separate.filter(|(symbols, _)| !symbols.is_empty()) {
+            Some((symbols, file)) => (symbols, Some(file)),
+            None => (Symbols::read(source, &eh_frame).unwrap_or_default(), None),
+        };
+
+        let can_take_an_id = headers.ctx.is_big() && !sections.headers.is_empty();
+        let derived =
+            |it: FileVersion| BuildId::derived(&[it.0.map(u64::to_le_bytes).as_flattened()]);
+        let perf_id = build_id.clone().or(version.filter(|_| can_take_an_id).map(derived));
         let plain = plain_functions(source, &headers, &symbols, &eh_frame);
         let mut rules = Rules::new(eh_frame, plain, headers.entry());
         rules.is_vdso = name == Path::new(VDSO);
         let rules = Arc::new(rules);
-        Ok(Self { name, build_id: headers.build_id(source), content, headers, symbols, rules })
+        Ok(Self { name, content, version, debug_file, headers, build_id, perf_id, symbols, rules })
+    }
+
+    /// Must come before the image is placed.
+    pub fn corrected(
+        mut self,
+        corrections: impl FnOnce(&Self) -> Vec<(Range<ElfAddr>, Correction)>,
+    ) -> Self {
+        let corrections = corrections(&self).into();
+        Arc::get_mut(&mut self.rules).expect("nobody shares the rules yet").corrections =
+            corrections;
+        self
+    }
+
+    /// A symbol of any type, by its raw name. The range is empty if it states no size.
+    pub fn symbol(&self, name: &str) -> Option<Range<ElfAddr>> {
+        let separate = self.debug_file.as_ref().map(|file| file as &dyn Source);
+        self.symbols.find(separate.or(self.content.source())?, name)
     }
 
     /// The bytes that the image places at `address`.
@@ -80,8 +139,13 @@ impl Image {
         let covers = |code: &Extent| {
             (code.offset.page_start()..code.offset.plus(code.len)).contains(&offset)
         };
-        let code = self.headers.code().find(covers)?;
+        // lld lets two segments share a page of the file.
+        let code = self.headers.code().filter(covers).last()?;
         Some(Bias::between(code.address, start.plus(code.offset.0).minus(offset.0)))
+    }
+
+    fn heap_bytes(&self) -> usize {
+        self.symbols.heap_bytes() + self.rules.eh_frame.heap_bytes()
     }
 }
 
@@ -120,6 +184,11 @@ pub struct Placed {
 impl Placed {
     pub fn new(image: Arc<Image>, bias: Bias) -> Self {
         Self { loaded: Loaded { rules: Arc::clone(&image.rules), bias }, image }
+    }
+
+    /// The address of its first byte.
+    pub fn start(&self) -> Addr {
+        self.bias().apply(self.image.headers.header_address().unwrap_or_default())
     }
 
     pub fn bias(&self) -> Bias {

@@ -1,56 +1,102 @@
 //! Loads each image file once, however many processes use it.
 
 use std::collections::HashMap;
-use std::fs::{File, Metadata, OpenOptions};
-use std::io;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::{Content, Image};
+use super::Image;
 
-/// One version of one file.
-#[derive(PartialEq, Eq, Hash)]
-struct FileKey {
-    device: u64,
-    inode: u64,
-    len: u64,
-    changed: (i64, i64),
-}
+/// What the tables of all images may take before unused ones are dropped. Those that a running
+/// process has sampled stay.
+const BUDGET_BYTES: usize = 256 << 20;
 
-impl FileKey {
-    fn of(file: &Metadata) -> Self {
-        let changed = (file.ctime(), file.ctime_nsec());
-        Self { device: file.dev(), inode: file.ino(), len: file.len(), changed }
+/// Each holds a descriptor or two.
+const BUDGET_IMAGES: usize = 512;
+
+/// One version of one file. Unlike its ctime, this survives the file's deletion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FileVersion(pub [u64; 5]);
+
+impl FileVersion {
+    pub fn of(file: &File) -> std::io::Result<Self> {
+        let it = file.metadata()?;
+        Ok(Self([it.dev(), it.ino(), it.len(), it.mtime() as u64, it.mtime_nsec() as u64]))
     }
 }
 
-#[derive(Default)]
 pub struct Store {
-    files: HashMap<FileKey, Arc<Image>>,
+    /// Each with the number of its last use.
+    files: HashMap<FileVersion, (Arc<Image>, u64)>,
+    uses: u64,
+    budget_bytes: usize,
+}
+
+impl Default for Store {
+    fn default() -> Self {
+        Self { files: HashMap::new(), uses: 0, budget_bytes: BUDGET_BYTES }
+    }
 }
 
 impl Store {
-    pub fn load(&mut self, path: &Path, file: File) -> Result<Arc<Image>> {
-        let key = FileKey::of(&file.metadata()?);
-        if let Some(image) = self.files.get(&key) {
+    pub fn get_or_load(
+        &mut self,
+        file: File,
+        load: impl FnOnce(File) -> Result<Image>,
+    ) -> Result<Arc<Image>> {
+        let version = FileVersion::of(&file)?;
+        self.uses += 1;
+        if let Some((image, used)) = self.files.get_mut(&version) {
+            *used = self.uses;
             return Ok(Arc::clone(image));
         }
-        let image = Arc::new(Image::from_content(path.to_owned(), Content::File(file))?);
-        self.files.insert(key, Arc::clone(&image));
+        let image = Arc::new(load(file)?);
+        self.files.insert(version, (Arc::clone(&image), self.uses));
+        self.evict();
         Ok(image)
+    }
+
+    pub fn images(&self) -> impl Iterator<Item = &Arc<Image>> {
+        self.files.values().map(|(image, _)| image)
+    }
+
+    fn evict(&mut self) {
+        let mut bytes: usize = self.images().map(|image| image.heap_bytes()).sum();
+        while bytes > self.budget_bytes || self.files.len() > BUDGET_IMAGES {
+            let unused = self.files.iter().filter(|(_, (image, _))| Arc::strong_count(image) == 1);
+            let Some((&oldest, (image, _))) = unused.min_by_key(|(_, (_, used))| *used) else {
+                return;
+            };
+            bytes -= image.heap_bytes();
+            self.files.remove(&oldest);
+        }
     }
 }
 
-/// Opens a regular file for reading. A FIFO or a device is never opened, since that alone can
-/// block or have effects.
-pub fn open_regular(path: &Path) -> io::Result<File> {
-    let handle = OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(path)?;
-    if !handle.metadata()?.is_file() {
-        return Err(io::Error::other("it is not a regular file"));
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+    use crate::image::Content;
+    use crate::image::tests::small_elf;
+
+    #[test]
+    fn a_file_is_loaded_once_and_only_unused_ones_are_evicted() {
+        let files = [(); 3].map(|()| tempfile::tempfile().unwrap());
+        files.iter().for_each(|mut file| file.write_all(&small_elf()).unwrap());
+        let (mut store, mut loads) = (Store { budget_bytes: 1, ..Store::default() }, 0);
+        let mut get = |index: usize| {
+            let load = |file| {
+                loads += 1;
+                Image::load("x".into(), Content::File(file), |_| None)
+            };
+            (store.get_or_load(files[index].try_clone().unwrap(), load).unwrap(), loads)
+        };
+        let in_use = get(0).0;
+        assert_eq!([1, 1, 2, 0, 1].map(|index| get(index).1), [2, 2, 3, 3, 4]);
+        assert!(Arc::ptr_eq(&in_use, &get(0).0));
     }
-    File::open(format!("/proc/self/fd/{}", handle.as_raw_fd()))
 }

@@ -4,16 +4,12 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use anyhow::{Context, Result};
-use goblin::container::Ctx;
 use goblin::elf::section_header::{SHT_DYNSYM, SHT_SYMTAB};
 use goblin::elf::sym::{STB_GLOBAL, STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE, Sym, Symtab};
 
-use super::elf::{Extent, Sections, Source, string_at};
+use super::elf::{Extent, Headers, Source, string_at};
 use crate::addr::{ElfAddr, find_in_ranges};
 use crate::unwind::EhFrame;
-
-/// Longer names are cut before they are demangled.
-const MAX_NAME_BYTES: usize = 4096;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Symbol {
@@ -33,16 +29,14 @@ pub struct Symbols {
     /// Sorted, and without aliases.
     functions: Vec<Symbol>,
     names: Vec<u8>,
+    table: Option<(Extent, goblin::container::Ctx)>,
 }
 
 impl Symbols {
     /// Reads `.symtab`, or failing that `.dynsym`.
-    pub fn read(
-        source: &dyn Source,
-        sections: &Sections,
-        ctx: Ctx,
-        eh_frame: &EhFrame,
-    ) -> Result<Self> {
+    pub fn read(source: &dyn Source, eh_frame: &EhFrame) -> Result<Self> {
+        let headers = Headers::read(source)?;
+        let (sections, ctx) = (headers.sections(source)?, headers.ctx);
         let of_type = |kind| sections.headers.iter().find(|header| header.sh_type == kind);
         let Some(table) = of_type(SHT_SYMTAB).or_else(|| of_type(SHT_DYNSYM)) else {
             return Ok(Self::default());
@@ -92,7 +86,29 @@ impl Symbols {
                 functions.push(Symbol { start, len, name });
             }
         }
-        Ok(Self { functions, names })
+        Ok(Self { functions, names, table: Some((Extent::of_section(table), ctx)) })
+    }
+
+    /// Looks any symbol up in the table of `source`, which is read again only if the name occurs.
+    pub(super) fn find(&self, source: &dyn Source, name: &str) -> Option<Range<ElfAddr>> {
+        memchr::memmem::find(&self.names, &[name.as_bytes(), b"\0"].concat())?;
+        let (table, ctx) = self.table?;
+        let bytes = table.read(source).ok()?;
+        let symbols = Symtab::parse(&bytes, 0, bytes.len() / Sym::size(ctx.container), ctx).ok()?;
+        let is_it =
+            |it: &Sym| it.st_shndx != 0 && string_at(&self.names, it.st_name) == name.as_bytes();
+        symbols
+            .iter()
+            .find(is_it)
+            .map(|it| ElfAddr(it.st_value)..ElfAddr(it.st_value).plus(it.st_size))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.functions.is_empty()
+    }
+
+    pub(super) fn heap_bytes(&self) -> usize {
+        self.names.len() + size_of_val(&*self.functions)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Symbol> {
@@ -106,7 +122,7 @@ impl Symbols {
     /// The demangled name. It may hold any character.
     pub fn name(&self, symbol: &Symbol) -> String {
         let raw = string_at(&self.names, symbol.name as usize);
-        demangle(&String::from_utf8_lossy(&raw[..raw.len().min(MAX_NAME_BYTES)]))
+        demangle(&String::from_utf8_lossy(raw))
     }
 }
 

@@ -5,7 +5,7 @@ use crate::addr::PAGE;
 use crate::memory::fake::FakeMemory;
 use crate::perf_data::Marker;
 
-fn small_elf() -> Vec<u8> {
+pub fn small_elf() -> Vec<u8> {
     let Content::Generated(bytes) = &Marker::image().image.content else { panic!() };
     bytes.clone()
 }
@@ -16,7 +16,9 @@ fn a_running_function_has_its_name_and_rules() {
     let mut mappings = crate::process::procfs::mappings(crate::ids::Pid::own());
     let (mapping, _) = mappings.find(|(it, _)| it.range.contains(&address)).unwrap();
     let crate::process::Backing::File { path, zero, .. } = mapping.backing else { panic!() };
-    let image = Store::default().load(&path, open_regular(&path).unwrap()).unwrap();
+    let image =
+        Image::load(path.to_path_buf(), Content::File(File::open(&path).unwrap()), |_| None)
+            .unwrap();
     let offset = FileOffset(mapping.range.start.above(zero).unwrap());
     let stated = image.bias_of_mapping(mapping.range.start, offset).unwrap().remove(address);
 
@@ -31,6 +33,10 @@ fn an_image_is_found_below_its_code_and_matches_only_its_own_file() {
     let id_at = with_id.windows(4).position(|it| it == b"GNU\0").unwrap();
     let mut without_id = with_id.clone();
     without_id[id_at] = b'X';
+    // Makes `.text` a section with content.
+    let text_type_at =
+        Headers::read(&with_id).unwrap().section_table().0.offset.0 as usize + 2 * 64 + 4;
+    without_id[text_type_at] = 1;
     for (file, telling_byte) in [(with_id, id_at + 4), (without_id, 0x110)] {
         let (base, mut memory) = (Addr(0x10_0000), FakeMemory::default());
         memory.put(base.plus(3 * PAGE), &file);
@@ -57,7 +63,7 @@ fn a_damaged_file_gives_an_image_or_an_error() {
             bytes[random.usize(..whole.len())] = [0, 0xff, random.u8(..)][random.usize(..3)];
         }
         bytes.truncate(random.usize(..4 * whole.len()));
-        let Ok(image) = Image::from_content("x".into(), Content::Generated(bytes)) else {
+        let Ok(image) = Image::load("x".into(), Content::Generated(bytes), |_| None) else {
             return false;
         };
         image.bias_of_mapping(Addr(PAGE), FileOffset(0));
@@ -67,12 +73,4 @@ fn a_damaged_file_gives_an_image_or_an_error() {
         true
     });
     assert!((1000..20_000).contains(&loaded.count()));
-}
-
-#[test]
-fn a_fifo_is_refused_without_blocking() {
-    let folder = tempfile::tempdir().unwrap();
-    let fifo = folder.path().join("enclave.so");
-    nix::unistd::mkfifo(&fifo, nix::sys::stat::Mode::S_IRWXU).unwrap();
-    assert_eq!(open_regular(&fifo).unwrap_err().to_string(), "it is not a regular file");
 }

@@ -10,10 +10,10 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::Kernel;
-use crate::image::{BuildId, Content, Image, VDSO};
+use crate::image::{BuildId, Content, FileVersion, Image, VDSO, stub};
 use crate::invoker::Invoker;
 
 enum Job {
@@ -44,19 +44,14 @@ impl BuildIdCache {
         Ok(Self { root, queued: HashSet::new(), jobs, worker })
     }
 
-    /// Stores an image if it has a build id, and returns the path that a mapping should name.
+    /// Stores an image, and returns the path that a mapping should name.
     pub fn keep(&mut self, image: &Arc<Image>) -> PathBuf {
-        let Some(id) = image.build_id.as_ref().filter(|_| image.content.source().is_some()) else {
-            return image.name.clone();
-        };
+        let Some(id) = &image.perf_id else { return image.name.clone() };
         if self.queued.insert(id.clone()) {
             // If the worker is gone, `close` says so.
             let _ = self.jobs.send(Job::Image(Arc::clone(image), id.clone()));
         }
-        match image.content {
-            Content::Generated(_) => self.root.join(entry(&image.name, id)).join(&image.name),
-            _ => image.name.clone(),
-        }
+        if has_own_path(image) { image.name.clone() } else { path_in_cache(&self.root, image, id) }
     }
 
     pub fn keep_kernel(&self, id: BuildId, kallsyms: String) {
@@ -83,27 +78,61 @@ impl Job {
         match self {
             Self::Kernel(text, id) => {
                 let folder = link(root, Kernel::NAME.as_ref(), &id)?;
-                store(&folder.join("kallsyms"), |to| to.write_all(text.as_bytes()))
+                store(&folder.join("kallsyms"), |to| Ok(to.write_all(text.as_bytes())?))
             }
-            Self::Image(image, id) => match &image.content {
-                Content::Missing => Ok(()),
-                Content::File(file) => store(&link(root, &image.name, &id)?.join("elf"), |to| {
-                    let mut from: &File = file;
-                    from.rewind()?;
-                    io::copy(&mut from, to).map(drop)
-                }),
-                // perf looks for the first name by build id, and other readers follow the path.
-                Content::Generated(bytes) => {
-                    let by_id = if image.name == Path::new(VDSO) { "vdso" } else { "elf" };
-                    let linked = link(root, &image.name, &id)?.join(by_id);
-                    let named = root.join(entry(&image.name, &id)).join(&image.name);
-                    [linked, named]
-                        .iter()
-                        .try_for_each(|path| store(path, |to| to.write_all(bytes)))
-                }
-            },
+            Self::Image(image, id) => store_image(root, &image, &id),
         }
     }
+}
+
+/// Whether the image's path leads to a file with the id that we record. Readers other than perf
+/// follow the path.
+fn has_own_path(image: &Image) -> bool {
+    matches!(image.content, Content::File(_)) && image.build_id.is_some()
+}
+
+fn path_in_cache(root: &Path, image: &Image, id: &BuildId) -> PathBuf {
+    root.join(entry(&image.name, id)).join(image.name.file_name().unwrap_or_default())
+}
+
+fn store_image(root: &Path, image: &Image, id: &BuildId) -> Result<()> {
+    let folder = link(root, &image.name, id)?;
+    let copy = |mut from: &File, to: &mut File| {
+        from.rewind()?;
+        io::copy(&mut from, to)?;
+        if image.build_id.is_none() { stub::add_build_id(to, id) } else { Ok(()) }
+    };
+    let main = folder.join(if image.name == Path::new(VDSO) { "vdso" } else { "elf" });
+    match &image.content {
+        Content::Missing(None) => return Ok(()),
+        Content::Generated(bytes) | Content::Missing(Some(bytes)) => {
+            store(&main, |to| Ok(to.write_all(bytes)?))?
+        }
+        Content::File(file) => {
+            // A stripped copy has the same id, and must not shut this one out.
+            if main
+                .metadata()
+                .is_ok_and(|kept| file.metadata().is_ok_and(|it| it.len() > kept.len()))
+            {
+                fs::remove_file(&main)?;
+            }
+            store(&main, |to| {
+                copy(file, to)?;
+                let unchanged = FileVersion::of(file).ok() == image.version;
+                ensure!(unchanged, "{} was changed before it could be kept", image.name.display());
+                Ok(())
+            })?;
+        }
+    }
+    if let Some(file) = &image.debug_file {
+        store(&folder.join("debug"), |to| copy(file, to))?;
+    }
+    let named = path_in_cache(root, image, id);
+    if !has_own_path(image) && !named.exists() {
+        fs::create_dir_all(named.parent().context("no folder")?)?;
+        fs::hard_link(&main, &named).or_else(|_| fs::copy(&main, &named).map(drop))?;
+    }
+    Ok(())
 }
 
 /// The folder that the cache has for `id`, made under `name` if there is none.
@@ -125,7 +154,7 @@ fn link(root: &Path, name: &Path, id: &BuildId) -> Result<PathBuf> {
 
 /// Creates the file whole or not at all, unless it exists. Only its owner can read it, since
 /// it may hold kernel addresses, or a program that others cannot read.
-fn store(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
+fn store(path: &Path, write: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
     if !path.exists() {
         let folder = path.parent().context("no folder")?;
         fs::create_dir_all(folder)?;

@@ -7,8 +7,8 @@ use aya::maps::MapData;
 
 use crate::ids::{KernelPid, Pid, Time};
 
-/// How long a process is ignored if we cannot learn of its end, and so of its id's reuse.
-const UNSEEN_LIFETIME: Duration = Duration::from_secs(1);
+/// How long a process is ignored if we would not learn that it has ended, or has become a target.
+const A_WHILE: Duration = Duration::from_secs(1);
 
 /// A failed update is not reported: the map then lets through a tick that is dropped later.
 pub struct Filter {
@@ -21,14 +21,13 @@ impl Filter {
         Self { ignored, keys: HashMap::new() }
     }
 
-    /// Drops the process's ticks until [`Self::forget`].
-    pub fn ignore(&mut self, pid: Pid, key: KernelPid) {
-        let until = if pid.is_real() {
+    /// Drops the process's ticks until [`Self::forget`], or if that is not `for_good`, for a while.
+    pub fn ignore(&mut self, pid: Pid, key: KernelPid, for_good: bool) {
+        if pid.is_real() {
             self.keys.insert(pid, key);
-            Time::FOREVER
-        } else {
-            Time::now().plus(UNSEEN_LIFETIME)
-        };
+        }
+        let until =
+            if for_good && pid.is_real() { Time::FOREVER } else { Time::now().plus(A_WHILE) };
         let _ = self.ignored.insert(key.0, until.0, 0);
     }
 

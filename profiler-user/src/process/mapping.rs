@@ -1,4 +1,4 @@
-//! An executable mapping, as `/proc/pid/maps` or a perf record describes it.
+//! A mapping, as `/proc/pid/maps` or a perf record describes it.
 
 use std::ffi::OsStr;
 use std::ops::Range;
@@ -22,6 +22,26 @@ pub enum Backing {
     Vdso,
     Enclave,
     Anonymous,
+    /// Anonymous memory that was mapped with `MAP_SHARED`.
+    SharedAnonymous,
+    /// Anonymous memory in which a runtime's simulation has put an image.
+    Simulated,
+}
+
+impl Backing {
+    pub fn is_anonymous(&self) -> bool {
+        matches!(self, Self::Anonymous | Self::SharedAnonymous)
+    }
+
+    pub fn is_enclave(&self) -> bool {
+        matches!(self, Self::Enclave | Self::Simulated)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Permissions {
+    pub writable: bool,
+    pub executable: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,7 +57,8 @@ impl Mapping {
         let backing = match name {
             b"[vdso]" => Backing::Vdso,
             _ if ENCLAVE_DEVICES.contains(&name) => Backing::Enclave,
-            [b'/', b'/', ..] | b"/dev/zero" => Backing::Anonymous,
+            b"/dev/zero" => Backing::SharedAnonymous,
+            [b'/', b'/', ..] => Backing::Anonymous,
             [b'/', ..] => {
                 let path = Path::new(OsStr::from_bytes(name)).into();
                 Backing::File { path, inode, zero: range.start.minus(offset.0) }
@@ -47,8 +68,8 @@ impl Mapping {
         Self { range, backing }
     }
 
-    /// Parses a line of `/proc/pid/maps`, and tells whether it is executable.
-    pub fn parse(line: &[u8]) -> Option<(Self, bool)> {
+    /// Parses a line of `/proc/pid/maps`.
+    pub fn parse(line: &[u8]) -> Option<(Self, Permissions)> {
         let mut fields = line.splitn(6, |byte| *byte == b' ');
         let mut text = || std::str::from_utf8(fields.next()?).ok();
         let hex = |text| u64::from_str_radix(text, 16).ok();
@@ -57,7 +78,8 @@ impl Mapping {
         let name = OsStr::from_bytes(fields.next().unwrap_or_default().trim_ascii_start());
         let range = Addr(hex(start)?)..Addr(hex(end)?);
         let mapping = Self::new(range, FileOffset(hex(offset)?), inode.parse().ok()?, name);
-        Some((mapping, permissions.contains('x')))
+        let (writable, executable) = (permissions.contains('w'), permissions.contains('x'));
+        Some((mapping, Permissions { writable, executable }))
     }
 }
 
@@ -67,8 +89,8 @@ mod tests {
 
     fn backing(name: &[u8]) -> Backing {
         let line = [b"7000-9000 r-xp 00002000 fe:00 42                ", name].concat();
-        let (mapping, executable) = Mapping::parse(&line).unwrap();
-        assert!(executable);
+        let (mapping, permissions) = Mapping::parse(&line).unwrap();
+        assert_eq!(permissions, Permissions { writable: false, executable: true });
         assert_eq!(mapping.range, Addr(0x7000)..Addr(0x9000));
         mapping.backing
     }
@@ -85,7 +107,8 @@ mod tests {
     fn special_names_are_no_files() {
         assert_eq!(backing(b"/dev/sgx_enclave"), Backing::Enclave);
         assert_eq!(backing(b"[vdso]"), Backing::Vdso);
-        for name in ["", "//anon", "[heap]", "/dev/zero (deleted)"] {
+        assert_eq!(backing(b"/dev/zero (deleted)"), Backing::SharedAnonymous);
+        for name in ["", "//anon", "[heap]"] {
             assert_eq!(backing(name.as_bytes()), Backing::Anonymous, "{name}");
         }
     }

@@ -1,19 +1,24 @@
 //! The profiled processes: which they are, their threads, and the code that they have mapped.
 
+mod cgroup;
 mod mapping;
 pub mod procfs;
+mod root;
 mod space;
 mod table;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub use mapping::{Backing, Mapping};
+pub use cgroup::{Cgroup, container_of};
+pub use mapping::{Backing, Mapping, Permissions};
 pub use procfs::ProcessMemory;
+pub use root::{Root, open_regular};
 pub use space::{Ready, Region, Space};
 pub use table::{Selection, Table};
 
 use crate::capture::{Generation, View};
+use crate::discovery::Findings;
 use crate::ids::{Pid, Task, Tid, Time};
 
 /// A thread's `comm`, which the target chooses freely.
@@ -79,12 +84,39 @@ pub struct Process {
     pub has_markers: bool,
     /// Whether it has called `exec` and may not have returned to user mode since.
     pub in_exec: bool,
+    /// Whether one of its mappings suggests a simulated enclave.
+    pub may_simulate: bool,
+    pub findings: Findings,
 }
 
 impl Process {
     fn new(pid: Pid, space: Space, threads: HashMap<Tid, Thread>) -> Self {
         let memory = ProcessMemory::open(pid).ok().map(Arc::new);
-        Self { pid, memory, space, threads, has_markers: false, in_exec: false }
+        Self {
+            pid,
+            memory,
+            space,
+            threads,
+            has_markers: false,
+            in_exec: false,
+            may_simulate: false,
+            findings: Findings::default(),
+        }
+    }
+
+    /// The process as `/proc` shows it now.
+    pub fn running(pid: Pid) -> Self {
+        let named = |tid| Some((tid, Thread::named(procfs::thread_name(Task { pid, tid })?)));
+        let mut process =
+            Self::new(pid, Space::default(), procfs::threads(pid).filter_map(named).collect());
+        procfs::mappings(pid).filter(|(_, it)| it.executable).for_each(|(it, _)| process.map(it));
+        process
+    }
+
+    fn map(&mut self, mapping: Mapping) {
+        self.may_simulate |= crate::runtime::suggests_simulation(&mapping);
+        self.findings.forget_searches(&mapping.range);
+        self.space.map(mapping);
     }
 
     fn with_one_thread(pid: Pid, space: Space, name: ThreadName) -> Self {

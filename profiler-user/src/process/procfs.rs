@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use super::{Mapping, ThreadName};
+use super::{Mapping, Permissions, ThreadName};
 use crate::addr::Addr;
 use crate::ids::{Pid, Task, Tid};
 use crate::memory::{Memory, ReadError};
@@ -74,8 +74,7 @@ pub fn process_of(id: Pid) -> Option<Pid> {
     status_field(id, "Tgid:")
 }
 
-/// All mappings, each with whether it is executable.
-pub fn mappings(pid: Pid) -> impl Iterator<Item = (Mapping, bool)> {
+pub fn mappings(pid: Pid) -> impl Iterator<Item = (Mapping, Permissions)> {
     let lines =
         File::open(entry(pid, "maps")).into_iter().flat_map(|it| BufReader::new(it).split(b'\n'));
     lines.map_while(Result::ok).filter_map(|line| Mapping::parse(&line))
@@ -96,14 +95,6 @@ pub fn open_files(pid: Pid) -> impl Iterator<Item = PathBuf> {
     numbers_in(&entry(pid, "fd"))
         .take(MAX_OPEN_FILES)
         .map(move |fd| entry(pid, &format!("fd/{fd}")))
-}
-
-/// A path that opens what `path` means to the process.
-pub fn as_seen_by(pid: Pid, path: &Path) -> PathBuf {
-    match path.strip_prefix("/") {
-        Ok(from_root) => entry(pid, "root").join(from_root),
-        Err(_) => entry(pid, "cwd").join(path),
-    }
 }
 
 /// Whether our process ids are the ones that eBPF programs see.

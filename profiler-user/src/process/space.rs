@@ -5,6 +5,8 @@ use std::ops::Range;
 use super::{Backing, Mapping};
 use crate::addr::{Addr, find_in_ranges};
 use crate::capture::{CodeRange, Generation};
+use crate::discovery::Witness;
+use crate::ids::Time;
 use crate::image::Placed;
 use crate::memory::{Memory, ReadError};
 use crate::unwind::{Code, CodeMap};
@@ -16,6 +18,7 @@ pub struct Ready {
     pub since: Generation,
     /// Whether the output has this mapping.
     pub announced: bool,
+    pub witness: Option<Witness>,
 }
 
 #[derive(Clone, Debug)]
@@ -23,6 +26,8 @@ pub struct Region {
     pub range: Range<Addr>,
     pub backing: Backing,
     pub ready: Option<Ready>,
+    /// Other code was found here at this time, so what an earlier sample ran is in doubt.
+    pub not_before: Time,
 }
 
 /// Sorted regions that do not overlap. The kernel reports no `munmap`, so a region stays until
@@ -34,7 +39,7 @@ pub struct Space {
 
 impl Space {
     pub fn map(&mut self, Mapping { range, backing }: Mapping) {
-        self.insert(Region { range, backing, ready: None });
+        self.insert(Region { range, backing, ready: None, not_before: Time::default() });
     }
 
     /// Puts `region` over whatever lies there.

@@ -3,10 +3,12 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use super::{Backing, Change, Process, Space, Thread, ThreadName, procfs};
+use super::{Backing, Cgroup, Change, Mapping, Process, Space, Thread, ThreadName, procfs};
 use crate::capture::{Boundary, Generation, Head, View};
+use crate::discovery::is_simulation;
 use crate::ids::{KernelPid, Pid, Task, Time};
 use crate::probes::Filter;
+use crate::runtime::suggests_simulation;
 
 /// How long a thread is remembered after its end. Freeing a large enclave takes it seconds.
 const AFTERLIFE: Duration = Duration::from_secs(5);
@@ -19,6 +21,16 @@ pub enum Selection {
     Trees(Vec<Pid>),
     /// The processes that we start, and their descendants.
     OwnChildren,
+    /// The processes in a cgroup and its descendants, now or later.
+    Cgroup(Cgroup),
+}
+
+impl Selection {
+    /// Whether we would hear of it if another process became a target. Nothing reports a move to
+    /// another cgroup.
+    fn is_final(&self) -> bool {
+        !matches!(self, Self::Cgroup(_))
+    }
 }
 
 pub struct Table {
@@ -59,6 +71,9 @@ impl Table {
         let all: Vec<_> = procfs::all_processes().collect();
         let mut wanted: HashSet<_> = match &self.selection {
             Selection::AnyEnclave => all.iter().copied().filter(|pid| has_enclave(*pid)).collect(),
+            Selection::Cgroup(cgroup) => {
+                all.iter().copied().filter(|pid| cgroup.holds(*pid)).collect()
+            }
             Selection::Trees(roots) => with_descendants(&[roots, known].concat(), &all),
             Selection::OwnChildren => with_descendants(&[&[Pid::own()], known].concat(), &all),
         };
@@ -66,9 +81,9 @@ impl Table {
         let ids_are_the_kernels = procfs::in_initial_pid_namespace();
         for pid in all {
             if wanted.contains(&pid) {
-                self.follow_running(pid);
+                self.follow(Process::running(pid));
             } else if ids_are_the_kernels {
-                self.filter.ignore(pid, KernelPid(pid.0));
+                self.filter.ignore(pid, KernelPid(pid.0), self.selection.is_final());
             }
         }
     }
@@ -77,15 +92,6 @@ impl Table {
         self.filter.forget(process.pid);
         self.changed.insert(process.pid);
         self.followed.insert(process.pid, process);
-    }
-
-    fn follow_running(&mut self, pid: Pid) {
-        let mut space = Space::default();
-        procfs::mappings(pid)
-            .filter(|(_, executable)| *executable)
-            .for_each(|(it, _)| space.map(it));
-        let named = |tid| Some((tid, Thread::named(procfs::thread_name(Task { pid, tid })?)));
-        self.follow(Process::new(pid, space, procfs::threads(pid).filter_map(named).collect()));
     }
 
     fn unfollow(&mut self, pid: Pid) {
@@ -104,11 +110,9 @@ impl Table {
                 }
             }
             Change::Mapped { pid, mapping } => {
-                if mapping.backing == Backing::Enclave {
-                    self.saw_enclave(pid);
-                }
+                self.consider(pid, || shows_enclave(pid, &mapping));
                 if let Some(process) = self.followed.get_mut(&pid) {
-                    process.space.map(mapping);
+                    process.map(mapping);
                     self.changed.insert(pid);
                 }
             }
@@ -139,11 +143,9 @@ impl Table {
         self.departed.remove(&task.pid);
         self.unfollow(task.pid);
         if let Some(of) = self.followed.get(&parent.pid) {
-            self.follow(Process::with_one_thread(
-                task.pid,
-                of.space.inherited(),
-                of.name_of(parent.tid),
-            ));
+            let child =
+                Process::with_one_thread(task.pid, of.space.inherited(), of.name_of(parent.tid));
+            self.follow(Process { may_simulate: of.may_simulate, ..child });
         } else if parent.pid == Pid::own() && self.selection == Selection::OwnChildren {
             self.launching = Some(task.pid);
         }
@@ -160,27 +162,30 @@ impl Table {
         }
     }
 
-    fn saw_enclave(&mut self, pid: Pid) {
-        if self.selection == Selection::AnyEnclave
-            && pid.is_real()
-            && !self.followed.contains_key(&pid)
-        {
-            self.follow_running(pid);
+    /// Follows a process that has become a target. A container's first process moves into its
+    /// cgroup before it maps its program.
+    fn consider(&mut self, pid: Pid, has_enclave: impl FnOnce() -> bool) {
+        let is_new = pid.is_real() && pid != Pid::own() && !self.followed.contains_key(&pid);
+        let is_target = || match &self.selection {
+            Selection::AnyEnclave => has_enclave(),
+            Selection::Cgroup(cgroup) => cgroup.holds(pid),
+            Selection::Trees(_) | Selection::OwnChildren => false,
+        };
+        if is_new && is_target() {
+            self.follow(Process::running(pid));
         }
     }
 
     /// The process of a sample, if it is profiled. If not, the kernel is told to spare us its ticks.
     pub fn of_sample(&mut self, head: &Head) -> Option<(&mut Process, &mut Generation)> {
         let pid = head.task.pid;
-        if matches!(head.boundary, Boundary::Hidden(_)) {
-            self.saw_enclave(pid);
-        }
+        self.consider(pid, || matches!(head.boundary, Boundary::Hidden(_)));
         let process = self.followed.get_mut(&pid);
         if let (None, Some(key)) = (&process, head.kernel_pid)
             && !self.departed.contains_key(&pid)
             && self.launching != Some(pid)
         {
-            self.filter.ignore(pid, key);
+            self.filter.ignore(pid, key, self.selection.is_final());
         }
         Some((process?, &mut self.generation))
     }
@@ -215,7 +220,16 @@ impl Table {
 }
 
 fn has_enclave(pid: Pid) -> bool {
-    procfs::mappings(pid).any(|(mapping, _)| mapping.backing == Backing::Enclave)
+    let mut suggested = false;
+    let real = procfs::mappings(pid).any(|(mapping, permissions)| {
+        suggested |= permissions.executable && suggests_simulation(&mapping);
+        mapping.backing == Backing::Enclave
+    });
+    real || (suggested && is_simulation(pid))
+}
+
+fn shows_enclave(pid: Pid, mapping: &Mapping) -> bool {
+    mapping.backing == Backing::Enclave || (suggests_simulation(mapping) && is_simulation(pid))
 }
 
 fn with_descendants(roots: &[Pid], all: &[Pid]) -> HashSet<Pid> {

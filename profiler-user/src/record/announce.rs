@@ -8,7 +8,7 @@ use crate::addr::{Addr, FileOffset};
 use crate::capture::CallGraph;
 use crate::image::Placed;
 use crate::perf_data::{BuildIdCache, Map, Marker, Stamp, Writer};
-use crate::process::{Backing, Process, Region};
+use crate::process::{Process, Region};
 use crate::unwind::Pc;
 
 pub struct Announcer {
@@ -27,15 +27,15 @@ impl Announcer {
         }
     }
 
-    /// Calls `on_enclave_code` for each region of an enclave that is new to the file.
+    /// Returns the images of enclaves that are new to the file.
     pub fn announce(
         &mut self,
         writer: &mut Writer,
         stamp: Stamp,
         process: &mut Process,
         frames: &[Pc],
-        mut on_enclave_code: impl FnMut(Option<&Placed>),
-    ) {
+    ) -> Vec<Placed> {
+        let mut new_images = Vec::new();
         for tid in [process.pid.main_thread(), stamp.task.tid] {
             if let Some(name) = process.unannounced_name(tid) {
                 writer.comm(Stamp { task: crate::ids::Task { tid, ..stamp.task }, ..stamp }, &name);
@@ -45,7 +45,7 @@ impl Announcer {
             self.image(writer, stamp, &self.markers.clone(), None);
         }
         for pc in frames {
-            let Some(Region { range, backing, ready: Some(ready) }) =
+            let Some(Region { range, backing, ready: Some(ready), .. }) =
                 process.space.at_mut(pc.for_lookup())
             else {
                 continue;
@@ -53,15 +53,12 @@ impl Announcer {
             if std::mem::replace(&mut ready.announced, true) {
                 continue;
             }
-            if *backing == Backing::Enclave {
-                on_enclave_code(ready.image.as_ref());
-            }
+            new_images.extend(ready.image.clone().filter(|_| backing.is_enclave()));
             match &ready.image {
                 Some(placed) => self.image(writer, stamp, placed, Some(range)),
                 None => {
                     // A file that we could not match must not lend its names.
-                    let path =
-                        if *backing == Backing::Anonymous { "//anon" } else { "[unknown-code]" };
+                    let path = if backing.is_anonymous() { "//anon" } else { "[unknown-code]" };
                     let (range, path) = (range.clone(), Path::new(path));
                     writer.map(
                         stamp,
@@ -70,6 +67,7 @@ impl Announcer {
                 }
             }
         }
+        new_images
     }
 
     /// Code is mapped only `within` the region, since other code may have replaced the rest.
@@ -91,7 +89,7 @@ impl Announcer {
             }
             if !range.is_empty() {
                 let offset = segment.extent.offset.page_start().plus(range.start.0 - first_page.0);
-                let build_id = placed.image.build_id.as_ref();
+                let build_id = placed.image.perf_id.as_ref();
                 writer.map(
                     stamp,
                     &Map { range, offset, path: &path, build_id, is_code: segment.is_code },

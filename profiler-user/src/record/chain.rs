@@ -26,6 +26,14 @@ impl Chain {
     }
 }
 
+/// Looks at a process's code on behalf of one sample.
+pub trait CodeFinder {
+    /// Makes the region at `at` ready, if there is one.
+    fn resolve(&mut self, process: &mut Process, at: Addr);
+
+    fn is_still_loaded(&mut self, process: &mut Process, at: Addr) -> bool;
+}
+
 pub struct Assembler {
     call_graph: CallGraph,
     unwinder: Unwinder,
@@ -37,12 +45,12 @@ impl Assembler {
         Self { call_graph, unwinder: Unwinder::new(call_graph.method()), chain: Chain::default() }
     }
 
-    /// Fills the chain. `resolve` must make the region at an address ready, if there is one.
+    /// Fills the chain.
     pub fn assemble(
         &mut self,
         capture: &Capture,
         process: &mut Process,
-        mut resolve: impl FnMut(&mut Process, Addr),
+        code: &mut impl CodeFinder,
     ) {
         self.begin(capture.head.boundary);
         let mut frames = &capture.frames[..];
@@ -61,19 +69,20 @@ impl Assembler {
                 _ => (None, 0),
             };
             let start = self.chain.user.len();
-            let current = self.take_frames(own, capture.head.generation, process, &mut resolve);
+            let current = self.take_frames(own, capture.head.generation, process, code);
             let copy = if end == PartEnd::Copied { copies.next() } else { None };
             let flaw = match (end, copy) {
                 (PartEnd::Narrow, _) => Some(Cause::NARROW),
                 (PartEnd::NoRoom, _) => Some(Cause::NO_ROOM),
                 _ if !current => Some(Cause::REMAPPED),
-                (_, Some(copy)) => self
-                    .resume(copy, earlier + own.len(), entry, process, &mut resolve)
-                    .map(Cause::from),
+                (_, Some(copy)) => {
+                    self.resume(copy, earlier + own.len(), entry, process, code).map(Cause::from)
+                }
                 (PartEnd::Cut(cut), _) => Some(cut.into()),
                 (PartEnd::Unconfirmed, _) => Some(Cause::HOST_UNCONFIRMED),
                 (PartEnd::Whole | PartEnd::Copied, _) => None,
             };
+            let flaw = self.vouch(start, process, code).or(flaw);
             in_enclave += if place == Place::Enclave { self.chain.user.len() - start } else { 0 };
             if let Some(flaw) = flaw.filter(|_| self.call_graph != CallGraph::None) {
                 self.chain.flaw.get_or_insert(flaw);
@@ -109,17 +118,42 @@ impl Assembler {
         frames: &[Pc],
         generation: Generation,
         process: &mut Process,
-        resolve: &mut impl FnMut(&mut Process, Addr),
+        code: &mut impl CodeFinder,
     ) -> bool {
         frames.iter().all(|pc| {
             self.chain.user.push(*pc);
             let ready = process.space.at(pc.for_lookup()).and_then(|region| region.ready.as_ref());
             let known = ready.is_some_and(|ready| ready.since <= generation);
             if !known {
-                resolve(process, pc.for_lookup());
+                code.resolve(process, pc.for_lookup());
             }
             known
         })
+    }
+
+    /// Checks the frames from `start` on against the enclave's code, and names those that have no
+    /// image. From one whose code may have been replaced, neither names nor callers are sure.
+    fn vouch(
+        &mut self,
+        start: usize,
+        process: &mut Process,
+        code: &mut impl CodeFinder,
+    ) -> Option<Cause> {
+        for index in start..self.chain.user.len() {
+            let at = self.chain.user[index].for_lookup();
+            if !code.is_still_loaded(process, at) {
+                self.chain.user.truncate(index);
+                if index == start {
+                    self.chain.mark(Marker::Enclave);
+                }
+                return Some(Cause::REMAPPED);
+            }
+            let in_enclave = process.space.at(at).is_some_and(|it| it.backing.is_enclave());
+            if in_enclave && process.space.image_at(at).is_none() {
+                self.chain.user[index] = Pc::Interrupted(Marker::Jit.address());
+            }
+        }
+        None
     }
 
     fn resume(
@@ -128,7 +162,7 @@ impl Assembler {
         earlier: usize,
         entry: Option<Addr>,
         process: &mut Process,
-        resolve: &mut impl FnMut(&mut Process, Addr),
+        code: &mut impl CodeFinder,
     ) -> Option<Cut> {
         let mut frame = *copy.frame;
         let sp = frame.known(Register::RSP).map(Addr).unwrap_or_default();
@@ -141,7 +175,7 @@ impl Assembler {
             match self.unwinder.walk(&mut frame, earlier + user.len() - start, &target, user) {
                 End::Whole => return None,
                 End::Cut(cut) => return Some(cut),
-                End::NotReady => resolve(process, frame.pc.for_lookup()),
+                End::NotReady => code.resolve(process, frame.pc.for_lookup()),
             }
         }
     }

@@ -4,7 +4,6 @@ mod announce;
 mod cause;
 mod chain;
 mod collector;
-mod images;
 mod recording;
 mod summary;
 mod tally;
@@ -25,12 +24,12 @@ use tokio::io::unix::AsyncFd;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::collector::{Collector, Running, Sideband};
-use self::images::Images;
 use self::recording::Recording;
 use self::summary::Summary;
 use self::target::Target;
 use crate::capture::{Publisher, Readers};
 use crate::cli::RecordOptions;
+use crate::discovery::Discovery;
 use crate::invoker::{Existing, Invoker};
 use crate::perf_data::{BuildIdCache, Machine, Writer};
 use crate::probes::{self, Limits, Logger, Probes};
@@ -50,7 +49,7 @@ pub fn run(options: &RecordOptions) -> Result<ExitCode> {
 async fn record(options: &RecordOptions) -> Result<ExitCode> {
     // All that can be refused comes first, while an earlier recording is still in its place.
     let mut target = Target::new(options)?;
-    let mut images = Images::new(&options.image)?;
+    let mut discovery = Discovery::new(&options.image)?;
     ensure!(
         options.summary.as_ref() != Some(&options.output),
         "-o and --summary name the same file"
@@ -63,7 +62,7 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
     let sideband = cpus.iter().map(|cpu| Sideband::open(*cpu)).collect::<Result<_>>()?;
     let mut table = Table::new(selection, filter);
     let deadline = Instant::now() + PRELOAD_TIME;
-    table.for_each(|process, generation| images.preload(process, deadline, generation));
+    table.for_each(|process, generation| discovery.preload(process, deadline, generation));
     let (publisher, doorbell) = (Publisher::default(), Arc::new(EventFd::from_flags(DOORBELL)?));
     let interval = Duration::from_secs(1) / options.frequency;
     let (readers, feeds) =
@@ -77,7 +76,7 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
     let writer =
         Writer::new(file, options.call_graph, options.frequency).with_context(cannot_write)?;
     let recording =
-        Recording::new(writer, options.call_graph, images, BuildIdCache::open(&invoker)?);
+        Recording::new(writer, options.call_graph, discovery, BuildIdCache::open(&invoker)?);
 
     let notices = reader_notices(&readers);
     notices.iter().for_each(|notice| terminal::say(format!("Note: {notice}")));

@@ -3,13 +3,13 @@
 use anyhow::Result;
 
 use super::announce::Announcer;
-use super::chain::{Assembler, raw_stacks};
-use super::images::Images;
+use super::chain::{Assembler, CodeFinder, raw_stacks};
 use super::tally::{Tally, TopFunction};
 use crate::addr::Addr;
-use crate::capture::{Boundary, CallGraph, Capture, Generation, Place};
+use crate::capture::{Boundary, CallGraph, Capture, Generation, Head, Place};
+use crate::discovery::{Discovery, is_still_loaded};
 use crate::ids::Time;
-use crate::perf_data::{BuildIdCache, Kernel, Machine, Sample, Stamp, Writer};
+use crate::perf_data::{BuildIdCache, Kernel, Machine, Marker, Sample, Stamp, Writer};
 use crate::process::Process;
 
 const TOP_FUNCTIONS: usize = 20;
@@ -20,13 +20,34 @@ const MAX_PENDING_BYTES: usize = 1 << 20;
 pub struct Recording {
     writer: Writer,
     call_graph: CallGraph,
-    images: Images,
+    discovery: Discovery,
     assembler: Assembler,
     announcer: Announcer,
     kernel: Option<Kernel>,
     user_frames: Vec<Addr>,
     latest: Time,
     pub tally: Tally,
+}
+
+/// Discovery, for one sample.
+struct Finder<'a> {
+    discovery: &'a mut Discovery,
+    head: &'a Head,
+    generation: &'a mut Generation,
+}
+
+impl CodeFinder for Finder<'_> {
+    fn resolve(&mut self, process: &mut Process, at: Addr) {
+        let floor = match self.head.boundary {
+            Boundary::Inside { geometry, .. } => geometry.base,
+            _ => Addr(0),
+        };
+        self.discovery.resolve(process, at, floor, self.head.time, self.generation);
+    }
+
+    fn is_still_loaded(&mut self, process: &mut Process, at: Addr) -> bool {
+        is_still_loaded(process, at, self.head.time, self.generation)
+    }
 }
 
 /// A finished recording.
@@ -41,7 +62,7 @@ impl Recording {
     pub fn new(
         mut writer: Writer,
         call_graph: CallGraph,
-        images: Images,
+        discovery: Discovery,
         cache: BuildIdCache,
     ) -> Self {
         let kernel = Kernel::running();
@@ -51,7 +72,7 @@ impl Recording {
         Self {
             writer,
             call_graph,
-            images,
+            discovery,
             assembler: Assembler::new(call_graph),
             announcer: Announcer::new(cache, call_graph),
             kernel,
@@ -74,25 +95,15 @@ impl Recording {
             capture.truncate(1);
         }
         let head = &capture.head;
-        self.assembler.assemble(capture, process, |process, at| {
-            // Without geometry, the search for an image's header ends where it begins.
-            let base = match head.boundary {
-                Boundary::Inside { geometry, .. } => geometry.base,
-                _ => at,
-            };
-            self.images.resolve(process, at, base, generation);
-        });
+        let mut code = Finder { discovery: &mut self.discovery, head, generation };
+        self.assembler.assemble(capture, process, &mut code);
         let chain = &self.assembler.chain;
 
         // Readers of the file drop a sample that is older than a finished round.
         self.latest = self.latest.max(head.time);
         let stamp = Stamp { task: head.task, time: self.latest, cpu: head.cpu };
-        let mut enclave = self.tally.enclave(head);
-        self.announcer.announce(&mut self.writer, stamp, process, &chain.user, |placed| {
-            if let (Some(enclave), Some(placed)) = (&mut enclave, placed) {
-                enclave.add(placed);
-            }
-        });
+        let new_images = self.announcer.announce(&mut self.writer, stamp, process, &chain.user);
+        self.tally.note_enclave(head, process, &new_images);
 
         // perf unwinds a raw stack itself. Our own walk of it has only found the images.
         let raw =
@@ -103,16 +114,19 @@ impl Recording {
         let (period, kernel, user) = (head.period, &chain.kernel[..], &self.user_frames[..]);
         self.writer.sample(&Sample { stamp, period, kernel, user, raw });
 
+        let leaf = chain.user.first().map(|pc| pc.addr());
+        let is_simulated =
+            leaf.and_then(|it| process.space.at(it)).is_some_and(|it| it.backing.is_enclave());
         let place = match (kernel.first(), head.boundary) {
             (Some(_), _) => Place::Kernel,
-            (None, Boundary::Outside) => Place::Host,
+            (None, Boundary::Outside) if !is_simulated => Place::Host,
             (None, _) => Place::Enclave,
         };
         self.tally.count(place, kernel.len() + chain.user.len(), chain.flaw);
         if let Some(leaf) = kernel.first() {
             self.tally.charge_kernel(*leaf, period);
-        } else if let Some(leaf) = chain.user.first().map(|pc| pc.addr()) {
-            let marker = (chain.leading_markers > 0).then_some(&self.announcer.markers);
+        } else if let Some(leaf) = leaf {
+            let marker = Marker::is_at(leaf).then_some(&self.announcer.markers);
             self.tally.charge(place, marker.or_else(|| process.space.image_at(leaf)), leaf, period);
         }
         if self.writer.pending_bytes() > MAX_PENDING_BYTES {

@@ -95,7 +95,7 @@ impl Summary {
 
     fn add_notices(&mut self, options: &RecordOptions, throttled: u64, changes_lost: u64) {
         let mut notice = |applies: bool, text: String| self.notices.extend(applies.then_some(text));
-        let all = options.pid.is_empty() && options.command.is_empty();
+        let all = options.takes_every_enclave();
         notice(
             self.samples.total == 0,
             match all {
@@ -115,8 +115,8 @@ impl Summary {
             let id =
                 image.build_id.as_ref().map_or(String::new(), |id| format!(" (build id {id})"));
             let text = format!(
-                "No file matches the enclave image at {} in process {pid}{id}, so its functions have \
-                 no names. Name its ELF file with --image.",
+                "No file matches the enclave image at {} in process {pid}{id}, so only its exported \
+                 functions have names. Name its ELF file with --image.",
                 image.address
             );
             notice(true, text);

@@ -11,6 +11,7 @@ use crate::capture::{Boundary, Head, Hidden, Place};
 use crate::enclave::StateError;
 use crate::ids::Pid;
 use crate::image::Placed;
+use crate::process::{Process, container_of};
 use crate::unwind::RulesId;
 
 /// The most enclaves that a summary lists.
@@ -21,9 +22,12 @@ const UNKNOWN: &str = "[unknown]";
 #[derive(Debug, Serialize)]
 pub struct EnclaveFacts {
     pub pid: Pid,
+    pub container: Option<String>,
+    pub runtime: Option<&'static str>,
     /// Not known of a production enclave.
     pub base: Option<Addr>,
     pub debug: bool,
+    pub simulated: bool,
     pub ssa_frame_size: Option<u64>,
     pub images: Vec<ImageFacts>,
 }
@@ -88,24 +92,35 @@ impl Tally {
         self.user_time.entry((place, key)).or_insert_with(|| (name(), Duration::ZERO)).1 += period;
     }
 
-    /// The facts of the enclave that a sample was in.
-    pub fn enclave(&mut self, head: &Head) -> Option<&mut EnclaveFacts> {
-        let geometry = match head.boundary {
-            Boundary::Inside { geometry, .. } => Some(geometry),
-            Boundary::Hidden(Hidden::State(StateError::Production)) => None,
-            _ => return None,
+    /// Adds what a sample has shown of its enclave.
+    pub fn note_enclave(&mut self, head: &Head, process: &Process, new_images: &[Placed]) {
+        let hints = process.findings.hints.as_ref();
+        let (base, ssa_frame_size, simulated) = match (head.boundary, new_images.first()) {
+            (Boundary::Inside { geometry, .. }, _) => {
+                (Some(geometry.base), Some(geometry.frame_size), false)
+            }
+            (Boundary::Hidden(Hidden::State(StateError::Production)), _) => (None, None, false),
+            (_, Some(placed)) => {
+                let bases = hints.iter().flat_map(|it| &it.enclaves).map(|it| it.base);
+                (bases.filter(|base| *base <= placed.start()).max(), None, true)
+            }
+            _ => return,
         };
-        let (pid, base) = (head.task.pid, geometry.map(|it| it.base));
-        if self.enclaves.len() >= MAX_ENCLAVES {
-            return self.enclaves.get_mut(&(pid, base));
+        let pid = process.pid;
+        if self.enclaves.len() < MAX_ENCLAVES || self.enclaves.contains_key(&(pid, base)) {
+            let facts = self.enclaves.entry((pid, base)).or_insert_with(|| EnclaveFacts {
+                pid,
+                container: container_of(pid),
+                runtime: None,
+                base,
+                debug: simulated || base.is_some(),
+                simulated,
+                ssa_frame_size,
+                images: Vec::new(),
+            });
+            facts.runtime = facts.runtime.or(hints.map(|hints| hints.runtime));
+            new_images.iter().for_each(|placed| facts.add(placed));
         }
-        Some(self.enclaves.entry((pid, base)).or_insert_with(|| EnclaveFacts {
-            pid,
-            base,
-            debug: geometry.is_some(),
-            ssa_frame_size: geometry.map(|it| it.frame_size),
-            images: Vec::new(),
-        }))
     }
 
     /// In rising order.
@@ -138,12 +153,11 @@ impl Tally {
 }
 
 impl EnclaveFacts {
-    pub fn add(&mut self, placed: &Placed) {
+    fn add(&mut self, placed: &Placed) {
         let image = &placed.image;
-        let first = image.headers.segments().next().map(|it| it.extent.address).unwrap_or_default();
         let facts = ImageFacts {
             path: image.content.source().map(|_| image.name.to_string_lossy().into_owned()),
-            address: placed.bias().apply(first),
+            address: placed.start(),
             build_id: image.build_id.as_ref().map(ToString::to_string),
         };
         if !self.images.contains(&facts) {

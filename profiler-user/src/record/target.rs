@@ -20,7 +20,7 @@ use crate::cli::RecordOptions;
 use crate::ids::Pid;
 use crate::invoker::Invoker;
 use crate::probes::Limits;
-use crate::process::{Selection, procfs};
+use crate::process::{Cgroup, Selection, procfs};
 use crate::terminal::{self, counted};
 
 /// How long a command gets to end once it has been asked to. It is never killed.
@@ -55,6 +55,7 @@ impl std::fmt::Display for CannotRun {
 
 pub enum Target {
     AnyEnclave,
+    Cgroup(Cgroup),
     /// Each with a descriptor that becomes readable at its end.
     Processes(Vec<(Pid, AsyncFd<OwnedFd>)>),
     Command {
@@ -75,6 +76,12 @@ impl Target {
                 asked_by: Vec::new(),
             });
         }
+        let cgroup = options.cgroup.as_deref().map(Cgroup::named);
+        if let Some(cgroup) =
+            cgroup.or_else(|| options.container.as_deref().map(Cgroup::of_container))
+        {
+            return cgroup.map(Self::Cgroup);
+        }
         let open = |id: &Pid| {
             let pid =
                 procfs::process_of(*id).with_context(|| format!("there is no process {id}"))?;
@@ -89,6 +96,7 @@ impl Target {
     pub fn selection(&self) -> Selection {
         match self {
             Self::AnyEnclave => Selection::AnyEnclave,
+            Self::Cgroup(cgroup) => Selection::Cgroup(cgroup.clone()),
             Self::Processes(all) => Selection::Trees(all.iter().map(|(pid, _)| *pid).collect()),
             Self::Command { .. } => Selection::OwnChildren,
         }
@@ -100,6 +108,7 @@ impl Target {
         match self {
             Self::AnyEnclave => format!("every enclave ({processes} so far)"),
             Self::Processes(_) => processes,
+            Self::Cgroup(Cgroup(path)) => format!("cgroup {} ({processes} so far)", path.display()),
             Self::Command { words, .. } => {
                 let program = terminal::shell_word(words[0].as_ref());
                 if invoker.is_under_sudo() { format!("{program}, run as root,") } else { program }
@@ -128,7 +137,9 @@ impl Target {
                 }
             }
             Self::Command { child: Some(child), .. } => drop(child.wait().await),
-            Self::AnyEnclave | Self::Command { child: None, .. } => pending().await,
+            Self::AnyEnclave | Self::Cgroup(_) | Self::Command { child: None, .. } => {
+                pending().await
+            }
         }
     }
 

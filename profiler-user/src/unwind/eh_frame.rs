@@ -74,6 +74,10 @@ impl EhFrame {
         Self { functions: functions.into(), bytes, bases }
     }
 
+    pub fn heap_bytes(&self) -> usize {
+        self.bytes.len() + size_of_val(&*self.functions)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.functions.is_empty()
     }

@@ -32,6 +32,21 @@ impl Register {
         Self::all().skip(8)
     }
 
+    /// The order of an SSA's GPRSGX.
+    pub fn in_ssa_order() -> impl Iterator<Item = Self> {
+        let low = [
+            Self::RAX,
+            Self::RCX,
+            Self::RDX,
+            Self::RBX,
+            Self::RSP,
+            Self::RBP,
+            Self::RSI,
+            Self::RDI,
+        ];
+        low.into_iter().chain(Self::numbered())
+    }
+
     pub fn index(self) -> usize {
         self.0.into()
     }

@@ -1,6 +1,7 @@
 //! Stack unwinding by `.eh_frame` and frame pointers. It does no I/O, and allocates only in
 //! [`Unwinder::new`], so that a real-time reader can run it.
 
+mod correction;
 mod eh_frame;
 mod frame;
 mod frame_pointer;
@@ -11,6 +12,7 @@ pub mod tests;
 
 use std::ops::Range;
 
+pub use correction::Correction;
 pub use eh_frame::EhFrame;
 use eh_frame::Interpreter;
 pub use frame::{Frame, Pc, Register, Slot};
@@ -191,7 +193,7 @@ impl Unwinder {
         let (id, at) = (image.rules.id, image.bias.remove(at));
         match slot {
             Some((cached_id, cached_at, rule)) if (*cached_id, *cached_at) == (id, at) => *rule,
-            _ => slot.insert((id, at, image.rules.eh_frame.rule_at(at, &mut self.interpreter))).2,
+            _ => slot.insert((id, at, image.rules.rule_at(at, &mut self.interpreter))).2,
         }
     }
 }

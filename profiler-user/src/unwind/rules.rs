@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::addr::{Addr, Bias, ElfAddr, find_in_ranges};
-use crate::unwind::eh_frame::EhFrame;
+use crate::unwind::eh_frame::{EhFrame, Interpreter};
+use crate::unwind::rule::Rule;
+use crate::unwind::{Correction, Cut};
 
 /// A function that has a symbol but no `.eh_frame` entry.
 #[derive(Clone, Debug)]
@@ -28,6 +30,7 @@ pub struct Rules {
     /// The ELF entry point.
     pub entry: ElfAddr,
     pub is_vdso: bool,
+    pub corrections: Box<[(Range<ElfAddr>, Correction)]>,
 }
 
 impl Rules {
@@ -35,7 +38,25 @@ impl Rules {
     pub fn new(eh_frame: EhFrame, plain: Vec<PlainFunction>, entry: ElfAddr) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = RulesId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
-        Self { id, eh_frame, plain: plain.into(), entry, is_vdso: false }
+        Self {
+            id,
+            eh_frame,
+            plain: plain.into(),
+            entry,
+            is_vdso: false,
+            corrections: Box::default(),
+        }
+    }
+
+    /// `None` if nothing covers `at`.
+    pub(super) fn rule_at(
+        &self,
+        at: ElfAddr,
+        interpreter: &mut Interpreter,
+    ) -> Option<Result<Rule, Cut>> {
+        let stated = self.eh_frame.rule_at(at, interpreter);
+        let correction = self.corrections.iter().find(|(range, _)| range.contains(&at));
+        correction.map(|(_, correction)| correction.apply(stated)).or(stated)
     }
 
     pub fn plain_function_at(&self, at: ElfAddr) -> Option<&PlainFunction> {

@@ -1,0 +1,82 @@
+//! The image files that all processes share: those of `--image`, and those already loaded.
+
+use std::cell::RefCell;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+
+use super::{debug_file, files};
+use crate::image::{Content, Headers, Image, Store};
+use crate::process::{Root, open_regular};
+use crate::runtime::{self, Files};
+
+/// The most entries of one folder, with its subfolders.
+pub const MAX_FOLDER_ENTRIES: usize = 100_000;
+
+#[derive(Default)]
+pub struct Library {
+    pub store: RefCell<Store>,
+    /// Absolute paths of ours.
+    pub given: Vec<PathBuf>,
+    pub given_index: files::Index,
+}
+
+impl Library {
+    pub fn new(given: &[PathBuf]) -> Result<Self> {
+        let mut library = Self::default();
+        for path in given {
+            library.add(path).with_context(|| format!("cannot use --image {}", path.display()))?;
+        }
+        Ok(library)
+    }
+
+    fn add(&mut self, path: &Path) -> Result<()> {
+        let path = path.canonicalize()?;
+        if !path.is_dir() {
+            Headers::read(&open_regular(&path)?).context("give the enclave's ELF file")?;
+        }
+        for (count, entry) in
+            walkdir::WalkDir::new(path).sort_by_file_name().into_iter().enumerate()
+        {
+            ensure!(
+                count < MAX_FOLDER_ENTRIES,
+                "it has over {MAX_FOLDER_ENTRIES} entries; name a smaller folder"
+            );
+            self.given
+                .extend(entry.ok().filter(|it| !it.file_type().is_dir()).map(|it| it.into_path()));
+        }
+        Ok(())
+    }
+
+    /// `root` is that of the process to which `path` means this file, unless it is our own path.
+    pub fn load(&self, path: &Path, file: File, root: Option<&Root>) -> Result<Arc<Image>> {
+        self.store.borrow_mut().get_or_load(file, |file| {
+            let image = Image::load(path.to_owned(), Content::File(file), |wanted| {
+                debug_file::find(&wanted, path, root, &self.given)
+            });
+            Ok(image?.corrected(runtime::corrections))
+        })
+    }
+
+    pub fn seen_from<'a>(&'a self, root: &'a Root) -> impl Files + 'a {
+        SeenFrom(self, root)
+    }
+}
+
+struct SeenFrom<'a>(&'a Library, &'a Root);
+
+impl Files for SeenFrom<'_> {
+    fn read(&self, path: &Path, most: u64) -> Option<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.1.open(path).ok()?.take(most).read_to_end(&mut bytes).ok().map(|_| bytes)
+    }
+
+    fn symbol(&self, path: &Path, name: &str) -> Option<u64> {
+        let Self(library, root) = self;
+        let image = library.load(&root.absolute(path), root.open(path).ok()?, Some(root)).ok()?;
+        image.symbol(name)?.start.above(image.headers.header_address()?)
+    }
+}

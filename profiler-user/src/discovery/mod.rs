@@ -1,0 +1,271 @@
+//! Finds out what a region of code holds, when the first sample lands in it.
+
+mod debug_file;
+mod files;
+mod library;
+mod replacement;
+
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use library::Library;
+pub use replacement::{Witness, is_still_loaded};
+
+use crate::addr::{Addr, FileOffset, PAGE};
+use crate::capture::Generation;
+use crate::ids::{Pid, Time};
+use crate::image::{Content, Image, InMemory, Placed, VDSO};
+use crate::memory::Memory;
+use crate::process::{Backing, Process, ProcessMemory, Ready, Region, Root, open_regular, procfs};
+use crate::runtime::{self, Hints, Host};
+
+/// How far below an instruction its image's header is looked for. Each page costs a read, and may
+/// have to be paged in.
+const SEARCH_BYTES: u64 = 512 << 20;
+
+/// The same, before any sample has shown that the code matters.
+const PRELOAD_SEARCH_BYTES: u64 = 4 << 20;
+
+/// How long pages that held no header are not looked at again.
+const SEARCH_MEMORY: Duration = Duration::from_secs(60);
+
+/// A process whose vDSO lies below this is a 32-bit one. All others have the same code as ours.
+const NARROW_ADDRESSES: Addr = Addr(1 << 32);
+
+/// What is remembered of one process between two discoveries.
+#[derive(Debug, Default)]
+pub struct Findings {
+    /// The runtime's latest answer.
+    pub hints: Option<Hints>,
+    asked: Option<Time>,
+    /// Pages that held no header, and when.
+    searched: Vec<(Range<Addr>, Time)>,
+    index: files::Index,
+}
+
+impl Findings {
+    /// New code has been mapped at `range`.
+    pub fn forget_searches(&mut self, range: &Range<Addr>) {
+        self.searched.retain(|(pages, _)| pages.end <= range.start || range.end <= pages.start);
+    }
+
+    pub fn is_simulated(&self) -> bool {
+        self.hints.as_ref().is_some_and(|hints| hints.simulated)
+    }
+}
+
+pub struct Discovery {
+    library: Library,
+    vdso: Option<Arc<Image>>,
+}
+
+/// An image in an enclave, the pages of its code, and the path that the runtime gave for it.
+type Found<'a> = (InMemory<'a, ProcessMemory>, Range<Addr>, Option<PathBuf>);
+
+impl Discovery {
+    /// `given` are the paths of `--image`.
+    pub fn new(given: &[PathBuf]) -> Result<Self> {
+        Ok(Self { library: Library::new(given)?, vdso: own_vdso() })
+    }
+
+    /// Asks the process's runtime, if it has one that we know.
+    pub fn inspect(&self, process: &mut Process) {
+        let pid = process.pid;
+        process.findings.asked = Some(Time::now());
+        let (Some(memory), Ok(root)) = (&process.memory, Root::of(pid)) else { return };
+        let hints = runtime::inspect(&Host {
+            pid,
+            memory: &**memory,
+            files: &self.library.seen_from(&root),
+            program: std::fs::read_link(procfs::entry(pid, "exe")).ok(),
+            arguments: procfs::command_line(pid),
+            mappings: procfs::mappings(pid).collect(),
+        });
+        process.findings.hints = hints.or(process.findings.hints.take());
+    }
+
+    /// Loads a running process's images before a sample needs them, until `deadline`: first those
+    /// of its enclaves, then the host's.
+    pub fn preload(
+        &mut self,
+        process: &mut Process,
+        deadline: Instant,
+        generation: &mut Generation,
+    ) {
+        self.inspect(process);
+        let Some(memory) = process.memory.clone() else { return };
+        let starts = |in_enclave| -> Vec<_> {
+            let regions =
+                process.space.regions().filter(|it| (it.backing == Backing::Enclave) == in_enclave);
+            regions.filter(|it| !it.backing.is_anonymous()).map(|it| it.range.start).collect()
+        };
+        let (in_enclave, in_host) = (starts(true), starts(false));
+        let listed = process.findings.hints.iter().flat_map(|hints| &hints.images);
+        let listed: Vec<_> = listed.map(|image| image.header).collect();
+        let listed =
+            listed.into_iter().filter_map(|header| InMemory::at(header, &*memory)?.first_code());
+        // Enclave code that has no header nearby is left for a sample, which knows the base.
+        let floor = |start: Addr| Addr(start.0.saturating_sub(PRELOAD_SEARCH_BYTES));
+        let near =
+            in_enclave.into_iter().filter(|it| InMemory::find(*it, floor(*it), &*memory).is_some());
+        let mut starts = listed.chain(near).chain(in_host);
+        while Instant::now() < deadline
+            && let Some(start) = starts.next()
+        {
+            self.resolve(process, start, floor(start), Time::default(), generation);
+        }
+    }
+
+    /// Makes the region at `address` ready, if there is one, for a sample of `time`. No image
+    /// begins below `floor`.
+    pub fn resolve(
+        &mut self,
+        process: &mut Process,
+        address: Addr,
+        floor: Addr,
+        time: Time,
+        generation: &mut Generation,
+    ) {
+        let Some(mut region) = process.space.at(address).filter(|it| it.ready.is_none()).cloned()
+        else {
+            return;
+        };
+        let (pid, start) = (process.pid, region.range.start);
+        let image = match &region.backing {
+            Backing::Vdso => {
+                let vdso = self.vdso.clone().filter(|_| start >= NARROW_ADDRESSES);
+                vdso.and_then(|vdso| place(vdso, start, FileOffset(0)))
+            }
+            Backing::File { path, inode, zero } => {
+                let image =
+                    self.host_image(pid, &region.range, path, *inode).inspect_err(|error| {
+                        log::info!("process {pid}: no image for {}: {error:#}", path.display());
+                    });
+                image
+                    .ok()
+                    .and_then(|image| place(image, start, FileOffset(start.0.wrapping_sub(zero.0))))
+            }
+            _ => self.copied_image(process, &mut region, address, floor, time),
+        };
+        if let Some(placed) = &image {
+            log::info!("process {pid}: {} at {}", placed.image.name.display(), region.range.start);
+        }
+        let witness = Witness::of(image.as_ref(), &region.backing, process.memory.as_deref());
+        let ready = Some(Ready { image, since: generation.advance(), announced: false, witness });
+        process.space.insert(Region { ready, ..region });
+    }
+
+    /// The mapping's own link works for a deleted file and in any namespace, but only while the
+    /// process lives.
+    fn host_image(
+        &self,
+        pid: Pid,
+        range: &Range<Addr>,
+        path: &Path,
+        inode: u64,
+    ) -> Result<Arc<Image>> {
+        let link = procfs::entry(pid, &format!("map_files/{:x}-{:x}", range.start.0, range.end.0));
+        let root = Root::of(pid).ok();
+        let is_it = |file: &std::fs::File| file.metadata().is_ok_and(|file| file.ino() == inode);
+        let file = (open_regular(&link).ok().filter(is_it))
+            .or_else(|| root.as_ref()?.open(path).ok().filter(is_it))
+            .or_else(|| open_regular(path).ok().filter(is_it))
+            .context("the file that was mapped is gone")?;
+        self.library.load(path, file, root.as_ref())
+    }
+
+    /// The image that a loader has copied to `address`, in an enclave or in a simulation's
+    /// anonymous memory. `region` shrinks or grows to what the answer covers.
+    fn copied_image(
+        &mut self,
+        process: &mut Process,
+        region: &mut Region,
+        address: Addr,
+        floor: Addr,
+        time: Time,
+    ) -> Option<Placed> {
+        let memory = process.memory.clone();
+        // Anonymous code is an ordinary JIT's, unless some mapping has suggested a simulation.
+        let worth_asking = !region.backing.is_anonymous() || process.may_simulate;
+        // An older list could name a header whose image has since been overwritten in part.
+        if worth_asking && process.findings.asked.is_none_or(|asked| asked < time) {
+            self.inspect(process);
+        }
+        if region.backing.is_anonymous() && !process.findings.is_simulated() {
+            return None;
+        }
+        let found = memory.as_deref().and_then(|memory| {
+            listed(&process.findings, address, memory)
+                .or_else(|| search(&mut process.findings, address, floor, memory))
+        });
+        let Some((found, code, path)) = found else {
+            region.range = address.page_start()..address.page_start().plus(PAGE);
+            return None;
+        };
+        region.range = code;
+        if region.backing.is_anonymous() {
+            region.backing = Backing::Simulated;
+        }
+        let bias = found.bias;
+        let from_file = files::find(&mut self.library, process, &found, path.as_deref());
+        let image = from_file.unwrap_or_else(|| Arc::new(found.into_image(path.as_deref())));
+        Some(Placed::new(image, bias))
+    }
+}
+
+/// Whether a process that has mapped something suggestive really simulates an enclave.
+pub fn is_simulation(pid: Pid) -> bool {
+    let mut process = Process::running(pid);
+    Discovery { library: Library::default(), vdso: None }.inspect(&mut process);
+    process.findings.is_simulated()
+}
+
+/// The nearest image below `address` that the runtime has listed, if its code is there.
+fn listed<'a>(findings: &Findings, address: Addr, memory: &'a ProcessMemory) -> Option<Found<'a>> {
+    let images = &findings.hints.as_ref()?.images;
+    let nearest =
+        images.iter().filter(|image| image.header <= address).max_by_key(|image| image.header)?;
+    let found = InMemory::at(nearest.header, memory)?;
+    let code = found.code_pages(address)?;
+    Some((found, code, nearest.path.clone()))
+}
+
+/// A header whose code held `address` would also hold the code at which an earlier search began,
+/// so the pages that one covered are final.
+fn search<'a>(
+    findings: &mut Findings,
+    address: Addr,
+    floor: Addr,
+    memory: &'a ProcessMemory,
+) -> Option<Found<'a>> {
+    let now = Time::now();
+    findings.searched.retain(|(_, when)| now.since(*when) < SEARCH_MEMORY);
+    let below = findings.searched.iter().filter(|(pages, _)| pages.start <= address);
+    let floor = below.map(|(pages, _)| pages.end).fold(floor, Addr::max);
+    let floor = floor.max(Addr(address.0.saturating_sub(SEARCH_BYTES)));
+    let page = address.page_start();
+    if floor > page {
+        return None;
+    }
+    let found = InMemory::find(address, floor, memory);
+    if found.is_none() {
+        findings.searched.push((floor..page.plus(PAGE), now));
+    }
+    found.map(|(found, code)| (found, code, None))
+}
+
+fn place(image: Arc<Image>, start: Addr, offset: FileOffset) -> Option<Placed> {
+    let bias = image.bias_of_mapping(start, offset)?;
+    Some(Placed::new(image, bias))
+}
+
+fn own_vdso() -> Option<Arc<Image>> {
+    let (mapping, _) = procfs::mappings(Pid::own()).find(|(it, _)| it.backing == Backing::Vdso)?;
+    let mut bytes = vec![0; mapping.range.end.above(mapping.range.start)? as usize];
+    ProcessMemory::open(Pid::own()).ok()?.read(mapping.range.start, &mut bytes).ok()?;
+    Image::load(VDSO.into(), Content::Generated(bytes), |_| None).ok().map(Arc::new)
+}

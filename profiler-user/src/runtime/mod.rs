@@ -1,0 +1,204 @@
+//! What each enclave runtime can tell: where its images are, which files they came from, and which
+//! of its assembly has wrong unwind rules.
+//!
+//! Nothing here is needed for a sample. An image or a file that is named here is used only once it
+//! has been matched with memory, so a wrong hint costs only names. All of a [`Host`] is the
+//! target's to forge: every walk must be bounded.
+
+mod fortanix;
+mod gramine;
+mod intel_sdk;
+mod occlum;
+mod open_enclave;
+
+use std::ffi::OsString;
+use std::ops::Range;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use crate::addr::{Addr, ElfAddr};
+use crate::ids::Pid;
+use crate::image::Image;
+use crate::memory::{Memory, ReadError};
+use crate::process::{Backing, Mapping, Permissions};
+use crate::unwind::Correction;
+
+/// One that is built on another comes before it.
+const RUNTIMES: [&dyn Runtime; 5] = [
+    &gramine::Gramine,
+    &occlum::Occlum,
+    &intel_sdk::IntelSdk,
+    &open_enclave::OpenEnclave,
+    &fortanix::Fortanix,
+];
+
+/// Where corrections overlap, the first holds.
+pub type Corrections = Vec<(Range<ElfAddr>, Correction)>;
+
+trait Runtime {
+    /// What it knows of the process now, or `None` if that does not use this runtime. It is asked
+    /// again whenever a sample lands in code that no hint has covered.
+    fn inspect(&self, host: &Host) -> Option<Hints>;
+
+    /// Whether an executable mapping hints at a simulated enclave, which makes `record -a` ask
+    /// [`Self::inspect`]. This is asked of every mapping on the machine.
+    fn suggests_simulation(&self, _mapping: &Mapping) -> bool {
+        false
+    }
+
+    /// This is asked of every image, the host's too.
+    fn corrections(&self, _image: &Image) -> Corrections {
+        Corrections::new()
+    }
+}
+
+/// Paths are as the process would write them: within its root, and from its working folder.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Hints {
+    /// The runtime, in lower case with hyphens. It is part of the JSON output.
+    pub runtime: &'static str,
+    /// Whether enclave code runs, or is about to run, from ordinary anonymous memory.
+    pub simulated: bool,
+    pub enclaves: Vec<ListedEnclave>,
+    pub images: Vec<ListedImage>,
+    /// Further files, and folders of them, that an enclave may have loaded.
+    pub files: Vec<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ListedEnclave {
+    pub base: Addr,
+    pub size: Option<u64>,
+    pub debug: Option<bool>,
+    /// The number of TCSs.
+    pub threads: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ListedImage {
+    /// Where its ELF header lies.
+    pub header: Addr,
+    pub path: Option<PathBuf>,
+}
+
+/// The files of a process, by the paths that it would use.
+pub trait Files {
+    /// The start of a regular file.
+    fn read(&self, path: &Path, most: u64) -> Option<Vec<u8>>;
+
+    /// How far a symbol of any type lies from the ELF header, once the file is loaded.
+    fn symbol(&self, path: &Path, name: &str) -> Option<u64>;
+}
+
+/// A process, as a runtime sees it. Its memory includes that of debug enclaves.
+pub struct Host<'a> {
+    pub pid: Pid,
+    pub memory: &'a dyn Memory,
+    pub files: &'a dyn Files,
+    pub program: Option<PathBuf>,
+    pub arguments: Vec<PathBuf>,
+    /// All of them, in order.
+    pub mappings: Vec<(Mapping, Permissions)>,
+}
+
+impl Memory for Host<'_> {
+    fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {
+        self.memory.read(at, into)
+    }
+}
+
+impl Host<'_> {
+    /// The first mapped file whose path is `wanted`, and the address of its ELF header.
+    pub fn mapped_file(&self, wanted: impl Fn(&Path) -> bool) -> Option<(&Path, Addr)> {
+        self.mappings.iter().find_map(|(mapping, _)| match &mapping.backing {
+            Backing::File { path, zero, .. } if *zero == mapping.range.start && wanted(path) => {
+                Some((&**path, *zero))
+            }
+            _ => None,
+        })
+    }
+
+    /// The address of a symbol of the first mapped file whose path is `wanted`.
+    pub fn symbol(&self, wanted: impl Fn(&Path) -> bool, name: &str) -> Option<Addr> {
+        let (path, header) = self.mapped_file(wanted)?;
+        Some(header.plus(self.files.symbol(path, name)?))
+    }
+
+    /// A path that ends in a NUL. It is read in small steps, since it may lie in an enclave.
+    pub fn path_at(&self, at: Addr) -> Option<PathBuf> {
+        let mut path = Vec::new();
+        while path.len() < libc::PATH_MAX as usize {
+            let (next, mut piece) = (at.plus(path.len() as u64), [0; 64]);
+            let piece = &mut piece[..next.left_in_page().min(64) as usize];
+            self.read(next, piece).ok()?;
+            path.extend(piece.iter().take_while(|byte| **byte != 0));
+            if piece.contains(&0) {
+                return (!path.is_empty()).then(|| OsString::from_vec(path).into());
+            }
+        }
+        None
+    }
+}
+
+pub fn inspect(host: &Host) -> Option<Hints> {
+    RUNTIMES.iter().find_map(|runtime| runtime.inspect(host))
+}
+
+pub fn suggests_simulation(mapping: &Mapping) -> bool {
+    RUNTIMES.iter().any(|runtime| runtime.suggests_simulation(mapping))
+}
+
+pub fn corrections(image: &Image) -> Corrections {
+    RUNTIMES.iter().flat_map(|runtime| runtime.corrections(image)).collect()
+}
+
+#[cfg(test)]
+pub mod fake {
+    use std::collections::HashMap;
+
+    use super::*;
+    use crate::memory::fake::FakeMemory;
+
+    /// A process for a runtime's tests.
+    #[derive(Default)]
+    pub struct FakeHost {
+        pub memory: FakeMemory,
+        /// The first is the program too.
+        pub arguments: Vec<&'static str>,
+        /// Lines of `/proc/pid/maps`.
+        pub maps: Vec<String>,
+        pub contents: HashMap<&'static str, Vec<u8>>,
+        /// By path and name.
+        pub symbols: HashMap<(&'static str, &'static str), u64>,
+    }
+
+    impl FakeHost {
+        pub const PID: Pid = Pid(77);
+
+        pub fn inspect(&self) -> Option<Hints> {
+            inspect(&Host {
+                pid: Self::PID,
+                memory: &self.memory,
+                files: self,
+                program: self.arguments.first().map(PathBuf::from),
+                arguments: self.arguments.iter().map(PathBuf::from).collect(),
+                mappings: self
+                    .maps
+                    .iter()
+                    .map(|it| Mapping::parse(it.as_bytes()).unwrap())
+                    .collect(),
+            })
+        }
+    }
+
+    impl Files for FakeHost {
+        fn read(&self, path: &Path, most: u64) -> Option<Vec<u8>> {
+            Some(self.contents.get(path.to_str()?)?.iter().copied().take(most as usize).collect())
+        }
+
+        fn symbol(&self, path: &Path, name: &str) -> Option<u64> {
+            let is_it = |(key, _): &(&(&str, &str), _)| Path::new(key.0) == path && key.1 == name;
+            self.symbols.iter().find(is_it).map(|(_, offset)| *offset)
+        }
+    }
+}
