@@ -10,12 +10,28 @@ use machine::Vm;
 
 use crate::fortanix::{FortanixApp, in_app};
 use crate::privilege::is_root;
-use crate::process::{Run, cargo};
+use crate::process::{Run, cargo, on_path};
 use crate::tools::Perf;
 use crate::{ebpf, release};
 
-/// The module of the tests that profile on the machine that runs them.
-const NEED_ROOT: &str = "this_machine::";
+/// Tests that need something which the suite cannot set up.
+struct Prerequisite {
+    /// Part of these tests' names, and of no other's in the workspace.
+    tests: &'static str,
+    needs: &'static str,
+    is_met: fn() -> bool,
+}
+
+const PREREQUISITES: &[Prerequisite] = &[
+    Prerequisite { tests: "this_machine::", needs: "root", is_met: is_root },
+    Prerequisite {
+        tests: "gramine::installed::",
+        needs: "Gramine, with gramine-sgx and gramine-direct on PATH",
+        is_met: || {
+            ["gramine-sgx", "gramine-direct"].into_iter().all(|tool| on_path(tool).is_some())
+        },
+    },
+];
 
 /// Goes on after a failed step, so that one run shows everything that is wrong.
 pub fn run(filters: &[String]) -> Result<()> {
@@ -75,9 +91,11 @@ fn tests(filters: &[String]) -> Result<()> {
     // A guest takes 2 GiB and mostly keeps one core busy.
     let threads = thread::available_parallelism().map_or(1, NonZero::get).min(8);
     test.arg(format!("--test-threads={threads}"));
-    if !is_root() {
-        eprintln!("SKIPPED: the tests in {NEED_ROOT} profile on this machine, which takes root");
-        test.args(["--skip", NEED_ROOT]);
+    let unmet: Vec<_> = PREREQUISITES.iter().filter(|row| !(row.is_met)()).collect();
+    let outcome = test.args(unmet.iter().flat_map(|row| ["--skip", row.tests])).run();
+    // The test harness only counts them as filtered out. Said last, this is not scrolled away.
+    for Prerequisite { tests, needs, .. } in unmet {
+        eprintln!("SKIPPED: the tests in {tests} need {needs}");
     }
-    test.run()
+    outcome
 }
