@@ -18,6 +18,13 @@ pub enum Correction {
     /// The code handles an exception. The interrupted registers lie in the layout of an SSA's
     /// GPRSGX, `offset` bytes from `base`, or else from the CFA that its rules give.
     Handler { base: Option<Register>, offset: i32 },
+    /// The same, `offset` bytes from its CFA once that is rounded up to a multiple of `alignment`.
+    AlignedHandler { alignment: u8, offset: i32 },
+    /// The caller's registers lie in the layout of Linux's `sigcontext`, `offset` bytes from `base`.
+    Sigcontext { base: Register, offset: i32 },
+    /// The caller goes on at `pc` with `sp`, whose offsets count from rsp. Its other registers are
+    /// in place.
+    Intact { pc: Recovery, sp: Recovery },
 }
 
 impl Correction {
@@ -54,13 +61,80 @@ impl Correction {
                     Some(base) => Cfa::Offset(base, 0),
                     None => stated?.cfa,
                 };
-                let mut handler = rule(cfa, Recovery::SavedAtOffset(offset + 136));
-                for (register, word) in Register::in_ssa_order().zip(0..) {
-                    handler.registers[register.index()] =
-                        Recovery::SavedAtOffset(offset + 8 * word);
-                }
-                Ok(Rule { is_signal_frame: true, ..handler })
+                Ok(saved(cfa, offset, Register::in_ssa_order(), 136))
+            }
+            Self::AlignedHandler { alignment, offset } => {
+                let Cfa::Offset(base, size) = stated?.cfa else { return Err(Cut::BadRules) };
+                let cfa = Cfa::RoundedUp(base, size, alignment);
+                Ok(saved(cfa, offset, Register::in_ssa_order(), 136))
+            }
+            Self::Sigcontext { base, offset } => {
+                Ok(saved(Cfa::Offset(base, 0), offset, Register::in_sigcontext_order(), 128))
+            }
+            Self::Intact { pc, sp } => {
+                let mut registers = [Recovery::Same; Register::COUNT];
+                registers[Register::RSP.index()] = sp;
+                let cfa = Cfa::Offset(Register::RSP, 0);
+                Ok(Rule { cfa, return_address: pc, registers, is_signal_frame: true })
             }
         }
+    }
+}
+
+/// The rule for a record at `offset` from the CFA, with the registers in `order` and rip `rip_at`
+/// bytes into it.
+fn saved(cfa: Cfa, offset: i32, order: impl Iterator<Item = Register>, rip_at: i32) -> Rule {
+    let mut registers = [Recovery::Undefined; Register::COUNT];
+    for (register, word) in order.zip(0..) {
+        registers[register.index()] = Recovery::SavedAtOffset(offset + 8 * word);
+    }
+    let return_address = Recovery::SavedAtOffset(offset + rip_at);
+    Rule { cfa, return_address, registers, is_signal_frame: true }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::addr::Addr;
+    use crate::memory::fake::FakeMemory;
+    use crate::unwind::{EhFrame, Frame, Pc};
+
+    /// The caller's pc, rsp and rbx. rsp is 0x1000, and each word of the stack holds its address.
+    fn caller(correction: Correction) -> (Pc, u64, u64) {
+        let mut stack = FakeMemory::default();
+        stack.put_words(Addr(0x1000), &Vec::from_iter((0x1000..0x1200).step_by(8)));
+        let stated = Correction::Plain { base: Register::RSP, size: 24, saved_rbp: None };
+        let rule = correction.apply(Some(stated.apply(None))).unwrap();
+        let mut frame =
+            Frame::new(Pc::Interrupted(Addr(1))).with(Register::RSP, 0x1000).with(Register::RBX, 7);
+        let mut caller = rule.caller(&mut frame, &EhFrame::default(), &stack).unwrap().unwrap();
+        let [sp, rbx] = [Register::RSP, Register::RBX].map(|it| caller.value(it, &stack).unwrap());
+        (caller.pc, sp, rbx)
+    }
+
+    #[test]
+    fn a_sigcontext_has_the_layout_of_linux() {
+        let at = |register: libc::c_int| 0x1028 + 8 * register as u64;
+        assert_eq!(
+            caller(Correction::Sigcontext { base: Register::RSP, offset: 40 }),
+            (Pc::Interrupted(Addr(at(libc::REG_RIP))), at(libc::REG_RSP), at(libc::REG_RBX))
+        );
+    }
+
+    #[test]
+    fn an_aligned_context_lies_above_the_cfa() {
+        assert_eq!(
+            caller(Correction::AlignedHandler { alignment: 64, offset: -16 }),
+            (Pc::Interrupted(Addr(0x1030 + 136)), 0x1030 + 32, 0x1030 + 24)
+        );
+    }
+
+    #[test]
+    fn an_intact_caller_keeps_its_registers() {
+        let (pc, sp) = (Recovery::SavedAtOffset(8), Recovery::IsOffset(16));
+        assert_eq!(
+            caller(Correction::Intact { pc, sp }),
+            (Pc::Interrupted(Addr(0x1008)), 0x1010, 7)
+        );
     }
 }

@@ -18,6 +18,8 @@ impl Register {
     pub const RDI: Self = Self(5);
     pub const RBP: Self = Self(6);
     pub const RSP: Self = Self(7);
+    pub const R11: Self = Self(11);
+    pub const R15: Self = Self(15);
 
     pub fn from_dwarf(number: u16) -> Option<Self> {
         (usize::from(number) < Self::COUNT).then_some(Self(number as u8))
@@ -45,6 +47,21 @@ impl Register {
             Self::RDI,
         ];
         low.into_iter().chain(Self::numbered())
+    }
+
+    /// The order of Linux's `sigcontext`.
+    pub fn in_sigcontext_order() -> impl Iterator<Item = Self> {
+        let low = [
+            Self::RDI,
+            Self::RSI,
+            Self::RBP,
+            Self::RBX,
+            Self::RDX,
+            Self::RAX,
+            Self::RCX,
+            Self::RSP,
+        ];
+        Self::numbered().chain(low)
     }
 
     pub fn index(self) -> usize {

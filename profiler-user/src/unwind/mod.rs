@@ -17,6 +17,7 @@ pub use eh_frame::EhFrame;
 use eh_frame::Interpreter;
 pub use frame::{Frame, Pc, Register, Slot};
 pub use frame_pointer::{PROLOGUE_BYTES, frame_setup_len};
+pub use rule::Recovery;
 use rule::{Cfa, Rule};
 pub use rules::{Code, CodeMap, Loaded, PlainFunction, Rules, RulesId};
 

@@ -22,6 +22,8 @@ pub struct Expression {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cfa {
     Offset(Register, i32),
+    /// The same, rounded up to a multiple of this. Only a correction gives it.
+    RoundedUp(Register, i32, u8),
     Expression(Expression),
 }
 
@@ -60,6 +62,10 @@ impl Rule {
         let cfa = Addr(match self.cfa {
             Cfa::Offset(base, offset) => {
                 frame.value(base, memory)?.wrapping_add_signed(offset.into())
+            }
+            Cfa::RoundedUp(base, offset, alignment) => {
+                let cfa = frame.value(base, memory)?.wrapping_add_signed(offset.into());
+                cfa.checked_next_multiple_of(alignment.into()).ok_or(Cut::BadRules)?
             }
             Cfa::Expression(code) => evaluate(eh_frame.expression(code), None, frame, memory)?,
         });

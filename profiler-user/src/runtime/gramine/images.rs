@@ -1,0 +1,99 @@
+//! Gramine's own records of what it has loaded. They change while we read them.
+
+use std::collections::HashSet;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use goblin::elf::header::ELFMAG;
+
+use super::host_path;
+use crate::addr::Addr;
+use crate::memory::Memory;
+use crate::runtime::{Host, ListedImage};
+
+/// The most entries of one tree or list.
+pub(super) const MAX_ENTRIES: usize = 16384;
+
+/// Where a `libos_handle` keeps the pointer to its URI.
+const HANDLE_URI: u64 = 96;
+
+/// The LibOS, by the PAL's `link_map` for it: bias, first address, name.
+pub fn libos(host: &Host, pal: Addr, pal_file: &Path) -> Option<ListedImage> {
+    let map = pal.plus(host.files.symbol(pal_file, "g_entrypoint_map")?);
+    let [_, header, name] = host.words(map).ok()?;
+    (header != 0).then(|| ListedImage { header: Addr(header), path: host.path_at(Addr(name)) })
+}
+
+/// The images among the LibOS's mappings, in order. Its vDSO has no file.
+pub fn mapped(host: &Host, libos: &ListedImage) -> Vec<ListedImage> {
+    let tree = libos.path.as_ref().and_then(|path| host.files.symbol(path, "vma_tree"));
+    let root = tree.and_then(|tree| host.word(libos.header.plus(tree)).ok());
+    let mut areas = root.map_or_else(Vec::new, |root| areas(host, Addr(root)));
+    areas.sort_unstable_by_key(|area| area.start);
+    // The data segment of a small library maps the file's first page once more.
+    let mut handles = HashSet::new();
+    let may_begin_image = |area: &&Area| match area.handle {
+        Some(handle) => area.offset == 0 && handles.insert(handle),
+        None => area.is_executable && area.start != libos.header,
+    };
+    let path = |handle: Addr| {
+        let uri = host.path_at(Addr(host.word(handle.plus(HANDLE_URI)).ok()?))?;
+        host_path(uri.as_os_str().as_bytes())
+    };
+    areas
+        .iter()
+        .filter(may_begin_image)
+        .filter(|area| begins_image(host, area.start))
+        .map(|area| ListedImage { header: area.start, path: area.handle.and_then(path) })
+        .collect()
+}
+
+/// The list for gdb, which only a debug build of Gramine fills: name, bias, next. A program that is
+/// not position-independent has bias 0, and is left to the search.
+pub fn in_debug_map(host: &Host) -> Vec<ListedImage> {
+    let head = host.symbol(|path| Some(path) == host.program.as_deref(), "g_debug_map");
+    let mut seen = HashSet::new();
+    let mut node = |at: u64| host.words::<3>(Addr(at)).ok().filter(|_| at != 0 && seen.insert(at));
+    let first = head.and_then(|head| node(host.word(head).ok()?));
+    std::iter::successors(first, |[.., next]| node(*next))
+        .take(MAX_ENTRIES)
+        .filter(|[_, bias, _]| begins_image(host, Addr(*bias)))
+        .map(|[name, bias, _]| ListedImage { header: Addr(bias), path: host.path_at(Addr(name)) })
+        .collect()
+}
+
+fn begins_image(host: &Host, at: Addr) -> bool {
+    host.word(at).is_ok_and(|word| word.to_le_bytes().starts_with(ELFMAG))
+}
+
+/// A `libos_vma`.
+struct Area {
+    start: Addr,
+    is_executable: bool,
+    handle: Option<Addr>,
+    offset: u64,
+}
+
+/// Links point at the node within each `libos_vma`, which follows the fields that we want.
+fn areas(host: &Host, root: Addr) -> Vec<Area> {
+    let (mut areas, mut pending, mut seen) = (Vec::new(), vec![root], HashSet::new());
+    while seen.len() < MAX_ENTRIES
+        && let Some(node) = pending.pop()
+    {
+        if node.0 == 0 || !seen.insert(node) {
+            continue;
+        }
+        let Ok([first, second, third, protection, handle, offset, left, right]) =
+            host.words(node.minus(48))
+        else {
+            continue;
+        };
+        pending.extend([left, right].map(Addr));
+        // From v1.8 these are begin, end and valid end. Before, the last two were begin and end.
+        let start = Addr(if third <= second { first } else { second });
+        let is_executable = protection & libc::PROT_EXEC as u64 != 0;
+        let handle = (handle != 0).then_some(Addr(handle));
+        areas.push(Area { start, is_executable, handle, offset });
+    }
+    areas
+}
