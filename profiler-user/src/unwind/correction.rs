@@ -15,6 +15,12 @@ pub enum Correction {
     /// An ordinary frame, whose CFA lies `size` bytes above `base`. The caller's rbp is in place,
     /// or else saved at this offset from the CFA. The other registers are lost.
     Plain { base: Register, size: i32, saved_rbp: Option<i32> },
+    /// An ordinary frame, whose frame pointer is saved `offset` bytes above rsp. The caller's
+    /// registers but rbp are lost.
+    SavedFrame { offset: i32 },
+    /// The code runs with the rsp of the code that it will resume, whose rip and rbp lie at these
+    /// offsets from it. The other registers are lost.
+    Resuming { rip: i32, rbp: i32 },
     /// The code handles an exception. The interrupted registers lie in the layout of an SSA's
     /// GPRSGX, `offset` bytes from `base`, or else from the CFA that its rules give.
     Handler { base: Option<Register>, offset: i32 },
@@ -55,6 +61,17 @@ impl Correction {
                 plain.registers[Register::RBP.index()] =
                     saved_rbp.map_or(Recovery::Same, Recovery::SavedAtOffset);
                 Ok(plain)
+            }
+            Self::SavedFrame { offset } => {
+                let mut framed = rule(Cfa::SavedFrame(offset), Recovery::SavedAtOffset(-8));
+                framed.registers[Register::RBP.index()] = Recovery::SavedAtOffset(-16);
+                Ok(framed)
+            }
+            Self::Resuming { rip, rbp } => {
+                let mut resuming =
+                    rule(Cfa::Offset(Register::RSP, 0), Recovery::SavedAtOffset(rip));
+                resuming.registers[Register::RBP.index()] = Recovery::SavedAtOffset(rbp);
+                Ok(Rule { is_signal_frame: true, ..resuming })
             }
             Self::Handler { base, offset } => {
                 let cfa = match base {

@@ -24,6 +24,9 @@ pub enum Cfa {
     Offset(Register, i32),
     /// The same, rounded up to a multiple of this. Only a correction gives it.
     RoundedUp(Register, i32, u8),
+    /// It lies 16 bytes above a frame pointer that is saved at this offset from rsp. Only a
+    /// correction gives it.
+    SavedFrame(i32),
     Expression(Expression),
 }
 
@@ -66,6 +69,9 @@ impl Rule {
             Cfa::RoundedUp(base, offset, alignment) => {
                 let cfa = frame.value(base, memory)?.wrapping_add_signed(offset.into());
                 cfa.checked_next_multiple_of(alignment.into()).ok_or(Cut::BadRules)?
+            }
+            Cfa::SavedFrame(offset) => {
+                memory.word(frame.sp(memory)?.offset(offset.into()))?.wrapping_add(16)
             }
             Cfa::Expression(code) => evaluate(eh_frame.expression(code), None, frame, memory)?,
         });
