@@ -10,6 +10,7 @@ mod gramine;
 mod intel_sdk;
 mod occlum;
 mod open_enclave;
+mod routine;
 
 use std::ffi::OsString;
 use std::ops::Range;
@@ -23,13 +24,13 @@ use crate::memory::{Memory, ReadError};
 use crate::process::{Backing, Mapping, Permissions};
 use crate::unwind::Correction;
 
-/// One that is built on another comes before it.
+/// The Intel SDK comes last: Occlum is built on it, and the others load its uRTS to get quotes.
 const RUNTIMES: [&dyn Runtime; 5] = [
     &gramine::Gramine,
     &occlum::Occlum,
-    &intel_sdk::IntelSdk,
     &open_enclave::OpenEnclave,
     &fortanix::Fortanix,
+    &intel_sdk::IntelSdk,
 ];
 
 /// Where corrections overlap, the first holds.
