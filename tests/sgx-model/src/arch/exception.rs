@@ -39,6 +39,12 @@ impl Exception {
     pub fn page_fault(address: Linear, error_code: u32) -> Self {
         Self { vector: Vector::PAGE_FAULT, error_code: Some(error_code), address: Some(address) }
     }
+
+    /// The same page fault, saying that paging allowed the access and SGX did not.
+    pub fn blamed_on_sgx(self) -> Self {
+        let (present, sgx) = (1, 1 << 15);
+        Self { error_code: self.error_code.map(|code| code | present | sgx), ..self }
+    }
 }
 
 /// Raises #GP(0) unless `condition` holds.

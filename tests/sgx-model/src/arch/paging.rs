@@ -1,16 +1,7 @@
 //! Four-level paging, so that SGX instructions fault where the guest's page tables say.
 
-use super::{Exception, Linear, PAGE_SIZE, Physical, require};
-
-const PRESENT: u64 = 1 << 0;
-const WRITABLE: u64 = 1 << 1;
-const USER: u64 = 1 << 2;
-const ACCESSED: u64 = 1 << 5;
-const LARGE: u64 = 1 << 7;
-const FRAME: u64 = 0x000f_ffff_ffff_f000;
-
-/// In a page fault's error code: paging allowed the access, and SGX did not.
-const SGX_FAULT: u32 = 1 << 15;
+use super::page_entry::{ACCESSED, FRAME, LARGE, PRESENT, USER, WRITABLE};
+use super::{Exception, Linear, PAGE_SIZE, PageEntry, Physical, require};
 
 /// The guest's RAM.
 pub trait Memory {
@@ -19,7 +10,7 @@ pub trait Memory {
     fn write(&self, at: Physical, bytes: &[u8]);
 
     /// Replaces a word in one atomic step, unless another CPU has changed it from `old`.
-    fn replace_word(&self, at: Physical, old: u64, new: u64);
+    fn replace_word(&self, at: Physical, old: u64, new: u64) -> bool;
 }
 
 impl dyn Memory + '_ {
@@ -73,7 +64,7 @@ impl AddressSpace<'_> {
             if entry & PRESENT == 0 {
                 return Err(Exception::page_fault(address, needed as u32));
             }
-            rights &= entry;
+            rights &= PageEntry(entry).original().0;
             if shift > 12 && entry & LARGE == 0 {
                 (table, shift) = (Physical(entry & FRAME), shift - 9);
                 continue;
@@ -90,9 +81,21 @@ impl AddressSpace<'_> {
         }
     }
 
+    /// Where the entry that maps `address` lies, and the entry, if that is present and for 4 KiB.
+    pub fn page_entry(&self, address: Linear) -> Option<(Physical, PageEntry)> {
+        let slot = |table: Physical, shift: u32| table + (address.0 >> shift & 511) * 8;
+        let mut table = self.top_table();
+        for shift in [39, 30, 21] {
+            let entry = self.memory.word(slot(table, shift));
+            table = (entry & (PRESENT | LARGE) == PRESENT).then_some(Physical(entry & FRAME))?;
+        }
+        let entry = self.memory.word(slot(table, 12));
+        (entry & PRESENT != 0).then_some((slot(table, 12), PageEntry(entry)))
+    }
+
     /// The fault for an address that is mapped, but not to the enclave page that it must be.
     pub fn sgx_fault(&self, address: Linear, access: Access) -> Exception {
-        Exception::page_fault(address, (self.rights_for(access) | PRESENT) as u32 | SGX_FAULT)
+        Exception::page_fault(address, self.rights_for(access) as u32).blamed_on_sgx()
     }
 
     pub fn read<const N: usize>(&self, at: Linear) -> Result<[u8; N], Exception> {

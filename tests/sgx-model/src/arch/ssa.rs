@@ -8,6 +8,8 @@ const RIP: usize = 136;
 /// The host's rsp and rbp, one after the other.
 pub const URSP: usize = 144;
 const EXIT_INFO: usize = 160;
+/// Bit 0 of this byte asks for AEX-Notify. Only the enclave writes it.
+pub const AEX_NOTIFY: usize = 167;
 const FS_BASE: usize = 168;
 const GS_BASE: usize = 176;
 

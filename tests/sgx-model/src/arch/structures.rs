@@ -1,7 +1,8 @@
 //! The structures that SGX instructions take (SDM vol. 3D, "Enclave Access Control and Data
 //! Structures").
 
-use super::{Access, AddressSpace, Exception, Fields, FxState, Linear, require};
+pub use super::sec_info::{PageType, SecInfo};
+use super::{AddressSpace, Exception, Fields, FxState, Linear, require};
 
 /// SECS.ATTRIBUTES: flags in the low half, and XFRM in the high.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,11 +14,17 @@ impl Attributes {
     pub const MODE_64: Self = Self(1 << 2);
     pub const PROVISION_KEY: Self = Self(1 << 4);
     pub const EINITTOKEN_KEY: Self = Self(1 << 5);
+    pub const AEX_NOTIFY: Self = Self(1 << 10);
     const XFRM: u128 = (FxState::COMPONENTS as u128) << 64;
     /// Every enclave has these: 32-bit enclaves are not modelled.
     pub const REQUIRED: Self = Self(Self::MODE_64.0 | Self::XFRM);
-    pub const SUPPORTED: Self =
-        Self(Self::REQUIRED.0 | Self::DEBUG.0 | Self::PROVISION_KEY.0 | Self::EINITTOKEN_KEY.0);
+    pub const SUPPORTED: Self = Self(
+        Self::REQUIRED.0
+            | Self::DEBUG.0
+            | Self::PROVISION_KEY.0
+            | Self::EINITTOKEN_KEY.0
+            | Self::AEX_NOTIFY.0,
+    );
 
     pub fn has(self, other: Self) -> bool {
         self.0 & other.0 == other.0
@@ -83,8 +90,9 @@ impl Tcs {
     pub const FLAGS: u64 = 8;
     pub const CSSA: u64 = 24;
     pub const AEP: u64 = 40;
-    /// The only flag without AEX-Notify.
-    pub const DEBUG_OPT_IN: u64 = 1;
+    pub const DEBUG_OPT_IN: u64 = 1 << 0;
+    pub const AEX_NOTIFY: u64 = 1 << 1;
+    pub const RESERVED_FLAGS: u64 = !(Self::DEBUG_OPT_IN | Self::AEX_NOTIFY);
 
     pub fn parse(bytes: &[u8]) -> Self {
         Self {
@@ -96,61 +104,6 @@ impl Tcs {
             fs_offset: bytes.u64(48),
             gs_offset: bytes.u64(56),
         }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PageType {
-    Secs = 0,
-    Tcs = 1,
-    Regular = 2,
-    VersionArray = 3,
-}
-
-/// SECINFO: what a page is, and what the enclave may do with it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SecInfo {
-    pub kind: PageType,
-    rights: u8,
-}
-
-impl SecInfo {
-    pub const SIZE: usize = 64;
-    const READ: u8 = 1;
-    const WRITE: u8 = 2;
-
-    pub fn without_rights(kind: PageType) -> Self {
-        Self { kind, rights: 0 }
-    }
-
-    pub fn parse(bytes: &[u8; Self::SIZE]) -> Result<Self, Exception> {
-        let [rights, kind, reserved @ ..] = *bytes;
-        require(rights < 8 && reserved.is_zero())?;
-        require(rights & (Self::READ | Self::WRITE) != Self::WRITE)?;
-        let kind = match kind {
-            0 => PageType::Secs,
-            1 => PageType::Tcs,
-            2 => PageType::Regular,
-            3 => PageType::VersionArray,
-            _ => return Err(Exception::PROTECTION),
-        };
-        Ok(Self { kind, rights })
-    }
-
-    pub fn to_bytes(self) -> [u8; Self::SIZE] {
-        let mut bytes = [0; Self::SIZE];
-        bytes.put(0, &[self.rights, self.kind as u8]);
-        bytes
-    }
-
-    pub fn allows(self, access: Access) -> bool {
-        let needed = if access == Access::Write { Self::WRITE } else { Self::READ };
-        self.rights & needed != 0
-    }
-
-    /// Whether such a page lies in an enclave's address range.
-    pub fn is_child(self) -> bool {
-        matches!(self.kind, PageType::Tcs | PageType::Regular)
     }
 }
 

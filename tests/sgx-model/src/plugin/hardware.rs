@@ -111,6 +111,11 @@ impl Hardware {
         }
     }
 
+    /// QEMU does it for any write to CR3.
+    pub fn flush_tlb(&self) {
+        self.set(Register::CR3, self.get(Register::CR3));
+    }
+
     fn fill(&self, bytes: &[u8]) {
         // SAFETY: the buffer came from GLib, and the pointer and length describe `bytes`.
         unsafe {
@@ -146,16 +151,16 @@ impl Memory for Hardware {
         unsafe { api::qemu_plugin_write_memory_hwaddr(at.0, self.buffer) };
     }
 
-    fn replace_word(&self, at: Physical, old: u64, new: u64) {
+    fn replace_word(&self, at: Physical, old: u64, new: u64) -> bool {
         let ram = RAM.load(Ordering::Relaxed);
         // It is known from the first ENCLS on, long before there is an enclave.
         if ram.is_null() {
-            return;
+            return false;
         }
         let offset = if at.0 >= HIGH_RAM { at.0 - HOLE_BELOW_HIGH_RAM } else { at.0 };
         // SAFETY: `at` is an aligned entry of a page table that the guest's kernel made, so it lies
         // in RAM, which QEMU keeps in one mapping. Other CPUs change such entries atomically.
         let word = unsafe { AtomicU64::from_ptr(ram.add(offset as usize).cast()) };
-        let _ = word.compare_exchange(old, new, Ordering::SeqCst, Ordering::Relaxed);
+        word.compare_exchange(old, new, Ordering::SeqCst, Ordering::Relaxed).is_ok()
     }
 }

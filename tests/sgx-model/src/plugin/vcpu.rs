@@ -72,6 +72,8 @@ pub struct Vcpu {
     pending: Pending,
     exception_raised: bool,
     resume_flag: ResumeFlag,
+    /// [`sgx::Sgx::tlb_generation`] at the last flush.
+    tlb_generation: u64,
 }
 
 impl Vcpu {
@@ -83,6 +85,7 @@ impl Vcpu {
             pending: Pending::Nothing,
             exception_raised: false,
             resume_flag: ResumeFlag::default(),
+            tlb_generation: 0,
         }
     }
 
@@ -186,6 +189,9 @@ impl Vcpu {
         let (kernel, inside) = (self.kernel(), event.registers);
         let mut state = microcode::saved_state(&kernel, &event.frame);
         let Event { registers, exception, .. } = &mut *event;
+        if let Some(fault) = exception {
+            self.machine.sgx().attribute_fault(&thread, &kernel, fault);
+        }
         self.machine.sgx().aex(thread, registers, &mut state, exception, &self.hardware);
         self.hardware.update(&inside, registers);
         self.match_syscall_to_mode();
@@ -262,6 +268,12 @@ impl Vcpu {
             }
             Privilege::User => self.machine.sgx().enclu(&mut self.thread, &mut registers, &space),
         }?;
+        if self.thread.is_some() {
+            let generation = self.machine.sgx().tlb_generation();
+            if mem::replace(&mut self.tlb_generation, generation) != generation {
+                self.hardware.flush_tlb();
+            }
+        }
 
         let kernel = AddressSpace { privilege: Privilege::Kernel, ..space };
         self.hardware.update(&event.registers, &registers);

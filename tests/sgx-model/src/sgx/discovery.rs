@@ -23,8 +23,8 @@ impl Sgx {
         let halves = |word: u64| (word as u32, (word >> 32) as u32);
         match (leaf, subleaf) {
             (SGX_LEAF, 0) => {
-                let sgx1 = 1;
-                [sgx1, MISC_EXINFO, 0, Secs::SIZE_BITS << 8 | 31]
+                let (sgx1, sgx2, edeccssa) = (1 << 0, 1 << 1, 1 << 11);
+                [sgx1 | sgx2 | edeccssa, MISC_EXINFO, 0, Secs::SIZE_BITS << 8 | 31]
             }
             (SGX_LEAF, 1) => [0, 32, 64, 96].map(|shift| (Attributes::SUPPORTED.0 >> shift) as u32),
             (SGX_LEAF, 2) => {

@@ -1,9 +1,11 @@
 //! What the CPU keeps in a SECS page, out of software's sight.
 
+use std::mem;
+
 use sha2::{Digest, Sha256};
 
 use crate::arch::structures::{Attributes, Secs};
-use crate::arch::{Fields, Physical};
+use crate::arch::{Fields, Linear, Physical};
 
 /// Never reused, so that an evicted page cannot be loaded into another enclave.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,6 +34,10 @@ pub struct Enclave {
     epoch: Epoch,
     /// The TCS of each thread that is inside, and when it came in.
     threads: Vec<(Physical, Epoch)>,
+    /// The pages whose page table entries may allow too much: those that the kernel has changed,
+    changed: Vec<Linear>,
+    /// and for a TCS the one that it last faulted on.
+    faults: Vec<(Linear, Linear)>,
 }
 
 impl Enclave {
@@ -44,6 +50,8 @@ impl Enclave {
             log: Sha256::new(),
             epoch: Epoch::default(),
             threads: Vec::new(),
+            changed: Vec::new(),
+            faults: Vec::new(),
         };
         enclave.measure(b"ECREATE\0", &fields, &[]);
         enclave
@@ -82,6 +90,22 @@ impl Enclave {
         self.threads.retain(|&(busy, _)| busy != tcs);
     }
 
+    pub fn note_change(&mut self, page: Linear) {
+        self.changed.push(page);
+    }
+
+    pub fn note_fault(&mut self, tcs: Linear, page: Linear) {
+        self.faults.push((tcs, page));
+    }
+
+    /// The pages to guard before a thread enters through `tcs`.
+    pub fn take_unguarded(&mut self, tcs: Linear) -> Vec<Linear> {
+        let mut pages = mem::take(&mut self.changed);
+        let own = self.faults.extract_if(.., |&mut (faulted, _)| faulted == tcs);
+        pages.extend(own.map(|(_, page)| page));
+        pages
+    }
+
     pub fn epoch(&self) -> Epoch {
         self.epoch
     }
@@ -93,8 +117,9 @@ impl Enclave {
         complete
     }
 
-    /// Whether no CPU can still hold a translation for a page that was blocked in `blocked`.
-    pub fn has_tracked(&self, blocked: Epoch) -> bool {
-        self.epoch > blocked && self.threads.iter().all(|&(_, entered)| entered > blocked)
+    /// Whether no CPU can still hold a translation for a page that was blocked or changed in
+    /// `epoch`.
+    pub fn has_tracked(&self, epoch: Epoch) -> bool {
+        self.epoch > epoch && self.threads.iter().all(|&(_, entered)| entered > epoch)
     }
 }

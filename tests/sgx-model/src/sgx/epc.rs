@@ -15,6 +15,8 @@ pub struct Page {
     /// Zero unless the page is a child.
     pub address: Linear,
     pub blocked: Option<Epoch>,
+    /// When EMODPR or EMODT changed it, until that is accepted.
+    pub changed: Option<Epoch>,
 }
 
 impl Page {
@@ -24,7 +26,14 @@ impl Page {
     }
 
     pub fn new(info: SecInfo, enclave: EnclaveId, address: Linear) -> Self {
-        Self { info, enclave, address, blocked: None }
+        Self { info, enclave, address, blocked: None, changed: None }
+    }
+
+    /// Whether it is the regular page that `enclave` has in use at `address`.
+    pub fn is_data_of(&self, enclave: EnclaveId, address: Linear) -> bool {
+        (self.enclave, self.address, self.blocked) == (enclave, address.page(), None)
+            && self.info.kind == PageType::Regular
+            && !self.info.awaits_acceptance()
     }
 }
 
@@ -54,6 +63,11 @@ impl Epc {
     pub fn unique_number(&mut self) -> u64 {
         self.last_unique += 1;
         self.last_unique
+    }
+
+    /// The entry for `at`, if that lies in a page of the EPC that is in use.
+    pub fn page(&self, at: Physical) -> Option<Page> {
+        self.pages[self.index(at)?]
     }
 
     /// Resolves an operand that must lie in the EPC.
@@ -106,11 +120,7 @@ impl Epc {
         address: Linear,
         access: Access,
     ) -> Result<Physical, Exception> {
-        let reachable = |page: &Page| {
-            (page.enclave, page.address, page.blocked) == (enclave, address.page(), None)
-                && page.info.kind == PageType::Regular
-                && page.info.allows(access)
-        };
+        let reachable = |page: &Page| page.is_data_of(enclave, address) && page.info.allows(access);
         Ok(self.used_page(space, address, access, reachable)?.0)
     }
 

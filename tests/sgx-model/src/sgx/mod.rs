@@ -1,4 +1,4 @@
-//! The model of SGX1, after the operation sections of the SDM, volume 3D.
+//! The model of SGX1, SGX2 and AEX-Notify, after the operation sections of the SDM, volume 3D.
 //!
 //! One [`Sgx`] serves all CPUs, one instruction at a time, so the conflicts that hardware reports
 //! between concurrent instructions never arise. An instruction that faults changes nothing, except
@@ -10,6 +10,7 @@ mod enclave;
 mod encls;
 mod enclu;
 mod epc;
+mod guard;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -29,12 +30,13 @@ pub type CounterWords = [AtomicU64; Counter::COUNT];
 pub struct Sgx {
     epc: Epc,
     counters: &'static CounterWords,
+    tlb_generation: u64,
 }
 
 impl Sgx {
     pub fn new(epc_start: Physical, epc_size: u64, counters: &'static CounterWords) -> Self {
         let epc = Epc::new(epc_start, epc_size);
-        Self { epc, counters }
+        Self { epc, counters, tlb_generation: 0 }
     }
 
     fn count(&self, counter: Counter) {

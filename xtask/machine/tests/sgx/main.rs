@@ -3,6 +3,7 @@
 mod counters;
 mod exits;
 mod guest;
+mod notify;
 mod probe;
 mod sampler;
 mod selftests;

@@ -11,7 +11,7 @@ use enclave_host::{
     TcsFields, sigstruct,
 };
 
-std::arch::global_asm!(include_str!("probe.s"));
+std::arch::global_asm!(include_str!("probe.s"), gpr = const FIRST_GPR - FS.0);
 
 /// The place in the enclave of a label in `probe.s`.
 macro_rules! label {
@@ -39,6 +39,7 @@ const FIRST_TCS: u64 = 0x1_3000;
 const FIRST_SSA: u64 = 0x2_0000;
 const SSA_FRAMES: u32 = 2;
 const FRAME_PAGES: u64 = 3;
+const FIRST_GPR: u64 = FIRST_SSA + FRAME_PAGES * PAGE - 184;
 
 pub const INVALID_OPCODE: u16 = 6;
 pub const PROTECTION: u16 = 13;
@@ -134,7 +135,7 @@ impl Probe {
             enclave: Enclave::load_signed(plan, placement, &signed(plan)).unwrap(),
             routine,
             door: Door::vdso().unwrap(),
-            memory: File::open("/proc/self/mem").unwrap(),
+            memory: File::options().read(true).write(true).open("/proc/self/mem").unwrap(),
         }
     }
 
@@ -182,6 +183,11 @@ impl Probe {
         u64::from_le_bytes(self.read(address).unwrap())
     }
 
+    /// Writes with EDBGWR.
+    pub fn set_tcs_flags(&self, flags: u64) {
+        self.memory.write_all_at(&flags.to_le_bytes(), self.tcs().0 + 8).unwrap();
+    }
+
     pub fn cssa(&self) -> u32 {
         self.word(self.tcs().0 + 24) as u32
     }
@@ -197,7 +203,7 @@ impl Probe {
     }
 
     fn gpr(&self) -> u64 {
-        self.xsave() + FRAME_PAGES * PAGE - 184
+        self.address(Offset(FIRST_GPR))
     }
 }
 

@@ -9,6 +9,8 @@
 .pushsection .rodata.probe, "a"
 mark probe_start
     mov r11, rcx
+    test rdx, rdx
+    jz probe_notified
     jmp rdx
 
 .Lleave:
@@ -21,6 +23,27 @@ mark probe_count
 1:  dec rdi
     jnz 1b
     jmp .Lleave
+
+# Counts rdi down, with AEX-Notify asked for in the first SSA frame.
+mark probe_notify
+    mov byte ptr fs:[{gpr} + 167], 1
+1:  dec rdi
+    jg 1b
+    mov byte ptr fs:[{gpr} + 167], 0
+    jmp .Lleave
+
+# A notification enters with the zeros of an exit in rdx. This adds CSSA to the routine's [rsi],
+# stores the interrupted rip after it, and drops to the first frame with EDECCSSA.
+mark probe_notified
+    mov byte ptr fs:[{gpr} + 167], 0
+    mov rsi, fs:[{gpr} + 48]
+    mov rdi, fs:[{gpr} + 56]
+    add [rsi], rax
+    mov rax, fs:[{gpr} + 136]
+    mov [rsi + 8], rax
+    mov eax, 9
+    enclu
+    jmp probe_notify
 
 # Writes 1 to [rsi], then waits for 2 there, with rsp, rbp and other registers set to junk.
 mark probe_wait

@@ -21,6 +21,13 @@ const NEEDED: [&str; 5] = [
     "arch/x86/include",
 ];
 
+/// The test that trims a heap as large as the EPC does not repeat an ioctl that fails with EAGAIN,
+/// as one does when it overtakes the reclaimer. On one CPU, at a higher priority, that keeps ahead.
+const RUN: &str = "
+    reclaimer=$(grep -slx ksgxd /proc/[0-9]*/comm | cut -d/ -f3)
+    chrt --fifo --pid 1 $reclaimer
+    exec ./test_sgx";
+
 /// The folder that holds `test_sgx` and its enclave.
 fn build() -> Result<PathBuf> {
     let folder = cached_folder(&format!("selftests/{SOURCE}"), |folder| {
@@ -72,8 +79,9 @@ fn compile(tests: &Path) -> Result<()> {
 
 fn outcome() -> &'static Outcome {
     static OUTCOME: OnceLock<Result<Outcome>> = OnceLock::new();
-    let outcome =
-        OUTCOME.get_or_init(|| Vm::new().epc_mib(32).current_dir(build()?).run(["./test_sgx"]));
+    let outcome = OUTCOME.get_or_init(|| {
+        Vm::new().count_instructions().epc_mib(8).current_dir(build()?).run(["sh", "-ec", RUN])
+    });
     outcome.as_ref().unwrap_or_else(|error| panic!("{error:#}"))
 }
 
@@ -89,7 +97,7 @@ fn remark(name: &str) -> String {
     remark.unwrap_or_else(|| panic!("{name} did not pass: {outcome}"))
 }
 
-macro_rules! sgx1 {
+macro_rules! selftests {
     ($($name:ident)*) => {$(
         #[test]
         #[ignore = "boots the emulated machine: run with cargo xtask test"]
@@ -99,26 +107,30 @@ macro_rules! sgx1 {
     )*};
 }
 
-sgx1! {
+selftests! {
     unclobbered_vdso
     unclobbered_vdso_oversubscribed
     clobbered_vdso
     clobbered_vdso_and_user_function
     tcs_entry
     pte_permissions
+    unclobbered_vdso_oversubscribed_remove
+    tcs_permissions
+    epcm_permissions
+    augment
+    augment_via_eaccept
+    tcs_create
+    remove_added_page_no_eaccept
+    remove_added_page_invalid_access
+    remove_added_page_invalid_access_after_eaccept
+    remove_untouched_page
 }
 
 #[test]
 #[ignore = "boots the emulated machine: run with cargo xtask test"]
-fn the_rest_are_skipped_for_want_of_sgx2() {
+fn none_is_skipped_and_the_kernel_does_not_warn() {
     let outcome = outcome();
     assert!(outcome.status.success() && !outcome.console.contains("WARNING"), "{outcome}");
     assert!(outcome.counters.evictions > 0 && outcome.counters.eenter > 0, "{}", outcome.counters);
-    let report = outcome.stdout_text();
-    let skipped: Vec<_> = report.lines().filter(|line| line.contains(" # SKIP ")).collect();
-    assert!(skipped.len() == 10 && skipped.iter().all(|line| line.contains("SGX2")), "{outcome}");
-    // Not by `eprintln!`, which the test harness would hide.
-    let notice = format!("Linux selftests that were skipped:\n{}\n", skipped.join("\n"));
-    std::io::Write::write_all(&mut std::io::stderr(), notice.replace("\nok ", "\n  ").as_bytes())
-        .unwrap();
+    assert!(outcome.stdout_text().contains("pass:16 fail:0 xfail:0 xpass:0 skip:0"), "{outcome}");
 }

@@ -40,7 +40,8 @@ impl Sgx {
         let mut info = SecInfo::parse(&space.read(operands.metadata)?)?;
         let mut contents: [u8; PAGE_SIZE as usize] = space.read(operands.contents)?;
         let enclave = self.epc.enclave_mut(id);
-        require(info.is_child() && enclave.identity.is_none())?;
+        require(matches!(info.kind, PageType::Regular | PageType::Tcs))?;
+        require(info == info.accepted() && info.has_sound_rights() && enclave.identity.is_none())?;
         let offset = enclave.secs.offset_of(operands.address).ok_or(Exception::PROTECTION)?;
         if info.kind == PageType::Tcs {
             info = SecInfo::without_rights(PageType::Tcs);
@@ -120,7 +121,8 @@ impl Sgx {
                 return Ok(Status::ChildPresent);
             }
             PageType::Secs => self.epc.destroy_enclave(page.enclave),
-            PageType::Tcs | PageType::Regular if self.epc.enclave(page.enclave).is_active() => {
+            PageType::Trimmed if !page.info.awaits_acceptance() => {}
+            _ if page.info.is_child() && self.epc.enclave(page.enclave).is_active() => {
                 return Ok(Status::EnclaveActive);
             }
             _ => {}
@@ -132,8 +134,10 @@ impl Sgx {
 
 /// Checks a new TCS, and clears what the CPU owns before it is measured.
 fn reset_tcs(page: &mut [u8]) -> Result<(), Exception> {
-    require(Tcs::parse(page).flags & !Tcs::DEBUG_OPT_IN == 0 && page[Tcs::SIZE..].is_zero())?;
-    for (field, size) in [(Tcs::STATE, 8), (Tcs::FLAGS, 8), (Tcs::CSSA, 4), (Tcs::AEP, 8)] {
+    let flags = Tcs::parse(page).flags;
+    require(flags & Tcs::RESERVED_FLAGS == 0 && page[Tcs::SIZE..].is_zero())?;
+    page.put_words(Tcs::FLAGS as usize, &[flags & !Tcs::DEBUG_OPT_IN]);
+    for (field, size) in [(Tcs::STATE, 8), (Tcs::CSSA, 4), (Tcs::AEP, 8)] {
         page[field as usize..][..size].fill(0);
     }
     Ok(())

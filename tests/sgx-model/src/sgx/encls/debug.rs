@@ -16,8 +16,11 @@ impl Sgx {
         value: &mut u64,
     ) -> Result<Status, Exception> {
         let address = Linear::aligned(address, 8)?;
-        let not_secs = |page: &Page| page.info.kind != PageType::Secs;
-        let (at, page) = self.epc.used_page(space, address, Access::Read, not_secs)?;
+        let readable = |page: &Page| !matches!(page.info.kind, PageType::Secs | PageType::Trimmed);
+        let (at, page) = self.epc.used_page(space, address, Access::Read, readable)?;
+        if page.info.awaits_acceptance() {
+            return Ok(Status::PageNotDebuggable);
+        }
         *value = space.memory.word(at);
         if page.info.kind == PageType::VersionArray {
             // It shows only whether the slot is taken.
@@ -39,8 +42,11 @@ impl Sgx {
         value: u64,
     ) -> Result<Status, Exception> {
         let address = Linear::aligned(address, 8)?;
-        let (at, page) =
-            self.epc.used_page(space, address, Access::Write, |page| page.info.is_child())?;
+        let writable = |page: &Page| matches!(page.info.kind, PageType::Regular | PageType::Tcs);
+        let (at, page) = self.epc.used_page(space, address, Access::Write, writable)?;
+        if page.info.awaits_acceptance() {
+            return Ok(Status::PageNotDebuggable);
+        }
         require(page.info.kind != PageType::Tcs || address.offset_in_page() == Tcs::FLAGS)?;
         require(self.epc.enclave(page.enclave).is_debug())?;
         space.memory.set_word(at, value);

@@ -2,6 +2,7 @@
 
 mod build;
 mod debug;
+mod dynamic;
 mod paging;
 
 use super::Sgx;
@@ -29,6 +30,9 @@ impl Sgx {
             0xa => return self.epa(space, rbx, rcx),
             0xb => self.ewb(space, rbx, rcx, rdx)?,
             0xc => self.etrack(space, rcx)?,
+            0xd => return self.eaug(space, rbx, rcx),
+            0xe => self.emodpr(space, rbx, rcx)?,
+            0xf => self.emodt(space, rbx, rcx)?,
             _ => return Err(Exception::PROTECTION),
         };
         status.report(registers);

@@ -87,7 +87,7 @@ impl Sgx {
     }
 
     /// An operand in the enclave. Its alignment keeps it within one page.
-    fn operand(
+    pub(super) fn operand(
         &self,
         id: EnclaveId,
         space: &AddressSpace,

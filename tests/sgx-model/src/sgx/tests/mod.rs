@@ -1,12 +1,15 @@
 //! The model on a made-up machine, for what Linux's driver never asks of a CPU. Tests that run
 //! real code in an enclave are in `xtask/machine/tests`.
 
+mod dynamic;
+mod notify;
+
 use std::cell::RefCell;
 
 use super::enclave::{EnclaveId, Identity};
 use super::status::Status;
 use super::*;
-use crate::arch::structures::{Attributes, MISC_EXINFO};
+use crate::arch::structures::{Attributes, MISC_EXINFO, SecInfo};
 use crate::arch::*;
 
 const ECREATE: u64 = 0;
@@ -33,6 +36,8 @@ const BASE: u64 = 0x1_0000;
 const TCS: u64 = BASE;
 const SSA: u64 = BASE + 0x1000;
 const DATA: u64 = BASE + 0x3000;
+/// In the enclave's range, but not added.
+const FREE: u64 = BASE + 0x4000;
 const SECS: u64 = BASE + 0x8000;
 const VERSIONS: u64 = BASE + 0x9000;
 const END: u64 = 0x2_0000;
@@ -51,8 +56,9 @@ impl Memory for Ram {
         self.0.borrow_mut().put(at.0 as usize, bytes);
     }
 
-    fn replace_word(&self, at: Physical, _: u64, new: u64) {
+    fn replace_word(&self, at: Physical, _: u64, new: u64) -> bool {
         self.write(at, &new.to_le_bytes());
+        true
     }
 }
 
@@ -199,8 +205,7 @@ fn debug_access_stops_where_hardware_stops_it() {
 
 #[test]
 fn an_initialised_enclave_takes_no_more_pages() {
-    let page = DATA + 0x1000;
-    assert_eq!(Rig::debug().with_page(EADD, page, [page, SECS], 0), GP);
+    assert_eq!(Rig::debug().with_page(EADD, FREE, [FREE, SECS], 0), GP);
 }
 
 #[test]
@@ -350,7 +355,7 @@ fn wild_instructions_fault_and_never_panic() {
         let mut rig = Rig::debug();
         for _ in 0..1000 {
             rig.put(PAGE_INFO, &[pick(&[0, DATA]), CONTENTS, METADATA, pick(&[0, SECS])]);
-            let leaf = pick(&[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13]);
+            let leaf = pick(&[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16]);
             let privilege = [Privilege::Kernel, Privilege::User][pick(&[0, 1]) as usize];
             let operands = [(); 3].map(|()| pick(&values));
             successes += u32::from(rig.execute(privilege, leaf, operands).is_ok());
