@@ -31,6 +31,8 @@ pub const MAX_FRAMES: usize = 1024;
 /// switch can take one.
 const MAX_STACK_SWITCHES: u32 = 16;
 
+const SYSCALL: [u8; 2] = [0x0f, 0x05];
+
 const CACHED_RULES: usize = 1024;
 
 /// How far past the ELF entry point a start-up stub without rules makes its calls.
@@ -154,7 +156,7 @@ impl Unwinder {
         let stack = target.stack;
         let rule = image
             .filter(|_| self.method == Method::Auto)
-            .and_then(|image| Some((self.rule_at(frame.pc.for_lookup(), image)?, image)));
+            .and_then(|image| Some((self.rule_for(frame.pc, image, target.code)?, image)));
         let caller = match rule {
             Some((rule, image)) => rule?.caller(frame, &image.rules.eh_frame, stack)?,
             None if image.is_some_and(|image| is_start_stub(frame, image, stack)) => None,
@@ -187,6 +189,22 @@ impl Unwinder {
         {
             frame.set(Register::RSP, Slot::Value(sp.wrapping_add(bytes.into())));
         }
+    }
+
+    /// A signal trampoline ends with its system call, so a thread that is in that call stands just
+    /// past the trampoline's rules.
+    fn rule_for(
+        &mut self,
+        pc: Pc,
+        image: &Loaded,
+        code: &impl Memory,
+    ) -> Option<Result<Rule, Cut>> {
+        self.rule_at(pc.for_lookup(), image).or_else(|| {
+            let Pc::Interrupted(pc) = pc else { return None };
+            let rule = self.rule_at(pc.minus(1), image)?.ok().filter(|it| it.is_signal_frame)?;
+            let mut before = [0; 2];
+            (code.read(pc.minus(2), &mut before).is_ok() && before == SYSCALL).then_some(Ok(rule))
+        })
     }
 
     fn rule_at(&mut self, at: Addr, image: &Loaded) -> Option<Result<Rule, Cut>> {

@@ -211,6 +211,17 @@ fn any_mix_of_frames_comes_out_whole() {
 }
 
 #[test]
+fn a_thread_in_sigreturn_goes_by_the_rules_of_its_trampoline() {
+    let mut scene = Scene::of(&[Root, Fixed, Signal]);
+    let end = scene.program.start(Signal).plus(FUNCTION_LEN);
+    scene.frame.pc = Pc::Interrupted(end);
+    assert_eq!(scene.walk_by(Auto).0.len(), 1, "other code that follows a trampoline");
+    scene.memory.put(end.minus(2), &SYSCALL);
+    let (chain, end) = scene.walk_by(Auto);
+    assert_eq!((chain[1], end), (Pc::Interrupted(scene.program.body(Fixed)), End::Whole));
+}
+
+#[test]
 fn a_walk_reads_one_word_for_each_plain_frame() {
     let scene = Scene::of(&[&[Root][..], &[Fixed; 10]].concat());
     assert_eq!(scene.walk_by(Auto).1, End::Whole);
