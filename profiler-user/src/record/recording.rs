@@ -110,7 +110,8 @@ impl Recording {
             raw_stacks(capture).next().filter(|_| matches!(self.call_graph, CallGraph::Dwarf(_)));
         let kept = if raw.is_some() { chain.leading_markers } else { chain.user.len() };
         self.user_frames.clear();
-        self.user_frames.extend(chain.user[..kept].iter().map(|pc| pc.addr()));
+        // perf names each address as it stands, and a return address may begin the next function.
+        self.user_frames.extend(chain.user[..kept].iter().map(|pc| pc.for_lookup()));
         let (period, kernel, user) = (head.period, &chain.kernel[..], &self.user_frames[..]);
         self.writer.sample(&Sample { stamp, period, kernel, user, raw });
 
