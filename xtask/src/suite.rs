@@ -31,6 +31,11 @@ const PREREQUISITES: &[Prerequisite] = &[
             ["gramine-sgx", "gramine-direct"].into_iter().all(|tool| on_path(tool).is_some())
         },
     },
+    Prerequisite {
+        tests: "intel_sdk::installed::",
+        needs: "the Intel SGX SDK in $SGX_SDK, its libsgx_urts, and openssl",
+        is_met: || std::env::var_os("SGX_SDK").is_some() && on_path("openssl").is_some(),
+    },
 ];
 
 /// Goes on after a failed step, so that one run shows everything that is wrong.

@@ -5,6 +5,7 @@ mod call_graphs;
 mod command_line;
 mod file;
 mod fortanix;
+mod intel_sdk;
 mod kernels;
 mod layouts;
 mod loader;
