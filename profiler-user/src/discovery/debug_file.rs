@@ -39,12 +39,15 @@ pub fn find(
 
 fn belongs(wanted: &DebugWanted, file: &File) -> bool {
     let Ok(headers) = Headers::read(file) else { return false };
+    let Ok(sections) = headers.sections(file) else { return false };
     let is_it = || match (wanted.build_id, &wanted.link) {
-        (Some(id), _) => headers.build_id(file).as_ref() == Some(id),
+        (Some(id), _) => {
+            headers.build_id(file).or_else(|| sections.build_id(file)).as_ref() == Some(id)
+        }
         (None, Some(link)) => checksum(file).is_ok_and(|sum| sum == link.checksum),
         (None, None) => false,
     };
-    headers.sections(file).is_ok_and(|it| it.named(".symtab").is_some()) && is_it()
+    sections.named(".symtab").is_some() && is_it()
 }
 
 fn checksum(file: &File) -> io::Result<u32> {

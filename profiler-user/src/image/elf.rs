@@ -288,6 +288,12 @@ pub struct DebugLink {
 }
 
 impl Sections {
+    /// Go's linker leaves it out of the note segment. perf goes by the section.
+    pub fn build_id(&self, source: &(impl Source + ?Sized)) -> Option<BuildId> {
+        let note = self.named(".note.gnu.build-id").filter(|it| it.len <= MAX_NOTE_BYTES)?;
+        BuildId::in_notes(&note.read(source).ok()?, 4)
+    }
+
     pub fn debug_link(&self, source: &(impl Source + ?Sized)) -> Option<DebugLink> {
         let link = self.named(".gnu_debuglink").filter(|it| it.len <= 4096)?.read(source).ok()?;
         let name =

@@ -89,7 +89,7 @@ impl Image {
         let eh_frame = sections.named(".eh_frame").or_else(|| headers.eh_frame(source));
         let eh_frame = read_eh_frame(source, &headers, eh_frame);
 
-        let build_id = headers.build_id(source);
+        let build_id = headers.build_id(source).or_else(|| sections.build_id(source));
         let wanted =
             || DebugWanted { build_id: build_id.as_ref(), link: sections.debug_link(source) };
         let debug_file = sections.named(".symtab").is_none().then(wanted).and_then(find_debug_file);

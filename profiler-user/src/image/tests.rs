@@ -54,6 +54,17 @@ fn an_image_is_found_below_its_code_and_matches_only_its_own_file() {
 }
 
 #[test]
+fn a_build_id_outside_the_note_segment_is_the_one_that_perf_gets() {
+    let load = |bytes| Image::load("x".into(), Content::Generated(bytes), |_| None).unwrap();
+    let mut bytes = small_elf();
+    // The type of the second program header.
+    bytes[64 + 56] = 0;
+    let image = load(bytes);
+    assert_eq!(image.headers.build_id(image.content.source().unwrap()), None);
+    assert_eq!(image.perf_id, Some(load(small_elf()).build_id.unwrap()));
+}
+
+#[test]
 fn a_damaged_file_gives_an_image_or_an_error() {
     let mut random = fastrand::Rng::with_seed(8);
     let whole = small_elf();
