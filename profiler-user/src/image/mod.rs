@@ -116,9 +116,8 @@ impl Image {
         mut self,
         corrections: impl FnOnce(&Self) -> Vec<(Range<ElfAddr>, Correction)>,
     ) -> Self {
-        let corrections = corrections(&self).into();
-        Arc::get_mut(&mut self.rules).expect("nobody shares the rules yet").corrections =
-            corrections;
+        let corrections = corrections(&self);
+        Arc::get_mut(&mut self.rules).expect("nobody shares the rules yet").correct(corrections);
         self
     }
 
@@ -145,7 +144,7 @@ impl Image {
     }
 
     fn heap_bytes(&self) -> usize {
-        self.symbols.heap_bytes() + self.rules.eh_frame.heap_bytes()
+        self.symbols.heap_bytes() + self.rules.heap_bytes()
     }
 }
 

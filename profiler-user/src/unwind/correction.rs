@@ -31,6 +31,14 @@ pub enum Correction {
     /// The caller goes on at `pc` with `sp`, whose offsets count from rsp. Its other registers are
     /// in place.
     Intact { pc: Recovery, sp: Recovery },
+    /// As [`Self::Handler`], but the layout is `low`, r8 to r15, and rip.
+    Context { base: Option<Register>, offset: i32, low: [Register; 8] },
+    /// The code was entered on another stack. Each pair is a register and an offset that lead to a
+    /// word: the address of a record with the caller's rip at `pc_at`, and its rsp and rbp.
+    Entered { record: (Register, i32), pc_at: i32, sp: (Register, i32), rbp: (Register, i32) },
+    /// The function may overwrite the record that rbp points at, once it has a copy in its frame.
+    /// Its caller lies in the same image, and has a frame pointer.
+    BackedUp,
 }
 
 impl Correction {
@@ -94,6 +102,21 @@ impl Correction {
                 let cfa = Cfa::Offset(Register::RSP, 0);
                 Ok(Rule { cfa, return_address: pc, registers, is_signal_frame: true })
             }
+            Self::Context { base, offset, low } => {
+                let cfa = base.map_or(stated.map(|it| it.cfa), |it| Ok(Cfa::Offset(it, 0)))?;
+                Ok(saved(cfa, offset, low.into_iter().chain(Register::numbered()), 128))
+            }
+            Self::Entered { record, pc_at, sp, rbp } => {
+                let cfa = Cfa::Record(record.0, record.1);
+                let mut entered = rule(cfa, Recovery::SavedAtOffset(pc_at));
+                entered.registers[Register::RSP.index()] = Recovery::SavedNear(sp.0, sp.1);
+                entered.registers[Register::RBP.index()] = Recovery::SavedNear(rbp.0, rbp.1);
+                Ok(entered)
+            }
+            Self::BackedUp => stated.map(|stated| match stated.cfa {
+                Cfa::Offset(Register::RBP, 16) => Rule { cfa: Cfa::BackedUp, ..stated },
+                _ => stated,
+            }),
         }
     }
 }

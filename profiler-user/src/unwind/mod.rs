@@ -1,6 +1,7 @@
 //! Stack unwinding by `.eh_frame` and frame pointers. It does no I/O, and allocates only in
 //! [`Unwinder::new`], so that a real-time reader can run it.
 
+mod backup;
 mod correction;
 mod eh_frame;
 mod frame;
@@ -111,7 +112,7 @@ impl Unwinder {
         target: &Target<impl CodeMap + ?Sized, impl Memory, impl Memory>,
         chain: &mut Vec<Pc>,
     ) -> End {
-        let outermost = target.entry.and_then(|entry| function_at(entry, target.map));
+        let outermost = target.entry.and_then(|entry| entry_function(entry, target));
         let mut switches = 0;
         loop {
             let at = frame.pc.for_lookup();
@@ -158,11 +159,20 @@ impl Unwinder {
             .filter(|_| self.method == Method::Auto)
             .and_then(|image| Some((self.rule_for(frame.pc, image, target.code)?, image)));
         let caller = match rule {
+            Some((Ok(Rule { cfa: Cfa::BackedUp, .. }), image)) => {
+                Some(backup::caller(frame, image, stack)?)
+            }
             Some((rule, image)) => rule?.caller(frame, &image.rules.eh_frame, stack)?,
             None if image.is_some_and(|image| is_start_stub(frame, image, stack)) => None,
             None => frame_pointer::caller(frame, self.method, image, stack, target.code)?,
         };
         let Some(mut caller) = caller else { return Ok(None) };
+        // Such a record is still there after an EEXIT, when the vDSO's frame is not.
+        if let Some((Ok(Rule { cfa: Cfa::Record(..), .. }), _)) = rule
+            && matches!(target.map.code_at(caller.pc.addr()), Code::Image(it) if it.rules.is_vdso)
+        {
+            return Err(Cut::NoRules);
+        }
         caller.called_vdso = image.is_some_and(|image| image.rules.is_vdso);
         if caller.pc.addr().0 == 0 {
             return Err(Cut::BadReturnAddress);
@@ -215,6 +225,22 @@ impl Unwinder {
             _ => slot.insert((id, at, image.rules.rule_at(at, &mut self.interpreter))).2,
         }
     }
+}
+
+/// The function at an enclave's entry point, or its target if it is nothing but a jump.
+fn entry_function(
+    entry: Addr,
+    target: &Target<impl CodeMap + ?Sized, impl Memory, impl Memory>,
+) -> Option<Range<Addr>> {
+    let function = function_at(entry, target.map)?;
+    let mut code = [0; 5];
+    if function == (entry..entry.plus(5))
+        && target.code.read(entry, &mut code).is_ok()
+        && let [0xe9, distance @ ..] = code
+    {
+        return function_at(function.end.offset(i32::from_le_bytes(distance).into()), target.map);
+    }
+    Some(function)
 }
 
 fn function_at(at: Addr, map: &(impl CodeMap + ?Sized)) -> Option<Range<Addr>> {

@@ -27,6 +27,11 @@ pub enum Cfa {
     /// It lies 16 bytes above a frame pointer that is saved at this offset from rsp. Only a
     /// correction gives it.
     SavedFrame(i32),
+    /// The word at this offset from the register points at a record of the caller, which offsets
+    /// count from. Only a correction gives it.
+    Record(Register, i32),
+    /// The frame has to be searched, which [`Rule::caller`] cannot do. Only a correction gives it.
+    BackedUp,
     Expression(Expression),
 }
 
@@ -38,6 +43,8 @@ pub enum Recovery {
     SavedAtOffset(i32),
     IsOffset(i32),
     InRegister(Register),
+    /// It is saved at this offset from another register. Only a correction gives it.
+    SavedNear(Register, i32),
     SavedAtExpression(Expression),
     IsExpression(Expression),
 }
@@ -73,6 +80,10 @@ impl Rule {
             Cfa::SavedFrame(offset) => {
                 memory.word(frame.sp(memory)?.offset(offset.into()))?.wrapping_add(16)
             }
+            Cfa::Record(base, offset) => {
+                memory.word(Addr(frame.value(base, memory)?).offset(offset.into()))?
+            }
+            Cfa::BackedUp => return Err(Cut::BadRules),
             Cfa::Expression(code) => evaluate(eh_frame.expression(code), None, frame, memory)?,
         });
         let mut recover = |recovery, same: Option<Register>| {
@@ -84,6 +95,9 @@ impl Rule {
                 Recovery::SavedAtExpression(code) => Slot::SavedAt(Addr(evaluate(code)?)),
                 Recovery::IsExpression(code) => Slot::Value(evaluate(code)?),
                 Recovery::InRegister(other) => frame.slot(other),
+                Recovery::SavedNear(base, offset) => {
+                    Slot::SavedAt(Addr(frame.value(base, memory)?).offset(offset.into()))
+                }
                 Recovery::Same => match same.ok_or(Cut::BadRules)? {
                     Register::RSP => Slot::Value(cfa.0),
                     register => frame.slot(register),

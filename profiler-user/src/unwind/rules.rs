@@ -1,5 +1,6 @@
 //! All that the unwinder knows of one image, and of where images lie in a process.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -30,7 +31,8 @@ pub struct Rules {
     /// The ELF entry point.
     pub entry: ElfAddr,
     pub is_vdso: bool,
-    pub corrections: Box<[(Range<ElfAddr>, Correction)]>,
+    /// Sorted, and without overlaps.
+    corrections: Box<[(Range<ElfAddr>, Correction)]>,
 }
 
 impl Rules {
@@ -48,6 +50,32 @@ impl Rules {
         }
     }
 
+    /// Where they overlap, the first holds.
+    pub fn correct(&mut self, corrections: Vec<(Range<ElfAddr>, Correction)>) {
+        // By start: the ends of what is corrected so far, merged so that each is passed once.
+        let mut taken: BTreeMap<ElfAddr, ElfAddr> = BTreeMap::new();
+        let mut kept = Vec::with_capacity(corrections.len());
+        for (range, correction) in corrections.into_iter().filter(|(range, _)| !range.is_empty()) {
+            let (mut merged, mut free) = (range.clone(), range.clone());
+            while let Some((&start, &end)) = taken.range(..=range.end).next_back()
+                && end >= range.start
+            {
+                kept.extend((end < free.end).then_some((end..free.end, correction)));
+                free.end = start;
+                merged = merged.start.min(start)..merged.end.max(end);
+                taken.remove(&start);
+            }
+            kept.extend((!free.is_empty()).then_some((free, correction)));
+            taken.insert(merged.start, merged.end);
+        }
+        kept.sort_unstable_by_key(|(range, _)| range.start);
+        self.corrections = kept.into();
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        self.eh_frame.heap_bytes() + size_of_val(&*self.plain) + size_of_val(&*self.corrections)
+    }
+
     /// `None` if nothing covers `at`.
     pub(super) fn rule_at(
         &self,
@@ -55,7 +83,7 @@ impl Rules {
         interpreter: &mut Interpreter,
     ) -> Option<Result<Rule, Cut>> {
         let stated = self.eh_frame.rule_at(at, interpreter);
-        let correction = self.corrections.iter().find(|(range, _)| range.contains(&at));
+        let correction = find_in_ranges(&self.corrections, at, |(range, _)| range.clone());
         correction.map(|(_, correction)| correction.apply(stated)).or(stated)
     }
 
@@ -90,4 +118,25 @@ pub enum Code<'a> {
 
 pub trait CodeMap {
     fn code_at(&self, at: Addr) -> Code<'_>;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_of_overlapping_corrections_holds() {
+        let mut random = fastrand::Rng::with_seed(12);
+        for _ in 0..2000 {
+            let mut place = || ElfAddr(random.u64(..20));
+            let given: Vec<_> = (0..5).map(|n| (place()..place(), Correction::Deeper(n))).collect();
+            let mut rules = Rules::new(EhFrame::default(), Vec::new(), ElfAddr(0));
+            rules.correct(given.clone());
+            for at in (0..20).map(ElfAddr) {
+                let found = find_in_ranges(&rules.corrections, at, |(range, _)| range.clone());
+                let first = given.iter().find(|(range, _)| range.contains(&at));
+                assert_eq!(found.map(|it| it.1), first.map(|it| it.1), "{at:?} in {given:?}");
+            }
+        }
+    }
 }
