@@ -36,6 +36,11 @@ const PREREQUISITES: &[Prerequisite] = &[
         needs: "the Intel SGX SDK in $SGX_SDK, its libsgx_urts, and openssl",
         is_met: || std::env::var_os("SGX_SDK").is_some() && on_path("openssl").is_some(),
     },
+    Prerequisite {
+        tests: "open_enclave::installed::",
+        needs: "Open Enclave, with oeedger8r and oesign on PATH, and openssl",
+        is_met: || ["oeedger8r", "oesign", "openssl"].into_iter().all(|it| on_path(it).is_some()),
+    },
 ];
 
 /// Goes on after a failed step, so that one run shows everything that is wrong.

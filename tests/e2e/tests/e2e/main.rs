@@ -10,6 +10,7 @@ mod kernels;
 mod layouts;
 mod loader;
 mod parking;
+mod open_enclave;
 mod shares;
 mod targets;
 mod this_machine;
