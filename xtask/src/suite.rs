@@ -41,6 +41,11 @@ const PREREQUISITES: &[Prerequisite] = &[
         needs: "Open Enclave, with oeedger8r and oesign on PATH, and openssl",
         is_met: || ["oeedger8r", "oesign", "openssl"].into_iter().all(|it| on_path(it).is_some()),
     },
+    Prerequisite {
+        tests: "golang::installed::",
+        needs: "Go 1.21 or later on PATH",
+        is_met: || on_path("go").is_some(),
+    },
 ];
 
 /// Goes on after a failed step, so that one run shows everything that is wrong.

@@ -2,6 +2,7 @@
 
 mod elf;
 mod exports;
+mod go_table;
 mod loaded;
 mod store;
 pub mod stub;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 pub use elf::{BuildId, DebugLink, Extent, Headers, Source};
+pub use go_table::{GoFunction, GoTable};
 pub use loaded::InMemory;
 pub use store::{FileVersion, Store};
 pub use symbols::Symbols;
@@ -104,6 +106,12 @@ impl Image {
         let derived =
             |it: FileVersion| BuildId::derived(&[it.0.map(u64::to_le_bytes).as_flattened()]);
         let perf_id = build_id.clone().or(version.filter(|_| can_take_an_id).map(derived));
+        let is_stripped = sections.named(".symtab").is_none() && debug_file.is_none();
+        let from_go = perf_id.as_ref().filter(|_| is_stripped).and_then(|id| {
+            let file = GoTable::read(source, &headers)?.names_file(id, &headers, &symbols)?;
+            Some((Symbols::read(&file, &eh_frame).ok()?, Some(file)))
+        });
+        let (symbols, debug_file) = from_go.unwrap_or((symbols, debug_file));
         let plain = plain_functions(source, &headers, &symbols, &eh_frame);
         let mut rules = Rules::new(eh_frame, plain, headers.entry());
         rules.is_vdso = name == Path::new(VDSO);

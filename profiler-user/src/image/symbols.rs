@@ -119,10 +119,13 @@ impl Symbols {
         find_in_ranges(&self.functions, address, Symbol::range)
     }
 
+    pub(super) fn raw_name(&self, symbol: &Symbol) -> &[u8] {
+        string_at(&self.names, symbol.name as usize)
+    }
+
     /// The demangled name. It may hold any character.
     pub fn name(&self, symbol: &Symbol) -> String {
-        let raw = string_at(&self.names, symbol.name as usize);
-        demangle(&String::from_utf8_lossy(raw))
+        demangle(&String::from_utf8_lossy(self.raw_name(symbol)))
     }
 }
 

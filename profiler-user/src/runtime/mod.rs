@@ -6,6 +6,7 @@
 //! target's to forge: every walk must be bounded.
 
 mod fortanix;
+mod go;
 mod gramine;
 mod intel_sdk;
 mod occlum;
@@ -25,11 +26,12 @@ use crate::process::{Backing, Mapping, Permissions};
 use crate::unwind::Correction;
 
 /// The Intel SDK comes last: Occlum is built on it, and the others load its uRTS to get quotes.
-const RUNTIMES: [&dyn Runtime; 5] = [
+const RUNTIMES: [&dyn Runtime; 6] = [
     &gramine::Gramine,
     &occlum::Occlum,
     &open_enclave::OpenEnclave,
     &fortanix::Fortanix,
+    &go::Go,
     &intel_sdk::IntelSdk,
 ];
 

@@ -1,9 +1,0 @@
-use super::{Hints, Host, Runtime};
-
-pub struct OpenEnclave;
-
-impl Runtime for OpenEnclave {
-    fn inspect(&self, _host: &Host) -> Option<Hints> {
-        None
-    }
-}
