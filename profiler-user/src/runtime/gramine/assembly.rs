@@ -65,10 +65,11 @@ const HOST: &[Routine] = &[
         &[("488d15........", pushed(0)), ("65f0873425..........", Some(Outermost))],
     ),
     routine("do_syscall_intr", &[("0f05c3", pushed(0)), ("c3", pushed(0))]),
-    // A handler returns to its first byte, so the rule is looked up one byte earlier.
+    // A handler returns to its first byte, so the rule is looked up one byte earlier. A thread in
+    // its system call stands on the first byte of the next routine.
     Routine {
         before: 1,
-        ..routine("syscall_rt_sigreturn", &[("0f05", pal_context(Register::RSP, 40))])
+        ..routine("syscall_rt_sigreturn", &[("0f05..", pal_context(Register::RSP, 40))])
     },
     routine("pal_start", &[("e8........", Some(Outermost))]),
 ];
@@ -108,7 +109,8 @@ const ENCLAVE_PAL: &[Routine] = &[
 ];
 
 const LIBOS: &[Routine] = &[
-    routine("libos_start", &[("ff15........", Some(Outermost))]),
+    // The linker may make its call a direct one.
+    routine("libos_start", &[("4883e4f0............", Some(Outermost))]),
     // Only a debug build points r14 at a made-up caller, which is there for gdb.
     routine(
         "libos_syscall_entry",
@@ -140,16 +142,17 @@ const LIBOS: &[Routine] = &[
     routine("ct_memequal", &[("0f94c0c3", pushed(0))]),
 ];
 
-/// The LibOS starts glibc's loader without clearing rbp. Its `_start` comes just before this label.
+/// The LibOS starts glibc's loader, patched or not, without clearing rbp. Its `_start` comes just
+/// before this label.
 const DYNAMIC_LOADER: &[Routine] =
     &[Routine { before: 8, ..routine("_dl_start_user", &[("41ffe4", Some(Outermost))]) }];
 
-/// Each group has a symbol that only Gramine has: other runtimes have an `sgx_ocall` too.
+/// Each group has a symbol that tells its image: other runtimes have an `sgx_ocall` too.
 pub(super) const GROUPS: [(&str, &[Routine]); 4] = [
     ("gramine_raw_syscalls_code_begin", HOST),
     ("_restore_sgx_context", ENCLAVE_PAL),
     ("libos_syscall_entry", LIBOS),
-    ("gramine_call", DYNAMIC_LOADER),
+    ("_dl_start_user", DYNAMIC_LOADER),
 ];
 
 /// An exception enters this C function with no return address, and 16 bytes of exception data below
