@@ -41,7 +41,7 @@ impl Sampler {
     pub fn new(call_graph: CallGraph) -> Self {
         Self {
             call_graph,
-            unwinder: Unwinder::new(call_graph.method()),
+            unwinder: Unwinder::for_reader(call_graph.method()),
             locator: Locator::default(),
             habits: Some(Habits::default()),
             production: None,

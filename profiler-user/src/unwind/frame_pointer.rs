@@ -131,6 +131,10 @@ enum Call {
     Indirect,
 }
 
+pub fn follows_call(return_address: Addr, code: &impl Memory) -> bool {
+    call_before(return_address, code).is_some()
+}
+
 /// The call instruction that ends at `return_address`, if there is one.
 fn call_before(return_address: Addr, code: &impl Memory) -> Option<Call> {
     let mut bytes = [0; 7];

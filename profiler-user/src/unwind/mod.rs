@@ -1,8 +1,9 @@
-//! Stack unwinding by `.eh_frame` and frame pointers. It does no I/O, and allocates only in
-//! [`Unwinder::new`], so that a real-time reader can run it.
+//! Stack unwinding by `.eh_frame` and frame pointers. A walk of [`Unwinder::for_reader`] does no
+//! I/O and allocates nothing, so that a real-time reader can run it.
 
 mod backup;
 mod correction;
+mod derived;
 mod eh_frame;
 mod frame;
 mod frame_pointer;
@@ -93,6 +94,8 @@ type CachedRule = (RulesId, ElfAddr, Option<Result<Rule, Cut>>);
 
 pub struct Unwinder {
     method: Method,
+    /// Whether it may work rules out from machine code. If not, it leaves that to one that may.
+    derives: bool,
     interpreter: Interpreter,
     cache: Box<[Option<CachedRule>]>,
 }
@@ -100,7 +103,11 @@ pub struct Unwinder {
 impl Unwinder {
     pub fn new(method: Method) -> Self {
         let cache = vec![None; CACHED_RULES].into();
-        Self { method, interpreter: Interpreter::default(), cache }
+        Self { method, derives: true, interpreter: Interpreter::default(), cache }
+    }
+
+    pub fn for_reader(method: Method) -> Self {
+        Self { derives: false, ..Self::new(method) }
     }
 
     /// Appends `frame` and its callers to `chain`, innermost first. `found` is the number of
@@ -129,9 +136,19 @@ impl Unwinder {
             if found >= MAX_FRAMES {
                 return End::Cut(Cut::TooDeep);
             }
+            let is_outermost = outermost.as_ref().is_some_and(|function| function.contains(&at));
+            if let Some(image) = image.filter(|_| self.method == Method::Auto && !is_outermost)
+                && self.rule_at(at, image).is_none()
+                && image.awaits_derived_rules(at)
+            {
+                if !self.derives {
+                    return End::NotReady;
+                }
+                image.derive_rules(at, target.code);
+            }
             chain.push(frame.pc);
             found += 1;
-            if outermost.as_ref().is_some_and(|function| function.contains(&at)) {
+            if is_outermost {
                 return End::Whole;
             }
             if frame.called_vdso
@@ -164,7 +181,10 @@ impl Unwinder {
             }
             Some((rule, image)) => rule?.caller(frame, &image.rules.eh_frame, stack)?,
             None if image.is_some_and(|image| is_start_stub(frame, image, stack)) => None,
-            None => frame_pointer::caller(frame, self.method, image, stack, target.code)?,
+            None => match self.derived_caller(frame, image, target) {
+                None => frame_pointer::caller(frame, self.method, image, stack, target.code)?,
+                derived => derived,
+            },
         };
         let Some(mut caller) = caller else { return Ok(None) };
         // Such a record is still there after an EEXIT, when the vDSO's frame is not.
@@ -183,6 +203,19 @@ impl Unwinder {
             return Err(Cut::Loop);
         }
         Ok(Some(caller))
+    }
+
+    /// Nobody has stated these rules, so they count only if they lead to a call.
+    fn derived_caller(
+        &self,
+        frame: &mut Frame,
+        image: Option<&Loaded>,
+        target: &Target<impl CodeMap + ?Sized, impl Memory, impl Memory>,
+    ) -> Option<Frame> {
+        let image = image.filter(|_| self.method == Method::Auto)?;
+        let rule = image.derived_rule_at(frame.pc.for_lookup())?;
+        let caller = rule.caller(frame, &image.rules.eh_frame, target.stack).ok()??;
+        frame_pointer::follows_call(caller.pc.addr(), target.code).then_some(caller)
     }
 
     /// The vDSO's enclave entry takes an argument on the stack, and inline assembly pushes it

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use crate::addr::{Addr, Bias, ElfAddr, find_in_ranges};
+use crate::memory::Memory;
+use crate::unwind::derived::{Derived, MAX_FUNCTION_BYTES};
 use crate::unwind::eh_frame::{EhFrame, Interpreter};
 use crate::unwind::rule::Rule;
 use crate::unwind::{Correction, Cut};
@@ -27,7 +29,8 @@ pub struct RulesId(pub u64);
 pub struct Rules {
     pub id: RulesId,
     pub eh_frame: EhFrame,
-    plain: Box<[PlainFunction]>,
+    /// Each with the rules that its code gives, once a walk has needed them.
+    plain: Box<[(PlainFunction, OnceLock<Derived>)]>,
     /// The ELF entry point.
     pub entry: ElfAddr,
     pub is_vdso: bool,
@@ -43,7 +46,7 @@ impl Rules {
         Self {
             id,
             eh_frame,
-            plain: plain.into(),
+            plain: plain.into_iter().map(|function| (function, OnceLock::new())).collect(),
             entry,
             is_vdso: false,
             corrections: Box::default(),
@@ -88,7 +91,11 @@ impl Rules {
     }
 
     pub fn plain_function_at(&self, at: ElfAddr) -> Option<&PlainFunction> {
-        find_in_ranges(&self.plain, at, |function| function.range.clone())
+        self.plain_at(at).map(|(function, _)| function)
+    }
+
+    fn plain_at(&self, at: ElfAddr) -> Option<&(PlainFunction, OnceLock<Derived>)> {
+        find_in_ranges(&self.plain, at, |(function, _)| function.range.clone())
     }
 
     pub fn function_at(&self, at: ElfAddr) -> Option<Range<ElfAddr>> {
@@ -102,6 +109,33 @@ impl Rules {
 pub struct Loaded {
     pub rules: Arc<Rules>,
     pub bias: Bias,
+}
+
+impl Loaded {
+    /// The plain function at `at`, if it makes no frame.
+    fn frameless(&self, at: Addr) -> Option<(Range<Addr>, &OnceLock<Derived>)> {
+        let (function, derived) = self.rules.plain_at(self.bias.remove(at))?;
+        function.framed_from.is_none().then(|| (self.bias.apply_range(&function.range), derived))
+    }
+
+    pub(super) fn awaits_derived_rules(&self, at: Addr) -> bool {
+        self.frameless(at).is_some_and(|(_, derived)| derived.get().is_none())
+    }
+
+    pub(super) fn derive_rules(&self, at: Addr, code: &impl Memory) {
+        let Some((Range { start, end }, derived)) = self.frameless(at) else { return };
+        let derive = || {
+            let len = end.above(start).filter(|len| *len <= MAX_FUNCTION_BYTES)?;
+            let mut bytes = vec![0; len as usize];
+            code.read(start, &mut bytes).ok().map(|()| Derived::from_code(&bytes))
+        };
+        derived.get_or_init(|| derive().unwrap_or_default());
+    }
+
+    pub(super) fn derived_rule_at(&self, at: Addr) -> Option<Rule> {
+        let (function, derived) = self.frameless(at)?;
+        derived.get()?.rule_at(at.above(function.start)?)
+    }
 }
 
 /// What lies at an address.

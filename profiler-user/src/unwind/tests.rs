@@ -256,6 +256,26 @@ fn a_function_without_a_frame_does_not_borrow_its_callers() {
 }
 
 #[test]
+fn assembly_without_rules_or_a_frame_is_unwound_by_its_code() {
+    let calls = [Root, ByRbx, Bare];
+    let mut scene = Scene::of(&calls);
+    let (sub_rsp_40, add_rsp_40) = ([0x48, 0x83, 0xec, 40], [0x48, 0x83, 0xc4, 40]);
+    let code = [&sub_rsp_40[..], &[0x90; 2 * BODY as usize], &add_rsp_40, &[0xc3]].concat();
+    scene.memory.put(scene.program.start(Bare), &code);
+    let by_reader = || {
+        let (map, memory) = (std::slice::from_ref(&scene.program.code), &scene.memory);
+        let target = Target { map, stack: memory, code: memory, entry: None };
+        Unwinder::for_reader(Auto).walk(&mut scene.frame.clone(), 0, &target, &mut Vec::new())
+    };
+    assert_eq!(by_reader(), End::NotReady);
+    scene.expect(Auto, &calls, End::Whole);
+    assert_eq!(by_reader(), End::Whole);
+
+    scene.memory.put(scene.program.body(ByRbx).minus(2), &[0x90; 2]);
+    scene.expect(Auto, &[Bare], End::Cut(Cut::NoRules));
+}
+
+#[test]
 fn a_bad_frame_pointer_ends_the_walk() {
     for method in [Auto, FramePointer] {
         let mut scene = Scene::of(&[Root, Framed, Framed]);

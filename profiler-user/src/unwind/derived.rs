@@ -1,0 +1,306 @@
+//! Rules worked out from machine code, for assembly that has a symbol but neither `.eh_frame` nor a
+//! frame pointer. Numerical libraries spend most of their time in such code.
+//!
+//! Every path from the function's first instruction is followed, to see which registers point into
+//! its frame and where it keeps its caller's. What two paths disagree on is unknown. A symbol need
+//! not be where calls arrive, so its code must return, and only ever by the word that it found at rsp.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use iced_x86::{
+    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic,
+    OpAccess, OpKind,
+};
+
+use super::frame::Register;
+use super::rule::{Cfa, Recovery, Rule};
+use crate::addr::find_in_ranges;
+
+pub const MAX_FUNCTION_BYTES: u64 = 256 << 10;
+const MAX_STEPS: usize = 1 << 19;
+const MAX_ROWS: usize = 128;
+
+/// Where the return address lies, from the CFA.
+const RETURN_SLOT: i32 = -8;
+
+/// One function's rules, by offsets into it.
+#[derive(Debug, Default)]
+pub struct Derived(Box<[(Range<u64>, Rule)]>);
+
+impl Derived {
+    /// It has no rules unless all of `code` is understood.
+    pub fn from_code(code: &[u8]) -> Self {
+        let mut rows: Vec<(Range<u64>, Rule)> = Vec::new();
+        for (start, (end, state)) in follow(code).unwrap_or_default() {
+            let Some(rule) = state.rule() else { continue };
+            match rows.last_mut() {
+                Some((range, last)) if range.end == start && *last == rule => range.end = end,
+                _ => rows.push((start..end, rule)),
+            }
+        }
+        Self(if rows.len() <= MAX_ROWS { rows.into() } else { Box::default() })
+    }
+
+    pub fn rule_at(&self, offset: u64) -> Option<Rule> {
+        find_in_ranges(&self.0, offset, |(range, _)| range.clone()).map(|(_, rule)| *rule)
+    }
+}
+
+/// For the start of each instruction that can be reached: its end, and the state before it.
+fn follow(code: &[u8]) -> Option<BTreeMap<u64, (u64, State)>> {
+    let mut decoder = Decoder::new(64, code, DecoderOptions::NONE);
+    let mut effects = InstructionInfoFactory::new();
+    let mut reached = BTreeMap::from([(0, (0, State::at_entry()))]);
+    let (mut pending, mut returns) = (BTreeSet::from([0]), false);
+    for _ in 0..MAX_STEPS {
+        let Some(at) = pending.pop_first() else { return returns.then_some(reached) };
+        decoder.set_position(at as usize).ok()?;
+        decoder.set_ip(at);
+        let instruction = Some(decoder.decode()).filter(|it| !it.is_invalid())?;
+        let (end, before) = reached.get_mut(&at)?;
+        *end = instruction.next_ip();
+        let (next, target) = (Some(*end), Some(instruction.near_branch_target()));
+        let successors = match instruction.flow_control() {
+            FlowControl::Return if before.get(Register::RSP) != Value::Frame(RETURN_SLOT) => {
+                return None;
+            }
+            FlowControl::Return => {
+                returns = true;
+                continue;
+            }
+            FlowControl::Next | FlowControl::Call | FlowControl::IndirectCall => [next, None],
+            FlowControl::ConditionalBranch => [next, target],
+            FlowControl::UnconditionalBranch => [None, target],
+            _ => continue,
+        };
+        let after = before.after(&instruction, &mut effects);
+        for next in successors.into_iter().flatten().filter(|it| *it < code.len() as u64) {
+            let (end, old) = reached.entry(next).or_insert((0, after));
+            let agreed = old.agreed_with(&after);
+            if *end == 0 || agreed != *old {
+                *old = agreed;
+                pending.insert(next);
+            }
+        }
+    }
+    None
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Value {
+    Unknown,
+    /// What the caller had in this register.
+    Callers,
+    /// The address at this offset from the CFA.
+    Frame(i32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct State {
+    values: [Value; Register::COUNT],
+    /// The offset from the CFA at which the caller's value is saved.
+    saved: [Option<i32>; Register::COUNT],
+}
+
+impl State {
+    fn at_entry() -> Self {
+        let mut state = Self { values: [Value::Unknown; _], saved: [None; _] };
+        preserved().for_each(|register| state.values[register.index()] = Value::Callers);
+        state.values[Register::RSP.index()] = Value::Frame(RETURN_SLOT);
+        state
+    }
+
+    fn get(&self, register: Register) -> Value {
+        self.values[register.index()]
+    }
+
+    /// The offset from the CFA of the address `bytes` above the one in `base`.
+    fn offset(&self, base: Register, bytes: i64) -> Option<i32> {
+        let Value::Frame(offset) = self.get(base) else { return None };
+        bytes.checked_add(offset.into())?.try_into().ok()
+    }
+
+    fn agreed_with(mut self, other: &Self) -> Self {
+        for index in 0..Register::COUNT {
+            if self.values[index] != other.values[index] {
+                self.values[index] = Value::Unknown;
+            }
+            self.saved[index].take_if(|slot| Some(*slot) != other.saved[index]);
+        }
+        self
+    }
+
+    fn after(&self, instruction: &Instruction, effects: &mut InstructionInfoFactory) -> Self {
+        let mut after = *self;
+        if matches!(instruction.flow_control(), FlowControl::Call | FlowControl::IndirectCall) {
+            let is_lost = |it: &Register| *it != Register::RSP && !preserved().any(|of| of == *it);
+            Register::all().filter(is_lost).for_each(|it| after.point(it, None));
+            return after;
+        }
+        for used in effects.info(instruction).used_registers() {
+            if !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
+                && let Some(register) = general(used.register().full_register())
+            {
+                after.point(register, None);
+            }
+        }
+
+        let [first, second] = [0, 1].map(|n| {
+            general(instruction.op_register(n))
+                .filter(|_| instruction.op_kind(n) == OpKind::Register)
+        });
+        let is_plain = instruction.memory_index() == iced_x86::Register::None
+            && !instruction.has_segment_prefix();
+        let operand = general(instruction.memory_base())
+            .filter(|_| is_plain)
+            .and_then(|base| self.offset(base, instruction.memory_displacement64() as i64));
+        let immediate = instruction.try_immediate(1).ok().map(|it| it as i64);
+        let sp = |bytes: i32| self.offset(Register::RSP, bytes.into());
+        match (instruction.mnemonic(), first, second) {
+            (Mnemonic::Push | Mnemonic::Pushfq, ..) => {
+                let slot = sp(instruction.stack_pointer_increment());
+                after.point(Register::RSP, slot);
+                first.into_iter().for_each(|register| after.store(register, slot));
+            }
+            (Mnemonic::Pop | Mnemonic::Popfq, ..) => {
+                after.point(Register::RSP, sp(instruction.stack_pointer_increment()));
+                first.into_iter().for_each(|register| after.load(register, sp(0)));
+            }
+            (Mnemonic::Mov, Some(to), Some(from)) => after.point(to, self.offset(from, 0)),
+            (Mnemonic::Mov, None, Some(from)) => after.store(from, operand),
+            (Mnemonic::Mov, Some(to), None) if instruction.code() == Code::Mov_r64_rm64 => {
+                after.load(to, operand);
+            }
+            (Mnemonic::Lea, Some(to), _) => after.point(to, operand),
+            (Mnemonic::Add, Some(to), _) => {
+                after.point(to, immediate.and_then(|bytes| self.offset(to, bytes)));
+            }
+            (Mnemonic::Sub, Some(to), _) => {
+                after.point(to, immediate.and_then(|bytes| self.offset(to, -bytes)));
+            }
+            _ => {}
+        }
+        after
+    }
+
+    fn point(&mut self, register: Register, offset: Option<i32>) {
+        self.values[register.index()] = offset.map_or(Value::Unknown, Value::Frame);
+    }
+
+    fn store(&mut self, register: Register, slot: Option<i32>) {
+        self.saved.iter_mut().filter(|saved| **saved == slot).for_each(|saved| *saved = None);
+        if self.get(register) == Value::Callers {
+            self.saved[register.index()] = self.saved[register.index()].or(slot);
+        }
+    }
+
+    fn load(&mut self, register: Register, slot: Option<i32>) {
+        let restores = self.saved[register.index()].take_if(|it| Some(*it) == slot).is_some();
+        self.values[register.index()] = if restores { Value::Callers } else { Value::Unknown };
+    }
+
+    fn rule(&self) -> Option<Rule> {
+        if self.offset(Register::RSP, 0).is_some_and(|sp| sp > RETURN_SLOT) {
+            return None;
+        }
+        // Any other register would be lost in a call.
+        let mut bases = [Register::RSP].into_iter().chain(preserved());
+        let cfa = bases.find_map(|it| Some(Cfa::Offset(it, self.offset(it, 0)?.checked_neg()?)))?;
+        let mut registers = [Recovery::Undefined; Register::COUNT];
+        registers[Register::RSP.index()] = Recovery::Same;
+        for register in preserved() {
+            registers[register.index()] = match (self.get(register), self.saved[register.index()]) {
+                (Value::Callers, _) => Recovery::Same,
+                (_, slot) => slot.map_or(Recovery::Undefined, Recovery::SavedAtOffset),
+            };
+        }
+        let return_address = Recovery::SavedAtOffset(RETURN_SLOT);
+        Some(Rule { cfa, return_address, registers, is_signal_frame: false })
+    }
+}
+
+/// The registers that a function keeps for its caller, but for rsp.
+fn preserved() -> impl Iterator<Item = Register> {
+    [Register::RBX, Register::RBP].into_iter().chain(Register::numbered().skip(4))
+}
+
+/// Instructions number the 64-bit registers as an SSA orders them.
+fn general(register: iced_x86::Register) -> Option<Register> {
+    register.is_gpr64().then(|| Register::in_ssa_order().nth(register.number()))?
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RET: &[u8] = &[0xc3];
+    const PUSH_RBX: &[u8] = &[0x53];
+    const POP_RBX: &[u8] = &[0x5b];
+    const CLEAR_EBX: &[u8] = &[0x31, 0xdb];
+    const SKIP_ONE_BYTE_IF_ZERO: &[u8] = &[0x74, 0x01];
+
+    /// Before each instruction: the CFA, and where the caller's rbx is.
+    fn rules(instructions: &[&[u8]]) -> Vec<Option<(Cfa, Recovery)>> {
+        let derived = Derived::from_code(&instructions.concat());
+        let start = |index| instructions[..index].concat().len() as u64;
+        let rules = (0..instructions.len()).map(|index| derived.rule_at(start(index)));
+        rules.map(|it| it.map(|it| (it.cfa, it.registers[Register::RBX.index()]))).collect()
+    }
+
+    fn by(base: Register, size: i32, rbx: Recovery) -> Option<(Cfa, Recovery)> {
+        Some((Cfa::Offset(base, size), rbx))
+    }
+
+    #[test]
+    fn a_kernel_that_realigns_its_stack_is_followed_through_rbx() {
+        let (in_place, saved) = (Recovery::Same, Recovery::SavedAtOffset(-104));
+        let (rsp, rbx) = (Register::RSP, Register::RBX);
+        let listing: [(&[u8], _); 10] = [
+            (&[0x48, 0x83, 0xec, 0x60], by(rsp, 8, in_place)), // sub rsp, 96
+            (&[0x48, 0x89, 0x1c, 0x24], by(rsp, 104, in_place)), // mov [rsp], rbx
+            (&[0x48, 0x89, 0xe3], by(rsp, 104, in_place)),     // mov rbx, rsp
+            (&[0x48, 0x83, 0xe4, 0xc0], by(rsp, 104, saved)),  // and rsp, -64
+            (&[0xc4, 0xe2, 0xf5, 0xb8, 0xc2], by(rbx, 104, saved)), // vfmadd231pd
+            (&[0x75, 0xf9], by(rbx, 104, saved)),              // jne, back to that
+            (&[0x48, 0x89, 0xdc], by(rbx, 104, saved)),        // mov rsp, rbx
+            (&[0x48, 0x8b, 0x1c, 0x24], by(rsp, 104, saved)),  // mov rbx, [rsp]
+            (&[0x48, 0x83, 0xc4, 0x60], by(rsp, 104, in_place)), // add rsp, 96
+            (RET, by(rsp, 8, in_place)),
+        ];
+        assert_eq!(rules(&listing.map(|it| it.0)), listing.map(|it| it.1));
+    }
+
+    #[test]
+    fn a_register_is_found_only_if_it_was_saved() {
+        let pushed = by(Register::RSP, 16, Recovery::SavedAtOffset(-16));
+        assert_eq!(rules(&[PUSH_RBX, CLEAR_EBX, POP_RBX, RET])[2], pushed);
+        assert_eq!(rules(&[CLEAR_EBX, RET])[1], by(Register::RSP, 8, Recovery::Undefined));
+    }
+
+    #[test]
+    fn code_that_does_not_behave_like_a_function_gets_no_rules() {
+        let label_inside_a_frame = [CLEAR_EBX, POP_RBX, RET];
+        let never_returns = [PUSH_RBX, &[0xff, 0xe0], RET];
+        let paths_disagree = [SKIP_ONE_BYTE_IF_ZERO, PUSH_RBX, RET];
+        let switches_stacks = [CLEAR_EBX, &[0x48, 0x89, 0xfc], RET];
+        for code in [label_inside_a_frame, never_returns, paths_disagree, switches_stacks] {
+            assert_eq!(rules(&code), [None; 3], "{code:x?}");
+        }
+    }
+
+    #[test]
+    fn any_bytes_give_ordered_rules_within_the_code() {
+        let mut random = fastrand::Rng::with_seed(8);
+        let mut with_rules = 0;
+        for _ in 0..3000 {
+            let mut code: Vec<_> = (0..random.usize(..24)).map(|_| random.u8(..)).collect();
+            code.extend([0xc3; 16]);
+            let Derived(rows) = Derived::from_code(&code);
+            assert!(rows.is_sorted_by_key(|(range, _)| range.start), "{code:x?}");
+            assert!(rows.iter().all(|(range, _)| range.end <= code.len() as u64), "{code:x?}");
+            with_rules += usize::from(!rows.is_empty());
+        }
+        assert!(with_rules > 100, "{with_rules}");
+    }
+}
