@@ -1,35 +1,18 @@
 //! Unwind rules for Gramine's assembly, which switches stacks and restores contexts without
 //! describing it.
 //!
-//! A routine is cut into stretches by the instructions that end them, so that builds which add code
-//! between those need no table of their own. A routine that has changed more gets no correction.
-
-use std::ops::Range;
+//! Its routines state no size, and several run on past other labels. So the last stage of each marks
+//! its end, and one in which a stage is missing gets no correction.
 
 use crate::addr::ElfAddr;
 use crate::image::Image;
 use crate::runtime::Corrections;
-use crate::unwind::Correction::{self, AlignedHandler, NoCaller, Outermost};
+use crate::runtime::routine::{NO_CALLER, Routine, STATED, Stage};
 use crate::unwind::Recovery::{self, InRegister, IsOffset, SavedAtOffset};
-use crate::unwind::Register;
+use crate::unwind::{Correction, Register};
 
-/// The longest routine has about 370 bytes.
-const MAX_ROUTINE_BYTES: u64 = 512;
-
-/// The last bytes of a stretch, in hexadecimal with `..` for any byte, and the correction up to and
-/// with them. `None` keeps the stated rules.
-type Stretch = (&'static str, Option<Correction>);
-
-pub(super) struct Routine {
-    pub symbol: &'static str,
-    /// How many bytes before the symbol it begins.
-    pub before: u64,
-    pub stretches: &'static [Stretch],
-}
-
-const fn routine(symbol: &'static str, stretches: &'static [Stretch]) -> Routine {
-    Routine { symbol, before: 0, stretches }
-}
+/// A symbol, the offsets from it between which its routine lies, and the routine's stages.
+type Entry = (&'static str, (i64, i64), &'static [Stage]);
 
 const fn ssa_context(base: Register, offset: i32) -> Option<Correction> {
     Some(Correction::Handler { base: Some(base), offset })
@@ -44,111 +27,131 @@ const fn intact(pc: Recovery, sp: Recovery) -> Option<Correction> {
     Some(Correction::Intact { pc, sp })
 }
 
-const fn pushed(bytes: i32) -> Option<Correction> {
-    intact(SavedAtOffset(bytes), IsOffset(bytes + 8))
+/// The frame of a system call is found through r15, so a leaf must not lose that.
+const fn leaf(pushed_bytes: i32) -> Option<Correction> {
+    intact(SavedAtOffset(pushed_bytes), IsOffset(pushed_bytes + 8))
 }
 
-const ENCLU: &str = "0f01d7";
-const JMP_R11: &str = "41ffe3";
-const JMP_VIA_GS: &str = "65ff2425........";
+const OUTERMOST: Option<Correction> = Some(Correction::Outermost);
 const RETURNS_BY_R11: Option<Correction> = intact(InRegister(Register::R11), IsOffset(0));
 
+const ENCLU: &str = "0f 01 d7";
+const JMP_R11: &str = "41 ff e3";
+const JMP_VIA_GS: &str = "65 ff 24 25 .. .. .. ..";
+const RSP_FROM_GS: &str = "65 48 8b 24 25 .. .. .. ..";
+
+const POPS_R11: &[Stage] = &[("", STATED), ("41 5b", RETURNS_BY_R11), ("eb ..", STATED)];
+const JUMPS_TO_R11: &[Stage] =
+    &[("", RETURNS_BY_R11), (JMP_R11, RETURNS_BY_R11), (JMP_R11, STATED)];
+const CT_MEMEQUAL: Entry = ("ct_memequal", (0, 64), &[("", leaf(0)), ("0f 94 c0 c3", STATED)]);
+
 /// The SGX loader, and the PAL of `gramine-direct`.
-const HOST: &[Routine] = &[
+const HOST: &[Entry] = &[
     // The enclave lowers the host's rsp by the arguments of each OCALL, and clears rbp. So from the
     // first EENTER on, nothing on the host tells where the frame of `sgx_ecall` is.
-    routine("sgx_ecall", &[("4157", None), (ENCLU, Some(Outermost))]),
-    routine("async_exit_pointer", &[(ENCLU, Some(Outermost))]),
+    ("sgx_ecall", (0, 80), &[("", STATED), ("41 57", OUTERMOST), (ENCLU, STATED)]),
+    ("async_exit_pointer", (0, 96), &[("", OUTERMOST), (ENCLU, STATED)]),
     // The target of OCALLs has no symbol. It follows this, and ends in `lock xchg` and a jump.
-    routine(
+    (
         "sgx_raise",
-        &[("488d15........", pushed(0)), ("65f0873425..........", Some(Outermost))],
+        (0, 160),
+        &[
+            ("", leaf(0)),
+            ("48 8d 15 .. .. .. ..", OUTERMOST),
+            ("65 f0 87 34 25 .. .. .. .. ..", STATED),
+        ],
     ),
-    routine("do_syscall_intr", &[("0f05c3", pushed(0)), ("c3", pushed(0))]),
+    ("do_syscall_intr", (0, 64), &[("", leaf(0)), ("0f 05 c3", leaf(0)), ("c3", STATED)]),
     // A handler returns to its first byte, so the rule is looked up one byte earlier. A thread in
     // its system call stands on the first byte of the next routine.
-    Routine {
-        before: 1,
-        ..routine("syscall_rt_sigreturn", &[("0f05..", pal_context(Register::RSP, 40))])
-    },
-    routine("pal_start", &[("e8........", Some(Outermost))]),
+    (
+        "syscall_rt_sigreturn",
+        (-1, 16),
+        &[("", pal_context(Register::RSP, 40)), ("0f 05 ..", STATED)],
+    ),
+    ("pal_start", (0, 32), &[("", OUTERMOST), ("e8 .. .. .. ..", STATED)]),
 ];
 
-const ENCLAVE_PAL: &[Routine] = &[
-    routine(
-        "sgx_ocall",
-        &[
-            // Up to the loads of the host's rsp and of the exit's target, rbp holds the frame.
-            ("65488b2425........", None),
-            ("65488b2425........", None),
-            ("65488b1c25........", None),
-            // The exit is shared with the first-stage exception handler, which has the host's rbp.
-            (ENCLU, Some(NoCaller)),
-            // The way back in begins by pointing rsp at the saved context.
-            ("65488b2425........", Some(NoCaller)),
-            ("4881c690000000eb..9c", ssa_context(Register::RSP, 0)),
-            ("9d", ssa_context(Register::RSP, 8)),
-            ("e8........ebfe", ssa_context(Register::RSP, 0)),
-        ],
-    ),
-    routine(
-        "_restore_sgx_context",
-        &[
-            ("4887fe", ssa_context(Register::RDI, 0)),
-            ("4989f7", ssa_context(Register::RSI, 0)),
-            ("9d4c8b3c24", ssa_context(Register::R15, 0)),
-            ("488b642498", ssa_context(Register::RSP, -136)),
-            (JMP_VIA_GS, Some(NoCaller)),
-        ],
-    ),
-    routine("save_xregs", &[("415b", None), ("eb..", RETURNS_BY_R11)]),
-    routine("restore_xregs", &[("415b", None), ("eb..", RETURNS_BY_R11)]),
-    routine("__save_xregs", &[(JMP_R11, RETURNS_BY_R11), (JMP_R11, RETURNS_BY_R11)]),
-    routine("__restore_xregs", &[(JMP_R11, RETURNS_BY_R11), (JMP_R11, RETURNS_BY_R11)]),
-    routine("ct_memequal", &[("0f94c0c3", pushed(0))]),
+const OCALL: &[Stage] = &[
+    // Up to the loads of the host's rsp and of the exit's target, rbp holds the frame.
+    ("", STATED),
+    (RSP_FROM_GS, STATED),
+    (RSP_FROM_GS, STATED),
+    // The exit is shared with the first-stage exception handler, which has the host's rbp.
+    ("65 48 8b 1c 25 .. .. .. ..", NO_CALLER),
+    // The way back in begins by pointing rsp at the saved context.
+    (RSP_FROM_GS, ssa_context(Register::RSP, 0)),
+    ("48 81 c6 90 00 00 00 eb .. 9c", ssa_context(Register::RSP, 8)),
+    ("9d", ssa_context(Register::RSP, 0)),
+    ("e8 .. .. .. .. eb fe", STATED),
 ];
 
-const LIBOS: &[Routine] = &[
-    // The linker may make its call a direct one.
-    routine("libos_start", &[("4883e4f0............", Some(Outermost))]),
+const RESTORE_CONTEXT: &[Stage] = &[
+    ("", ssa_context(Register::RDI, 0)),
+    ("48 87 fe", ssa_context(Register::RSI, 0)),
+    ("49 89 f7", ssa_context(Register::R15, 0)),
+    ("9d 4c 8b 3c 24", ssa_context(Register::RSP, -136)),
+    ("48 8b 64 24 98", NO_CALLER),
+    (JMP_VIA_GS, STATED),
+];
+
+const ENCLAVE_PAL: &[Entry] = &[
+    ("sgx_ocall", (0, 448), OCALL),
+    ("_restore_sgx_context", (0, 128), RESTORE_CONTEXT),
+    ("save_xregs", (0, 8), POPS_R11),
+    ("restore_xregs", (0, 8), POPS_R11),
+    ("__save_xregs", (0, 160), JUMPS_TO_R11),
+    ("__restore_xregs", (0, 48), JUMPS_TO_R11),
+    CT_MEMEQUAL,
+];
+
+const RETURN_FROM_SYSCALL: &[Stage] = &[
+    ("", pal_context(Register::RDI, 0)),
+    ("48 89 fb", pal_context(Register::RBX, 0)),
+    ("5f 5e 5d 5b", pal_context(Register::RSP, -96)),
+    // It reorders the last words of the context, so that it can pop rsp last.
+    ("5a", intact(SavedAtOffset(24), SavedAtOffset(16))),
+    ("48 89 4c 24 18", intact(InRegister(Register::RAX), SavedAtOffset(16))),
+    ("48 89 44 24 08", intact(SavedAtOffset(8), SavedAtOffset(16))),
+    ("48 89 44 24 10", intact(SavedAtOffset(8), SavedAtOffset(32))),
+    ("58", intact(SavedAtOffset(0), SavedAtOffset(24))),
+    ("59", intact(InRegister(Register::RCX), SavedAtOffset(16))),
+    ("9d", intact(InRegister(Register::RCX), SavedAtOffset(8))),
+    ("65 48 89 0c 25 .. .. .. .. 59", intact(SavedAtOffset(-24), SavedAtOffset(0))),
+    ("5c", NO_CALLER),
+    (JMP_VIA_GS, pal_context(Register::RBX, 0)),
+    ("e8 .. .. .. .. eb ..", STATED),
+];
+
+const LIBOS: &[Entry] = &[
+    // It aligns rsp and makes a call, which the linker may turn into a direct one of the same length.
+    ("libos_start", (0, 32), &[("", OUTERMOST), ("48 83 e4 f0 .. .. .. .. .. ..", STATED)]),
     // Only a debug build points r14 at a made-up caller, which is there for gdb.
-    routine(
+    (
         "libos_syscall_entry",
-        &[("31ed4c8d35........", None), ("0f0b", pal_context(Register::R15, 0))],
-    ),
-    routine(
-        "_return_from_syscall",
+        (0, 192),
         &[
-            ("4889fb", pal_context(Register::RDI, 0)),
-            ("5f5e5d5b", pal_context(Register::RBX, 0)),
-            ("5a", pal_context(Register::RSP, -96)),
-            // It reorders the last words of the context, so that it can pop rsp last.
-            ("48894c2418", intact(SavedAtOffset(24), SavedAtOffset(16))),
-            ("4889442408", intact(InRegister(Register::RAX), SavedAtOffset(16))),
-            ("4889442410", intact(SavedAtOffset(8), SavedAtOffset(16))),
-            ("58", intact(SavedAtOffset(8), SavedAtOffset(32))),
-            ("59", intact(SavedAtOffset(0), SavedAtOffset(24))),
-            ("9d", intact(InRegister(Register::RCX), SavedAtOffset(16))),
-            ("6548890c25........59", intact(InRegister(Register::RCX), SavedAtOffset(8))),
-            ("5c", intact(SavedAtOffset(-24), SavedAtOffset(0))),
-            (JMP_VIA_GS, Some(NoCaller)),
-            ("e8........eb..", pal_context(Register::RBX, 0)),
+            ("", STATED),
+            ("31 ed 4c 8d 35 .. .. .. ..", pal_context(Register::R15, 0)),
+            ("0f 0b", STATED),
         ],
     ),
-    routine(
+    ("_return_from_syscall", (0, 160), RETURN_FROM_SYSCALL),
+    (
         "libos_xstate_restore",
-        &[("57", pushed(0)), ("85c05f", pushed(8)), ("c3", pushed(0)), ("c3", pushed(0))],
+        (0, 48),
+        &[("", leaf(0)), ("57", leaf(8)), ("85 c0 5f", leaf(0)), ("c3", leaf(0)), ("c3", STATED)],
     ),
-    routine("ct_memequal", &[("0f94c0c3", pushed(0))]),
+    CT_MEMEQUAL,
 ];
 
 /// The LibOS starts glibc's loader, patched or not, without clearing rbp. Its `_start` comes just
 /// before this label.
-const DYNAMIC_LOADER: &[Routine] =
-    &[Routine { before: 8, ..routine("_dl_start_user", &[("41ffe4", Some(Outermost))]) }];
+const DYNAMIC_LOADER: &[Entry] =
+    &[("_dl_start_user", (-8, 80), &[("", OUTERMOST), ("41 ff e4", STATED)])];
 
 /// Each group has a symbol that tells its image: other runtimes have an `sgx_ocall` too.
-pub(super) const GROUPS: [(&str, &[Routine]); 4] = [
+const GROUPS: [(&str, &[Entry]); 4] = [
     ("gramine_raw_syscalls_code_begin", HOST),
     ("_restore_sgx_context", ENCLAVE_PAL),
     ("libos_syscall_entry", LIBOS),
@@ -159,19 +162,13 @@ pub(super) const GROUPS: [(&str, &[Routine]); 4] = [
 /// the context. A signal during an OCALL enters it by a call, without those. Either way the context
 /// ends at the XSAVE area, which is aligned to 64 bytes.
 const EXCEPTION_HANDLER: (&str, Correction) =
-    ("_PalExceptionHandler", AlignedHandler { alignment: 64, offset: -16 });
+    ("_PalExceptionHandler", Correction::AlignedHandler { alignment: 64, offset: -16 });
 
 pub fn corrections(image: &Image) -> Corrections {
     let groups = GROUPS.into_iter().filter(|(telltale, _)| image.symbol(telltale).is_some());
-    let correct = |routine: &Routine| {
-        let start = ElfAddr(image.symbol(routine.symbol)?.start.0.checked_sub(routine.before)?);
-        let len = image.headers.loaded_from(start)?.len.min(MAX_ROUTINE_BYTES);
-        let mut code = vec![0; len as usize];
-        image.read(start, &mut code)?;
-        routine.cut(start, &code)
-    };
+    let entries = groups.flat_map(|(_, entries)| entries);
     let mut corrections: Corrections =
-        groups.flat_map(|(_, routines)| routines).filter_map(correct).flatten().collect();
+        entries.filter_map(|entry| correct(image, entry)).flatten().collect();
     if !corrections.is_empty() {
         let (name, correction) = EXCEPTION_HANDLER;
         corrections.extend(image.symbol(name).map(|function| (function, correction)));
@@ -179,23 +176,60 @@ pub fn corrections(image: &Image) -> Corrections {
     corrections
 }
 
-impl Routine {
-    fn cut(&self, start: ElfAddr, code: &[u8]) -> Option<Corrections> {
-        let (mut corrections, mut done) = (Corrections::new(), 0);
-        for (ending, correction) in self.stretches {
-            let end = done + find(&code[done..], ending)?.end;
-            let range = start.plus(done as u64)..start.plus(end as u64);
-            corrections.extend(correction.map(|correction| (range, correction)));
-            done = end;
-        }
-        Some(corrections)
-    }
+fn correct(image: &Image, &(symbol, (from, to), stages): &Entry) -> Option<Corrections> {
+    let start = ElfAddr(image.symbol(symbol)?.start.0.checked_add_signed(from)?);
+    let end = start.plus(image.headers.loaded_from(start)?.len.min(to.abs_diff(from)));
+    let corrections = Routine::read(image, start..end)?.corrections(stages);
+    let (last, correction) = corrections.last()?;
+    (last.end < end || *correction != Correction::NoCaller).then_some(corrections)
 }
 
-fn find(code: &[u8], pattern: &str) -> Option<Range<usize>> {
-    let byte = |at| u8::from_str_radix(&pattern[at..at + 2], 16).ok();
-    let pattern: Vec<_> = (0..pattern.len()).step_by(2).map(byte).collect();
-    let fits =
-        |bytes: &[u8]| bytes.iter().zip(&pattern).all(|(is, it)| it.is_none_or(|it| it == *is));
-    code.windows(pattern.len()).position(fits).map(|start| start..start + pattern.len())
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::runtime::routine::fake::{assemble, caller, stored, value};
+    use crate::unwind::End;
+
+    fn libos(first_call: &str, debug_only: &str) -> Image {
+        let source = format!(
+            "at libos_start; .cfi_startproc; and rsp, -16; at starting; {first_call}; .cfi_endproc
+             at libos_syscall_entry; .cfi_startproc; xor ebp, ebp; {debug_only}
+             at calling; call 1f; ud2; 1: .cfi_endproc"
+        );
+        assemble(&source, true)
+    }
+
+    #[test]
+    fn the_libos_begins_a_stack_however_its_first_call_is_linked() {
+        for call in ["call [rip + 1f]", ".byte 0x67; call 1f"] {
+            let image = libos(call, "");
+            assert_eq!(caller(&image, "starting"), Err(End::Whole), "{call}");
+            assert!(caller(&image, "libos_syscall_entry").is_ok(), "{call}");
+        }
+    }
+
+    #[test]
+    fn only_a_debug_build_has_a_made_up_caller_to_pass_over() {
+        let [rip, rbp] = [128, 80].map(|offset| stored(value(Register::R15, offset)));
+        let debug = libos("call [rip]", "lea r14, [rip]");
+        assert_eq!(caller(&debug, "calling"), Ok([rip, rbp]));
+        let stated = [stored(value(Register::RSP, 0)), value(Register::RBP, 0)];
+        assert_eq!(caller(&libos("call [rip]", ""), "calling"), Ok(stated));
+    }
+
+    #[test]
+    fn a_thread_in_sigreturn_does_not_go_by_the_rules_of_the_next_routine() {
+        let source = "at gramine_raw_syscalls_code_begin; nop
+            at syscall_rt_sigreturn; .cfi_startproc; mov rax, 15; syscall; .cfi_endproc
+            at next; function; ret; end_function";
+        let [rip, rbp] = [128, 80].map(|offset| stored(value(Register::RSP, 40 + offset)));
+        assert_eq!(caller(&assemble(source, true), "next"), Ok([rip, rbp]));
+    }
+
+    #[test]
+    fn an_unpatched_dynamic_loader_begins_a_stack_whatever_rbp_holds() {
+        let source = "at _start; mov rdi, rsp; at starting; call 1f
+            at _dl_start_user; mov r12, rax; jmp r12; 1: ret";
+        assert_eq!(caller(&assemble(source, true), "starting"), Err(End::Whole));
+    }
 }
