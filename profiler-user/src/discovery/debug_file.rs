@@ -42,7 +42,7 @@ fn belongs(wanted: &DebugWanted, file: &File) -> bool {
     let Ok(sections) = headers.sections(file) else { return false };
     let is_it = || match (wanted.build_id, &wanted.link) {
         (Some(id), _) => {
-            headers.build_id(file).or_else(|| sections.build_id(file)).as_ref() == Some(id)
+            headers.build_id_of_file(file).or_else(|| sections.build_id(file)).as_ref() == Some(id)
         }
         (None, Some(link)) => checksum(file).is_ok_and(|sum| sum == link.checksum),
         (None, None) => false,

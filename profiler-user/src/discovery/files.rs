@@ -70,7 +70,10 @@ pub fn find(
         let named =
             named.filter_map(|path| Some((open(&path)?, path))).map(|(file, path)| (path, file));
         let held = procfs::open_files(pid).filter_map(|link| {
-            Some((root.inside(&fs::read_link(&link).ok()?), open_regular(&link).ok()?))
+            Some((
+                root.inside(procfs::former_path(&fs::read_link(&link).ok()?)),
+                open_regular(&link).ok()?,
+            ))
         });
         let hinted = process.findings.hints.iter().flat_map(|hints| &hints.files);
         let hinted =

@@ -4,16 +4,18 @@ mod debug_file;
 mod files;
 mod library;
 mod replacement;
+mod search;
 
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use library::Library;
 pub use replacement::{Witness, is_still_loaded};
+use search::Searches;
 
 use crate::addr::{Addr, FileOffset, PAGE};
 use crate::capture::Generation;
@@ -23,15 +25,8 @@ use crate::memory::Memory;
 use crate::process::{Backing, Process, ProcessMemory, Ready, Region, Root, open_regular, procfs};
 use crate::runtime::{self, Hints, Host};
 
-/// How far below an instruction its image's header is looked for. Each page costs a read, and may
-/// have to be paged in.
-const SEARCH_BYTES: u64 = 512 << 20;
-
-/// The same, before any sample has shown that the code matters.
+/// How far below a mapping of code its header is looked for, before a sample shows that it matters.
 const PRELOAD_SEARCH_BYTES: u64 = 4 << 20;
-
-/// How long pages that held no header are not looked at again.
-const SEARCH_MEMORY: Duration = Duration::from_secs(60);
 
 /// A process whose vDSO lies below this is a 32-bit one. All others have the same code as ours.
 const NARROW_ADDRESSES: Addr = Addr(1 << 32);
@@ -42,15 +37,14 @@ pub struct Findings {
     /// The runtime's latest answer.
     pub hints: Option<Hints>,
     asked: Option<Time>,
-    /// Pages that held no header, and when.
-    searched: Vec<(Range<Addr>, Time)>,
+    searches: Searches,
     index: files::Index,
 }
 
 impl Findings {
     /// New code has been mapped at `range`.
     pub fn forget_searches(&mut self, range: &Range<Addr>) {
-        self.searched.retain(|(pages, _)| pages.end <= range.start || range.end <= pages.start);
+        self.searches.forget(range);
     }
 
     pub fn is_simulated(&self) -> bool {
@@ -78,7 +72,6 @@ impl Discovery {
         process.findings.asked = Some(Time::now());
         let (Some(memory), Ok(root)) = (&process.memory, Root::of(pid)) else { return };
         let hints = runtime::inspect(&Host {
-            pid,
             memory: &**memory,
             files: &self.library.seen_from(&root),
             program: std::fs::read_link(procfs::entry(pid, "exe")).ok(),
@@ -96,27 +89,38 @@ impl Discovery {
         deadline: Instant,
         generation: &mut Generation,
     ) {
+        self.preload_enclaves(process, deadline, generation);
+        let in_host = |it: &Backing| !it.is_enclave() && !it.is_anonymous();
+        for start in starts(process, in_host).into_iter().take_while(|_| Instant::now() < deadline)
+        {
+            self.resolve(process, start, start, Time::default(), generation);
+        }
+    }
+
+    /// Loads the images that the runtime lists, and those that begin an enclave's mappings of code.
+    pub fn preload_enclaves(
+        &mut self,
+        process: &mut Process,
+        deadline: Instant,
+        generation: &mut Generation,
+    ) {
         self.inspect(process);
         let Some(memory) = process.memory.clone() else { return };
-        let starts = |in_enclave| -> Vec<_> {
-            let regions =
-                process.space.regions().filter(|it| (it.backing == Backing::Enclave) == in_enclave);
-            regions.filter(|it| !it.backing.is_anonymous()).map(|it| it.range.start).collect()
-        };
-        let (in_enclave, in_host) = (starts(true), starts(false));
         let listed = process.findings.hints.iter().flat_map(|hints| &hints.images);
         let listed: Vec<_> = listed.map(|image| image.header).collect();
-        let listed =
-            listed.into_iter().filter_map(|header| InMemory::at(header, &*memory)?.first_code());
-        // Enclave code that has no header nearby is left for a sample, which knows the base.
-        let floor = |start: Addr| Addr(start.0.saturating_sub(PRELOAD_SEARCH_BYTES));
-        let near =
-            in_enclave.into_iter().filter(|it| InMemory::find(*it, floor(*it), &*memory).is_some());
-        let mut starts = listed.chain(near).chain(in_host);
-        while Instant::now() < deadline
-            && let Some(start) = starts.next()
+        let listed = listed.into_iter().filter_map(|header| {
+            Some((InMemory::at(header, &*memory)?.first_code()?, header, true))
+        });
+        let mapped = starts(process, |backing| *backing == Backing::Enclave).into_iter();
+        let mapped = mapped.map(|it| (it, Addr(it.0.saturating_sub(PRELOAD_SEARCH_BYTES)), false));
+        for (start, floor, is_listed) in
+            listed.chain(mapped).take_while(|_| Instant::now() < deadline)
         {
-            self.resolve(process, start, floor(start), Time::default(), generation);
+            // Code that has no header nearby is left for a sample, which knows the base.
+            let has_header = || is_listed || InMemory::find(start, floor, &*memory).is_some();
+            if process.space.image_at(start).is_none() && has_header() {
+                self.resolve(process, start, floor, Time::default(), generation);
+            }
         }
     }
 
@@ -199,8 +203,10 @@ impl Discovery {
             return None;
         }
         let found = memory.as_deref().and_then(|memory| {
-            listed(&process.findings, address, memory)
-                .or_else(|| search(&mut process.findings, address, floor, memory))
+            listed(&process.findings, address, memory).or_else(|| {
+                let found = process.findings.searches.find(address, floor, Time::now(), memory);
+                found.map(|(found, code)| (found, code, None))
+            })
         });
         let Some((found, code, path)) = found else {
             region.range = address.page_start()..address.page_start().plus(PAGE);
@@ -217,6 +223,10 @@ impl Discovery {
     }
 }
 
+fn starts(process: &Process, wanted: impl Fn(&Backing) -> bool) -> Vec<Addr> {
+    process.space.regions().filter(|it| wanted(&it.backing)).map(|it| it.range.start).collect()
+}
+
 /// Whether a process that has mapped something suggestive really simulates an enclave.
 pub fn is_simulation(pid: Pid) -> bool {
     let mut process = Process::running(pid);
@@ -229,33 +239,8 @@ fn listed<'a>(findings: &Findings, address: Addr, memory: &'a ProcessMemory) -> 
     let images = &findings.hints.as_ref()?.images;
     let nearest =
         images.iter().filter(|image| image.header <= address).max_by_key(|image| image.header)?;
-    let found = InMemory::at(nearest.header, memory)?;
-    let code = found.code_pages(address)?;
+    let (found, code) = InMemory::holding(address, nearest.header, memory)?;
     Some((found, code, nearest.path.clone()))
-}
-
-/// A header whose code held `address` would also hold the code at which an earlier search began,
-/// so the pages that one covered are final.
-fn search<'a>(
-    findings: &mut Findings,
-    address: Addr,
-    floor: Addr,
-    memory: &'a ProcessMemory,
-) -> Option<Found<'a>> {
-    let now = Time::now();
-    findings.searched.retain(|(_, when)| now.since(*when) < SEARCH_MEMORY);
-    let below = findings.searched.iter().filter(|(pages, _)| pages.start <= address);
-    let floor = below.map(|(pages, _)| pages.end).fold(floor, Addr::max);
-    let floor = floor.max(Addr(address.0.saturating_sub(SEARCH_BYTES)));
-    let page = address.page_start();
-    if floor > page {
-        return None;
-    }
-    let found = InMemory::find(address, floor, memory);
-    if found.is_none() {
-        findings.searched.push((floor..page.plus(PAGE), now));
-    }
-    found.map(|(found, code)| (found, code, None))
 }
 
 fn place(image: Arc<Image>, start: Addr, offset: FileOffset) -> Option<Placed> {

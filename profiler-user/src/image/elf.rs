@@ -248,6 +248,11 @@ impl Headers {
         })
     }
 
+    /// A whole file may have its id in a section that no segment holds.
+    pub fn build_id_of_file(&self, file: &(impl Source + ?Sized)) -> Option<BuildId> {
+        self.build_id(file).or_else(|| self.sections(file).ok()?.build_id(file))
+    }
+
     pub fn eh_frame_hdr(&self) -> Option<Extent> {
         self.of_type(PT_GNU_EH_FRAME).next().map(Extent::of_segment)
     }
@@ -256,7 +261,9 @@ impl Headers {
     /// to the end of its segment.
     pub fn eh_frame(&self, source: &(impl Source + ?Sized)) -> Option<Extent> {
         let hdr = self.eh_frame_hdr()?;
-        let bytes = source.bytes(hdr.offset, hdr.len.min(32)).ok()?;
+        let mut bytes = source.bytes(hdr.offset, hdr.len.min(32)).ok()?;
+        // The table has not been read, so the parser must not expect it.
+        *bytes.get_mut(2)? = gimli::DW_EH_PE_omit.0;
         let bases = gimli::BaseAddresses::default().set_eh_frame_hdr(hdr.address.0);
         let parsed = gimli::EhFrameHdr::new(&bytes, gimli::LittleEndian).parse(&bases, 8).ok()?;
         self.loaded_from(ElfAddr(parsed.eh_frame_ptr().direct().ok()?))

@@ -1,5 +1,6 @@
 //! An ELF image as a loader left it in an enclave: how it is found, and matched with a file.
 
+use std::iter::successors;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -53,24 +54,24 @@ impl<'a, M: Memory> InMemory<'a, M> {
     /// Steps down from `pc` a page at a time, as far as `floor`, to the header of the image whose
     /// code holds it. Returns it with the pages of that code.
     pub fn find(pc: Addr, floor: Addr, memory: &'a M) -> Option<(Self, Range<Addr>)> {
-        let mut page = pc.page_start();
-        loop {
-            match memory.word(page) {
-                Err(ReadError::Gone) => return None,
-                Ok(word) if word.to_le_bytes().starts_with(ELFMAG) => {
-                    if let Some(image) = Self::at(page, memory)
-                        && let Some(code) = image.code_pages(pc)
-                    {
-                        return Some((image, code));
-                    }
-                }
-                _ => {}
-            }
-            if page <= floor {
-                return None;
-            }
-            page = page.minus(PAGE);
-        }
+        Self::headers_below(pc, floor, memory).find_map(|header| Self::holding(pc, header, memory))
+    }
+
+    /// The pages from that of `pc` down to `floor` that begin as an ELF file does.
+    pub fn headers_below(pc: Addr, floor: Addr, memory: &'a M) -> impl Iterator<Item = Addr> {
+        let pages =
+            successors(Some(pc.page_start()), move |it| (*it > floor).then(|| it.minus(PAGE)));
+        let words = pages.map(|page| (page, memory.word(page)));
+        let words = words.take_while(|(_, word)| *word != Err(ReadError::Gone));
+        words
+            .filter_map(|(page, word)| word.ok()?.to_le_bytes().starts_with(ELFMAG).then_some(page))
+    }
+
+    /// The image at `header` and the pages of its code, if those hold `pc`.
+    pub fn holding(pc: Addr, header: Addr, memory: &'a M) -> Option<(Self, Range<Addr>)> {
+        let image = Self::at(header, memory)?;
+        let code = image.code_pages(pc)?;
+        Some((image, code))
     }
 
     /// The image whose header is at `header_at`.
@@ -87,7 +88,7 @@ impl<'a, M: Memory> InMemory<'a, M> {
     }
 
     /// The pages of the segment that holds `pc`.
-    pub fn code_pages(&self, pc: Addr) -> Option<Range<Addr>> {
+    fn code_pages(&self, pc: Addr) -> Option<Range<Addr>> {
         let code = self.headers.code().map(|code| self.bias.apply_range(&code.addresses()));
         code.map(|code| code.start.page_start()..code.end.page_end())
             .find(|code| code.contains(&pc))

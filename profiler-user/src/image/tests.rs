@@ -25,6 +25,10 @@ fn a_running_function_has_its_name_and_rules() {
     let symbol = image.symbols.at(stated).unwrap();
     assert!(image.symbols.name(symbol).ends_with("::a_running_function_has_its_name_and_rules"));
     assert_eq!(image.rules.eh_frame.function_at(stated), Some(symbol.range()));
+
+    let memory = crate::process::ProcessMemory::open(crate::ids::Pid::own()).unwrap();
+    let without_file = InMemory::find(address, Addr(0), &memory).unwrap().0.into_image(None);
+    assert_eq!(without_file.rules.eh_frame.function_at(stated), Some(symbol.range()));
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::procfs;
 use crate::addr::{Addr, FileOffset};
 
 /// The devices of the in-tree driver, the DCAP driver and the first out-of-tree driver.
@@ -52,8 +53,7 @@ pub struct Mapping {
 
 impl Mapping {
     pub fn new(range: Range<Addr>, offset: FileOffset, inode: u64, name: &OsStr) -> Self {
-        let name = name.as_bytes();
-        let name = name.strip_suffix(b" (deleted)").unwrap_or(name);
+        let name = procfs::former_path(name.as_ref()).as_os_str().as_bytes();
         let backing = match name {
             b"[vdso]" => Backing::Vdso,
             _ if ENCLAVE_DEVICES.contains(&name) => Backing::Enclave,

@@ -90,6 +90,12 @@ pub fn command_line(pid: Pid) -> Vec<PathBuf> {
     words.map(|word| OsStr::from_bytes(word).into()).collect()
 }
 
+/// A file's path without the mark that the kernel adds once it is deleted.
+pub fn former_path(shown: &Path) -> &Path {
+    let bytes = shown.as_os_str().as_bytes();
+    OsStr::from_bytes(bytes.strip_suffix(b" (deleted)").unwrap_or(bytes)).as_ref()
+}
+
 /// Paths that open the process's own open files.
 pub fn open_files(pid: Pid) -> impl Iterator<Item = PathBuf> {
     numbers_in(&entry(pid, "fd"))

@@ -19,7 +19,6 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use crate::addr::{Addr, ElfAddr};
-use crate::ids::Pid;
 use crate::image::Image;
 use crate::memory::{Memory, ReadError};
 use crate::process::{Backing, Mapping, Permissions};
@@ -95,7 +94,6 @@ pub trait Files {
 
 /// A process, as a runtime sees it. Its memory includes that of debug enclaves.
 pub struct Host<'a> {
-    pub pid: Pid,
     pub memory: &'a dyn Memory,
     pub files: &'a dyn Files,
     pub program: Option<PathBuf>,
@@ -160,6 +158,7 @@ pub mod fake {
     use std::collections::HashMap;
 
     use super::*;
+    use crate::ids::Pid;
     use crate::memory::fake::FakeMemory;
 
     /// A process for a runtime's tests.
@@ -180,7 +179,6 @@ pub mod fake {
 
         pub fn inspect(&self) -> Option<Hints> {
             inspect(&Host {
-                pid: Self::PID,
                 memory: &self.memory,
                 files: self,
                 program: self.arguments.first().map(PathBuf::from),
