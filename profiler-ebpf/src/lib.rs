@@ -3,6 +3,8 @@
 
 #![no_std]
 
+pub mod driver;
+
 /// The ENCLU leaf that an asynchronous exit (AEX) leaves in rax.
 pub const ERESUME: u64 = 3;
 /// The ENCLU leaf that is still in rax after a synchronous exit.

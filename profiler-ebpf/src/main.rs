@@ -1,8 +1,10 @@
-//! The kernel programs. They use no kernel struct and read no kernel memory, so one object loads
-//! on Linux 5.10 and later, with or without BTF.
+//! The kernel programs. Those that record use no kernel struct and read no kernel memory, so they
+//! load on Linux 5.10 and later, with or without BTF.
 
 #![no_std]
 #![no_main]
+
+mod enclaves;
 
 use aya_ebpf::bindings::{BPF_F_MMAPABLE, bpf_perf_event_data};
 use aya_ebpf::helpers::generated::{

@@ -42,6 +42,36 @@ Examples:
 Functions inside an enclave show only if it is a debug enclave."
     )]
     Record(RecordOptions),
+
+    /// Show the enclaves that are running
+    #[command(args_override_self = true)]
+    List(ListOptions),
+
+    /// Put a recording and the files that name its functions into one .tar.gz, to read elsewhere
+    #[command(args_override_self = true)]
+    Pack(PackOptions),
+}
+
+#[derive(Args, Debug)]
+pub struct ListOptions {
+    /// Print JSON instead of a table
+    #[arg(long)]
+    pub json: bool,
+
+    /// An ELF file that an enclave may have loaded, or a folder of them. May be repeated
+    #[arg(long, value_name = "PATH")]
+    pub image: Vec<PathBuf>,
+}
+
+#[derive(Args, Debug)]
+pub struct PackOptions {
+    /// The recording
+    #[arg(value_name = "FILE", default_value = "perf.data")]
+    pub input: PathBuf,
+
+    /// The file to write, by default FILE.tar.gz. One that exists is kept as PACK.old
+    #[arg(short, long, value_name = "PACK", value_parser = file_name())]
+    pub output: Option<PathBuf>,
 }
 
 #[derive(Args, Debug)]
@@ -92,6 +122,10 @@ pub struct RecordOptions {
     /// Also write the closing summary as JSON
     #[arg(long, value_name = "FILE.json", value_parser = file_name())]
     pub summary: Option<PathBuf>,
+
+    /// Also write FILE.tar.gz, as `sgxprof pack` does
+    #[arg(long)]
+    pub pack: bool,
 
     /// Run and profile this command and its children, and exit with its status
     #[arg(trailing_var_arg = true, group = "target")]
@@ -180,7 +214,7 @@ fn call_graph(text: &str) -> Result<CallGraph, String> {
 fn file_name() -> impl clap::builder::TypedValueParser<Value = PathBuf> {
     use clap::builder::{PathBufValueParser, TypedValueParser};
     PathBufValueParser::new().try_map(|path| match path.to_str() {
-        Some("-") => Err("standard output is left to the profiled command; name a file"),
+        Some("-") => Err("this cannot go to standard output; name a file"),
         _ => Ok(path),
     })
 }
@@ -190,9 +224,10 @@ mod tests {
     use super::*;
 
     fn parse(words: &[&str]) -> Result<RecordOptions, clap::Error> {
-        let Command::Record(options) =
-            Cli::try_parse_from([&["sgxprof", "record"], words].concat())?.command;
-        Ok(options)
+        match Cli::try_parse_from([&["sgxprof", "record"], words].concat())?.command {
+            Command::Record(options) => Ok(options),
+            _ => unreachable!(),
+        }
     }
 
     #[test]

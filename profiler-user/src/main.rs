@@ -8,7 +8,9 @@ mod enclave;
 mod ids;
 mod image;
 mod invoker;
+mod list;
 mod memory;
+mod pack;
 mod perf_data;
 mod probes;
 mod process;
@@ -33,6 +35,8 @@ fn main() -> ExitCode {
     }
     let result = match cli.command {
         Command::Record(options) => record::run(&options),
+        Command::List(options) => list::run(&options),
+        Command::Pack(options) => pack::run(&options),
     };
     result.unwrap_or_else(|error| {
         terminal::say(format!("sgxprof: {}", terminal::printable(&format!("{error:#}"))));

@@ -1,7 +1,7 @@
-//! Messages for the user. They all go to stderr, since stdout is the profiled command's.
+//! Text for the user. Messages go to stderr, since stdout is for results and the profiled command.
 
 use std::fmt::Write as _;
-use std::io::{IsTerminal, Write};
+use std::io::{ErrorKind, IsTerminal, Write};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -19,6 +19,15 @@ pub fn say(text: impl AsRef<str>) {
         let _ = writeln!(out, "{}", printable(line));
     }
     write(&out);
+}
+
+/// Writes a command's result. A reader that has seen enough, as `head` does, is no error.
+pub fn print(text: &str) -> std::io::Result<()> {
+    let mut out = std::io::stdout();
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        other => other,
+    }
 }
 
 /// Shows a line that the next message replaces, if stderr is a terminal.
@@ -71,6 +80,14 @@ pub fn grouped(number: u64) -> String {
     match number {
         ..1000 => number.to_string(),
         _ => format!("{},{:03}", grouped(number / 1000), number % 1000),
+    }
+}
+
+/// The size of a file.
+pub fn size(bytes: u64) -> String {
+    match bytes {
+        ..1_000_000 => format!("{} kB", bytes.div_ceil(1000)),
+        _ => format!("{:.1} MB", bytes as f64 / 1e6),
     }
 }
 

@@ -7,7 +7,7 @@ pub mod tests;
 
 pub use geometry::{Geometry, Locator};
 
-use crate::addr::{Addr, EnclaveOffset};
+use crate::addr::{Addr, EnclaveOffset, PAGE};
 use crate::memory::{Memory, ReadError};
 use crate::unwind::{Frame, Pc, Register, Slot};
 
@@ -73,6 +73,11 @@ impl Tcs {
             (cssa, _) => Ok(cssa),
         }
     }
+}
+
+/// Whether a page of a debug enclave is a TCS: the one kind of which EDBGRD reads only the start.
+pub fn is_tcs(page: Addr, memory: &impl Memory) -> bool {
+    memory.word(page.plus(PAGE - 8)).is_err() && memory.word(page.plus(Tcs::OSSA)).is_ok()
 }
 
 /// The register area at the end of an SSA frame, by its address.

@@ -2,6 +2,7 @@
 
 mod elf;
 mod exports;
+mod facts;
 mod go_table;
 mod loaded;
 mod store;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 pub use elf::{BuildId, DebugLink, Extent, Headers, Source};
+pub use facts::ImageFacts;
 pub use go_table::{GoFunction, GoTable};
 pub use loaded::InMemory;
 pub use store::{FileVersion, Store};
@@ -91,7 +93,7 @@ impl Image {
         let eh_frame = sections.named(".eh_frame").or_else(|| headers.eh_frame(source));
         let eh_frame = read_eh_frame(source, &headers, eh_frame);
 
-        let build_id = headers.build_id(source).or_else(|| sections.build_id(source));
+        let build_id = headers.build_id_of_file(source);
         let wanted =
             || DebugWanted { build_id: build_id.as_ref(), link: sections.debug_link(source) };
         let debug_file = sections.named(".symtab").is_none().then(wanted).and_then(find_debug_file);

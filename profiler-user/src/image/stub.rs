@@ -7,8 +7,9 @@ use anyhow::{Result, ensure};
 use object::write::elf::{FileHeader, ProgramHeader, SectionHeader, Sym, Writer};
 use object::{Endianness, elf};
 
+use super::Image;
 use super::elf::{BuildId, Extent, Headers, Source};
-use crate::addr::ElfAddr;
+use crate::addr::{ElfAddr, FileOffset};
 
 const NOTE_SECTION: &[u8] = b".note.gnu.build-id";
 
@@ -104,6 +105,17 @@ pub fn names_only(id: &BuildId, code: Extent, functions: &[Named]) -> Vec<u8> {
     out.write_strtab_section_header();
     out.write_shstrtab_section_header();
     bytes
+}
+
+/// Such a file for a loaded image's first segment of code.
+pub fn names_of(image: &Image, id: &BuildId) -> Vec<u8> {
+    let nothing = Extent { offset: FileOffset(0), address: ElfAddr(0), len: 0 };
+    let code = image.headers.code().next().unwrap_or(nothing);
+    let symbols = image.symbols.iter().filter(|it| code.addresses().contains(&it.start));
+    let symbols: Vec<_> = symbols.map(|it| (image.symbols.name(it), it.range())).collect();
+    let functions =
+        symbols.iter().map(|(name, at)| (name.as_bytes(), at.start, at.end.0 - at.start.0));
+    names_only(id, code, &functions.collect::<Vec<_>>())
 }
 
 /// Gives our copy of a 64-bit file a build id, so that perf can tell it from any other version.

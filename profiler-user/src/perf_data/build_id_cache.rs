@@ -5,16 +5,66 @@
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Seek, Write};
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{FileExt, symlink};
 use std::path::{Component, Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 
-use super::Kernel;
-use crate::image::{BuildId, Content, FileVersion, Image, VDSO, stub};
+use super::kernel::{Kernel, KernelSymbols};
+use crate::image::{BuildId, Content, FileVersion, Headers, Image, VDSO, stub};
 use crate::invoker::Invoker;
+use crate::process::open_regular;
+
+/// The files of an entry.
+const ELF_FILE: &str = "elf";
+const VDSO_FILE: &str = "vdso";
+const DEBUG_FILE: &str = "debug";
+const KERNEL_FILE: &str = "kallsyms";
+
+/// Where the cache is.
+pub struct CacheFolder {
+    root: PathBuf,
+    /// If not, perf has to be told.
+    is_default: bool,
+}
+
+impl CacheFolder {
+    pub fn of(invoker: &Invoker) -> Result<Self> {
+        let named = std::env::var_os("PERF_BUILDID_DIR").filter(|it| !it.is_empty());
+        let default = invoker.home.join(".debug");
+        let root = std::path::absolute(named.as_deref().unwrap_or(default.as_ref()))?;
+        Ok(Self { is_default: root == default, root })
+    }
+
+    /// The value for perf's `--buildid-dir`, if it needs one.
+    pub fn unless_default(&self) -> Option<&Path> {
+        (!self.is_default).then_some(&self.root)
+    }
+
+    /// The files that have the names of an image that was recorded as `path`. Each comes with its
+    /// place in a cache without links, which perf accepts too.
+    pub fn files_of(&self, id: &BuildId, path: &Path) -> Vec<(PathBuf, Content)> {
+        let kept = |name| open_regular(&self.root.join(link_to(id)).join(name)).ok();
+        if Kernel::is_named(path) {
+            let list = kept(KERNEL_FILE).and_then(|file| io::read_to_string(file).ok());
+            let elf = list.and_then(|list| KernelSymbols(list).as_elf(id)).map(Content::Generated);
+            return Vec::from_iter(elf.map(|elf| (link_to(id).join(ELF_FILE), elf)));
+        }
+        // perf itself fills the cache with hard links, whose content can change.
+        let is_it = |file: &File| {
+            let headers = Headers::read(file);
+            headers.is_ok_and(|it| it.build_id_of_file(file).as_ref() == Some(id))
+        };
+        let elf = kept(ELF_FILE).filter(is_it).or_else(|| open_regular(path).ok().filter(is_it));
+        let others = [VDSO_FILE, DEBUG_FILE].map(|name| (name, kept(name).filter(is_it)));
+        let files = others.into_iter().chain([(ELF_FILE, elf)]);
+        files
+            .filter_map(|(name, file)| Some((link_to(id).join(name), Content::File(file?))))
+            .collect()
+    }
+}
 
 enum Job {
     Image(Arc<Image>, BuildId),
@@ -30,10 +80,8 @@ pub struct BuildIdCache {
 }
 
 impl BuildIdCache {
-    pub fn open(invoker: &Invoker) -> Result<Self> {
-        let named = std::env::var_os("PERF_BUILDID_DIR").filter(|it| !it.is_empty());
-        let root = named.map(PathBuf::from).unwrap_or_else(|| invoker.home.join(".debug"));
-        let root = std::path::absolute(root)?;
+    pub fn open(folder: &CacheFolder, invoker: &Invoker) -> Result<Self> {
+        let root = folder.root.clone();
         let (jobs, todo) = mpsc::channel();
         let (folder, invoker) = (root.clone(), invoker.clone());
         let worker = thread::Builder::new().name("sgxprof-cache".into()).spawn(move || {
@@ -78,7 +126,7 @@ impl Job {
         match self {
             Self::Kernel(text, id) => {
                 let folder = link(root, Kernel::NAME.as_ref(), &id)?;
-                store(&folder.join("kallsyms"), |to| Ok(to.write_all(text.as_bytes())?))
+                store(&folder.join(KERNEL_FILE), |to| Ok(to.write_all(text.as_bytes())?))
             }
             Self::Image(image, id) => store_image(root, &image, &id),
         }
@@ -102,7 +150,7 @@ fn store_image(root: &Path, image: &Image, id: &BuildId) -> Result<()> {
         io::copy(&mut from, to)?;
         if image.build_id.is_none() { stub::add_build_id(to, id) } else { Ok(()) }
     };
-    let main = folder.join(if image.name == Path::new(VDSO) { "vdso" } else { "elf" });
+    let main = folder.join(if image.name == Path::new(VDSO) { VDSO_FILE } else { ELF_FILE });
     match &image.content {
         Content::Missing(None) => return Ok(()),
         Content::Generated(bytes) | Content::Missing(Some(bytes)) => {
@@ -117,15 +165,18 @@ fn store_image(root: &Path, image: &Image, id: &BuildId) -> Result<()> {
                 fs::remove_file(&main)?;
             }
             store(&main, |to| {
-                copy(file, to)?;
-                let unchanged = FileVersion::of(file).ok() == image.version;
-                ensure!(unchanged, "{} was changed before it could be kept", image.name.display());
-                Ok(())
+                let copied = copy(file, to);
+                if FileVersion::of(file).ok() == image.version {
+                    return copied;
+                }
+                // It has been rewritten since it was loaded. The names from then still hold.
+                to.set_len(0)?;
+                Ok(to.write_all_at(&stub::names_of(image, id), 0)?)
             })?;
         }
     }
     if let Some(file) = &image.debug_file {
-        store(&folder.join("debug"), |to| copy(file, to))?;
+        store(&folder.join(DEBUG_FILE), |to| copy(file, to))?;
     }
     let named = path_in_cache(root, image, id);
     if !has_own_path(image) && !named.exists() {
@@ -135,15 +186,19 @@ fn store_image(root: &Path, image: &Image, id: &BuildId) -> Result<()> {
     Ok(())
 }
 
-/// The folder that the cache has for `id`, made under `name` if there is none.
-fn link(root: &Path, name: &Path, id: &BuildId) -> Result<PathBuf> {
+/// The link to an entry, within the cache.
+fn link_to(id: &BuildId) -> PathBuf {
     let hex = id.to_string();
     let (prefix, rest) = hex.split_at(2);
-    let links = root.join(".build-id").join(prefix);
-    let link = links.join(rest);
+    [".build-id", prefix, rest].iter().collect()
+}
+
+/// The folder that the cache has for `id`, made under `name` if there is none.
+fn link(root: &Path, name: &Path, id: &BuildId) -> Result<PathBuf> {
+    let link = root.join(link_to(id));
     if !link.is_dir() {
         fs::create_dir_all(root.join(entry(name, id)))?;
-        fs::create_dir_all(&links)?;
+        fs::create_dir_all(link.parent().context("no folder")?)?;
         // One whose folder was deleted.
         let _ = fs::remove_file(&link);
         symlink(Path::new("../..").join(entry(name, id)), &link)

@@ -2,10 +2,11 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
+use std::path::Path;
 
 use super::Map;
-use crate::addr::{Addr, FileOffset};
-use crate::image::BuildId;
+use crate::addr::{Addr, ElfAddr, FileOffset};
+use crate::image::{BuildId, Extent, stub};
 
 /// Where modules and eBPF programs begin, above the kernel's own text.
 const MODULES_AT: Addr = Addr(0xffff_ffff_c000_0000);
@@ -17,6 +18,11 @@ pub struct Kernel {
 
 impl Kernel {
     pub const NAME: &str = "[kernel.kallsyms]";
+
+    /// Whether this is the path of the kernel's mapping.
+    pub fn is_named(path: &Path) -> bool {
+        path.as_os_str().as_encoded_bytes().starts_with(Self::NAME.as_bytes())
+    }
 
     /// `None` if the kernel hides its addresses.
     pub fn running() -> Option<Self> {
@@ -64,11 +70,28 @@ impl KernelSymbols {
             while let Some(symbol) = symbols.next_if(|(start, ..)| *start <= address) {
                 current = Some(symbol);
             }
-            let is_code =
-                |(_, kind, _): &(Addr, &str, &str)| matches!(*kind, "t" | "T" | "w" | "W");
             current.filter(is_code).filter(|_| symbols.peek().is_some()).map(|(.., name)| name)
         })
     }
+
+    /// The same names as an ELF file, which perf takes for the kernel's own. perf 7.3 ignores a
+    /// cached list, and would name the addresses by whichever kernel it runs on.
+    pub fn as_elf(&self, id: &BuildId) -> Option<Vec<u8>> {
+        let symbols: Vec<_> = self.0.lines().filter_map(parse).collect();
+        let functions = symbols.array_windows().filter(|[symbol, _]| is_code(symbol));
+        let functions: Vec<_> = functions
+            .filter_map(|[(start, _, name), (next, ..)]| {
+                Some((name.as_bytes(), ElfAddr(start.0), next.above(*start)?))
+            })
+            .collect();
+        let (address, (_, last, last_len)) = (functions.first()?.1, functions.last()?);
+        let len = last.plus(*last_len).above(address)?;
+        Some(stub::names_only(id, Extent { offset: FileOffset(0), address, len }, &functions))
+    }
+}
+
+fn is_code((_, kind, _): &(Addr, &str, &str)) -> bool {
+    matches!(*kind, "t" | "T" | "w" | "W")
 }
 
 fn parse(line: &str) -> Option<(Addr, &str, &str)> {
@@ -80,6 +103,7 @@ fn parse(line: &str) -> Option<(Addr, &str, &str)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::image::{Content, Image};
 
     #[test]
     fn an_address_outside_the_kernels_functions_has_no_name() {
@@ -87,5 +111,10 @@ mod tests {
         let addresses = [0xff, 0x100, 0x1ff, 0x200, 0x310, 0x9000].map(Addr);
         let names: Vec<_> = symbols.names(addresses.into_iter()).collect();
         assert_eq!(names, [None, Some("first"), Some("first"), Some("second"), None, None]);
+
+        let file = Content::Generated(symbols.as_elf(&BuildId::new(b"id")).unwrap());
+        let in_elf = Image::load("vmlinux".into(), file, |_| None).unwrap().symbols;
+        let name = |at: Addr| in_elf.at(ElfAddr(at.0)).map(|symbol| in_elf.name(symbol));
+        assert!(addresses.map(name).iter().map(Option::as_deref).eq(names));
     }
 }

@@ -2,6 +2,7 @@
 //! docs/recording.md describes both.
 
 mod build_id_cache;
+mod contents;
 mod kernel;
 mod markers;
 mod records;
@@ -9,7 +10,8 @@ mod records;
 mod tests;
 mod writer;
 
-pub use build_id_cache::BuildIdCache;
+pub use build_id_cache::{BuildIdCache, CacheFolder};
+pub use contents::Contents;
 pub use kernel::Kernel;
 pub use markers::Marker;
 pub use records::{Map, RawStack, Sample, Stamp};

@@ -1,16 +1,17 @@
 //! Our files, as read by samply's parser. The end-to-end tests read them with perf.
 
 use std::fs::{self, File};
-use std::io::Cursor;
+use std::io::{Cursor, Read};
 use std::time::Duration;
 
 use linux_perf_data::linux_perf_event_reader::{CpuMode, EventRecord, SampleRecord};
 use linux_perf_data::{PerfFileReader, PerfFileRecord};
 
 use super::*;
-use crate::addr::Addr;
+use crate::addr::{Addr, FileOffset};
 use crate::capture::CallGraph;
 use crate::ids::{Cpu, Pid, Task, Tid, Time};
+use crate::image::BuildId;
 use crate::unwind::{Frame, Method, Pc, Register};
 
 const SAMPLE: Sample = Sample {
@@ -87,4 +88,52 @@ fn a_raw_stack_is_cut_to_what_a_record_can_hold() {
         lengths.push(it.user_stack.unwrap().0.len());
     });
     assert_eq!(lengths, [0, 8, 65_304]);
+}
+
+fn map_image(writer: &mut Writer, path: &str, id: u8) {
+    let (range, build_id) = (Addr(0)..Addr(0x1000), Some(&BuildId::new(&[id; 20])));
+    let map = Map { range, offset: FileOffset(0), path: path.as_ref(), build_id, is_code: true };
+    writer.map(SAMPLE.stamp, &map);
+}
+
+#[test]
+fn a_growing_file_is_copied_as_it_was_when_its_images_were_listed() {
+    let (mut writer, read) = writer(CallGraph::Unwind(Method::Auto));
+    map_image(&mut writer, "[kernel.kallsyms]_text", 1);
+    map_image(&mut writer, "/my app", 2);
+    writer.sample(&Sample { kernel: &[], ..SAMPLE });
+    writer.flush().unwrap();
+    let early = Contents::read(&mut Cursor::new(read())).unwrap();
+    assert_eq!(Vec::from_iter(&early.images), [(&BuildId::new(&[2; 20]), &"/my app".into())]);
+
+    map_image(&mut writer, "/later", 3);
+    writer.sample(&SAMPLE);
+    writer.finish(&Machine::default()).unwrap();
+    let copy = |contents: &Contents| {
+        let mut bytes = Vec::new();
+        contents.bytes(&mut Cursor::new(read())).unwrap().read_to_end(&mut bytes).unwrap();
+        bytes
+    };
+    assert_eq!(for_each_sample(copy(&early), |_| {}), 1);
+    let finished = Contents::read(&mut Cursor::new(read())).unwrap();
+    assert_eq!((finished.samples, finished.images.len(), copy(&finished)), (2, 3, read()));
+}
+
+#[test]
+fn a_damaged_file_gives_its_contents_or_an_error() {
+    let (mut writer, read) = writer(CallGraph::None);
+    map_image(&mut writer, "/app", 1);
+    writer.sample(&SAMPLE);
+    writer.finish(&Machine::default()).unwrap();
+    let (whole, mut random) = (read(), fastrand::Rng::with_seed(9));
+    let accepted = (0..2000).filter(|_| {
+        let mut bytes = whole.clone();
+        for _ in 0..random.usize(1..8) {
+            bytes[random.usize(..whole.len())] = [0, 0xff, random.u8(..)][random.usize(..3)];
+        }
+        bytes.truncate(random.usize(..4 * whole.len()));
+        let contents = Contents::read(&mut Cursor::new(&bytes));
+        contents.inspect(|it| assert!(it.len <= bytes.len() as u64)).is_ok()
+    });
+    assert!((500..2000).contains(&accepted.count()));
 }

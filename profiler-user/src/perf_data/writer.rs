@@ -17,9 +17,10 @@ use crate::capture::CallGraph;
 use crate::image::BuildId;
 use crate::process::ThreadName;
 
-const HEADER_LEN: u64 = 104;
-const DATA_LEN_AT: u64 = 48;
-const FEATURE_BITS_AT: u64 = 72;
+pub(super) const MAGIC: &[u8] = b"PERFILE2";
+pub(super) const HEADER_LEN: u64 = 104;
+pub(super) const DATA_LEN_AT: u64 = 48;
+pub(super) const FEATURE_BITS_AT: u64 = 72;
 const IDS_AT: u64 = HEADER_LEN;
 const ATTRS_AT: u64 = IDS_AT + 8;
 /// An attribute, and the place of its ids.
@@ -68,7 +69,7 @@ impl Writer {
         let data_len = data.0.len() as u64;
 
         let mut out = Bytes::default();
-        out.raw(b"PERFILE2").u64(HEADER_LEN).u64(ATTR_ENTRY_LEN);
+        out.raw(MAGIC).u64(HEADER_LEN).u64(ATTR_ENTRY_LEN);
         out.u64(ATTRS_AT).u64(ATTR_ENTRY_LEN).u64(DATA_AT).u64(data_len);
         out.0.resize(HEADER_LEN as usize, 0);
         out.u64(EVENT_ID).raw(&attribute).u64(IDS_AT).u64(8).raw(&data.0);

@@ -1,5 +1,6 @@
 //! The kernel side: our eBPF programs, and the perf events that they filter.
 
+mod driver;
 mod event;
 mod filter;
 pub mod record;
@@ -13,6 +14,7 @@ use anyhow::{Context, Result, anyhow};
 use aya::programs::{PerfEvent, RawTracePoint};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
+pub use driver::{DriverEnclave, for_each_mapped_enclave};
 pub use event::{Event, TimerOptions};
 pub use filter::Filter;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};

@@ -15,7 +15,7 @@ pub use mapping::{Backing, Mapping, Permissions};
 pub use procfs::ProcessMemory;
 pub use root::{Root, open_regular};
 pub use space::{Ready, Region, Space};
-pub use table::{Selection, Table};
+pub use table::{Selection, Table, has_enclave};
 
 use crate::capture::{Generation, View};
 use crate::discovery::Findings;

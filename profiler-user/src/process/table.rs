@@ -219,7 +219,8 @@ impl Table {
     }
 }
 
-fn has_enclave(pid: Pid) -> bool {
+/// Whether it has one now, real or simulated.
+pub fn has_enclave(pid: Pid) -> bool {
     let mut suggested = false;
     let real = procfs::mappings(pid).any(|(mapping, permissions)| {
         suggested |= permissions.executable && suggests_simulation(&mapping);

@@ -31,7 +31,8 @@ use crate::capture::{Publisher, Readers};
 use crate::cli::RecordOptions;
 use crate::discovery::Discovery;
 use crate::invoker::{Existing, Invoker};
-use crate::perf_data::{BuildIdCache, Machine, Writer};
+use crate::pack::{self, Pack};
+use crate::perf_data::{BuildIdCache, CacheFolder, Machine, Writer};
 use crate::probes::{self, Limits, Logger, Probes};
 use crate::process::{Selection, Table};
 use crate::terminal::{self, counted};
@@ -75,8 +76,9 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
     let file = invoker.create(&options.output, Existing::KeepAsOld)?;
     let writer =
         Writer::new(file, options.call_graph, options.frequency).with_context(cannot_write)?;
-    let recording =
-        Recording::new(writer, options.call_graph, discovery, BuildIdCache::open(&invoker)?);
+    let cache_folder = CacheFolder::of(&invoker)?;
+    let cache = BuildIdCache::open(&cache_folder, &invoker)?;
+    let recording = Recording::new(writer, options.call_graph, discovery, cache);
 
     let notices = reader_notices(&readers);
     notices.iter().for_each(|notice| terminal::say(format!("Note: {notice}")));
@@ -103,12 +105,16 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
     ended?;
     let outcome = outcome.with_context(cannot_write).context("the recording has ended early")?;
 
-    let summary = Summary::new(options, duration, outcome, losses?, notices);
+    let summary = Summary::new(options, duration, outcome, losses?, notices, &cache_folder);
     terminal::say(summary.text());
     if let (Some(mut file), Some(path)) = (json, &options.summary) {
         let text = serde_json::to_string_pretty(&summary)? + "\n";
         file.write_all(text.as_bytes())
             .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    if options.pack {
+        let pack = Pack::write(&options.output, &pack::default_path(&options.output), &invoker)?;
+        terminal::say(pack.text());
     }
     Ok(status)
 }

@@ -11,7 +11,8 @@ use super::recording::Outcome;
 use super::tally::{EnclaveFacts, TopFunction};
 use crate::capture::{CallGraph, Losses, Place};
 use crate::cli::RecordOptions;
-use crate::terminal::{counted, grouped, printable, shell_word};
+use crate::perf_data::CacheFolder;
+use crate::terminal::{counted, grouped, printable, shell_word, size};
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -64,6 +65,7 @@ impl Summary {
         outcome: Outcome,
         losses: Losses,
         shown: Vec<String>,
+        cache: &CacheFolder,
     ) -> Self {
         let Outcome { bytes, tally, top, notices } = outcome;
         let whole = tally.total() - tally.degraded.values().sum::<u64>();
@@ -87,7 +89,7 @@ impl Summary {
             top_functions: top,
             shown_notices: shown.len(),
             notices: [shown, notices].concat(),
-            next_command: next_command(&options.output, tally.deepest),
+            next_command: next_command(&options.output, cache, tally.deepest),
         };
         summary.add_notices(options, losses.throttled, tally.changes_lost);
         summary
@@ -184,8 +186,11 @@ impl Summary {
     }
 }
 
-fn next_command(output: &Path, deepest: usize) -> String {
-    let mut command = "perf report".to_owned();
+fn next_command(output: &Path, cache: &CacheFolder, deepest: usize) -> String {
+    let mut command = match cache.unless_default() {
+        Some(folder) => format!("perf --buildid-dir {} report", shell_word(folder)),
+        None => "perf report".to_owned(),
+    };
     if output != Path::new("perf.data") {
         command += &format!(" -i {}", shell_word(output));
     }
@@ -193,11 +198,4 @@ fn next_command(output: &Path, deepest: usize) -> String {
         command += &format!(" --max-stack {deepest}");
     }
     command
-}
-
-fn size(bytes: u64) -> String {
-    match bytes {
-        ..1_000_000 => format!("{} kB", bytes.div_ceil(1000)),
-        _ => format!("{:.1} MB", bytes as f64 / 1e6),
-    }
 }

@@ -10,7 +10,7 @@ use crate::addr::{Addr, ElfAddr};
 use crate::capture::{Boundary, Head, Hidden, Place};
 use crate::enclave::StateError;
 use crate::ids::Pid;
-use crate::image::Placed;
+use crate::image::{ImageFacts, Placed};
 use crate::process::{Process, container_of};
 use crate::unwind::RulesId;
 
@@ -30,15 +30,6 @@ pub struct EnclaveFacts {
     pub simulated: bool,
     pub ssa_frame_size: Option<u64>,
     pub images: Vec<ImageFacts>,
-}
-
-#[derive(Debug, PartialEq, Eq, Serialize)]
-pub struct ImageFacts {
-    /// Absent if no file matches.
-    pub path: Option<String>,
-    /// That of its first byte.
-    pub address: Addr,
-    pub build_id: Option<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -154,12 +145,7 @@ impl Tally {
 
 impl EnclaveFacts {
     fn add(&mut self, placed: &Placed) {
-        let image = &placed.image;
-        let facts = ImageFacts {
-            path: image.content.source().map(|_| image.name.to_string_lossy().into_owned()),
-            address: placed.start(),
-            build_id: image.build_id.as_ref().map(ToString::to_string),
-        };
+        let facts = ImageFacts::of(placed);
         if !self.images.contains(&facts) {
             self.images.push(facts);
         }

@@ -1,0 +1,26 @@
+//! What the JSON outputs say of a loaded image.
+
+use serde::Serialize;
+
+use super::Placed;
+use crate::addr::Addr;
+
+#[derive(Debug, PartialEq, Eq, Serialize)]
+pub struct ImageFacts {
+    /// Absent if no file matches.
+    pub path: Option<String>,
+    /// That of its first byte.
+    pub address: Addr,
+    pub build_id: Option<String>,
+}
+
+impl ImageFacts {
+    pub fn of(placed: &Placed) -> Self {
+        let image = &placed.image;
+        Self {
+            path: image.content.source().map(|_| image.name.to_string_lossy().into_owned()),
+            address: placed.start(),
+            build_id: image.build_id.as_ref().map(ToString::to_string),
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! `sgxprof pack`: a recording and all that names it, in one file. docs/packs.md has the format.
+
+use std::fs::File;
+use std::io::{BufWriter, Read, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::thread;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use serde::Serialize;
+
+use crate::cli::PackOptions;
+use crate::image::{BuildId, Content};
+use crate::invoker::{Existing, Invoker};
+use crate::perf_data::{CacheFolder, Contents};
+use crate::probes::Limits;
+use crate::process::open_regular;
+use crate::terminal::{self, counted, printable, shell_word, size};
+
+const FORMAT_VERSION: u32 = 1;
+const SUFFIX: &str = "tar.gz";
+
+const MANIFEST: &str = "sgxprof-pack.json";
+const RECORDING: &str = "perf.data";
+const SYMBOLS: &str = "symbols";
+
+#[derive(Serialize)]
+struct Manifest {
+    version: u32,
+    recording: &'static str,
+    symbols: &'static str,
+    images: Vec<PackedImage>,
+}
+
+#[derive(Serialize)]
+struct PackedImage {
+    path: String,
+    build_id: String,
+    /// Within the folder of symbols. None of them means that it was not found.
+    files: Vec<PathBuf>,
+}
+
+/// A pack that has been written.
+pub struct Pack {
+    path: PathBuf,
+    bytes: u64,
+    samples: u64,
+    images: Vec<PackedImage>,
+}
+
+pub fn run(options: &PackOptions) -> Result<ExitCode> {
+    Limits::raise();
+    let output = options.output.clone().unwrap_or_else(|| default_path(&options.input));
+    terminal::say(Pack::write(&options.input, &output, &Invoker::detect())?.text());
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn default_path(recording: &Path) -> PathBuf {
+    recording.with_added_extension(SUFFIX)
+}
+
+/// The one folder that a pack unpacks to. It never has a recording's name.
+fn top_folder(pack: &Path) -> PathBuf {
+    let name = pack.file_name().unwrap_or_default().to_string_lossy();
+    let stem = [".tar.gz", ".tgz"].iter().find_map(|it| name.strip_suffix(it)).unwrap_or(&name);
+    format!("{stem}.pack").into()
+}
+
+impl Pack {
+    pub fn write(input: &Path, output: &Path, invoker: &Invoker) -> Result<Self> {
+        let cannot_pack = || format!("cannot pack {}", input.display());
+        let mut recording = open_regular(input).with_context(cannot_pack)?;
+        let contents = Contents::read(&mut recording).with_context(cannot_pack)?;
+        ensure!(
+            contents.samples == 0 || !contents.images.is_empty(),
+            "{}: it names no image by build id, so sgxprof did not record it; try `perf archive`",
+            cannot_pack()
+        );
+        ensure!(
+            output.canonicalize().ok() != input.canonicalize().ok(),
+            "-o names the recording itself; name another file"
+        );
+        let cache = CacheFolder::of(invoker)?;
+        let file = invoker.create(output, Existing::KeepAsOld)?;
+        let mut archive = Archive::new(&file, top_folder(output));
+        // The recording and the cache name files, and must not get at any that their owner cannot.
+        let fill = || {
+            invoker.act_on_files();
+            archive.add(RECORDING.as_ref(), contents.len, contents.bytes(&mut recording)?)?;
+            let images =
+                contents.images.iter().map(|(id, path)| archive.add_image(&cache, id, path));
+            let images = images.collect::<Result<_>>()?;
+            archive.finish(images)
+        };
+        let images = thread::scope(|scope| scope.spawn(fill).join())
+            .unwrap_or_else(|_| Err(anyhow!("its thread has crashed")))
+            .with_context(|| format!("cannot write {}", output.display()))
+            .inspect_err(|_| remove_unfinished(output))?;
+        let bytes = file.metadata()?.len();
+        Ok(Self { path: output.into(), bytes, samples: contents.samples, images })
+    }
+
+    pub fn text(&self) -> String {
+        let (missing, kept): (Vec<_>, Vec<_>) =
+            self.images.iter().partition(|it| it.files.is_empty());
+        let mut lines = vec![format!(
+            "Packed {} and {} into {} ({}).",
+            counted(self.samples, "sample"),
+            counted(kept.len() as u64, "image"),
+            printable(&self.path.to_string_lossy()),
+            size(self.bytes)
+        )];
+        lines.extend(missing.iter().map(|PackedImage { path, build_id, .. }| {
+            format!(
+                "Note: {} (build id {build_id}) is not in perf's build-id cache, and gets no \
+                 names. Pack as the user who recorded, on that machine.",
+                printable(path)
+            )
+        }));
+        let folder = top_folder(&self.path);
+        let name = Path::new(self.path.file_name().unwrap_or_default());
+        lines.push(printable(&format!(
+            "To read it anywhere: tar xf {} && perf --buildid-dir {} report -i {}",
+            shell_word(name),
+            shell_word(&folder.join(SYMBOLS)),
+            shell_word(&folder.join(RECORDING))
+        )));
+        lines.join("\n")
+    }
+}
+
+fn remove_unfinished(path: &Path) {
+    if path.is_file() {
+        // The error that led here is the one to report.
+        let _ = std::fs::remove_file(path);
+    }
+}
+
+struct Archive<'a> {
+    tar: tar::Builder<GzEncoder<BufWriter<&'a File>>>,
+    folder: PathBuf,
+    unix_time: u64,
+}
+
+impl<'a> Archive<'a> {
+    fn new(file: &'a File, folder: PathBuf) -> Self {
+        let tar = tar::Builder::new(GzEncoder::new(BufWriter::new(file), Compression::fast()));
+        let unix_time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        Self { tar, folder, unix_time }
+    }
+
+    fn add(&mut self, name: &Path, len: u64, bytes: impl Read) -> Result<()> {
+        let mut header = tar::Header::new_gnu();
+        header.set_size(len);
+        header.set_mode(0o600);
+        header.set_mtime(self.unix_time);
+        // perf reads only files of root or of its user, and tar keeps the owner only for root.
+        header.set_uid(0);
+        header.set_gid(0);
+        let mut bytes = bytes.take(len);
+        self.tar.append_data(&mut header, self.folder.join(name), &mut bytes)?;
+        ensure!(bytes.limit() == 0, "{} shrank while it was read", name.display());
+        Ok(())
+    }
+
+    fn add_image(&mut self, cache: &CacheFolder, id: &BuildId, path: &Path) -> Result<PackedImage> {
+        let mut files = Vec::new();
+        for (name, content) in cache.files_of(id, path) {
+            let place = Path::new(SYMBOLS).join(&name);
+            match content {
+                Content::File(file) => self.add(&place, file.metadata()?.len(), file)?,
+                Content::Generated(bytes) => self.add(&place, bytes.len() as u64, &*bytes)?,
+                Content::Missing(_) => continue,
+            }
+            files.push(name);
+        }
+        Ok(PackedImage { path: path.to_string_lossy().into(), build_id: id.to_string(), files })
+    }
+
+    fn finish(mut self, images: Vec<PackedImage>) -> Result<Vec<PackedImage>> {
+        let manifest =
+            Manifest { version: FORMAT_VERSION, recording: RECORDING, symbols: SYMBOLS, images };
+        let text = serde_json::to_string_pretty(&manifest)? + "\n";
+        self.add(MANIFEST.as_ref(), text.len() as u64, text.as_bytes())?;
+        self.tar.into_inner()?.finish()?.flush()?;
+        Ok(manifest.images)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unpacking_never_overwrites_the_recording() {
+        let default = default_path("out/perf.data".as_ref());
+        assert_eq!(default, Path::new("out/perf.data.tar.gz"));
+        for (pack, folder) in [
+            (&*default, "perf.data.pack"),
+            ("a b.tgz".as_ref(), "a b.pack"),
+            ("x".as_ref(), "x.pack"),
+        ] {
+            assert_eq!(top_folder(pack), Path::new(folder));
+        }
+    }
+}
