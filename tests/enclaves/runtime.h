@@ -24,7 +24,7 @@ struct thread {
 };
 _Static_assert(__builtin_offsetof(struct thread, ocall_rsp) == THREAD_OCALL_RSP, "see entry.S");
 
-enum request { RETURNED, NO_SUCH_WORKLOAD, OCALL_WORK, OCALL_FRESH_PAGES };
+enum request { RETURNED, NO_SUCH_WORKLOAD, OCALL_WORK, OCALL_FRESH_PAGES, OCALL_NEXT_PLUGIN };
 
 /* One thread's calls, in host memory. `Call` in the loader has the same fields. */
 struct call {

@@ -52,7 +52,7 @@ impl RustSrc {
     }
 }
 
-fn rustc() -> Command {
+pub(crate) fn rustc() -> Command {
     let mut rustc = Command::new(env::var_os("RUSTC").unwrap_or_else(|| "rustc".into()));
     rustc.current_dir(machine::workspace_root());
     rustc

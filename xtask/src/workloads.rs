@@ -1,5 +1,6 @@
 //! Builds the C workloads of `tests/enclaves`, as enclaves and as ordinary programs.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -8,9 +9,10 @@ use anyhow::{Context, Result};
 use machine::{target_dir, workspace_root};
 
 use crate::process::Run;
+use crate::rust_src::rustc;
 
 const PORTABLE: &str = "portable.c shares.c trees.c recursion.c demo.c odd_frames.c odd_frames.S";
-const RUNTIME: &str = "entry.S runtime.c boundary.c";
+const RUNTIME: &str = "entry.S runtime.c boundary.c loading.c";
 
 /// Every call keeps its frame, so that the tests know the whole chain.
 const COMMON: &str = "-std=gnu11 -O2 -g -Wall -Wextra -fno-optimize-sibling-calls -Wl,--build-id";
@@ -35,16 +37,22 @@ pub enum Workloads {
     ProgramWithFramePointers,
     /// A 32-bit program with `.eh_frame` and frame pointers, which runs `shares` only.
     Program32,
+    /// A program that works in a signal's handler, in the vDSO or in libraries.
+    Situations,
+    /// A library, which an enclave can load too. `-DNAME=` renames its working function.
+    Plugin,
 }
 
 impl Workloads {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 8] = [
         Self::Enclave,
         Self::EnclaveWithFramePointers,
         Self::EnclaveWithoutTables,
         Self::Program,
         Self::ProgramWithFramePointers,
         Self::Program32,
+        Self::Situations,
+        Self::Plugin,
     ];
 
     /// The file's name, and the compiler's arguments in groups.
@@ -52,6 +60,7 @@ impl Workloads {
         const NO_TABLES: &str = "-fno-asynchronous-unwind-tables -fno-unwind-tables";
         const MAIN: &str = "../programs/main.c";
         const MAIN32: &str = "-m32 -static -fno-pie -no-pie ../programs/main32.c shares.c";
+        const PLUGIN: &str = "-fPIC -shared -Wl,-e,plugin_entry ../programs/plugin.c";
         match self {
             Self::Enclave => {
                 ("enclave.elf", &[NO_LIBC, ENCLAVE, TABLES, NO_POINTERS, RUNTIME, PORTABLE])
@@ -66,26 +75,42 @@ impl Workloads {
             Self::Program => ("program", &[TABLES, NO_POINTERS, MAIN, PORTABLE]),
             Self::ProgramWithFramePointers => ("program-fp", &[TABLES, POINTERS, MAIN, PORTABLE]),
             Self::Program32 => ("program32", &[NO_LIBC, TABLES, POINTERS, MAIN32]),
+            Self::Situations => ("situations", &[TABLES, NO_POINTERS, "../programs/situations.c"]),
+            Self::Plugin => ("plugin.so", &[NO_LIBC, TABLES, NO_POINTERS, PLUGIN]),
         }
     }
 
     /// Compiles with `$CC` or `cc`, and returns the file's path.
     pub fn build(self) -> Result<PathBuf> {
-        let (name, groups) = self.recipe();
+        let (name, _) = self.recipe();
         let folder = target_dir().join("workloads");
         fs::create_dir_all(&folder)?;
         let scratch = tempfile::tempdir_in(&folder)?;
         let (draft, path) = (scratch.path().join(name), folder.join(name));
-        c_compiler()
-            .current_dir(workspace_root().join("tests/enclaves"))
-            .args([COMMON].iter().chain(groups).flat_map(|group| group.split(' ')))
-            .arg("-o")
-            .arg(&draft)
-            .capture()
-            .with_context(|| format!("cannot build {name}; it takes gcc or clang for x86-64"))?;
+        self.build_as::<&str>(&draft, &[])?;
         replace_if_changed(&draft, &path)?;
         Ok(path)
     }
+
+    /// Compiles to an absolute `path`, with more arguments for the compiler.
+    pub fn build_as<S: AsRef<OsStr>>(self, path: &Path, arguments: &[S]) -> Result<()> {
+        let (name, groups) = self.recipe();
+        c_compiler()
+            .current_dir(workspace_root().join("tests/enclaves"))
+            .args([COMMON].iter().chain(groups).flat_map(|group| group.split(' ')))
+            .args(arguments)
+            .arg("-o")
+            .arg(path)
+            .capture()
+            .with_context(|| format!("cannot build {name}; it takes gcc or clang for x86-64"))?;
+        Ok(())
+    }
+}
+
+/// The compiler's arguments to link with lld, of which the Rust toolchain has a copy.
+pub fn with_lld() -> Result<[String; 2]> {
+    let libraries = rustc().args(["--print", "target-libdir"]).capture()?;
+    Ok([format!("-B{}/../bin/gcc-ld", libraries.trim_end()), "-fuse-ld=lld".into()])
 }
 
 pub(crate) fn c_compiler() -> Command {

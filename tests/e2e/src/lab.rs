@@ -31,6 +31,7 @@ static BUILT: LazyLock<Vec<(&str, OsString)>> = LazyLock::new(|| {
         Workloads::Program.build(),
         Workloads::ProgramWithFramePointers.build(),
         Workloads::Program32.build(),
+        Workloads::Situations.build(),
     ];
     let mut folders =
         programs.map(|program| program.unwrap().parent().unwrap().to_owned()).to_vec();
@@ -193,6 +194,12 @@ impl Lab {
 
     #[track_caller]
     pub fn profile_by(&self, perf: &Perf, file: &str) -> Profile {
+        self.profile_by_command(perf.command(), file)
+    }
+
+    /// `perf` is a command line that ends where perf's subcommand goes.
+    #[track_caller]
+    pub fn profile_by_command(&self, perf: Command, file: &str) -> Profile {
         let fields = "comm,pid,tid,cpu,misc,time,period,ip,sym,dso";
         let arguments =
             ["script", "--ns", "--no-inline", "--max-stack", "4096", "-F", fields, "-i", file];
@@ -203,15 +210,14 @@ impl Lab {
     #[track_caller]
     pub fn report(&self, perf: &Perf, file: &str) -> String {
         self.perf(
-            perf,
+            perf.command(),
             &["report", "--stdio", "--no-children", "-g", "none", "--sort", "symbol", "-i", file],
         )
     }
 
     #[track_caller]
-    fn perf(&self, perf: &Perf, arguments: &[&str]) -> String {
+    fn perf(&self, mut command: Command, arguments: &[&str]) -> String {
         // With no other variable, perf asks no debuginfod server and reads nobody's settings.
-        let mut command = perf.command();
         command.env_clear().envs(self.variables.iter().cloned());
         let output = command.current_dir(self.folder.path()).args(arguments).output().unwrap();
         let complaints = String::from_utf8_lossy(&output.stderr);

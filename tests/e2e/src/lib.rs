@@ -7,7 +7,7 @@ mod sample;
 mod summary;
 
 pub use lab::{Lab, Recording, counted, printed};
-pub use other_user::OtherUser;
+pub use other_user::{OtherUser, without_root};
 pub use profile::Profile;
 pub use sample::{CpuMode, Frame, Sample};
-pub use summary::Summary;
+pub use summary::{Image, Summary};

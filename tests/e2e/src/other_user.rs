@@ -51,22 +51,9 @@ impl<'a> OtherUser<'a> {
     /// `cargo`, as this user.
     pub fn cargo(&self) -> Command {
         let (lab, cargo) = (self.0, Path::new(env!("CARGO")));
-        let mut command = Command::new(cargo);
+        let mut command = without_root(&Command::new(cargo));
         let (mut target, mut cache) = (machine::target_dir(), machine::cache_dir().unwrap());
         if is_root() {
-            command = Command::new(on_path("setpriv").expect("util-linux has setpriv"));
-            command
-                .args([
-                    "--reuid",
-                    NOBODY,
-                    "--regid",
-                    NOBODY,
-                    "--clear-groups",
-                    "--securebits",
-                    "+no_setuid_fixup",
-                ])
-                .args(["--inh-caps", "-all,+dac_read_search", "--ambient-caps", "+dac_read_search"])
-                .arg(cargo);
             (target, cache) = (lab.path("target"), lab.path("cache"));
         }
         // These describe the test's package, and build scripts that watch them would run again.
@@ -87,6 +74,21 @@ impl<'a> OtherUser<'a> {
         unsafe { command.pre_exec(forbid_user_namespaces) };
         command
     }
+}
+
+/// The same command line, for this user.
+pub fn without_root(wanted: &Command) -> Command {
+    let mut command = Command::new(wanted.get_program());
+    if is_root() {
+        command = Command::new(on_path("setpriv").expect("util-linux has setpriv"));
+        command
+            .args(["--reuid", NOBODY, "--regid", NOBODY, "--clear-groups"])
+            .args(["--securebits", "+no_setuid_fixup"])
+            .args(["--inh-caps", "-all,+dac_read_search", "--ambient-caps", "+dac_read_search"])
+            .arg(wanted.get_program());
+    }
+    command.args(wanted.get_args());
+    command
 }
 
 /// Fills `folder` with links to the programs on PATH, less the missing ones.

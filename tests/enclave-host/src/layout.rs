@@ -41,6 +41,9 @@ pub struct Layout {
     /// Pages in the heap
     #[arg(long, default_value_t = 0, value_parser = clap::value_parser!(u32).range(..=1 << 20))]
     pub heap_pages: u32,
+    /// Let the enclave run code in its heap
+    #[arg(long)]
+    pub executable_heap: bool,
 }
 
 impl Default for Layout {
@@ -53,6 +56,7 @@ impl Default for Layout {
             image_gap_pages: 0,
             stack_pages: 80,
             heap_pages: 0,
+            executable_heap: false,
         }
     }
 }
@@ -80,7 +84,9 @@ impl Layout {
 
         let heap = after_guard(&regions);
         if self.heap_pages > 0 {
-            regions.push(Region::scratch(heap, self.heap_pages.into()));
+            let access =
+                if self.executable_heap { Access::ReadWriteExecute } else { Access::ReadWrite };
+            regions.push(Region { access, ..Region::scratch(heap, self.heap_pages.into()) });
         }
 
         let frame_size = u64::from(self.ssa_frame_pages) * PAGE;

@@ -14,24 +14,21 @@ fn has_part(sample: &Sample, part: &str) -> bool {
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn a_threaded_rust_program_gets_whole_stacks_and_the_same_output() {
     let app = FortanixApp::build().unwrap();
-    let lab = Lab::alone()
-        .with("RUNNER", app.runner)
-        .with("SGXS", app.sgxs)
-        .with("ELF", &app.elf)
-        .with("NATIVE", app.native);
-    lab.here(r#"echo 40 | "$NATIVE" >native.log"#);
+    let lab =
+        Lab::alone().with("RUNNER", app.runner).with("SGXS", app.sgxs).with("NATIVE", app.native);
+    lab.here(r#"echo 200 | "$NATIVE" >native.log"#);
     // The runner spins once its input has ended, so that stays open until the work is done.
     let script = r#"
         start alone "$RUNNER" --signature dummy "$SGXS"
-        tell alone '40\n'
+        tell alone '200\n'
         await alone ^done
         finish alone
 
         start app "$RUNNER" --signature dummy "$SGXS"
         await app ^ready
-        start profiler sgxprof record -F 1999 -p ${pid[app]} --image "$ELF"
+        start profiler sgxprof record -F 1999 -p ${pid[app]}
         await profiler ^Recording
-        tell app '40\n'
+        tell app '200\n'
         await app ^done
         finish app
         finish profiler

@@ -15,6 +15,7 @@ const RETURNED: u64 = 0;
 const NO_SUCH_WORKLOAD: u64 = 1;
 const OCALL_WORK: u64 = 2;
 const OCALL_FRESH_PAGES: u64 = 3;
+const OCALL_NEXT_PLUGIN: u64 = 4;
 
 const INVALID_OPCODE: u16 = 6;
 
@@ -37,6 +38,8 @@ pub struct Caller<'a> {
     workload: &'a CStr,
     call: Call<'a>,
     pages: Option<FreshPages>,
+    /// The one that the enclave was given last comes last.
+    pub plugins: Vec<Vec<u8>>,
 }
 
 impl<'a> Caller<'a> {
@@ -56,7 +59,7 @@ impl<'a> Caller<'a> {
             request: RETURNED,
             argument: 0,
         };
-        Self { door, tcs, workload, call, pages: None }
+        Self { door, tcs, workload, call, pages: None, plugins: Vec::new() }
     }
 
     pub fn checksum(&self) -> u64 {
@@ -99,6 +102,13 @@ pub fn host_ecall(caller: &mut Caller, rounds: u64) -> Result<u64> {
                 let pages = FreshPages::new(caller.call.argument)
                     .context("cannot map pages for an OCALL")?;
                 caller.call.argument = caller.pages.insert(pages).start as u64;
+            }
+            OCALL_NEXT_PLUGIN => {
+                ensure!(!caller.plugins.is_empty(), "the workload needs --plugin");
+                let mut plugin = caller.plugins.remove(0);
+                plugin.resize(caller.call.argument as usize, 0);
+                caller.call.argument = plugin.as_ptr() as u64;
+                caller.plugins.push(plugin);
             }
             other => bail!("the enclave made the unknown request {other}"),
         }

@@ -3,19 +3,17 @@
 mod calls;
 
 use std::ffi::CString;
-use std::path::PathBuf;
-use std::sync::Barrier;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Barrier};
 use std::time::Duration;
 use std::{fs, io, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use enclave_host::{Door, Enclave, Layout, Offset, Placement, Tcs};
 
 use crate::calls::{Caller, host_ecall};
-
-static STOP: AtomicBool = AtomicBool::new(false);
 
 /// Runs a workload in a test enclave, until a limit is reached or the process is ended.
 ///
@@ -48,6 +46,18 @@ struct Options {
     /// Put the enclave's base at address 0; give --image-gap-pages 16 or more with it
     #[arg(long)]
     base_zero: bool,
+    /// Run the workload in a second enclave at the same time
+    #[arg(long, value_name = "IMAGE")]
+    beside: Option<PathBuf>,
+    /// Afterwards, destroy the enclave and run the workload in another
+    #[arg(long, value_name = "IMAGE")]
+    then: Option<PathBuf>,
+    /// Leave the work to a child that inherits the enclave
+    #[arg(long, conflicts_with_all = ["beside", "then"])]
+    fork: bool,
+    /// A file for the workload `plugins` to load
+    #[arg(long)]
+    plugin: Vec<PathBuf>,
     #[command(flatten)]
     layout: Layout,
 }
@@ -57,23 +67,37 @@ fn seconds(text: &str) -> Result<Duration> {
 }
 
 /// What the threads share.
-struct Job {
-    options: Options,
+struct Job<'a> {
+    options: &'a Options,
+    stop: Arc<AtomicBool>,
     workload: CString,
     door: Door,
     entered: Barrier,
 }
 
 fn main() -> Result<()> {
-    let options = Options::parse();
-    let path = options.image.display();
-    let file = fs::read(&options.image).with_context(|| format!("cannot read {path}"))?;
+    let options = &Options::parse();
+    thread::scope(|scope| {
+        let beside = options.beside.as_ref().map(|image| scope.spawn(|| run(options, image)));
+        run(options, &options.image)?;
+        beside.map_or(Ok(()), |thread| thread.join().expect("a thread panicked"))
+    })?;
+    options.then.as_ref().map_or(Ok(()), |image| run(options, image))
+}
+
+fn run(options: &Options, image: &Path) -> Result<()> {
+    let path = image.display();
+    let file = fs::read(image).with_context(|| format!("cannot read {path}"))?;
     let plan = options.layout.plan(&file).with_context(|| format!("cannot lay out {path}"))?;
     let placement = if options.base_zero { Placement::AtZero } else { Placement::Anywhere };
     let enclave = Enclave::load(&plan, placement)?;
     println!("base {}\nsize {}", enclave.address(Offset(0)), enclave.size());
+    if options.fork && forked_and_waited()? {
+        return Ok(());
+    }
 
     let job = &Job {
+        stop: Arc::default(),
         workload: CString::new(options.workload.as_str())?,
         door: if options.own_enclu { Door::own_enclu() } else { Door::vdso()? },
         entered: Barrier::new(enclave.threads().len()),
@@ -95,6 +119,18 @@ fn main() -> Result<()> {
     Ok(())
 }
 
+/// Returns false in the child, and true in the parent once the child has succeeded.
+fn forked_and_waited() -> Result<bool> {
+    // SAFETY: the process has no other thread yet.
+    let child = unsafe { libc::fork() };
+    ensure!(child >= 0, "cannot fork: {}", io::Error::last_os_error());
+    let mut status = 0;
+    // SAFETY: `status` is a live integer.
+    let succeeded = child == 0 || unsafe { libc::waitpid(child, &mut status, 0) } == child;
+    ensure!(succeeded && status == 0, "the child has failed");
+    Ok(child != 0)
+}
+
 struct Outcome {
     rounds: u64,
     checksum: u64,
@@ -104,24 +140,25 @@ struct Outcome {
 #[unsafe(no_mangle)]
 #[inline(never)]
 fn host_thread(job: &Job, tcs: Tcs) -> Result<Outcome> {
-    let options = &job.options;
-    let mut caller = Caller::new(job.door, tcs, &job.workload, options.parameter, &STOP);
+    let options = job.options;
+    let mut caller = Caller::new(job.door, tcs, &job.workload, options.parameter, &job.stop);
+    caller.plugins = options.plugin.iter().map(fs::read).collect::<io::Result<_>>()?;
     let first_visit = host_ecall(&mut caller, 0);
     let speaks = job.entered.wait().is_leader();
     first_visit?;
     if speaks {
         println!("ready");
-        stop_later(options);
+        stop_later(options, Arc::clone(&job.stop));
     }
     let (mut rounds, limit) = (0, options.rounds.unwrap_or(u64::MAX));
-    while rounds < limit && !STOP.load(Ordering::Relaxed) {
+    while rounds < limit && !job.stop.load(Ordering::Relaxed) {
         rounds +=
             host_ecall(&mut caller, options.rounds_per_ecall.unwrap_or(limit).min(limit - rounds))?;
     }
     Ok(Outcome { rounds, checksum: caller.checksum() })
 }
 
-fn stop_later(options: &Options) {
+fn stop_later(options: &Options, stop: Arc<AtomicBool>) {
     let (seconds, until_eof) = (options.seconds, options.until_eof);
     thread::spawn(move || {
         match seconds {
@@ -130,7 +167,7 @@ fn stop_later(options: &Options) {
             None if until_eof => drop(io::copy(&mut io::stdin(), &mut io::sink())),
             None => return,
         }
-        STOP.store(true, Ordering::Relaxed);
+        stop.store(true, Ordering::Relaxed);
     });
 }
 
