@@ -165,13 +165,12 @@ mod tests {
         }
     }
 
-    /// The two stack switches. A place is marked as data, since a label would end its routine.
+    /// The two stack switches.
     fn libos(constants: usize, before_fs: &str, after_fs: &str) -> Image {
         let constants = "push 0;".repeat(constants);
         let source = format!(
             "
             .macro routine name; .globl \\name; .type \\name, @function; \\name:; .endm
-            .macro place name; at \\name; .type \\name, @object; .endm
             routine __occlum_syscall_linux_abi
                 place entered; mov r11, rsp; mov rsp, gs:[0x28]
                 {constants} pushfq; place pushing

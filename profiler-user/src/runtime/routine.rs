@@ -16,7 +16,7 @@ const MAX_BYTES: u64 = 2048;
 /// Builds that are hardened against load value injection have one after each load.
 const LFENCE: &[u8] = &[0x0f, 0xae, 0xe8];
 
-/// The stated rules hold.
+/// The stated rules hold, or else those of a leaf.
 pub const STATED: Option<Correction> = None;
 pub const NO_CALLER: Option<Correction> = Some(Correction::NoCaller);
 
@@ -42,6 +42,7 @@ pub fn by_name(image: &Image, routines: &[(&str, &[Stage])]) -> Corrections {
 
 pub struct Routine {
     pub range: Range<ElfAddr>,
+    has_rules: bool,
     /// Without fences.
     code: Vec<u8>,
     /// The address after each byte of `code`.
@@ -53,7 +54,8 @@ impl Routine {
         let len = range.end.above(range.start).filter(|len| *len <= MAX_BYTES)?;
         let mut bytes = vec![0; len as usize];
         image.read(range.start, &mut bytes)?;
-        Some(Self::new(range.start, &bytes))
+        let has_rules = image.rules.eh_frame.function_at(range.start).is_some();
+        Some(Self { has_rules, ..Self::new(range.start, &bytes) })
     }
 
     fn new(start: ElfAddr, bytes: &[u8]) -> Self {
@@ -67,7 +69,7 @@ impl Routine {
                 ends.push(start.plus(at as u64));
             }
         }
-        Self { range: start..start.plus(bytes.len() as u64), code, ends }
+        Self { range: start..start.plus(bytes.len() as u64), has_rules: true, code, ends }
     }
 
     pub fn has(&self, pattern: &Pattern) -> bool {
@@ -86,6 +88,7 @@ impl Routine {
                 break;
             };
             done += further;
+            let correction = correction.or(pushed(0).filter(|_| !self.has_rules));
             starts.push((*self.ends[..done].last().unwrap_or(&self.range.start), correction));
         }
         let ends = starts.iter().skip(1).map(|(start, _)| *start).chain([self.range.end]);
@@ -130,10 +133,12 @@ pub mod fake {
     use crate::memory::{Memory, ReadError};
     use crate::unwind::{End, Frame, Loaded, Method, Pc, Target, Unwinder};
 
-    /// `function` begins one that states the rules of a leaf, and `at` exports a place.
+    /// `function` begins one that states the rules of a leaf, and `at` exports a label. So does
+    /// `place`, but as data, which does not end a routine that has only a symbol.
     const MACROS: &str = r"
         .intel_syntax noprefix
         .macro at name; .globl \name; \name:; .endm
+        .macro place name; at \name; .type \name, @object; .endm
         .macro function; .cfi_startproc; endbr64; .endm
         .macro end_function; .cfi_endproc; .endm
     ";

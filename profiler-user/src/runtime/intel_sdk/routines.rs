@@ -1,4 +1,4 @@
-//! The SDK's assembly. Most of it states the rules of a function that never moves rsp.
+//! The SDK's assembly. Most of it states the rules of a function that never moves rsp, or none.
 //!
 //! Routines are told by their instructions, because the uRTS is stripped and an enclave may be.
 
@@ -23,6 +23,9 @@ const MAX_ALIKE: usize = 16;
 /// The simulator's ENCLU is the longer one, with under 50 bytes.
 const MAX_AEP_BYTES: u64 = 64;
 
+/// How the symbols begin that lie within a routine.
+const LABELS: [&str; 2] = [".", "__ct_"];
+
 /// A pattern that tells a routine from all others, and its stages.
 type Known = (&'static str, &'static [Stage]);
 
@@ -40,6 +43,7 @@ const fn deeper(words: i32) -> Option<Correction> {
     Some(Correction::Deeper(8 * words))
 }
 
+const ENCLAVE_ENTRY: &str = "48 94 51 55 48 89 e5"; // xchg rax, rsp; push rcx; push rbp; mov
 const OCALL_MARKER: &str = "48 c7 c0 44 49 43 4f"; // mov rax, "OCID"
 const LEAF_PROLOGUE: &str = "53 51 52 48 89 fb 48 89 f1"; // push rbx, rcx, rdx; the arguments
 const CONTINUE_EXECUTION: &str = "48 89 08 59 5c 48 94"; // mov [rax], rcx; pop rcx; pop rsp; xchg
@@ -77,6 +81,8 @@ const ANY_ENCLAVE: &[Known] = &[
 ];
 
 const ON_HARDWARE: &[Known] = &[
+    // Before 2.25 its rules begin one instruction after the TCS's entry point.
+    (ENCLAVE_ENTRY, &[("", Some(Correction::Outermost))]),
     // do_ocall
     (
         OCALL_MARKER,
@@ -130,12 +136,11 @@ const LOAD_REGISTERS: Known =
 
 /// There is no TCS to end a simulated stack, so the chain goes on into the host. ENCLU is a call.
 const IN_SIMULATION: &[Known] = &[
-    // enclave_entry
     (
-        "48 94 51 55 48 89 e5",
+        ENCLAVE_ENTRY,
         &[
             ("", returns_to(Register::RCX)),
-            ("48 94 51 55 48 89 e5", STATED),
+            (ENCLAVE_ENTRY, STATED),
             ("48 89 ec 5d | 5b", pushed(0)),
             ("5b", returns_to(Register::RBX)),
             ("e8 .. .. .. .. 0f 0b", returns_to(Register::RCX)),
@@ -217,7 +222,8 @@ const TLIBC: &[(&str, &[Stage])] = &[
 pub fn of_enclave(image: &Image) -> Corrections {
     let sections = image.content.source().and_then(|source| image.headers.sections(source).ok());
     let Some(assembly) = sections.and_then(|it| it.named(".nipx")) else { return Vec::new() };
-    let routines: Vec<_> = routines_in(image, assembly).collect();
+    let routines: Vec<_> =
+        routines_in(image, assembly).chain(routines_without_rules(image, assembly)).collect();
     let simulated = image.symbol("g_global_data_sim").is_some();
     let mut corrections = correct(&routines, ANY_ENCLAVE);
     corrections.extend(correct(&routines, if simulated { IN_SIMULATION } else { ON_HARDWARE }));
@@ -272,6 +278,22 @@ fn routines_in(image: &Image, code: Extent) -> impl Iterator<Item = Routine> {
     };
     iter::successors(from(code.address), move |function| from(function.end))
         .filter_map(|function| Routine::read(image, function))
+}
+
+/// Before 2.25 most routines have no rules, so only their symbols tell where they are.
+fn routines_without_rules(image: &Image, code: Extent) -> impl Iterator<Item = Routine> {
+    let mut ranges: Vec<Range<ElfAddr>> = Vec::new();
+    for symbol in image.symbols.iter().filter(|it| code.addresses().contains(&it.start)) {
+        let name = image.symbols.name(symbol);
+        match ranges.last_mut() {
+            Some(last) if LABELS.iter().any(|it| name.starts_with(it)) => {
+                last.end = symbol.range().end
+            }
+            _ => ranges.push(symbol.range()),
+        }
+    }
+    let bare = ranges.into_iter().filter(|it| image.rules.eh_frame.function_at(it.start).is_none());
+    bare.filter_map(|range| Routine::read(image, range))
 }
 
 /// The functions that call `target` or jump to it.

@@ -188,6 +188,10 @@ fn info_at(address: u64) -> Result<[u64; 2], End> {
     Ok([stored(address + 136), stored(address + 40)])
 }
 
+fn below_the_red_zone() -> Result<[u64; 2], End> {
+    Ok([-0x88, -0xb0].map(|offset| stored(value(Register::RSP, offset))))
+}
+
 fn in_register(register: Register) -> Result<[u64; 2], End> {
     Ok([value(register, 0), value(Register::RBP, 0)])
 }
@@ -208,8 +212,7 @@ fn a_notification_leads_into_the_interrupted_code_exactly_once() {
     for label in ["after_edeccssa", "before_mitigation"] {
         assert_eq!(caller(&image, label), info_at(value(Register::RDI, 0)));
     }
-    let below_the_red_zone = [-0x88, -0xb0].map(|offset| stored(value(Register::RSP, offset)));
-    assert_eq!(caller(&image, "in_mitigation"), Ok(below_the_red_zone));
+    assert_eq!(caller(&image, "in_mitigation"), below_the_red_zone());
 }
 
 #[test]
@@ -220,6 +223,26 @@ fn an_ocall_and_its_return_go_by_the_frame_that_their_rules_omit() {
     }
     assert_eq!(caller(&image, "in_oret"), frame_at(stored(value(Register::RSP, 0x58))));
     assert_eq!([caller(&image, "leaving"), caller(&image, "left")], [CUT; 2]);
+}
+
+#[test]
+fn an_older_enclaves_routines_have_symbols_and_no_rules() {
+    let older = "
+        .data; at g_global_data
+        .section .nipx, \"ax\"
+        mitigation: mov rsp, [rdi+0x20]
+        .ct_enable: mov byte ptr [rax], 1
+        __ct_begin: place in_mitigation; mov rbp, [rsp-0xb0]; jmp [rsp-0x88]
+        do_ocall: place called; push rbp; mov rbp, rsp; mov rax, 0x4f434944
+            place in_ocall; mov rbp, [rdx+0x98]; enclu
+        enclave_entry: endbr64; .cfi_startproc
+            xchg rax, rsp; push rcx; push rbp; mov rbp, rsp; place in_entry; enclu; .cfi_endproc
+    ";
+    let image = assemble(older, true);
+    assert_eq!(caller(&image, "in_entry"), Err(End::Whole));
+    assert_eq!(caller(&image, "called"), leaf(0));
+    assert_eq!(caller(&image, "in_ocall"), frame_at(value(Register::RBP, 0)));
+    assert_eq!(caller(&image, "in_mitigation"), below_the_red_zone());
 }
 
 #[test]
