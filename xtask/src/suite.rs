@@ -37,6 +37,11 @@ const PREREQUISITES: &[Prerequisite] = &[
         is_met: || std::env::var_os("SGX_SDK").is_some() && on_path("openssl").is_some(),
     },
     Prerequisite {
+        tests: "intel_sdk::without_avx::",
+        needs: "an Intel SGX SDK whose AEX-Notify needs no AVX or BMI2, in $SGX_SDK_WITHOUT_AVX",
+        is_met: || std::env::var_os("SGX_SDK_WITHOUT_AVX").is_some(),
+    },
+    Prerequisite {
         tests: "open_enclave::installed::",
         needs: "Open Enclave, with oeedger8r and oesign on PATH, and openssl",
         is_met: || ["oeedger8r", "oesign", "openssl"].into_iter().all(|it| on_path(it).is_some()),

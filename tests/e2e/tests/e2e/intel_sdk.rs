@@ -1,6 +1,9 @@
 //! A program of the Intel SGX SDK, with no flags, on the emulated machine and in simulation mode.
 
-use e2e::Lab;
+use std::env;
+
+use e2e::{Lab, Profile, Recording, Sample, counted};
+use machine::workspace_root;
 
 /// The simulator's `do_ocall` ends in a call, and its frame had the name of the next function.
 #[test]
@@ -30,45 +33,41 @@ fn a_function_that_ends_in_a_call_keeps_its_name() {
     });
 }
 
+const ENCLAVE: &str = "/enclave.signed.so";
+
+/// A lab that holds `tests/intel-sdk-app`, built for `mode` with the SDK that `variable` names.
+fn lab_with_app(variable: &str, mode: &str) -> Lab {
+    let lab = Lab::new()
+        .with("SGX_SDK", env::var_os(variable).expect(variable))
+        .with("APP", workspace_root().join("tests/intel-sdk-app"));
+    lab.here(&format!(r#""$APP/build.sh" {mode} ."#));
+    lab
+}
+
+fn inside(profile: &Profile) -> Profile {
+    let is_inside = |sample: &Sample| {
+        sample.has("[enclave]") || sample.frames.iter().any(|it| it.file.ends_with(ENCLAVE))
+    };
+    profile.only(is_inside).at_least(200)
+}
+
+/// Whether the chain leads from the host's loop, through the uRTS, to the end of `path`.
+/// The stripped uRTS has no names, and the way from the entry to the ECALL is the SDK's affair.
+fn runs_through(sample: &Sample, path: &str) -> bool {
+    let path: Vec<_> = path.split(' ').collect();
+    is_whole(sample) && sample.chain_from("enclave_entry").windows(path.len()).any(|it| it == path)
+}
+
+fn is_whole(sample: &Sample) -> bool {
+    let unnamed =
+        sample.frames.iter().any(|it| it.file.ends_with(ENCLAVE) && it.name == "[unknown]");
+    sample.chain_from("main").starts_with(&["main", "repeat"])
+        && !unnamed
+        && ["[cut]", "[enclave]"].iter().all(|marker| !sample.has(marker))
+}
+
 mod installed {
-    use std::env;
-
-    use e2e::{Lab, Profile, Recording, Sample, counted};
-    use machine::workspace_root;
-
-    const ENCLAVE: &str = "/enclave.signed.so";
-
-    /// A lab that holds `tests/intel-sdk-app`, built for `mode`.
-    fn lab_with_app(mode: &str) -> Lab {
-        let lab = Lab::new()
-            .with("SGX_SDK", env::var_os("SGX_SDK").expect("SGX_SDK names the SDK's folder"))
-            .with("APP", workspace_root().join("tests/intel-sdk-app"));
-        lab.here(&format!(r#""$APP/build.sh" {mode} ."#));
-        lab
-    }
-
-    fn inside(profile: &Profile) -> Profile {
-        let is_inside = |sample: &Sample| {
-            sample.has("[enclave]") || sample.frames.iter().any(|it| it.file.ends_with(ENCLAVE))
-        };
-        profile.only(is_inside).at_least(200)
-    }
-
-    /// Whether the chain leads from the host's loop, through the uRTS, to the end of `path`.
-    /// The stripped uRTS has no names, and the way from the entry to the ECALL is the SDK's affair.
-    fn runs_through(sample: &Sample, path: &str) -> bool {
-        let path: Vec<_> = path.split(' ').collect();
-        is_whole(sample)
-            && sample.chain_from("enclave_entry").windows(path.len()).any(|it| it == path)
-    }
-
-    fn is_whole(sample: &Sample) -> bool {
-        let unnamed =
-            sample.frames.iter().any(|it| it.file.ends_with(ENCLAVE) && it.name == "[unknown]");
-        sample.chain_from("main").starts_with(&["main", "repeat"])
-            && !unnamed
-            && ["[cut]", "[enclave]"].iter().all(|marker| !sample.has(marker))
-    }
+    use super::*;
 
     const COMPUTE: &str = "-F 4999 -- ./host compute 0.1";
     const OCALLS: &str = "-F 9999 -- ./host ocalls 0.1";
@@ -108,7 +107,8 @@ mod installed {
     #[test]
     #[ignore = "needs the Intel SGX SDK: run with cargo xtask test"]
     fn an_enclave_that_is_entered_through_the_vdso_is_whole() {
-        let runs = lab_with_app("hardware").record(counted(), [COMPUTE, OCALLS, EXCEPTIONS]);
+        let runs =
+            lab_with_app("SGX_SDK", "hardware").record(counted(), [COMPUTE, OCALLS, EXCEPTIONS]);
         check(&runs, false);
         inside(&runs[0].profile)
             .expect(99.0, "in the vDSO", |it| it.has("__vdso_sgx_enter_enclave"));
@@ -118,7 +118,8 @@ mod installed {
     #[ignore = "needs the Intel SGX SDK: run with cargo xtask test"]
     fn an_enclave_that_is_entered_directly_is_whole() {
         let without_vdso = counted().kernel_arg("vdso=0");
-        let runs = lab_with_app("hardware").record(without_vdso, [COMPUTE, OCALLS, EXCEPTIONS]);
+        let runs =
+            lab_with_app("SGX_SDK", "hardware").record(without_vdso, [COMPUTE, OCALLS, EXCEPTIONS]);
         check(&runs, false);
         assert_eq!(runs[0].profile.count(|it| it.has("__vdso_sgx_enter_enclave")), 0);
     }
@@ -126,7 +127,7 @@ mod installed {
     #[test]
     #[ignore = "needs the Intel SGX SDK: run with cargo xtask test"]
     fn a_simulated_enclave_is_whole() {
-        let lab = lab_with_app("simulation");
+        let lab = lab_with_app("SGX_SDK", "simulation");
         let runs = [COMPUTE, OCALLS, EXCEPTIONS].map(|run| run.replace("0.1", "0.5"));
         check(
             &lab.record_by(runs.each_ref().map(String::as_str), |script| lab.as_root(script)),
@@ -137,7 +138,7 @@ mod installed {
     #[test]
     #[ignore = "needs the Intel SGX SDK: run with cargo xtask test"]
     fn all_enclaves_of_a_machine_are_found_whether_simulated_or_not() {
-        let lab = lab_with_app("hardware");
+        let lab = lab_with_app("SGX_SDK", "hardware");
         lab.here(r#""$APP/build.sh" simulation simulation"#);
         let script = r#"
             start real ./host compute 0.1
@@ -164,5 +165,27 @@ mod installed {
                 |it| runs_through(it, "compute outer inner"),
             );
         }
+    }
+}
+
+/// The SDK grants AEX-Notify only with AVX, and its mitigation uses AVX2 and BMI2. The emulated CPU
+/// has none of them, so this takes a copy of the SDK that does without.
+mod without_avx {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs an Intel SGX SDK without AVX: run with cargo xtask test"]
+    fn a_notification_lies_below_the_code_that_it_interrupted() {
+        let lab = lab_with_app("SGX_SDK_WITHOUT_AVX", "aex-notify");
+        let [run] = lab.record(counted(), ["-F 9999 -- ./host notified 0.3"]);
+        let profile = inside(&run.profile);
+        profile.expect(97.0, "whole", is_whole);
+        let mitigation = "constant_time_apply_sgxstep_mitigation_and_continue_execution";
+        for handler in ["on_notification", mitigation] {
+            let handling = profile.only(|it| it.has(handler)).at_least(15);
+            handling.expect(75.0, handler, |it| runs_through(it, "outer inner divide_and_spin"));
+        }
+        let twice = |it: &Sample| it.frames.iter().filter(|it| it.name == "outer").count() > 1;
+        assert_eq!(profile.count(twice), 0);
     }
 }
