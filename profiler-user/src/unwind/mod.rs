@@ -137,16 +137,23 @@ impl Unwinder {
                 return End::Cut(Cut::TooDeep);
             }
             let is_outermost = outermost.as_ref().is_some_and(|function| function.contains(&at));
-            if let Some(image) = image.filter(|_| self.method == Method::Auto && !is_outermost)
-                && self.rule_at(at, image).is_none()
-                && image.awaits_derived_rules(at)
-            {
-                if !self.derives {
-                    return End::NotReady;
+            let mut shown = frame.pc;
+            if let Some(image) = image.filter(|_| self.method == Method::Auto && !is_outermost) {
+                match (self.rule_at(at, image), frame.pc) {
+                    (None, _) if image.awaits_derived_rules(at) => match self.derives {
+                        true => image.derive_rules(at, target.code),
+                        false => return End::NotReady,
+                    },
+                    // A handler returns to a trampoline's first byte. The one before has another name.
+                    (Some(Ok(Rule { is_signal_frame: true, .. })), Pc::Return(pc))
+                        if !frame_pointer::follows_call(pc, target.code) =>
+                    {
+                        shown = Pc::Interrupted(pc);
+                    }
+                    _ => {}
                 }
-                image.derive_rules(at, target.code);
             }
-            chain.push(frame.pc);
+            chain.push(shown);
             found += 1;
             if is_outermost {
                 return End::Whole;

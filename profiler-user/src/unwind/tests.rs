@@ -329,6 +329,15 @@ fn the_frame_below_a_signal_was_interrupted() {
 }
 
 #[test]
+fn a_trampoline_that_made_no_call_is_named_by_its_own_address() {
+    let mut scene = Scene::of(&[Root, Signal, Fixed]);
+    let trampoline = scene.program.body(Signal);
+    scene.memory.put(trampoline.minus(2), &[0x90; 2]);
+    let (chain, end) = scene.walk_by(Auto);
+    assert_eq!((chain[1].for_lookup(), end), (trampoline, End::Whole));
+}
+
+#[test]
 fn an_enclaves_stack_ends_in_the_function_of_its_entry_point() {
     let mut scene = Scene::of(&[Root, Fixed, Bare, Fixed]);
     scene.entry = Some(scene.program.start(Bare));
