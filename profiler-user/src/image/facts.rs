@@ -12,6 +12,8 @@ pub struct ImageFacts {
     /// That of its first byte.
     pub address: Addr,
     pub build_id: Option<String>,
+    #[serde(skip)]
+    pub lacks_file: bool,
 }
 
 impl ImageFacts {
@@ -21,6 +23,7 @@ impl ImageFacts {
             path: image.content.source().map(|_| image.name.to_string_lossy().into_owned()),
             address: placed.start(),
             build_id: image.build_id.as_ref().map(ToString::to_string),
+            lacks_file: image.lacks_file(),
         }
     }
 }

@@ -137,6 +137,14 @@ impl Image {
         self.symbols.find(separate.or(self.content.source())?, name)
     }
 
+    /// Whether a file would give it more names. A library OS's vDSO has none, and needs none.
+    pub fn lacks_file(&self) -> bool {
+        let eh_frame = &self.rules.eh_frame;
+        let is_unnamed = |start| self.symbols.at(start).is_none();
+        self.content.source().is_none()
+            && (eh_frame.is_empty() || eh_frame.function_starts().any(is_unnamed))
+    }
+
     /// The bytes that the image places at `address`.
     pub fn read(&self, address: ElfAddr, into: &mut [u8]) -> Option<()> {
         let extent = self.headers.loaded_from(address).filter(|it| it.len >= into.len() as u64)?;

@@ -69,6 +69,21 @@ fn a_build_id_outside_the_note_segment_is_the_one_that_perf_gets() {
 }
 
 #[test]
+fn an_image_that_exports_all_its_functions_lacks_no_file() {
+    let exported = ".type f, @function; at f; function; ret; end_function; .size f, . - f";
+    for (other, lacks_file) in [("", false), ("function; ret; end_function", true)] {
+        let image = crate::runtime::assemble(&format!("{exported}; {other}"), false);
+        let mut memory = FakeMemory::default();
+        for extent in image.headers.segments().map(|it| it.extent) {
+            let bytes = extent.read(image.content.source().unwrap()).unwrap();
+            memory.put(Bias::default().apply(extent.address), &bytes);
+        }
+        let in_memory = InMemory::at(Addr(0), &memory).unwrap().into_image(None);
+        assert_eq!((image.lacks_file(), in_memory.lacks_file()), (false, lacks_file));
+    }
+}
+
+#[test]
 fn a_damaged_file_gives_an_image_or_an_error() {
     let mut random = fastrand::Rng::with_seed(8);
     let whole = small_elf();

@@ -115,7 +115,8 @@ mod tests {
         assert_eq!((unknown.base, unknown.size, unknown.debug), (None, None, None));
 
         let mut enclaves = merged(&[], Some(hints(false)));
-        let image = |at| ImageFacts { path: None, address: Addr(at), build_id: None };
+        let image =
+            |at| ImageFacts { path: None, address: Addr(at), build_id: None, lacks_file: true };
         share_out(&mut enclaves, [0x9000, 0x9000, 0xa000, 0x2_0000].into_iter().map(image));
         let found = enclaves.iter().map(|it| (it.resident, it.images.len()));
         assert_eq!(Vec::from_iter(found), [(None, 2), (None, 1)]);

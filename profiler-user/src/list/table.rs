@@ -80,7 +80,12 @@ mod tests {
     #[test]
     fn names_stay_text_and_what_is_unknown_is_not_zero() {
         let owner = Owner { pid: Pid(7), process: "a\x1b[2J".into(), ..Owner::default() };
-        let image = ImageFacts { path: Some("/x\ny".into()), address: Addr(16), build_id: None };
+        let image = ImageFacts {
+            path: Some("/x\ny".into()),
+            address: Addr(16),
+            build_id: None,
+            lacks_file: false,
+        };
         let (size, resident) = (Some(1 << 30), Some(1536 << 10));
         let enclave = Listed { owner, size, resident, images: vec![image], ..Listed::default() };
         let expected = [

@@ -113,7 +113,7 @@ impl Summary {
         );
         let images =
             self.enclaves.iter().flat_map(|it| it.images.iter().map(move |image| (it.pid, image)));
-        if let Some((pid, image)) = images.into_iter().find(|(_, image)| image.path.is_none()) {
+        if let Some((pid, image)) = images.into_iter().find(|(_, image)| image.lacks_file) {
             let id =
                 image.build_id.as_ref().map_or(String::new(), |id| format!(" (build id {id})"));
             let text = format!(

@@ -18,6 +18,9 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
+#[cfg(test)]
+pub use routine::fake::assemble;
+
 use crate::addr::{Addr, ElfAddr};
 use crate::image::Image;
 use crate::memory::{Memory, ReadError};

@@ -82,6 +82,10 @@ impl EhFrame {
         self.functions.is_empty()
     }
 
+    pub fn function_starts(&self) -> impl Iterator<Item = ElfAddr> {
+        self.functions.iter().map(|function| function.start)
+    }
+
     /// The function with rules that holds `at`.
     pub fn function_at(&self, at: ElfAddr) -> Option<Range<ElfAddr>> {
         find_in_ranges(&self.functions, at, Function::range).map(Function::range)
