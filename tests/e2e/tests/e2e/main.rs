@@ -8,6 +8,7 @@ mod discovery;
 mod file;
 mod fortanix;
 mod golang;
+mod gramine;
 mod image_files;
 mod intel_sdk;
 mod kernels;
