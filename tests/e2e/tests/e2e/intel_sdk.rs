@@ -88,7 +88,9 @@ mod installed {
 
         let calling = inside(&ocalls.profile);
         calling.expect(93.0, "whole", is_whole);
-        let in_ocall = calling.only(|it| it.has("do_ocall") || it.has("asm_oret")).at_least(50);
+        // The simulator's EEXIT, in `_SE3`, runs on the host's stack.
+        let in_ocall = |it: &Sample| (it.has("do_ocall") || it.has("asm_oret")) && !it.has("_SE3");
+        let in_ocall = calling.only(in_ocall).at_least(50);
         in_ocall.expect(85.0, "below their caller", |it| {
             runs_through(it, "inner call_out work_outside")
         });
