@@ -218,7 +218,9 @@ impl Discovery {
         }
         let bias = found.bias;
         let from_file = files::find(&mut self.library, process, &found, path.as_deref());
-        let image = from_file.unwrap_or_else(|| Arc::new(found.into_image(path.as_deref())));
+        let image = from_file.unwrap_or_else(|| {
+            Arc::new(found.into_image(path.as_deref()).corrected(runtime::corrections))
+        });
         Some(Placed::new(image, bias))
     }
 }

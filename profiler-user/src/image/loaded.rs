@@ -10,12 +10,16 @@ use goblin::elf::header::ELFMAG;
 
 use super::elf::{BuildId, Extent, Headers, Source};
 use super::{Content, Image, Symbols, exports, read_eh_frame};
-use crate::addr::{Addr, Bias, FileOffset, PAGE};
+use crate::addr::{Addr, Bias, ElfAddr, FileOffset, PAGE};
 use crate::memory::{Memory, ReadError};
 use crate::unwind::Rules;
 
 /// The most unwind data that is read from an enclave, at one EDBGRD for each 8 bytes.
 const MAX_EH_FRAME_BYTES: u64 = 32 << 20;
+
+/// The code that is kept of an image without a file. Linkers put a runtime's entry code last.
+const BYTES_BELOW_ENTRY: u64 = 256 << 10;
+const BYTES_ABOVE_ENTRY: u64 = 8 << 10;
 
 /// What is compared of an image without a build id: the start of the table that lists where each
 /// function begins, and pieces of code spread over the whole.
@@ -117,6 +121,14 @@ impl<'a, M: Memory> InMemory<'a, M> {
             })
     }
 
+    fn code_at_entry(&self) -> Option<Extent> {
+        let entry = self.headers.entry();
+        let code = self.headers.code().find(|code| code.addresses().contains(&entry))?;
+        let code =
+            code.from(ElfAddr(entry.0.saturating_sub(BYTES_BELOW_ENTRY)).max(code.address))?;
+        Some(Extent { len: code.len.min(entry.above(code.address)? + BYTES_ABOVE_ENTRY), ..code })
+    }
+
     /// The image as far as its memory tells, for when no file matches.
     pub fn into_image(self, path: Option<&Path>) -> Image {
         let extent = self.headers.eh_frame(&self);
@@ -133,6 +145,7 @@ impl<'a, M: Memory> InMemory<'a, M> {
                 .and_then(|file| Symbols::read(file, &eh_frame).ok())
                 .unwrap_or_default(),
             content: Content::Missing(names),
+            excerpt: self.code_at_entry().and_then(|it| Some((it, it.read(&self).ok()?))),
             rules: Arc::new(Rules::new(eh_frame, Vec::new(), self.headers.entry())),
             headers: self.headers,
             build_id: self.build_id,

@@ -73,6 +73,8 @@ pub struct Image {
     pub perf_id: Option<BuildId>,
     pub symbols: Symbols,
     pub rules: Arc<Rules>,
+    /// Of an image that has no file, the code at its entry point: a runtime's assembly is there.
+    excerpt: Option<(Extent, Vec<u8>)>,
 }
 
 impl Image {
@@ -118,7 +120,18 @@ impl Image {
         let mut rules = Rules::new(eh_frame, plain, headers.entry());
         rules.is_vdso = name == Path::new(VDSO);
         let rules = Arc::new(rules);
-        Ok(Self { name, content, version, debug_file, headers, build_id, perf_id, symbols, rules })
+        Ok(Self {
+            name,
+            content,
+            version,
+            debug_file,
+            headers,
+            build_id,
+            perf_id,
+            symbols,
+            rules,
+            excerpt: None,
+        })
     }
 
     /// Must come before the image is placed.
@@ -147,8 +160,16 @@ impl Image {
 
     /// The bytes that the image places at `address`.
     pub fn read(&self, address: ElfAddr, into: &mut [u8]) -> Option<()> {
+        if let Some((extent, bytes)) = &self.excerpt {
+            return bytes.read_at(FileOffset(address.above(extent.address)?), into).ok();
+        }
         let extent = self.headers.loaded_from(address).filter(|it| it.len >= into.len() as u64)?;
         self.content.source()?.read_at(extent.offset, into).ok()
+    }
+
+    /// All that can be read of an image that has no file.
+    pub fn excerpt(&self) -> Option<Extent> {
+        self.excerpt.as_ref().map(|(extent, _)| *extent)
     }
 
     /// The bias of an executable mapping of the file, from `offset` at `start`.
