@@ -148,7 +148,8 @@ pub mod fake {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("a.s"), [MACROS, source, "\n"].concat()).unwrap();
         let mut cc = Command::new("cc");
-        cc.args(["-shared", "-nostdlib", "-o", "a.so", "a.s"]).args((!symbols).then_some("-s"));
+        cc.args(["-shared", "-nostdlib", "-Wl,--eh-frame-hdr", "-o", "a.so", "a.s"])
+            .args((!symbols).then_some("-s"));
         assert!(cc.current_dir(&folder).status().unwrap().success());
         let file = Content::File(File::open(folder.path().join("a.so")).unwrap());
         Image::load("a.so".into(), file, |_| None).unwrap().corrected(crate::runtime::corrections)

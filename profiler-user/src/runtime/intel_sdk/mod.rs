@@ -36,7 +36,7 @@ impl Runtime for IntelSdk {
 
     fn corrections(&self, image: &Image) -> Corrections {
         // Both are exported, so stripping leaves them.
-        if image.symbol("g_global_data").is_some() {
+        if image.symbol("g_global_data").is_some() || image.excerpt().is_some() {
             routines::of_enclave(image)
         } else if image.symbol("sgx_create_enclave").is_some() {
             of_host(image)

@@ -221,10 +221,19 @@ const TLIBC: &[(&str, &[Stage])] = &[
 
 pub fn of_enclave(image: &Image) -> Corrections {
     let sections = image.content.source().and_then(|source| image.headers.sections(source).ok());
-    let Some(assembly) = sections.and_then(|it| it.named(".nipx")) else { return Vec::new() };
+    let assembly = sections.and_then(|it| it.named(".nipx")).or(image.excerpt());
+    let Some(assembly) = assembly else { return Vec::new() };
     let routines: Vec<_> =
         routines_in(image, assembly).chain(routines_without_rules(image, assembly)).collect();
-    let simulated = image.symbol("g_global_data_sim").is_some();
+    let has = |pattern| {
+        let pattern = Pattern::new(pattern);
+        routines.iter().any(|routine| routine.has(&pattern))
+    };
+    // Without a file, nothing has shown yet that the image is the SDK's.
+    if image.excerpt().is_some() && !has(OCALL_MARKER) && !has(ENCLAVE_ENTRY) {
+        return Vec::new();
+    }
+    let simulated = has(LOAD_REGISTERS.0) || image.symbol("g_global_data_sim").is_some();
     let mut corrections = correct(&routines, ANY_ENCLAVE);
     corrections.extend(correct(&routines, if simulated { IN_SIMULATION } else { ON_HARDWARE }));
 
@@ -300,7 +309,8 @@ fn routines_without_rules(image: &Image, code: Extent) -> impl Iterator<Item = R
 fn callers(image: &Image, target: ElfAddr) -> impl Iterator<Item = Range<ElfAddr>> {
     let calls = move |code: Extent| {
         let code = Extent { len: code.len.min(MAX_CALLERS_BYTES), ..code };
-        let bytes = code.read(image.content.source()?).ok()?;
+        let mut bytes = vec![0; code.len as usize];
+        image.read(code.address, &mut bytes)?;
         let sites = memchr::memchr2_iter(0xe8, 0xe9, &bytes).filter_map(|at| {
             let distance = i32::from_le_bytes(*bytes[at + 1..].first_chunk()?);
             let site = code.address.plus(at as u64);
@@ -308,7 +318,8 @@ fn callers(image: &Image, target: ElfAddr) -> impl Iterator<Item = Range<ElfAddr
         });
         Some(sites.take(MAX_ALIKE).collect::<Vec<_>>())
     };
-    let code = image.headers.code().find(|code| code.addresses().contains(&target));
+    let code =
+        image.excerpt().or(image.headers.code().find(|code| code.addresses().contains(&target)));
     code.and_then(calls)
         .into_iter()
         .flatten()

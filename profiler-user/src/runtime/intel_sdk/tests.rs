@@ -3,10 +3,12 @@
 use std::path::Path;
 
 use crate::addr::Addr;
+use crate::image::InMemory;
+use crate::memory::fake::FakeMemory;
 use crate::process::Mapping;
 use crate::runtime::fake::FakeHost;
 use crate::runtime::routine::fake::{assemble, caller, stored, value};
-use crate::runtime::{ListedEnclave, ListedImage, suggests_simulation};
+use crate::runtime::{ListedEnclave, ListedImage, corrections, suggests_simulation};
 use crate::unwind::{Cut, End, Register};
 
 pub const BASE: Addr = Addr(0x7000_0000);
@@ -243,6 +245,20 @@ fn an_older_enclaves_routines_have_symbols_and_no_rules() {
     assert_eq!(caller(&image, "called"), leaf(0));
     assert_eq!(caller(&image, "in_ocall"), frame_at(value(Register::RBP, 0)));
     assert_eq!(caller(&image, "in_mitigation"), below_the_red_zone());
+}
+
+#[test]
+fn an_enclave_without_a_file_is_corrected_from_its_memory() {
+    let file = assemble(ENCLAVE, false);
+    let (source, mut memory) = (file.content.source().unwrap(), FakeMemory::default());
+    for segment in file.headers.segments() {
+        memory.put(BASE.plus(segment.extent.address.0), &segment.extent.read(source).unwrap());
+    }
+    // e_entry
+    memory.put_words(BASE.plus(24), &[file.symbol("left").unwrap().start.0]);
+    let image = InMemory::at(BASE, &memory).unwrap().into_image(None);
+    assert!(corrections(&file).len() > 10);
+    assert_eq!(corrections(&image), corrections(&file));
 }
 
 #[test]

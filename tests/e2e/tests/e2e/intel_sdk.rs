@@ -147,6 +147,7 @@ mod installed {
             start simulated env -C simulation ./host compute 0.1
             await real ^ready
             await simulated ^ready
+            sgxprof list --json >list.json
             start profiler sgxprof record -a -F 4999 --summary all.json
             await profiler ^Recording
             finish real
@@ -157,6 +158,15 @@ mod installed {
             finish profiler
         "#;
         lab.in_guest(counted(), script);
+        let listed = crate::list::listing(&lab, "list.json").enclaves;
+        let facts =
+            listed.iter().map(|it| (it.runtime.as_deref(), it.debug, it.threads, it.simulated));
+        let expected =
+            [false, true].map(|simulated| (Some("intel-sgx-sdk"), Some(true), Some(2), simulated));
+        assert!(facts.eq(expected), "{listed:?}");
+        // The kernel tells the one size, and the uRTS the other.
+        assert!(listed[0].size.is_some() && listed[0].size == listed[1].size, "{listed:?}");
+
         let (enclaves, profile) = (lab.summary("all.json").enclaves, lab.profile("perf.data"));
         let simulated = enclaves.iter().filter(|it| it.ssa_frame_size.is_none()).count();
         assert_eq!((enclaves.len(), simulated), (3, 2), "{enclaves:?}");
