@@ -36,6 +36,9 @@ pub enum Correction {
     /// The code was entered on another stack. Each pair is a register and an offset that lead to a
     /// word: the address of a record with the caller's rip at `pc_at`, and its rsp and rbp.
     Entered { record: (Register, i32), pc_at: i32, sp: (Register, i32), rbp: (Register, i32) },
+    /// The code has the host's rsp and rbp, and its rip in this register. A real enclave's stack
+    /// ends here.
+    AtHost(Register),
     /// The function may overwrite the record that rbp points at, once it has a copy in its frame.
     /// Its caller lies in the same image, and has a frame pointer.
     BackedUp,
@@ -112,6 +115,11 @@ impl Correction {
                 entered.registers[Register::RSP.index()] = Recovery::SavedNear(sp.0, sp.1);
                 entered.registers[Register::RBP.index()] = Recovery::SavedNear(rbp.0, rbp.1);
                 Ok(entered)
+            }
+            Self::AtHost(pc) => {
+                let mut at_host = rule(Cfa::Host, Recovery::InRegister(pc));
+                at_host.registers[Register::RBP.index()] = Recovery::Same;
+                Ok(at_host)
             }
             Self::BackedUp => stated.map(|stated| match stated.cfa {
                 Cfa::Offset(Register::RBP, 16) => Rule { cfa: Cfa::BackedUp, ..stated },

@@ -183,6 +183,7 @@ impl Unwinder {
             .filter(|_| self.method == Method::Auto)
             .and_then(|image| Some((self.rule_for(frame.pc, image, target.code)?, image)));
         let caller = match rule {
+            Some((Ok(Rule { cfa: Cfa::Host, .. }), _)) if target.entry.is_some() => None,
             Some((Ok(Rule { cfa: Cfa::BackedUp, .. }), image)) => {
                 Some(backup::caller(frame, image, stack)?)
             }

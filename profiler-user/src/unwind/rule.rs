@@ -30,6 +30,8 @@ pub enum Cfa {
     /// The word at this offset from the register points at a record of the caller, which offsets
     /// count from. Only a correction gives it.
     Record(Register, i32),
+    /// It is rsp, which is on the host's stack. Only a correction gives it.
+    Host,
     /// The frame has to be searched, which [`Rule::caller`] cannot do. Only a correction gives it.
     BackedUp,
     Expression(Expression),
@@ -83,6 +85,7 @@ impl Rule {
             Cfa::Record(base, offset) => {
                 memory.word(Addr(frame.value(base, memory)?).offset(offset.into()))?
             }
+            Cfa::Host => frame.sp(memory)?.0,
             Cfa::BackedUp => return Err(Cut::BadRules),
             Cfa::Expression(code) => evaluate(eh_frame.expression(code), None, frame, memory)?,
         });

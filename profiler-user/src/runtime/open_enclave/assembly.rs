@@ -6,19 +6,18 @@ use std::ops::Range;
 use crate::addr::{ElfAddr, PAGE};
 use crate::image::Image;
 use crate::runtime::Corrections;
-use crate::runtime::routine::{NO_CALLER, Routine, Stage, by_name, pushed};
-use crate::unwind::{Correction, Recovery, Register};
+use crate::runtime::routine::{FRAMED, NO_CALLER, Routine, Stage, by_name, pushed};
+use crate::unwind::{Correction, Register};
 
 /// From a TCS to the host's rbp in its first SSA frame, which a simulation fills in too.
 const HOST_RBP_AT: i32 = 2 * PAGE as i32 - 184 + 152;
 
 /// The host's function needs only its rbp.
-const UNFRAMED: Option<Correction> =
-    Some(Correction::Intact { pc: Recovery::InRegister(Register::RCX), sp: Recovery::Same });
+const AT_HOST: Option<Correction> = Some(Correction::AtHost(Register::RCX));
 
 /// rbx is the TCS, and the record is the thread's data. The frame's own record will not do: where
 /// the vDSO has an enclave entry, it is overwritten with one further out, to which no rsp is known.
-const FRAMED: Option<Correction> = Some(Correction::Entered {
+const ENTERED: Option<Correction> = Some(Correction::Entered {
     record: (Register::RBP, -24),
     pc_at: 0xc0,
     sp: (Register::RBP, 16),
@@ -27,12 +26,22 @@ const FRAMED: Option<Correction> = Some(Correction::Entered {
 
 /// The way to the host in a simulation. A real enclave's stack ends here.
 const ENTER: &[Stage] = &[
-    ("", UNFRAMED),
-    ("49 89 8b c0 00 00 00", UNFRAMED), // mov [r11 + 0xc0], rcx
-    ("41 51 48 89 e5", NO_CALLER),      // push r9; mov rbp, rsp
-    ("4c 89 5d e8", FRAMED),            // mov [rbp - 24], r11
-    ("48 8b 55 e8", NO_CALLER),         // mov rdx, [rbp - 24]
+    ("", AT_HOST),
+    ("49 89 8b c0 00 00 00", AT_HOST), // mov [r11 + 0xc0], rcx
+    ("41 51 48 89 e5", NO_CALLER),     // push r9; mov rbp, rsp
+    ("4c 89 5d e8", ENTERED),          // mov [rbp - 24], r11
+    ("48 8b 55 e8", NO_CALLER),        // mov rdx, [rbp - 24]
 ];
+
+/// `oe_asm_exit`, which is called or jumped to.
+const EXIT: &[Stage] = &[
+    ("", NO_CALLER),
+    ("49 8b ac 24 e0 0f 00 00", AT_HOST), // mov rbp, [r12 + 0xfe0]
+];
+
+/// Without the vDSO, which EGo never uses. It states a leaf's rules, and runs in the frame of the
+/// function that entered.
+const AEP: &[Stage] = &[("| 0f 01 d7", FRAMED)]; // enclu
 
 /// The registers of an `oe_context_t` that follow its flags.
 const CONTEXT: [Register; 8] = [
@@ -74,13 +83,12 @@ const LIBC: [(&str, &[Stage]); 3] = [
 pub fn corrections(image: &Image) -> Corrections {
     // Few of these state a size, and their labels are symbols too.
     let named = |name| function_at(image, image.symbol(name)?.start);
-    let routines = ROUTINES
-        .iter()
-        .filter_map(|(name, stages)| Some(Routine::read(image, named(name)?)?.corrections(stages)));
     let after = |name| last_target(image, named(name)?);
+    let routines = ROUTINES.map(|(name, stages)| (named(name), stages));
+    let aep = named("OE_AEP").or_else(|| pointed_at(image, "OE_AEP_ADDRESS"));
+    let routines = (routines.into_iter().chain([(after("oe_enter"), EXIT), (aep, AEP)]))
+        .filter_map(|(code, stages)| Some(Routine::read(image, code?)?.corrections(stages)));
     let functions = [
-        // `oe_asm_exit` is called or jumped to, never returns, and takes the host's rsp and rbp.
-        (after("oe_enter"), Correction::Outermost),
         // The handlers' caller puts the interrupted rip and rbp in its frame, but no rsp.
         (after("oe_exception_dispatcher"), context(None)),
         // During an OCALL, this host function's frame leads into a debug enclave.
@@ -94,6 +102,12 @@ pub fn corrections(image: &Image) -> Corrections {
 
 fn function_at(image: &Image, start: ElfAddr) -> Option<Range<ElfAddr>> {
     image.rules.eh_frame.function_at(start).filter(|it| it.start == start)
+}
+
+fn pointed_at(image: &Image, variable: &str) -> Option<Range<ElfAddr>> {
+    let mut pointer = [0; 8];
+    image.read(image.symbol(variable)?.start, &mut pointer)?;
+    function_at(image, ElfAddr(u64::from_le_bytes(pointer)))
 }
 
 /// What `routine` calls or jumps to, before the endless loop that closes it.
@@ -121,7 +135,7 @@ mod tests {
         at half_framed; mov [rbp - 24], r11
         at in_main; mov rdx, [rbp - 24]
             .byte 0xe9; .long .Lexit - . - 4; jmp .; end_function
-        .Lexit: function; at exiting; ud2; end_function
+        .Lexit: function; at leaving; mov rbp, [r12 + 0xfe0]; at exiting; ud2; end_function
 
         at oe_exception_dispatcher; function; call .Lhandle; jmp .; end_function
         .Lhandle: function; push rbp; .cfi_def_cfa_offset 16; at handling; ud2; end_function
@@ -134,6 +148,8 @@ mod tests {
         at __oe_host_stack_bridge; function
             .cfi_def_cfa rbp, 16; .cfi_offset rbp, -16; nop; at bridging; ret; end_function
         at outer; function; .cfi_undefined rip; nop; at called; ret; end_function
+        .Laep: .cfi_startproc; at resuming; enclu; ud2; end_function
+        .data; at OE_AEP_ADDRESS; .quad .Laep
     ";
 
     /// The frames from `label` on, where rsp is 0x20_0000 and rbp lies four words above it.
@@ -160,18 +176,21 @@ mod tests {
     }
 
     #[test]
-    fn a_real_enclaves_stack_ends_where_its_entry_point_jumps() {
+    fn a_real_enclaves_stack_ends_where_its_entry_point_jumps_or_in_its_exit() {
         let image = assemble(ENCLAVE, false);
-        let (chain, end) = walk(&image, "in_main", [0; 6], Some(at(&image, "_start")));
-        assert_eq!((chain.len(), end), (1, End::Whole));
-        assert_eq!(caller(&image, "exiting"), Err(End::Whole));
+        for label in ["in_main", "exiting"] {
+            let (chain, end) = walk(&image, label, [0; 6], Some(at(&image, "_start")));
+            assert_eq!((chain.len(), end), (1, End::Whole), "{label}");
+        }
     }
 
     #[test]
-    fn a_simulated_entry_leads_to_the_host() {
+    fn a_simulated_entry_or_exit_leads_to_the_host() {
         let image = assemble(ENCLAVE, false);
         let in_place = [value(Register::RCX, 0), value(Register::RBP, 0)];
         assert_eq!(caller(&image, "oe_enter"), Ok(in_place));
+        assert_eq!(caller(&image, "exiting"), Ok(in_place));
+        assert_eq!(caller(&image, "leaving"), Err(End::Cut(Cut::NoRules)));
         assert_eq!(caller(&image, "half_framed"), Err(End::Cut(Cut::NoRules)));
         let rip = stored(stored(value(Register::RBP, -24)) + 0xc0);
         let rbp = stored(value(Register::RBX, 0x1fe0));
@@ -219,6 +238,12 @@ mod tests {
     fn musls_memset_has_a_caller_when_it_is_called_through_a_pointer() {
         let expected = [stored(value(Register::RSP, 0)), value(Register::RBP, 0)];
         assert_eq!(caller(&assemble(ENCLAVE, false), "filling"), Ok(expected));
+    }
+
+    #[test]
+    fn the_aep_of_a_direct_entry_is_in_the_frame_that_entered() {
+        let expected = [8, 0].map(|offset| stored(value(Register::RBP, offset)));
+        assert_eq!(caller(&assemble(HOST, false), "resuming"), Ok(expected));
     }
 
     #[test]
