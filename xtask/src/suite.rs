@@ -47,6 +47,11 @@ const PREREQUISITES: &[Prerequisite] = &[
         is_met: || ["oeedger8r", "oesign", "openssl"].into_iter().all(|it| on_path(it).is_some()),
     },
     Prerequisite {
+        tests: "ego::installed::",
+        needs: "EGo, with ego and ego-go on PATH",
+        is_met: || ["ego", "ego-go"].into_iter().all(|it| on_path(it).is_some()),
+    },
+    Prerequisite {
         tests: "golang::installed::",
         needs: "Go 1.21 or later on PATH",
         is_met: || on_path("go").is_some(),
