@@ -32,6 +32,8 @@ const fn leaf(pushed_bytes: i32) -> Option<Correction> {
     intact(SavedAtOffset(pushed_bytes), IsOffset(pushed_bytes + 8))
 }
 
+/// Marks the last stage, which is other code and is left alone.
+const END: Option<Correction> = Some(Correction::Deeper(0));
 const OUTERMOST: Option<Correction> = Some(Correction::Outermost);
 const RETURNS_BY_R11: Option<Correction> = intact(InRegister(Register::R11), IsOffset(0));
 
@@ -40,17 +42,16 @@ const JMP_R11: &str = "41 ff e3";
 const JMP_VIA_GS: &str = "65 ff 24 25 .. .. .. ..";
 const RSP_FROM_GS: &str = "65 48 8b 24 25 .. .. .. ..";
 
-const POPS_R11: &[Stage] = &[("", STATED), ("41 5b", RETURNS_BY_R11), ("eb ..", STATED)];
-const JUMPS_TO_R11: &[Stage] =
-    &[("", RETURNS_BY_R11), (JMP_R11, RETURNS_BY_R11), (JMP_R11, STATED)];
-const CT_MEMEQUAL: Entry = ("ct_memequal", (0, 64), &[("", leaf(0)), ("0f 94 c0 c3", STATED)]);
+const POPS_R11: &[Stage] = &[("", STATED), ("41 5b", RETURNS_BY_R11), ("eb ..", END)];
+const JUMPS_TO_R11: &[Stage] = &[("", RETURNS_BY_R11), (JMP_R11, RETURNS_BY_R11), (JMP_R11, END)];
+const CT_MEMEQUAL: Entry = ("ct_memequal", (0, 64), &[("", leaf(0)), ("0f 94 c0 c3", END)]);
 
 /// The SGX loader, and the PAL of `gramine-direct`.
 const HOST: &[Entry] = &[
     // The enclave lowers the host's rsp by the arguments of each OCALL, and clears rbp. So from the
     // first EENTER on, nothing on the host tells where the frame of `sgx_ecall` is.
-    ("sgx_ecall", (0, 80), &[("", STATED), ("41 57", OUTERMOST), (ENCLU, STATED)]),
-    ("async_exit_pointer", (0, 96), &[("", OUTERMOST), (ENCLU, STATED)]),
+    ("sgx_ecall", (0, 80), &[("", STATED), ("41 57", OUTERMOST), (ENCLU, END)]),
+    ("async_exit_pointer", (0, 96), &[("", OUTERMOST), (ENCLU, END)]),
     // The target of OCALLs has no symbol. It follows this, and ends in `lock xchg` and a jump.
     (
         "sgx_raise",
@@ -58,18 +59,14 @@ const HOST: &[Entry] = &[
         &[
             ("", leaf(0)),
             ("48 8d 15 .. .. .. ..", OUTERMOST),
-            ("65 f0 87 34 25 .. .. .. .. ..", STATED),
+            ("65 f0 87 34 25 .. .. .. .. ..", END),
         ],
     ),
-    ("do_syscall_intr", (0, 64), &[("", leaf(0)), ("0f 05 c3", leaf(0)), ("c3", STATED)]),
+    ("do_syscall_intr", (0, 64), &[("", leaf(0)), ("0f 05 c3", leaf(0)), ("c3", END)]),
     // A handler returns to its first byte, so the rule is looked up one byte earlier. A thread in
     // its system call stands on the first byte of the next routine.
-    (
-        "syscall_rt_sigreturn",
-        (-1, 16),
-        &[("", pal_context(Register::RSP, 40)), ("0f 05 ..", STATED)],
-    ),
-    ("pal_start", (0, 32), &[("", OUTERMOST), ("e8 .. .. .. ..", STATED)]),
+    ("syscall_rt_sigreturn", (-1, 16), &[("", pal_context(Register::RSP, 40)), ("0f 05 ..", END)]),
+    ("pal_start", (0, 32), &[("", OUTERMOST), ("e8 .. .. .. ..", END)]),
 ];
 
 const OCALL: &[Stage] = &[
@@ -83,7 +80,7 @@ const OCALL: &[Stage] = &[
     (RSP_FROM_GS, ssa_context(Register::RSP, 0)),
     ("48 81 c6 90 00 00 00 eb .. 9c", ssa_context(Register::RSP, 8)),
     ("9d", ssa_context(Register::RSP, 0)),
-    ("e8 .. .. .. .. eb fe", STATED),
+    ("e8 .. .. .. .. eb fe", END),
 ];
 
 const RESTORE_CONTEXT: &[Stage] = &[
@@ -92,7 +89,7 @@ const RESTORE_CONTEXT: &[Stage] = &[
     ("49 89 f7", ssa_context(Register::R15, 0)),
     ("9d 4c 8b 3c 24", ssa_context(Register::RSP, -136)),
     ("48 8b 64 24 98", NO_CALLER),
-    (JMP_VIA_GS, STATED),
+    (JMP_VIA_GS, END),
 ];
 
 const ENCLAVE_PAL: &[Entry] = &[
@@ -120,12 +117,12 @@ const RETURN_FROM_SYSCALL: &[Stage] = &[
     ("65 48 89 0c 25 .. .. .. .. 59", intact(SavedAtOffset(-24), SavedAtOffset(0))),
     ("5c", NO_CALLER),
     (JMP_VIA_GS, pal_context(Register::RBX, 0)),
-    ("e8 .. .. .. .. eb ..", STATED),
+    ("e8 .. .. .. .. eb ..", END),
 ];
 
 const LIBOS: &[Entry] = &[
     // It aligns rsp and makes a call, which the linker may turn into a direct one of the same length.
-    ("libos_start", (0, 32), &[("", OUTERMOST), ("48 83 e4 f0 .. .. .. .. .. ..", STATED)]),
+    ("libos_start", (0, 32), &[("", OUTERMOST), ("48 83 e4 f0 .. .. .. .. .. ..", END)]),
     // Only a debug build points r14 at a made-up caller, which is there for gdb.
     (
         "libos_syscall_entry",
@@ -133,14 +130,14 @@ const LIBOS: &[Entry] = &[
         &[
             ("", STATED),
             ("31 ed 4c 8d 35 .. .. .. ..", pal_context(Register::R15, 0)),
-            ("0f 0b", STATED),
+            ("0f 0b", END),
         ],
     ),
     ("_return_from_syscall", (0, 160), RETURN_FROM_SYSCALL),
     (
         "libos_xstate_restore",
         (0, 48),
-        &[("", leaf(0)), ("57", leaf(8)), ("85 c0 5f", leaf(0)), ("c3", leaf(0)), ("c3", STATED)],
+        &[("", leaf(0)), ("57", leaf(8)), ("85 c0 5f", leaf(0)), ("c3", leaf(0)), ("c3", END)],
     ),
     CT_MEMEQUAL,
 ];
@@ -148,7 +145,7 @@ const LIBOS: &[Entry] = &[
 /// The LibOS starts glibc's loader, patched or not, without clearing rbp. Its `_start` comes just
 /// before this label.
 const DYNAMIC_LOADER: &[Entry] =
-    &[("_dl_start_user", (-8, 80), &[("", OUTERMOST), ("41 ff e4", STATED)])];
+    &[("_dl_start_user", (-8, 80), &[("", OUTERMOST), ("41 ff e4", END)])];
 
 /// Each group has a symbol that tells its image: other runtimes have an `sgx_ocall` too.
 const GROUPS: [(&str, &[Entry]); 4] = [
@@ -179,9 +176,8 @@ pub fn corrections(image: &Image) -> Corrections {
 fn correct(image: &Image, &(symbol, (from, to), stages): &Entry) -> Option<Corrections> {
     let start = ElfAddr(image.symbol(symbol)?.start.0.checked_add_signed(from)?);
     let end = start.plus(image.headers.loaded_from(start)?.len.min(to.abs_diff(from)));
-    let corrections = Routine::read(image, start..end)?.corrections(stages);
-    let (last, correction) = corrections.last()?;
-    (last.end < end || *correction != Correction::NoCaller).then_some(corrections)
+    let mut corrections = Routine::read(image, start..end)?.corrections(stages);
+    corrections.pop_if(|(_, last)| Some(*last) == END).map(|_| corrections)
 }
 
 #[cfg(test)]
@@ -224,6 +220,17 @@ mod tests {
             at next; function; ret; end_function";
         let [rip, rbp] = [128, 80].map(|offset| stored(value(Register::RSP, 40 + offset)));
         assert_eq!(caller(&assemble(source, true), "next"), Ok([rip, rbp]));
+    }
+
+    #[test]
+    fn the_function_after_a_routine_keeps_its_own_rules() {
+        let source = "at libos_syscall_entry; at ct_memequal; sete al; ret
+            at next; function; push rbx; .cfi_adjust_cfa_offset 8; at inside; ud2; end_function";
+        let image = assemble(source, true);
+        let returns_by =
+            |offset| Ok([stored(value(Register::RSP, offset)), value(Register::RBP, 0)]);
+        assert_eq!(caller(&image, "ct_memequal"), returns_by(0));
+        assert_eq!(caller(&image, "inside"), returns_by(8));
     }
 
     #[test]
