@@ -102,7 +102,7 @@ pub struct RawStack<'a> {
     pub bytes: &'a [u8],
 }
 
-/// The frames go from the leaf to the root, and return addresses are not adjusted.
+/// The frames go from the leaf to the root. A caller in user space is an address within its call.
 #[derive(Clone, Copy, Debug)]
 pub struct Sample<'a> {
     pub stamp: Stamp,

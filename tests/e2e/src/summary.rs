@@ -33,6 +33,7 @@ pub struct Samples {
 pub struct Enclave {
     pub pid: i32,
     pub container: Option<String>,
+    pub runtime: Option<String>,
     /// Like the next, unknown where the enclave's memory cannot be read.
     pub base: Option<String>,
     pub ssa_frame_size: Option<u64>,

@@ -1,14 +1,15 @@
 //! Reads a number, compresses and restores that many documents on each of two threads, and prints
 //! the sizes and checksums. It knows nothing of SGX or of the profiler.
 
+use std::hint::black_box;
 use std::io;
 use std::thread;
+use std::time::Duration;
 
 use miniz_oxide::deflate::compress_to_vec;
 use miniz_oxide::inflate::decompress_to_vec;
 use miniz_oxide::mz_adler32_oxide;
 
-const THREADS: u32 = 2;
 const WORDS: [&str; 8] =
     ["the ", "enclave ", "keeps ", "its ", "secrets ", "from ", "every ", "host\n"];
 
@@ -17,14 +18,23 @@ fn main() -> io::Result<()> {
     let mut line = String::new();
     io::stdin().read_line(&mut line)?;
     let documents: u32 = line.trim().parse().map_err(io::Error::other)?;
-    let workers: Vec<_> =
-        (0..THREADS).map(|seed| thread::spawn(move || archive(seed, documents))).collect();
+    let workers = [first_worker, second_worker].map(|work| thread::spawn(move || work(documents)));
     for worker in workers {
         let (bytes, checksum) = worker.join().expect("a worker panicked");
         println!("{documents} documents in {bytes} bytes, checksum {checksum:08x}");
     }
     println!("done");
     Ok(())
+}
+
+#[inline(never)]
+fn first_worker(documents: u32) -> (usize, u32) {
+    black_box(archive(0, documents))
+}
+
+#[inline(never)]
+fn second_worker(documents: u32) -> (usize, u32) {
+    black_box(archive(1, documents))
 }
 
 #[inline(never)]
@@ -37,6 +47,8 @@ fn archive(mut state: u32, documents: u32) -> (usize, u32) {
         assert_eq!(restored, text.as_bytes());
         bytes += packed.len();
         checksum = mz_adler32_oxide(checksum, &packed);
+        // After a wait, any of the runner's threads may carry on with this one.
+        thread::sleep(Duration::from_micros(1));
     }
     (bytes, checksum)
 }

@@ -64,7 +64,7 @@ fn under_sudo_the_files_belong_to_the_invoking_user() {
         (
             cd /run/user-home
             HOME=/run/root SUDO_USER=user SUDO_UID=4242 SUDO_GID=4343 \
-                sgxprof record --summary summary.json -- enclave-host "$ENCLAVE" shares --seconds 0.5
+                sgxprof record --pack --summary summary.json -- enclave-host "$ENCLAVE" shares --seconds 0.5
         )
         stat -c '%a %u %g' /run/user-home/perf.data >mode
         find /run/user-home -printf '%U:%G %P\n' >owners
@@ -73,5 +73,6 @@ fn under_sudo_the_files_belong_to_the_invoking_user() {
     assert_eq!(lab.read("mode"), "600 4242 4343\n");
     let owners = lab.read("owners");
     assert!(owners.lines().all(|line| line.starts_with("4242:4343 ")), "{owners}");
-    assert!(owners.contains("summary.json") && owners.contains(".debug/.build-id/"), "{owners}");
+    let made = ["summary.json", "perf.data.tar.gz", ".debug/.build-id/"];
+    assert!(made.iter().all(|file| owners.contains(file)), "{owners}");
 }

@@ -26,7 +26,7 @@ fn a_threaded_rust_program_gets_whole_stacks_and_the_same_output() {
 
         start app "$RUNNER" --signature dummy "$SGXS"
         await app ^ready
-        start profiler sgxprof record -F 1999 -p ${pid[app]}
+        start profiler sgxprof record -F 1999 -p ${pid[app]} --summary summary.json
         await profiler ^Recording
         tell app '200\n'
         await app ^done
@@ -55,6 +55,8 @@ fn a_threaded_rust_program_gets_whole_stacks_and_the_same_output() {
     });
     inside.expect(30.0, "in the compressor", |sample| has_part(sample, "miniz_oxide::deflate::"));
     inside.expect(1.0, "in the decompressor", |sample| has_part(sample, "miniz_oxide::inflate::"));
-    let threads: BTreeSet<_> = inside.samples.iter().map(|sample| sample.tid).collect();
-    assert!(threads.len() >= 2, "{threads:?}");
+    let one_tcs = inside.only(|sample| has_part(sample, "first_worker"));
+    let threads: BTreeSet<_> = one_tcs.samples.iter().map(|sample| sample.tid).collect();
+    assert!(threads.len() >= 2, "the TCS has stayed on {threads:?}");
+    assert_eq!(lab.summary("summary.json").enclaves[0].runtime.as_deref(), Some("fortanix-edp"));
 }
