@@ -1,6 +1,7 @@
 /* An ordinary program in the situations that profilers get wrong. */
 #include <dlfcn.h>
 #include <err.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -32,6 +33,16 @@ static FRAME void read_time(void)
         time(NULL);
 }
 
+static void *do_nothing(void *result) { return result; }
+
+/* Works in the kernel, in a system call that has no unwind rules. */
+static FRAME void start_thread_and_wait(void)
+{
+    pthread_t thread;
+    if (pthread_create(&thread, NULL, do_nothing, NULL) || pthread_join(thread, NULL))
+        errx(1, "cannot run a thread");
+}
+
 /* Opens all the libraries, works in each, and closes them, so that the next take their addresses. */
 static FRAME void use_libraries(word turns, int count, char **paths)
 {
@@ -51,7 +62,7 @@ static FRAME void use_second(word turns, char **path) { use_libraries(turns, 1, 
 int main(int argc, char **argv)
 {
     if (argc < 3) {
-        fprintf(stderr, "usage: %s signal|vdso|swap|libraries CPU_SECONDS [LIBRARY...]\n", argv[0]);
+        fprintf(stderr, "usage: %s signal|vdso|threads|swap|libraries CPU_SECONDS [LIBRARY...]\n", argv[0]);
         return 2;
     }
     while (clock() < atof(argv[2]) * CLOCKS_PER_SEC) {
@@ -59,6 +70,8 @@ int main(int argc, char **argv)
             signal_self();
         } else if (same_text(argv[1], "vdso")) {
             read_time();
+        } else if (same_text(argv[1], "threads")) {
+            start_thread_and_wait();
         } else if (same_text(argv[1], "swap") && argc == 5) {
             use_first(1000000000, argv + 3);
             use_second(1000000000, argv + 4);

@@ -37,7 +37,7 @@ pub enum Workloads {
     ProgramWithFramePointers,
     /// A 32-bit program with `.eh_frame` and frame pointers, which runs `shares` only.
     Program32,
-    /// A program that works in a signal's handler, in the vDSO or in libraries.
+    /// A program that works in a signal's handler, in the vDSO, on new threads or in libraries.
     Situations,
     /// A library, which an enclave can load too. `-DNAME=` renames its working function.
     Plugin,
@@ -75,7 +75,9 @@ impl Workloads {
             Self::Program => ("program", &[TABLES, NO_POINTERS, MAIN, PORTABLE]),
             Self::ProgramWithFramePointers => ("program-fp", &[TABLES, POINTERS, MAIN, PORTABLE]),
             Self::Program32 => ("program32", &[NO_LIBC, TABLES, POINTERS, MAIN32]),
-            Self::Situations => ("situations", &[TABLES, NO_POINTERS, "../programs/situations.c"]),
+            Self::Situations => {
+                ("situations", &[TABLES, NO_POINTERS, "../programs/situations.c -pthread -ldl"])
+            }
             Self::Plugin => ("plugin.so", &[NO_LIBC, TABLES, NO_POINTERS, PLUGIN]),
         }
     }

@@ -181,7 +181,7 @@ impl Unwinder {
         let stack = target.stack;
         let rule = image
             .filter(|_| self.method == Method::Auto)
-            .and_then(|image| Some((self.rule_for(frame.pc, image, target.code)?, image)));
+            .and_then(|image| Some((self.rule_for(frame, image, target.code)?, image)));
         let caller = match rule {
             Some((Ok(Rule { cfa: Cfa::Host, .. }), _)) if target.entry.is_some() => None,
             Some((Ok(Rule { cfa: Cfa::BackedUp, .. }), image)) => {
@@ -242,17 +242,21 @@ impl Unwinder {
         }
     }
 
-    /// A signal trampoline ends with its system call, so a thread that is in that call stands just
-    /// past the trampoline's rules.
+    /// A thread in a system call can stand just past its function's rules. A signal trampoline
+    /// ends with its call. The rules of `clone` end before it, since they are wrong for the child.
     fn rule_for(
         &mut self,
-        pc: Pc,
+        frame: &Frame,
         image: &Loaded,
         code: &impl Memory,
     ) -> Option<Result<Rule, Cut>> {
-        self.rule_at(pc.for_lookup(), image).or_else(|| {
-            let Pc::Interrupted(pc) = pc else { return None };
-            let rule = self.rule_at(pc.minus(1), image)?.ok().filter(|it| it.is_signal_frame)?;
+        self.rule_at(frame.pc.for_lookup(), image).or_else(|| {
+            let Pc::Interrupted(pc) = frame.pc else { return None };
+            let is_no_child = frame.known(Register::RAX).is_some_and(|result| result != 0);
+            let rule = match self.rule_at(pc.minus(1), image) {
+                Some(rule) => rule.ok().filter(|it| it.is_signal_frame)?,
+                None => self.rule_at(pc.minus(3), image)?.ok().filter(|_| is_no_child)?,
+            };
             let mut before = [0; 2];
             (code.read(pc.minus(2), &mut before).is_ok() && before == SYSCALL).then_some(Ok(rule))
         })

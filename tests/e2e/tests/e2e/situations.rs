@@ -52,6 +52,17 @@ fn a_handler_on_another_stack_has_its_true_caller_and_the_vdso_its_names() {
 
 #[test]
 #[ignore = "needs root: run with cargo xtask test"]
+fn a_thread_that_starts_another_keeps_its_callers_and_lends_them_to_nobody() {
+    let lab = Lab::new();
+    let [run] = lab.record_by(["-F 4999 -- situations threads 0.5"], |script| lab.as_root(script));
+    let cloning = run.profile.only(|it| it.tid == it.pid && it.has("kernel_clone")).at_least(30);
+    cloning
+        .expect(95.0, "whole", |it| it.chain_from("main").get(1) == Some(&"start_thread_and_wait"));
+    assert_eq!(run.profile.count(|it| it.tid > it.pid && it.has("main")), 0);
+}
+
+#[test]
+#[ignore = "needs root: run with cargo xtask test"]
 fn a_library_that_takes_anothers_address_gets_its_own_names() {
     let lab = Lab::new();
     build_plugins(&lab);
