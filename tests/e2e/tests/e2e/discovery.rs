@@ -44,7 +44,7 @@ fn enclaves_share_a_process_reuse_an_address_or_are_inherited() {
         for how in "--beside $ENCLAVE_FP" "--then $ENCLAVE_FP --base-zero --image-gap-pages 16" --fork; do
             start profiler$n sgxprof record -a -F 1999 -o $n.data --summary $n.json
             await profiler$n ^Recording
-            enclave-host "$ENCLAVE" shares --seconds 0.4 $how
+            enclave-host "$ENCLAVE" shares --rounds 2000 $how
             kill -INT ${pid[profiler$n]}
             finish profiler$n
             n=$((n + 1))
@@ -64,7 +64,7 @@ fn code_in_the_heap_is_jit_or_the_image_that_lies_there_now() {
     let lab = Lab::new();
     build_plugins(&lab);
     let runs = [
-        "jit --seconds 0.5 --heap-pages 2000",
+        "jit --rounds 2000 --heap-pages 2000",
         "plugins --rounds 2 --parameter 400000000 --heap-pages 4 --plugin first.so --plugin second.so",
     ]
     .map(|workload| format!(r#"-- enclave-host "$ENCLAVE" {workload} --executable-heap"#));

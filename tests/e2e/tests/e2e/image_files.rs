@@ -175,7 +175,7 @@ fn lld_gives_the_profile_that_bfd_gives_also_at_base_zero() {
     Workloads::Enclave.build_as(&lab.path("bfd.elf"), &["-fuse-ld=bfd"]).unwrap();
     Workloads::Enclave.build_as(&lab.path("lld.elf"), &with_lld().unwrap()).unwrap();
     let runs = ["bfd.elf", "lld.elf", "lld.elf --base-zero --image-gap-pages 16"]
-        .map(|image| format!("-F 9999 -- enclave-host {image} shares --seconds 0.4"));
+        .map(|image| format!("-F 9999 -- enclave-host {image} shares --rounds 1500"));
     for run in lab.record(counted(), runs.each_ref().map(String::as_str)) {
         let workers = run.profile.workers().at_least(2000);
         workers.expect(98.0, "whole", whole_in_enclave);

@@ -22,7 +22,9 @@ fn linkers_and_their_layouts_give_equal_profiles() {
     for (linker, chosen) in [("bfd", ["-fuse-ld=bfd"].as_slice()), ("lld", &[&folder, &lld])] {
         for layout in ["pie", "no-pie"] {
             let (path, flag) = (lab.path(format!("{linker}-{layout}")), format!("-{layout}"));
-            Workloads::Program.build_as(&path, &[chosen, &[&flag]].concat()).unwrap();
+            // A real CPU runs a loop at half speed if a linker happens to put it across two lines.
+            let flags = [chosen, &[&flag, "-falign-functions=64"]].concat();
+            Workloads::Program.build_as(&path, &flags).unwrap();
         }
     }
     let runs = ["bfd-pie", "bfd-no-pie", "lld-pie", "lld-no-pie"]
