@@ -3,6 +3,7 @@
 
 #![no_std]
 
+pub mod convention;
 pub mod driver;
 
 /// The ENCLU leaf that an asynchronous exit (AEX) leaves in rax.

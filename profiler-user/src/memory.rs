@@ -55,6 +55,12 @@ impl<M: Memory> Memory for std::sync::Arc<M> {
     }
 }
 
+impl Memory for &dyn Memory {
+    fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {
+        (**self).read(at, into)
+    }
+}
+
 /// `None` stands for a process whose memory is not open.
 impl<M: Memory> Memory for Option<&M> {
     fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {

@@ -74,9 +74,8 @@ impl Files for SeenFrom<'_> {
         self.1.open(path).ok()?.take(most).read_to_end(&mut bytes).ok().map(|_| bytes)
     }
 
-    fn symbol(&self, path: &Path, name: &str) -> Option<u64> {
+    fn image(&self, path: &Path) -> Option<Arc<Image>> {
         let Self(library, root) = self;
-        let image = library.load(&root.absolute(path), root.open(path).ok()?, Some(root)).ok()?;
-        image.symbol(name)?.start.above(image.headers.header_address()?)
+        library.load(&root.absolute(path), root.open(path).ok()?, Some(root)).ok()
     }
 }

@@ -44,10 +44,11 @@ impl From<ReadError> for StateError {
 
 /// The fields of a TCS that never change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Tcs {
-    ssa: EnclaveOffset,
-    entry: EnclaveOffset,
-    gs_base: EnclaveOffset,
+pub struct Tcs {
+    pub ssa: EnclaveOffset,
+    pub entry: EnclaveOffset,
+    pub fs_base: EnclaveOffset,
+    pub gs_base: EnclaveOffset,
 }
 
 impl Tcs {
@@ -55,10 +56,10 @@ impl Tcs {
     const CSSA: u64 = 24;
 
     /// EDBGRD faults past the first 72 bytes of a TCS; this reads up to byte 64.
-    fn read(at: Addr, memory: &impl Memory) -> Result<Self, ReadError> {
-        let [ssa, _cssa, entry, _aep, _fs_base, gs_base] =
+    pub fn read(at: Addr, memory: &impl Memory) -> Result<Self, ReadError> {
+        let [ssa, _cssa, entry, _aep, fs_base, gs_base] =
             memory.words(at.plus(Self::OSSA))?.map(EnclaveOffset);
-        Ok(Self { ssa, entry, gs_base })
+        Ok(Self { ssa, entry, fs_base, gs_base })
     }
 
     /// CSSA: the number of SSA frames in use. An AEX fills frame CSSA and then counts it.

@@ -5,6 +5,7 @@
 //! has been matched with memory, so a wrong hint costs only names. All of a [`Host`] is the
 //! target's to forge: every walk must be bounded.
 
+pub mod boundary;
 mod fortanix;
 mod go;
 mod gramine;
@@ -17,12 +18,14 @@ use std::ffi::OsString;
 use std::ops::Range;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use boundary::{CallNames, Gates, Suspended};
 #[cfg(test)]
 pub use routine::fake::assemble;
 
-use crate::addr::{Addr, ElfAddr};
-use crate::image::Image;
+use crate::addr::{Addr, Bias, ElfAddr};
+use crate::image::{Image, Placed};
 use crate::memory::{Memory, ReadError};
 use crate::process::{Backing, Mapping, Permissions};
 use crate::unwind::Correction;
@@ -40,7 +43,7 @@ const RUNTIMES: [&dyn Runtime; 6] = [
 /// Where corrections overlap, the first holds.
 pub type Corrections = Vec<(Range<ElfAddr>, Correction)>;
 
-trait Runtime {
+pub trait Runtime: Sync {
     /// What it knows of the process now, or `None` if that does not use this runtime. It is asked
     /// again whenever a sample lands in code that no hint has covered.
     fn inspect(&self, host: &Host) -> Option<Hints>;
@@ -55,6 +58,28 @@ trait Runtime {
     fn corrections(&self, _image: &Image) -> Corrections {
         Corrections::new()
     }
+
+    /// The values of [`Hints::runtime`] for which the methods below are asked.
+    fn names(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// Asked as soon as the process maps an enclave, which may be before that is built or listed.
+    /// Calls go uncounted until the answer is there, so it must be quick.
+    fn gates(&self, _host: &Host) -> Option<Gates> {
+        None
+    }
+
+    /// Asked after [`Self::gates`], and again when a call has no name. Later answers win.
+    fn call_names(&self, _host: &Host) -> Vec<CallNames> {
+        Vec::new()
+    }
+
+    /// The state of the thread of `tcs`, if that is in an OCALL. A reader asks, so this allocates
+    /// nothing and reads few words.
+    fn suspended(&self, _tcs: Addr, _memory: &dyn Memory) -> Option<Suspended> {
+        None
+    }
 }
 
 /// Paths are as the process would write them: within its root, and from its working folder.
@@ -68,6 +93,13 @@ pub struct Hints {
     pub images: Vec<ListedImage>,
     /// Further files, and folders of them, that an enclave may have loaded.
     pub files: Vec<PathBuf>,
+}
+
+impl Hints {
+    /// The module that knows this runtime's calls.
+    pub fn module(&self) -> Option<&'static dyn Runtime> {
+        RUNTIMES.into_iter().find(|it| it.names().contains(&self.runtime))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -91,8 +123,13 @@ pub trait Files {
     /// The start of a regular file.
     fn read(&self, path: &Path, most: u64) -> Option<Vec<u8>>;
 
+    fn image(&self, path: &Path) -> Option<Arc<Image>>;
+
     /// How far a symbol of any type lies from the ELF header, once the file is loaded.
-    fn symbol(&self, path: &Path, name: &str) -> Option<u64>;
+    fn symbol(&self, path: &Path, name: &str) -> Option<u64> {
+        let image = self.image(path)?;
+        image.symbol(name)?.start.above(image.headers.header_address()?)
+    }
 }
 
 /// A process, as a runtime sees it. Its memory includes that of debug enclaves.
@@ -126,6 +163,14 @@ impl Host<'_> {
     pub fn symbol(&self, wanted: impl Fn(&Path) -> bool, name: &str) -> Option<Addr> {
         let (path, header) = self.mapped_file(wanted)?;
         Some(header.plus(self.files.symbol(path, name)?))
+    }
+
+    /// The first mapped file whose path is `wanted`, at its place.
+    pub fn image(&self, wanted: impl Fn(&Path) -> bool) -> Option<Placed> {
+        let (path, header) = self.mapped_file(wanted)?;
+        let image = self.files.image(path)?;
+        let bias = Bias::between(image.headers.header_address()?, header);
+        Some(Placed::new(image, bias))
     }
 
     /// A path that ends in a NUL. It is read in small steps, since it may lie in an enclave.
@@ -175,13 +220,18 @@ pub mod fake {
         pub contents: HashMap<&'static str, Vec<u8>>,
         /// By path and name.
         pub symbols: HashMap<(&'static str, &'static str), u64>,
+        pub images: HashMap<&'static str, Arc<Image>>,
     }
 
     impl FakeHost {
         pub const PID: Pid = Pid(77);
 
         pub fn inspect(&self) -> Option<Hints> {
-            inspect(&Host {
+            inspect(&self.host())
+        }
+
+        pub fn host(&self) -> Host<'_> {
+            Host {
                 memory: &self.memory,
                 files: self,
                 program: self.arguments.first().map(PathBuf::from),
@@ -191,13 +241,17 @@ pub mod fake {
                     .iter()
                     .map(|it| Mapping::parse(it.as_bytes()).unwrap())
                     .collect(),
-            })
+            }
         }
     }
 
     impl Files for FakeHost {
         fn read(&self, path: &Path, most: u64) -> Option<Vec<u8>> {
             Some(self.contents.get(path.to_str()?)?.iter().copied().take(most as usize).collect())
+        }
+
+        fn image(&self, path: &Path) -> Option<Arc<Image>> {
+            self.images.get(path.to_str()?).cloned()
         }
 
         fn symbol(&self, path: &Path, name: &str) -> Option<u64> {

@@ -1,0 +1,117 @@
+//! How a runtime says why it enters or leaves an enclave. The programs know no runtime: user space
+//! describes each one in these terms.
+
+/// A test of rdi, in which every known runtime passes its reason.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Match {
+    pub mask: u64,
+    pub value: u64,
+}
+
+impl Match {
+    pub const ALWAYS: Self = Self { mask: 0, value: 0 };
+    pub const NEVER: Self = Self { mask: 0, value: 1 };
+
+    /// The low half of the register is this.
+    pub const fn int(value: i32) -> Self {
+        Self { mask: u32::MAX as u64, value: value as u32 as u64 }
+    }
+
+    #[inline(always)]
+    pub const fn fits(self, rdi: u64) -> bool {
+        rdi & self.mask == self.value
+    }
+}
+
+/// Set in the number of a call that came from memory, to keep it apart from those in rdi.
+pub const INDIRECT: u64 = 1 << 32;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Convention {
+    /// An entry that ends an OCALL. Any other begins an ECALL.
+    pub resumes: Match,
+    /// An exit that ends an ECALL or a handler. Any other begins an OCALL.
+    pub returns: Match,
+    /// An entry after an AEX whose handler will leave again, for an ERESUME to follow.
+    pub handles: Match,
+    /// An entry after an AEX that delivers a signal, and shows no exception.
+    pub signals: Match,
+    /// An ECALL or an OCALL whose number is the 32 bits of host memory at rsi, plus [`INDIRECT`].
+    pub indirect_ecall: Match,
+    pub indirect_ocall: Match,
+    /// Any other call's number is `(rdi >> number_shift) & number_mask`.
+    pub number_shift: u32,
+    pub number_mask: u32,
+    /// Non-zero if a number means the same in all enclaves of a process.
+    pub numbers_are_fixed: u32,
+    /// Non-zero if the thread that leaves for an OCALL need not be the one that serves it.
+    pub ocalls_change_thread: u32,
+}
+
+impl Convention {
+    /// Finds exits and exceptions, and no call.
+    pub const UNKNOWN: Self = Self {
+        resumes: Match::ALWAYS,
+        returns: Match::ALWAYS,
+        handles: Match::ALWAYS,
+        signals: Match::NEVER,
+        indirect_ecall: Match::NEVER,
+        indirect_ocall: Match::NEVER,
+        number_shift: 0,
+        number_mask: u32::MAX,
+        numbers_are_fixed: 0,
+        ocalls_change_thread: 0,
+    };
+
+    #[inline(always)]
+    pub const fn number(&self, rdi: u64) -> u64 {
+        (rdi >> (self.number_shift & 63)) & self.number_mask as u64
+    }
+}
+
+/// What it means that a thread is about to run a probed instruction.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// EENTER, or what simulates it, with the TCS in rbx.
+    Enter,
+    /// The AEP, with the TCS in rbx.
+    Resume,
+    /// An ENCLU that is both. rax tells which.
+    EnterOrResume,
+    /// The target of EEXIT.
+    Exit,
+    /// The same in the vDSO, whose frame leads to the TCS.
+    VdsoExit,
+    /// A target that only OCALLs have.
+    Ocall,
+    /// One that they never have.
+    Return,
+    /// A host thread begins to serve an OCALL that has not left the enclave.
+    SwitchlessOcall,
+    /// It hands an ECALL to a thread that is inside already.
+    SwitchlessEcall,
+    /// Either is over.
+    SwitchlessEnd,
+}
+
+/// `base + index * scale + displacement`, or with `width` the bytes of host memory there.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Operand {
+    /// Registers, by their DWARF numbers.
+    pub base: u8,
+    pub index: u8,
+    pub scale: u8,
+    /// 0, 4 or 8.
+    pub width: u8,
+    pub displacement: i32,
+}
+
+impl Operand {
+    pub const fn register(number: u8) -> Self {
+        Self { base: number, index: 0, scale: 0, width: 0, displacement: 0 }
+    }
+}
