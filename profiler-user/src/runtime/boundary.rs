@@ -7,8 +7,10 @@ use std::ops::Range;
 use iced_x86::{Decoder, DecoderOptions, Instruction, OpKind};
 pub use sgxprof_ebpf::convention::{Convention, INDIRECT, Match, Operand, Role};
 
-use crate::addr::{Addr, Bias, ElfAddr};
+use crate::addr::{Addr, Bias, ElfAddr, EnclaveOffset};
+use crate::enclave::Tcs;
 use crate::image::Image;
+use crate::memory::Memory;
 use crate::unwind::Frame;
 
 /// The most code of one function that is decoded.
@@ -108,6 +110,14 @@ pub struct CallNames {
     /// that have no TCS: switchless ones, and those with fixed numbers.
     pub enclave: Option<Range<Addr>>,
     pub calls: BTreeMap<(Kind, u64), Callee>,
+}
+
+/// The fields of a TCS whose CSSA is 0. Between an AEX and its ERESUME, a thread that has saved its
+/// state for an OCALL has yet to leave for it, or has come back.
+pub fn uninterrupted(tcs: Addr, memory: &dyn Memory) -> Option<Tcs> {
+    let [ssa, cssa, entry, _aep, fs_base, gs_base] =
+        (&memory).words(tcs.plus(16)).ok()?.map(EnclaveOffset);
+    (cssa.0 as u32 == 0).then_some(Tcs { ssa, entry, fs_base, gs_base })
 }
 
 /// An enclave thread that waits for an OCALL to return.

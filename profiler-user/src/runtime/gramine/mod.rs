@@ -5,6 +5,7 @@
 //! The layouts are those of v1.7 to v1.9.
 
 mod assembly;
+mod calls;
 mod images;
 #[cfg(test)]
 mod tests;
@@ -13,12 +14,14 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use super::boundary::{CallNames, Gates, Suspended};
 use super::{Corrections, Hints, Host, ListedEnclave, ListedImage, Runtime};
 use crate::addr::Addr;
-use crate::image::Image;
+use crate::image::{Image, Placed};
 use crate::memory::Memory;
 use crate::process::{Backing, Mapping};
 
+const NAME: &str = "gramine";
 const PAL: &str = "libpal.so";
 /// How the name of a host file begins.
 const FILE_URI: &[u8] = b"file:";
@@ -50,8 +53,7 @@ impl Runtime for Gramine {
             None => None,
         };
 
-        let mut hints =
-            Hints { runtime: "gramine", simulated: launch.is_direct, ..Hints::default() };
+        let mut hints = Hints { runtime: NAME, simulated: launch.is_direct, ..Hints::default() };
         hints.enclaves.extend(enclave.as_ref().map(Enclave::listed));
         // Without an enclave, the PAL is an ordinary mapped file.
         let copied_pal = pal.filter(|_| !launch.is_direct);
@@ -77,6 +79,29 @@ impl Runtime for Gramine {
     fn corrections(&self, image: &Image) -> Corrections {
         assembly::corrections(image)
     }
+
+    fn names(&self) -> &'static [&'static str] {
+        &[NAME]
+    }
+
+    fn gates(&self, host: &Host) -> Option<Gates> {
+        match Launch::of(host)?.is_direct {
+            true => Some(calls::direct_gates()),
+            false => calls::gates(&loader(host)?),
+        }
+    }
+
+    fn call_names(&self, host: &Host) -> Vec<CallNames> {
+        loader(host).and_then(|loader| calls::names(host, &loader)).into_iter().collect()
+    }
+
+    fn suspended(&self, tcs: Addr, memory: &dyn Memory) -> Option<Suspended> {
+        calls::suspended(tcs, memory)
+    }
+}
+
+fn loader(host: &Host) -> Option<Placed> {
+    host.image(|path| Some(path) == host.program.as_deref())
 }
 
 /// The command line: `LOADER PAL init APPLICATION ...`, or after a fork `LOADER PAL child ...`.
