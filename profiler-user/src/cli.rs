@@ -1,6 +1,7 @@
 //! The command line.
 
 use std::ffi::OsString;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::capture::CallGraph;
 use crate::ids::Pid;
+use crate::record::SwitchRule;
 use crate::unwind::Method;
 
 const MAX_FREQUENCY: u32 = 10_000;
@@ -105,6 +107,15 @@ pub struct RecordOptions {
     /// The file to write. One that exists is kept as FILE.old
     #[arg(short, long, value_name = "FILE", default_value = "perf.data", value_parser = file_name())]
     pub output: PathBuf,
+
+    /// Write a series of files, FILE.YYYYMMDDhhmmssNN. A new one begins on SIGUSR1, and after a time
+    /// (30s, 5m, 2h, 1d) or at a size (100M, 1G)
+    #[arg(long, value_name = "signal|TIME|SIZE", num_args = 0..=1, default_missing_value = "signal")]
+    pub switch_output: Option<SwitchRule>,
+
+    /// Keep only the latest N files of the series
+    #[arg(long, value_name = "N", requires = "switch_output", value_parser = file_count)]
+    pub switch_max_files: Option<NonZeroUsize>,
 
     /// How to get call stacks: auto (.eh_frame, else frame pointers), fp (frame pointers only),
     /// dwarf[,BYTES] (raw stack, for perf to unwind) or none
@@ -209,6 +220,10 @@ fn call_graph(text: &str) -> Result<CallGraph, String> {
         ("lbr", _) => Err("the CPU records no branches inside an enclave; use auto".into()),
         _ => Err("give auto, fp, dwarf, dwarf,BYTES or none".into()),
     }
+}
+
+fn file_count(text: &str) -> Result<NonZeroUsize, &'static str> {
+    text.trim().parse().map_err(|_| "give a whole number above zero")
 }
 
 fn file_name() -> impl clap::builder::TypedValueParser<Value = PathBuf> {

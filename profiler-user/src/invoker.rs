@@ -71,10 +71,15 @@ impl Invoker {
             ErrorKind::NotFound => anyhow::anyhow!("its folder does not exist"),
             _ => error.into(),
         })?;
+        self.give(&file);
+        Ok(file)
+    }
+
+    /// Makes a file that we have just created theirs.
+    pub fn give(&self, file: &File) {
         if let Some((uid, gid)) = self.sudo {
             // Some file systems have no owners. The recording is worth having there too.
-            let _ = fchown(&file, Some(uid.as_raw()), Some(gid.as_raw()));
+            let _ = fchown(file, Some(uid.as_raw()), Some(gid.as_raw()));
         }
-        Ok(file)
     }
 }

@@ -85,20 +85,42 @@ impl Pack {
         );
         let cache = CacheFolder::of(invoker)?;
         let file = invoker.create(output, Existing::KeepAsOld)?;
-        let mut archive = Archive::new(&file, top_folder(output));
+        Self::fill(&mut recording, &contents, &file, output, &cache, invoker)
+            .inspect_err(|_| remove_unfinished(output))
+    }
+
+    /// Packs a recording of our own into the empty `file`, which will be called `output`.
+    pub fn of_open(
+        recording: &mut File,
+        file: &File,
+        output: &Path,
+        invoker: &Invoker,
+    ) -> Result<Self> {
+        let contents = Contents::read(recording)?;
+        Self::fill(recording, &contents, file, output, &CacheFolder::of(invoker)?, invoker)
+    }
+
+    fn fill(
+        recording: &mut File,
+        contents: &Contents,
+        file: &File,
+        output: &Path,
+        cache: &CacheFolder,
+        invoker: &Invoker,
+    ) -> Result<Self> {
+        let mut archive = Archive::new(file, top_folder(output));
         // The recording and the cache name files, and must not get at any that their owner cannot.
         let fill = || {
             invoker.act_on_files();
-            archive.add(RECORDING.as_ref(), contents.len, contents.bytes(&mut recording)?)?;
+            archive.add(RECORDING.as_ref(), contents.len, contents.bytes(recording)?)?;
             let images =
-                contents.images.iter().map(|(id, path)| archive.add_image(&cache, id, path));
+                contents.images.iter().map(|(id, path)| archive.add_image(cache, id, path));
             let images = images.collect::<Result<_>>()?;
             archive.finish(images)
         };
         let images = thread::scope(|scope| scope.spawn(fill).join())
             .unwrap_or_else(|_| Err(anyhow!("its thread has crashed")))
-            .with_context(|| format!("cannot write {}", output.display()))
-            .inspect_err(|_| remove_unfinished(output))?;
+            .with_context(|| format!("cannot write {}", output.display()))?;
         let bytes = file.metadata()?.len();
         Ok(Self { path: output.into(), bytes, samples: contents.samples, images })
     }

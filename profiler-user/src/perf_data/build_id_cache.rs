@@ -68,7 +68,19 @@ impl CacheFolder {
 
 enum Job {
     Image(Arc<Image>, BuildId),
-    Kernel(String, BuildId),
+    /// With its symbols, if they have been read already.
+    Kernel(Option<String>, BuildId),
+    /// Dropped when its turn comes.
+    Mark(mpsc::Sender<()>),
+}
+
+/// Tells when all that was queued before it is in the cache.
+pub struct Stored(mpsc::Receiver<()>);
+
+impl Stored {
+    pub fn wait(self) {
+        let _ = self.0.recv();
+    }
 }
 
 /// Stores on a thread of its own, with the invoking user's rights.
@@ -102,8 +114,16 @@ impl BuildIdCache {
         if has_own_path(image) { image.name.clone() } else { path_in_cache(&self.root, image, id) }
     }
 
-    pub fn keep_kernel(&self, id: BuildId, kallsyms: String) {
+    pub fn keep_kernel(&self, id: BuildId, kallsyms: Option<String>) {
         let _ = self.jobs.send(Job::Kernel(kallsyms, id));
+    }
+
+    /// Ends one file of several. The next one's images are stored again if they have been deleted.
+    pub fn end_file(&mut self) -> Stored {
+        self.queued.clear();
+        let (mark, stored) = mpsc::channel();
+        let _ = self.jobs.send(Job::Mark(mark));
+        Stored(stored)
     }
 
     /// Waits until all is stored.
@@ -126,8 +146,10 @@ impl Job {
         match self {
             Self::Kernel(text, id) => {
                 let folder = link(root, Kernel::NAME.as_ref(), &id)?;
-                store(&folder.join(KERNEL_FILE), |to| Ok(to.write_all(text.as_bytes())?))
+                let text = || text.unwrap_or_else(|| Kernel::symbols().0);
+                store(&folder.join(KERNEL_FILE), |to| Ok(to.write_all(text().as_bytes())?))
             }
+            Self::Mark(_mark) => Ok(()),
             Self::Image(image, id) => store_image(root, &image, &id),
         }
     }

@@ -10,7 +10,7 @@ mod records;
 mod tests;
 mod writer;
 
-pub use build_id_cache::{BuildIdCache, CacheFolder};
+pub use build_id_cache::{BuildIdCache, CacheFolder, Stored};
 pub use contents::Contents;
 pub use kernel::Kernel;
 pub use markers::Marker;

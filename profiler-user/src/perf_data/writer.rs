@@ -55,6 +55,7 @@ pub struct Writer {
     call_graph: CallGraph,
     attribute: Vec<u8>,
     data_len: u64,
+    samples: u64,
     pending: Bytes,
     /// Each with whether it is the kernel's.
     build_ids: BTreeSet<(PathBuf, BuildId, bool)>,
@@ -75,7 +76,7 @@ impl Writer {
         out.u64(EVENT_ID).raw(&attribute).u64(IDS_AT).u64(8).raw(&data.0);
         file.write_all_at(&out.0, 0)?;
         let (pending, build_ids) = Default::default();
-        Ok(Self { file, call_graph, attribute, data_len, pending, build_ids })
+        Ok(Self { file, call_graph, attribute, data_len, samples: 0, pending, build_ids })
     }
 
     pub fn comm(&mut self, stamp: Stamp, name: &ThreadName) {
@@ -93,6 +94,16 @@ impl Writer {
 
     pub fn sample(&mut self, sample: &Sample) {
         records::sample(&mut self.pending, self.call_graph, sample);
+        self.samples += 1;
+    }
+
+    pub fn samples(&self) -> u64 {
+        self.samples
+    }
+
+    /// Of all records so far.
+    pub fn bytes(&self) -> u64 {
+        self.data_len + self.pending_bytes() as u64
     }
 
     pub fn pending_bytes(&self) -> usize {

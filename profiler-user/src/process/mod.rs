@@ -73,6 +73,15 @@ impl Thread {
     }
 }
 
+/// What the file that is being written has been told of a process. Each file starts from the default.
+#[derive(Debug, Default)]
+pub struct Told {
+    /// Which file of the recording that is.
+    file: u64,
+    /// Whether it has the mapping of the marker frames.
+    pub has_markers: bool,
+}
+
 #[derive(Debug)]
 pub struct Process {
     pub pid: Pid,
@@ -80,8 +89,7 @@ pub struct Process {
     pub memory: Option<Arc<ProcessMemory>>,
     pub space: Space,
     threads: HashMap<Tid, Thread>,
-    /// Whether the output has the mapping of the marker frames for it.
-    pub has_markers: bool,
+    pub told: Told,
     /// Whether it has called `exec` and may not have returned to user mode since.
     pub in_exec: bool,
     /// Whether one of its mappings suggests a simulated enclave.
@@ -97,7 +105,7 @@ impl Process {
             memory,
             space,
             threads,
-            has_markers: false,
+            told: Told::default(),
             in_exec: false,
             may_simulate: false,
             findings: Findings::default(),
@@ -126,6 +134,15 @@ impl Process {
     fn name_of(&self, tid: Tid) -> ThreadName {
         let thread = self.threads.get(&tid).or(self.threads.get(&self.pid.main_thread()));
         thread.map(|thread| thread.name.clone()).unwrap_or_default()
+    }
+
+    /// Forgets what earlier files than this one have been told.
+    pub fn turn_to_file(&mut self, file: u64) {
+        if self.told.file != file {
+            self.told = Told { file, ..Told::default() };
+            self.threads.values_mut().for_each(|thread| thread.announced = false);
+            self.space.forget_announcements();
+        }
     }
 
     /// The thread's name, once after each change.

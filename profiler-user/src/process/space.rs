@@ -79,10 +79,14 @@ impl Space {
     /// The copy that a forked child gets.
     pub fn inherited(&self) -> Self {
         let mut copy = self.clone();
-        for ready in copy.regions.iter_mut().filter_map(|region| region.ready.as_mut()) {
+        copy.forget_announcements();
+        copy
+    }
+
+    pub fn forget_announcements(&mut self) {
+        for ready in self.regions.iter_mut().filter_map(|region| region.ready.as_mut()) {
             ready.announced = false;
         }
-        copy
     }
 
     pub fn ready_code(&self) -> Vec<CodeRange> {

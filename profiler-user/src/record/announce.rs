@@ -14,6 +14,8 @@ use crate::unwind::Pc;
 pub struct Announcer {
     pub cache: BuildIdCache,
     pub markers: Placed,
+    /// Counts the files of the recording.
+    pub file: u64,
     /// perf's own unwinder needs the segment with `.eh_frame` too.
     all_segments: bool,
 }
@@ -23,6 +25,7 @@ impl Announcer {
         Self {
             cache,
             markers: Marker::image(),
+            file: 0,
             all_segments: matches!(call_graph, CallGraph::Dwarf(_)),
         }
     }
@@ -35,13 +38,14 @@ impl Announcer {
         process: &mut Process,
         frames: &[Pc],
     ) -> Vec<Placed> {
+        process.turn_to_file(self.file);
         let mut new_images = Vec::new();
         for tid in [process.pid.main_thread(), stamp.task.tid] {
             if let Some(name) = process.unannounced_name(tid) {
                 writer.comm(Stamp { task: crate::ids::Task { tid, ..stamp.task }, ..stamp }, &name);
             }
         }
-        if !std::mem::replace(&mut process.has_markers, true) {
+        if !std::mem::replace(&mut process.told.has_markers, true) {
             self.image(writer, stamp, &self.markers.clone(), None);
         }
         for pc in frames {

@@ -123,6 +123,7 @@ impl Collector {
             if is_last {
                 return Ok(self.recording);
             }
+            self.recording.switch_if_due(until)?;
             if now.since(swept) > SWEEP_INTERVAL {
                 self.table.sweep(until);
                 swept = now;

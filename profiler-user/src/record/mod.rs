@@ -5,6 +5,7 @@ mod cause;
 mod chain;
 mod collector;
 mod recording;
+mod series;
 mod summary;
 mod tally;
 mod target;
@@ -19,12 +20,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::Signal;
+pub use series::SwitchRule;
 pub use target::CannotRun;
 use tokio::io::unix::AsyncFd;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::collector::{Collector, Running, Sideband};
 use self::recording::Recording;
+use self::series::{Output, Request};
 use self::summary::Summary;
 use self::target::Target;
 use crate::capture::{Publisher, Readers};
@@ -48,6 +51,7 @@ pub fn run(options: &RecordOptions) -> Result<ExitCode> {
 }
 
 async fn record(options: &RecordOptions) -> Result<ExitCode> {
+    let request = Request::listen(options)?;
     // All that can be refused comes first, while an earlier recording is still in its place.
     let mut target = Target::new(options)?;
     let mut discovery = Discovery::new(&options.image)?;
@@ -73,12 +77,13 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
     let json =
         options.summary.as_ref().map(|it| invoker.create(it, Existing::Replace)).transpose()?;
     let cannot_write = || format!("cannot write {}", options.output.display());
-    let file = invoker.create(&options.output, Existing::KeepAsOld)?;
-    let writer =
-        Writer::new(file, options.call_graph, options.frequency).with_context(cannot_write)?;
+    let (call_graph, frequency) = (options.call_graph, options.frequency);
+    let new_writer = move |file| Writer::new(file, call_graph, frequency);
+    let (output, writer) =
+        Output::create(options, &invoker, machine(cpus.len()), request, new_writer)?;
     let cache_folder = CacheFolder::of(&invoker)?;
     let cache = BuildIdCache::open(&cache_folder, &invoker)?;
-    let recording = Recording::new(writer, options.call_graph, discovery, cache);
+    let recording = Recording::new(output, writer, options.call_graph, discovery, cache);
 
     let notices = reader_notices(&readers);
     notices.iter().for_each(|notice| terminal::say(format!("Note: {notice}")));
@@ -92,6 +97,7 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
         options.frequency,
         how_it_ends(options)
     ));
+    options.switch_output.iter().for_each(|rule| terminal::say(rule.describe()));
     let ended = match target.start(limits) {
         Ok(()) => wait(options, &mut target, &mut signals, &mut collector, logger).await,
         Err(error) => Err(error),
@@ -100,7 +106,7 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
     let duration = started.elapsed();
     let losses = readers.stop();
     target.ask_to_end(ended.as_ref().ok().copied().flatten());
-    let outcome = collector.stop().and_then(|recording| recording.finish(&machine(cpus.len())));
+    let outcome = collector.stop().and_then(Recording::finish);
     let status = target.wait_for_end(&mut signals).await;
     ended?;
     let outcome = outcome.with_context(cannot_write).context("the recording has ended early")?;
@@ -112,7 +118,8 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
         file.write_all(text.as_bytes())
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
-    if options.pack {
+    summary.files.last_pack.iter().for_each(terminal::say);
+    if options.pack && options.switch_output.is_none() {
         let pack = Pack::write(&options.output, &pack::default_path(&options.output), &invoker)?;
         terminal::say(pack.text());
     }

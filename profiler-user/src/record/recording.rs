@@ -4,12 +4,13 @@ use anyhow::Result;
 
 use super::announce::Announcer;
 use super::chain::{Assembler, CodeFinder, raw_stacks};
+use super::series::{Files, Output};
 use super::tally::{Tally, TopFunction};
 use crate::addr::Addr;
 use crate::capture::{Boundary, CallGraph, Capture, Generation, Head, Place};
 use crate::discovery::{Discovery, is_still_loaded};
 use crate::ids::Time;
-use crate::perf_data::{BuildIdCache, Kernel, Machine, Marker, Sample, Stamp, Writer};
+use crate::perf_data::{BuildIdCache, Kernel, Marker, Sample, Stamp, Writer};
 use crate::process::Process;
 
 const TOP_FUNCTIONS: usize = 20;
@@ -18,6 +19,7 @@ const TOP_FUNCTIONS: usize = 20;
 const MAX_PENDING_BYTES: usize = 1 << 20;
 
 pub struct Recording {
+    output: Output,
     writer: Writer,
     call_graph: CallGraph,
     discovery: Discovery,
@@ -52,7 +54,7 @@ impl CodeFinder for Finder<'_> {
 
 /// A finished recording.
 pub struct Outcome {
-    pub bytes: u64,
+    pub files: Files,
     pub tally: Tally,
     pub top: Vec<TopFunction>,
     pub notices: Vec<String>,
@@ -60,6 +62,7 @@ pub struct Outcome {
 
 impl Recording {
     pub fn new(
+        output: Output,
         mut writer: Writer,
         call_graph: CallGraph,
         discovery: Discovery,
@@ -70,6 +73,7 @@ impl Recording {
             writer.map(Stamp::KERNEL, &kernel.map());
         }
         Self {
+            output,
             writer,
             call_graph,
             discovery,
@@ -88,6 +92,7 @@ impl Recording {
         process: &mut Process,
         generation: &mut Generation,
     ) -> Result<()> {
+        self.switch_if_due(capture.head.time)?;
         // Until `exec` returns, the user registers are those of a program that is gone.
         process.in_exec &=
             capture.caller_of_kernel().is_some_and(|at| process.space.at(at).is_none());
@@ -136,13 +141,28 @@ impl Recording {
         Ok(())
     }
 
+    /// Begins the next file, if what happens at `time` belongs there.
+    pub fn switch_if_due(&mut self, time: Time) -> Result<()> {
+        let store = || {
+            let id = self.kernel.as_ref().and_then(|kernel| kernel.build_id.clone());
+            if let Some(id) = id.filter(|_| self.tally.samples_in(Place::Kernel) > 0) {
+                self.announcer.cache.keep_kernel(id, None);
+            }
+            self.announcer.cache.end_file()
+        };
+        if self.output.switch_if_due(time, &mut self.writer, store)? {
+            self.announcer.file += 1;
+            self.kernel.iter().for_each(|kernel| self.writer.map(Stamp::KERNEL, &kernel.map()));
+        }
+        Ok(())
+    }
+
     pub fn flush(&mut self) -> Result<()> {
         Ok(self.writer.flush()?)
     }
 
-    pub fn finish(self, machine: &Machine) -> Result<Outcome> {
-        let Self { writer, announcer: Announcer { cache, .. }, kernel, tally, .. } = self;
-        let bytes = writer.finish(machine)?;
+    pub fn finish(self) -> Result<Outcome> {
+        let Self { output, writer, announcer: Announcer { cache, .. }, kernel, tally, .. } = self;
         let mut notices = Vec::new();
         let has_kernel_time = tally.samples_in(Place::Kernel) > 0;
         if has_kernel_time && kernel.is_none() {
@@ -158,13 +178,13 @@ impl Recording {
             .unwrap_or_default();
         let top = tally.top(symbols.names(tally.kernel_addresses()), TOP_FUNCTIONS);
         if let Some(id) = kernel.and_then(|kernel| kernel.build_id).filter(|_| has_kernel_time) {
-            cache.keep_kernel(id, symbols.0);
+            cache.keep_kernel(id, Some(symbols.0));
         }
         if let Err(error) = cache.close() {
             notices.push(format!(
                 "perf will not name frames such as [enclave]: {error:#}. PERF_BUILDID_DIR names another folder."
             ));
         }
-        Ok(Outcome { bytes, tally, top, notices })
+        Ok(Outcome { files: output.finish(writer)?, tally, top, notices })
     }
 }

@@ -8,6 +8,7 @@ use serde::{Serialize, Serializer};
 
 use super::cause::Cause;
 use super::recording::Outcome;
+use super::series::Files;
 use super::tally::{EnclaveFacts, TopFunction};
 use crate::capture::{CallGraph, Losses, Place};
 use crate::cli::RecordOptions;
@@ -26,7 +27,8 @@ const SHOWN_NAME_CHARS: usize = 80;
 pub struct Summary {
     version: u32,
     output: String,
-    bytes: u64,
+    #[serde(flatten)]
+    pub files: Files,
     duration_seconds: f64,
     frequency: u32,
     samples: Samples,
@@ -67,13 +69,15 @@ impl Summary {
         shown: Vec<String>,
         cache: &CacheFolder,
     ) -> Self {
-        let Outcome { bytes, tally, top, notices } = outcome;
+        let Outcome { files, tally, top, notices } = outcome;
+        let output = files.latest().unwrap_or(&options.output).to_owned();
+        let shown = [shown, Vec::from_iter(files.first_failure.clone())].concat();
         let whole = tally.total() - tally.degraded.values().sum::<u64>();
         let lost = [(Cause::RING_FULL, losses.ring_full), (Cause::QUEUE_FULL, losses.queue_full)];
         let mut summary = Self {
             version: FORMAT_VERSION,
-            output: options.output.to_string_lossy().into_owned(),
-            bytes,
+            output: output.to_string_lossy().into_owned(),
+            files,
             duration_seconds: duration.as_secs_f64(),
             frequency: options.frequency,
             samples: Samples {
@@ -89,7 +93,7 @@ impl Summary {
             top_functions: top,
             shown_notices: shown.len(),
             notices: [shown, notices].concat(),
-            next_command: next_command(&options.output, cache, tally.deepest),
+            next_command: next_command(&output, cache, tally.deepest),
         };
         summary.add_notices(options, losses.throttled, tally.changes_lost);
         summary
@@ -147,10 +151,11 @@ impl Summary {
         let mut lines = vec![format!(
             "Wrote {} to {} ({}) in {:.1} s.",
             counted(total, "sample"),
-            printable(&self.output),
-            size(self.bytes),
+            self.files.describe(),
+            size(self.files.bytes),
             self.duration_seconds
         )];
+        lines.extend(self.files.range());
         if total > 0 {
             let stacks = whole
                 .map_or("no stacks taken".into(), |it| format!("{} with whole stacks", share(it)));

@@ -17,6 +17,12 @@ use crate::unwind::RulesId;
 /// The most enclaves that a summary lists.
 const MAX_ENCLAVES: usize = 10_000;
 
+/// The most images of all enclaves together.
+const MAX_IMAGES: usize = 100_000;
+
+/// With more functions than this, the half with the least time is counted as unknown.
+const MAX_FUNCTIONS: usize = 50_000;
+
 const UNKNOWN: &str = "[unknown]";
 
 #[derive(Debug, Serialize)]
@@ -50,6 +56,7 @@ pub struct Tally {
     /// How often the kernel had to drop reports of process changes.
     pub changes_lost: u64,
     pub enclaves: BTreeMap<(Pid, Option<Addr>), EnclaveFacts>,
+    images: usize,
     user_time: HashMap<(Place, FunctionKey), (String, Duration)>,
     kernel_time: BTreeMap<Addr, Duration>,
 }
@@ -81,6 +88,14 @@ impl Tally {
         let key = symbol.map(|(image, symbol)| (image.rules.id, symbol.start));
         let name = || symbol.map_or(UNKNOWN.into(), |(image, symbol)| image.symbols.name(symbol));
         self.user_time.entry((place, key)).or_insert_with(|| (name(), Duration::ZERO)).1 += period;
+        if self.user_time.len() > MAX_FUNCTIONS {
+            let mut all: Vec<_> = self.user_time.drain().collect();
+            all.sort_unstable_by_key(|(_, (_, time))| *time);
+            self.user_time.extend(all.drain(MAX_FUNCTIONS / 2..));
+            for ((place, _), (_, time)) in all {
+                self.charge(place, None, at, time);
+            }
+        }
     }
 
     /// Adds what a sample has shown of its enclave.
@@ -110,7 +125,9 @@ impl Tally {
                 images: Vec::new(),
             });
             facts.runtime = facts.runtime.or(hints.map(|hints| hints.runtime));
-            new_images.iter().for_each(|placed| facts.add(placed));
+            let before = facts.images.len();
+            new_images.iter().take(MAX_IMAGES - self.images).for_each(|placed| facts.add(placed));
+            self.images += facts.images.len() - before;
         }
     }
 

@@ -9,6 +9,9 @@ use serde::Deserialize;
 pub struct Summary {
     pub version: u32,
     pub output: PathBuf,
+    pub files: Vec<OutputFile>,
+    pub files_written: usize,
+    pub next_command: String,
     pub duration_seconds: f64,
     pub frequency: u32,
     pub samples: Samples,
@@ -17,6 +20,14 @@ pub struct Summary {
     pub enclaves: Vec<Enclave>,
     pub top_functions: Vec<Function>,
     pub notices: Vec<String>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct OutputFile {
+    pub path: String,
+    pub bytes: u64,
+    pub samples: usize,
+    pub pack: Option<String>,
 }
 
 #[derive(Debug, Deserialize)]

@@ -18,6 +18,7 @@ mod list;
 mod loader;
 mod open_enclave;
 mod parking;
+mod series;
 mod shares;
 mod situations;
 mod targets;

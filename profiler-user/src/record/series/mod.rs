@@ -1,0 +1,221 @@
+//! `--switch-output`: one recording as a series of files, each of which stands alone.
+
+mod closer;
+mod folder;
+mod rule;
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{self, SyncSender};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+pub use rule::SwitchRule;
+use serde::Serialize;
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::closer::{Closer, Full};
+use self::folder::{Folder, Made, NameTime};
+use self::rule::Schedule;
+use crate::cli::RecordOptions;
+use crate::ids::Time;
+use crate::invoker::{Existing, Invoker};
+use crate::perf_data::{Machine, Stored, Writer};
+use crate::terminal::{self, counted, printable};
+
+/// With more files than this waiting to be closed, the collector waits too.
+const MAX_WAITING: usize = 16;
+
+/// When SIGUSR1 came, or 0 if it has been answered.
+#[derive(Clone, Default)]
+pub struct Request(Arc<AtomicU64>);
+
+impl Request {
+    /// From now on SIGUSR1 does not kill us, whatever the options are.
+    pub fn listen(options: &RecordOptions) -> Result<Self> {
+        let mut signals = signal(SignalKind::user_defined1())?;
+        let (request, switches) = (Self::default(), options.switch_output.is_some());
+        let asked = Arc::clone(&request.0);
+        tokio::spawn(async move {
+            while signals.recv().await.is_some() {
+                asked.store(Time::now().0, Ordering::Relaxed);
+                if !switches {
+                    terminal::say("Note: SIGUSR1 begins a new file only with --switch-output.");
+                }
+            }
+        });
+        Ok(request)
+    }
+
+    fn take_if_before(&self, time: Time) -> bool {
+        let answer = |asked| (1..=time.0).contains(&asked).then_some(0);
+        self.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, answer).is_ok()
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct FileFacts {
+    pub path: String,
+    bytes: u64,
+    samples: u64,
+    pack: Option<String>,
+}
+
+/// What a recording has written.
+#[derive(Debug, Default, Serialize)]
+pub struct Files {
+    /// Those that are still there, from the oldest.
+    #[serde(rename = "files")]
+    kept: Vec<FileFacts>,
+    #[serde(rename = "files_written")]
+    written: u64,
+    pub bytes: u64,
+    #[serde(skip)]
+    pub last_pack: Option<String>,
+    /// It has been shown already.
+    #[serde(skip)]
+    pub first_failure: Option<String>,
+}
+
+impl Files {
+    /// The one to read first: the latest that has samples.
+    pub fn latest(&self) -> Option<&Path> {
+        let file = self.kept.iter().rfind(|it| it.samples > 0).or(self.kept.last());
+        file.map(|it| it.path.as_ref())
+    }
+
+    /// Words that follow "Wrote samples to".
+    pub fn describe(&self) -> String {
+        match &self.kept[..] {
+            [only] if self.written == 1 => printable(&only.path),
+            _ => counted(self.written, "file"),
+        }
+    }
+
+    /// A line of the summary, if there was more than one.
+    pub fn range(&self) -> Option<String> {
+        let (first, last) = self.kept.first().zip(self.kept.last()).filter(|_| self.written > 1)?;
+        let (first, last) = (printable(&first.path), printable(&last.path));
+        Some(match self.kept.len() as u64 {
+            1 => format!("  One is kept: {last}"),
+            all if all == self.written => format!("  {first} to {last}"),
+            some => format!("  {} are kept: {first} to {last}", terminal::grouped(some)),
+        })
+    }
+}
+
+/// Where the writer's records go.
+pub enum Output {
+    One { path: String, pack: Option<String>, machine: Machine },
+    Series(Series),
+}
+
+type NewWriter = Box<dyn Fn(File) -> io::Result<Writer> + Send>;
+
+pub struct Series {
+    folder: Arc<Folder>,
+    new_writer: NewWriter,
+    schedule: Schedule,
+    request: Request,
+    named: NameTime,
+    open: (File, Made),
+    is_first: bool,
+    full: SyncSender<Full>,
+    closer: Option<JoinHandle<Result<Files>>>,
+}
+
+impl Output {
+    /// Creates the first file. `new_writer` begins each one.
+    pub fn create(
+        options: &RecordOptions,
+        invoker: &Invoker,
+        machine: Machine,
+        request: Request,
+        new_writer: impl Fn(File) -> io::Result<Writer> + Send + 'static,
+    ) -> Result<(Self, Writer)> {
+        let cannot_write = |error| anyhow!("cannot write {}: {error}", options.output.display());
+        let Some(rule) = options.switch_output else {
+            let writer = new_writer(invoker.create(&options.output, Existing::KeepAsOld)?);
+            let text = |path: &Path| path.to_string_lossy().into_owned();
+            let pack = options.pack.then(|| text(&crate::pack::default_path(&options.output)));
+            let output = Self::One { path: text(&options.output), pack, machine };
+            return Ok((output, writer.map_err(cannot_write)?));
+        };
+        let folder = Arc::new(Folder::of(&options.output, invoker)?);
+        let mut named = NameTime::default().next(Duration::ZERO);
+        let open = folder.create_at(&mut named)?;
+        let writer = open.0.try_clone().and_then(&new_writer).map_err(cannot_write)?;
+        let packs_for = options.pack.then(|| invoker.clone());
+        let closer = Closer::new(Arc::clone(&folder), machine, options.switch_max_files, packs_for);
+        let (full, waiting) = mpsc::sync_channel(MAX_WAITING);
+        let thread = thread::Builder::new().name("sgxprof-close".into());
+        let series = Series {
+            folder,
+            new_writer: Box::new(new_writer),
+            schedule: Schedule::new(rule, Time::now()),
+            request,
+            named,
+            open,
+            is_first: true,
+            full,
+            closer: Some(thread.spawn(move || closer.run(waiting))?),
+        };
+        Ok((Self::Series(series), writer))
+    }
+
+    /// Begins the next file if what happens at `time` belongs there, and says whether it has.
+    /// `store` sees to the names of the file that ends.
+    pub fn switch_if_due(
+        &mut self,
+        time: Time,
+        writer: &mut Writer,
+        store: impl FnOnce() -> Stored,
+    ) -> Result<bool> {
+        let Self::Series(series) = self else { return Ok(false) };
+        // Empty files would push out those worth keeping. But who asks for a file waits for one.
+        let is_due = series.schedule.is_due(time, writer.bytes()) && writer.samples() > 0;
+        if !(series.request.take_if_before(time) || is_due) {
+            return Ok(false);
+        }
+        writer.flush()?;
+        series.named = series.named.next(Time::now().since(time));
+        let next = series.folder.create_at(&mut series.named)?;
+        let writer = std::mem::replace(writer, (series.new_writer)(next.0.try_clone()?)?);
+        let (file, made) = std::mem::replace(&mut series.open, next);
+        series.is_first = false;
+        if series.full.send(Full { writer, file, made, stored: Some(store()) }).is_err() {
+            join(series.closer.take())?;
+        }
+        Ok(true)
+    }
+
+    /// Closes the last file, whose names must be in the cache by now.
+    pub fn finish(self, writer: Writer) -> Result<Files> {
+        match self {
+            Self::One { path, pack, machine } => {
+                let (samples, bytes) = (writer.samples(), writer.finish(&machine)?);
+                let kept = vec![FileFacts { path, bytes, samples, pack }];
+                Ok(Files { kept, written: 1, bytes, ..Files::default() })
+            }
+            Self::Series(Series { folder, open: (file, made), is_first, full, closer, .. }) => {
+                if writer.samples() > 0 || is_first {
+                    // If the closer is gone, it has left the reason.
+                    let _ = full.send(Full { writer, file, made, stored: None });
+                } else {
+                    folder.remove(&made)?;
+                }
+                drop(full);
+                join(closer)
+            }
+        }
+    }
+}
+
+fn join(closer: Option<JoinHandle<Result<Files>>>) -> Result<Files> {
+    let ended = closer.and_then(|thread| thread.join().ok());
+    ended.unwrap_or_else(|| Err(anyhow!("the thread that closes files has crashed")))
+}
