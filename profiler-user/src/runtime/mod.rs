@@ -6,6 +6,7 @@
 //! target's to forge: every walk must be bounded.
 
 pub mod boundary;
+mod edl;
 mod fortanix;
 mod go;
 mod gramine;

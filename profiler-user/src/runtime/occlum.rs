@@ -5,12 +5,18 @@
 
 use std::path::Path;
 
-use super::intel_sdk::{self, is_library};
+use super::boundary::{CallNames, Convention, Gates, Match, Suspended};
+use super::edl::code::Bytes;
+use super::intel_sdk::{self, gates, is_library};
 use super::routine::{NO_CALLER, Stage, by_name, pushed};
 use super::{Corrections, Hints, Host, Runtime};
+use crate::addr::Addr;
 use crate::image::Image;
+use crate::memory::Memory;
 use crate::process::{Backing, Mapping};
 use crate::unwind::{Correction, Recovery, Register};
+
+const NAME: &str = "occlum";
 
 const PAL: &str = "libocclum-pal.so";
 const SIMULATOR: &str = "libocclum-pal_sim.so";
@@ -22,11 +28,20 @@ const FOLDERS: [&str; 2] = ["image", "initfs"];
 /// That of the LibOS, and that of the PAL.
 const MAX_INSTANCES: usize = 2;
 
+/// Its uRTS has one more command, with which a signal interrupts a program.
+const INTERRUPT: i32 = -32;
+
+/// `handles` fits that command and the SDK's -3, and not the -2 that ends an OCALL.
+const CONVENTION: Convention = Convention {
+    handles: Match { mask: 0xffff_ffe2, value: INTERRUPT as u32 as u64 },
+    signals: Match::int(INTERRUPT),
+    ..gates::CONVENTION
+};
+
 pub struct Occlum;
 
 impl Runtime for Occlum {
     fn inspect(&self, host: &Host) -> Option<Hints> {
-        let is_pal = |path: &Path| is_library(path, PAL) || is_library(path, SIMULATOR);
         let (pal, _) = host.mapped_file(is_pal)?;
         let listed = intel_sdk::listed(host, is_pal);
 
@@ -36,7 +51,7 @@ impl Runtime for Occlum {
         instances.dedup();
         let parts = |instance: &Path| [LIBOS, FOLDERS[0], FOLDERS[1]].map(|it| instance.join(it));
         let files = instances.into_iter().take(MAX_INSTANCES).flat_map(parts).collect();
-        Some(Hints { runtime: "occlum", simulated: is_library(pal, SIMULATOR), files, ..listed })
+        Some(Hints { runtime: NAME, simulated: is_library(pal, SIMULATOR), files, ..listed })
     }
 
     fn suggests_simulation(&self, mapping: &Mapping) -> bool {
@@ -55,6 +70,29 @@ impl Runtime for Occlum {
         let of_mode = if simulated { IN_SIMULATION } else { ON_HARDWARE };
         [ANY_MODE, of_mode].into_iter().flat_map(|routines| by_name(image, routines)).collect()
     }
+
+    fn names(&self) -> &'static [&'static str] {
+        &[NAME]
+    }
+
+    /// Its uRTS never uses the vDSO.
+    fn gates(&self, host: &Host) -> Option<Gates> {
+        let pal = host.image(is_pal)?;
+        let own = gates::own_sites(&pal, &Bytes::of_code(&pal.image))?;
+        Some(Gates { own, ..Gates::new(CONVENTION) })
+    }
+
+    fn call_names(&self, host: &Host) -> Vec<CallNames> {
+        intel_sdk::call_names(host, host.image(is_pal).as_slice(), is_pal)
+    }
+
+    fn suspended(&self, tcs: Addr, memory: &dyn Memory) -> Option<Suspended> {
+        intel_sdk::suspended(tcs, &memory)
+    }
+}
+
+fn is_pal(path: &Path) -> bool {
+    is_library(path, PAL) || is_library(path, SIMULATOR)
 }
 
 fn instance_of(library: &Path) -> Option<&Path> {
@@ -140,6 +178,10 @@ const IN_SIMULATION: &[(&str, &[Stage])] = &[
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::runtime::edl::VDSO_ENTRY;
+    use crate::runtime::edl::tests::add_vdso;
+    use crate::runtime::fake::FakeHost;
+    use crate::runtime::intel_sdk::call_tests::{own_sites, urts};
     use crate::runtime::intel_sdk::tests::{BASE, with_enclave};
     use crate::runtime::routine::fake::{assemble, caller, stored, value};
     use crate::unwind::{Cut, End};
@@ -163,6 +205,18 @@ mod tests {
             let (mapping, _) = Mapping::parse(host.maps[0].as_bytes()).unwrap();
             assert_eq!(crate::runtime::suggests_simulation(&mapping), simulated);
         }
+    }
+
+    #[test]
+    fn the_pal_enters_by_itself_and_an_interrupt_is_no_exception() {
+        let mut host = FakeHost::default();
+        let pal = urts(&mut host, "/lib/libocclum-pal.so", "enclu", VDSO_ENTRY);
+        add_vdso(&mut host, VDSO_ENTRY);
+        let gates = host.inspect().unwrap().module().unwrap().gates(&host.host()).unwrap();
+        assert_eq!((gates.uses_vdso, gates.own), (false, own_sites(&pal)));
+        let Convention { handles, signals, .. } = gates.convention;
+        let reasons = [-32, -3, -2, 0].map(|it| (handles.fits(it as u64), signals.fits(it as u64)));
+        assert_eq!(reasons, [(true, true), (true, false), (false, false), (false, false)]);
     }
 
     /// The two stack switches.

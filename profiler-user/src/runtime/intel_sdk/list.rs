@@ -11,6 +11,7 @@ use std::path::Path;
 use crate::addr::{Addr, PAGE, find_in_ranges};
 use crate::memory::Memory;
 use crate::process::Backing;
+use crate::runtime::edl::Enclave;
 use crate::runtime::{Hints, Host, ListedEnclave, ListedImage};
 
 const MARKER: u32 = 0x83d0_ce23;
@@ -22,6 +23,9 @@ const DEBUG: u64 = 2;
 
 /// A node is a member of the uRTS's `CEnclave`, whose image address and size lie this far below it.
 const OWNER_BYTES: u64 = 96;
+
+/// The `CEnclave` has its OCALL table this many words after the marker.
+const TABLE_AFTER_MARKER: usize = 3;
 
 const MAX_DATA_BYTES: u64 = 1 << 20;
 const MAX_CANDIDATES: usize = 4096;
@@ -39,6 +43,7 @@ struct Node {
     threads: Addr,
     debug: bool,
     path: Addr,
+    table_at: Addr,
 }
 
 impl Node {
@@ -56,14 +61,23 @@ impl Node {
             threads,
             debug: kind.0 & DEBUG != 0,
             path,
+            table_at: at.plus(8 * (marked + TABLE_AFTER_MARKER) as u64),
         })
     }
 
     /// The size of an ELRANGE is kept nowhere.
     fn size(&self, host: &Host) -> Option<u64> {
+        self.image_size(host).filter(|size| self.image == self.base && size.is_power_of_two())
+    }
+
+    /// With its heap and threads.
+    fn image_size(&self, host: &Host) -> Option<u64> {
         let [image, size] = host.words(self.at.minus(OWNER_BYTES)).ok()?;
-        (Addr(image) == self.image && self.image == self.base && size.is_power_of_two())
-            .then_some(size)
+        (Addr(image) == self.image).then_some(size)
+    }
+
+    fn listed_image(&self, host: &Host) -> ListedImage {
+        ListedImage { header: self.image, path: host.path_at(self.path) }
     }
 
     /// Takes the nodes that it reads from `budget`.
@@ -77,8 +91,7 @@ impl Node {
     }
 }
 
-/// The enclaves and images that the libraries which hold a uRTS have listed.
-pub fn listed(host: &Host, holds_urts: impl Fn(&Path) -> bool) -> Hints {
+fn nodes(host: &Host, holds_urts: impl Fn(&Path) -> bool) -> Vec<Node> {
     let mut seen = BTreeSet::new();
     let mut nodes = Vec::new();
     for head in candidates(host, holds_urts) {
@@ -87,7 +100,12 @@ pub fn listed(host: &Host, holds_urts: impl Fn(&Path) -> bool) -> Hints {
         nodes.extend(list.take(MAX_ENCLAVES - nodes.len()));
     }
     nodes.sort_by_key(|node| node.base);
+    nodes
+}
 
+/// The enclaves and images that the libraries which hold a uRTS have listed.
+pub fn listed(host: &Host, holds_urts: impl Fn(&Path) -> bool) -> Hints {
+    let nodes = nodes(host, holds_urts);
     let mut budget = MAX_THREADS;
     let enclave = |node: &Node| ListedEnclave {
         base: node.base,
@@ -95,12 +113,23 @@ pub fn listed(host: &Host, holds_urts: impl Fn(&Path) -> bool) -> Hints {
         debug: Some(node.debug),
         threads: node.count_threads(host, &mut budget),
     };
-    let image = |node: &Node| ListedImage { header: node.image, path: host.path_at(node.path) };
     Hints {
         enclaves: nodes.iter().map(enclave).collect(),
-        images: nodes.iter().map(image).collect(),
+        images: nodes.iter().map(|node| node.listed_image(host)).collect(),
         ..Hints::default()
     }
+}
+
+/// An enclave gets its table with the program's first ECALL.
+pub fn with_tables(host: &Host, holds_urts: impl Fn(&Path) -> bool) -> Vec<Enclave> {
+    let enclave = |node: &Node| {
+        Some(Enclave {
+            range: node.image..node.image.plus(node.image_size(host)?),
+            table: host.word(node.table_at).ok().filter(|it| *it != 0).map(Addr),
+            image: node.listed_image(host),
+        })
+    };
+    nodes(host, holds_urts).iter().filter_map(enclave).collect()
 }
 
 /// The words of the libraries' data that point at anonymous writable memory, as into a heap.

@@ -1,6 +1,11 @@
 //! The Intel SGX SDK. Its host library, the uRTS, keeps a list of its enclaves for debuggers.
 
+#[cfg(test)]
+pub mod call_tests;
+pub mod gates;
 mod list;
+mod names;
+mod ocall;
 mod routines;
 #[cfg(test)]
 pub mod tests;
@@ -9,11 +14,18 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 pub use list::listed;
+pub use names::call_names;
+pub use ocall::suspended;
 pub use routines::of_host;
 
-use super::{Corrections, Hints, Host, Runtime};
+use super::boundary::{CallNames, Gates, Suspended};
+use super::{Corrections, Hints, Host, Runtime, edl};
+use crate::addr::Addr;
 use crate::image::Image;
+use crate::memory::Memory;
 use crate::process::{Backing, Mapping};
+
+const NAME: &str = "intel-sgx-sdk";
 
 const SIMULATOR: &str = "libsgx_urts_sim.so";
 
@@ -24,10 +36,9 @@ pub struct IntelSdk;
 
 impl Runtime for IntelSdk {
     fn inspect(&self, host: &Host) -> Option<Hints> {
-        let is_urts = |path: &Path| LIBRARIES.iter().any(|name| is_library(path, name));
         host.mapped_file(is_urts)?;
         let simulated = host.mapped_file(|path| is_library(path, SIMULATOR)).is_some();
-        Some(Hints { runtime: "intel-sgx-sdk", simulated, ..listed(host, is_urts) })
+        Some(Hints { runtime: NAME, simulated, ..listed(host, is_urts) })
     }
 
     fn suggests_simulation(&self, mapping: &Mapping) -> bool {
@@ -44,6 +55,28 @@ impl Runtime for IntelSdk {
             Corrections::new()
         }
     }
+
+    fn names(&self) -> &'static [&'static str] {
+        &[NAME]
+    }
+
+    fn gates(&self, host: &Host) -> Option<Gates> {
+        let urts =
+            host.image(|path| is_library(path, SIMULATOR)).or_else(|| host.image(is_urts))?;
+        gates::gates(host, &urts, is_urts)
+    }
+
+    fn call_names(&self, host: &Host) -> Vec<CallNames> {
+        call_names(host, &edl::users_of(host, "sgx_ecall", is_urts), is_urts)
+    }
+
+    fn suspended(&self, tcs: Addr, memory: &dyn Memory) -> Option<Suspended> {
+        suspended(tcs, &memory)
+    }
+}
+
+fn is_urts(path: &Path) -> bool {
+    LIBRARIES.iter().any(|name| is_library(path, name))
 }
 
 /// Whether the file is called `name`, with or without a version after it.

@@ -2,7 +2,12 @@
 //! keeps a list of its debug enclaves for debuggers. EGo's Go program is a module in that list.
 
 mod assembly;
+#[cfg(test)]
+mod call_tests;
+mod gates;
 mod list;
+mod names;
+mod ocall;
 #[cfg(test)]
 mod tests;
 
@@ -10,9 +15,17 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use gates::Library;
+
+use super::boundary::{CallNames, Gates, Suspended};
 use super::{Corrections, Hints, Host, Runtime};
+use crate::addr::Addr;
 use crate::image::Image;
+use crate::memory::Memory;
 use crate::process::{Backing, Mapping};
+
+const NAME: &str = "open-enclave";
+const EGO: &str = "ego";
 
 /// How the names of EGo's main images begin.
 const EGO_IMAGE: &[u8] = b"ego-enclave";
@@ -26,12 +39,14 @@ impl Runtime for OpenEnclave {
         if !may_simulate && !code.any(|it| it.backing == Backing::Enclave) {
             return None;
         }
-        let listed = list::read(host)?;
+        // A stripped host shows no list until it has a debug enclave.
+        let listed =
+            list::read(host).or_else(|| Library::in_program(host).map(|_| <_>::default()))?;
         let files = ego_files(host);
         let is_ego = !files.is_empty()
             || listed.images.iter().filter_map(|it| it.path.as_deref()).any(is_ego_image);
         Some(Hints {
-            runtime: if is_ego { "ego" } else { "open-enclave" },
+            runtime: if is_ego { EGO } else { NAME },
             // An enclave is listed only once it is loaded, and then only if it is a debug one.
             simulated: listed.simulated || (may_simulate && listed.enclaves.is_empty()),
             enclaves: listed.enclaves,
@@ -46,6 +61,24 @@ impl Runtime for OpenEnclave {
 
     fn corrections(&self, image: &Image) -> Corrections {
         assembly::corrections(image)
+    }
+
+    fn names(&self) -> &'static [&'static str] {
+        &[NAME, EGO]
+    }
+
+    fn gates(&self, host: &Host) -> Option<Gates> {
+        let library = Library::find(host)?;
+        let is_ego = !ego_files(host).is_empty();
+        Some(library.gates(host, is_ego, names::has_one_edl(&library.placed)))
+    }
+
+    fn call_names(&self, host: &Host) -> Vec<CallNames> {
+        names::call_names(host)
+    }
+
+    fn suspended(&self, tcs: Addr, memory: &dyn Memory) -> Option<Suspended> {
+        ocall::suspended(tcs, &memory)
     }
 }
 

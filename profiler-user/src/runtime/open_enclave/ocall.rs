@@ -1,0 +1,58 @@
+//! The state that `oe_ocall` leaves in its thread's data: a `setjmp` buffer.
+
+use crate::addr::{Addr, PAGE};
+use crate::memory::Memory;
+use crate::runtime::boundary::{HostFrame, Suspended};
+use crate::runtime::edl::Thread;
+use crate::unwind::{Frame, Pc, Register, Slot};
+
+const MAGIC: u64 = 0xc90a_fe90_6c5d_19a3;
+
+/// In the thread's data: the magic number and the depth of ECALLs; the buffer and whether it is
+/// simulated; its state and the one before.
+const MAGIC_AT: u64 = 168;
+const BUFFER_AT: u64 = 240;
+const STATE_AT: u64 = 296;
+
+const FIRST_HANDLER: u64 = 3;
+const SECOND_HANDLER: u64 = 4;
+const EXITED: u64 = 5;
+
+const CSSA_AT: u64 = 24;
+
+/// The host's function pushes up to 40 bytes on its way in, and its frame has over 112.
+const INTO_HOST_FRAME: u64 = 64;
+
+pub fn suspended(tcs: Addr, memory: &impl Memory) -> Option<Suspended> {
+    let thread = Thread::of(tcs, memory)?;
+    // A nested ECALL is refused before it can make an OCALL.
+    let [MAGIC, 1] = memory.words(thread.data.plus(MAGIC_AT)).ok()? else { return None };
+    let [buffer, simulated] = memory.words(thread.data.plus(BUFFER_AT)).ok()?;
+    let has_left = match memory.words(thread.data.plus(STATE_AT)).ok()? {
+        [EXITED, _] => true,
+        // An exit leaves these states alone. A thread that is outside after no AEX has made one.
+        [SECOND_HANDLER, _] | [_, FIRST_HANDLER] => {
+            simulated == 0 && memory.word(tcs.plus(CSSA_AT)).ok()? as u32 == 0
+        }
+        _ => false,
+    };
+    // The entry has pushed a zero and the host's rsp on the stack, which ends a page below the TCS.
+    // The ECALL context will not do, since a refused ECALL leaves its own in the thread's data.
+    let [host_sp, 0] = has_left.then(|| memory.words(tcs.minus(PAGE + 16)).ok())?? else {
+        return None;
+    };
+
+    let [rsp, rbp, rip] = memory.words(Addr(buffer)).ok()?;
+    let mut frame =
+        Frame::new(Pc::Return(Addr(rip))).with(Register::RSP, rsp).with(Register::RBP, rbp);
+    let saved = [Register::RBX].into_iter().chain(Register::numbered().skip(4));
+    for (register, word) in saved.zip(3..) {
+        frame.set(register, Slot::SavedAt(Addr(buffer).plus(8 * word)));
+    }
+    Some(Suspended {
+        frame,
+        entry: thread.entry,
+        fs_base: Some(thread.fs_base),
+        entered_from: HostFrame::Holding(Addr(host_sp).plus(INTO_HOST_FRAME)),
+    })
+}
