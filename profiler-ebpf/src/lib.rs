@@ -3,8 +3,34 @@
 
 #![no_std]
 
+/// An enum that crosses the boundary as a number.
+macro_rules! numbered {
+    ($(#[$meta:meta])* pub enum $name:ident { $($(#[$doc:meta])* $variant:ident $(= $value:literal)?,)+ }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum $name {
+            $($(#[$doc])* $variant $(= $value)?,)+
+        }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant),+];
+
+            pub fn of(number: impl Into<u64>) -> Option<Self> {
+                let number = number.into();
+                Self::ALL.iter().copied().find(|it| *it as u64 == number)
+            }
+        }
+    };
+}
+
 pub mod convention;
-pub mod driver;
+pub mod events;
+pub mod kernel;
+pub mod pacer;
+pub mod tally;
+pub mod thread;
+
+use thread::Whereabouts;
 
 /// The ENCLU leaf that an asynchronous exit (AEX) leaves in rax.
 pub const ERESUME: u64 = 3;
@@ -42,8 +68,8 @@ impl ExitRegisters {
     }
 }
 
-/// The latest tick that the timer program let through on one CPU. The array `TICKS` holds one
-/// for each CPU.
+/// The latest record that the programs wrote to one CPU's ring: a tick of the timer, or another
+/// event. The array `TICKS` holds one for each CPU.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tick {
@@ -58,10 +84,9 @@ pub struct Tick {
     pub bucket: u32,
     /// The process id in the initial PID namespace, which is the key of `IGNORED`.
     pub kernel_pid: u32,
-    /// Gives each CPU a cache line of its own.
-    pub padding: [u64; 4],
+    pub at: Whereabouts,
 }
-const _: () = assert!(size_of::<Tick>() == 64);
+const _: () = assert!(size_of::<Tick>() == 64, "each CPU has a cache line of its own");
 
 /// The length of the array `MIGRATIONS`, which holds the time at which a thread last changed
 /// CPU. Threads that share a bucket can cost each other a confirmation, but never fake one.

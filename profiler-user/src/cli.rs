@@ -8,6 +8,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand};
 
 use crate::capture::CallGraph;
+use crate::events::EventSet;
 use crate::ids::Pid;
 use crate::record::SwitchRule;
 use crate::unwind::Method;
@@ -39,11 +40,12 @@ Examples:
   sudo sgxprof record -- ./app input.txt     run a program and profile it
   sudo sgxprof record -p 1234 -d 30          a running process, for 30 seconds
   sudo sgxprof record                        every enclave, until Ctrl-C
+  sudo sgxprof record -e all -p 1234         also its calls, exits, paging and waits
   perf report                                read the result
 
 Functions inside an enclave show only if it is a debug enclave."
     )]
-    Record(RecordOptions),
+    Record(Box<RecordOptions>),
 
     /// Show the enclaves that are running
     #[command(args_override_self = true)]
@@ -95,7 +97,16 @@ pub struct RecordOptions {
     #[arg(long, value_name = "ID", group = "target")]
     pub container: Option<String>,
 
-    /// Samples per second of CPU time, from 1 to 10000
+    /// What to record: any of cpu, ocall, ecall, aex (asynchronous exits), epc (paging) and off-cpu
+    /// (waits), or all. The default is cpu
+    #[arg(short, long, value_name = "EVENT[,EVENT]")]
+    event: Vec<EventSet>,
+
+    /// Keep the stack of every call, fault and wait that lasts this long, such as 500us or 10ms
+    #[arg(long, value_name = "DURATION", default_value = "10ms", value_parser = duration)]
+    pub slow: Duration,
+
+    /// Samples per second of CPU time, from 1 to 10000. Each other event takes about as many stacks
     #[arg(short = 'F', long = "freq", value_name = "HZ", default_value = "499", value_parser = frequency)]
     pub frequency: u32,
 
@@ -144,6 +155,13 @@ pub struct RecordOptions {
 }
 
 impl RecordOptions {
+    pub fn events(&self) -> EventSet {
+        match self.event.is_empty() {
+            true => EventSet::CPU,
+            false => self.event.iter().flat_map(|set| set.iter()).collect(),
+        }
+    }
+
     pub fn takes_every_enclave(&self) -> bool {
         self.pid.is_empty()
             && self.command.is_empty()
@@ -190,6 +208,8 @@ fn duration(text: &str) -> Result<Duration, String> {
     let text = text.trim();
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let scale = match unit {
+        "ns" => Some(1e-9),
+        "us" | "µs" | "μs" => Some(1e-6),
         "ms" => Some(0.001),
         "" | "s" | "sec" => Some(1.0),
         "m" | "min" => Some(60.0),
@@ -240,7 +260,7 @@ mod tests {
 
     fn parse(words: &[&str]) -> Result<RecordOptions, clap::Error> {
         match Cli::try_parse_from([&["sgxprof", "record"], words].concat())?.command {
-            Command::Record(options) => Ok(options),
+            Command::Record(options) => Ok(*options),
             _ => unreachable!(),
         }
     }

@@ -5,6 +5,7 @@ mod capture;
 mod cli;
 mod discovery;
 mod enclave;
+mod events;
 mod ids;
 mod image;
 mod invoker;

@@ -91,6 +91,13 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
+pub fn memory_size(bytes: u64) -> String {
+    let power = (bytes.max(1).ilog2() / 10).clamp(1, 4);
+    let number = format!("{:.1}", bytes as f64 / f64::from(1024).powi(power as i32));
+    let unit = ["KiB", "MiB", "GiB", "TiB"][power as usize - 1];
+    format!("{} {unit}", number.strip_suffix(".0").unwrap_or(&number))
+}
+
 struct Log;
 
 impl log::Log for Log {

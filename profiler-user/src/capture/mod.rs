@@ -3,6 +3,7 @@
 //! Everything here runs at real-time priority. It does no disk I/O, allocates nothing, and shares
 //! no lock with an ordinary thread.
 
+mod ocall;
 mod parking;
 mod period;
 mod queue;
@@ -14,16 +15,19 @@ mod tests;
 mod view;
 mod watchdog;
 
+pub use ocall::{Ocall, Splice};
 pub use parking::Escape;
 pub use reader::{Feed, Losses, Readers};
 pub use view::{CodeRange, Generation, Publisher, View};
 
 use std::time::Duration;
 
+use sgxprof_ebpf::events::{Occurrence, Poll};
+
 use crate::addr::Addr;
 use crate::enclave::{Geometry, MAX_NESTED_EXITS, StateError};
 use crate::ids::{Cpu, KernelPid, Task, Time};
-use crate::unwind::{Cut, Frame, MAX_FRAMES, Method, Pc};
+use crate::unwind::{Cut, Frame, FrameSearch, MAX_FRAMES, Method, Pc};
 
 /// The most kernel frames that are kept. The kernel's own default limit is 127.
 const MAX_KERNEL_FRAMES: usize = 512;
@@ -78,9 +82,14 @@ pub enum Boundary {
     /// On the instruction after an EEXIT.
     Exiting,
     /// `entering` is the instruction after an EENTER, which has no enclave frame yet.
-    Inside { geometry: Geometry, entry: Addr, entering: bool },
+    Inside {
+        geometry: Geometry,
+        entry: Addr,
+        entering: bool,
+    },
     /// Inside, but where is not known.
     Hidden(Hidden),
+    InOcall(Ocall),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -103,6 +112,12 @@ pub struct Head {
     /// That of the [`View`] by which the stacks were unwound.
     pub generation: Generation,
     pub boundary: Boundary,
+    /// Where the thread will resume its enclave, if it has just had an AEX.
+    pub aep: Option<Addr>,
+    /// Absent for a tick.
+    pub occurrence: Option<Occurrence>,
+    /// In an OCALL, for the host frame that entered; after a fault, for an enclave frame on its page.
+    pub search: Option<FrameSearch>,
 }
 
 /// One stack's share of [`Capture::frames`].
@@ -135,7 +150,7 @@ pub struct StackCopy {
 }
 
 /// One sample as a reader leaves it. The parts go from the leaf to the root: kernel, enclave
-/// (one for each nested exit), host.
+/// (one for each nested exit), host. In an OCALL the host's comes before the enclave's.
 #[derive(Clone, Debug, Default)]
 pub struct Capture {
     pub head: Head,
@@ -143,6 +158,8 @@ pub struct Capture {
     pub frames: Vec<Pc>,
     pub copies: Vec<StackCopy>,
     pub bytes: Vec<u8>,
+    /// One at most.
+    pub polls: Vec<Poll>,
 }
 
 impl Capture {
@@ -156,14 +173,23 @@ impl Capture {
             frames: Vec::with_capacity(MAX_KERNEL_FRAMES + 2 * MAX_FRAMES + Self::MAX_PARTS),
             copies: Vec::with_capacity(Self::MAX_PARTS),
             bytes: Vec::with_capacity(Self::MAX_PARTS * MAX_COPY_BYTES),
+            polls: Vec::with_capacity(1),
         }
     }
 
-    /// The user-mode instruction of a sample in the kernel.
+    fn kernel_part(&self) -> Option<&Part> {
+        self.parts.first().filter(|part| part.place == Place::Kernel)
+    }
+
+    /// The user-mode instruction of a tick in the kernel, or of another event.
     pub fn caller_of_kernel(&self) -> Option<Addr> {
-        let kernel = self.parts.first().filter(|part| part.place == Place::Kernel)?;
+        let skip = self.kernel_part().map(|it| it.frames).or(self.head.occurrence.map(|_| 0))?;
         let copied = self.copies.first().map(|copy| &copy.frame.pc);
-        self.frames.get(usize::from(kernel.frames)).or(copied).map(|pc| pc.addr())
+        self.frames.get(usize::from(skip)).or(copied).map(|pc| pc.addr())
+    }
+
+    pub fn drop_user_parts(&mut self) {
+        self.truncate(self.kernel_part().is_some().into());
     }
 
     /// Drops every part but the first `parts`.

@@ -5,17 +5,20 @@
 
 use rtrb::{Consumer, Producer, RingBuffer};
 
+use sgxprof_ebpf::events::Poll;
+
 use super::{Capture, Head, Part, StackCopy};
 use crate::unwind::Pc;
 
 const CAPTURES: usize = 4096;
 const FRAMES: usize = 64 << 10;
 const COPIES: usize = 2048;
+const POLLS: usize = 1024;
 /// Stacks are copied only while images load, or for `dwarf`, so most of this is never touched.
 const BYTES: usize = 16 << 20;
 
-/// A head, and the lengths of the other four fields.
-type Entry = (Head, [u32; 4]);
+/// A head, and the lengths of the other fields.
+type Entry = (Head, [u32; 5]);
 
 pub struct Sender {
     heads: Producer<Entry>,
@@ -23,6 +26,7 @@ pub struct Sender {
     frames: Producer<Pc>,
     copies: Producer<StackCopy>,
     bytes: Producer<u8>,
+    polls: Producer<Poll>,
 }
 
 pub struct Receiver {
@@ -31,6 +35,7 @@ pub struct Receiver {
     frames: Consumer<Pc>,
     copies: Consumer<StackCopy>,
     bytes: Consumer<u8>,
+    polls: Consumer<Poll>,
 }
 
 pub fn queue() -> (Sender, Receiver) {
@@ -39,6 +44,7 @@ pub fn queue() -> (Sender, Receiver) {
     let frames = RingBuffer::new(FRAMES);
     let copies = RingBuffer::new(COPIES);
     let bytes = RingBuffer::new(BYTES);
+    let polls = RingBuffer::new(POLLS);
     (
         Sender {
             heads: heads.0,
@@ -46,6 +52,7 @@ pub fn queue() -> (Sender, Receiver) {
             frames: frames.0,
             copies: copies.0,
             bytes: bytes.0,
+            polls: polls.0,
         },
         Receiver {
             heads: heads.1,
@@ -53,6 +60,7 @@ pub fn queue() -> (Sender, Receiver) {
             frames: frames.1,
             copies: copies.1,
             bytes: bytes.1,
+            polls: polls.1,
         },
     )
 }
@@ -60,16 +68,22 @@ pub fn queue() -> (Sender, Receiver) {
 impl Sender {
     /// Sends all of the capture, or for lack of room none of it.
     pub fn send(&mut self, capture: &Capture) -> bool {
-        let Capture { head, parts, frames, copies, bytes } = capture;
-        let lengths = [parts.len(), frames.len(), copies.len(), bytes.len()];
-        let room =
-            [self.parts.slots(), self.frames.slots(), self.copies.slots(), self.bytes.slots()];
+        let Capture { head, parts, frames, copies, bytes, polls } = capture;
+        let lengths = [parts.len(), frames.len(), copies.len(), bytes.len(), polls.len()];
+        let room = [
+            self.parts.slots(),
+            self.frames.slots(),
+            self.copies.slots(),
+            self.bytes.slots(),
+            self.polls.slots(),
+        ];
         !self.heads.is_full()
             && lengths.iter().zip(room).all(|(len, room)| *len <= room)
             && self.parts.push_entire_slice(parts).is_ok()
             && self.frames.push_entire_slice(frames).is_ok()
             && self.copies.push_entire_slice(copies).is_ok()
             && self.bytes.push_entire_slice(bytes).is_ok()
+            && self.polls.push_entire_slice(polls).is_ok()
             && self.heads.push((*head, lengths.map(|len| len as u32))).is_ok()
     }
 
@@ -94,12 +108,15 @@ impl Receiver {
 
     /// Moves the oldest capture into `into`, if there is one.
     pub fn receive(&mut self, into: &mut Capture) -> bool {
-        let Ok((head, [parts, frames, copies, bytes])) = self.heads.pop() else { return false };
+        let Ok((head, [parts, frames, copies, bytes, polls])) = self.heads.pop() else {
+            return false;
+        };
         into.head = head;
         take(&mut self.parts, parts, &mut into.parts);
         take(&mut self.frames, frames, &mut into.frames);
         take(&mut self.copies, copies, &mut into.copies);
         take(&mut self.bytes, bytes, &mut into.bytes);
+        take(&mut self.polls, polls, &mut into.polls);
         true
     }
 }

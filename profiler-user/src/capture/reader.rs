@@ -12,16 +12,21 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use super::parking::{Usage, Watch};
+use super::parking::{Parking, Usage, Watch};
 use super::period::Periods;
 use super::queue::{Receiver, Sender, queue};
 use super::sampler::Sampler;
 use super::view::{Publisher, Views};
 use super::watchdog::{Leash, watch};
 use super::{CallGraph, Head};
+use crate::events::EventSet;
 use crate::ids::{Cpu, KernelPid, Time};
+use crate::memory::Memory;
 use crate::probes::record::TimerRecord;
 use crate::probes::{Event, Probes, Ring, RingGauge, Shared, TimerOptions};
+
+/// Room in a ring for the other events. Each record parks its thread, so few wait at a time.
+const SPARE_RECORDS: usize = 64;
 
 /// What one reader has done so far.
 #[derive(Default)]
@@ -81,9 +86,10 @@ impl Readers {
     /// Starts the readers, with their timers still off. They ring `doorbell` when the collector
     /// should not wait for its next round.
     pub fn start(
-        probes: &Probes,
+        probes: &mut Probes,
         cpus: &[Cpu],
         interval: Duration,
+        events: EventSet,
         call_graph: CallGraph,
         publisher: &Publisher,
         doorbell: &Arc<EventFd>,
@@ -96,8 +102,9 @@ impl Readers {
             unpinned: Vec::new(),
             realtime_refused: false,
         };
-        let options =
-            TimerOptions { period: interval, stack_bytes: call_graph.host_window_bytes() };
+        let stack_bytes = call_graph.host_window_bytes();
+        let spare = if events == EventSet::CPU { 0 } else { SPARE_RECORDS };
+        let options = TimerOptions { period: interval, stack_bytes, spare };
         let (report, reports) = mpsc::channel();
         let mut feeds = Vec::new();
         for &cpu in cpus {
@@ -115,6 +122,7 @@ impl Readers {
                 sender,
                 sampler: Sampler::new(call_graph),
                 periods: Periods::new(interval),
+                window: vec![0; stack_bytes.into()].into(),
                 ticks_passed: 0,
                 waiting_since: Time::default(),
                 awake: None,
@@ -189,6 +197,8 @@ struct Reader {
     sender: Sender,
     sampler: Sampler,
     periods: Periods,
+    /// Takes the top of a host stack that the kernel has not copied.
+    window: Box<[u8]>,
     /// The number of the last tick that it has dealt with.
     ticks_passed: u64,
     /// Since when it has been waiting for the timer, or has had the CPU without a break.
@@ -235,7 +245,7 @@ impl Reader {
 
     fn handle(&mut self, record: &[u8], realtime: bool) {
         let progress = &self.progress;
-        let sample = match TimerRecord::parse(record) {
+        let mut sample = match TimerRecord::parse(record) {
             Some(TimerRecord::Sample(sample)) => sample,
             Some(TimerRecord::Throttled) => {
                 progress.throttled.fetch_add(1, Ordering::Relaxed);
@@ -264,12 +274,26 @@ impl Reader {
             cpu: self.cpu,
             task: sample.task,
             kernel_pid: tick.map(|tick| KernelPid(tick.kernel_pid)),
-            period: self.periods.next(sample.time, began.cpu_time),
+            period: match sample.occurrence {
+                None => self.periods.next(sample.time, began.cpu_time),
+                Some(_) => Duration::ZERO,
+            },
+            occurrence: sample.occurrence,
             generation: view.map(|view| view.generation).unwrap_or_default(),
             ..Head::default()
         };
         self.sampler.may_copy = self.sender.has_room_for_copies();
-        self.sampler.sample(&sample, view, &mut parking);
+        self.sampler.capture.polls.clear();
+        self.sampler.capture.polls.extend(sample.poll);
+        if let (Some(user), Some(view), Some(_)) = (&mut sample.user, view, sample.occurrence)
+            && user.stack.bytes.is_empty()
+            && parking.since_the_tick()
+        {
+            let len = view.memory.read_until_unreadable(user.stack.start, &mut self.window);
+            user.stack.bytes = &self.window[..parking.confirm().map_or(0, |()| len)];
+        }
+        let at = sample.occurrence.map(|it| it.at).or(tick.map(|it| it.at)).unwrap_or_default();
+        self.sampler.sample(&sample, at, view, &mut parking);
 
         if !self.sender.send(&self.sampler.capture) {
             progress.queue_full.fetch_add(1, Ordering::Relaxed);

@@ -2,6 +2,9 @@
 
 use std::cell::Cell;
 
+use sgxprof_ebpf::tally::Kind;
+use sgxprof_ebpf::thread::Whereabouts;
+
 use super::parking::{Escape, Parking};
 use super::read_ahead::{Habits, ReadAhead};
 use super::{
@@ -13,13 +16,14 @@ use crate::enclave::{Aex, Locator, StateError};
 use crate::ids::Pid;
 use crate::memory::{Copied, Memory, ReadError};
 use crate::probes::record::{Sample, UserState};
-use crate::unwind::{Cut, End, Frame, Pc, Register, Target, Unwinder};
+use crate::runtime::Runtime;
+use crate::unwind::{Cut, End, Frame, FrameSearch, Pc, Register, Target, Unwinder};
 
 /// Under paging a read sleeps on the enclave's lock, and the thread runs meanwhile.
 const TRIES: u32 = 3;
 
 pub struct Sampler {
-    call_graph: CallGraph,
+    pub(super) call_graph: CallGraph,
     unwinder: Unwinder,
     locator: Locator,
     /// Absent only while it is in use.
@@ -32,9 +36,10 @@ pub struct Sampler {
 }
 
 /// The process of a sample. Until the collector has seen it, it has neither code nor memory.
-struct Process<'a, M> {
+pub(super) struct Process<'a, M> {
     code: &'a [CodeRange],
-    memory: Option<&'a M>,
+    pub memory: Option<&'a M>,
+    pub runtime: Option<&'static dyn Runtime>,
 }
 
 impl Sampler {
@@ -50,10 +55,11 @@ impl Sampler {
         }
     }
 
-    /// Fills the capture's parts and its boundary.
+    /// Fills the capture's parts and its boundary. `at` is what the programs know of the thread.
     pub fn sample<M: Memory>(
         &mut self,
         sample: &Sample,
+        at: Whereabouts,
         view: Option<&View<M>>,
         parking: &mut impl Parking,
     ) {
@@ -66,19 +72,25 @@ impl Sampler {
         let process = Process {
             code: view.map_or(&[], |view| &view.code),
             memory: view.map(|view| &view.memory),
+            runtime: view.and_then(|view| view.runtime),
         };
         if user.is_32_bit {
             self.capture.frames.push(user.frame.pc);
             self.capture.parts.push(Part { place: Place::Host, frames: 1, end: PartEnd::Narrow });
             return;
         }
-        if let Some(aex) = user.aex() {
+        self.capture.head.aep = user.aex().map(|_| user.frame.pc.addr());
+        // Around an exception's handler, the registers are no longer those of the exit.
+        let traced = Aex { tcs: Addr(at.tcs), host_sp: at.host_sp, host_bp: at.host_bp };
+        if let Some(aex) = if sample.is(Kind::Aex) { Some(traced) } else { user.aex() } {
             match self.enclave_and_host_parts(sample, user, aex, &process, parking) {
                 Ok(()) => return,
                 Err(hidden) => self.capture.head.boundary = Boundary::Hidden(hidden),
             }
-        } else if user.after_eexit() {
+        } else if user.after_eexit() && sample.occurrence.is_none() {
             self.capture.head.boundary = Boundary::Exiting;
+        } else {
+            return self.parts_outside(sample, at, user, &process, parking);
         }
         self.host_part_alone(user, &process, parking);
     }
@@ -108,22 +120,29 @@ impl Sampler {
         let certain = self.capture.parts.len();
         let mut escape = Escape::Late;
         for _ in 0..TRIES {
-            // A later exit is as good a sample of the enclave, but not the cause of this kernel time.
-            let too_late = sample.in_kernel && !parking.since_the_tick();
+            // A later exit is as good a sample of the enclave, but not the cause of this kernel time
+            // or event.
+            let too_late =
+                (sample.in_kernel || sample.occurrence.is_some()) && !parking.since_the_tick();
             if let Some(escape) = parking.lost().or(too_late.then_some(escape)) {
                 return Err(self.escaped(escape, sample, aex));
             }
-            let read = self.enclave_parts(sample, aex, process.code, memory);
+            let fault = sample.occurrence.filter(|_| sample.is(Kind::Fault));
+            self.capture.head.search = fault.map(|it| FrameSearch::touching_page(Addr(it.detail)));
+            let read = self.enclave_parts(sample, aex, process, memory);
+            let search = self.capture.head.search.take();
             if read.is_ok() && self.needs_host_part() {
                 // The SSA has shown rsp and rbp to be as they were, but after a later entry the
                 // host's stack need not be.
                 let window = parking.since_the_tick().then_some(user);
                 let stack = HostStack::new(window, Some(memory));
-                self.part(Place::Host, host_frame_at_aex(user, aex), None, &stack, process);
+                self.part(Place::Host, host_frame(user), None, &stack, process);
             }
+            self.capture.head.search = search;
             let confirmed = parking.confirm();
             if read.is_err() || confirmed.is_err() {
                 self.capture.truncate(certain);
+                self.capture.head.search = None;
             }
             match confirmed {
                 Ok(()) => {
@@ -156,42 +175,49 @@ impl Sampler {
         &mut self,
         sample: &Sample,
         aex: Aex,
-        code: &[CodeRange],
+        process: &Process<M>,
         memory: &M,
     ) -> Result<(), StateError> {
         let exited = self.locator.locate(sample.task.pid, aex, sample.time, memory)?;
         let (geometry, entry) = (exited.geometry, exited.entry);
         let contexts =
             if matches!(self.call_graph, CallGraph::Unwind(_)) { exited.exits } else { 1 };
-        let mut habits = self.habits.take().unwrap_or_default();
-        let stack = ReadAhead::new(memory, &mut habits);
         let mut contexts = exited.contexts(memory).take(contexts as usize).enumerate();
-        let read = contexts.try_for_each(|(nesting, frame)| {
-            let frame = frame?;
-            let entering = nesting == 0 && frame.pc.addr() == entry;
-            if nesting == 0 {
-                self.capture.head.boundary = Boundary::Inside { geometry, entry, entering };
-            }
-            if !entering {
-                let process = Process { code, memory: Some(memory) };
-                self.part(Place::Enclave, frame, Some(entry), &stack, &process);
-            }
-            Ok(())
-        });
-        drop(stack);
+        self.with_read_ahead(memory, |sampler, stack| {
+            contexts.try_for_each(|(nesting, frame)| {
+                let frame = frame?;
+                let entering = nesting == 0 && frame.pc.addr() == entry;
+                if nesting == 0 {
+                    sampler.capture.head.boundary = Boundary::Inside { geometry, entry, entering };
+                }
+                if !entering {
+                    sampler.part(Place::Enclave, frame, Some(entry), stack, process);
+                }
+                Ok(())
+            })
+        })
+    }
+
+    pub(super) fn with_read_ahead<M, T>(
+        &mut self,
+        memory: &M,
+        work: impl FnOnce(&mut Self, &ReadAhead<M>) -> T,
+    ) -> T {
+        let mut habits = self.habits.take().unwrap_or_default();
+        let result = work(self, &ReadAhead::new(memory, &mut habits));
         self.habits = Some(habits);
-        read
+        result
     }
 
     /// The host's stack when no enclave state goes with it.
-    fn host_part_alone<M: Memory>(
+    pub(super) fn host_part_alone<M: Memory>(
         &mut self,
         user: &UserState,
         process: &Process<M>,
         parking: &mut impl Parking,
     ) {
-        let frame = user.aex().map_or(user.frame, |aex| host_frame_at_aex(user, aex));
-        let certain = self.capture.parts.len();
+        let frame = host_frame(user);
+        let (certain, search) = (self.capture.parts.len(), self.capture.head.search);
         // For the other modes the kernel has copied all that is wanted.
         let may_go_deeper =
             matches!(self.call_graph, CallGraph::Unwind(_)) && parking.since_the_tick();
@@ -204,6 +230,7 @@ impl Sampler {
                 return;
             }
             self.capture.truncate(certain);
+            self.capture.head.search = search;
         }
         self.part(Place::Host, frame, None, &HostStack::<M>::new(Some(user), None), process);
         if let Some(Part { end: end @ PartEnd::Cut(Cut::CopyTooShort), .. }) =
@@ -213,7 +240,8 @@ impl Sampler {
         }
     }
 
-    fn part<M: Memory>(
+    /// The capture's search goes on in this part.
+    pub(super) fn part<M: Memory>(
         &mut self,
         place: Place,
         mut frame: Frame,
@@ -221,7 +249,7 @@ impl Sampler {
         stack: &impl Memory,
         process: &Process<M>,
     ) {
-        let Capture { parts, frames, .. } = &mut self.capture;
+        let Capture { head, parts, frames, .. } = &mut self.capture;
         let start = frames.len();
         let end = match self.call_graph {
             CallGraph::None => {
@@ -234,7 +262,10 @@ impl Sampler {
                 let same_place = parts.iter().filter(|part| part.place == place);
                 let found = same_place.map(|part| usize::from(part.frames)).sum();
                 let target = Target { map: process.code, stack, code: &process.memory, entry };
-                match self.unwinder.walk(&mut frame, found, &target, frames) {
+                self.unwinder.search = head.search;
+                let end = self.unwinder.walk(&mut frame, found, &target, frames);
+                head.search = self.unwinder.search;
+                match end {
                     End::Whole => PartEnd::Whole,
                     End::Cut(cut) => PartEnd::Cut(cut),
                     End::NotReady => self.copy(frame, stack, MAX_COPY_BYTES, start),
@@ -274,8 +305,10 @@ impl Sampler {
 }
 
 /// After an AEX, the host's other registers hold synthetic values.
-fn host_frame_at_aex(user: &UserState, aex: Aex) -> Frame {
-    Frame::new(user.frame.pc).with(Register::RSP, aex.host_sp).with(Register::RBP, aex.host_bp)
+fn host_frame(user: &UserState) -> Frame {
+    user.aex().map_or(user.frame, |aex| {
+        Frame::new(user.frame.pc).with(Register::RSP, aex.host_sp).with(Register::RBP, aex.host_bp)
+    })
 }
 
 fn unchanged(copy: Copied, memory: &impl Memory) -> bool {

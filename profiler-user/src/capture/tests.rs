@@ -57,7 +57,7 @@ impl Scene {
         let mut window = vec![0; window_len];
         memory.read(Addr(frame.known(Register::RSP).unwrap()), &mut window).unwrap();
         let code = vec![host.code.clone(), enclave.code.clone()];
-        let view = View { generation: Generation::default(), code, memory };
+        let view = View { generation: Generation::default(), code, memory, runtime: None };
         Self { host, enclave, view, frame, window, in_kernel: false }
     }
 
@@ -84,6 +84,8 @@ impl Scene {
         let start = Addr(self.frame.known(Register::RSP).unwrap());
         let stack = Copied { start, bytes: &self.window };
         let sample = Sample {
+            occurrence: None,
+            poll: None,
             task: Task::default(),
             time: Time(0),
             in_kernel: self.in_kernel,
@@ -93,7 +95,7 @@ impl Scene {
         };
         let mut parking = Scripted { since_the_tick: true, answers: answers.to_vec() };
         let mut sampler = Sampler::new(call_graph);
-        sampler.sample(&sample, Some(&self.view), &mut parking);
+        sampler.sample(&sample, Default::default(), Some(&self.view), &mut parking);
         assert_eq!(parking.answers, [], "every answer is asked for");
         sampler.capture
     }

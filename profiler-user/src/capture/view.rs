@@ -9,6 +9,7 @@ use arc_swap::ArcSwap;
 use crate::addr::{Addr, find_in_ranges};
 use crate::ids::Pid;
 use crate::process::ProcessMemory;
+use crate::runtime::Runtime;
 use crate::unwind::{Code, CodeMap, Loaded};
 
 /// Counts the code ranges that have become ready. A snapshot can lag behind the process, and
@@ -30,12 +31,12 @@ pub struct CodeRange {
 }
 
 /// One process.
-#[derive(Debug)]
 pub struct View<M = Arc<ProcessMemory>> {
     pub generation: Generation,
     /// Sorted.
     pub code: Vec<CodeRange>,
     pub memory: M,
+    pub runtime: Option<&'static dyn Runtime>,
 }
 
 impl CodeMap for [CodeRange] {

@@ -68,17 +68,21 @@ impl Discovery {
 
     /// Asks the process's runtime, if it has one that we know.
     pub fn inspect(&self, process: &mut Process) {
-        let pid = process.pid;
         process.findings.asked = Some(Time::now());
-        let (Some(memory), Ok(root)) = (&process.memory, Root::of(pid)) else { return };
-        let hints = runtime::inspect(&Host {
-            memory: &**memory,
+        let hints = self.ask(process, runtime::inspect).flatten();
+        process.findings.hints = hints.or(process.findings.hints.take());
+    }
+
+    /// Shows the process as a runtime sees it, unless it is gone.
+    pub fn ask<T>(&self, process: &Process, question: impl FnOnce(&Host) -> T) -> Option<T> {
+        let (pid, root) = (process.pid, Root::of(process.pid).ok()?);
+        Some(question(&Host {
+            memory: process.memory.as_deref()?,
             files: &self.library.seen_from(&root),
             program: std::fs::read_link(procfs::entry(pid, "exe")).ok(),
             arguments: procfs::command_line(pid),
             mappings: procfs::mappings(pid).collect(),
-        });
-        process.findings.hints = hints.or(process.findings.hints.take());
+        }))
     }
 
     /// Loads a running process's images before a sample needs them, until `deadline`: first those

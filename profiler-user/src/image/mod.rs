@@ -20,6 +20,7 @@ use anyhow::{Context, Result};
 pub use elf::{BuildId, DebugLink, Extent, Headers, Source};
 pub use facts::ImageFacts;
 pub use go_table::{GoFunction, GoTable};
+use goblin::elf::program_header::{PT_LOAD, ProgramHeader};
 pub use loaded::InMemory;
 pub use store::{FileVersion, Store};
 pub use symbols::Symbols;
@@ -227,6 +228,20 @@ impl Placed {
     /// The address of its first byte.
     pub fn start(&self) -> Addr {
         self.bias().apply(self.image.headers.header_address().unwrap_or_default())
+    }
+
+    pub fn name_at(&self, at: Addr) -> Option<String> {
+        let symbols = &self.image.symbols;
+        symbols.at(self.bias().remove(at)).map(|symbol| symbols.name(symbol))
+    }
+
+    /// Whether any of its segments, zero-filled data included, reaches into the page.
+    pub fn has_page(&self, page: Addr) -> bool {
+        let loaded = self.image.headers.program.iter().filter(|it| it.p_type == PT_LOAD);
+        let start = |it: &ProgramHeader| self.bias().apply(ElfAddr(it.p_vaddr));
+        loaded
+            .into_iter()
+            .any(|it| (start(it).page_start()..start(it).plus(it.p_memsz)).contains(&page))
     }
 
     pub fn bias(&self) -> Bias {

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use super::listed::Listed;
-use crate::terminal::printable;
+use crate::terminal::{memory_size, printable};
 
 const HEADINGS: [&str; 9] =
     ["PID", "PROCESS", "CONTAINER", "RUNTIME", "BASE", "SIZE", "IN EPC", "MODE", "THREADS"];
@@ -60,13 +60,6 @@ fn row(enclave: &Listed) -> [String; HEADINGS.len()] {
         mode.into(),
         known(enclave.threads.map(|threads| threads.to_string())),
     ]
-}
-
-fn memory_size(bytes: u64) -> String {
-    let power = (bytes.max(1).ilog2() / 10).clamp(1, 4);
-    let number = format!("{:.1}", bytes as f64 / f64::from(1024).powi(power as i32));
-    let unit = ["KiB", "MiB", "GiB", "TiB"][power as usize - 1];
-    format!("{} {unit}", number.strip_suffix(".0").unwrap_or(&number))
 }
 
 #[cfg(test)]

@@ -3,11 +3,15 @@
 //! perf drops a chain with an unknown context marker, and shows a mapping without symbols as
 //! `[unknown]`. So each marker is a symbol of one small ELF file, mapped into every process.
 
-use crate::addr::{Addr, Bias, ElfAddr, FileOffset};
+use std::collections::HashMap;
+
+use crate::addr::{Addr, Bias, ElfAddr, FileOffset, PAGE};
 use crate::image::{BuildId, Content, Extent, Image, Placed, stub};
 
 /// The last page below 2^47, which Linux never gives to a process that has not asked for it.
 const MAPPED_AT: Addr = Addr(0x7fff_ffff_f000);
+/// Each takes one of the pages above that one.
+const MAX_NAMED: usize = 4096;
 const TEXT_AT: u64 = 0x100;
 const SYMBOL_LEN: u64 = 16;
 
@@ -55,13 +59,39 @@ impl Marker {
 
     /// The image that holds all markers.
     pub fn image() -> Placed {
-        let functions = Self::ALL.map(|it| (it.name().as_bytes(), ElfAddr(it.start()), SYMBOL_LEN));
-        let id = BuildId::derived(&functions.map(|(name, ..)| name));
-        let len = TEXT_AT + Self::ALL.len() as u64 * SYMBOL_LEN;
-        let code = Extent { offset: FileOffset(0), address: ElfAddr(0), len };
-        let bytes = stub::names_only(&id, code, &functions);
-        let image = Image::load("[sgxprof]".into(), Content::Generated(bytes), |_| None);
-        Placed::new(image.expect("we wrote it").into(), Bias::between(ElfAddr(0), MAPPED_AT))
+        image_of(&Self::ALL.map(Self::name), ElfAddr(0), MAPPED_AT)
+    }
+}
+
+/// One page, whose address and offset in its file are both `page`.
+fn image_of(names: &[&str], page: ElfAddr, at: Addr) -> Placed {
+    let starts = (page.0 + TEXT_AT..).step_by(SYMBOL_LEN as usize).map(ElfAddr);
+    let names: Vec<_> = names.iter().map(|name| name.as_bytes()).collect();
+    let functions: Vec<_> =
+        names.iter().zip(starts).map(|(it, at)| (*it, at, SYMBOL_LEN)).collect();
+    let len = TEXT_AT + names.len() as u64 * SYMBOL_LEN;
+    let code = Extent { offset: FileOffset(page.0), address: page, len };
+    let bytes = stub::names_only(&BuildId::derived(&names), code, &functions);
+    let image = Image::load("[sgxprof]".into(), Content::Generated(bytes), |_| None);
+    Placed::new(image.expect("we wrote it").into(), Bias::between(page, at))
+}
+
+/// Markers whose names turn up during a recording, such as those of calls. Each has a file of its
+/// own, which is the same in every recording.
+#[derive(Default)]
+pub struct NamedMarkers(HashMap<String, (Addr, Placed)>);
+
+impl NamedMarkers {
+    /// Its frame, and the image that has it.
+    pub fn get(&mut self, name: &str) -> (Addr, Placed) {
+        let has_room = self.0.len() < MAX_NAMED || self.0.contains_key(name);
+        let name = if has_room { name } else { "[other]" };
+        let at = MAPPED_AT.plus(PAGE * (self.0.len() as u64 + 1));
+        // perf tells the symbols of files with one name apart by their addresses alone.
+        let page = ElfAddr(PAGE * (u64::from(crc32fast::hash(name.as_bytes())) + 1));
+        let frame = at.plus(TEXT_AT + SYMBOL_LEN / 2);
+        let new = || (frame, image_of(&[&crate::terminal::printable(name)], page, at));
+        self.0.entry(name.to_owned()).or_insert_with(new).clone()
     }
 }
 

@@ -13,6 +13,6 @@ mod writer;
 pub use build_id_cache::{BuildIdCache, CacheFolder, Stored};
 pub use contents::Contents;
 pub use kernel::Kernel;
-pub use markers::Marker;
-pub use records::{Map, RawStack, Sample, Stamp};
+pub use markers::{Marker, NamedMarkers};
+pub use records::{Format, Map, RawStack, Sample, Stamp};
 pub use writer::{Machine, Writer};

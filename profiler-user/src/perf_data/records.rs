@@ -4,13 +4,13 @@
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::time::Duration;
 
 use perf_event_open_sys::bindings as sys;
 
 use crate::addr::{Addr, FileOffset};
 use crate::capture::CallGraph;
-use crate::ids::{Cpu, Pid, Task, Tid, Time, nanos};
+use crate::events::{Event, EventSet};
+use crate::ids::{Cpu, Pid, Task, Tid, Time};
 use crate::image::BuildId;
 use crate::probes::record::{USER_REGISTERS, user_register_order};
 use crate::process::ThreadName;
@@ -19,13 +19,31 @@ use crate::unwind::Frame;
 /// The largest attribute that every reader accepts: perf 6.1 refuses a longer one.
 pub const ATTR_LEN: usize = 128;
 
-/// The id of the one event.
-pub const EVENT_ID: u64 = 1;
+/// Above any that the kernel has, so that no reader takes one of our events for its own.
+const FIRST_CONFIG: u64 = 0x5300;
 
 /// A record's length is a 16-bit multiple of 8.
 const MAX_RECORD_LEN: usize = 0xfff8;
 
 const RECORD_FINISHED_ROUND: u32 = 68;
+
+/// What a file's samples hold.
+#[derive(Clone, Copy, Debug)]
+pub struct Format {
+    pub call_graph: CallGraph,
+    pub frequency: u32,
+    pub events: EventSet,
+}
+
+impl Format {
+    fn has_notes(self, event: Event) -> bool {
+        event != Event::Cpu
+    }
+}
+
+pub fn event_id(event: Event) -> u64 {
+    event as u64 + 1
+}
 
 /// A little-endian byte string under construction.
 #[derive(Default)]
@@ -59,9 +77,9 @@ impl Bytes {
         self.u32(task.pid.0).u32(task.tid.0)
     }
 
-    /// What `sample_id_all` adds to every record that is no sample.
+    /// What `sample_id_all` adds to every record that is no sample. Id 0 is the file's first event.
     fn trailer(&mut self, stamp: Stamp) {
-        self.task(stamp.task).u64(stamp.time.0).u64(stamp.cpu.0.into()).u64(EVENT_ID);
+        self.task(stamp.task).u64(stamp.time.0).u64(stamp.cpu.0.into()).u64(0);
     }
 
     fn record(&mut self, kind: u32, misc: u32, fields: impl FnOnce(&mut Self)) {
@@ -106,13 +124,17 @@ pub struct RawStack<'a> {
 #[derive(Clone, Copy, Debug)]
 pub struct Sample<'a> {
     pub stamp: Stamp,
-    pub period: Duration,
+    pub event: Event,
+    pub period: u64,
+    /// A JSON object, if the event has those.
+    pub notes: &'a [u8],
     pub kernel: &'a [Addr],
     pub user: &'a [Addr],
     pub raw: Option<RawStack<'a>>,
 }
 
-pub fn attribute(call_graph: CallGraph, frequency: u32) -> Vec<u8> {
+pub fn attribute(format: Format, event: Event) -> Vec<u8> {
+    let Format { call_graph, frequency, .. } = format;
     let mut attr = sys::perf_event_attr::default();
     attr.set_freq(1);
     attr.set_sample_id_all(1);
@@ -130,6 +152,9 @@ pub fn attribute(call_graph: CallGraph, frequency: u32) -> Vec<u8> {
     if call_graph != CallGraph::None {
         sample_type |= sys::PERF_SAMPLE_CALLCHAIN;
     }
+    if format.has_notes(event) {
+        sample_type |= sys::PERF_SAMPLE_RAW;
+    }
     let (mut registers, mut stack_bytes) = (0, 0);
     if let CallGraph::Dwarf(bytes) = call_graph {
         sample_type |= sys::PERF_SAMPLE_REGS_USER | sys::PERF_SAMPLE_STACK_USER;
@@ -138,7 +163,11 @@ pub fn attribute(call_graph: CallGraph, frequency: u32) -> Vec<u8> {
     }
 
     let mut out = Bytes::default();
-    out.u32(sys::PERF_TYPE_SOFTWARE).u32(ATTR_LEN as u32).u64(sys::PERF_COUNT_SW_CPU_CLOCK.into());
+    let config = match event {
+        Event::Cpu => sys::PERF_COUNT_SW_CPU_CLOCK.into(),
+        _ => FIRST_CONFIG + event as u64,
+    };
+    out.u32(sys::PERF_TYPE_SOFTWARE).u32(ATTR_LEN as u32).u64(config);
     out.u64(frequency.into()).u64(sample_type.into()).u64(0).u64(attr._bitfield_1.get(0, 64));
     // Wake-ups, breakpoints and branches.
     out.padded(&[], 32);
@@ -188,13 +217,14 @@ fn path_bytes(path: &Path) -> &[u8] {
     &bytes[..bytes.len().min(libc::PATH_MAX as usize - 64)]
 }
 
-pub fn sample(out: &mut Bytes, call_graph: CallGraph, sample: &Sample) {
-    let Sample { stamp, period, kernel, user, raw } = *sample;
+pub fn sample(out: &mut Bytes, format: Format, sample: &Sample) {
+    let call_graph = format.call_graph;
+    let Sample { stamp, event, period, notes, kernel, user, raw } = *sample;
     let leaf = kernel.first().or(user.first()).copied().or(raw.map(|raw| raw.frame.pc.addr()));
     let start = out.0.len();
     out.record(sys::PERF_RECORD_SAMPLE, cpumode(!kernel.is_empty()), |out| {
-        out.u64(EVENT_ID).u64(leaf.unwrap_or_default().0).task(stamp.task).u64(stamp.time.0);
-        out.u64(stamp.cpu.0.into()).u64(nanos(period));
+        out.u64(event_id(event)).u64(leaf.unwrap_or_default().0).task(stamp.task).u64(stamp.time.0);
+        out.u64(stamp.cpu.0.into()).u64(period);
         if call_graph != CallGraph::None {
             let contexts = [(sys::PERF_CONTEXT_KERNEL, kernel), (sys::PERF_CONTEXT_USER, user)];
             let contexts = contexts.iter().filter(|(_, frames)| !frames.is_empty());
@@ -202,6 +232,10 @@ pub fn sample(out: &mut Bytes, call_graph: CallGraph, sample: &Sample) {
             for (context, frames) in contexts {
                 frames.iter().fold(out.u64(*context), |out, frame| out.u64(frame.0));
             }
+        }
+        if format.has_notes(event) {
+            let len = (notes.len() + 4).next_multiple_of(8) - 4;
+            out.u32(len as u32).padded(notes, len);
         }
         if matches!(call_graph, CallGraph::Dwarf(_)) {
             raw_stack(out, raw, start + MAX_RECORD_LEN);

@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::io::{Cursor, Read};
-use std::time::Duration;
 
 use linux_perf_data::linux_perf_event_reader::{CpuMode, EventRecord, SampleRecord};
 use linux_perf_data::{PerfFileReader, PerfFileRecord};
@@ -10,13 +9,16 @@ use linux_perf_data::{PerfFileReader, PerfFileRecord};
 use super::*;
 use crate::addr::{Addr, FileOffset};
 use crate::capture::CallGraph;
+use crate::events::{Event, EventSet};
 use crate::ids::{Cpu, Pid, Task, Tid, Time};
 use crate::image::BuildId;
 use crate::unwind::{Frame, Method, Pc, Register};
 
 const SAMPLE: Sample = Sample {
     stamp: Stamp { task: Task { pid: Pid(7), tid: Tid(8) }, time: Time(1000), cpu: Cpu(3) },
-    period: Duration::from_nanos(1234),
+    event: Event::Cpu,
+    period: 1234,
+    notes: &[],
     kernel: &[Addr(0xffff_ffff_8100_0000)],
     user: &[Addr(0x10), Addr(0x20)],
     raw: None,
@@ -39,7 +41,11 @@ fn for_each_sample(file: Vec<u8>, mut check: impl FnMut(SampleRecord)) -> usize 
 
 fn writer(call_graph: CallGraph) -> (Writer, impl Fn() -> Vec<u8>) {
     let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
-    let writer = Writer::new(File::create(&path).unwrap(), call_graph, 499).unwrap();
+    let writer = Writer::new(
+        File::create(&path).unwrap(),
+        Format { call_graph, frequency: 499, events: EventSet::CPU },
+    )
+    .unwrap();
     (writer, move || fs::read(&path).unwrap())
 }
 

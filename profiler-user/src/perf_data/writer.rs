@@ -12,8 +12,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use super::records::{self, ATTR_LEN, Bytes, EVENT_ID, Map, Sample, Stamp};
-use crate::capture::CallGraph;
+use super::records::{self, ATTR_LEN, Bytes, Format, Map, Sample, Stamp, event_id};
+use crate::events::{self, Event};
 use crate::image::BuildId;
 use crate::process::ThreadName;
 
@@ -22,10 +22,8 @@ pub(super) const HEADER_LEN: u64 = 104;
 pub(super) const DATA_LEN_AT: u64 = 48;
 pub(super) const FEATURE_BITS_AT: u64 = 72;
 const IDS_AT: u64 = HEADER_LEN;
-const ATTRS_AT: u64 = IDS_AT + 8;
 /// An attribute, and the place of its ids.
 const ATTR_ENTRY_LEN: u64 = ATTR_LEN as u64 + 16;
-const DATA_AT: u64 = ATTRS_AT + ATTR_ENTRY_LEN;
 
 /// The feature sections, by their bits.
 #[derive(Clone, Copy)]
@@ -52,8 +50,8 @@ pub struct Machine {
 
 pub struct Writer {
     file: File,
-    call_graph: CallGraph,
-    attribute: Vec<u8>,
+    format: Format,
+    data_at: u64,
     data_len: u64,
     samples: u64,
     pending: Bytes,
@@ -62,8 +60,11 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn new(file: File, call_graph: CallGraph, frequency: u32) -> io::Result<Self> {
-        let attribute = records::attribute(call_graph, frequency);
+    pub fn new(file: File, format: Format) -> io::Result<Self> {
+        let events = format.events.iter();
+        let count = events.clone().count() as u64;
+        let attrs_at = IDS_AT + 8 * count;
+        let data_at = attrs_at + ATTR_ENTRY_LEN * count;
         // Readers take an empty data section for a damaged file.
         let mut data = Bytes::default();
         records::finished_round(&mut data);
@@ -71,12 +72,15 @@ impl Writer {
 
         let mut out = Bytes::default();
         out.raw(MAGIC).u64(HEADER_LEN).u64(ATTR_ENTRY_LEN);
-        out.u64(ATTRS_AT).u64(ATTR_ENTRY_LEN).u64(DATA_AT).u64(data_len);
+        out.u64(attrs_at).u64(data_at - attrs_at).u64(data_at).u64(data_len);
         out.0.resize(HEADER_LEN as usize, 0);
-        out.u64(EVENT_ID).raw(&attribute).u64(IDS_AT).u64(8).raw(&data.0);
-        file.write_all_at(&out.0, 0)?;
+        events.clone().fold(&mut out, |out, event| out.u64(event_id(event)));
+        for (event, id_at) in events.zip((IDS_AT..).step_by(8)) {
+            out.raw(&records::attribute(format, event)).u64(id_at).u64(8);
+        }
+        file.write_all_at(&out.raw(&data.0).0, 0)?;
         let (pending, build_ids) = Default::default();
-        Ok(Self { file, call_graph, attribute, data_len, samples: 0, pending, build_ids })
+        Ok(Self { file, format, data_at, data_len, samples: 0, pending, build_ids })
     }
 
     pub fn comm(&mut self, stamp: Stamp, name: &ThreadName) {
@@ -93,7 +97,7 @@ impl Writer {
     }
 
     pub fn sample(&mut self, sample: &Sample) {
-        records::sample(&mut self.pending, self.call_graph, sample);
+        records::sample(&mut self.pending, self.format, sample);
         self.samples += 1;
     }
 
@@ -116,7 +120,7 @@ impl Writer {
             return Ok(());
         }
         records::finished_round(&mut self.pending);
-        self.file.write_all_at(&self.pending.0, DATA_AT + self.data_len)?;
+        self.file.write_all_at(&self.pending.0, self.data_at + self.data_len)?;
         self.data_len += self.pending.0.len() as u64;
         self.pending.0.clear();
         self.file.write_all_at(&self.data_len.to_le_bytes(), DATA_LEN_AT)
@@ -126,7 +130,7 @@ impl Writer {
     pub fn finish(mut self, machine: &Machine) -> io::Result<u64> {
         self.flush()?;
         let features = self.features(machine);
-        let table_at = DATA_AT + self.data_len;
+        let table_at = self.data_at + self.data_len;
         let mut out = Bytes::default();
         let mut section_at = table_at + 16 * features.len() as u64;
         for (_, section) in &features {
@@ -170,8 +174,15 @@ impl Writer {
             words.iter().fold(out.u32(words.len() as u32), |out, word| string(out, word.as_bytes()))
         });
         add(Feature::EventNames, &|out| {
-            out.u32(1).u32(ATTR_LEN as u32).raw(&self.attribute).u32(1);
-            string(out, b"cpu-clock").u64(EVENT_ID)
+            let events = self.format.events.iter();
+            events.clone().fold(
+                out.u32(events.count() as u32).u32(ATTR_LEN as u32),
+                |out, event| {
+                    let name = if event == Event::Cpu { "cpu-clock" } else { events::name(event) };
+                    let out = out.raw(&records::attribute(self.format, event)).u32(1);
+                    string(out, name.as_bytes()).u64(event_id(event))
+                },
+            )
         });
         features
     }

@@ -1,21 +1,19 @@
 //! Asks Linux's SGX driver for its enclaves. It has no interface for that, so an eBPF iterator
 //! reads its structs.
 
-use std::fs;
 use std::io::{BufReader, ErrorKind, Read};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use aya::programs::Iter;
-use aya::{Btf, EbpfLoader, Endianness};
-use btfparse::{Offset, Readable, TypeInformation};
-use sgxprof_ebpf::driver::{Field, MappedEnclave, Offsets};
+use aya::{Btf, Ebpf, EbpfLoader, Endianness};
+use sgxprof_ebpf::kernel::MappedEnclave;
 
 use super::OBJECT;
+use super::offsets::{KernelLayout, read_btf};
 use crate::addr::{Addr, PAGE};
 use crate::ids::Pid;
 use crate::process::procfs;
 
-const BTF: &str = "/sys/kernel/btf/vmlinux";
 const ATTRIBUTE_DEBUG: u64 = 1 << 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,14 +28,24 @@ pub struct DriverEnclave {
 
 /// Calls `visit` with the start of each mapping that may be an enclave's. It is one only if the
 /// process has the SGX device mapped there.
-pub fn for_each_mapped_enclave(mut visit: impl FnMut(Pid, Addr, DriverEnclave)) -> Result<()> {
+pub fn for_each_mapped_enclave(visit: impl FnMut(Pid, Addr, DriverEnclave)) -> Result<()> {
     ensure!(procfs::in_initial_pid_namespace(), "sgxprof is not in the host's PID namespace");
-    let btf = fs::read(BTF).context("the kernel has no BTF")?;
-    let offsets = offsets(&btf)?;
+    let btf = read_btf()?;
+    let layout = KernelLayout::of(&btf)?;
+    layout.check_driver()?;
     let mut ebpf =
-        EbpfLoader::new().btf(None).override_global("OFFSETS", &offsets, true).load(OBJECT)?;
+        EbpfLoader::new().btf(None).override_global("OFFSETS", &layout.0, true).load(OBJECT)?;
+    visit_mappings(&mut ebpf, &btf, visit)
+}
+
+/// This also tells the programs of `ebpf` whose each enclave is.
+pub(super) fn visit_mappings(
+    ebpf: &mut Ebpf,
+    btf: &[u8],
+    mut visit: impl FnMut(Pid, Addr, DriverEnclave),
+) -> Result<()> {
     let program: &mut Iter = ebpf.program_mut("on_mapping").context("on_mapping")?.try_into()?;
-    program.load("task_vma", &Btf::parse(&btf, Endianness::default())?).map_err(|error| {
+    program.load("task_vma", &Btf::parse(btf, Endianness::default())?).map_err(|error| {
         log::info!("on_mapping: {error}");
         anyhow!("that takes Linux 5.12 or later, without confidentiality lockdown")
     })?;
@@ -59,26 +67,5 @@ pub fn for_each_mapped_enclave(mut visit: impl FnMut(Pid, Addr, DriverEnclave)) 
             resident: it.resident_pages * PAGE,
         };
         visit(Pid(it.kernel_pid as u32), Addr(it.mapped_at), enclave);
-    }
-}
-
-fn offsets(btf: &[u8]) -> Result<Offsets> {
-    let types = TypeInformation::new(&Bytes(btf))
-        .map_err(|error| anyhow!("cannot parse {BTF}: {}", error.message()))?;
-    let mut offsets = Offsets::default();
-    for (offset, (of, name)) in offsets.iter_mut().zip(Field::NAMES) {
-        *offset = match types.id_of(of).and_then(|id| types.offset_of(id, name).ok()) {
-            Some((_, Offset::ByteOffset(bytes))) => bytes,
-            _ => anyhow::bail!("the kernel's BTF has no {of}.{name}"),
-        };
-    }
-    Ok(offsets)
-}
-
-struct Bytes<'a>(&'a [u8]);
-
-impl Readable for Bytes<'_> {
-    fn read(&self, offset: u64, into: &mut [u8]) -> btfparse::Result<()> {
-        Ok(self.0.get(offset as usize..).unwrap_or_default().read_exact(into)?)
     }
 }

@@ -1,5 +1,7 @@
-//! The two perf events that we open on each CPU.
+//! The perf events that we open.
 
+use std::ffi::CString;
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::time::Duration;
@@ -10,7 +12,8 @@ use perf_event_open_sys::{ioctls, perf_event_open};
 
 use super::Ring;
 use super::record::USER_REGISTERS;
-use crate::ids::{Cpu, nanos};
+use crate::addr::{Addr, FileOffset};
+use crate::ids::{Cpu, Pid, Tid, nanos};
 
 /// How long a reader may be held up before its ring overflows.
 const RING_TIME: Duration = Duration::from_millis(50);
@@ -24,6 +27,8 @@ pub struct TimerOptions {
     pub period: Duration,
     /// How much of the user stack the kernel copies into each sample. A multiple of 8.
     pub stack_bytes: u16,
+    /// How many records of other events the ring needs room for.
+    pub spare: usize,
 }
 
 pub struct Event(OwnedFd);
@@ -36,35 +41,71 @@ impl Event {
         options: TimerOptions,
         filter: BorrowedFd<'_>,
     ) -> Result<(Self, Ring)> {
-        let mut attr = software(sys::PERF_COUNT_SW_CPU_CLOCK);
+        let mut attr = sampling(sys::PERF_COUNT_SW_CPU_CLOCK, options);
         attr.sample_period = nanos(options.period);
-        attr.sample_type |= u64::from(
-            sys::PERF_SAMPLE_IP
-                | sys::PERF_SAMPLE_CALLCHAIN
-                | sys::PERF_SAMPLE_REGS_USER
-                | sys::PERF_SAMPLE_STACK_USER,
-        );
-        attr.sample_regs_user = USER_REGISTERS;
-        attr.sample_stack_user = options.stack_bytes.into();
-        attr.wakeup_events = 1;
         attr.set_disabled(1);
         attr.set_exclude_idle(1);
-        attr.set_exclude_callchain_user(1);
 
-        let samples = RING_TIME.div_duration_f64(options.period) as usize + 4;
+        let samples = RING_TIME.div_duration_f64(options.period) as usize + 4 + options.spare;
         let bytes = samples * (usize::from(options.stack_bytes) + 1024);
-        let (event, ring) = Self::open(attr, cpu, bytes.min(MAX_RING_BYTES))?;
+        let (event, ring) = Self::with_ring(attr, cpu, bytes.min(MAX_RING_BYTES))?;
+        Ok((event.running(filter)?, ring))
+    }
+
+    /// The event by which our programs write records of the same form to this timer's ring.
+    pub(super) fn output(&self, cpu: Cpu, options: TimerOptions) -> Result<Self> {
+        let mut attr = sampling(sys::PERF_COUNT_SW_BPF_OUTPUT, options);
+        attr.sample_period = 1;
+        attr.set_exclude_callchain_kernel(1);
+        let event = Self::open(attr, -1, cpu.0 as i32)?;
         // SAFETY: both descriptors are open, and the ioctl takes no pointer.
-        check(unsafe { ioctls::SET_BPF(event.0.as_raw_fd(), filter.as_raw_fd() as u32) })
+        check(unsafe { ioctls::SET_OUTPUT(event.0.as_raw_fd(), self.0.as_raw_fd()) })?;
+        Ok(event)
+    }
+
+    /// Runs `program` before the thread, or one that it starts, runs the instruction `at`.
+    pub(super) fn breakpoint(thread: Tid, at: Addr, program: BorrowedFd<'_>) -> Result<Self> {
+        let mut attr = trigger(sys::PERF_TYPE_BREAKPOINT, 0);
+        (attr.bp_type, attr.bp_addr, attr.bp_len) = (sys::HW_BREAKPOINT_X, at.0, 8);
+        attr.set_exclude_kernel(1);
+        attr.set_inherit(1);
+        attr.set_inherit_thread(1);
+        attr.set_remove_on_exec(1);
+        Self::open(attr, thread.0 as i32, -1)?.running(program)
+    }
+
+    pub(super) fn uprobe(
+        pid: Pid,
+        file: &File,
+        offset: FileOffset,
+        program: BorrowedFd<'_>,
+    ) -> Result<Self> {
+        let kind = std::fs::read_to_string("/sys/bus/event_source/devices/uprobe/type");
+        let mut attr = trigger(kind.context("the kernel has no uprobes")?.trim().parse()?, 0);
+        let path = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+        (attr.config1, attr.config2) = (path.as_ptr() as u64, offset.0);
+        Self::open(attr, pid.0 as i32, -1).context("cannot set a uprobe")?.running(program)
+    }
+
+    /// Runs `program` at the end of each page fault that needed no disk.
+    pub(super) fn minor_faults(cpu: Cpu, program: BorrowedFd<'_>) -> Result<Self> {
+        let attr = trigger(sys::PERF_TYPE_SOFTWARE, sys::PERF_COUNT_SW_PAGE_FAULTS_MIN);
+        Self::open(attr, -1, cpu.0 as i32)?.running(program)
+    }
+
+    fn running(self, program: BorrowedFd<'_>) -> Result<Self> {
+        // SAFETY: both descriptors are open, and the ioctl takes no pointer.
+        check(unsafe { ioctls::SET_BPF(self.0.as_raw_fd(), program.as_raw_fd() as u32) })
             .context("cannot attach the eBPF program")?;
-        Ok((event, ring))
+        Ok(self)
     }
 
     /// An event without samples that reports forks, exits, names and new code mappings. It is
-    /// running on return, and wakes its reader only when a quarter of the ring is full.
-    pub fn sideband(cpu: Cpu) -> Result<(Self, Ring)> {
+    /// running on return. Unless it is `prompt`, it wakes its reader only when a quarter of the ring
+    /// is full.
+    pub fn sideband(cpu: Cpu, prompt: bool) -> Result<(Self, Ring)> {
         let mut attr = software(sys::PERF_COUNT_SW_DUMMY);
-        attr.wakeup_watermark = SIDEBAND_BYTES as u32 / 4;
+        attr.wakeup_watermark = if prompt { 1 } else { SIDEBAND_BYTES as u32 / 4 };
         attr.set_watermark(1);
         attr.set_sample_id_all(1);
         attr.set_task(1);
@@ -72,22 +113,28 @@ impl Event {
         attr.set_comm_exec(1);
         attr.set_mmap(1);
         attr.set_mmap2(1);
-        Self::open(attr, cpu, SIDEBAND_BYTES)
+        Self::with_ring(attr, cpu, SIDEBAND_BYTES)
             .with_context(|| format!("cannot follow the processes on CPU {cpu}"))
     }
 
-    fn open(mut attr: perf_event_attr, cpu: Cpu, ring_bytes: usize) -> Result<(Self, Ring)> {
+    /// `thread` or `cpu` is -1 for any.
+    fn open(mut attr: perf_event_attr, thread: i32, cpu: i32) -> Result<Self> {
         let flags = sys::PERF_FLAG_FD_CLOEXEC.into();
         // SAFETY: `attr` is a whole, initialised structure of the size that it states.
-        let fd = check(unsafe { perf_event_open(&raw mut attr, -1, cpu.0 as i32, -1, flags) })
-            .map_err(|error| match error.kind() {
+        let fd = check(unsafe { perf_event_open(&raw mut attr, thread, cpu, -1, flags) }).map_err(
+            |error| match error.kind() {
                 io::ErrorKind::PermissionDenied => {
                     anyhow!(error).context("perf events are refused: run as root, with sudo")
                 }
                 _ => anyhow!(error),
-            })?;
+            },
+        )?;
         // SAFETY: the call has just made this descriptor, and nothing else owns it.
-        let event = Self(unsafe { OwnedFd::from_raw_fd(fd) });
+        Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }))
+    }
+
+    fn with_ring(attr: perf_event_attr, cpu: Cpu, ring_bytes: usize) -> Result<(Self, Ring)> {
+        let event = Self::open(attr, -1, cpu.0 as i32)?;
         let ring = Ring::map(event.as_fd(), ring_bytes.next_power_of_two())
             .context("cannot map its ring: raise `ulimit -l`, or lower -F")?;
         Ok((event, ring))
@@ -120,6 +167,30 @@ fn software(config: u32) -> perf_event_attr {
         ..Default::default()
     };
     attr.set_use_clockid(1);
+    attr
+}
+
+/// An event whose records [`super::record::Sample`] parses.
+fn sampling(config: u32, options: TimerOptions) -> perf_event_attr {
+    let mut attr = software(config);
+    attr.sample_type |= u64::from(
+        sys::PERF_SAMPLE_IP
+            | sys::PERF_SAMPLE_CALLCHAIN
+            | sys::PERF_SAMPLE_RAW
+            | sys::PERF_SAMPLE_REGS_USER
+            | sys::PERF_SAMPLE_STACK_USER,
+    );
+    attr.sample_regs_user = USER_REGISTERS;
+    attr.sample_stack_user = options.stack_bytes.into();
+    attr.wakeup_events = 1;
+    attr.set_exclude_callchain_user(1);
+    attr
+}
+
+/// An event that only runs a program.
+fn trigger(kind: u32, config: u32) -> perf_event_attr {
+    let mut attr = perf_event_attr { type_: kind, ..software(config) };
+    attr.sample_period = 1;
     attr
 }
 

@@ -1,27 +1,42 @@
 //! The kernel side: our eBPF programs, and the perf events that they filter.
 
+mod counters;
 mod driver;
 mod event;
 mod filter;
+mod gates;
+mod offsets;
 pub mod record;
 mod ring;
 mod shared;
+mod tracers;
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
+use aya::maps::{Array, Map, MapData};
 use aya::programs::{PerfEvent, RawTracePoint};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
+pub use counters::{Counters, RowIndex};
 pub use driver::{DriverEnclave, for_each_mapped_enclave};
 pub use event::{Event, TimerOptions};
 pub use filter::Filter;
+use gates::Plain;
+pub use gates::{Attachment, Probe};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use offsets::KernelLayout;
 pub use ring::{Ring, RingGauge};
+use sgxprof_ebpf::events::{MAX_THREADS, Settings};
+use sgxprof_ebpf::pacer::BATCH;
 pub use shared::Shared;
+pub use tracers::Tracers;
 
-use crate::ids::Cpu;
+use crate::events::EventSet;
+use crate::ids::{Cpu, Pid, nanos};
+use crate::process::procfs;
 
 /// Built from `profiler-ebpf` by `cargo xtask ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../ebpf/sgxprof.bpf.o");
@@ -32,25 +47,64 @@ pub type Logger = EbpfLogger<&'static dyn log::Log>;
 pub struct Probes {
     ebpf: Ebpf,
     pub shared: Arc<Shared>,
+    /// Where the programs of other events find each CPU's ring, if there are any.
+    outputs: Option<(Array<MapData, RawFd>, Vec<Event>)>,
+}
+
+pub struct Request<'a> {
+    /// Whether a process that the [`Filter`] ignores is reported again when it is caught in an enclave.
+    pub any_enclave: bool,
+    pub events: EventSet,
+    pub slow: Duration,
+    /// The time between two stacks of one event on one CPU.
+    pub interval: Duration,
+    pub cpus: &'a [Cpu],
+}
+
+pub struct Loaded {
+    pub probes: Probes,
+    pub filter: Filter,
+    /// It exists only if the log level asks for one.
+    pub logger: Option<Logger>,
+    /// `None` if `cpu` is the only event.
+    pub tracers: Option<Result<Tracers>>,
 }
 
 impl Probes {
-    /// With `any_enclave`, a process that the [`Filter`] ignores is reported again when it is
-    /// caught in an enclave. The logger exists only if the log level asks for one.
-    pub fn load(any_enclave: bool) -> Result<(Self, Filter, Option<Logger>)> {
-        Self::try_load(any_enclave).map_err(explain_refusal)
+    pub fn load(request: &Request) -> Result<Loaded> {
+        Self::try_load(request).map_err(explain_refusal)
     }
 
-    fn try_load(any_enclave: bool) -> Result<(Self, Filter, Option<Logger>)> {
+    fn try_load(request: &Request) -> Result<Loaded> {
         let cpus = aya::util::nr_cpus().map_err(|(path, error)| anyhow!(error).context(path))?;
         let verbose = log::log_enabled!(log::Level::Info);
         let log_level = if verbose { aya_log::Level::Debug as u8 } else { 0 };
-        let mut ebpf = EbpfLoader::new()
+        let events = request.events;
+        let settings = Plain(Settings {
+            events: events.bits(),
+            own_pid: Pid::own().0,
+            slow_nanos: nanos(request.slow),
+            window_nanos: nanos(request.interval * BATCH),
+        });
+        let layout = tracers::layout(events);
+        let offsets = layout.as_ref().map_or(KernelLayout::UNKNOWN.0, |(_, layout)| layout.0);
+        let any_enclave = u8::from(request.any_enclave);
+        let mut loader = EbpfLoader::new();
+        loader
             .btf(None)
             .map_max_entries("TICKS", cpus as u32)
-            .override_global("ANY_ENCLAVE", &u8::from(any_enclave), true)
-            .override_global(aya_log::LEVEL, &log_level, true)
-            .load(OBJECT)?;
+            .map_max_entries("THREADS", MAX_THREADS)
+            .override_global("ANY_ENCLAVE", &any_enclave, true)
+            .override_global("SETTINGS", &settings, true)
+            .override_global("OFFSETS", &offsets, true)
+            .override_global(aya_log::LEVEL, &log_level, true);
+        let is_traced = events != EventSet::CPU;
+        if is_traced {
+            for (name, length) in tracers::map_lengths(events, cpus as u32) {
+                loader.map_max_entries(name, length);
+            }
+        }
+        let mut ebpf = loader.load(OBJECT)?;
 
         let timer: &mut PerfEvent = ebpf.program_mut("on_tick").context("on_tick")?.try_into()?;
         timer.load()?;
@@ -58,19 +112,38 @@ impl Probes {
             ebpf.program_mut("on_migrate").context("on_migrate")?.try_into()?;
         migrate.load()?;
         migrate.attach("sched_migrate_task")?;
+        let tracers = is_traced.then(|| {
+            let is_on_host = procfs::in_initial_pid_namespace();
+            ensure!(is_on_host, "sgxprof is not in the host's PID namespace");
+            Tracers::attach(&mut ebpf, events, layout, (cpus, request.cpus))
+        });
 
         let logger = verbose.then(|| EbpfLogger::init(&mut ebpf)).transpose()?;
         let mut map = |name| ebpf.take_map(name).context(name);
         let shared = Arc::new(Shared::map(map("TICKS")?, cpus, map("MIGRATIONS")?)?);
         let filter = Filter::new(map("IGNORED")?.try_into()?);
-        Ok((Self { ebpf, shared }, filter, logger))
+        // aya would open these events itself, with another sample type.
+        let outputs = match map("OUTPUT")? {
+            Map::PerfEventArray(array) if is_traced => {
+                Some((Map::Array(array).try_into()?, vec![]))
+            }
+            _ => None,
+        };
+        Ok(Loaded { probes: Self { ebpf, shared, outputs }, filter, logger, tracers })
     }
 
     /// Opens a CPU's timer, not yet running, with our program as its filter.
-    pub fn open_timer(&self, cpu: Cpu, options: TimerOptions) -> Result<(Event, Ring)> {
+    pub fn open_timer(&mut self, cpu: Cpu, options: TimerOptions) -> Result<(Event, Ring)> {
         let program = self.ebpf.program("on_tick").context("on_tick")?.fd()?;
         let opened = Event::timer(cpu, options, program.as_fd());
-        opened.with_context(|| format!("cannot open the timer of CPU {cpu}"))
+        let (timer, ring) =
+            opened.with_context(|| format!("cannot open the timer of CPU {cpu}"))?;
+        if let Some((array, events)) = &mut self.outputs {
+            let output = timer.output(cpu, options).context("cannot open the events' output")?;
+            array.set(cpu.0, output.as_fd().as_raw_fd(), 0)?;
+            events.push(output);
+        }
+        Ok((timer, ring))
     }
 }
 

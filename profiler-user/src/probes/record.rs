@@ -5,6 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 
 use perf_event_open_sys::bindings as sys;
 use sgxprof_ebpf::ExitRegisters;
+use sgxprof_ebpf::events::{Occurrence, Poll, WaitRecord};
+use sgxprof_ebpf::tally::Kind;
 
 use crate::addr::{Addr, FileOffset};
 use crate::enclave::Aex;
@@ -23,7 +25,7 @@ pub fn user_register_order() -> impl Iterator<Item = Option<Register>> {
     low.map(Some).into_iter().chain([None]).chain(R::numbered().map(Some))
 }
 
-/// One tick of the timer.
+/// One tick of the timer, or another event whose stack is wanted.
 #[derive(Clone, Copy, Debug)]
 pub struct Sample<'a> {
     pub task: Task,
@@ -33,6 +35,9 @@ pub struct Sample<'a> {
     pub kernel_chain: &'a [[u8; 8]],
     /// Absent for a kernel thread, and for one that has given up its memory on exit.
     pub user: Option<UserState<'a>>,
+    /// Absent for a tick.
+    pub occurrence: Option<Occurrence>,
+    pub poll: Option<Poll>,
 }
 
 /// A thread as it last left user mode.
@@ -45,6 +50,10 @@ pub struct UserState<'a> {
 }
 
 impl Sample<'_> {
+    pub fn is(&self, kind: Kind) -> bool {
+        self.occurrence.is_some_and(|it| it.key.kind == kind as u32)
+    }
+
     /// The kernel frames, innermost first.
     pub fn kernel_frames(&self) -> impl Iterator<Item = Addr> {
         let entries = self.kernel_chain.iter().map(|entry| u64::from_le_bytes(*entry));
@@ -102,11 +111,42 @@ impl<'a> TimerRecord<'a> {
         let (ip, task, time) = (Addr(fields.u64()?), fields.task()?, Time(fields.u64()?));
         let chain_len = fields.u64()?.checked_mul(8)?;
         let kernel_chain = fields.bytes(chain_len)?.as_chunks().0;
+        let raw_len = fields.u32()?;
+        let raw = fields.bytes(raw_len.into())?;
         let user = match fields.u64()? as u32 {
             sys::PERF_SAMPLE_REGS_ABI_NONE => None,
             abi => Some(fields.user_state(abi == sys::PERF_SAMPLE_REGS_ABI_32)?),
         };
-        Some(Self::Sample(Sample { task, time, in_kernel, ip, kernel_chain, user }))
+        let (occurrence, poll) = (None, None);
+        let tick = Sample { task, time, in_kernel, ip, kernel_chain, user, occurrence, poll };
+        Some(Self::Sample(tick.described_by(raw)))
+    }
+}
+
+impl Sample<'_> {
+    /// `raw` is a [`WaitRecord`] or its start, or less than that for a tick.
+    fn described_by(mut self, raw: &[u8]) -> Self {
+        if raw.len() < size_of::<Occurrence>() {
+            return self;
+        }
+        let mut bytes = [0; size_of::<WaitRecord>()];
+        bytes.iter_mut().zip(raw).for_each(|(to, byte)| *to = *byte);
+        // SAFETY: the struct is nothing but integers, so any bytes are one.
+        let WaitRecord { occurrence, registers, is_narrow, poll } =
+            unsafe { std::mem::transmute::<[u8; _], WaitRecord>(bytes) };
+        (self.in_kernel, self.occurrence) = (false, Some(occurrence));
+        if raw.len() >= bytes.len() {
+            self.poll = Some(poll);
+        } else if raw.len() >= std::mem::offset_of!(WaitRecord, poll) {
+            // The kernel's own fields are those of the thread that has made way.
+            self.task = Task { pid: Pid(occurrence.key.pid), tid: Tid(occurrence.tid) };
+            let frame = Frame::new(Pc::Interrupted(Addr(registers[Register::COUNT])));
+            let frame =
+                Register::all().fold(frame, |frame, it| frame.with(it, registers[it.index()]));
+            let stack = Copied { start: Addr(registers[Register::RSP.index()]), bytes: &[] };
+            self.user = Some(UserState { frame, is_32_bit: is_narrow != 0, stack });
+        }
+        self
     }
 }
 
@@ -203,8 +243,10 @@ mod tests {
     fn kernel_sample_after_aex() -> Vec<u8> {
         let head = [0xffff_ffff_8100_0010, 7 | 8 << 32, 99];
         let chain = [2, sys::PERF_CONTEXT_KERNEL, 0xffff_ffff_8100_0010];
+        let no_raw_data = [4];
         let registers = [2, 3, 0x9000, 0x4010, 0, 0, 0, 0x7f10, 0x7f00, 0x4010];
-        let words = [&head[..], &chain, &registers, &[0; 8], &[16, 11, 12, 8]].concat();
+        let words =
+            [&head[..], &chain, &no_raw_data, &registers, &[0; 8], &[16, 11, 12, 8]].concat();
         record(sys::PERF_RECORD_SAMPLE, sys::PERF_RECORD_MISC_KERNEL, &words)
     }
 

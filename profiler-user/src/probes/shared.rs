@@ -34,7 +34,7 @@ impl Shared {
     }
 }
 
-fn map_array<T>(map: Map, len: usize) -> Result<MmapRaw> {
+pub(super) fn map_array<T>(map: Map, len: usize) -> Result<MmapRaw> {
     let Map::Array(array) = map else { bail!("a shared map is not an array") };
     let fd = array.fd().as_fd().as_raw_fd();
     Ok(MmapOptions::new().len(len * size_of::<T>()).populate().map_raw(fd)?)
@@ -43,7 +43,7 @@ fn map_array<T>(map: Map, len: usize) -> Result<MmapRaw> {
 /// # Safety
 ///
 /// Every bit pattern must be a valid `T`.
-unsafe fn element<T>(array: &MmapRaw, index: u32) -> T {
+pub(super) unsafe fn element<T>(array: &MmapRaw, index: u32) -> T {
     assert!((index as usize) < array.len() / size_of::<T>());
     // SAFETY: the element is inside the page-aligned mapping. The kernel writes it, so the read
     // is volatile.

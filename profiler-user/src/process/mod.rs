@@ -7,7 +7,7 @@ mod root;
 mod space;
 mod table;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 pub use cgroup::{Cgroup, container_of};
@@ -17,9 +17,13 @@ pub use root::{Root, open_regular};
 pub use space::{Ready, Region, Space};
 pub use table::{Selection, Table, has_enclave};
 
+use crate::addr::Addr;
 use crate::capture::{Generation, View};
 use crate::discovery::Findings;
 use crate::ids::{Pid, Task, Tid, Time};
+use crate::runtime::Hints;
+
+const MAX_NEW_CODE: usize = 256;
 
 /// A thread's `comm`, which the target chooses freely.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -80,6 +84,8 @@ pub struct Told {
     file: u64,
     /// Whether it has the mapping of the marker frames.
     pub has_markers: bool,
+    /// The frames of events' names that it has mappings for.
+    pub named_markers: HashSet<Addr>,
 }
 
 #[derive(Debug)]
@@ -94,6 +100,8 @@ pub struct Process {
     pub in_exec: bool,
     /// Whether one of its mappings suggests a simulated enclave.
     pub may_simulate: bool,
+    /// Where code has been mapped that may be a new enclave's, since somebody last took this.
+    pub new_enclave_code: Vec<Addr>,
     pub findings: Findings,
 }
 
@@ -108,6 +116,7 @@ impl Process {
             told: Told::default(),
             in_exec: false,
             may_simulate: false,
+            new_enclave_code: Vec::new(),
             findings: Findings::default(),
         }
     }
@@ -122,7 +131,14 @@ impl Process {
     }
 
     fn map(&mut self, mapping: Mapping) {
-        self.may_simulate |= crate::runtime::suggests_simulation(&mapping);
+        let suggests = crate::runtime::suggests_simulation(&mapping);
+        self.may_simulate |= suggests;
+        let is_anonymous = mapping.backing.is_anonymous();
+        if (mapping.backing == Backing::Enclave || suggests || (self.may_simulate && is_anonymous))
+            && self.new_enclave_code.len() < MAX_NEW_CODE
+        {
+            self.new_enclave_code.push(mapping.range.start);
+        }
         self.findings.forget_searches(&mapping.range);
         self.space.map(mapping);
     }
@@ -152,6 +168,12 @@ impl Process {
     }
 
     fn view(&self, generation: Generation) -> Option<View> {
-        Some(View { generation, code: self.space.ready_code(), memory: self.memory.clone()? })
+        let runtime = self.findings.hints.as_ref().and_then(Hints::module);
+        Some(View {
+            generation,
+            runtime,
+            code: self.space.ready_code(),
+            memory: self.memory.clone()?,
+        })
     }
 }

@@ -6,6 +6,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::{Mapping, Permissions, ThreadName};
 use crate::addr::Addr;
@@ -67,6 +68,18 @@ fn status_field(pid: Pid, name: &str) -> Option<Pid> {
 
 pub fn parent(pid: Pid) -> Option<Pid> {
     status_field(pid, "PPid:")
+}
+
+pub fn kernel_thread(name: &str) -> Option<Pid> {
+    const KTHREADD: Pid = Pid(2);
+    let name_of = |pid: Pid| thread_name(Task { pid, tid: pid.main_thread() });
+    let is_named = |pid| name_of(pid).is_some_and(|it| it.bytes() == name.as_bytes());
+    all_processes().find(|pid| is_named(*pid) && parent(*pid) == Some(KTHREADD))
+}
+
+pub fn cpu_time(pid: Pid) -> Option<Duration> {
+    let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid.0 as i32));
+    Some(clock.ok()?.now().ok()?.into())
 }
 
 /// The process that `id` is, or is a thread of.

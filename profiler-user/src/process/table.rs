@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use super::{Backing, Cgroup, Change, Mapping, Process, Space, Thread, ThreadName, procfs};
-use crate::capture::{Boundary, Generation, Head, View};
+use crate::capture::{Generation, Head, View};
 use crate::discovery::is_simulation;
 use crate::ids::{KernelPid, Pid, Task, Time};
 use crate::probes::Filter;
@@ -145,7 +145,9 @@ impl Table {
         if let Some(of) = self.followed.get(&parent.pid) {
             let child =
                 Process::with_one_thread(task.pid, of.space.inherited(), of.name_of(parent.tid));
-            self.follow(Process { may_simulate: of.may_simulate, ..child });
+            let enclaves = of.space.regions().filter(|it| it.backing.is_enclave());
+            let new_enclave_code = enclaves.map(|it| it.range.start).take(1).collect();
+            self.follow(Process { may_simulate: of.may_simulate, new_enclave_code, ..child });
         } else if parent.pid == Pid::own() && self.selection == Selection::OwnChildren {
             self.launching = Some(task.pid);
         }
@@ -179,7 +181,7 @@ impl Table {
     /// The process of a sample, if it is profiled. If not, the kernel is told to spare us its ticks.
     pub fn of_sample(&mut self, head: &Head) -> Option<(&mut Process, &mut Generation)> {
         let pid = head.task.pid;
-        self.consider(pid, || matches!(head.boundary, Boundary::Hidden(_)));
+        self.consider(pid, || head.aep.is_some());
         let process = self.followed.get_mut(&pid);
         if let (None, Some(key)) = (&process, head.kernel_pid)
             && !self.departed.contains_key(&pid)
@@ -212,8 +214,12 @@ impl Table {
         });
     }
 
-    /// The views that have changed since the last call.
-    pub fn take_views(&mut self) -> Vec<(Pid, Option<View>)> {
+    /// The views that have changed since the last call. Each process is shown to `visit` first.
+    pub fn take_views(
+        &mut self,
+        mut visit: impl FnMut(Pid, Option<&mut Process>),
+    ) -> Vec<(Pid, Option<View>)> {
+        self.changed.iter().for_each(|pid| visit(*pid, self.followed.get_mut(pid)));
         let view = |pid| self.followed.get(&pid)?.view(self.generation);
         self.changed.drain().map(|pid| (pid, view(pid))).collect()
     }

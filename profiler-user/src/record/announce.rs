@@ -7,13 +7,14 @@ use std::path::Path;
 use crate::addr::{Addr, FileOffset};
 use crate::capture::CallGraph;
 use crate::image::Placed;
-use crate::perf_data::{BuildIdCache, Map, Marker, Stamp, Writer};
+use crate::perf_data::{BuildIdCache, Map, Marker, NamedMarkers, Stamp, Writer};
 use crate::process::{Process, Region};
 use crate::unwind::Pc;
 
 pub struct Announcer {
     pub cache: BuildIdCache,
     pub markers: Placed,
+    named: NamedMarkers,
     /// Counts the files of the recording.
     pub file: u64,
     /// perf's own unwinder needs the segment with `.eh_frame` too.
@@ -25,6 +26,7 @@ impl Announcer {
         Self {
             cache,
             markers: Marker::image(),
+            named: NamedMarkers::default(),
             file: 0,
             all_segments: matches!(call_graph, CallGraph::Dwarf(_)),
         }
@@ -72,6 +74,21 @@ impl Announcer {
             }
         }
         new_images
+    }
+
+    /// The frame that shows `name`. It must follow [`Self::announce`].
+    pub fn marker(
+        &mut self,
+        writer: &mut Writer,
+        stamp: Stamp,
+        process: &mut Process,
+        name: &str,
+    ) -> Addr {
+        let (frame, placed) = self.named.get(name);
+        if process.told.named_markers.insert(frame) {
+            self.image(writer, stamp, &placed, None);
+        }
+        frame
     }
 
     /// Code is mapped only `within` the region, since other code may have replaced the rest.

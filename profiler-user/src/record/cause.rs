@@ -1,5 +1,9 @@
 //! Why a sample is not whole. The keys are part of the JSON summary.
 
+use std::collections::BTreeMap;
+
+use serde::Serializer;
+
 use crate::capture::{Escape, Hidden};
 use crate::enclave::StateError;
 use crate::unwind::Cut;
@@ -8,6 +12,13 @@ use crate::unwind::Cut;
 pub struct Cause {
     pub key: &'static str,
     pub text: &'static str,
+}
+
+pub fn by_key<S: Serializer>(
+    counts: &BTreeMap<Cause, u64>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(counts.iter().map(|(cause, count)| (cause.key, count)))
 }
 
 const fn cause(key: &'static str, text: &'static str) -> Cause {

@@ -2,12 +2,14 @@
 
 use super::cause::Cause;
 use crate::addr::Addr;
-use crate::capture::{Boundary, CallGraph, Capture, Generation, Hidden, Part, PartEnd, Place};
+use crate::capture::{
+    Boundary, CallGraph, Capture, Generation, Hidden, Ocall, Part, PartEnd, Place, Splice,
+};
 use crate::enclave::StateError;
 use crate::memory::{Copied, Memory, ReadError};
 use crate::perf_data::{Marker, RawStack};
 use crate::process::Process;
-use crate::unwind::{Cut, End, Pc, Register, Target, Unwinder};
+use crate::unwind::{Cut, End, FrameSearch, Pc, Register, Target, Unwinder};
 
 /// One sample's frames, from the leaf to the root.
 #[derive(Debug, Default)]
@@ -18,11 +20,49 @@ pub struct Chain {
     pub flaw: Option<Cause>,
     /// How many of the user frames are markers ahead of the first real one.
     pub leading_markers: usize,
+    /// The capture's, once it has been through the whole stack.
+    pub search: Option<FrameSearch>,
 }
 
 impl Chain {
     fn mark(&mut self, marker: Marker) {
         self.user.push(Pc::Interrupted(marker.address()));
+    }
+
+    fn mark_hidden(&mut self, hidden: Hidden) {
+        if hidden != Hidden::State(StateError::Production) {
+            self.mark(Marker::Unconfirmed);
+        }
+        self.mark(Marker::Enclave);
+        self.flaw.get_or_insert(hidden.into());
+    }
+
+    /// Moves an OCALL's enclave frames, which follow the host's `len` ones, to their place.
+    fn splice(&mut self, ocall: Ocall, (len, host_flaw): (usize, Option<Cause>)) {
+        if let Err(hidden) = ocall.entry {
+            self.mark_hidden(hidden);
+        }
+        // The frames up to a cut are all that the search can have seen.
+        let sound = len - usize::from(host_flaw.is_some()).min(len);
+        let found = self.search.and_then(|search| search.result()).filter(|index| *index < sound);
+        match (ocall.splice, found) {
+            (Splice::Leaf, _) => {
+                self.leading_markers = ocall.entry.map_or(self.user.len() - len, |_| 0);
+                self.user.rotate_left(len);
+            }
+            (_, Some(index)) => self.user[index..].rotate_left(len - index),
+            (Splice::FoundOrRoot, None) => {}
+            (Splice::Found, None) => {
+                self.user.truncate(len);
+                self.flaw = host_flaw;
+            }
+        }
+    }
+
+    /// Makes `function` the leaf.
+    pub fn end_in(&mut self, function: Addr) {
+        self.user.insert(0, Pc::Interrupted(function));
+        self.leading_markers += 1;
     }
 }
 
@@ -55,7 +95,8 @@ impl Assembler {
         self.begin(capture.head.boundary);
         let mut frames = &capture.frames[..];
         let mut copies = raw_stacks(capture);
-        let mut in_enclave = 0;
+        let (mut in_enclave, mut host) = (0, (0, None));
+        self.chain.search = capture.head.search;
         for &Part { place, frames: count, end } in &capture.parts {
             let own = frames.split_off(..usize::from(count)).unwrap_or_default();
             if place == Place::Kernel {
@@ -63,7 +104,10 @@ impl Assembler {
                 continue;
             }
             let (entry, earlier) = match capture.head.boundary {
-                Boundary::Inside { entry, .. } if place == Place::Enclave => {
+                Boundary::Inside { entry, .. }
+                | Boundary::InOcall(Ocall { entry: Ok(entry), .. })
+                    if place == Place::Enclave =>
+                {
                     (Some(entry), in_enclave)
                 }
                 _ => (None, 0),
@@ -71,6 +115,9 @@ impl Assembler {
             let start = self.chain.user.len();
             let current = self.take_frames(own, capture.head.generation, process, code);
             let copy = if end == PartEnd::Copied { copies.next() } else { None };
+            let is_searched =
+                (place == Place::Host) == matches!(capture.head.boundary, Boundary::InOcall(_));
+            self.unwinder.search = self.chain.search.filter(|_| is_searched);
             let flaw = match (end, copy) {
                 (PartEnd::Narrow, _) => Some(Cause::NARROW),
                 (PartEnd::NoRoom, _) => Some(Cause::NO_ROOM),
@@ -82,12 +129,19 @@ impl Assembler {
                 (PartEnd::Unconfirmed, _) => Some(Cause::HOST_UNCONFIRMED),
                 (PartEnd::Whole | PartEnd::Copied, _) => None,
             };
+            self.chain.search = self.unwinder.search.or(self.chain.search);
             let flaw = self.vouch(start, process, code).or(flaw);
             in_enclave += if place == Place::Enclave { self.chain.user.len() - start } else { 0 };
             if let Some(flaw) = flaw.filter(|_| self.call_graph != CallGraph::None) {
                 self.chain.flaw.get_or_insert(flaw);
                 self.chain.mark(Marker::Cut);
             }
+            if place == Place::Host {
+                host = (self.chain.user.len(), self.chain.flaw);
+            }
+        }
+        if let Boundary::InOcall(ocall) = capture.head.boundary {
+            self.chain.splice(ocall, host);
         }
     }
 
@@ -97,16 +151,11 @@ impl Assembler {
         chain.user.clear();
         chain.flaw = None;
         match boundary {
-            Boundary::Outside | Boundary::Inside { entering: false, .. } => {}
+            Boundary::Outside | Boundary::InOcall(_) | Boundary::Inside { entering: false, .. } => {
+            }
             Boundary::Inside { entering: true, .. } => chain.mark(Marker::Eenter),
             Boundary::Exiting => chain.mark(Marker::Eexit),
-            Boundary::Hidden(hidden) => {
-                if hidden != Hidden::State(StateError::Production) {
-                    chain.mark(Marker::Unconfirmed);
-                }
-                chain.mark(Marker::Enclave);
-                chain.flaw = Some(hidden.into());
-            }
+            Boundary::Hidden(hidden) => chain.mark_hidden(hidden),
         }
         chain.leading_markers = chain.user.len();
     }
@@ -189,7 +238,7 @@ pub fn raw_stacks(capture: &Capture) -> impl Iterator<Item = RawStack<'_>> {
 }
 
 /// Code from its file, or else from the process.
-struct MachineCode<'a>(&'a Process);
+pub struct MachineCode<'a>(pub &'a Process);
 
 impl Memory for MachineCode<'_> {
     fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {

@@ -35,8 +35,9 @@ pub struct Sideband {
 }
 
 impl Sideband {
-    pub fn open(cpu: Cpu) -> Result<Self> {
-        Event::sideband(cpu).map(|(event, ring)| Self { event, ring })
+    /// If it is `prompt`, each change wakes the collector.
+    pub fn open(cpu: Cpu, prompt: bool) -> Result<Self> {
+        Event::sideband(cpu, prompt).map(|(event, ring)| Self { event, ring })
     }
 }
 
@@ -86,7 +87,7 @@ impl Running {
 
 impl Collector {
     pub fn start(mut self, doorbell: Arc<EventFd>) -> Result<Running> {
-        self.publisher.publish(self.table.take_views());
+        self.publish();
         let shared = Arc::<Shared>::default();
         let (living, alive) = oneshot::channel();
         let thread = thread::Builder::new().name("sgxprof-collect".into()).spawn({
@@ -121,19 +122,26 @@ impl Collector {
             self.merge(until, &mut changes, &mut capture)?;
             self.recording.flush()?;
             if is_last {
+                self.publish();
                 return Ok(self.recording);
             }
             self.recording.switch_if_due(until)?;
             if now.since(swept) > SWEEP_INTERVAL {
                 self.table.sweep(until);
+                self.recording.watcher.iter_mut().for_each(|it| it.add_rows(None, false));
                 swept = now;
             }
-            self.publisher.publish(self.table.take_views());
+            self.publish();
             let tally = &self.recording.tally;
-            shared.samples.store(tally.total(), Ordering::Relaxed);
+            shared.samples.store(tally.total() + self.recording.sampled.total(), Ordering::Relaxed);
             shared.in_enclaves.store(tally.samples_in(Place::Enclave), Ordering::Relaxed);
             self.sleep(doorbell);
         }
+    }
+
+    fn publish(&mut self) {
+        let views = self.table.take_views(|pid, process| self.recording.follow(pid, process));
+        self.publisher.publish(views);
     }
 
     fn read_changes(&mut self, changes: &mut VecDeque<(Time, Change)>) {
@@ -169,7 +177,7 @@ impl Collector {
             // Until the readers have the new rules, each of their samples costs a copy.
             if *generation != before {
                 self.table.mark_changed(capture.head.task.pid);
-                self.publisher.publish(self.table.take_views());
+                self.publish();
             }
         }
     }

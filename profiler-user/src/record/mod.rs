@@ -18,6 +18,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+pub use cause::{Cause, by_key};
+pub use chain::{Chain, MachineCode};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::Signal;
 pub use series::SwitchRule;
@@ -33,14 +35,19 @@ use self::target::Target;
 use crate::capture::{Publisher, Readers};
 use crate::cli::RecordOptions;
 use crate::discovery::Discovery;
+use crate::events::{Event, Reports, Watcher};
+use crate::ids::Time;
 use crate::invoker::{Existing, Invoker};
 use crate::pack::{self, Pack};
-use crate::perf_data::{BuildIdCache, CacheFolder, Machine, Writer};
-use crate::probes::{self, Limits, Logger, Probes};
+use crate::perf_data::{BuildIdCache, CacheFolder, Format, Machine, Writer};
+use crate::probes::{self, Limits, Loaded, Logger, Probes};
 use crate::process::{Selection, Table};
 use crate::terminal::{self, counted};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
+
+/// The timer's interval without `cpu`, when it only finds processes and their images.
+const LOOKOUT: Duration = Duration::from_millis(53);
 
 /// How long images are loaded before the first sample. The others load when a sample meets them.
 const PRELOAD_TIME: Duration = Duration::from_millis(300);
@@ -62,28 +69,54 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
     let mut signals = Signals::new()?;
     let limits = Limits::raise();
     let selection = target.selection();
-    let (probes, filter, logger) = Probes::load(selection == Selection::AnyEnclave)?;
-    let cpus = probes::online_cpus()?;
-    let sideband = cpus.iter().map(|cpu| Sideband::open(*cpu)).collect::<Result<_>>()?;
+    let (cpus, events) = (probes::online_cpus()?, options.events());
+    let interval = Duration::from_secs(1) / options.frequency;
+    let any_enclave = selection == Selection::AnyEnclave;
+    let Loaded { mut probes, filter, logger, tracers } = Probes::load(&probes::Request {
+        any_enclave,
+        events,
+        slow: options.slow,
+        interval,
+        cpus: &cpus,
+    })?;
+    let refusal =
+        tracers.as_ref().and_then(|it| it.as_ref().err()).map(|error| format!("{error:#}"));
+    let watcher = tracers.and_then(Result::ok).map(|tracers| Watcher::new(events, tracers));
+    let counters = watcher.as_ref().map(Watcher::counters);
+    // Calls count only once a new enclave has its probes.
+    let sideband = cpus.iter().map(|cpu| Sideband::open(*cpu, watcher.is_some()));
+    let sideband = sideband.collect::<Result<_>>()?;
     let mut table = Table::new(selection, filter);
     let deadline = Instant::now() + PRELOAD_TIME;
     table.for_each(|process, generation| discovery.preload(process, deadline, generation));
     let (publisher, doorbell) = (Publisher::default(), Arc::new(EventFd::from_flags(DOORBELL)?));
-    let interval = Duration::from_secs(1) / options.frequency;
-    let (readers, feeds) =
-        Readers::start(&probes, &cpus, interval, options.call_graph, &publisher, &doorbell)?;
+    let interval = if events.has(Event::Cpu) { interval } else { LOOKOUT };
+    let (readers, feeds) = Readers::start(
+        &mut probes,
+        &cpus,
+        interval,
+        events,
+        options.call_graph,
+        &publisher,
+        &doorbell,
+    )?;
 
     let invoker = Invoker::detect();
     let json =
         options.summary.as_ref().map(|it| invoker.create(it, Existing::Replace)).transpose()?;
     let cannot_write = || format!("cannot write {}", options.output.display());
-    let (call_graph, frequency) = (options.call_graph, options.frequency);
-    let new_writer = move |file| Writer::new(file, call_graph, frequency);
+    let format = Format { call_graph: options.call_graph, frequency: options.frequency, events };
+    let new_writer = move |file| Writer::new(file, format);
     let (output, writer) =
         Output::create(options, &invoker, machine(cpus.len()), request, new_writer)?;
     let cache_folder = CacheFolder::of(&invoker)?;
     let cache = BuildIdCache::open(&cache_folder, &invoker)?;
-    let recording = Recording::new(output, writer, options.call_graph, discovery, cache);
+    let lacking = watcher
+        .iter()
+        .flat_map(Watcher::notices)
+        .chain(refusal.iter().map(|why| format!("No event but cpu is measured: {why}.")));
+    lacking.for_each(|notice| terminal::say(format!("Note: {notice}")));
+    let recording = Recording::new(output, writer, format, discovery, cache, watcher);
 
     let notices = reader_notices(&readers);
     notices.iter().for_each(|notice| terminal::say(format!("Note: {notice}")));
@@ -91,6 +124,7 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
     let mut collector =
         Collector { sideband, feeds, table, publisher, recording }.start(doorbell)?;
     readers.enable()?;
+    counters.iter().for_each(|it| it.set_counting(true));
     let started = Instant::now();
     terminal::say(format!(
         "Recording {subject} at {} Hz. {}",
@@ -103,13 +137,19 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
         Err(error) => Err(error),
     };
 
-    let duration = started.elapsed();
+    counters.iter().for_each(|it| it.set_counting(false));
+    let (duration, stopped) = (started.elapsed(), Time::now());
     let losses = readers.stop();
     target.ask_to_end(ended.as_ref().ok().copied().flatten());
-    let outcome = collector.stop().and_then(Recording::finish);
+    let outcome = collector.stop().and_then(|recording| recording.finish(stopped));
     let status = target.wait_for_end(&mut signals).await;
     ended?;
-    let outcome = outcome.with_context(cannot_write).context("the recording has ended early")?;
+    let mut outcome =
+        outcome.with_context(cannot_write).context("the recording has ended early")?;
+    match refusal {
+        Some(why) => outcome.events = Reports::not_measured(events, &why),
+        None => outcome.events.add_probe_costs(|event| probes.program_time(event)),
+    }
 
     let summary = Summary::new(options, duration, outcome, losses?, notices, &cache_folder);
     terminal::say(summary.text());

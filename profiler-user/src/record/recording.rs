@@ -5,13 +5,16 @@ use anyhow::Result;
 use super::announce::Announcer;
 use super::chain::{Assembler, CodeFinder, raw_stacks};
 use super::series::{Files, Output};
-use super::tally::{Tally, TopFunction};
+use super::tally::{Tally, TopFunction, UNKNOWN};
 use crate::addr::Addr;
 use crate::capture::{Boundary, CallGraph, Capture, Generation, Head, Place};
 use crate::discovery::{Discovery, is_still_loaded};
-use crate::ids::Time;
-use crate::perf_data::{BuildIdCache, Kernel, Marker, Sample, Stamp, Writer};
+use crate::events::{Described, Event, EventSet, Reports, Sampled, Watcher};
+use crate::ids::{Pid, Time, nanos};
+use crate::image::Placed;
+use crate::perf_data::{BuildIdCache, Format, Kernel, Marker, Sample, Stamp, Writer};
 use crate::process::Process;
+use crate::unwind::Pc;
 
 const TOP_FUNCTIONS: usize = 20;
 
@@ -28,7 +31,11 @@ pub struct Recording {
     kernel: Option<Kernel>,
     user_frames: Vec<Addr>,
     latest: Time,
+    events: EventSet,
+    /// Absent if no event but `cpu` is measured.
+    pub watcher: Option<Watcher>,
     pub tally: Tally,
+    pub sampled: Sampled,
 }
 
 /// Discovery, for one sample.
@@ -57,6 +64,7 @@ pub struct Outcome {
     pub files: Files,
     pub tally: Tally,
     pub top: Vec<TopFunction>,
+    pub events: Reports,
     pub notices: Vec<String>,
 }
 
@@ -64,9 +72,10 @@ impl Recording {
     pub fn new(
         output: Output,
         mut writer: Writer,
-        call_graph: CallGraph,
+        Format { call_graph, events, .. }: Format,
         discovery: Discovery,
         cache: BuildIdCache,
+        watcher: Option<Watcher>,
     ) -> Self {
         let kernel = Kernel::running();
         if let Some(kernel) = &kernel {
@@ -82,7 +91,10 @@ impl Recording {
             kernel,
             user_frames: Vec::new(),
             latest: Time::default(),
+            events,
+            watcher,
             tally: Tally::default(),
+            sampled: Sampled::default(),
         }
     }
 
@@ -97,48 +109,112 @@ impl Recording {
         process.in_exec &=
             capture.caller_of_kernel().is_some_and(|at| process.space.at(at).is_none());
         if process.in_exec {
-            capture.truncate(1);
+            capture.drop_user_parts();
         }
-        let head = &capture.head;
+        let (capture, head) = (&*capture, &capture.head);
+        if let (Some(watcher), Some(aep)) = (&mut self.watcher, head.aep) {
+            watcher.saw_aep(process, aep);
+        }
         let mut code = Finder { discovery: &mut self.discovery, head, generation };
         self.assembler.assemble(capture, process, &mut code);
-        let chain = &self.assembler.chain;
+        let chain = &mut self.assembler.chain;
+        let (callee, is_wanted) = match (head.occurrence, &mut self.watcher) {
+            (Some(it), Some(watcher)) => {
+                (watcher.callee(&it.key, process, code.discovery), watcher.wants(&it.key, process))
+            }
+            // Without `cpu`, the timer only finds processes and images.
+            _ => (None, self.events.has(Event::Cpu)),
+        };
+        if !is_wanted {
+            return Ok(());
+        }
+        let described = Described::all(capture, callee, chain, process);
+        if let Some(handler) = described.first().and_then(|it| it.handler) {
+            code.resolve(process, handler);
+            chain.end_in(handler);
+        }
 
         // Readers of the file drop a sample that is older than a finished round.
         self.latest = self.latest.max(head.time);
         let stamp = Stamp { task: head.task, time: self.latest, cpu: head.cpu };
         let new_images = self.announcer.announce(&mut self.writer, stamp, process, &chain.user);
         self.tally.note_enclave(head, process, &new_images);
-
-        // perf unwinds a raw stack itself. Our own walk of it has only found the images.
-        let raw =
-            raw_stacks(capture).next().filter(|_| matches!(self.call_graph, CallGraph::Dwarf(_)));
-        let kept = if raw.is_some() { chain.leading_markers } else { chain.user.len() };
-        self.user_frames.clear();
-        // perf names each address as it stands, and a return address may begin the next function.
-        self.user_frames.extend(chain.user[..kept].iter().map(|pc| pc.for_lookup()));
-        let (period, kernel, user) = (head.period, &chain.kernel[..], &self.user_frames[..]);
-        self.writer.sample(&Sample { stamp, period, kernel, user, raw });
-
-        let leaf = chain.user.first().map(|pc| pc.addr());
-        let is_simulated =
-            leaf.and_then(|it| process.space.at(it)).is_some_and(|it| it.backing.is_enclave());
-        let place = match (kernel.first(), head.boundary) {
-            (Some(_), _) => Place::Kernel,
-            (None, Boundary::Outside) if !is_simulated => Place::Host,
-            (None, _) => Place::Enclave,
-        };
-        self.tally.count(place, kernel.len() + chain.user.len(), chain.flaw);
-        if let Some(leaf) = kernel.first() {
-            self.tally.charge_kernel(*leaf, period);
-        } else if let Some(leaf) = leaf {
-            let marker = Marker::is_at(leaf).then_some(&self.announcer.markers);
-            self.tally.charge(place, marker.or_else(|| process.space.image_at(leaf)), leaf, period);
+        if head.occurrence.is_none() {
+            self.write(capture, process, stamp, None);
+            self.count_tick(head, process);
+        }
+        for sample in described {
+            self.write(capture, process, stamp, Some(&sample));
+            let (chain, markers) = (&self.assembler.chain, &self.announcer.markers);
+            let name = |pc: &Pc| {
+                let placed = image_at(pc.for_lookup(), process, markers);
+                placed.and_then(|it| it.name_at(pc.for_lookup())).unwrap_or_else(|| UNKNOWN.into())
+            };
+            self.sampled.add(sample, capture, chain.flaw, chain.user.iter().map(name));
         }
         if self.writer.pending_bytes() > MAX_PENDING_BYTES {
             self.flush()?;
         }
         Ok(())
+    }
+
+    /// Writes the chain, as a tick or as the event that is `described`.
+    fn write(
+        &mut self,
+        capture: &Capture,
+        process: &mut Process,
+        stamp: Stamp,
+        described: Option<&Described>,
+    ) {
+        let chain = &self.assembler.chain;
+        // perf unwinds a raw stack itself. Our own walk of it has only found the images.
+        let raw =
+            raw_stacks(capture).next().filter(|_| matches!(self.call_graph, CallGraph::Dwarf(_)));
+        let kept = if raw.is_some() { chain.leading_markers } else { chain.user.len() };
+        self.user_frames.clear();
+        for name in described.iter().flat_map(|it| it.frames()) {
+            self.user_frames.push(self.announcer.marker(&mut self.writer, stamp, process, &name));
+        }
+        // perf names each address as it stands, and a return address may begin the next function.
+        self.user_frames.extend(chain.user[..kept].iter().map(|pc| pc.for_lookup()));
+        let (kernel, user) = (&chain.kernel[..], &self.user_frames[..]);
+        self.tally.deepest =
+            self.tally.deepest.max(kernel.len() + user.len() + chain.user.len() - kept);
+
+        let (event, period) = described
+            .map_or((Event::Cpu, nanos(capture.head.period)), |it| (it.event, it.period()));
+        let notes =
+            &described.map_or(Vec::new(), |it| serde_json::to_vec(it).expect("it has no map"));
+        self.writer.sample(&Sample { stamp, event, period, notes, kernel, user, raw });
+    }
+
+    fn count_tick(&mut self, head: &Head, process: &Process) {
+        let chain = &self.assembler.chain;
+        let leaf = chain.user.first().map(|pc| pc.addr());
+        let is_simulated =
+            leaf.and_then(|it| process.space.at(it)).is_some_and(|it| it.backing.is_enclave());
+        let place = match (chain.kernel.first(), head.boundary) {
+            (Some(_), _) => Place::Kernel,
+            (None, Boundary::Outside | Boundary::InOcall(_)) if !is_simulated => Place::Host,
+            (None, _) => Place::Enclave,
+        };
+        self.tally.count(place, chain.flaw);
+        let is_crossing =
+            matches!(head.boundary, Boundary::Exiting | Boundary::Inside { entering: true, .. });
+        self.tally.transitions += u64::from(is_crossing && place == Place::Enclave);
+        if let Some(leaf) = chain.kernel.first() {
+            self.tally.charge_kernel(*leaf, head.period);
+        } else if let Some(leaf) = leaf {
+            let image = image_at(leaf, process, &self.announcer.markers);
+            self.tally.charge(place, image, leaf, head.period);
+        }
+    }
+
+    /// Must be told of each change to a process, and of its end.
+    pub fn follow(&mut self, pid: Pid, process: Option<&mut Process>) {
+        if let Some(watcher) = &mut self.watcher {
+            watcher.update(pid, process, &self.discovery);
+        }
     }
 
     /// Begins the next file, if what happens at `time` belongs there.
@@ -161,7 +237,9 @@ impl Recording {
         Ok(self.writer.flush()?)
     }
 
-    pub fn finish(self) -> Result<Outcome> {
+    pub fn finish(self, ended: Time) -> Result<Outcome> {
+        let events =
+            self.watcher.map(|it| Reports::new(it, self.sampled, ended)).unwrap_or_default();
         let Self { output, writer, announcer: Announcer { cache, .. }, kernel, tally, .. } = self;
         let mut notices = Vec::new();
         let has_kernel_time = tally.samples_in(Place::Kernel) > 0;
@@ -185,6 +263,10 @@ impl Recording {
                 "perf will not name frames such as [enclave]: {error:#}. PERF_BUILDID_DIR names another folder."
             ));
         }
-        Ok(Outcome { files: output.finish(writer)?, tally, top, notices })
+        Ok(Outcome { files: output.finish(writer)?, tally, top, events, notices })
     }
+}
+
+fn image_at<'a>(at: Addr, process: &'a Process, markers: &'a Placed) -> Option<&'a Placed> {
+    if Marker::is_at(at) { Some(markers) } else { process.space.image_at(at) }
 }

@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 
-use super::cause::Cause;
+use super::cause::{Cause, by_key};
 use super::recording::Outcome;
 use super::series::Files;
-use super::tally::{EnclaveFacts, TopFunction};
+use super::tally::{EnclaveFacts, Tally, TopFunction};
 use crate::capture::{CallGraph, Losses, Place};
 use crate::cli::RecordOptions;
+use crate::events::{Advice, Event, EventSet, Reports};
+use crate::invoker::Invoker;
 use crate::perf_data::CacheFolder;
 use crate::terminal::{counted, grouped, printable, shell_word, size};
 
@@ -31,21 +33,24 @@ pub struct Summary {
     pub files: Files,
     duration_seconds: f64,
     frequency: u32,
-    samples: Samples,
+    /// Those of `cpu`, if that was recorded.
+    samples: Option<Samples>,
     #[serde(serialize_with = "by_key")]
     degraded: BTreeMap<Cause, u64>,
     #[serde(serialize_with = "by_key")]
     lost: BTreeMap<Cause, u64>,
     enclaves: Vec<EnclaveFacts>,
     top_functions: Vec<TopFunction>,
+    events: Reports,
     notices: Vec<String>,
     next_command: String,
+    next_events: Option<Advice>,
     /// The notices from this one on have not been shown yet.
     #[serde(skip)]
     shown_notices: usize,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Copy, Serialize)]
 struct Samples {
     total: u64,
     enclave: u64,
@@ -53,10 +58,6 @@ struct Samples {
     kernel: u64,
     /// Absent if no stacks were taken.
     whole: Option<u64>,
-}
-
-fn by_key<S: Serializer>(counts: &BTreeMap<Cause, u64>, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(counts.iter().map(|(cause, count)| (cause.key, count)))
 }
 
 impl Summary {
@@ -69,28 +70,32 @@ impl Summary {
         shown: Vec<String>,
         cache: &CacheFolder,
     ) -> Self {
-        let Outcome { files, tally, top, notices } = outcome;
+        let Outcome { files, tally, top, events, notices } = outcome;
         let output = files.latest().unwrap_or(&options.output).to_owned();
         let shown = [shown, Vec::from_iter(files.first_failure.clone())].concat();
         let whole = tally.total() - tally.degraded.values().sum::<u64>();
         let lost = [(Cause::RING_FULL, losses.ring_full), (Cause::QUEUE_FULL, losses.queue_full)];
+        let next_events =
+            (options.events() == EventSet::CPU).then(|| advice(&tally, duration)).flatten();
         let mut summary = Self {
             version: FORMAT_VERSION,
             output: output.to_string_lossy().into_owned(),
             files,
             duration_seconds: duration.as_secs_f64(),
             frequency: options.frequency,
-            samples: Samples {
+            samples: options.events().has(Event::Cpu).then(|| Samples {
                 total: tally.total(),
                 enclave: tally.samples_in(Place::Enclave),
                 host: tally.samples_in(Place::Host),
                 kernel: tally.samples_in(Place::Kernel),
                 whole: (options.call_graph != CallGraph::None).then_some(whole),
-            },
+            }),
             degraded: tally.degraded,
             lost: lost.into_iter().filter(|(_, count)| *count > 0).collect(),
             enclaves: tally.enclaves.into_values().collect(),
             top_functions: top,
+            events,
+            next_events,
             shown_notices: shown.len(),
             notices: [shown, notices].concat(),
             next_command: next_command(&output, cache, tally.deepest),
@@ -103,16 +108,22 @@ impl Summary {
         let mut notice = |applies: bool, text: String| self.notices.extend(applies.then_some(text));
         let all = options.takes_every_enclave();
         notice(
-            self.samples.total == 0,
+            self.samples.is_some_and(|it| it.total == 0),
             match all {
                 true => "No enclave ran. To profile a process without one, name it with -p.".into(),
                 false => "The target used too little CPU time for a sample. Record for longer, or raise -F.".into(),
             },
         );
         notice(
-            self.degraded.contains_key(&Cause::PRODUCTION),
+            self.degraded.contains_key(&Cause::PRODUCTION) || self.events.has_cause(Cause::PRODUCTION),
             "The CPU lets nobody read a production enclave, so its time shows as [enclave]. To see \
              its functions, sign and start it as a debug enclave."
+                .into(),
+        );
+        notice(
+            self.events.has_simulation && self.events.has_calls(),
+            "This is a simulation. On hardware each call also costs two transitions, of thousands of \
+             cycles each."
                 .into(),
         );
         let images =
@@ -146,8 +157,7 @@ impl Summary {
     }
 
     pub fn text(&self) -> String {
-        let Samples { total, enclave, host, kernel, whole } = self.samples;
-        let share = |count: u64| format!("{:.1}%", count as f64 * 100.0 / total as f64);
+        let total = self.samples.map_or(0, |it| it.total) + self.events.samples();
         let mut lines = vec![format!(
             "Wrote {} to {} ({}) in {:.1} s.",
             counted(total, "sample"),
@@ -156,7 +166,8 @@ impl Summary {
             self.duration_seconds
         )];
         lines.extend(self.files.range());
-        if total > 0 {
+        if let Some(Samples { total: total @ 1.., enclave, host, kernel, whole }) = self.samples {
+            let share = |count: u64| format!("{:.1}%", count as f64 * 100.0 / total as f64);
             let stacks = whole
                 .map_or("no stacks taken".into(), |it| format!("{} with whole stacks", share(it)));
             let (enclave, host, kernel) = (share(enclave), share(host), share(kernel));
@@ -181,14 +192,28 @@ impl Summary {
             let place = format!("{place:?}").to_lowercase();
             lines.push(format!("  {percent:6.1}%  {place:7}  {}", printable(&name)));
         }
+        lines.extend(self.events.lines());
         lines.extend(
             self.notices[self.shown_notices..].iter().map(|it| format!("Note: {}", printable(it))),
         );
         if total > 0 {
             lines.push(format!("Next: {}", printable(&self.next_command)));
         }
+        if let Some(Advice { reason, command, .. }) = &self.next_events {
+            lines.push(format!("Worth recording too, since {reason}:\n  {}", printable(command)));
+        }
         lines.join("\n")
     }
+}
+
+fn advice(tally: &Tally, duration: Duration) -> Option<Advice> {
+    let simulated = tally.enclaves.values().map(|it| it.simulated).min()?;
+    let outside =
+        [tally.samples_in(Place::Host) + tally.transitions, tally.samples_in(Place::Kernel)];
+    let shares = outside.map(|samples| samples as f64 / tally.total() as f64);
+    let sudo = Invoker::detect().is_under_sudo().then(|| "sudo".into());
+    let arguments = sudo.into_iter().chain(std::env::args_os());
+    Some(Advice::new(shares, tally.cpu_time().div_duration_f64(duration), simulated, arguments))
 }
 
 fn next_command(output: &Path, cache: &CacheFolder, deepest: usize) -> String {

@@ -23,7 +23,7 @@ const MAX_IMAGES: usize = 100_000;
 /// With more functions than this, the half with the least time is counted as unknown.
 const MAX_FUNCTIONS: usize = 50_000;
 
-const UNKNOWN: &str = "[unknown]";
+pub const UNKNOWN: &str = "[unknown]";
 
 #[derive(Debug, Serialize)]
 pub struct EnclaveFacts {
@@ -53,6 +53,8 @@ pub struct Tally {
     samples: BTreeMap<Place, u64>,
     pub degraded: BTreeMap<Cause, u64>,
     pub deepest: usize,
+    /// The samples on the instruction after an EENTER or an EEXIT.
+    pub transitions: u64,
     /// How often the kernel had to drop reports of process changes.
     pub changes_lost: u64,
     pub enclaves: BTreeMap<(Pid, Option<Addr>), EnclaveFacts>,
@@ -70,9 +72,12 @@ impl Tally {
         self.samples.get(&place).copied().unwrap_or(0)
     }
 
-    pub fn count(&mut self, place: Place, frames: usize, flaw: Option<Cause>) {
+    pub fn cpu_time(&self) -> Duration {
+        self.user_time.values().map(|(_, time)| time).chain(self.kernel_time.values()).sum()
+    }
+
+    pub fn count(&mut self, place: Place, flaw: Option<Cause>) {
         *self.samples.entry(place).or_default() += 1;
-        self.deepest = self.deepest.max(frames);
         if let Some(flaw) = flaw {
             *self.degraded.entry(flaw).or_default() += 1;
         }
@@ -107,8 +112,11 @@ impl Tally {
             }
             (Boundary::Hidden(Hidden::State(StateError::Production)), _) => (None, None, false),
             (_, Some(placed)) => {
-                let bases = hints.iter().flat_map(|it| &it.enclaves).map(|it| it.base);
-                (bases.filter(|base| *base <= placed.start()).max(), None, true)
+                let listed = hints.iter().flat_map(|it| &it.enclaves).map(|it| it.base);
+                let base = listed.filter(|base| *base <= placed.start()).max();
+                // A runtime that lists no enclave has one image, at its base.
+                let simulated = process.findings.is_simulated();
+                (base.or((!simulated).then(|| placed.start())), None, simulated)
             }
             _ => return,
         };
@@ -125,6 +133,7 @@ impl Tally {
                 images: Vec::new(),
             });
             facts.runtime = facts.runtime.or(hints.map(|hints| hints.runtime));
+            facts.ssa_frame_size = facts.ssa_frame_size.or(ssa_frame_size);
             let before = facts.images.len();
             new_images.iter().take(MAX_IMAGES - self.images).for_each(|placed| facts.add(placed));
             self.images += facts.images.len() - before;

@@ -9,6 +9,7 @@ mod frame;
 mod frame_pointer;
 mod rule;
 mod rules;
+mod search;
 #[cfg(test)]
 pub mod tests;
 
@@ -22,6 +23,7 @@ pub use frame_pointer::{PROLOGUE_BYTES, frame_setup_len};
 pub use rule::Recovery;
 use rule::{Cfa, Rule};
 pub use rules::{Code, CodeMap, Loaded, PlainFunction, Rules, RulesId};
+pub use search::FrameSearch;
 
 use crate::addr::{Addr, ElfAddr};
 use crate::memory::{Memory, ReadError};
@@ -98,12 +100,14 @@ pub struct Unwinder {
     derives: bool,
     interpreter: Interpreter,
     cache: Box<[Option<CachedRule>]>,
+    /// Each step is shown to this.
+    pub search: Option<FrameSearch>,
 }
 
 impl Unwinder {
     pub fn new(method: Method) -> Self {
         let cache = vec![None; CACHED_RULES].into();
-        Self { method, derives: true, interpreter: Interpreter::default(), cache }
+        Self { method, derives: true, interpreter: Interpreter::default(), cache, search: None }
     }
 
     pub fn for_reader(method: Method) -> Self {
@@ -209,6 +213,10 @@ impl Unwinder {
         *switches += u32::from(caller_sp <= sp);
         if *switches > MAX_STACK_SWITCHES || (caller_sp, caller.pc) == (sp, frame.pc) {
             return Err(Cut::Loop);
+        }
+        if let Some(search) = &mut self.search {
+            let rule = rule.as_ref().and_then(|(rule, _)| rule.as_ref().ok());
+            search.visit(frame, rule, [sp, caller_sp], stack);
         }
         Ok(Some(caller))
     }

@@ -200,7 +200,7 @@ impl Lab {
     /// `perf` is a command line that ends where perf's subcommand goes.
     #[track_caller]
     pub fn profile_by_command(&self, perf: Command, file: &str) -> Profile {
-        let fields = "comm,pid,tid,cpu,misc,time,period,ip,sym,dso";
+        let fields = "comm,pid,tid,cpu,misc,time,period,event,ip,sym,dso";
         let arguments =
             ["script", "--ns", "--no-inline", "--max-stack", "4096", "-F", fields, "-i", file];
         Profile::parse(&self.perf(perf, &arguments))

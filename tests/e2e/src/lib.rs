@@ -1,11 +1,13 @@
 //! The harness of the end-to-end tests: a [`Lab`] runs the profiler, and stock perf reads its file.
 
+mod events;
 mod lab;
 mod other_user;
 mod profile;
 mod sample;
 mod summary;
 
+pub use events::Event;
 pub use lab::{Lab, Recording, counted, printed};
 pub use other_user::{OtherUser, without_root};
 pub use profile::Profile;

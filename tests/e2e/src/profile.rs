@@ -29,6 +29,10 @@ impl Profile {
         Self { samples: self.samples.iter().filter(|sample| wanted(sample)).cloned().collect() }
     }
 
+    pub fn event(&self, name: &str) -> Self {
+        self.only(|sample| sample.event == name)
+    }
+
     /// All but the main threads. In `enclave-host` these do nothing but run the workload, so they
     /// tell which samples should show it, whatever the profiler made of them.
     pub fn workers(&self) -> Self {
@@ -101,12 +105,12 @@ mod tests {
     #[test]
     fn it_reads_samples_with_and_without_chains() {
         let profile = Profile::parse(
-            "my app  7/8  [001] K     1.500000000:    2000 \n\
+            "my app  7/8  [001] K     1.500000000:    2000 cpu-clock: \n\
              \tffffffff81000000 handle_mm_fault ([kernel.kallsyms])\n\
              \t            1100 <T as core::Fn(u8)>::call (/a b/enclave.elf)\n\
              \t            1000 main (/a b/enclave.elf)\n\
              \n\
-             \x20  app  7/7  [000] U     1.600000000:    6000      1234 leaf (/app)\n",
+             \x20  app  7/7  [000] U     1.600000000:    6000   off-cpu:   1234 leaf (/app)\n",
         );
         let [first, second] = &profile.samples[..] else { panic!("{profile:?}") };
         assert_eq!((first.command.as_str(), first.pid, first.tid, first.cpu), ("my app", 7, 8, 1));

@@ -39,13 +39,15 @@ pub struct Sample {
     pub cpu: u32,
     pub mode: CpuMode,
     pub seconds: f64,
+    /// For `aex`, a count.
     pub period_ns: u64,
+    pub event: String,
     /// From the root to the leaf.
     pub frames: Vec<Frame>,
 }
 
 impl Sample {
-    /// Parses `COMMAND PID/TID [CPU] MODE TIME: PERIOD`. Without a chain, the frame follows on that line.
+    /// Parses `COMMAND PID/TID [CPU] MODE TIME: PERIOD EVENT:`. Without a chain, the frame follows on that line.
     pub(crate) fn parse_header(line: &str) -> Option<Self> {
         let (before, after) = line.split_once(": ")?;
         let mut words = before.split_whitespace().rev();
@@ -57,7 +59,8 @@ impl Sample {
         };
         let cpu = words.next()?.trim_matches(['[', ']']).parse().ok()?;
         let (pid, tid) = words.next()?.split_once('/')?;
-        let (period, frame) = after.trim().split_once(' ').unwrap_or((after.trim(), ""));
+        let (period, rest) = after.trim().split_once(' ')?;
+        let (event, frame) = rest.trim().split_once(':')?;
         Some(Self {
             command: words.rev().collect::<Vec<_>>().join(" "),
             pid: pid.parse().ok()?,
@@ -66,6 +69,7 @@ impl Sample {
             mode,
             seconds,
             period_ns: period.parse().ok()?,
+            event: event.to_owned(),
             frames: Frame::parse(frame).into_iter().collect(),
         })
     }

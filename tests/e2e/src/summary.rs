@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
+
+use crate::Event;
 
 #[derive(Debug, Deserialize)]
 pub struct Summary {
@@ -14,11 +16,14 @@ pub struct Summary {
     pub next_command: String,
     pub duration_seconds: f64,
     pub frequency: u32,
+    /// All zero if `cpu` was not recorded.
+    #[serde(deserialize_with = "unless_null")]
     pub samples: Samples,
     pub degraded: BTreeMap<String, usize>,
     pub lost: BTreeMap<String, usize>,
     pub enclaves: Vec<Enclave>,
     pub top_functions: Vec<Function>,
+    pub events: BTreeMap<String, Event>,
     pub notices: Vec<String>,
 }
 
@@ -30,7 +35,11 @@ pub struct OutputFile {
     pub pack: Option<String>,
 }
 
-#[derive(Debug, Deserialize)]
+fn unless_null<'a, D: Deserializer<'a>>(input: D) -> Result<Samples, D::Error> {
+    Option::deserialize(input).map(Option::unwrap_or_default)
+}
+
+#[derive(Debug, Default, Deserialize)]
 pub struct Samples {
     pub total: usize,
     pub enclave: usize,

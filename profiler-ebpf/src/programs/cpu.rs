@@ -1,21 +1,18 @@
-//! The kernel programs. Those that record use no kernel struct and read no kernel memory, so they
-//! load on Linux 5.10 and later, with or without BTF.
+//! The timer's filter, and what a reader needs to know that a thread is parked.
 
-#![no_std]
-#![no_main]
+use core::intrinsics::{AtomicOrdering, atomic_xadd};
 
-mod enclaves;
-
+use aya_ebpf::Global;
 use aya_ebpf::bindings::{BPF_F_MMAPABLE, bpf_perf_event_data};
-use aya_ebpf::helpers::generated::{
-    bpf_get_current_task, bpf_get_smp_processor_id, bpf_ktime_get_ns,
-};
+use aya_ebpf::helpers::generated::bpf_get_smp_processor_id;
 use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::{Array, LruHashMap};
 use aya_ebpf::programs::{PerfEventContext, RawTracePointContext};
-use aya_ebpf::{EbpfContext, Global};
 use aya_log_ebpf::{debug, info};
-use sgxprof_ebpf::{ExitRegisters, MAX_IGNORED, MIGRATION_BUCKETS, Tick, migration_bucket};
+use sgxprof_ebpf::thread::{Cause, Whereabouts};
+use sgxprof_ebpf::{MAX_IGNORED, MIGRATION_BUCKETS, Tick, migration_bucket};
+
+use crate::task::{Current, Registers, existing, now, register};
 
 /// User space sets the length to the number of possible CPUs.
 #[map]
@@ -43,56 +40,64 @@ fn on_tick(data: *mut bpf_perf_event_data) -> u32 {
 
 #[inline(always)]
 fn accept(ctx: &PerfEventContext) -> Option<()> {
-    let pid = ctx.tgid();
+    let (current, registers) = (Current::get(), Registers(ctx.ctx.cast()));
+    let (pid, in_enclave) = (current.pid(), registers.after_aex());
     if pid == 0 {
         return None;
     }
     if is_ignored(pid) {
-        if ANY_ENCLAVE.load() == 0 || !exit_registers(ctx).after_aex() {
+        if ANY_ENCLAVE.load() == 0 || !in_enclave {
             return None;
         }
         debug!(ctx, "process {} has begun to run an enclave", pid);
     }
 
-    // SAFETY: these helpers take no argument, and every program may call them.
-    let (cpu, task) = unsafe { (bpf_get_smp_processor_id(), bpf_get_current_task()) };
-    let bucket = migration_bucket(task);
-    let migrated_at = *MIGRATIONS.get(bucket)?;
-    // SAFETY: the pointer is to a live map value that only this CPU writes, with interrupts off.
-    let tick = unsafe { &mut *TICKS.get_ptr_mut(cpu)? };
-    tick.count += 1;
-    if (tick.migrated_at, tick.bucket, tick.kernel_pid) != (migrated_at, bucket, pid) {
-        (tick.migrated_at, tick.bucket, tick.kernel_pid) = (migrated_at, bucket, pid);
-        tick.same_since = tick.count;
+    let mut at = Whereabouts::default();
+    if let Some(thread) = if in_enclave { current.thread() } else { current.known() } {
+        if registers.after_uncounted_aex() {
+            thread.crossing.at.tcs = register!(registers, rbx);
+            thread.crossing.cause = Cause::OurTimer as u32;
+        }
+        at = thread.crossing.at;
     }
-    if tick.count == 1 {
-        info!(ctx, "first tick on CPU {}, in process {}", cpu, pid);
+    if announce(current.task, pid, &at)? == 1 {
+        info!(ctx, "first tick on CPU {}, in process {}", cpu(), pid);
     }
     Some(())
 }
 
+/// Must come before each record for the ring. Returns the record's number.
 #[inline(always)]
-fn is_ignored(pid: u32) -> bool {
-    // SAFETY: a map value stays allocated while the program runs, and the helper takes no argument.
-    IGNORED.get_ptr(pid).is_some_and(|until| unsafe { bpf_ktime_get_ns() < *until })
+pub fn announce(task: u64, pid: u32, at: &Whereabouts) -> Option<u64> {
+    let bucket = migration_bucket(task);
+    let migrated_at = *MIGRATIONS.get(bucket)?;
+    // SAFETY: the pointer is to a live map value that only this CPU writes. A tick can come in
+    // between, but is then of the same thread.
+    let tick = unsafe { &mut *TICKS.get_ptr_mut(cpu())? };
+    add(&mut tick.count, 1);
+    if (tick.migrated_at, tick.bucket, tick.kernel_pid) != (migrated_at, bucket, pid) {
+        (tick.migrated_at, tick.bucket, tick.kernel_pid) = (migrated_at, bucket, pid);
+        tick.same_since = tick.count;
+    }
+    tick.at = *at;
+    Some(tick.count)
 }
 
 #[inline(always)]
-fn exit_registers(ctx: &PerfEventContext) -> ExitRegisters {
-    macro_rules! or {
-        ($($register:ident)+) => {
-            // SAFETY: the context is valid while the program runs. The reads are volatile because
-            // the verifier accepts only whole loads at constant offsets from it.
-            $(unsafe { (&raw const (*ctx.ctx).regs.$register).read_volatile() })|+
-        };
-    }
-    ExitRegisters {
-        rax: or!(rax),
-        rbx: or!(rbx),
-        rcx: or!(rcx),
-        rip: or!(rip),
-        scrubbed: or!(rdx rsi rdi r8 r9 r10 r11 r12 r13 r14 r15),
-    }
+pub fn add<T: Copy>(to: &mut T, amount: T) {
+    // SAFETY: the place is live, and every caller's is an aligned integer.
+    unsafe { atomic_xadd::<T, T, { AtomicOrdering::Relaxed }>(to, amount) };
+}
+
+#[inline(always)]
+pub fn cpu() -> u32 {
+    // SAFETY: the helper takes no argument.
+    unsafe { bpf_get_smp_processor_id() }
+}
+
+#[inline(always)]
+pub fn is_ignored(pid: u32) -> bool {
+    existing(&IGNORED, &pid).is_some_and(|until| now() < *until)
 }
 
 /// Runs before a thread gets to run on another CPU, which is how a parked thread escapes.
@@ -100,18 +105,7 @@ fn exit_registers(ctx: &PerfEventContext) -> ExitRegisters {
 fn on_migrate(ctx: RawTracePointContext) -> u32 {
     if let Some(migrated_at) = MIGRATIONS.get_ptr_mut(migration_bucket(ctx.arg(0))) {
         // SAFETY: the pointer is to a live map value, and the aligned store is atomic.
-        unsafe { migrated_at.write_volatile(bpf_ktime_get_ns()) };
+        unsafe { migrated_at.write_volatile(now()) };
     }
     0
 }
-
-#[panic_handler]
-fn panic(_: &core::panic::PanicInfo) -> ! {
-    // The verifier refuses an endless loop, so a program that can panic does not load.
-    loop {}
-}
-
-/// The kernel offers `bpf_get_current_task` only to GPL-compatible programs, which MIT ones are.
-#[unsafe(link_section = "license")]
-#[unsafe(no_mangle)]
-static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";

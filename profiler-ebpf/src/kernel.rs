@@ -1,4 +1,4 @@
-//! What the program `on_mapping` reads from Linux's SGX driver, and what it reports.
+//! What the programs read from the kernel's structs, and what `on_mapping` reports.
 
 /// A field of a kernel struct, whose place differs between kernels.
 #[derive(Clone, Copy, Debug)]
@@ -11,13 +11,25 @@ pub enum Field {
     EnclaveAttributes,
     EnclavePages,
     EnclaveResidentPages,
+    EpcPageOwner,
+    PageEnclave,
+    TaskFiles,
+    FilesTable,
+    TableLength,
+    TableFiles,
+    FileInode,
+    InodeMode,
 }
 
 /// In bytes, for each [`Field`].
 pub type Offsets = [u32; Field::COUNT];
 
+/// The offset of a field that is not to be read. The verifier then skips the read, so the program
+/// loads where reading is forbidden.
+pub const MISSING: u32 = u32::MAX;
+
 impl Field {
-    pub const COUNT: usize = Self::EnclaveResidentPages as usize + 1;
+    pub const COUNT: usize = Self::InodeMode as usize + 1;
 
     /// Each one's struct and name, in order.
     pub const NAMES: [(&str, &str); Self::COUNT] = [
@@ -29,7 +41,18 @@ impl Field {
         ("sgx_encl", "attributes"),
         ("sgx_encl", "page_cnt"),
         ("sgx_encl", "secs_child_cnt"),
+        ("sgx_epc_page", "owner"),
+        ("sgx_encl_page", "encl"),
+        ("task_struct", "files"),
+        ("files_struct", "fdt"),
+        ("fdtable", "max_fds"),
+        ("fdtable", "fd"),
+        ("file", "f_inode"),
+        ("inode", "i_mode"),
     ];
+
+    /// How many of them are needed for the SGX driver. The others lead to a descriptor's kind.
+    pub const OF_DRIVER: usize = Self::TaskFiles as usize;
 }
 
 /// One mapping of an enclave.

@@ -1,0 +1,134 @@
+//! Counts every event, and sends a few to a reader.
+
+use core::ffi::c_void;
+use core::hint::black_box;
+use core::intrinsics::{AtomicOrdering, atomic_cxchg};
+
+use aya_ebpf::Global;
+use aya_ebpf::bindings::{BPF_F_CURRENT_CPU, BPF_F_MMAPABLE};
+use aya_ebpf::helpers::generated::{bpf_get_prandom_u32, bpf_perf_event_output};
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{Array, PerfEventByteArray};
+use sgxprof_ebpf::events::{CpuState, Occurrence, Settings};
+use sgxprof_ebpf::tally::{BUCKETS, Event, Key, Kind, PROBES, Row, bucket, first_row};
+
+use crate::cpu::{add, announce, cpu};
+use crate::task::{Current, now};
+
+/// So that a rare call has a stack too.
+const ALWAYS_TAKEN: u64 = 4;
+
+#[unsafe(no_mangle)]
+pub static SETTINGS: Global<Settings> =
+    Global::new(Settings { events: 0, own_pid: 0, slow_nanos: 0, window_nanos: 0 });
+
+#[map]
+static ROWS: Array<Row> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+
+#[map]
+static CPUS: Array<CpuState> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+
+/// For each CPU, an event that writes to its timer's ring.
+#[map]
+static OUTPUT: PerfEventByteArray = PerfEventByteArray::new(0);
+
+#[inline(always)]
+pub fn cpu_state(cpu: u32) -> Option<&'static mut CpuState> {
+    // SAFETY: the pointer is to a live map value of plain integers.
+    CPUS.get_ptr_mut(cpu).map(|state| unsafe { &mut *state })
+}
+
+/// Returns the value that was there.
+#[inline(always)]
+fn swap_if(place: &mut u64, expected: u64, new: u64) -> u64 {
+    use AtomicOrdering::Relaxed;
+    // SAFETY: the place is a live, aligned integer.
+    unsafe { atomic_cxchg::<u64, { Relaxed }, { Relaxed }>(place, expected, new).0 }
+}
+
+#[inline(always)]
+fn row_of(key: &Key) -> Option<&'static mut Row> {
+    // SAFETY: the pointer is to a live map value of plain integers.
+    let row = |index| ROWS.get_ptr_mut(index).map(|row| unsafe { &mut *row });
+    let tag = key.tag();
+    for probe in 0..PROBES {
+        let row = row(first_row(tag) + probe)?;
+        let holder = if row.tag == 0 { swap_if(&mut row.tag, 0, tag) } else { row.tag };
+        if holder == 0 || holder == tag {
+            row.key = *key;
+            return Some(row);
+        }
+    }
+    row(key.kind)
+}
+
+/// Returns how many its row has now, or 0 outside the recording. Our own process counts at any
+/// time, since it measures the probes first.
+#[inline(never)]
+pub fn count(key: &Key, nanos: u64, inner_nanos: u64) -> u64 {
+    let counts = cpu_state(cpu()).is_some_and(|state| state.counting != 0);
+    if !counts && key.pid != SETTINGS.load().own_pid {
+        return 0;
+    }
+    let Some(row) = row_of(key) else { return 0 };
+    add(&mut row.time, nanos);
+    add(&mut row.inner_time, inner_nanos);
+    // The compiler would fold the index into a negative offset, whose bounds the verifier loses.
+    add(&mut row.buckets[black_box(bucket(nanos)).min(BUCKETS - 1)], 1);
+    for _ in 0..2 {
+        let longest = row.longest;
+        if nanos > longest {
+            swap_if(&mut row.longest, longest, nanos);
+        }
+    }
+    add(&mut row.count, 1);
+    row.count
+}
+
+/// How many events this one stands for, or 0 if its stack is not wanted. `number` is from [`count`].
+#[inline(always)]
+pub fn weigh(event: Event, occurrence: &Occurrence, number: u64) -> u32 {
+    let (settings, now, pid) = (SETTINGS.load(), now(), occurrence.key.pid);
+    let is_wanted = settings.events >> event as u32 & 1 != 0 && pid != settings.own_pid;
+    let Some(state) = cpu_state(cpu()).filter(|_| is_wanted && number > 0) else { return 0 };
+    let pacer = &mut state.pacers[event as usize];
+    let odds = pacer.odds(now, occurrence.nanos, settings.window_nanos);
+    let is_slow = occurrence.nanos >= settings.slow_nanos;
+    if (is_slow && pacer.admits_slow(now)) || number <= ALWAYS_TAKEN {
+        return 1;
+    }
+    // SAFETY: the helper takes no argument.
+    if u64::from(unsafe { bpf_get_prandom_u32() }) % odds == 0 {
+        pacer.took(now, settings.window_nanos);
+        return odds as u32;
+    }
+    if is_slow {
+        count(&Key::new(pid, Kind::SlowMissed, 0, event as u64), 0, 0);
+    }
+    0
+}
+
+/// Wakes this CPU's reader, which parks `task`. The record is the first `len` bytes from `data`.
+#[inline(always)]
+pub fn send(ctx: *mut c_void, task: u64, data: &Occurrence, len: usize) {
+    if announce(task, data.key.pid, &data.at).is_some() {
+        let (map, data) = ((&raw const OUTPUT).cast_mut().cast(), (&raw const *data).cast_mut());
+        // SAFETY: the context is the program's, and the verifier checks the length.
+        unsafe {
+            bpf_perf_event_output(ctx, map, BPF_F_CURRENT_CPU as u64, data.cast(), len as u64)
+        };
+    }
+}
+
+/// Counts an event of the running thread, and may send it.
+#[inline(always)]
+pub fn record(ctx: *mut c_void, event: Event, occurrence: &mut Occurrence) {
+    let inner_nanos = if event == Event::Ecall { occurrence.detail } else { 0 };
+    let number = count(&occurrence.key, occurrence.nanos, inner_nanos);
+    occurrence.weight = weigh(event, occurrence, number);
+    if occurrence.weight != 0 {
+        let current = Current::get();
+        occurrence.tid = current.tid();
+        send(ctx, current.task, occurrence, size_of::<Occurrence>());
+    }
+}

@@ -1,0 +1,258 @@
+//! Follows one thread in and out of its enclave, and one TCS through its calls.
+
+use crate::ERESUME;
+use crate::convention::{Convention, Role};
+
+numbered! {
+    pub enum State {
+        /// No probe has seen the thread. If it has a TCS, a tick found it there.
+        Unknown = 0,
+        Outside,
+        Inside,
+        InOcall,
+        /// An exception's handler has left, and its AEX is counted. An ERESUME follows.
+        Handled,
+    }
+}
+
+numbered! {
+    /// Why an AEX happened.
+    pub enum Cause {
+        Unknown = 0,
+        Timer,
+        Interrupt,
+        PageFault,
+        Exception,
+        OurTimer,
+    }
+}
+
+/// Where a thread stands, for a reader.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Whereabouts {
+    pub tcs: u64,
+    /// The host's rsp and rbp at the entry.
+    pub host_sp: u64,
+    pub host_bp: u64,
+    pub state: u64,
+}
+
+impl Whereabouts {
+    #[inline(always)]
+    pub const fn is(&self, state: State) -> bool {
+        self.state == state as u64
+    }
+}
+
+/// The registers at a probed instruction.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Hit {
+    pub rax: u64,
+    pub rbx: u64,
+    pub rdi: u64,
+    pub rsp: u64,
+    pub rbp: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    Nothing,
+    /// The ERESUME of an AEX with this [`Cause`].
+    Resumed(u32),
+    /// An entry that deals with one.
+    Handling(u32),
+    Entered,
+    LeftForOcall,
+    Returned,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Crossing {
+    pub at: Whereabouts,
+    /// Of the AEX that the thread has yet to resume from.
+    pub cause: u32,
+    /// The handlers that have entered and not left.
+    handlers: u32,
+}
+
+impl Crossing {
+    #[inline(always)]
+    pub fn step(&mut self, role: Role, hit: &Hit, convention: &Convention) -> Step {
+        match role {
+            Role::EnterOrResume if hit.rax == ERESUME => self.resume(hit),
+            Role::Resume => self.resume(hit),
+            Role::Enter | Role::EnterOrResume => self.enter(hit, convention),
+            Role::Exit | Role::VdsoExit => self.exit(convention.returns.fits(hit.rdi), convention),
+            Role::Return => self.exit(true, convention),
+            Role::Ocall => self.exit(false, convention),
+            Role::SwitchlessOcall | Role::SwitchlessEcall | Role::SwitchlessEnd => Step::Nothing,
+        }
+    }
+
+    #[inline(always)]
+    fn resume(&mut self, hit: &Hit) -> Step {
+        let is_counted = self.at.is(State::Handled);
+        let cause = self.go_inside(hit);
+        if is_counted { Step::Nothing } else { Step::Resumed(cause) }
+    }
+
+    #[inline(always)]
+    fn enter(&mut self, hit: &Hit, convention: &Convention) -> Step {
+        let never_left = self.at.is(State::Inside) && self.at.tcs == hit.rbx;
+        let cause = self.go_inside(hit);
+        if !never_left {
+            self.handlers = 0;
+            return Step::Entered;
+        }
+        self.handlers += u32::from(convention.handles.fits(hit.rdi));
+        // An interrupt can come while the kernel deals with an exception, which itself has no trace.
+        let stands = cause == Cause::PageFault as u32 || convention.signals.fits(hit.rdi);
+        Step::Handling(if stands { cause } else { Cause::Exception as u32 })
+    }
+
+    #[inline(always)]
+    fn go_inside(&mut self, hit: &Hit) -> u32 {
+        let state = State::Inside as u64;
+        self.at = Whereabouts { tcs: hit.rbx, host_sp: hit.rsp, host_bp: hit.rbp, state };
+        core::mem::take(&mut self.cause)
+    }
+
+    #[inline(always)]
+    fn exit(&mut self, returns: bool, convention: &Convention) -> Step {
+        let (state, step) = match (returns, self.handlers) {
+            (true, 0) => (State::Outside, Step::Returned),
+            (true, _) => (State::Handled, Step::Nothing),
+            _ if convention.ocalls_change_thread != 0 => (State::Outside, Step::LeftForOcall),
+            _ => (State::InOcall, Step::LeftForOcall),
+        };
+        self.handlers = self.handlers.saturating_sub(1);
+        self.at.state = state as u64;
+        step
+    }
+}
+
+/// The deepest nesting of calls whose outer ones are not forgotten.
+const MAX_OPEN_CALLS: u64 = 8;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Call {
+    pub number: u64,
+    pub began: u64,
+    /// An ECALL's time in the OCALLs that have ended. For an OCALL, the host's rsp at the entry.
+    pub more: u64,
+    /// Twice the depth, plus one for an OCALL.
+    place: u64,
+}
+
+/// The open calls of one TCS. ECALLs and OCALLs alternate, which mends a transition that was missed.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Calls {
+    depth: u64,
+    open: [Call; MAX_OPEN_CALLS as usize],
+}
+
+impl Calls {
+    #[inline(always)]
+    pub fn innermost(&mut self, is_ocall: bool) -> Option<&mut Call> {
+        let depth = self.depth;
+        let call = &mut self.open[(depth % MAX_OPEN_CALLS) as usize];
+        (depth > 0 && call.place == 2 * depth + u64::from(is_ocall)).then_some(call)
+    }
+
+    #[inline(always)]
+    pub fn begin(&mut self, is_ocall: bool, number: u64, began: u64, more: u64) {
+        let depth = self.depth + u64::from(self.innermost(is_ocall).is_none());
+        let place = 2 * depth + u64::from(is_ocall);
+        self.depth = depth;
+        self.open[(depth % MAX_OPEN_CALLS) as usize] = Call { number, began, more, place };
+    }
+
+    #[inline(always)]
+    pub fn end(&mut self, is_ocall: bool, now: u64) -> Option<Call> {
+        let call = *self.innermost(is_ocall)?;
+        self.depth -= 1;
+        if is_ocall && let Some(ecall) = self.innermost(false) {
+            ecall.more += now.wrapping_sub(call.began);
+        }
+        Some(call)
+    }
+
+    /// Whether each call that has not ended is an OCALL.
+    pub fn unfinished(&self) -> impl Iterator<Item = bool> {
+        let is_open = |call: &&Call| (1..=self.depth).contains(&(call.place / 2));
+        self.open.iter().filter(is_open).map(|call| call.place % 2 == 1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::convention::Match;
+
+    const SDK: Convention = Convention {
+        returns: Match::int(-1),
+        handles: Match::int(-3),
+        signals: Match::int(-32),
+        ..Convention::UNKNOWN
+    };
+    const TIMER: u32 = Cause::Timer as u32;
+    const EXCEPTION: u32 = Cause::Exception as u32;
+
+    /// Each hit is a role, rdi, and the cause that was traced before it.
+    fn steps<const N: usize>(hits: [(Role, i64, u32); N]) -> [Step; N] {
+        let mut thread = Crossing::default();
+        hits.map(|(role, rdi, cause)| {
+            thread.cause = cause;
+            thread.step(role, &Hit { rbx: 0x1000, rdi: rdi as u64, ..Hit::default() }, &SDK)
+        })
+    }
+
+    #[test]
+    fn an_exception_is_one_exit_and_its_handler_is_no_call() {
+        use {Role::*, Step::*};
+        let hits = [(Enter, 0, 0), (Enter, -3, TIMER), (Resume, 0, TIMER), (Exit, -1, 0)];
+        let [a, b, c, d] = hits;
+        assert_eq!(
+            steps([a, b, c, d, (Resume, 0, 0), (Resume, 0, 0), (Exit, -1, 0)]),
+            [Entered, Handling(EXCEPTION), Resumed(TIMER), Nothing, Nothing, Resumed(0), Returned]
+        );
+    }
+
+    #[test]
+    fn a_signal_keeps_its_cause_and_a_notification_needs_no_exit() {
+        use {Role::*, Step::*};
+        assert_eq!(
+            steps([(Resume, 0, 0), (Enter, -32, TIMER), (Enter, 6, 0), (Exit, -1, 0)]),
+            [Resumed(0), Handling(TIMER), Handling(EXCEPTION), Returned]
+        );
+    }
+
+    #[test]
+    fn an_ecall_knows_the_time_of_its_own_ocalls() {
+        let mut calls = Calls::default();
+        assert_eq!(calls.end(true, 5), None);
+        calls.begin(false, 1, 10, 0);
+        calls.begin(true, 2, 20, 0);
+        calls.begin(false, 3, 25, 0);
+        assert!(calls.unfinished().eq([false, true, false]));
+        assert_eq!(calls.end(true, 28), None);
+        assert_eq!(calls.end(false, 30).map(|it| (it.number, it.more)), Some((3, 0)));
+        assert_eq!(calls.end(true, 50).map(|it| it.number), Some(2));
+        assert_eq!(calls.end(false, 60).map(|it| (it.number, it.more)), Some((1, 30)));
+        assert_eq!(calls.unfinished().count(), 0);
+    }
+
+    #[test]
+    fn calls_nested_too_deeply_are_forgotten_and_never_mistaken() {
+        let mut calls = Calls::default();
+        (0..20).for_each(|depth| calls.begin(depth % 2 == 1, depth, 0, 0));
+        for depth in (0..20).rev() {
+            let number = calls.end(depth % 2 == 1, 0).map(|it| it.number);
+            assert_eq!(number, (depth >= 12).then_some(depth));
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! How many events there were, and how long they took.
+
+use sgxprof_ebpf::tally::{BUCKETS, Row, middle};
+
+#[derive(Clone, Debug)]
+pub struct Durations {
+    pub count: u64,
+    pub nanos: u64,
+    pub inner_nanos: u64,
+    pub longest: u64,
+    buckets: Box<[u64; BUCKETS]>,
+}
+
+impl Default for Durations {
+    fn default() -> Self {
+        Self { count: 0, nanos: 0, inner_nanos: 0, longest: 0, buckets: Box::new([0; _]) }
+    }
+}
+
+impl Durations {
+    /// Adds what a row has counted since it was `earlier`.
+    pub fn add(&mut self, row: &Row, earlier: Option<&Row>) {
+        let gained = |field: fn(&Row) -> u64| field(row).saturating_sub(earlier.map_or(0, field));
+        self.count += gained(|it| it.count);
+        self.nanos += gained(|it| it.time);
+        self.inner_nanos += gained(|it| it.inner_time);
+        if gained(|it| it.longest) > 0 {
+            self.longest = self.longest.max(row.longest);
+        }
+        for (index, sum) in self.buckets.iter_mut().enumerate() {
+            let before = earlier.map_or(0, |it| it.buckets[index]);
+            *sum += u64::from(row.buckets[index].wrapping_sub(before));
+        }
+    }
+
+    /// The duration that `percent` of the events did not exceed.
+    pub fn percentile(&self, percent: u64) -> Option<u64> {
+        let rank = (self.buckets.iter().sum::<u64>() * percent).div_ceil(100).max(1);
+        let mut below = 0;
+        let bucket = self.buckets.iter().position(|count| {
+            below += count;
+            below >= rank
+        })?;
+        Some(if bucket + 1 == BUCKETS { self.longest } else { middle(bucket).min(self.longest) })
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use sgxprof_ebpf::tally::{Key, bucket};
+
+    use super::*;
+
+    /// A row that has counted each duration so many times.
+    pub fn row(key: Key, events: &[(u64, u32)]) -> Row {
+        let mut row =
+            Row { tag: 1, key, count: 0, time: 0, inner_time: 0, longest: 0, buckets: [0; _] };
+        for &(nanos, times) in events {
+            row.count += u64::from(times);
+            row.time += nanos * u64::from(times);
+            row.longest = row.longest.max(nanos);
+            row.buckets[bucket(nanos)] = row.buckets[bucket(nanos)].wrapping_add(times);
+        }
+        row
+    }
+
+    #[test]
+    fn percentiles_are_close_and_never_above_the_longest() {
+        let mut durations = Durations::default();
+        assert_eq!(durations.percentile(50), None);
+        durations.add(&row(Key::default(), &[(2000, 980), (1 << 20, 20)]), None);
+        assert!(durations.percentile(50).unwrap().abs_diff(2000) < 140);
+        assert_eq!(durations.percentile(99), Some(1 << 20));
+    }
+
+    #[test]
+    fn a_bucket_that_wraps_round_loses_nothing() {
+        let earlier = row(Key::default(), &[(2000, u32::MAX)]);
+        let mut durations = Durations::default();
+        durations.add(&earlier, None);
+        let later = row(Key::default(), &[(2000, u32::MAX), (2000, 5), (90_000, 9)]);
+        durations.add(&later, Some(&earlier));
+        assert_eq!(durations.count, u64::from(u32::MAX) + 14);
+        assert_eq!(durations.buckets.iter().sum::<u64>(), durations.count);
+    }
+}

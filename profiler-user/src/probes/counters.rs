@@ -1,0 +1,67 @@
+//! The programs' exact counts, as plain memory.
+
+use std::mem::offset_of;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anyhow::Result;
+use aya::maps::Map;
+use memmap2::MmapRaw;
+use sgxprof_ebpf::events::CpuState;
+use sgxprof_ebpf::tally::{Key, ROWS, Row, SPARE_ROWS};
+
+use super::shared::{element, map_array};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RowIndex(u32);
+
+pub struct Counters {
+    rows: MmapRaw,
+    cpus: MmapRaw,
+}
+
+impl Counters {
+    pub(super) fn map(rows: Map, cpus: Map, cpu_count: usize) -> Result<Self> {
+        Ok(Self {
+            rows: map_array::<Row>(rows, ROWS as usize)?,
+            cpus: map_array::<CpuState>(cpus, cpu_count)?,
+        })
+    }
+
+    pub fn set_counting(&self, on: bool) {
+        for at in (offset_of!(CpuState, counting)..self.cpus.len()).step_by(size_of::<CpuState>()) {
+            word(&self.cpus, at).store(on.into(), Ordering::Release);
+        }
+    }
+
+    /// Those that have counted anything. A spare row gets a key with no process and no number.
+    pub fn rows(&self) -> impl Iterator<Item = (RowIndex, Row)> {
+        let count = |index: &u32| word(&self.rows, start(*index) + offset_of!(Row, count));
+        (0..ROWS).filter(move |index| count(index).load(Ordering::Acquire) > 0).map(|index| {
+            // SAFETY: the array holds `Row`s, which are plain integers.
+            let mut row: Row = unsafe { element(&self.rows, index) };
+            if index < SPARE_ROWS {
+                row.key = Key { kind: index, number: Self::NO_NUMBER, ..Key::default() };
+            }
+            (RowIndex(index), row)
+        })
+    }
+
+    pub const NO_NUMBER: u64 = u64::MAX - 2;
+
+    /// Nothing must count in the row any more. Its tag comes first, and so is cleared last.
+    pub fn free(&self, RowIndex(index): RowIndex) {
+        for at in (start(index)..start(index + 1)).step_by(8).rev() {
+            word(&self.rows, at).store(0, Ordering::Release);
+        }
+    }
+}
+
+fn start(row: u32) -> usize {
+    row as usize * size_of::<Row>()
+}
+
+fn word(array: &MmapRaw, at: usize) -> &AtomicU64 {
+    assert!(at.is_multiple_of(8) && at + 8 <= array.len());
+    // SAFETY: the word is aligned and inside the mapping, which outlives the reference.
+    unsafe { AtomicU64::from_ptr(array.as_mut_ptr().add(at).cast()) }
+}

@@ -1,0 +1,54 @@
+//! Where the running kernel has the fields that our programs read.
+
+use std::fs;
+use std::io::Read;
+
+use anyhow::{Context, Result, anyhow, bail};
+use btfparse::{Offset, Readable, TypeInformation};
+use sgxprof_ebpf::kernel::{Field, MISSING, Offsets};
+
+const BTF: &str = "/sys/kernel/btf/vmlinux";
+
+pub fn read_btf() -> Result<Vec<u8>> {
+    fs::read(BTF).context("the kernel has no BTF")
+}
+
+pub struct KernelLayout(pub Offsets);
+
+impl KernelLayout {
+    pub const UNKNOWN: Self = Self([MISSING; _]);
+
+    pub fn of(btf: &[u8]) -> Result<Self> {
+        let lockdown = fs::read_to_string("/sys/kernel/security/lockdown").unwrap_or_default();
+        if lockdown.contains("[confidentiality]") {
+            bail!("confidentiality lockdown forbids reading the kernel's memory");
+        }
+        let types = TypeInformation::new(&Bytes(btf))
+            .map_err(|error| anyhow!("cannot parse {BTF}: {}", error.message()))?;
+        Ok(Self(Field::NAMES.map(|(of, name)| {
+            match types.id_of(of).and_then(|id| types.offset_of(id, name).ok()) {
+                Some((_, Offset::ByteOffset(bytes))) => bytes,
+                _ => MISSING,
+            }
+        })))
+    }
+
+    /// Fails unless it has all that is read of the SGX driver.
+    pub fn check_driver(&self) -> Result<()> {
+        match self.0[..Field::OF_DRIVER].iter().position(|offset| *offset == MISSING) {
+            Some(field) => {
+                let (of, name) = Field::NAMES[field];
+                bail!("the kernel's BTF has no {of}.{name}")
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+struct Bytes<'a>(&'a [u8]);
+
+impl Readable for Bytes<'_> {
+    fn read(&self, offset: u64, into: &mut [u8]) -> btfparse::Result<()> {
+        Ok(self.0.get(offset as usize..).unwrap_or_default().read_exact(into)?)
+    }
+}
