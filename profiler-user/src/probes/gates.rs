@@ -166,6 +166,8 @@ impl GateProbes {
                 let convention = Convention { numbers_are_fixed: 1, ..Convention::UNKNOWN };
                 let it = self.describe(Pid::own(), convention, &probes, it)?;
                 (0..=EMPTY_CALLS).for_each(|_| empty_ocall(0));
+                // The first had no TCS yet, and would count as a call that never ended.
+                let _ = self.calls.remove(&[self.attachments.into(), 0]);
                 Ok(it)
             };
             scope.spawn(work).join().ok().context("a thread has crashed")?
