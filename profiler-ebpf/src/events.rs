@@ -24,6 +24,8 @@ pub struct Settings {
     pub slow_nanos: u64,
     /// How long a batch of samples should last.
     pub window_nanos: u64,
+    /// Zero under confidentiality lockdown, where aya turns a read of user memory into a forbidden one.
+    pub may_read: u64,
 }
 
 /// The array `CPUS` has one for each CPU.

@@ -3,6 +3,9 @@
 //! Each is taken with a chance of one in some number, and then stands for that many. So weighted
 //! counts and weighted times are both right on average. A longer event gets a better chance, which
 //! keeps the error of the times small.
+//!
+//! The chances are laid end to end, and one random point is drawn in each whole one. That gives the
+//! same chances as a draw for each event, with far less noise in the sums.
 
 /// How many samples are taken before the rate is checked.
 pub const BATCH: u32 = 16;
@@ -10,6 +13,8 @@ pub const BATCH: u32 = 16;
 pub const SLOW_PER_SECOND: u32 = 500;
 
 const SECOND: u64 = 1_000_000_000;
+/// A whole chance.
+const WHOLE: u64 = 1 << 32;
 const MAX_SHIFT: u32 = 20;
 const MAX_NANOS: u64 = 1 << 40;
 
@@ -21,15 +26,45 @@ pub struct Pacer {
     /// The usual duration of late.
     mean: u64,
     second_began: u64,
+    /// The chances so far, and where among them the next sample lies. Both wrap round.
+    chances: u64,
+    point: u64,
     taken: u32,
     slow_taken: u32,
     shift: u32,
 }
 
 impl Pacer {
-    /// One in how many events like this is to be taken. A batch should last `window`.
+    /// How many events this one stands for, or 0 if it is not taken. A batch should last `window`.
     #[inline(always)]
-    pub fn odds(&mut self, now: u64, nanos: u64, window: u64) -> u64 {
+    pub fn weigh(
+        &mut self,
+        now: u64,
+        nanos: u64,
+        window: u64,
+        mut random: impl FnMut() -> u32,
+    ) -> u64 {
+        let odds = self.odds(now, nanos, window);
+        let mut weight = u64::from(odds == 1);
+        if odds > 1 {
+            self.chances = self.chances.wrapping_add(WHOLE / odds);
+            // It can reach from one whole into the next.
+            for _ in 0..2 {
+                if self.chances.wrapping_sub(self.point) as i64 > 0 {
+                    self.point = (self.point | (WHOLE - 1)).wrapping_add(1 + u64::from(random()));
+                    weight += odds;
+                }
+            }
+        }
+        if weight > 0 {
+            self.took(now, window);
+        }
+        weight
+    }
+
+    /// One in how many events like this is to be taken.
+    #[inline(always)]
+    fn odds(&mut self, now: u64, nanos: u64, window: u64) -> u64 {
         let windows = now.wrapping_sub(self.batch_began) / (window | 1);
         if windows >= 2 {
             self.shift = self.shift.saturating_sub(windows.ilog2());
@@ -41,7 +76,7 @@ impl Pacer {
     }
 
     #[inline(always)]
-    pub fn took(&mut self, now: u64, window: u64) {
+    fn took(&mut self, now: u64, window: u64) {
         self.taken += 1;
         if self.taken >= BATCH {
             if now.wrapping_sub(self.batch_began) < window && self.shift < MAX_SHIFT {
@@ -75,11 +110,8 @@ mod tests {
         for event in 0..events {
             let (now, nanos) =
                 (start + event * gap, if event % 1000 == 0 { 999_000 } else { 1000 });
-            let odds = pacer.odds(now, nanos, WINDOW);
-            if random.u64(..odds) == 0 {
-                pacer.took(now, WINDOW);
-                sums = [sums[0] + 1, sums[1] + odds, sums[2] + odds * nanos];
-            }
+            let weight = pacer.weigh(now, nanos, WINDOW, || random.u32(..));
+            sums = [sums[0] + weight.min(1), sums[1] + weight, sums[2] + weight * nanos];
         }
         sums
     }
@@ -88,8 +120,8 @@ mod tests {
     fn a_flood_costs_few_samples_whose_weights_add_up() {
         let [samples, count, time] = sampled(&mut Pacer::default(), 0, 2_000_000, 5000);
         assert!((2000..6000).contains(&samples), "{samples}");
-        assert!(count.abs_diff(2_000_000) < 120_000, "{count}");
-        assert!(time.abs_diff(3_996_000_000) < 200_000_000, "{time}");
+        assert!(count.abs_diff(2_000_000) < 40_000, "{count}");
+        assert!(time.abs_diff(3_996_000_000) < 120_000_000, "{time}");
     }
 
     #[test]

@@ -14,6 +14,8 @@ static FRAME workload *find_workload(const char *name)
     OFFER(exceptions);
     OFFER(page_faults);
     OFFER(heap_walk);
+    OFFER(illegal_instructions);
+    OFFER(regions);
     OFFER(jit);
     OFFER(plugins);
     return 0;

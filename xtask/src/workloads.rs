@@ -12,7 +12,7 @@ use crate::process::Run;
 use crate::rust_src::rustc;
 
 const PORTABLE: &str = "portable.c shares.c trees.c recursion.c demo.c odd_frames.c odd_frames.S";
-const RUNTIME: &str = "entry.S runtime.c boundary.c loading.c";
+const RUNTIME: &str = "entry.S runtime.c boundary.c exits.c loading.c";
 
 /// Every call keeps its frame, so that the tests know the whole chain.
 const COMMON: &str = "-std=gnu11 -O2 -g -Wall -Wextra -fno-optimize-sibling-calls -Wl,--build-id";
@@ -39,12 +39,14 @@ pub enum Workloads {
     Program32,
     /// A program that works in a signal's handler, in the vDSO, on new threads or in libraries.
     Situations,
+    /// A program that sleeps, polls and waits for a CPU.
+    Waits,
     /// A library, which an enclave can load too. `-DNAME=` renames its working function.
     Plugin,
 }
 
 impl Workloads {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Enclave,
         Self::EnclaveWithFramePointers,
         Self::EnclaveWithoutTables,
@@ -52,6 +54,7 @@ impl Workloads {
         Self::ProgramWithFramePointers,
         Self::Program32,
         Self::Situations,
+        Self::Waits,
         Self::Plugin,
     ];
 
@@ -78,6 +81,7 @@ impl Workloads {
             Self::Situations => {
                 ("situations", &[TABLES, NO_POINTERS, "../programs/situations.c -pthread -ldl"])
             }
+            Self::Waits => ("waits", &[TABLES, NO_POINTERS, "../programs/waits.c -pthread"]),
             Self::Plugin => ("plugin.so", &[NO_LIBC, TABLES, NO_POINTERS, PLUGIN]),
         }
     }

@@ -181,12 +181,13 @@ fn value(operand: Operand, registers: Registers) -> Option<u64> {
     }
 }
 
-/// The first thing that the kernel does after an AEX is its cause.
+/// The first thing that the kernel does after an AEX is its cause. But it allows interrupts before
+/// it traces a page fault.
 #[inline(always)]
 fn blame(cause: Cause) -> u32 {
     if Registers::of_user().after_uncounted_aex()
         && let Some(Thread { crossing, .. }) = Current::get().thread()
-        && crossing.cause == Cause::Unknown as u32
+        && (crossing.cause == Cause::Unknown as u32 || cause == Cause::PageFault)
     {
         crossing.cause = cause as u32;
     }

@@ -20,7 +20,7 @@ const ALWAYS_TAKEN: u64 = 4;
 
 #[unsafe(no_mangle)]
 pub static SETTINGS: Global<Settings> =
-    Global::new(Settings { events: 0, own_pid: 0, slow_nanos: 0, window_nanos: 0 });
+    Global::new(Settings { events: 0, own_pid: 0, slow_nanos: 0, window_nanos: 0, may_read: 0 });
 
 #[map]
 static ROWS: Array<Row> = Array::with_max_entries(1, BPF_F_MMAPABLE);
@@ -92,20 +92,17 @@ pub fn weigh(event: Event, occurrence: &Occurrence, number: u64) -> u32 {
     let is_wanted = settings.events >> event as u32 & 1 != 0 && pid != settings.own_pid;
     let Some(state) = cpu_state(cpu()).filter(|_| is_wanted && number > 0) else { return 0 };
     let pacer = &mut state.pacers[event as usize];
-    let odds = pacer.odds(now, occurrence.nanos, settings.window_nanos);
     let is_slow = occurrence.nanos >= settings.slow_nanos;
     if (is_slow && pacer.admits_slow(now)) || number <= ALWAYS_TAKEN {
         return 1;
     }
     // SAFETY: the helper takes no argument.
-    if u64::from(unsafe { bpf_get_prandom_u32() }) % odds == 0 {
-        pacer.took(now, settings.window_nanos);
-        return odds as u32;
-    }
-    if is_slow {
+    let random = || unsafe { bpf_get_prandom_u32() };
+    let weight = pacer.weigh(now, occurrence.nanos, settings.window_nanos, random);
+    if is_slow && weight == 0 {
         count(&Key::new(pid, Kind::SlowMissed, 0, event as u64), 0, 0);
     }
-    0
+    weight as u32
 }
 
 /// Wakes this CPU's reader, which parks `task`. The record is the first `len` bytes from `data`.

@@ -14,6 +14,7 @@ use sgxprof_ebpf::kernel::{Field, MISSING, Offsets};
 use sgxprof_ebpf::thread::Crossing;
 
 use crate::boundary::Switchless;
+use crate::counting::SETTINGS;
 use crate::paging::InDriver;
 
 /// By the address of a task.
@@ -153,6 +154,9 @@ impl Registers {
 /// An integer of the host's memory. It fails if the page is not present.
 #[inline(always)]
 pub fn read_user<T>(at: u64) -> Option<T> {
+    if SETTINGS.load().may_read == 0 {
+        return None;
+    }
     // SAFETY: the helper fails on a bad address, and every caller asks for integers.
     unsafe { bpf_probe_read_user(at as *const T) }.ok()
 }

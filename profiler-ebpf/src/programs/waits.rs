@@ -82,7 +82,7 @@ fn leave(now: u64, own_time: u64) -> Option<()> {
     event.key = Key::new(current.pid(), Kind::Sleep, 0, number);
     (event.tid, event.nanos, event.detail) = (current.tid(), 0, 0);
     event.at = current.known().map(|thread| thread.crossing.at).unwrap_or_default();
-    if number == POLL || number == PPOLL {
+    if (number == POLL || number == PPOLL) && SETTINGS.load().may_read != 0 {
         // ppoll writes the time that is left over its argument, so this cannot wait.
         let timeout = register!(registers, rdx);
         record.poll.timeout_nanos = match number {

@@ -50,7 +50,7 @@ impl Sampler {
             return self.host_part_alone(user, process, parking);
         }
         let certain = self.capture.parts.len();
-        let suspended = suspended(Addr(at.tcs), process, parking);
+        let suspended = suspended(Addr(at.tcs), is_certain, process, parking);
         let search = match suspended.map(|it| it.entered_from) {
             _ if has_ended => None,
             Ok(HostFrame::None) => None,
@@ -108,6 +108,7 @@ impl Sampler {
 
 fn suspended<M: Memory>(
     tcs: Addr,
+    is_expected: bool,
     process: &Process<M>,
     parking: &impl Parking,
 ) -> Result<Suspended, Hidden> {
@@ -116,10 +117,10 @@ fn suspended<M: Memory>(
         return Err(Hidden::Escaped(escape));
     }
     runtime.suspended(tcs, memory).ok_or_else(|| {
-        Hidden::State(match Tcs::read(tcs, memory) {
-            Ok(_) => StateError::NotFound,
-            Err(ReadError::Gone) => StateError::Gone,
-            Err(_) => StateError::Production,
+        Hidden::State(match is_expected.then(|| Tcs::read(tcs, memory)) {
+            None | Some(Ok(_)) => StateError::NotFound,
+            Some(Err(ReadError::Gone)) => StateError::Gone,
+            Some(Err(_)) => StateError::Production,
         })
     })
 }

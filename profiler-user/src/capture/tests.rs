@@ -1,5 +1,7 @@
 //! What a sample keeps when its thread was parked, and when it was not.
 
+use sgxprof_ebpf::thread::{State, Whereabouts};
+
 use super::parking::Parking;
 use super::sampler::Sampler;
 use super::*;
@@ -7,6 +9,8 @@ use crate::enclave::tests::Thread;
 use crate::memory::fake::FakeMemory;
 use crate::memory::{Copied, Memory};
 use crate::probes::record::{Sample, UserState};
+use crate::runtime::boundary::{HostFrame, Suspended};
+use crate::runtime::{Hints, Host, Runtime};
 use crate::unwind::Register;
 use crate::unwind::tests::Program;
 use crate::unwind::tests::Shape::{self, *};
@@ -38,6 +42,21 @@ impl Parking for Scripted {
     }
 }
 
+/// In the host's stack, whose frames have 48 bytes.
+const IN_SECOND_FRAME: Addr = Addr(0x7ffc_0000_0800 - 60);
+
+struct Answering(Option<Suspended>);
+
+impl Runtime for Answering {
+    fn inspect(&self, _: &Host) -> Option<Hints> {
+        None
+    }
+
+    fn suspended(&self, _: Addr, _: &dyn Memory) -> Option<Suspended> {
+        self.0
+    }
+}
+
 struct Scene {
     host: Program,
     enclave: Program,
@@ -45,6 +64,7 @@ struct Scene {
     frame: Frame,
     window: Vec<u8>,
     in_kernel: bool,
+    at: Whereabouts,
 }
 
 impl Scene {
@@ -58,7 +78,7 @@ impl Scene {
         memory.read(Addr(frame.known(Register::RSP).unwrap()), &mut window).unwrap();
         let code = vec![host.code.clone(), enclave.code.clone()];
         let view = View { generation: Generation::default(), code, memory, runtime: None };
-        Self { host, enclave, view, frame, window, in_kernel: false }
+        Self { host, enclave, view, frame, window, in_kernel: false, at: Whereabouts::default() }
     }
 
     /// The same thread after `exits` nested exits from its enclave.
@@ -80,6 +100,28 @@ impl Scene {
         scene
     }
 
+    /// A thread in an OCALL, which its runtime says was `entered_from` there, if it can be read.
+    fn in_ocall(state: State, entered_from: Option<HostFrame>) -> Self {
+        let mut scene = Self::in_host(256);
+        let frame =
+            scene.enclave.call(&ENCLAVE_CALLS, Thread::USUAL.at(0x1_0000), &mut scene.view.memory);
+        let entry = scene.enclave.start(Root);
+        let suspended = entered_from.map(|entered_from| Suspended {
+            frame,
+            entry,
+            fs_base: None,
+            entered_from,
+        });
+        scene.view.runtime = Some(Box::leak(Box::new(Answering(suspended))));
+        scene.at = Whereabouts {
+            tcs: 0x9000,
+            host_sp: IN_SECOND_FRAME.0,
+            host_bp: 0,
+            state: state as u64,
+        };
+        scene
+    }
+
     fn sample(&self, call_graph: CallGraph, answers: &[Result<(), Escape>]) -> Capture {
         let start = Addr(self.frame.known(Register::RSP).unwrap());
         let stack = Copied { start, bytes: &self.window };
@@ -95,7 +137,7 @@ impl Scene {
         };
         let mut parking = Scripted { since_the_tick: true, answers: answers.to_vec() };
         let mut sampler = Sampler::new(call_graph);
-        sampler.sample(&sample, Default::default(), Some(&self.view), &mut parking);
+        sampler.sample(&sample, self.at, Some(&self.view), &mut parking);
         assert_eq!(parking.answers, [], "every answer is asked for");
         sampler.capture
     }
@@ -170,6 +212,43 @@ fn host_frames_past_the_kernels_copy_are_dropped_if_its_top_has_changed() {
     let mut scene = Scene::in_host(64);
     scene.window[8] ^= 1;
     assert_eq!(scene.sample(AUTO, &[]).parts[0].end, PartEnd::Unconfirmed);
+}
+
+fn ocall_of(capture: &Capture) -> (Result<(), Hidden>, Splice, Option<usize>) {
+    let Boundary::InOcall(Ocall { entry, splice }) = capture.head.boundary else { panic!() };
+    (entry.map(drop), splice, capture.head.search.and_then(|it| it.result()))
+}
+
+#[test]
+fn an_ocall_has_its_callers_frames_and_the_host_frame_that_entered() {
+    let scene = Scene::in_ocall(State::Unknown, Some(HostFrame::Holding(IN_SECOND_FRAME)));
+    let capture = scene.sample(AUTO, &[Ok(())]);
+    let [host, enclave] = [scene.host.bodies(&HOST_CALLS), scene.enclave.bodies(&ENCLAVE_CALLS)];
+    assert_eq!(addresses(&capture), [&host[..], &enclave].concat());
+    assert_eq!(ocall_of(&capture), (Ok(()), Splice::Found, Some(1)));
+
+    let capture = scene.sample(AUTO, &[Err(Escape::Migrated)]);
+    assert_eq!(addresses(&capture), host);
+    assert_eq!(ocall_of(&capture).0, Err(Hidden::Escaped(Escape::Migrated)));
+}
+
+#[test]
+fn an_entry_from_another_stack_or_another_frame_is_not_this_threads() {
+    for frame in
+        [HostFrame::Holding(Addr(0x7ffb_0000_0000)), HostFrame::WithFramePointer(IN_SECOND_FRAME)]
+    {
+        let capture = Scene::in_ocall(State::Unknown, Some(frame)).sample(AUTO, &[Ok(())]);
+        assert_eq!(ocall_of(&capture), (Ok(()), Splice::Found, None));
+    }
+}
+
+#[test]
+fn only_a_probe_can_tell_of_a_production_enclaves_ocall() {
+    let unprobed = Scene::in_ocall(State::Unknown, None).sample(AUTO, &[]);
+    assert_eq!(unprobed.head.boundary, Boundary::Outside);
+    let probed = Scene::in_ocall(State::InOcall, None).sample(AUTO, &[Ok(())]);
+    let production = Err(Hidden::State(StateError::Production));
+    assert_eq!(ocall_of(&probed), (production, Splice::FoundOrRoot, Some(1)));
 }
 
 #[test]

@@ -101,14 +101,17 @@ impl Watcher {
         fn why<T>(result: &Result<T>) -> Option<String> {
             result.as_ref().err().map(|error| format!("{error:#}"))
         }
-        let Tracers { gates, causes, paging, waits, .. } = &self.tracers;
+        let Tracers { gates, causes, polls, paging, waits, .. } = &self.tracers;
         let evictions = paging.as_ref().ok().and_then(|it| why(&it.evictions));
         let gaps = [
             (Event::Ocall, why(gates)),
             (Event::Ecall, why(gates)),
             (Event::Aex, why(gates).or(why(causes).map(|why| format!("causes: {why}")))),
             (Event::Epc, why(paging).or(evictions.map(|why| format!("evictions: {why}")))),
-            (Event::OffCpu, why(waits)),
+            (
+                Event::OffCpu,
+                why(waits).or(why(polls).map(|why| format!("the arguments of polls: {why}"))),
+            ),
         ];
         self.coverage.entry(Event::OffCpu).or_default().is_measured = waits.is_ok();
         gaps.into_iter()

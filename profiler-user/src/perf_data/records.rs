@@ -19,7 +19,8 @@ use crate::unwind::Frame;
 /// The largest attribute that every reader accepts: perf 6.1 refuses a longer one.
 pub const ATTR_LEN: usize = 128;
 
-/// Above any that the kernel has, so that no reader takes one of our events for its own.
+/// Our other events are raw ones, which mean nothing to a reader. samply refuses a software event
+/// that it does not know.
 const FIRST_CONFIG: u64 = 0x5300;
 
 /// A record's length is a 16-bit multiple of 8.
@@ -163,11 +164,11 @@ pub fn attribute(format: Format, event: Event) -> Vec<u8> {
     }
 
     let mut out = Bytes::default();
-    let config = match event {
-        Event::Cpu => sys::PERF_COUNT_SW_CPU_CLOCK.into(),
-        _ => FIRST_CONFIG + event as u64,
+    let (kind, config) = match event {
+        Event::Cpu => (sys::PERF_TYPE_SOFTWARE, sys::PERF_COUNT_SW_CPU_CLOCK.into()),
+        _ => (sys::PERF_TYPE_RAW, FIRST_CONFIG + event as u64),
     };
-    out.u32(sys::PERF_TYPE_SOFTWARE).u32(ATTR_LEN as u32).u64(config);
+    out.u32(kind).u32(ATTR_LEN as u32).u64(config);
     out.u64(frequency.into()).u64(sample_type.into()).u64(0).u64(attr._bitfield_1.get(0, 64));
     // Wake-ups, breakpoints and branches.
     out.padded(&[], 32);

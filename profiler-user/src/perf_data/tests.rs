@@ -40,13 +40,34 @@ fn for_each_sample(file: Vec<u8>, mut check: impl FnMut(SampleRecord)) -> usize 
 }
 
 fn writer(call_graph: CallGraph) -> (Writer, impl Fn() -> Vec<u8>) {
+    writer_of(call_graph, EventSet::CPU)
+}
+
+fn writer_of(call_graph: CallGraph, events: EventSet) -> (Writer, impl Fn() -> Vec<u8>) {
     let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
-    let writer = Writer::new(
-        File::create(&path).unwrap(),
-        Format { call_graph, frequency: 499, events: EventSet::CPU },
-    )
-    .unwrap();
+    let writer =
+        Writer::new(File::create(&path).unwrap(), Format { call_graph, frequency: 499, events })
+            .unwrap();
     (writer, move || fs::read(&path).unwrap())
+}
+
+#[test]
+fn each_event_has_its_name_and_its_samples_their_notes() {
+    let (mut writer, read) = writer_of(CallGraph::Dwarf(64), "off-cpu,cpu,aex".parse().unwrap());
+    let notes: [&[u8]; 3] = [b"{}", b"{\"a\":1}", b"{  }"];
+    for notes in notes {
+        writer.sample(&Sample { event: Event::OffCpu, notes, ..SAMPLE });
+    }
+    writer.finish(&Machine::default()).unwrap();
+    let mut found = Vec::new();
+    for_each_sample(read(), |it| {
+        assert_eq!((it.id, it.period), (Some(6), Some(1234)));
+        found.push(it.raw.unwrap().as_slice().into_owned());
+    });
+    assert!(found.iter().map(|raw| raw.split(|byte| *byte == 0).next().unwrap()).eq(notes));
+    let file = PerfFileReader::parse_file(Cursor::new(read())).unwrap().perf_file;
+    let names = file.event_attributes().iter().map(|it| it.name().unwrap());
+    assert!(names.eq(["cpu-clock", "aex", "off-cpu"]));
 }
 
 #[test]

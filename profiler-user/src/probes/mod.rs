@@ -85,6 +85,7 @@ impl Probes {
             own_pid: Pid::own().0,
             slow_nanos: nanos(request.slow),
             window_nanos: nanos(request.interval * BATCH),
+            may_read: offsets::check_lockdown().is_ok().into(),
         });
         let layout = tracers::layout(events);
         let offsets = layout.as_ref().map_or(KernelLayout::UNKNOWN.0, |(_, layout)| layout.0);

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::Read;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use btfparse::{Offset, Readable, TypeInformation};
 use sgxprof_ebpf::kernel::{Field, MISSING, Offsets};
 
@@ -13,16 +13,22 @@ pub fn read_btf() -> Result<Vec<u8>> {
     fs::read(BTF).context("the kernel has no BTF")
 }
 
+pub fn check_lockdown() -> Result<()> {
+    let is_allowed = aya::features().bpf_probe_read_kernel();
+    ensure!(
+        is_allowed,
+        "eBPF may read no memory; that takes root, and no confidentiality lockdown"
+    );
+    Ok(())
+}
+
 pub struct KernelLayout(pub Offsets);
 
 impl KernelLayout {
     pub const UNKNOWN: Self = Self([MISSING; _]);
 
     pub fn of(btf: &[u8]) -> Result<Self> {
-        let lockdown = fs::read_to_string("/sys/kernel/security/lockdown").unwrap_or_default();
-        if lockdown.contains("[confidentiality]") {
-            bail!("confidentiality lockdown forbids reading the kernel's memory");
-        }
+        check_lockdown()?;
         let types = TypeInformation::new(&Bytes(btf))
             .map_err(|error| anyhow!("cannot parse {BTF}: {}", error.message()))?;
         Ok(Self(Field::NAMES.map(|(of, name)| {

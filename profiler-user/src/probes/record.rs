@@ -263,6 +263,19 @@ mod tests {
     }
 
     #[test]
+    fn a_wait_is_of_the_thread_in_its_raw_data() {
+        let bytes = kernel_sample_after_aex();
+        let Some(TimerRecord::Sample(other)) = TimerRecord::parse(&bytes) else { panic!() };
+        let mut raw = [0; std::mem::offset_of!(WaitRecord, poll) + 4];
+        raw[std::mem::offset_of!(Occurrence, tid)] = 9;
+        raw[std::mem::offset_of!(WaitRecord, registers) + 8 * Register::COUNT] = 0x40;
+        let wait = other.described_by(&raw);
+        let user = wait.user.unwrap();
+        assert_eq!((wait.task.tid, user.frame.pc.addr()), (Tid(9), Addr(0x40)));
+        assert!(user.stack.bytes.is_empty() && !wait.in_kernel && wait.poll.is_none());
+    }
+
+    #[test]
     fn a_cut_sample_is_refused_and_a_damaged_one_never_panics() {
         let whole = kernel_sample_after_aex();
         assert!((0..whole.len()).all(|len| TimerRecord::parse(&whole[..len]).is_none()));

@@ -15,7 +15,7 @@ use sgxprof_ebpf::tally::{Event as Id, ROWS};
 
 use super::counters::Counters;
 use super::gates::{GateProbes, Plain};
-use super::offsets::{KernelLayout, read_btf};
+use super::offsets::{KernelLayout, check_lockdown, read_btf};
 use super::{Event, Probes, driver};
 use crate::events::EventSet;
 use crate::ids::{Cpu, Pid, Task, Tid, Time};
@@ -59,6 +59,8 @@ pub struct Tracers {
     pub gates: Result<GateProbes>,
     /// Whether AEXs get their causes.
     pub causes: Result<()>,
+    /// Whether a poll's arguments can be read.
+    pub polls: Result<()>,
     pub paging: Result<Paging>,
     pub waits: Result<Waits>,
     /// While this is open, the kernel times the programs.
@@ -116,7 +118,7 @@ impl Tracers {
         let is_timed = paging.is_ok() || waits.is_ok();
         let _timing =
             is_timed.then(|| aya::sys::enable_stats(aya::sys::Stats::RunTime).ok()).flatten();
-        Ok(Self { counters, gates, causes, paging, waits, _timing })
+        Ok(Self { counters, gates, causes, polls: check_lockdown(), paging, waits, _timing })
     }
 }
 

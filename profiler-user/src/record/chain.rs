@@ -245,3 +245,30 @@ impl Memory for MachineCode<'_> {
         self.0.space.read(at, into).or_else(|_| self.0.memory.as_deref().read(at, into))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The frames of a host chain 1, 2, 3 and an enclave's 8, 9, whose search has passed `found`.
+    fn spliced(splice: Splice, found: Option<usize>, host_flaw: Option<Cause>) -> Vec<u64> {
+        let user = [1, 2, 3, 8, 9].map(|it| Pc::Return(Addr(it))).into();
+        let mut chain =
+            Chain { user, search: found.map(FrameSearch::found_after), ..Chain::default() };
+        chain.splice(Ocall { entry: Ok(Addr(9)), splice }, (3, host_flaw));
+        chain.user.iter().map(|pc| pc.addr().0).collect()
+    }
+
+    #[test]
+    fn an_ocalls_caller_goes_between_its_handler_and_the_frame_that_entered() {
+        assert_eq!(spliced(Splice::Found, Some(2), None), [1, 2, 8, 9, 3]);
+        assert_eq!(spliced(Splice::Leaf, None, None), [8, 9, 1, 2, 3]);
+        assert_eq!(spliced(Splice::FoundOrRoot, None, None), [1, 2, 3, 8, 9]);
+    }
+
+    #[test]
+    fn a_caller_that_may_be_another_threads_is_left_out() {
+        assert_eq!(spliced(Splice::Found, None, None), [1, 2, 3]);
+        assert_eq!(spliced(Splice::Found, Some(2), Some(Cause::REMAPPED)), [1, 2, 3]);
+    }
+}

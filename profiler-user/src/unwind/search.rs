@@ -34,6 +34,11 @@ impl FrameSearch {
         Self { len: PAGE + BELOW_RSP, ..Self::holding(at.page_start()) }
     }
 
+    #[cfg(test)]
+    pub fn found_after(passed: usize) -> Self {
+        Self { passed, found: true, ..Self::holding(Addr(0)) }
+    }
+
     /// How many frames lie further in than the one that was found.
     pub fn result(&self) -> Option<usize> {
         self.found.then_some(self.passed)

@@ -31,7 +31,7 @@ pub struct Enclave {
     size: u64,
     threads: Vec<Tcs>,
     _reservation: Reservation,
-    _device: File,
+    device: File,
 }
 
 impl Enclave {
@@ -80,21 +80,26 @@ impl Enclave {
         unsafe { ioctl(&device, INIT, &mut [sigstruct.as_ptr() as u64]) }
             .context("EINIT failed")?;
 
-        for region in &plan.regions {
-            let (address, length) = ((base + region.offset.0) as *mut _, region.bytes.len());
-            let (protection, flags) =
-                (region.access.protection(), libc::MAP_SHARED | libc::MAP_FIXED);
-            // SAFETY: this replaces a part of our reservation, which nothing else refers to.
-            if unsafe { libc::mmap(address, length, protection, flags, device.as_raw_fd(), 0) }
-                == libc::MAP_FAILED
-            {
-                return Err(io::Error::last_os_error())
-                    .context("cannot map the enclave; is /dev mounted noexec?");
-            }
-        }
         let threads = plan.regions.iter().filter(|region| region.access == Access::Tcs);
         let threads = threads.map(|region| Tcs(base + region.offset.0)).collect();
-        Ok(Self { base, size, threads, _reservation: reservation, _device: device })
+        let enclave = Self { base, size, threads, _reservation: reservation, device };
+        for region in &plan.regions {
+            enclave.map(region.offset, region.bytes.len() as u64, region.access)?;
+        }
+        Ok(enclave)
+    }
+
+    /// Where no page was added, the driver adds one when it is first touched.
+    pub fn map(&self, offset: Offset, length: u64, access: Access) -> Result<()> {
+        ensure!(offset.0 + length <= self.size, "that lies outside the enclave");
+        let (address, device) = (self.address(offset) as *mut _, self.device.as_raw_fd());
+        let (protection, flags) = (access.protection(), libc::MAP_SHARED | libc::MAP_FIXED);
+        // SAFETY: this replaces a part of our reservation, which nothing else refers to.
+        match unsafe { libc::mmap(address, length as usize, protection, flags, device, 0) } {
+            libc::MAP_FAILED => Err(io::Error::last_os_error())
+                .context("cannot map the enclave; is /dev mounted noexec?"),
+            _ => Ok(()),
+        }
     }
 
     pub fn address(&self, offset: Offset) -> u64 {

@@ -11,7 +11,7 @@ use std::{fs, io, thread};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use enclave_host::{Door, Enclave, Layout, Offset, Placement, Tcs};
+use enclave_host::{Access, Door, Enclave, Layout, Offset, PAGE, Placement, Tcs};
 
 use crate::calls::{Caller, host_ecall};
 
@@ -37,6 +37,12 @@ struct Options {
     /// Stop when standard input ends
     #[arg(long)]
     until_eof: bool,
+    /// Enter only after a line of standard input, or its end
+    #[arg(long)]
+    on_input: bool,
+    /// Map the gap below the image, so that the enclave can accept pages there
+    #[arg(long, conflicts_with = "base_zero")]
+    map_gap: bool,
     /// Leave the enclave and enter it again after this many rounds
     #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
     rounds_per_ecall: Option<u64>,
@@ -91,7 +97,14 @@ fn run(options: &Options, image: &Path) -> Result<()> {
     let plan = options.layout.plan(&file).with_context(|| format!("cannot lay out {path}"))?;
     let placement = if options.base_zero { Placement::AtZero } else { Placement::Anywhere };
     let enclave = Enclave::load(&plan, placement)?;
+    if options.map_gap {
+        let gap = u64::from(options.layout.image_gap_pages) * PAGE;
+        enclave.map(Offset(0), gap, Access::ReadWrite)?;
+    }
     println!("base {}\nsize {}", enclave.address(Offset(0)), enclave.size());
+    if options.on_input {
+        io::stdin().read_line(&mut String::new())?;
+    }
     if options.fork && forked_and_waited()? {
         return Ok(());
     }
