@@ -59,7 +59,7 @@ fn switchless_calls_get_probes_where_the_library_is_linked() {
     let mut host = FakeHost::default();
     let urts = urts(&mut host, URTS, "enclu", "");
     let source = r#"
-        routine start, "jmp sgx_set_switchless_itf@PLT"
+        routine start, "call sgx_set_switchless_itf@PLT; jmp sgx_ecall_switchless@PLT"
         routine process_switchless_call, "place serves; call rax; place served; ret"
     "#;
     let app = Mapped::new(&mut host, "/app/host", 0x200_0000, linked(source, true));
@@ -68,6 +68,15 @@ fn switchless_calls_get_probes_where_the_library_is_linked() {
     assert_eq!(ocalls.number, Operand::register(0));
     assert_eq!(ecalls.begins, urts.at("sgx_ecall_switchless"));
     assert_eq!((ecalls.kind, &ecalls.ends), (Kind::SwitchlessEcall, &vec![urts.at("ecall_ends")]));
+
+    let handover = r#"routine sl_uswitchless_do_switchless_ecall, "ret""#;
+    let source = [&untrusted("my_app", ""), source, handover].concat();
+    host.maps.pop();
+    let app = Mapped::new(&mut host, "/app/host", 0x200_0000, linked(&source, true));
+    let ecalls = &IntelSdk.gates(&host.host()).unwrap().switchless[1];
+    assert_eq!(ecalls.begins, app.at("sl_uswitchless_do_switchless_ecall"));
+    let names = IntelSdk.call_names(&host.host());
+    assert_eq!(named(&names, None, Kind::SwitchlessEcall)[..2], ECALLS);
 }
 
 /// The host's side of an EDL with two ECALLs and two OCALLs, whose names end in `mark`.

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use iced_x86::{Instruction, Mnemonic, Register as Named};
 
+use super::names::ocall_tables;
 use crate::addr::{Addr, ElfAddr};
 use crate::image::Placed;
 use crate::runtime::Host;
@@ -11,7 +12,7 @@ use crate::runtime::boundary::{
     Convention, Gates, Kind, Match, Operand, Role, Switchless, instructions,
 };
 use crate::runtime::edl::code::{self, Bytes};
-use crate::runtime::edl::{self, VDSO_ENTRY};
+use crate::runtime::edl::{self, Linked, VDSO_ENTRY};
 use crate::unwind::Register;
 
 /// rdi is an index of the EDL, or one of the SDK's negative commands.
@@ -29,7 +30,7 @@ const LEAF: [u8; 7] = [0x48, 0xc7, 0xc0, 2, 0, 0, 0];
 const ENTRY_BYTES: u64 = 80;
 const MAX_CANDIDATES: usize = 256;
 
-const SWITCHLESS_ECALL: &str = "sgx_ecall_switchless";
+pub const SWITCHLESS_ECALL: &str = "sgx_ecall_switchless";
 
 /// A switchless ECALL has no TCS, so its number is made of its index and its EDL's OCALL table.
 const TABLE_SCALE: u8 = 128;
@@ -47,8 +48,12 @@ pub fn gates(host: &Host, urts: &Placed, is_urts: impl Fn(&Path) -> bool) -> Opt
     let uses_vdso =
         is_real && !bytes.find(VDSO_ENTRY.as_bytes()).is_empty() && edl::vdso_can_enter(host);
     let own = if uses_vdso { Vec::new() } else { own };
-    let users = edl::users_of(host, "sgx_set_switchless_itf", is_urts);
-    Some(Gates { uses_vdso, own, switchless: switchless(urts, &users), ..Gates::new(CONVENTION) })
+    Some(Gates {
+        uses_vdso,
+        own,
+        switchless: switchless(host, urts, is_urts),
+        ..Gates::new(CONVENTION)
+    })
 }
 
 /// Under AEX-Notify a signal handler turns the AEP's ERESUME into an EENTER, from which the thread
@@ -70,23 +75,35 @@ pub fn own_sites(urts: &Placed, bytes: &Bytes) -> Option<Vec<(Addr, Role)>> {
     })
 }
 
-/// The library is linked into its `users`. Ordinary ECALLs return where switchless ones do, so a
-/// process without it gets no probes.
-pub fn switchless(urts: &Placed, users: &[Placed]) -> Vec<Switchless> {
-    let workers = users.iter().filter_map(|it| code::function(it, "process_switchless_call"));
-    let mut all: Vec<_> =
-        workers.filter_map(|it| it.iter().find_map(Switchless::served_by)).collect();
-    let imports = |it: &Placed| {
-        let source = it.image.content.source()?;
-        let names = it.image.headers.sections(source).ok()?.named(".dynstr")?.read(source).ok()?;
-        memchr::memmem::find(&names, SWITCHLESS_ECALL.as_bytes())
-    };
-    if (!all.is_empty() || users.iter().any(|it| imports(it).is_some()))
-        && let Some((begins, ends)) = code::start_and_returns(urts, SWITCHLESS_ECALL)
-    {
+/// The switchless library is linked into the program. Ordinary ECALLs return where switchless ones
+/// do, so a process that makes none of those gets no probe there.
+fn switchless(host: &Host, urts: &Placed, is_urts: impl Fn(&Path) -> bool) -> Vec<Switchless> {
+    let workers = edl::users_of(host, "sgx_set_switchless_itf", &is_urts).into_iter();
+    let workers = workers.filter_map(|it| code::function(&it, "process_switchless_call"));
+    let ocalls = workers.filter_map(|it| it.iter().find_map(Switchless::served_by));
+
+    let callers = edl::users_of(host, SWITCHLESS_ECALL, &is_urts);
+    let in_urts = callers.first().and_then(|_| code::start_and_returns(urts, SWITCHLESS_ECALL));
+    let ecalls = in_urts.map(|(start, ends)| {
         let [base, index] = [Register::RSI, Register::RDX].map(|it| it.index() as u8);
-        let number = Operand { index, scale: TABLE_SCALE, ..Operand::register(base) };
-        all.push(Switchless { kind: Kind::SwitchlessEcall, begins, number, ends });
-    }
-    all
+        let by_index = Operand::register(base);
+        let (begins, number) = match sole_handover(&callers) {
+            Some((handover, _)) => (handover, by_index),
+            None => (start, Operand { index, scale: TABLE_SCALE, ..by_index }),
+        };
+        Switchless { kind: Kind::SwitchlessEcall, begins, number, ends }
+    });
+    ocalls.chain(ecalls).collect()
+}
+
+/// Where the library takes an ECALL over, and the table of its EDL, if `callers` have only one.
+///
+/// That place knows only the call's index. But an enclave's first ECALL has started the workers by
+/// then, with an entry that would make it look like an ordinary one.
+pub fn sole_handover(callers: &[Placed]) -> Option<(Addr, Addr)> {
+    let [caller] = callers else { return None };
+    let handover = caller.image.symbol("sl_uswitchless_do_switchless_ecall")?;
+    let file = Linked::read(&caller.image)?;
+    let [table] = &Vec::from_iter(ocall_tables(&file))[..] else { return None };
+    Some((caller.bias().apply(handover.start), caller.bias().apply(table.range.start)))
 }

@@ -4,13 +4,14 @@ use std::path::Path;
 
 use iced_x86::Register;
 
-use super::{gates, list};
+use super::gates::{self, SWITCHLESS_ECALL};
+use super::list;
 use crate::addr::{Addr, ElfAddr};
 use crate::image::Placed;
 use crate::runtime::Host;
 use crate::runtime::boundary::{CallNames, Kind};
 use crate::runtime::edl::code::{self, Bytes};
-use crate::runtime::edl::{Calls, Declared, Defined, Edl, Linked, MAX_EDLS, call};
+use crate::runtime::edl::{Calls, Declared, Defined, Edl, Linked, MAX_EDLS, call, users_of};
 
 const BUILT_IN: [(Kind, i32, &str); 10] = [
     (Kind::Ecall, -1, "ECMD_INIT_ENCLAVE"),
@@ -37,9 +38,14 @@ pub fn call_names(
     let of_users: Vec<_> = users.iter().map(edls).collect();
     let is_complete = of_users.iter().all(Option::is_some);
     let built_in = BUILT_IN.map(|(kind, number, name)| call(kind, (number as u32).into(), name));
-    let enclaves = list::with_tables(host, holds_urts);
+    let enclaves = list::with_tables(host, &holds_urts);
     let tables: Vec<_> = enclaves.iter().map(|it| it.table).collect();
-    let edls = of_users.into_iter().flatten().flatten().collect();
+    let mut edls: Vec<_> = of_users.into_iter().flatten().flatten().collect();
+    if let Some((_, table)) = gates::sole_handover(&users_of(host, SWITCHLESS_ECALL, holds_urts))
+        && let Some(edl) = edls.iter_mut().find(|it| it.table == table)
+    {
+        edl.switchless.extend(switchless_ecalls(Addr(0), &edl.calls));
+    }
     let declared = Declared { built_in: built_in.into(), edls, is_complete, enclaves };
     let mut names = declared.names(host, of_enclave);
 
@@ -51,10 +57,13 @@ pub fn call_names(
     names
 }
 
+pub fn ocall_tables<'a>(file: &'a Linked) -> impl Iterator<Item = Defined<'a>> {
+    file.symbols().filter(|it| it.name.starts_with(OCALL_TABLE)).take(MAX_EDLS)
+}
+
 /// `None` if the file is stripped, and so may have any.
 fn edls(placed: &Placed) -> Option<Vec<Edl>> {
     let file = Linked::read(&placed.image)?;
-    let tables = file.symbols().filter(|it| it.name.starts_with(OCALL_TABLE)).take(MAX_EDLS);
     let mut code = None;
     let edl = |table: Defined| {
         let code = code.get_or_insert_with(|| Bytes::of_code(file.image));
@@ -74,9 +83,10 @@ fn edls(placed: &Placed) -> Option<Vec<Edl>> {
         }
         Edl { table: bias.apply(start), calls, switchless }
     };
-    Some(tables.map(edl).collect())
+    Some(ocall_tables(&file).map(edl).collect())
 }
 
+/// With a `table` of 0, they are numbered by their indices.
 fn switchless_ecalls(table: Addr, calls: &Calls) -> Calls {
     let declared = calls.range((Kind::Ecall, 0)..=(Kind::Ecall, i32::MAX as u64));
     let numbered = declared.map(|((_, index), it)| (gates::switchless_number(table, *index), it));
