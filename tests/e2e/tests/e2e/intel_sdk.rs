@@ -37,10 +37,15 @@ const ENCLAVE: &str = "/enclave.signed.so";
 
 /// A lab that holds `tests/intel-sdk-app`, built for `mode` with the SDK that `variable` names.
 fn lab_with_app(variable: &str, mode: &str) -> Lab {
+    lab_with(variable, &format!("{mode} ."))
+}
+
+/// `arguments` are those of its `build.sh`.
+fn lab_with(variable: &str, arguments: &str) -> Lab {
     let lab = Lab::new()
         .with("SGX_SDK", env::var_os(variable).expect(variable))
         .with("APP", workspace_root().join("tests/intel-sdk-app"));
-    lab.here(&format!(r#""$APP/build.sh" {mode} ."#));
+    lab.here(&format!(r#""$APP/build.sh" {arguments}"#));
     lab
 }
 
@@ -68,6 +73,7 @@ fn is_whole(sample: &Sample) -> bool {
 
 mod installed {
     use super::*;
+    use crate::edl_calls::App;
 
     const COMPUTE: &str = "-F 4999 -- ./host compute 0.1";
     const OCALLS: &str = "-F 9999 -- ./host ocalls 0.1";
@@ -135,6 +141,35 @@ mod installed {
             &lab.record_by(runs.each_ref().map(String::as_str), |script| lab.as_root(script)),
             true,
         );
+    }
+
+    fn calls_app(mode: &str) -> App {
+        let lab = lab_with("SGX_SDK", &format!("{mode} . calls"));
+        App { lab, wait: "sgx_thread_wait_untrusted_event_ocall", allows_nesting: true }
+    }
+
+    #[test]
+    #[ignore = "needs the Intel SGX SDK: run with cargo xtask test"]
+    fn calls_through_the_vdso_are_counted_with_their_callers() {
+        calls_app("hardware").check_hardware(counted());
+    }
+
+    #[test]
+    #[ignore = "needs the Intel SGX SDK: run with cargo xtask test"]
+    fn direct_calls_are_counted_with_their_callers() {
+        calls_app("hardware").check_hardware(counted().kernel_arg("vdso=0"));
+    }
+
+    #[test]
+    #[ignore = "needs the Intel SGX SDK: run with cargo xtask test"]
+    fn waits_switchless_calls_and_those_of_a_production_enclave_are_counted() {
+        calls_app("hardware").check_waits_and_hidden_calls(counted());
+    }
+
+    #[test]
+    #[ignore = "needs the Intel SGX SDK: run with cargo xtask test"]
+    fn a_million_simulated_calls_are_counted_with_their_callers() {
+        calls_app("simulation").check_simulation();
     }
 
     #[test]

@@ -5,6 +5,7 @@ mod call_graphs;
 mod command_line;
 mod containers;
 mod discovery;
+mod edl_calls;
 mod ego;
 mod exits;
 mod file;

@@ -6,17 +6,24 @@ mod installed {
     use e2e::{Lab, Profile, Recording, Sample, counted};
     use machine::workspace_root;
 
+    use crate::edl_calls::App;
+
     const IMAGES: [&str; 2] = ["/enclave.signed", "/libmodule.so"];
 
     /// A lab that holds `tests/open-enclave-app`.
     fn lab_with_app() -> Lab {
+        lab_with("")
+    }
+
+    /// `argument` is that of its `build.sh`.
+    fn lab_with(argument: &str) -> Lab {
         let inherited = |name| env::var_os(name).unwrap_or_default();
         let lab = Lab::new()
             .with("TOOLS", inherited("PATH"))
             .with("PKG_CONFIG_PATH", inherited("PKG_CONFIG_PATH"))
             .with("LD_LIBRARY_PATH", inherited("LD_LIBRARY_PATH"))
             .with("APP", workspace_root().join("tests/open-enclave-app"));
-        lab.here(r#"PATH=$TOOLS "$APP/build.sh""#);
+        lab.here(&format!(r#"PATH=$TOOLS "$APP/build.sh" {argument}"#));
         lab
     }
 
@@ -111,6 +118,34 @@ mod installed {
         let [computing, calling_out] = lab.record_by(runs, |script| lab.as_root(script));
         check_computing(&computing);
         check_calling_out(&calling_out);
+    }
+
+    fn calls_app() -> App {
+        App { lab: lab_with("calls"), wait: "OE_OCALL_THREAD_WAIT", allows_nesting: false }
+    }
+
+    #[test]
+    #[ignore = "needs Open Enclave: run with cargo xtask test"]
+    fn calls_through_the_vdso_are_counted_with_their_callers() {
+        calls_app().check_hardware(counted());
+    }
+
+    #[test]
+    #[ignore = "needs Open Enclave: run with cargo xtask test"]
+    fn direct_calls_are_counted_with_their_callers() {
+        calls_app().check_hardware(counted().kernel_arg("vdso=0"));
+    }
+
+    #[test]
+    #[ignore = "needs Open Enclave: run with cargo xtask test"]
+    fn waits_switchless_calls_and_those_of_a_production_enclave_are_counted() {
+        calls_app().check_waits_and_hidden_calls(counted());
+    }
+
+    #[test]
+    #[ignore = "needs Open Enclave: run with cargo xtask test"]
+    fn a_million_simulated_calls_are_counted_with_their_callers() {
+        calls_app().check_simulation();
     }
 
     /// This kernel's vDSO has an enclave entry, which changes a simulation's frames too.
