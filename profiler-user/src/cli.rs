@@ -10,6 +10,7 @@ use clap::{Args, Parser, Subcommand};
 use crate::capture::CallGraph;
 use crate::events::EventSet;
 use crate::ids::Pid;
+use crate::label::Wanted;
 use crate::record::SwitchRule;
 use crate::unwind::Method;
 
@@ -140,6 +141,11 @@ pub struct RecordOptions {
     /// An ELF file that an enclave may have loaded or that has its symbols, or a folder of them. May be repeated
     #[arg(long, value_name = "PATH")]
     pub image: Vec<PathBuf>,
+
+    /// Read this thread-local variable of the enclave with each sample, and name the thread by it.
+    /// TYPE is unsigned, signed, chars (a char array) or pointer (a char *); by default the size decides
+    #[arg(long, value_name = "SYMBOL[,TYPE]")]
+    pub label: Option<Wanted>,
 
     /// Also write the closing summary as JSON
     #[arg(long, value_name = "FILE.json", value_parser = file_name())]

@@ -9,6 +9,7 @@ mod events;
 mod ids;
 mod image;
 mod invoker;
+mod label;
 mod list;
 mod memory;
 mod pack;

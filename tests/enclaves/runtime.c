@@ -18,6 +18,9 @@ static FRAME workload *find_workload(const char *name)
     OFFER(regions);
     OFFER(jit);
     OFFER(plugins);
+#ifdef LABELS
+    OFFER(labels);
+#endif
     return 0;
 }
 

@@ -32,6 +32,11 @@ const PREREQUISITES: &[Prerequisite] = &[
         },
     },
     Prerequisite {
+        tests: "::with_musl::",
+        needs: "musl-gcc on PATH",
+        is_met: || on_path("musl-gcc").is_some(),
+    },
+    Prerequisite {
         tests: "intel_sdk::installed::",
         needs: "the Intel SGX SDK in $SGX_SDK, its libsgx_urts, and openssl",
         is_met: || std::env::var_os("SGX_SDK").is_some() && on_path("openssl").is_some(),

@@ -27,6 +27,7 @@ use sgxprof_ebpf::events::{Occurrence, Poll};
 use crate::addr::Addr;
 use crate::enclave::{Geometry, MAX_NESTED_EXITS, StateError};
 use crate::ids::{Cpu, KernelPid, Task, Time};
+use crate::label::Label;
 use crate::unwind::{Cut, Frame, FrameSearch, MAX_FRAMES, Method, Pc};
 
 /// The most kernel frames that are kept. The kernel's own default limit is 127.
@@ -118,6 +119,8 @@ pub struct Head {
     pub occurrence: Option<Occurrence>,
     /// In an OCALL, for the host frame that entered; after a fault, for an enclave frame on its page.
     pub search: Option<FrameSearch>,
+    /// Only with `--label`, and only of a thread that was confirmed to stand still.
+    pub label: Option<Label>,
 }
 
 /// One stack's share of [`Capture::frames`].

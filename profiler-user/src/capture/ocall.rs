@@ -73,6 +73,7 @@ impl Sampler {
             confirmed => Err(Hidden::Escaped(confirmed.err().unwrap_or(Escape::Late))),
         };
         if entry.is_err() {
+            self.capture.head.label = None;
             self.capture.truncate(after_host);
             if after_host == certain {
                 self.host_part_alone(user, process, parking);
@@ -96,6 +97,9 @@ impl Sampler {
         if !parking.since_the_tick() {
             return Err(Hidden::Escaped(Escape::SwitchedOut));
         }
+        let label = process.label.zip(suspended.fs_base);
+        self.capture.head.label =
+            label.and_then(|(it, fs_base)| it.read(fs_base, suspended.entry, memory));
         // The search was for a frame of the host.
         let search = self.capture.head.search.take();
         self.with_read_ahead(memory, |sampler, stack| {

@@ -14,6 +14,7 @@ use super::{
 use crate::addr::{Addr, PAGE};
 use crate::enclave::{Aex, Locator, StateError};
 use crate::ids::Pid;
+use crate::label::{Missing, Recipe};
 use crate::memory::{Copied, Memory, ReadError};
 use crate::probes::record::{Sample, UserState};
 use crate::runtime::Runtime;
@@ -40,6 +41,7 @@ pub(super) struct Process<'a, M> {
     code: &'a [CodeRange],
     pub memory: Option<&'a M>,
     pub runtime: Option<&'static dyn Runtime>,
+    pub label: Option<&'a Recipe>,
 }
 
 impl Sampler {
@@ -73,6 +75,7 @@ impl Sampler {
             code: view.map_or(&[], |view| &view.code),
             memory: view.map(|view| &view.memory),
             runtime: view.and_then(|view| view.runtime),
+            label: view.map(|view| &view.label).filter(|recipe| recipe.is_on),
         };
         if user.is_32_bit {
             self.capture.frames.push(user.frame.pc);
@@ -95,9 +98,10 @@ impl Sampler {
         self.host_part_alone(user, &process, parking);
     }
 
-    /// Whether the capture met code whose rules the collector has yet to load.
+    /// Whether the capture met code whose rules, or a label whose route, the collector has yet to load.
     pub fn awaits_rules(&self) -> bool {
         matches!(self.call_graph, CallGraph::Unwind(_)) && !self.capture.copies.is_empty()
+            || self.capture.head.label.is_some_and(|it| it.value == Err(Missing::NotReady))
     }
 
     fn kernel_part(&mut self, sample: &Sample) {
@@ -141,6 +145,7 @@ impl Sampler {
             self.capture.head.search = search;
             let confirmed = parking.confirm();
             if read.is_err() || confirmed.is_err() {
+                self.capture.head.label = None;
                 self.capture.truncate(certain);
                 self.capture.head.search = None;
             }
@@ -180,6 +185,9 @@ impl Sampler {
     ) -> Result<(), StateError> {
         let exited = self.locator.locate(sample.task.pid, aex, sample.time, memory)?;
         let (geometry, entry) = (exited.geometry, exited.entry);
+        if let Some(recipe) = process.label {
+            self.capture.head.label = recipe.read(exited.fs_base(memory)?, entry, memory);
+        }
         let contexts =
             if matches!(self.call_graph, CallGraph::Unwind(_)) { exited.exits } else { 1 };
         let mut contexts = exited.contexts(memory).take(contexts as usize).enumerate();

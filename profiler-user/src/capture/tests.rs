@@ -77,7 +77,8 @@ impl Scene {
         let mut window = vec![0; window_len];
         memory.read(Addr(frame.known(Register::RSP).unwrap()), &mut window).unwrap();
         let code = vec![host.code.clone(), enclave.code.clone()];
-        let view = View { generation: Generation::default(), code, memory, runtime: None };
+        let (generation, label) = Default::default();
+        let view = View { generation, code, label, memory, runtime: None };
         Self { host, enclave, view, frame, window, in_kernel: false, at: Whereabouts::default() }
     }
 

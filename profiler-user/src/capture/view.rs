@@ -8,6 +8,7 @@ use arc_swap::ArcSwap;
 
 use crate::addr::{Addr, find_in_ranges};
 use crate::ids::Pid;
+use crate::label::Recipe;
 use crate::process::ProcessMemory;
 use crate::runtime::Runtime;
 use crate::unwind::{Code, CodeMap, Loaded};
@@ -35,6 +36,7 @@ pub struct View<M = Arc<ProcessMemory>> {
     pub generation: Generation,
     /// Sorted.
     pub code: Vec<CodeRange>,
+    pub label: Recipe,
     pub memory: M,
     pub runtime: Option<&'static dyn Runtime>,
 }

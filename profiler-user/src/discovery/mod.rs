@@ -36,6 +36,8 @@ const NARROW_ADDRESSES: Addr = Addr(1 << 32);
 pub struct Findings {
     /// The runtime's latest answer.
     pub hints: Option<Hints>,
+    /// When a region of the process last became ready.
+    pub latest: Generation,
     asked: Option<Time>,
     searches: Searches,
     index: files::Index,
@@ -108,22 +110,42 @@ impl Discovery {
         deadline: Instant,
         generation: &mut Generation,
     ) {
-        self.inspect(process);
+        self.preload_listed(process, deadline, generation);
         let Some(memory) = process.memory.clone() else { return };
-        let listed = process.findings.hints.iter().flat_map(|hints| &hints.images);
-        let listed: Vec<_> = listed.map(|image| image.header).collect();
-        let listed = listed.into_iter().filter_map(|header| {
-            Some((InMemory::at(header, &*memory)?.first_code()?, header, true))
-        });
-        let mapped = starts(process, |backing| *backing == Backing::Enclave).into_iter();
-        let mapped = mapped.map(|it| (it, Addr(it.0.saturating_sub(PRELOAD_SEARCH_BYTES)), false));
-        for (start, floor, is_listed) in
-            listed.chain(mapped).take_while(|_| Instant::now() < deadline)
-        {
+        let mapped = starts(process, |backing| *backing == Backing::Enclave);
+        for start in mapped.into_iter().take_while(|_| Instant::now() < deadline) {
+            let floor = Addr(start.0.saturating_sub(PRELOAD_SEARCH_BYTES));
             // Code that has no header nearby is left for a sample, which knows the base.
-            let has_header = || is_listed || InMemory::find(start, floor, &*memory).is_some();
+            let has_header = || InMemory::find(start, floor, &*memory).is_some();
             if process.space.image_at(start).is_none() && has_header() {
                 self.resolve(process, start, floor, Time::default(), generation);
+            }
+        }
+    }
+
+    /// Asks the runtime, and loads the images that it lists.
+    pub fn preload_listed(
+        &mut self,
+        process: &mut Process,
+        deadline: Instant,
+        generation: &mut Generation,
+    ) {
+        self.inspect(process);
+        let Some(memory) = process.memory.clone().filter(|_| Instant::now() < deadline) else {
+            return;
+        };
+        let listed = process.findings.hints.iter().flat_map(|hints| &hints.images);
+        let listed: Vec<_> = listed.map(|image| image.header).collect();
+        // Only a load ends it, so that each call gets further in a long list.
+        let starts = listed
+            .into_iter()
+            .filter_map(|header| Some((InMemory::at(header, &*memory)?.first_code()?, header)));
+        for (start, header) in starts {
+            if process.space.at(start).is_some_and(|it| it.ready.is_none()) {
+                self.resolve(process, start, header, Time::default(), generation);
+                if Instant::now() >= deadline {
+                    break;
+                }
             }
         }
     }
@@ -164,6 +186,7 @@ impl Discovery {
         }
         let witness = Witness::of(image.as_ref(), &region.backing, process.memory.as_deref());
         let ready = Some(Ready { image, since: generation.advance(), announced: false, witness });
+        process.findings.latest = *generation;
         process.space.insert(Region { ready, ..region });
     }
 

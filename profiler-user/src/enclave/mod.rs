@@ -88,6 +88,7 @@ struct GprSgx(Addr);
 impl GprSgx {
     const LEN: u64 = 184;
     const RIP: u64 = 136;
+    const FS_BASE: u64 = 168;
     const GS_BASE: u64 = 176;
 
     /// rip, URSP and URBP, which lie side by side.
@@ -119,6 +120,11 @@ pub struct Exited {
 }
 
 impl Exited {
+    /// That of the code that was first interrupted. An exception handler starts with the TCS's.
+    pub fn fs_base(&self, memory: &impl Memory) -> Result<Addr, ReadError> {
+        memory.word(self.geometry.register_area(self.ssa, 0).0.plus(GprSgx::FS_BASE)).map(Addr)
+    }
+
     /// The interrupted contexts, latest first. Each but the last is in an exception handler.
     pub fn contexts(&self, memory: &impl Memory) -> impl Iterator<Item = Result<Frame, ReadError>> {
         (0..self.exits).rev().map(|index| {

@@ -216,6 +216,10 @@ impl Headers {
         (table, self.header.e_shstrndx.into())
     }
 
+    pub fn has_fixed_addresses(&self) -> bool {
+        self.header.e_type == ET_EXEC
+    }
+
     pub fn entry(&self) -> ElfAddr {
         ElfAddr(self.header.e_entry)
     }

@@ -17,14 +17,19 @@ const MAX_DYNAMIC_BYTES: u64 = 16 << 10;
 const NEIGHBOURS: [u64; 7] =
     [DT_STRTAB, DT_HASH, DT_GNU_HASH, DT_VERSYM, DT_VERDEF, DT_VERNEED, DT_RELA];
 
-/// A file that gives perf the names in `.dynsym`, if there are any.
-pub fn names_file(source: &dyn Source, headers: &Headers, bias: Bias) -> Option<Vec<u8>> {
+/// The tags and values of the dynamic section.
+pub fn dynamic(source: &dyn Source, headers: &Headers) -> Option<Vec<[u64; 2]>> {
     let dynamic = headers.dynamic().filter(|_| headers.ctx.is_big())?;
     let dynamic = source.bytes(dynamic.offset, dynamic.len.min(MAX_DYNAMIC_BYTES)).ok()?;
     let words: Vec<_> =
         dynamic.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect();
-    let entries = words.as_chunks().0.iter().take_while(|[tag, _]| *tag != 0);
-    let value = |wanted| entries.clone().find(|[tag, _]| *tag == wanted).map(|[_, value]| *value);
+    Some(words.as_chunks().0.iter().copied().take_while(|[tag, _]| *tag != 0).collect())
+}
+
+/// A file that gives perf the names in `.dynsym`, if there are any.
+pub fn names_file(source: &dyn Source, headers: &Headers, bias: Bias) -> Option<Vec<u8>> {
+    let entries = dynamic(source, headers)?;
+    let value = |wanted| entries.iter().find(|[tag, _]| *tag == wanted).map(|[_, value]| *value);
     // glibc's loader relocates these in place, and others leave them.
     let table = |tag| {
         let value = value(tag)?;

@@ -10,6 +10,7 @@ pub mod stub;
 mod symbols;
 #[cfg(test)]
 pub mod tests;
+pub mod thread_local;
 
 use std::fs::File;
 use std::ops::Range;
@@ -147,8 +148,11 @@ impl Image {
 
     /// A symbol of any type, by its raw name. The range is empty if it states no size.
     pub fn symbol(&self, name: &str) -> Option<Range<ElfAddr>> {
-        let separate = self.debug_file.as_ref().map(|file| file as &dyn Source);
-        self.symbols.find(separate.or(self.content.source())?, name)
+        self.symbols.find(self.symbol_source()?, name)
+    }
+
+    fn symbol_source(&self) -> Option<&dyn Source> {
+        self.debug_file.as_ref().map(|file| file as &dyn Source).or(self.content.source())
     }
 
     /// Whether a file would give it more names. A library OS's vDSO has none, and needs none.

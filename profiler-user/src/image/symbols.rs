@@ -92,15 +92,34 @@ impl Symbols {
     /// Looks any symbol up in the table of `source`, which is read again only if the name occurs.
     pub(super) fn find(&self, source: &dyn Source, name: &str) -> Option<Range<ElfAddr>> {
         memchr::memmem::find(&self.names, &[name.as_bytes(), b"\0"].concat())?;
+        let is_it = |it: &Sym| string_at(&self.names, it.st_name) == name.as_bytes();
+        let found = self.with_defined(source, |mut all| (&mut all).find(is_it))??;
+        Some(ElfAddr(found.st_value)..ElfAddr(found.st_value).plus(found.st_size))
+    }
+
+    /// Visits the symbols of one type in the table of `source`, with their raw names.
+    pub(super) fn for_each_of_type(
+        &self,
+        source: &dyn Source,
+        kind: u8,
+        mut visit: impl FnMut(&Sym, &[u8]),
+    ) {
+        self.with_defined(source, |all| {
+            for symbol in all.filter(|it| it.st_type() == kind) {
+                visit(&symbol, string_at(&self.names, symbol.st_name));
+            }
+        });
+    }
+
+    fn with_defined<T>(
+        &self,
+        source: &dyn Source,
+        look: impl FnOnce(&mut dyn Iterator<Item = Sym>) -> T,
+    ) -> Option<T> {
         let (table, ctx) = self.table?;
         let bytes = table.read(source).ok()?;
         let symbols = Symtab::parse(&bytes, 0, bytes.len() / Sym::size(ctx.container), ctx).ok()?;
-        let is_it =
-            |it: &Sym| it.st_shndx != 0 && string_at(&self.names, it.st_name) == name.as_bytes();
-        symbols
-            .iter()
-            .find(is_it)
-            .map(|it| ElfAddr(it.st_value)..ElfAddr(it.st_value).plus(it.st_size))
+        Some(look(&mut symbols.iter().filter(|it| it.st_shndx != 0)))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -129,7 +148,7 @@ impl Symbols {
     }
 }
 
-fn demangle(name: &str) -> String {
+pub(super) fn demangle(name: &str) -> String {
     if let Ok(rust) = rustc_demangle::try_demangle(name) {
         return format!("{rust:#}");
     }

@@ -34,11 +34,12 @@ pub struct Format {
     pub call_graph: CallGraph,
     pub frequency: u32,
     pub events: EventSet,
+    pub has_labels: bool,
 }
 
 impl Format {
     fn has_notes(self, event: Event) -> bool {
-        event != Event::Cpu
+        event != Event::Cpu || self.has_labels
     }
 }
 

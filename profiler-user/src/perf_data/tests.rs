@@ -45,9 +45,11 @@ fn writer(call_graph: CallGraph) -> (Writer, impl Fn() -> Vec<u8>) {
 
 fn writer_of(call_graph: CallGraph, events: EventSet) -> (Writer, impl Fn() -> Vec<u8>) {
     let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
-    let writer =
-        Writer::new(File::create(&path).unwrap(), Format { call_graph, frequency: 499, events })
-            .unwrap();
+    let writer = Writer::new(
+        File::create(&path).unwrap(),
+        Format { call_graph, frequency: 499, events, has_labels: false },
+    )
+    .unwrap();
     (writer, move || fs::read(&path).unwrap())
 }
 

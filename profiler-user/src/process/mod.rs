@@ -21,6 +21,8 @@ use crate::addr::Addr;
 use crate::capture::{Generation, View};
 use crate::discovery::Findings;
 use crate::ids::{Pid, Task, Tid, Time};
+use crate::label::Value;
+use crate::record::Labelling;
 use crate::runtime::Hints;
 
 const MAX_NEW_CODE: usize = 256;
@@ -32,6 +34,11 @@ pub struct ThreadName(Box<[u8]>);
 impl ThreadName {
     pub fn new(bytes: &[u8]) -> Self {
         Self(bytes[..bytes.len().min(15)].into())
+    }
+
+    /// A name that we give to a thread in the file. perf takes any length.
+    pub fn unbounded(bytes: Vec<u8>) -> Self {
+        Self(bytes.into())
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -67,6 +74,8 @@ struct Thread {
     name: ThreadName,
     /// Whether the output has its name.
     announced: bool,
+    /// The label by which the output calls it instead.
+    label: Option<Value>,
     /// A thread still runs some kernel code after this.
     ended: Option<Time>,
 }
@@ -103,6 +112,7 @@ pub struct Process {
     /// Where code has been mapped that may be a new enclave's, since somebody last took this.
     pub new_enclave_code: Vec<Addr>,
     pub findings: Findings,
+    pub labelling: Labelling,
 }
 
 impl Process {
@@ -118,6 +128,7 @@ impl Process {
             may_simulate: false,
             new_enclave_code: Vec::new(),
             findings: Findings::default(),
+            labelling: Labelling::default(),
         }
     }
 
@@ -156,7 +167,7 @@ impl Process {
     pub fn turn_to_file(&mut self, file: u64) {
         if self.told.file != file {
             self.told = Told { file, ..Told::default() };
-            self.threads.values_mut().for_each(|thread| thread.announced = false);
+            self.threads.values_mut().for_each(|it| (it.announced, it.label) = (false, None));
             self.space.forget_announcements();
         }
     }
@@ -167,12 +178,19 @@ impl Process {
         (!std::mem::replace(&mut thread.announced, true)).then(|| thread.name.clone())
     }
 
+    /// The thread's own name, if the output has to be told that its label is now `label`.
+    pub fn relabel(&mut self, tid: Tid, label: Option<Value>) -> Option<ThreadName> {
+        let thread = self.threads.get_mut(&tid)?;
+        (std::mem::replace(&mut thread.label, label) != label).then(|| thread.name.clone())
+    }
+
     fn view(&self, generation: Generation) -> Option<View> {
         let runtime = self.findings.hints.as_ref().and_then(Hints::module);
         Some(View {
             generation,
             runtime,
             code: self.space.ready_code(),
+            label: self.labelling.recipe.clone(),
             memory: self.memory.clone()?,
         })
     }

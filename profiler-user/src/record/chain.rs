@@ -20,6 +20,8 @@ pub struct Chain {
     pub flaw: Option<Cause>,
     /// How many of the user frames are markers ahead of the first real one.
     pub leading_markers: usize,
+    /// Whether the OCALL that the reader found has turned out to be another thread's.
+    pub is_others_ocall: bool,
     /// The capture's, once it has been through the whole stack.
     pub search: Option<FrameSearch>,
 }
@@ -55,6 +57,7 @@ impl Chain {
             (Splice::Found, None) => {
                 self.user.truncate(len);
                 self.flaw = host_flaw;
+                self.is_others_ocall = true;
             }
         }
     }
@@ -150,6 +153,7 @@ impl Assembler {
         chain.kernel.clear();
         chain.user.clear();
         chain.flaw = None;
+        chain.is_others_ocall = false;
         match boundary {
             Boundary::Outside | Boundary::InOcall(_) | Boundary::Inside { entering: false, .. } => {
             }

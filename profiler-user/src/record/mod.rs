@@ -4,6 +4,7 @@ mod announce;
 mod cause;
 mod chain;
 mod collector;
+mod labels;
 mod recording;
 mod series;
 mod summary;
@@ -20,6 +21,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 pub use cause::{Cause, by_key};
 pub use chain::{Chain, MachineCode};
+pub use labels::Labelling;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::Signal;
 pub use series::SwitchRule;
@@ -28,6 +30,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::collector::{Collector, Running, Sideband};
+use self::labels::Labeller;
 use self::recording::Recording;
 use self::series::{Output, Request};
 use self::summary::Summary;
@@ -89,6 +92,8 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
     let mut table = Table::new(selection, filter);
     let deadline = Instant::now() + PRELOAD_TIME;
     table.for_each(|process, generation| discovery.preload(process, deadline, generation));
+    let labeller = options.label.clone().map(Labeller::new);
+    labeller.iter().for_each(|_| table.for_each(Labeller::prepare));
     let (publisher, doorbell) = (Publisher::default(), Arc::new(EventFd::from_flags(DOORBELL)?));
     let interval = if events.has(Event::Cpu) { interval } else { LOOKOUT };
     let (readers, feeds) = Readers::start(
@@ -105,7 +110,8 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
     let json =
         options.summary.as_ref().map(|it| invoker.create(it, Existing::Replace)).transpose()?;
     let cannot_write = || format!("cannot write {}", options.output.display());
-    let format = Format { call_graph: options.call_graph, frequency: options.frequency, events };
+    let (call_graph, frequency) = (options.call_graph, options.frequency);
+    let format = Format { call_graph, frequency, events, has_labels: labeller.is_some() };
     let new_writer = move |file| Writer::new(file, format);
     let (output, writer) =
         Output::create(options, &invoker, machine(cpus.len()), request, new_writer)?;
@@ -116,7 +122,7 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
         .flat_map(Watcher::notices)
         .chain(refusal.iter().map(|why| format!("No event but cpu is measured: {why}.")));
     lacking.for_each(|notice| terminal::say(format!("Note: {notice}")));
-    let recording = Recording::new(output, writer, format, discovery, cache, watcher);
+    let recording = Recording::new(output, writer, format, discovery, cache, watcher, labeller);
 
     let notices = reader_notices(&readers);
     notices.iter().for_each(|notice| terminal::say(format!("Note: {notice}")));

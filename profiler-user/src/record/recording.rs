@@ -1,9 +1,11 @@
 //! Takes each capture through its last stages: a chain, the file, and the counts.
 
 use anyhow::Result;
+use serde::Serialize;
 
 use super::announce::Announcer;
 use super::chain::{Assembler, CodeFinder, raw_stacks};
+use super::labels::{LabelSummary, Labeller};
 use super::series::{Files, Output};
 use super::tally::{Tally, TopFunction, UNKNOWN};
 use crate::addr::Addr;
@@ -12,6 +14,7 @@ use crate::discovery::{Discovery, is_still_loaded};
 use crate::events::{Described, Event, EventSet, Reports, Sampled, Watcher};
 use crate::ids::{Pid, Time, nanos};
 use crate::image::Placed;
+use crate::label::Value;
 use crate::perf_data::{BuildIdCache, Format, Kernel, Marker, Sample, Stamp, Writer};
 use crate::process::Process;
 use crate::unwind::Pc;
@@ -28,6 +31,7 @@ pub struct Recording {
     discovery: Discovery,
     assembler: Assembler,
     announcer: Announcer,
+    labeller: Option<Labeller>,
     kernel: Option<Kernel>,
     user_frames: Vec<Addr>,
     latest: Time,
@@ -59,12 +63,22 @@ impl CodeFinder for Finder<'_> {
     }
 }
 
+/// The JSON object in a sample's record.
+#[derive(Clone, Copy, Serialize)]
+struct Notes<'a> {
+    #[serde(flatten)]
+    described: Option<&'a Described>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    label: Option<Value>,
+}
+
 /// A finished recording.
 pub struct Outcome {
     pub files: Files,
     pub tally: Tally,
     pub top: Vec<TopFunction>,
     pub events: Reports,
+    pub labels: Option<LabelSummary>,
     pub notices: Vec<String>,
 }
 
@@ -76,6 +90,7 @@ impl Recording {
         discovery: Discovery,
         cache: BuildIdCache,
         watcher: Option<Watcher>,
+        labeller: Option<Labeller>,
     ) -> Self {
         let kernel = Kernel::running();
         if let Some(kernel) = &kernel {
@@ -88,6 +103,7 @@ impl Recording {
             discovery,
             assembler: Assembler::new(call_graph),
             announcer: Announcer::new(cache, call_graph),
+            labeller,
             kernel,
             user_frames: Vec::new(),
             latest: Time::default(),
@@ -139,12 +155,17 @@ impl Recording {
         let stamp = Stamp { task: head.task, time: self.latest, cpu: head.cpu };
         let new_images = self.announcer.announce(&mut self.writer, stamp, process, &chain.user);
         self.tally.note_enclave(head, process, &new_images);
+        let label = self.labeller.as_mut().and_then(|labeller| {
+            let label = labeller.label(head, chain, process, &mut self.discovery, generation);
+            labeller.names.announce(&mut self.writer, stamp, process, label);
+            label
+        });
         if head.occurrence.is_none() {
-            self.write(capture, process, stamp, None);
+            self.write(capture, process, stamp, Notes { described: None, label });
             self.count_tick(head, process);
         }
         for sample in described {
-            self.write(capture, process, stamp, Some(&sample));
+            self.write(capture, process, stamp, Notes { described: Some(&sample), label });
             let (chain, markers) = (&self.assembler.chain, &self.announcer.markers);
             let name = |pc: &Pc| {
                 let placed = image_at(pc.for_lookup(), process, markers);
@@ -158,13 +179,13 @@ impl Recording {
         Ok(())
     }
 
-    /// Writes the chain, as a tick or as the event that is `described`.
+    /// Writes the chain, as a tick or as the event that the notes describe.
     fn write(
         &mut self,
         capture: &Capture,
         process: &mut Process,
         stamp: Stamp,
-        described: Option<&Described>,
+        notes @ Notes { described, .. }: Notes,
     ) {
         let chain = &self.assembler.chain;
         // perf unwinds a raw stack itself. Our own walk of it has only found the images.
@@ -183,8 +204,7 @@ impl Recording {
 
         let (event, period) = described
             .map_or((Event::Cpu, nanos(capture.head.period)), |it| (it.event, it.period()));
-        let notes =
-            &described.map_or(Vec::new(), |it| serde_json::to_vec(it).expect("it has no map"));
+        let notes = &serde_json::to_vec(&notes).expect("it has no map");
         self.writer.sample(&Sample { stamp, event, period, notes, kernel, user, raw });
     }
 
@@ -219,14 +239,15 @@ impl Recording {
 
     /// Begins the next file, if what happens at `time` belongs there.
     pub fn switch_if_due(&mut self, time: Time) -> Result<()> {
-        let store = || {
+        let end = |writer: &mut Writer| {
+            self.labeller.iter_mut().for_each(|it| it.names.end_file(writer, self.latest));
             let id = self.kernel.as_ref().and_then(|kernel| kernel.build_id.clone());
             if let Some(id) = id.filter(|_| self.tally.samples_in(Place::Kernel) > 0) {
                 self.announcer.cache.keep_kernel(id, None);
             }
             self.announcer.cache.end_file()
         };
-        if self.output.switch_if_due(time, &mut self.writer, store)? {
+        if self.output.switch_if_due(time, &mut self.writer, end)? {
             self.announcer.file += 1;
             self.kernel.iter().for_each(|kernel| self.writer.map(Stamp::KERNEL, &kernel.map()));
         }
@@ -237,10 +258,19 @@ impl Recording {
         Ok(self.writer.flush()?)
     }
 
-    pub fn finish(self, ended: Time) -> Result<Outcome> {
+    pub fn finish(mut self, ended: Time) -> Result<Outcome> {
+        self.labeller.iter_mut().for_each(|it| it.names.end_file(&mut self.writer, self.latest));
         let events =
             self.watcher.map(|it| Reports::new(it, self.sampled, ended)).unwrap_or_default();
-        let Self { output, writer, announcer: Announcer { cache, .. }, kernel, tally, .. } = self;
+        let Self {
+            output,
+            writer,
+            announcer: Announcer { cache, .. },
+            labeller,
+            kernel,
+            tally,
+            ..
+        } = self;
         let mut notices = Vec::new();
         let has_kernel_time = tally.samples_in(Place::Kernel) > 0;
         if has_kernel_time && kernel.is_none() {
@@ -263,7 +293,9 @@ impl Recording {
                 "perf will not name frames such as [enclave]: {error:#}. PERF_BUILDID_DIR names another folder."
             ));
         }
-        Ok(Outcome { files: output.finish(writer)?, tally, top, events, notices })
+        let labels = labeller.map(Labeller::finish);
+        notices.extend(labels.iter().flat_map(LabelSummary::notices));
+        Ok(Outcome { files: output.finish(writer)?, tally, top, events, labels, notices })
     }
 }
 

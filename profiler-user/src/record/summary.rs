@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::cause::{Cause, by_key};
+use super::labels::LabelSummary;
 use super::recording::Outcome;
 use super::series::Files;
 use super::tally::{EnclaveFacts, Tally, TopFunction};
@@ -42,6 +43,7 @@ pub struct Summary {
     enclaves: Vec<EnclaveFacts>,
     top_functions: Vec<TopFunction>,
     events: Reports,
+    labels: Option<LabelSummary>,
     notices: Vec<String>,
     next_command: String,
     next_events: Option<Advice>,
@@ -70,7 +72,7 @@ impl Summary {
         shown: Vec<String>,
         cache: &CacheFolder,
     ) -> Self {
-        let Outcome { files, tally, top, events, notices } = outcome;
+        let Outcome { files, tally, top, events, labels, notices } = outcome;
         let output = files.latest().unwrap_or(&options.output).to_owned();
         let shown = [shown, Vec::from_iter(files.first_failure.clone())].concat();
         let whole = tally.total() - tally.degraded.values().sum::<u64>();
@@ -96,10 +98,14 @@ impl Summary {
             top_functions: top,
             events,
             next_events,
+            labels,
             shown_notices: shown.len(),
             notices: [shown, notices].concat(),
             next_command: next_command(&output, cache, tally.deepest),
         };
+        if summary.labels.as_ref().is_some_and(|it| it.was_read) {
+            summary.next_command += " --sort comm,symbol";
+        }
         summary.add_notices(options, losses.throttled, tally.changes_lost);
         summary
     }
@@ -192,6 +198,7 @@ impl Summary {
             let place = format!("{place:?}").to_lowercase();
             lines.push(format!("  {percent:6.1}%  {place:7}  {}", printable(&name)));
         }
+        lines.extend(self.labels.iter().filter(|_| total > 0).flat_map(LabelSummary::lines));
         lines.extend(self.events.lines());
         lines.extend(
             self.notices[self.shown_notices..].iter().map(|it| format!("Note: {}", printable(it))),

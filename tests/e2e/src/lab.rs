@@ -209,10 +209,13 @@ impl Lab {
     /// The table of `perf report`, by a function's own time.
     #[track_caller]
     pub fn report(&self, perf: &Perf, file: &str) -> String {
-        self.perf(
-            perf.command(),
-            &["report", "--stdio", "--no-children", "-g", "none", "--sort", "symbol", "-i", file],
-        )
+        self.report_with(perf, file, &["--sort", "symbol"])
+    }
+
+    #[track_caller]
+    pub fn report_with(&self, perf: &Perf, file: &str, options: &[&str]) -> String {
+        let usual = ["report", "--stdio", "--no-children", "-g", "none", "-i", file];
+        self.perf(perf.command(), &[&usual, options].concat())
     }
 
     #[track_caller]

@@ -24,6 +24,7 @@ pub struct Summary {
     pub enclaves: Vec<Enclave>,
     pub top_functions: Vec<Function>,
     pub events: BTreeMap<String, Event>,
+    pub labels: serde_json::Value,
     pub notices: Vec<String>,
 }
 

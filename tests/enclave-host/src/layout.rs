@@ -1,13 +1,14 @@
 //! Places an ELF image and its threads in an enclave.
 //!
 //! From the base upwards: a gap, the image, the heap, the threads, and with `far_ssa` their SSAs.
-//! A thread is a handler stack, a stack, the TCS, a page of thread data and its SSA. Pages that are
-//! never added guard the stacks. `tests/enclaves/runtime.h` is the enclave's side of this.
+//! A thread is a handler stack, a stack, the TCS, a page of thread data, its SSA, and any
+//! thread-local variables. Pages that are never added guard the stacks. `tests/enclaves/runtime.h`
+//! is the enclave's side of this.
 
 use anyhow::{Context, Result, ensure};
 use goblin::elf::Elf;
 use goblin::elf::header::{EM_X86_64, ET_DYN};
-use goblin::elf::program_header::{PT_LOAD, ProgramHeader};
+use goblin::elf::program_header::{PT_LOAD, PT_TLS, ProgramHeader};
 
 use crate::{Access, Offset, PAGE, Plan, Region, TcsFields};
 
@@ -92,7 +93,10 @@ impl Layout {
         let frame_size = u64::from(self.ssa_frame_pages) * PAGE;
         let ssa_size = u64::from(SSA_FRAMES) * frame_size;
         let stack_pages = u64::from(self.stack_pages);
-        let thread_size = (HANDLER_STACK_PAGES + stack_pages + 4) * PAGE + ssa_size;
+        let locals = elf.program_headers.iter().find(|header| header.p_type == PT_TLS);
+        let locals = locals.map(|header| thread_locals(file, header)).transpose()?;
+        let locals_size = locals.as_ref().map_or(0, |_| 2 * PAGE);
+        let thread_size = (HANDLER_STACK_PAGES + stack_pages + 4) * PAGE + ssa_size + locals_size;
         let first_thread = after_guard(&regions).0;
         let far_ssas = first_thread + u64::from(self.threads) * thread_size + FAR_SSA_GAP;
         for thread in 0..u64::from(self.threads) {
@@ -114,8 +118,8 @@ impl Layout {
                 heap_size,
             ];
             let entry = Offset(image + elf.entry);
-            let fields =
-                TcsFields { entry, ssa, ssa_frames: SSA_FRAMES, fs_base: data, gs_base: data };
+            let fs_base = locals.as_ref().map_or(data, |_| Offset(data.0 + ssa_size + 2 * PAGE));
+            let fields = TcsFields { entry, ssa, ssa_frames: SSA_FRAMES, fs_base, gs_base: data };
             regions.extend([
                 handler_stack,
                 stack,
@@ -127,9 +131,25 @@ impl Layout {
                 ),
                 Region::new(ssa, Access::ReadWrite, &vec![0; ssa_size as usize]),
             ]);
+            regions.extend(locals.iter().map(|page| {
+                let content =
+                    [page, [0, from_tcs(fs_base)].map(u64::to_le_bytes).as_flattened()].concat();
+                Region::new(Offset(fs_base.0 - PAGE), Access::ReadWrite, &content)
+            }));
         }
         Ok(Plan { debug: !self.production, ssa_frame_pages: self.ssa_frame_pages.into(), regions })
     }
+}
+
+/// The page below a thread's FS base, which ends with its variables.
+fn thread_locals(file: &[u8], header: &ProgramHeader) -> Result<Vec<u8>> {
+    let len = header.p_memsz.checked_next_multiple_of(header.p_align.max(1));
+    let len = len.filter(|len| (header.p_filesz..=PAGE).contains(len));
+    let start = PAGE - len.context("the thread-local variables need more than a page")?;
+    let content = file.get(header.file_range()).context("the file ends inside a segment")?;
+    let mut page = vec![0; PAGE as usize];
+    crate::put(&mut page, start as usize, content);
+    Ok(page)
 }
 
 fn segment(file: &[u8], header: &ProgramHeader, image: u64) -> Result<Region> {

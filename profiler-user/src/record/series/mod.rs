@@ -168,12 +168,12 @@ impl Output {
     }
 
     /// Begins the next file if what happens at `time` belongs there, and says whether it has.
-    /// `store` sees to the names of the file that ends.
+    /// `end` adds the last records of the file that ends, and sees to its names.
     pub fn switch_if_due(
         &mut self,
         time: Time,
         writer: &mut Writer,
-        store: impl FnOnce() -> Stored,
+        end: impl FnOnce(&mut Writer) -> Stored,
     ) -> Result<bool> {
         let Self::Series(series) = self else { return Ok(false) };
         // Empty files would push out those worth keeping. But who asks for a file waits for one.
@@ -181,13 +181,14 @@ impl Output {
         if !(series.request.take_if_before(time) || is_due) {
             return Ok(false);
         }
+        let stored = Some(end(writer));
         writer.flush()?;
         series.named = series.named.next(Time::now().since(time));
         let next = series.folder.create_at(&mut series.named)?;
         let writer = std::mem::replace(writer, (series.new_writer)(next.0.try_clone()?)?);
         let (file, made) = std::mem::replace(&mut series.open, next);
         series.is_first = false;
-        if series.full.send(Full { writer, file, made, stored: Some(store()) }).is_err() {
+        if series.full.send(Full { writer, file, made, stored }).is_err() {
             join(series.closer.take())?;
         }
         Ok(true)

@@ -15,6 +15,7 @@ mod gramine;
 mod image_files;
 mod intel_sdk;
 mod kernels;
+mod labels;
 mod layouts;
 mod list;
 mod loader;

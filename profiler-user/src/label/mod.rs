@@ -1,0 +1,69 @@
+//! `--label`: a thread-local variable of an enclave, read with each sample. docs/labels.md has
+//! the rules.
+//!
+//! The collector works out where the variable lies, and a reader follows that [`Recipe`].
+
+mod glibc;
+mod locate;
+mod recipe;
+#[cfg(test)]
+mod tests;
+mod value;
+mod wanted;
+
+pub use locate::{Enclave, Finder};
+pub use recipe::{Recipe, Route};
+pub use value::Value;
+pub use wanted::Wanted;
+
+use crate::addr::Addr;
+
+/// What a reader made of one thread's variable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Label {
+    /// The entry point of the thread's TCS, which tells its enclave.
+    pub entry: Addr,
+    pub value: Result<Value, Missing>,
+}
+
+/// Why a sample has no label, in the order of how far the search for it got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Missing {
+    // The thread could not be read.
+    Outside,
+    Production,
+    Simulated,
+    Unconfirmed,
+    // The variable's place is not known.
+    NotReady,
+    NotFound,
+    NotThreadLocal,
+    Ambiguous,
+    WrongSize,
+    UnknownLayout,
+    // The thread has no value.
+    NoStorage,
+    NotSet,
+    Unreadable,
+}
+
+impl Missing {
+    /// Its key in the JSON summary, and its text.
+    pub fn names(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Outside => ("outside_enclave", "neither in an enclave nor in a known OCALL"),
+            Self::Production => ("production_enclave", "in a production enclave"),
+            Self::Simulated => ("simulated_enclave", "the enclave is simulated"),
+            Self::Unconfirmed => ("unconfirmed", "the thread may have run while it was read"),
+            Self::NotReady => ("not_ready", "the variable's place was still being worked out"),
+            Self::NotFound => ("symbol_not_found", "no loaded image had the symbol"),
+            Self::NotThreadLocal => ("not_thread_local", "the symbol is not thread-local"),
+            Self::Ambiguous => ("ambiguous_symbol", "several variables have that name"),
+            Self::WrongSize => ("wrong_size", "the variable's size does not fit the type"),
+            Self::UnknownLayout => ("unknown_layout", "the variable's place could not be told"),
+            Self::NoStorage => ("no_storage", "the thread had no copy of the variable yet"),
+            Self::NotSet => ("not_set", "a null pointer or an empty string"),
+            Self::Unreadable => ("unreadable", "the value lay in unreadable memory"),
+        }
+    }
+}

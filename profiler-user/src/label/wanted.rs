@@ -1,0 +1,57 @@
+//! The value of `--label`.
+
+use std::str::FromStr;
+
+use super::Missing;
+
+/// How a variable's bytes are to be taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Type {
+    Unsigned,
+    Signed,
+    /// An array that holds a C string.
+    Chars,
+    /// A pointer to a C string.
+    Pointer,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Wanted {
+    pub symbol: String,
+    stated: Option<Type>,
+}
+
+impl FromStr for Wanted {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        // A comma may also lie among a template's arguments.
+        let parts = text.rsplit_once(',').filter(|(_, after)| !after.contains('>'));
+        let stated = parts.map(|(_, word)| match &*word.trim().to_ascii_lowercase() {
+            "unsigned" => Ok(Type::Unsigned),
+            "signed" => Ok(Type::Signed),
+            "chars" => Ok(Type::Chars),
+            "pointer" => Ok(Type::Pointer),
+            _ => Err("TYPE is unsigned, signed, chars (a char array) or pointer (a char *)"),
+        });
+        let symbol = parts.map_or(text, |(symbol, _)| symbol).trim();
+        if !(1..=1024).contains(&symbol.len()) || symbol.contains(char::is_control) {
+            return Err("name a thread-local variable, as in request_id or tenant,pointer");
+        }
+        Ok(Self { symbol: symbol.into(), stated: stated.transpose()? })
+    }
+}
+
+impl Wanted {
+    /// The type of a variable of `size` bytes.
+    pub(super) fn type_of(&self, size: u64) -> Result<Type, Missing> {
+        match (self.stated, size) {
+            (_, 0) => Err(Missing::WrongSize),
+            (None | Some(Type::Unsigned), 1 | 2 | 4 | 8) => Ok(Type::Unsigned),
+            (Some(Type::Signed), 1 | 2 | 4 | 8) => Ok(Type::Signed),
+            (Some(Type::Pointer), 8) => Ok(Type::Pointer),
+            (None | Some(Type::Chars), _) => Ok(Type::Chars),
+            _ => Err(Missing::WrongSize),
+        }
+    }
+}
