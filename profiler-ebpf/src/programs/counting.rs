@@ -111,9 +111,7 @@ pub fn send(ctx: *mut c_void, task: u64, data: &Occurrence, len: usize) {
     if announce(task, data.key.pid, &data.at).is_some() {
         let (map, data) = ((&raw const OUTPUT).cast_mut().cast(), (&raw const *data).cast_mut());
         // SAFETY: the context is the program's, and the verifier checks the length.
-        unsafe {
-            bpf_perf_event_output(ctx, map, BPF_F_CURRENT_CPU as u64, data.cast(), len as u64)
-        };
+        unsafe { bpf_perf_event_output(ctx, map, BPF_F_CURRENT_CPU, data.cast(), len as u64) };
     }
 }
 
