@@ -56,7 +56,8 @@ impl Sampler {
             Ok(HostFrame::None) => None,
             Ok(HostFrame::Holding(at)) => Some(FrameSearch::holding(at)),
             Ok(HostFrame::WithFramePointer(at)) => Some(FrameSearch::with_frame_pointer(at)),
-            Err(_) if is_certain => Some(FrameSearch::holding(Addr(at.host_sp))),
+            Err(_) if is_certain => (process.runtime.is_none_or(|it| it.keeps_entry_frame()))
+                .then(|| FrameSearch::holding(Addr(at.host_sp))),
             Err(_) | Ok(HostFrame::Gone) => return self.host_part_alone(user, process, parking),
         };
         self.capture.head.search = search;

@@ -16,6 +16,8 @@ const MAX_UPROBES: usize = 32;
 const ENCLU: [u8; 3] = [0x0f, 0x01, 0xd7];
 /// `lea rcx, [rip]; enclu`: an entry that is its own AEP, as the vDSO's is.
 const OWN_AEP: [u8; 10] = [0x48, 0x8d, 0x0d, 0, 0, 0, 0, 0x0f, 0x01, 0xd7];
+/// Rust's inline assembly cannot name rbx, so it has an `xchg` of this length between the two.
+const XCHG_BYTES: usize = 3;
 
 const MAX_VDSO_BYTES: u64 = 64 << 10;
 const MAX_PROGRAM_BYTES: u64 = 64 << 20;
@@ -79,8 +81,14 @@ impl Plan {
 }
 
 fn own_aep(code: &[u8], start: Addr) -> Option<Addr> {
-    let found = memchr::memmem::find(code, &OWN_AEP)?;
-    Some(start.plus((found + OWN_AEP.len() - ENCLU.len()) as u64))
+    let (lea, lea_len) = (&OWN_AEP[..3], OWN_AEP.len() - ENCLU.len());
+    let is_own = |enclu: &usize| {
+        [0, XCHG_BYTES].into_iter().any(|gap| {
+            let before = enclu.checked_sub(lea_len + gap).map(|from| &code[from..][..lea_len]);
+            before.and_then(|it| it.strip_prefix(lea)) == Some(&(gap as u32).to_le_bytes())
+        })
+    };
+    memchr::memmem::find_iter(code, &ENCLU).find(is_own).map(|at| start.plus(at as u64))
 }
 
 fn in_vdso(host: &Host) -> Option<Addr> {
@@ -97,7 +105,8 @@ fn in_program(host: &Host) -> Option<Addr> {
     let code = placed.image.headers.code().next()?;
     (0..code.len.min(MAX_PROGRAM_BYTES)).step_by(PIECE as usize).find_map(|skip| {
         let rest = code.from(code.address.plus(skip))?;
-        let piece = Extent { len: rest.len.min(PIECE + OWN_AEP.len() as u64), ..rest };
+        let piece =
+            Extent { len: rest.len.min(PIECE + (OWN_AEP.len() + XCHG_BYTES) as u64), ..rest };
         own_aep(
             &piece.read(placed.image.content.source()?).ok()?,
             placed.bias().apply(piece.address),
@@ -132,6 +141,14 @@ mod tests {
 
     fn roles(plan: &Plan) -> Vec<(u64, Role)> {
         plan.probes.iter().map(|probe| (probe.at.0, probe.role)).collect()
+    }
+
+    #[test]
+    fn an_enclu_is_its_own_aep_only_if_rcx_points_at_it() {
+        let with_xchg = |distance| [0x48, 0x8d, 0x0d, distance, 0, 0, 0, 0x49, 0x87, 0xde];
+        let found =
+            |distance| own_aep(&[&ENCLU[..], &with_xchg(distance), &ENCLU].concat(), Addr(0));
+        assert_eq!([3, 0, 6].map(found), [Some(Addr(13)), None, None]);
     }
 
     #[test]

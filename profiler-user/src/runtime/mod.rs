@@ -81,6 +81,11 @@ pub trait Runtime: Sync {
     fn suspended(&self, _tcs: Addr, _memory: &dyn Memory) -> Option<Suspended> {
         None
     }
+
+    /// Whether the host's rsp at an entry lies in a frame that stays during the OCALLs that follow.
+    fn keeps_entry_frame(&self) -> bool {
+        true
+    }
 }
 
 /// Paths are as the process would write them: within its root, and from its working folder.

@@ -7,7 +7,7 @@
 use crate::addr::ElfAddr;
 use crate::image::Image;
 use crate::runtime::Corrections;
-use crate::runtime::routine::{NO_CALLER, Routine, STATED, Stage};
+use crate::runtime::routine::{NO_CALLER, Routine, STATED, Stage, pushed};
 use crate::unwind::Recovery::{self, InRegister, IsOffset, SavedAtOffset};
 use crate::unwind::{Correction, Register};
 
@@ -147,12 +147,18 @@ const LIBOS: &[Entry] = &[
 const DYNAMIC_LOADER: &[Entry] =
     &[("_dl_start_user", (-8, 80), &[("", OUTERMOST), ("41 ff e4", END)])];
 
+/// The rules of `clone` end before its system call, since they are wrong for the child. In Gramine's
+/// glibc that call is a jump to the LibOS, and the child begins after it.
+const PATCHED_LIBC: &[Entry] =
+    &[("__clone", (0, 96), &[("", STATED), ("b8 38 00 00 00", pushed(0)), (JMP_VIA_GS, END)])];
+
 /// Each group has a symbol that tells its image: other runtimes have an `sgx_ocall` too.
-const GROUPS: [(&str, &[Entry]); 4] = [
+const GROUPS: [(&str, &[Entry]); 5] = [
     ("gramine_raw_syscalls_code_begin", HOST),
     ("_restore_sgx_context", ENCLAVE_PAL),
     ("libos_syscall_entry", LIBOS),
     ("_dl_start_user", DYNAMIC_LOADER),
+    ("__clone", PATCHED_LIBC),
 ];
 
 /// An exception enters this C function with no return address, and 16 bytes of exception data below
@@ -231,6 +237,17 @@ mod tests {
             |offset| Ok([stored(value(Register::RSP, offset)), value(Register::RBP, 0)]);
         assert_eq!(caller(&image, "ct_memequal"), returns_by(0));
         assert_eq!(caller(&image, "inside"), returns_by(8));
+    }
+
+    #[test]
+    fn the_parent_in_a_patched_clone_has_a_caller_and_the_child_has_none() {
+        let source = "at __clone; function; mov eax, 56; end_function
+            lea rcx, [rip + 1f]; place parent; jmp gs:[24]; 1: place child; pop rax; call rax";
+        let image = assemble(source, true);
+        let expected = [stored(value(Register::RSP, 0)), value(Register::RBP, 0)];
+        assert_eq!(caller(&image, "parent"), Ok(expected));
+        assert_ne!(caller(&image, "child"), Ok(expected));
+        assert_eq!(corrections(&assemble(&source.replace("jmp gs:[24]", "syscall"), true)), []);
     }
 
     #[test]

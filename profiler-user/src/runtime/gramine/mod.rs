@@ -98,6 +98,11 @@ impl Runtime for Gramine {
     fn suspended(&self, tcs: Addr, memory: &dyn Memory) -> Option<Suspended> {
         calls::suspended(tcs, memory)
     }
+
+    /// The enclave sets the host's rsp for each OCALL, by the size of its arguments.
+    fn keeps_entry_frame(&self) -> bool {
+        false
+    }
 }
 
 fn loader(host: &Host) -> Option<Placed> {
