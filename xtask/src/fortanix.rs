@@ -46,7 +46,7 @@ impl FortanixApp {
                 "--stack-size",
                 "0x40000",
                 "--threads",
-                "6",
+                "10",
                 "--debug",
                 "--output",
             ])

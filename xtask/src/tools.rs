@@ -24,8 +24,9 @@ pub fn fortanix_tools() -> Result<PathBuf> {
         let packages = Packages::of(Suite::Trixie).newest("protobuf-compiler");
         let tree = packages.with_dependencies().unpack()?;
         write_launcher(&scratch.join("protoc"), &tree.command_line("usr/bin/protoc"))?;
-        // They only load the enclave and serve its calls, and build much sooner unoptimised.
-        cargo.arg("--debug").env("CARGO_PROFILE_DEV_DEBUG", "0").env("PATH", path_with(scratch)?);
+        // The runner's speed limits how many usercalls a test can make. Higher levels build slowly.
+        cargo.args(["--bin", "ftxsgx-elf2sgxs", "--bin", "ftxsgx-runner"]);
+        cargo.env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "1").env("PATH", path_with(scratch)?);
         Ok(())
     });
     installed.context(

@@ -1,5 +1,6 @@
-//! Reads a number, compresses and restores that many documents on each of two threads, and prints
-//! the sizes and checksums. It knows nothing of SGX or of the profiler.
+//! Reads a line with a task and a number, and does that. It knows nothing of SGX or of the profiler.
+
+mod boundary;
 
 use std::hint::black_box;
 use std::io;
@@ -17,14 +18,27 @@ fn main() -> io::Result<()> {
     println!("ready");
     let mut line = String::new();
     io::stdin().read_line(&mut line)?;
-    let documents: u32 = line.trim().parse().map_err(io::Error::other)?;
+    let (task, amount) = line.trim().split_once(' ').ok_or(io::ErrorKind::InvalidInput)?;
+    let task = match task {
+        "compress" => compress,
+        "count" => boundary::count,
+        "rank" => boundary::rank,
+        "contend" => boundary::contend,
+        _ => return Err(io::ErrorKind::InvalidInput.into()),
+    };
+    task(amount.parse().map_err(io::Error::other)?);
+    println!("done");
+    Ok(())
+}
+
+/// Compresses and restores that many documents on each of two threads, and prints the sizes and
+/// checksums.
+fn compress(documents: u32) {
     let workers = [first_worker, second_worker].map(|work| thread::spawn(move || work(documents)));
     for worker in workers {
         let (bytes, checksum) = worker.join().expect("a worker panicked");
         println!("{documents} documents in {bytes} bytes, checksum {checksum:08x}");
     }
-    println!("done");
-    Ok(())
 }
 
 #[inline(never)]
