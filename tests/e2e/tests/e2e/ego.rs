@@ -87,4 +87,32 @@ mod installed {
         lab.as_root(&script(1000, "-p ${pid[app]}"));
         check(&lab.profile("perf.data"));
     }
+
+    #[test]
+    #[ignore = "needs EGo: run with cargo xtask test"]
+    fn calls_are_counted_with_their_go_callers() {
+        let lab = lab_with_app();
+        let options = "-a -e ocall,off-cpu --summary summary.json";
+        lab.in_guest(counted().epc_mib(256), &script(20, options));
+        let ocall = &lab.summary("summary.json").events["ocall"];
+        assert_eq!(ocall.row("call", "oe_syscall_write_ocall").count, 1);
+        // Each time.Now reads two clocks, and Go's scheduler reads them too.
+        let readings = ocall.row("call", "ert_clock_gettime_ocall").count;
+        println!("{readings} readings of a clock");
+        assert!((8000..9000).contains(&readings), "{ocall:?}");
+
+        let profile = lab.profile("perf.data");
+        let reading = profile.event("ocall").only(|it| it.has("time.Now")).at_least(50);
+        reading.expect(99.0, "from the ECALL through Go to the handler", |it| {
+            ["oe_ecall", "main.readClock"].iter().all(|name| it.has(name))
+                && it.user_chain().ends_with(&[
+                    "oe_ocall",
+                    "ert_clock_gettime_ocall",
+                    "[ocall ert_clock_gettime_ocall]",
+                ])
+                && is_whole(it)
+        });
+        let sleeping = profile.only(|it| it.has("[sleeping in clock_nanosleep]")).at_least(5);
+        sleeping.expect(95.0, "below its Go caller", |it| it.has("runtime.usleep.abi0"));
+    }
 }

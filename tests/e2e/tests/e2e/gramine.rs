@@ -1,6 +1,8 @@
 //! An ordinary C program under whichever Gramine is on PATH: a release or a debug build, with glibc.
 
 mod installed {
+    mod events;
+
     use std::collections::BTreeSet;
     use std::process::Command;
 
@@ -8,23 +10,24 @@ mod installed {
     use machine::workspace_root;
     use xtask::process::{Run, on_path};
 
-    /// A lab that holds `tests/gramine-app`, built and signed.
-    fn lab() -> Lab {
+    /// A lab that holds a program of `tests/gramine-app`, built and signed. `settings` are for the
+    /// manifest's template.
+    fn lab(program: &str, settings: &str) -> Lab {
         let lab = Lab::new()
             .with("SGX", on_path("gramine-sgx").unwrap())
             .with("DIRECT", on_path("gramine-direct").unwrap());
-        for file in ["app.c", "app.manifest.template"] {
-            let source = workspace_root().join("tests/gramine-app").join(file);
-            std::fs::copy(source, lab.path(file)).unwrap();
-        }
+        let sources = workspace_root().join("tests/gramine-app");
         // Gramine's tools may need the user's PYTHONPATH, which a lab's scripts do not get.
-        let build = "
-            ${CC:-cc} -O2 -Wall -Wextra -pthread -fno-optimize-sibling-calls -o app app.c
-            gramine-manifest app.manifest.template app.manifest
+        let build = r#"
+            ${CC:-cc} -O2 -Wall -Wextra -pthread -fno-optimize-sibling-calls -o app "$0/$1"
+            touch scratch
+            gramine-manifest $2 "$0/app.manifest.template" app.manifest
             gramine-sgx-gen-private-key key.pem
             gramine-sgx-sign --key key.pem --manifest app.manifest --output app.manifest.sgx
-        ";
-        Command::new("sh").args(["-ec", build]).current_dir(lab.path("")).capture().unwrap();
+        "#;
+        let mut sh = Command::new("sh");
+        sh.args(["-ec", build]).arg(sources).args([program, settings]);
+        sh.current_dir(lab.path("")).capture().unwrap();
         lab
     }
 
@@ -100,7 +103,7 @@ mod installed {
     #[test]
     #[ignore = "needs Gramine and the emulated machine: run with cargo xtask test"]
     fn a_running_enclave_and_its_fork_get_whole_stacks() {
-        let lab = lab();
+        let lab = lab("app.c", "");
         let script = r#"
             start app "$SGX" app 200
             await app ^ready
@@ -120,7 +123,7 @@ mod installed {
     #[test]
     #[ignore = "needs Gramine and root: run with cargo xtask test"]
     fn gramine_direct_gets_names_for_anonymous_code() {
-        let lab = lab();
+        let lab = lab("app.c", "");
         lab.as_root(r#"sgxprof record -F 4999 --summary summary.json -- "$DIRECT" app 1000"#);
         expect_tasks(&lab.profile("perf.data"));
         expect_enclaves(&lab, 2);
