@@ -179,6 +179,9 @@ impl State {
             (Mnemonic::Sub, Some(to), _) => {
                 after.point(to, immediate.and_then(|bytes| self.offset(to, -bytes)));
             }
+            // Speculative load hardening, as in Open Enclave's allocator. The mask is zero on every
+            // path that really runs.
+            (Mnemonic::Or, Some(Register::RSP), Some(_)) => after.point(Register::RSP, sp(0)),
             _ => {}
         }
         after
@@ -276,6 +279,14 @@ mod tests {
         let pushed = by(Register::RSP, 16, Recovery::SavedAtOffset(-16));
         assert_eq!(rules(&[PUSH_RBX, CLEAR_EBX, POP_RBX, RET])[2], pushed);
         assert_eq!(rules(&[CLEAR_EBX, RET])[1], by(Register::RSP, 8, Recovery::Undefined));
+    }
+
+    #[test]
+    fn hardening_against_speculation_leaves_the_stack_where_it_is() {
+        let (or_rsp_rsi, or_rsp_8): (&[u8], &[u8]) = (&[0x48, 0x09, 0xf4], &[0x48, 0x83, 0xcc, 8]);
+        let pushed = by(Register::RSP, 16, Recovery::Same);
+        assert_eq!(rules(&[PUSH_RBX, or_rsp_rsi, POP_RBX, RET])[2], pushed);
+        assert_eq!(rules(&[PUSH_RBX, or_rsp_8, POP_RBX, RET]), [None; 4]);
     }
 
     #[test]
