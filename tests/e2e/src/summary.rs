@@ -55,6 +55,7 @@ pub struct Enclave {
     pub pid: i32,
     pub container: Option<String>,
     pub runtime: Option<String>,
+    pub simulated: bool,
     /// Like the next, unknown where the enclave's memory cannot be read.
     pub base: Option<String>,
     pub ssa_frame_size: Option<u64>,

@@ -68,9 +68,16 @@ mod installed {
     fn check_calling_out(run: &Recording) {
         inside(&run.profile).expect(95.0, "whole and named", is_whole);
         let outside = run.profile.only(|it| it.has("ocall_work_outside")).at_least(100);
-        outside.expect(95.0, "an OCALL's work below the ECALL", |it| {
+        // With `cpu` alone, a simulation does not tell which thread of the enclave has called.
+        let is_simulated = run.summary.enclaves[0].simulated;
+        outside.expect(95.0, "an OCALL's work above its caller", |it| {
             runs_through(it, "__oe_host_stack_bridge __oe_dispatch_ocall")
-                && !it.frames.iter().any(|frame| is_inside(&frame.file))
+                && if is_simulated {
+                    !it.frames.iter().any(|frame| is_inside(&frame.file))
+                } else {
+                    runs_through(it, "ecall_call_out call_out work_outside oe_call_host_function")
+                        && runs_through(it, "oe_ocall __oe_host_stack_bridge")
+                }
         });
     }
 
