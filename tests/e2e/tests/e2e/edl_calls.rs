@@ -125,7 +125,8 @@ impl App {
         let waits = run.profile.event("off-cpu").workers();
         let blocked =
             waits.only(|it| it.user_leaf() == "[sleeping in futex]" && it.period_ns > 5e6 as u64);
-        let blocked = blocked.at_least(5);
+        // On its way in, a thread can also wait for a lock of Intel's host library.
+        let blocked = blocked.only(|it| !it.has("CTrustThreadPool::acquire_thread")).at_least(5);
         blocked.expect(99.0, "blocked on the mutex", |it| has(it, "take_turns contend take_turn"));
         assert!(ocalls.row("call", self.wait).nanos.unwrap() as f64 >= 0.9e9 * blocked.seconds());
     }

@@ -139,14 +139,18 @@ fn a_fault_has_its_kind_its_region_and_its_function() {
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn an_exit_has_its_cause_and_an_exception_its_instruction() {
     let lab = Lab::new();
+    // Near a multiple of the kernel's 250 Hz, its tick would keep falling into our reader's turn.
     let (profile, summary, model) =
-        attached(&lab, counted(), "cpu,aex -F 4999", "illegal_instructions --rounds 20");
+        attached(&lab, counted(), "cpu,aex -F 4655", "illegal_instructions --rounds 20");
     let exits = &summary.events["aex"];
     within_1_percent("exits", exits.count_of_all_rows(), model.aex);
     assert_eq!(exits.row("exit", "exception").count, 60);
-    // The kernel ticks 250 times a second, and we 20 times as often.
-    let (kernels, ours) = (exits.row("exit", "timer").count, exits.row("profiler", "timer").count);
-    assert!((kernels * 15..kernels * 25).contains(&ours), "{exits:?}");
+    let ours = exits.row("profiler", "timer").count;
+    assert!(ours.abs_diff(summary.samples.enclave as u64) * 100 <= ours, "{summary:?}");
+    let ticks = 250.0 * profile.event("cpu-clock").workers().seconds();
+    let kernels = exits.row("exit", "timer").count as f64;
+    println!("{kernels} exits by the kernel's timer, in the time of {ticks:.0} ticks");
+    assert!((0.75..1.25).contains(&(kernels / ticks)), "{exits:?}");
     assert!(exits.rows.iter().all(|row| row.name != "unknown"), "{exits:?}");
 
     let exceptions = profile.only(|it| it.has("[aex exception]")).at_least(30);

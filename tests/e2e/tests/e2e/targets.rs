@@ -101,7 +101,7 @@ fn samples_carry_time_cpu_process_and_thread() {
         sgxprof record -p ${pid[host]} -d 1.5
         cut -d' ' -f1 /proc/uptime >after
     "#;
-    lab.in_guest(Vm::new().cpus(2), script);
+    lab.in_guest(Vm::new().cpus(2).slow_clock(), script);
     let profile = lab.profile("perf.data").at_least(50);
     assert_eq!(distinct(&profile, |sample| sample.pid), pids(&lab, "process"));
     let threads = distinct(&profile, |sample| sample.tid);
