@@ -8,9 +8,8 @@ use crate::memory::Memory;
 use crate::probes::Probe;
 use crate::process::Backing;
 use crate::runtime::Host;
-use crate::runtime::boundary::{Convention, Gates, Kind, Role, Switchless};
+use crate::runtime::boundary::{BREAKPOINTS, Convention, Gates, Kind, Role, Switchless};
 
-const BREAKPOINTS: usize = 4;
 const MAX_UPROBES: usize = 32;
 
 const ENCLU: [u8; 3] = [0x0f, 0x01, 0xd7];

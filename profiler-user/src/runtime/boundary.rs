@@ -16,6 +16,9 @@ use crate::unwind::Frame;
 /// The most code of one function that is decoded.
 const MAX_FUNCTION_BYTES: u64 = 64 << 10;
 
+/// How many hardware breakpoints a thread can have.
+pub const BREAKPOINTS: usize = 4;
+
 /// The host's instructions at which a thread enters and leaves.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Gates {

@@ -85,6 +85,12 @@ impl Sample {
         self.frames.iter().any(|frame| frame.name == name)
     }
 
+    /// Whether the user frames have these names in this order, with any others between them.
+    pub fn passes(&self, names: &str) -> bool {
+        let mut chain = self.user_chain().into_iter();
+        names.split(' ').all(|name| chain.any(|it| it == name))
+    }
+
     /// The names of the frames below the kernel's.
     pub fn user_chain(&self) -> Vec<&str> {
         let user = self.frames.iter().take_while(|frame| !frame.is_kernel());

@@ -7,7 +7,9 @@ use crate::image::Placed;
 use crate::memory::Memory;
 use crate::process::Backing;
 use crate::runtime::Host;
-use crate::runtime::boundary::{Convention, Gates, Kind, Match, Operand, Role, Switchless};
+use crate::runtime::boundary::{
+    BREAKPOINTS, Convention, Gates, Kind, Match, Operand, Role, Switchless,
+};
 use crate::runtime::edl::code::{self, Bytes};
 use crate::runtime::edl::{self, VDSO_ENTRY};
 use crate::unwind::Register;
@@ -43,7 +45,6 @@ const SIMULATED: Entry = (&[0x4c, 0x8b, 0x43, 0x48, 0x41, 0xff, 0xe0, 0x9d], [4,
 /// enclu; ud2
 const AEP: [u8; 5] = [0x0f, 0x01, 0xd7, 0x0f, 0x0b];
 
-const BREAKPOINTS: usize = 4;
 const TOO_MANY_ENTRIES: &str = "the host enters enclaves at more places than the CPU can watch";
 
 const DISPATCHER: &str = "oe_handle_call_host_function";

@@ -137,8 +137,7 @@ const DELEGATED: &str = "main run share_work delegate work_outside work_outside 
 /// Whether the chain is whole and has the names of `path` in their order. The runtime's own frames
 /// lie between them.
 fn has(sample: &Sample, path: &str) -> bool {
-    let mut chain = sample.user_chain().into_iter();
-    path.split(' ').all(|name| chain.any(|it| it == name)) && !sample.has("[cut]")
+    sample.passes(path) && !sample.has("[cut]")
 }
 
 fn event<'a>(run: &'a Recording, name: &str) -> &'a Event {

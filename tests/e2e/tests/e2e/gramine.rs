@@ -31,12 +31,6 @@ mod installed {
         lab
     }
 
-    /// Whether the user frames have these names in this order, with any others between them.
-    fn passes(sample: &Sample, names: &str) -> bool {
-        let mut chain = sample.user_chain().into_iter();
-        names.split(' ').all(|name| chain.any(|it| it == name))
-    }
-
     /// The names of the files that the chain goes through, from the frame `root` on.
     fn files<'a>(sample: &'a Sample, root: &str) -> Vec<&'a str> {
         let frames = sample.frames.iter().skip_while(|frame| frame.name != root);
@@ -65,12 +59,12 @@ mod installed {
         });
         let random = thread(profile, "draw_random");
         random.expect(50.0, "through the program, libc, the LibOS and the PAL", |sample| {
-            passes(sample, "draw_random libos_syscall_entry libos_syscall_getrandom")
+            sample.passes("draw_random libos_syscall_entry libos_syscall_getrandom")
                 && files(sample, "draw_random") == ["app", "libc.so.6", "libsysdb.so", "libpal.so"]
         });
         let switching = thread(profile, "switch_stacks");
         switching.expect(90.0, "whole across the switch of stacks", |sample| {
-            passes(sample, "start_thread switch_stacks") && is_whole_and_named(sample)
+            sample.passes("start_thread switch_stacks") && is_whole_and_named(sample)
         });
         switching.expect(1.0, "on the way back", |sample| sample.has("_return_from_syscall"));
         thread(profile, "call_host").expect(
@@ -83,7 +77,7 @@ mod installed {
         let child = profile.only(|sample| sample.has("in_child")).at_least(50);
         child.expect(99.0, "whole, in another process", |sample| {
             sample.pid != parent
-                && passes(sample, "_start main in_child")
+                && sample.passes("_start main in_child")
                 && is_whole_and_named(sample)
         });
     }

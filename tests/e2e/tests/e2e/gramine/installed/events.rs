@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use e2e::{Event, Lab, Profile, Recording, counted};
 use machine::Counters;
 
-use super::{files, is_whole_and_named, lab, passes};
+use super::{files, is_whole_and_named, lab};
 
 /// Records each of `runs` in one boot.
 fn record<const N: usize>(lab: &Lab, runs: [&str; N]) -> ([Recording; N], Counters) {
@@ -36,7 +36,7 @@ fn expect_lock_waits(profile: &Profile) {
     let sleeps = profile.event("off-cpu").only(|it| it.user_leaf() == "[sleeping in futex]");
     let under = |caller| {
         let path = format!("start_thread share_lock {caller} libos_syscall_entry _PalEventWait");
-        sleeps.only(|sample| passes(sample, &path) && is_whole_and_named(sample)).seconds()
+        sleeps.only(|sample| sample.passes(&path) && is_whole_and_named(sample)).seconds()
     };
     let [holding, blocked] = ["hold_lock", "take_lock"].map(under);
     println!("{holding:.3} s with the lock, {blocked:.3} s waiting for it");
@@ -62,8 +62,7 @@ fn calls_exits_and_waits_are_counted_and_name_their_callers() {
         "through the program, libc, the LibOS, the PAL and the handler",
         |sample| {
             let expected = ["app", "libc.so.6", "libsysdb.so", "libpal.so", "loader"];
-            passes(
-                sample,
+            sample.passes(
                 "sgx_ecall write_bytes libos_syscall_pwrite64 ocall_pwrite sgx_ocall_pwrite",
             ) && files(sample, "write_bytes").starts_with(&expected)
                 && is_whole_and_named(sample)
@@ -106,7 +105,7 @@ fn cpu_samples_in_an_ocall_have_the_enclaves_caller() {
     for run in record(&lab, runs.each_ref().map(String::as_str)).0 {
         let writing = run.profile.event("cpu-clock").only(|it| it.has("__x64_sys_pwrite64"));
         writing.at_least(20).expect(95.0, "from the program through the host", |sample| {
-            passes(sample, "_start main write_blocks ocall_pwrite")
+            sample.passes("_start main write_blocks ocall_pwrite")
                 && files(sample, "ocall_pwrite") == ["libpal.so", "loader"]
         });
     }
@@ -139,7 +138,7 @@ fn exitless_calls_get_counts_and_host_frames() {
     assert!(ocall.rows.iter().all(|row| (&*row.kind, &*row.name) != ("call", "pwrite")));
     let served = run.profile.only(|sample| sample.has("sgx_ocall_pwrite")).at_least(10);
     served.expect(100.0, "on a serving thread", |sample| {
-        passes(sample, "rpc_thread_loop sgx_ocall_pwrite") && sample.tid != sample.pid
+        sample.passes("rpc_thread_loop sgx_ocall_pwrite") && sample.tid != sample.pid
     });
 }
 
