@@ -49,6 +49,11 @@ impl Findings {
         self.searches.forget(range);
     }
 
+    /// A forked child has its parent's simulation, and may be sampled in it before it is inspected.
+    pub fn inherited(&self) -> Self {
+        Self { hints: self.hints.clone().filter(|hints| hints.simulated), ..Self::default() }
+    }
+
     pub fn is_simulated(&self) -> bool {
         self.hints.as_ref().is_some_and(|hints| hints.simulated)
     }
@@ -282,4 +287,19 @@ fn own_vdso() -> Option<Arc<Image>> {
     let mut bytes = vec![0; mapping.range.end.above(mapping.range.start)? as usize];
     ProcessMemory::open(Pid::own()).ok()?.read(mapping.range.start, &mut bytes).ok()?;
     Image::load(VDSO.into(), Content::Generated(bytes), |_| None).ok().map(Arc::new)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_child_inherits_a_simulation_and_no_other_hints() {
+        let child = |simulated| {
+            let hints = Some(Hints { simulated, ..Hints::default() });
+            Findings { hints, asked: Some(Time::now()), ..Findings::default() }.inherited()
+        };
+        assert!(child(true).is_simulated() && child(true).asked.is_none());
+        assert_eq!(child(false).hints, None);
+    }
 }

@@ -147,7 +147,8 @@ impl Table {
                 Process::with_one_thread(task.pid, of.space.inherited(), of.name_of(parent.tid));
             let enclaves = of.space.regions().filter(|it| it.backing.is_enclave());
             let new_enclave_code = enclaves.map(|it| it.range.start).take(1).collect();
-            self.follow(Process { may_simulate: of.may_simulate, new_enclave_code, ..child });
+            let (may_simulate, findings) = (of.may_simulate, of.findings.inherited());
+            self.follow(Process { may_simulate, findings, new_enclave_code, ..child });
         } else if parent.pid == Pid::own() && self.selection == Selection::OwnChildren {
             self.launching = Some(task.pid);
         }
