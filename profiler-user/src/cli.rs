@@ -6,14 +6,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
+use sgxprof_core::event::EventSet;
+use sgxprof_core::label::Wanted;
+use sgxprof_core::place::CallGraph;
+pub use sgxprof_core::units::{Pids, duration, pids};
+use sgxprof_core::unwind::Method;
 
-use crate::capture::CallGraph;
-use crate::events::EventSet;
-use crate::ids::Pid;
-use crate::label::Wanted;
-use crate::record::SwitchRule;
-pub use crate::units::duration;
-use crate::unwind::Method;
+use crate::commands::record::SwitchRule;
 
 const MAX_FREQUENCY: u32 = 10_000;
 const DEFAULT_DWARF_BYTES: u16 = 8192;
@@ -49,11 +48,11 @@ Functions inside an enclave show only if it is a debug enclave."
     )]
     Record(Box<RecordOptions>),
 
-    Report(Box<crate::report::Options>),
+    Report(Box<sgxprof_profile::report::Options>),
 
-    Diff(Box<crate::diff::Options>),
+    Diff(Box<sgxprof_profile::diff::Options>),
 
-    Top(crate::top::Options),
+    Top(crate::commands::top::Options),
 
     /// Show the enclaves that are running
     #[command(
@@ -76,13 +75,13 @@ Examples:
     )]
     Pack(PackOptions),
 
-    Repair(crate::repair::Options),
+    Repair(crate::commands::repair::Options),
 
-    Cache(crate::cache::Options),
+    Cache(crate::commands::cache::Options),
 
-    Doctor(crate::doctor::Options),
+    Doctor(crate::commands::doctor::Options),
 
-    Completions(crate::manual::Options),
+    Completions(crate::commands::completions::Options),
 }
 
 #[derive(Args, Debug)]
@@ -208,25 +207,6 @@ impl RecordOptions {
     }
 }
 
-/// The value of one `-p`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Pids(pub Vec<Pid>);
-
-/// Also takes the output of `pidof` and `pgrep`.
-pub fn pids(text: &str) -> Result<Pids, String> {
-    let words = text.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty());
-    let pid = |word: &str| match word.parse() {
-        Ok(pid @ 1..) => Ok(Pid(pid)),
-        _ => Err(format!("`{word}` is not a process id; `pgrep NAME` finds one")),
-    };
-    let pids: Vec<_> = words.map(pid).collect::<Result<_, _>>()?;
-    if pids.is_empty() {
-        Err("no process id was given; is the process running?".into())
-    } else {
-        Ok(Pids(pids))
-    }
-}
-
 pub fn frequency(text: &str) -> Result<u32, String> {
     let text = text.trim().to_ascii_lowercase();
     let number = text.strip_suffix("hz").unwrap_or(&text).trim_end();
@@ -282,6 +262,8 @@ pub fn file_name() -> impl clap::builder::TypedValueParser<Value = PathBuf> {
 
 #[cfg(test)]
 mod tests {
+    use sgxprof_core::ids::Pid;
+
     use super::*;
 
     fn parse(words: &[&str]) -> Result<RecordOptions, clap::Error> {
@@ -293,7 +275,14 @@ mod tests {
 
     #[test]
     fn values_work_as_people_write_them() {
-        assert_eq!(pids("12, 34\n56\n"), Ok(Pids(vec![Pid(12), Pid(34), Pid(56)])));
+        assert_eq!(
+            pids("12, 34\n56\n"),
+            Ok(Pids(vec![
+                Pid(12),
+                sgxprof_core::ids::Pid(34),
+                sgxprof_core::ids::Pid(56)
+            ]))
+        );
         for (text, hertz) in [("1", 1), ("999Hz", 999), ("4 kHz", 4000), ("max", 10_000)] {
             assert_eq!(frequency(text), Ok(hertz));
         }

@@ -1,45 +1,20 @@
 //! sgxprof: a system-wide profiler for Intel SGX enclaves. docs/architecture.md maps the modules.
 
-mod addr;
-mod cache;
-mod capture;
 mod cli;
-mod diff;
-mod discovery;
-mod doctor;
-mod enclave;
+mod commands;
 mod error_traces;
-mod events;
-#[cfg(test)]
-mod fuzz;
-mod ids;
-mod image;
-mod invoker;
-mod label;
-mod list;
-mod manual;
-mod memory;
 mod memory_cap;
-mod pack;
-mod perf_data;
-mod probes;
-mod process;
-mod profile;
-mod record;
-mod repair;
-mod report;
-mod runtime;
-mod stuck;
-mod terminal;
-mod top;
-mod units;
-mod unwind;
 
 use std::process::ExitCode;
 
 use clap::Parser;
+use sgxprof_core::text::printable;
+use sgxprof_live::enclave_memory::Mirror;
+use sgxprof_os::terminal;
+use sgxprof_profile::{diff, report};
 
 use crate::cli::{Cli, Command};
+use crate::commands::{cache, completions, doctor, list, pack, record, repair, top};
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("sgxprof runs on x86-64 Linux only");
@@ -47,7 +22,7 @@ compile_error!("sgxprof runs on x86-64 Linux only");
 fn main() -> ExitCode {
     // SAFETY: no thread has been started yet.
     unsafe { error_traces::turn_off() };
-    if let Some(status) = process::Mirror::serve() {
+    if let Some(status) = Mirror::serve() {
         return status;
     }
     let cli = Cli::parse();
@@ -64,13 +39,13 @@ fn main() -> ExitCode {
         Command::Diff(options) => diff::run(&options),
         Command::Top(options) => top::run(&options),
         Command::Doctor(options) => doctor::run(&options),
-        Command::Completions(options) => manual::run(&options),
+        Command::Completions(options) => completions::run(&options),
         Command::Repair(options) => repair::run(&options),
         Command::Cache(options) => cache::run(&options),
         Command::Pack(options) => pack::run(&options),
     };
     result.unwrap_or_else(|error| {
-        terminal::say(format!("sgxprof: {}", terminal::printable(&format!("{error:#}"))));
+        terminal::say(format!("sgxprof: {}", printable(&format!("{error:#}"))));
         error.downcast_ref().map_or(ExitCode::FAILURE, record::CannotRun::exit_code)
     })
 }

@@ -15,8 +15,8 @@ use crate::process::{Run, cargo};
 use crate::rust_src::RustSrc;
 use crate::tools;
 
-const OBJECT: &str = "profiler-user/ebpf/sgxprof.bpf.o";
-const STAMP: &str = "profiler-user/ebpf/sgxprof.bpf.stamp";
+const OBJECT: &str = "profiler-user/crates/live/ebpf/sgxprof.bpf.o";
+const STAMP: &str = "profiler-user/crates/live/ebpf/sgxprof.bpf.stamp";
 const TARGET: &str = "bpfel-unknown-none";
 const PACKAGE: [&str; 4] = ["--package", "sgxprof-ebpf", "--features", "programs"];
 

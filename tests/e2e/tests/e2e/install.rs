@@ -8,8 +8,15 @@ use std::process::Command;
 use xtask::process::{Run, cargo};
 
 /// The crates that are packaged, and their folders.
-const CRATES: [(&str, &str); 3] =
-    [("sgxprof", "profiler-user"), ("sgxprof-ebpf", "profiler-ebpf"), ("sgxprof-loader", "loader")];
+const CRATES: [(&str, &str); 7] = [
+    ("sgxprof", "profiler-user"),
+    ("sgxprof-core", "profiler-user/crates/core"),
+    ("sgxprof-ebpf", "profiler-ebpf"),
+    ("sgxprof-live", "profiler-user/crates/live"),
+    ("sgxprof-loader", "profiler-user/crates/loader"),
+    ("sgxprof-os", "profiler-user/crates/os"),
+    ("sgxprof-profile", "profiler-user/crates/profile"),
+];
 
 #[test]
 fn each_package_has_its_licences_and_every_file_of_its_folder() {
@@ -19,10 +26,15 @@ fn each_package_has_its_licences_and_every_file_of_its_folder() {
         let list = BTreeSet::from_iter(list.lines());
         let mut find = Command::new("find");
         find.current_dir(machine::workspace_root().join(folder));
+        find.args(["-path", "./crates", "-prune", "-o"]);
         let files = find.args(["-xtype", "f", "-printf", "%P\n"]).capture().unwrap();
-        let own = (name == "sgxprof").then_some(["README.md", "ebpf/sgxprof.bpf.o"]);
+        let own = match name {
+            "sgxprof" => Some("README.md"),
+            "sgxprof-live" => Some("ebpf/sgxprof.bpf.o"),
+            _ => None,
+        };
         let wanted = ["LICENSE-APACHE", "LICENSE-MIT", "Cargo.lock"].into_iter();
-        let wanted = wanted.chain(own.into_iter().flatten()).chain(files.lines());
+        let wanted = wanted.chain(own).chain(files.lines());
         assert_eq!(Vec::from_iter(wanted.filter(|it| !list.contains(it))), [""; 0], "{name}");
     }
 }

@@ -1,0 +1,108 @@
+//! Why a sample is not whole. The keys are part of the JSON summary.
+
+use std::collections::BTreeMap;
+
+use serde::Serializer;
+
+use crate::enclave::StateError;
+use crate::sampler::{Escape, Hidden};
+use crate::unwind::Cut;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Cause {
+    pub key: &'static str,
+    pub text: &'static str,
+}
+
+pub fn by_key<S: Serializer>(
+    counts: &BTreeMap<Cause, u64>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(counts.iter().map(|(cause, count)| (cause.key, count)))
+}
+
+const fn cause(key: &'static str, text: &'static str) -> Cause {
+    Cause { key, text }
+}
+
+impl Cause {
+    pub const PRODUCTION: Self =
+        cause("production_enclave", "in a production enclave, which cannot be read");
+    pub const NO_ROOM: Self = cause("rules_not_ready", "cut: the image was still loading");
+    pub const HOST_UNCONFIRMED: Self = cause(
+        "host_stack_unconfirmed",
+        "cut: the thread ran on before its outer host frames were read",
+    );
+    pub const NARROW: Self = cause("32_bit_process", "cut: 32-bit stacks are not unwound");
+    pub const REMAPPED: Self = cause("code_replaced", "cut: the code had just been replaced");
+
+    pub const RING_FULL: Self = cause("ring_full", "lost: a reader could not run; lower -F");
+    pub const QUEUE_FULL: Self =
+        cause("queue_full", "lost: the file was not written fast enough; lower -F");
+}
+
+impl From<Hidden> for Cause {
+    fn from(hidden: Hidden) -> Self {
+        match hidden {
+            Hidden::NotAttached => {
+                cause("not_attached", "in an enclave whose process was not open yet")
+            }
+            Hidden::Escaped(Escape::Late) => {
+                cause("reader_late", "unconfirmed: the thread ran on before it was read")
+            }
+            Hidden::Escaped(Escape::Migrated) => {
+                cause("thread_migrated", "unconfirmed: the thread moved to another CPU")
+            }
+            Hidden::Escaped(Escape::SwitchedOut) => cause(
+                "reader_interrupted",
+                "unconfirmed: the reader had to wait, and the thread ran",
+            ),
+            Hidden::Escaped(Escape::Realtime) => {
+                cause("realtime_thread", "unconfirmed: a real-time thread cannot be held still")
+            }
+            Hidden::Escaped(Escape::Elsewhere) => {
+                cause("reader_elsewhere", "unconfirmed: the reader could not run on that CPU")
+            }
+            Hidden::State(StateError::Production) => Self::PRODUCTION,
+            Hidden::State(StateError::Gone) => {
+                cause("process_ended", "in an enclave whose process then ended")
+            }
+            Hidden::State(StateError::Resumed) => {
+                cause("thread_resumed", "unconfirmed: the thread had resumed")
+            }
+            Hidden::State(StateError::Rationed) => {
+                cause("word_limit", "not read: the enclave's limit of words a second was reached")
+            }
+            Hidden::State(StateError::Paging) => {
+                cause("epc_short", "not read: the EPC was short, and there was no safe way")
+            }
+            Hidden::State(StateError::NotFound) => {
+                cause("state_not_found", "unconfirmed: no SSA frame held the exit")
+            }
+        }
+    }
+}
+
+impl From<Cut> for Cause {
+    fn from(cut: Cut) -> Self {
+        match cut {
+            Cut::TooDeep => cause("too_deep", "cut: deeper than 1,024 frames"),
+            Cut::NoRules => {
+                cause("no_unwind_rules", "cut: code with neither .eh_frame nor a frame pointer")
+            }
+            Cut::BadRules => cause("bad_unwind_rules", "cut: damaged or unsupported .eh_frame"),
+            Cut::UnknownRegister => {
+                cause("unknown_register", "cut: a rule needs a register that was not saved")
+            }
+            Cut::BadFramePointer => cause("bad_frame_pointer", "cut: rbp was not a frame pointer"),
+            Cut::BadReturnAddress => {
+                cause("bad_return_address", "cut: a return address led to no code")
+            }
+            Cut::Loop => cause("stack_loop", "cut: the stack led in a circle"),
+            Cut::UnreadableStack => {
+                cause("unreadable_stack", "cut: the stack led to unreadable memory")
+            }
+            Cut::CopyTooShort => cause("copy_too_short", "cut: deeper than the copy of the stack"),
+        }
+    }
+}

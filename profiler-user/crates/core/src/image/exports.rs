@@ -1,0 +1,80 @@
+//! The exported functions of a loaded image, found without section headers.
+
+use goblin::elf::dynamic::{
+    DF_TEXTREL, DT_FLAGS, DT_GNU_HASH, DT_HASH, DT_RELA, DT_STRSZ, DT_STRTAB, DT_SYMTAB,
+    DT_TEXTREL, DT_VERDEF, DT_VERNEED, DT_VERSYM,
+};
+use goblin::elf::sym::{Sym, Symtab};
+
+use super::elf::{Headers, Source, string_at};
+use super::stub::Named;
+use super::{BuildId, stub};
+use crate::addr::{Addr, Bias, ElfAddr};
+
+/// The most of each table that is read, at one EDBGRD for each 8 bytes.
+const MAX_BYTES: u64 = 4 << 20;
+const MAX_DYNAMIC_BYTES: u64 = 16 << 10;
+
+/// The tables that linkers put near `.dynsym`. The next one marks its end, which nothing states.
+const NEIGHBOURS: [u64; 7] =
+    [DT_STRTAB, DT_HASH, DT_GNU_HASH, DT_VERSYM, DT_VERDEF, DT_VERNEED, DT_RELA];
+
+/// The tags and values of the dynamic section.
+pub fn dynamic(source: &dyn Source, headers: &Headers) -> Option<Vec<[u64; 2]>> {
+    let dynamic = headers.dynamic().filter(|_| headers.ctx.is_big())?;
+    let dynamic = source.bytes(dynamic.offset, dynamic.len.min(MAX_DYNAMIC_BYTES)).ok()?;
+    let words: Vec<_> =
+        dynamic.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect();
+    Some(words.as_chunks().0.iter().copied().take_while(|[tag, _]| *tag != 0).collect())
+}
+
+/// Whether a loader writes addresses into its code.
+pub fn has_relocated_code(source: &dyn Source, headers: &Headers) -> bool {
+    let says_so = |[tag, value]: &[u64; 2]| {
+        *tag == DT_TEXTREL || (*tag == DT_FLAGS && value & DF_TEXTREL != 0)
+    };
+    dynamic(source, headers).is_some_and(|entries| entries.iter().any(says_so))
+}
+
+/// A file that gives perf the names in `.dynsym`, if there are any. Its id follows from them and `of`.
+pub fn names_file(
+    source: &dyn Source,
+    headers: &Headers,
+    bias: Bias,
+    of: &BuildId,
+) -> Option<Vec<u8>> {
+    let entries = dynamic(source, headers)?;
+    let value = |wanted| entries.iter().find(|[tag, _]| *tag == wanted).map(|[_, value]| *value);
+    // glibc's loader relocates these in place, and others leave them.
+    let table = |tag| {
+        let value = value(tag)?;
+        headers
+            .loaded_from(bias.remove(Addr(value)))
+            .or_else(|| headers.loaded_from(ElfAddr(value)))
+    };
+
+    let (symbols, names) = (table(DT_SYMTAB)?, table(DT_STRTAB)?);
+    let distances =
+        NEIGHBOURS.into_iter().filter_map(|tag| table(tag)?.address.above(symbols.address));
+    let len = distances.min()?.min(symbols.len).min(MAX_BYTES);
+    let symbols = source.bytes(symbols.offset, len).ok()?;
+    let names = source.bytes(names.offset, value(DT_STRSZ)?.min(names.len).min(MAX_BYTES)).ok()?;
+
+    let code = headers.code().max_by_key(|code| code.len)?;
+    let count = symbols.len() / Sym::size(headers.ctx.container);
+    let mut name_bytes = 0;
+    let functions: Vec<Named> = (Symtab::parse(&symbols, 0, count, headers.ctx).ok()?.iter())
+        .filter(|it| {
+            it.is_function() && it.st_size > 0 && code.addresses().contains(&ElfAddr(it.st_value))
+        })
+        .map(|it| (string_at(&names, it.st_name), ElfAddr(it.st_value), it.st_size))
+        .filter(|(name, ..)| !name.is_empty())
+        .take_while(|(name, ..)| {
+            name_bytes += name.len() as u64;
+            name_bytes <= 2 * MAX_BYTES
+        })
+        .collect();
+    // Not the image's own id: under that, perf's cache would keep this in place of the real file.
+    let id = BuildId::derived(&[&symbols, &names, format!("{code:?}").as_bytes(), of.bytes()]);
+    (!functions.is_empty()).then(|| stub::names_only(&id, code, &functions))
+}

@@ -1,0 +1,161 @@
+//! What tells an image from all others. A build id does not: a patched or relinked copy keeps it,
+//! and anybody can write any id into a file.
+
+use std::fmt;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
+
+use super::code_sample::CodeSample;
+use super::elf::{Headers, Source};
+use super::{BuildId, Image, stub};
+use crate::addr::FileOffset;
+
+/// A file of up to this many pieces is hashed whole. Of a larger one, this many are spread over
+/// its length, so that gigabytes of DWARF hold up no recording.
+const MAX_PIECES: u64 = 128;
+const PIECE_BYTES: u64 = 128 << 10;
+
+/// The sections that the names of functions come from. They always count whole.
+const NAME_SECTIONS: [&str; 6] =
+    [".symtab", ".strtab", ".dynsym", ".dynstr", ".gopclntab", ".eh_frame_hdr"];
+
+/// Ends a copy that differs from its original, after the original's digest.
+const COPY_MAGIC: &[u8; 8] = b"SGXCOPY1";
+
+/// A cryptographic hash of a file.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Digest(BuildId);
+
+impl fmt::Display for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl Digest {
+    pub fn of(file: &File) -> Result<Self> {
+        let len = file.metadata()?.len();
+        let stride = len.div_ceil(MAX_PIECES).max(PIECE_BYTES);
+        let mut parts = Vec::from_iter(
+            (0..len).step_by(stride as usize).map(|at| at..len.min(at + PIECE_BYTES)),
+        );
+        if stride > PIECE_BYTES {
+            let sections = Headers::read(file)?.sections(file).unwrap_or_default();
+            let tables = NAME_SECTIONS.iter().filter_map(|name| sections.named(name));
+            let ends = tables.map(|it| [it.offset, it.offset.plus(it.len)].map(|it| len.min(it.0)));
+            // The section headers come last.
+            parts.extend(ends.chain([[len - PIECE_BYTES, len]]).map(|[start, end]| start..end));
+        }
+        let (mut hasher, mut buffer) = (Sha256::new(), vec![0; PIECE_BYTES as usize]);
+        hasher.update(len.to_le_bytes());
+        for part in parts {
+            for at in part.clone().step_by(buffer.len()) {
+                let piece = &mut buffer[..PIECE_BYTES.min(part.end - at) as usize];
+                Source::read_at(file, FileOffset(at), piece)?;
+                hasher.update(piece);
+            }
+        }
+        Ok(Self(BuildId::new(&hasher.finalize())))
+    }
+
+    pub fn is_of(&self, file: &File) -> bool {
+        Self::of(file).is_ok_and(|it| it == *self)
+    }
+
+    /// The digest that a copy of ours states for its original, if it differs from that.
+    pub fn stated_in(copy: &File) -> Option<Self> {
+        let mut end = [0; BuildId::MAX_LEN + COPY_MAGIC.len()];
+        let at = copy.metadata().ok()?.len().checked_sub(end.len() as u64)?;
+        copy.read_exact_at(&mut end, at).ok()?;
+        Some(Self(BuildId::new(end.strip_suffix(COPY_MAGIC)?)))
+    }
+
+    /// The digest of the file that `copy` was made from. Only a cache or a pack is believed in that.
+    pub fn of_original(copy: &File) -> Option<Self> {
+        Self::stated_in(copy).or_else(|| Self::of(copy).ok())
+    }
+
+    /// Makes `copy` state that this is its original's digest.
+    pub fn state_in(&self, copy: &File) -> Result<()> {
+        Ok(copy.write_all_at(&[self.0.bytes(), COPY_MAGIC].concat(), copy.metadata()?.len())?)
+    }
+}
+
+/// The files that an image's names come from.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Digests {
+    pub file: Digest,
+    /// That of its separate debug file.
+    pub debug: Option<Digest>,
+}
+
+impl Digests {
+    /// One id for both.
+    pub fn joined(&self) -> BuildId {
+        let debug = self.debug.as_ref().map_or(&[][..], |it| it.0.bytes());
+        BuildId::derived(&[self.file.0.bytes(), debug])
+    }
+}
+
+/// All that a reader needs to know an image's file again.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Fingerprint {
+    /// The one that the image itself has.
+    pub build_id: Option<BuildId>,
+    /// Absent if no file was found for it.
+    pub digests: Option<Digests>,
+    pub code: Option<CodeSample>,
+}
+
+impl Fingerprint {
+    /// `None` for an image that we have generated.
+    pub(super) fn of_file(image: &Image) -> Option<Self> {
+        let file = image.content.file()?;
+        let read = || {
+            let debug = image.debug_file.as_ref().map(Digest::of).transpose().ok()?;
+            let digests = Digests { file: Digest::of(file).ok()?, debug };
+            let code = CodeSample::of(file, &image.headers);
+            image.is_unchanged().then_some((digests, Some(code)))
+        };
+        // Of a file that has been overwritten, the names in our memory are all that is left.
+        let of_names = || {
+            let names = stub::names_of(image, &BuildId::derived(&[]));
+            (Digests { file: Digest(BuildId::derived(&[&names])), debug: None }, None)
+        };
+        let (digests, code) = read().unwrap_or_else(of_names);
+        Some(Self { build_id: image.build_id.clone(), digests: Some(digests), code })
+    }
+
+    /// Whether `file` holds the same program, with or without its symbols.
+    pub fn has_code_of(&self, file: &File) -> bool {
+        Headers::read(file).is_ok_and(|headers| {
+            headers.build_id_of_file(file) == self.build_id
+                && self.code.as_ref().is_none_or(|code| code.matches(file, &headers))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::image::example::{file_with, small_elf};
+
+    #[test]
+    fn a_changed_name_shows_in_the_digest_of_a_file_of_any_size() {
+        let name_at = memchr::memmem::find(&small_elf(), b"[cut]").unwrap() as u64;
+        for len in [small_elf().len() as u64, 40 << 20] {
+            let file = file_with(&small_elf());
+            file.set_len(len).unwrap();
+            let before = Digest::of(&file).unwrap();
+            assert!(before.is_of(&file));
+            file.write_all_at(b"C", name_at + 1).unwrap();
+            assert!(!before.is_of(&file));
+            before.state_in(&file).unwrap();
+            assert!(!before.is_of(&file) && Digest::of_original(&file) == Some(before));
+        }
+    }
+}

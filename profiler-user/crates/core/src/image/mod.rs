@@ -1,0 +1,327 @@
+//! ELF images: their rules and names, from a file or from an enclave's memory.
+
+mod build_id;
+mod code_sample;
+mod elf;
+#[cfg(any(test, feature = "testing"))]
+pub mod example;
+mod exports;
+mod facts;
+mod fingerprint;
+mod go_table;
+mod identity;
+mod loaded;
+mod statics;
+pub mod stub;
+mod symbols;
+#[cfg(test)]
+mod tests;
+pub mod thread_local;
+mod version;
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use anyhow::{Context, Result, ensure};
+pub use build_id::BuildId;
+pub use elf::{DebugLink, Extent, Headers, MAX_TABLE_BYTES, Sections, Source};
+pub use facts::ImageFacts;
+pub use fingerprint::{Digest, Digests, Fingerprint};
+pub use go_table::{GoFunction, GoTable};
+use goblin::elf::program_header::{PT_LOAD, ProgramHeader};
+pub use identity::{Identity, Shown, distinct_names};
+pub use loaded::InMemory;
+pub use symbols::{Symbols, is_rust};
+pub use version::FileVersion;
+
+use self::code_sample::CodeSample;
+use crate::addr::{Addr, Bias, ElfAddr, FileOffset};
+use crate::unwind::{
+    Correction, EhFrame, Loaded, PROLOGUE_BYTES, PlainFunction, Rules, frame_setup_len,
+};
+
+pub const VDSO: &str = "[vdso]";
+
+/// What perf can be given for an image's names.
+#[derive(Debug)]
+pub enum Content {
+    File(File),
+    /// An image that no file holds, such as the vDSO.
+    Generated(Vec<u8>),
+    /// An image that is only in an enclave's memory, with a file of its exported names if it has any.
+    Missing(Option<Vec<u8>>),
+}
+
+impl Content {
+    pub fn file(&self) -> Option<&File> {
+        if let Self::File(file) = self { Some(file) } else { None }
+    }
+
+    /// The image's own bytes.
+    pub fn source(&self) -> Option<&dyn Source> {
+        match self {
+            Self::File(file) => Some(file),
+            Self::Generated(bytes) => Some(bytes),
+            Self::Missing(_) => None,
+        }
+    }
+}
+
+/// How a stripped file names the one that has its symbols.
+pub struct DebugWanted<'a> {
+    pub build_id: Option<&'a BuildId>,
+    pub link: Option<DebugLink>,
+    stripped: (&'a dyn Source, &'a Headers, &'a Sections),
+}
+
+impl DebugWanted<'_> {
+    /// Whether `file` has the stripped file's sections of code, and the same in them if it has anything.
+    pub fn fits(&self, file: &File, headers: &Headers, sections: &Sections) -> bool {
+        let (source, own_headers, own) = self.stripped;
+        (own.headers.is_empty() || own.code().eq(sections.code()))
+            && (sections.named(".text").is_none()
+                || CodeSample::of(source, own_headers).matches(file, headers))
+    }
+}
+
+#[derive(Debug)]
+pub struct Image {
+    /// A file's path, or else a name in square brackets.
+    pub name: PathBuf,
+    pub content: Content,
+    /// Those of its file and of its debug file, from before they were read.
+    versions: [Option<FileVersion>; 2],
+    /// Where the symbols of a stripped file came from.
+    pub debug_file: Option<File>,
+    pub headers: Headers,
+    pub build_id: Option<BuildId>,
+    /// What perf can find its names by: the build id, or else one that we give to our copy. The
+    /// cache may record a file under another.
+    pub perf_id: Option<BuildId>,
+    fingerprint: OnceLock<Option<Fingerprint>>,
+    /// Whether it has no symbol table of its own.
+    pub is_stripped: bool,
+    pub symbols: Symbols,
+    pub rules: Arc<Rules>,
+    /// Of an image that has no file, the code at its entry point: a runtime's assembly is there.
+    excerpt: Option<(Extent, Vec<u8>)>,
+    /// The results of [`Self::search_once`], by the bytes that were searched for.
+    searched: Mutex<HashMap<&'static [u8], bool>>,
+}
+
+impl Image {
+    /// Fails only if the headers are unusable. A damaged table costs just what it holds.
+    pub fn load(
+        name: PathBuf,
+        content: Content,
+        find_debug_file: impl FnOnce(DebugWanted) -> Option<File>,
+    ) -> Result<Self> {
+        let version = match &content {
+            Content::File(file) => Some(FileVersion::of(file)?),
+            _ => None,
+        };
+        let source = content.source().context("it has no content")?;
+        let headers = Headers::read(source)?;
+        headers.check_length(source)?;
+        let sections = headers.sections(source).unwrap_or_default();
+        let eh_frame = sections.named(".eh_frame").or_else(|| headers.eh_frame(source));
+        let eh_frame = read_eh_frame(source, &headers, eh_frame);
+
+        let build_id = headers.build_id_of_file(source);
+        let wanted = || DebugWanted {
+            build_id: build_id.as_ref(),
+            link: sections.debug_link(source),
+            stripped: (source, &headers, &sections),
+        };
+        let is_stripped = sections.named(".symtab").is_none();
+        let debug_file = is_stripped.then(wanted).and_then(find_debug_file);
+        let debug_version = debug_file.as_ref().and_then(|it| FileVersion::of(it).ok());
+        let separate =
+            debug_file.and_then(|file| Some((Symbols::read(&file, &eh_frame).ok()?, file)));
+        let debug_version = debug_version.filter(|_| separate.iter().any(|it| !it.0.is_empty()));
+        let (symbols, debug_file) = match separate.filter(|(symbols, _)| !symbols.is_empty()) {
+            Some((symbols, file)) => (symbols, Some(file)),
+            None => (Symbols::read(source, &eh_frame).unwrap_or_default(), None),
+        };
+
+        let can_take_an_id = headers.ctx.is_big() && !sections.headers.is_empty();
+        let derived =
+            |it: FileVersion| BuildId::derived(&[it.lasting.map(u64::to_le_bytes).as_flattened()]);
+        let perf_id = build_id.clone().or(version.filter(|_| can_take_an_id).map(derived));
+        let from_go =
+            perf_id.as_ref().filter(|_| is_stripped && debug_file.is_none()).and_then(|_| {
+                // The same program must always give the same file. Its copy gets the right id.
+                let id = build_id.clone().unwrap_or_else(|| BuildId::derived(&[]));
+                let file = GoTable::read(source, &headers)?.names_file(&id, &headers, &symbols)?;
+                Some((Symbols::read(&file, &eh_frame).ok()?, Some(file)))
+            });
+        let (symbols, debug_file) = from_go.unwrap_or((symbols, debug_file));
+        let plain = plain_functions(source, &headers, &symbols, &eh_frame);
+        let mut rules = Rules::new(eh_frame, plain, headers.entry());
+        rules.is_vdso = name == Path::new(VDSO);
+        let rules = Arc::new(rules);
+        let image = Self {
+            name,
+            content,
+            versions: [version, debug_version],
+            debug_file,
+            headers,
+            build_id,
+            perf_id,
+            fingerprint: OnceLock::new(),
+            is_stripped,
+            symbols,
+            rules,
+            excerpt: None,
+            searched: Mutex::default(),
+        };
+        ensure!(image.is_unchanged(), "it was overwritten while it was read");
+        Ok(image)
+    }
+
+    /// What tells its file from any other. `None` if it has no file and needs none.
+    pub fn fingerprint(&self) -> Option<&Fingerprint> {
+        self.fingerprint.get_or_init(|| Fingerprint::of_file(self)).as_ref()
+    }
+
+    /// Whether its files still hold what they did when it was loaded.
+    pub fn is_unchanged(&self) -> bool {
+        let has_same_symbols = || {
+            let now =
+                self.symbol_source().and_then(|it| Symbols::read(it, &self.rules.eh_frame).ok());
+            now.unwrap_or_default() == self.symbols
+        };
+        let files = [self.content.file(), self.debug_file.as_ref()].into_iter().zip(self.versions);
+        files
+            .filter_map(|(file, version)| file.zip(version))
+            .all(|(file, version)| version.holds_for(file, has_same_symbols))
+    }
+
+    /// Must come before the image is placed.
+    pub fn corrected(
+        mut self,
+        corrections: impl FnOnce(&Self) -> Vec<(Range<ElfAddr>, Correction)>,
+    ) -> Self {
+        let corrections = corrections(&self);
+        Arc::get_mut(&mut self.rules).expect("nobody shares the rules yet").correct(corrections);
+        self
+    }
+
+    /// A symbol of any type, by its raw name. The range is empty if it states no size.
+    pub fn symbol(&self, name: &str) -> Option<Range<ElfAddr>> {
+        self.symbols.find(self.symbol_source()?, name)
+    }
+
+    /// Whether `search` finds `wanted` in the image. The result is kept, since a search reads the
+    /// whole file and each process that maps it would repeat that.
+    pub fn search_once(&self, wanted: &'static [u8], search: impl FnOnce() -> bool) -> bool {
+        let mut searched = self.searched.lock().unwrap_or_else(PoisonError::into_inner);
+        *searched.entry(wanted).or_insert_with(search)
+    }
+
+    fn symbol_source(&self) -> Option<&dyn Source> {
+        self.debug_file.as_ref().map(|file| file as &dyn Source).or(self.content.source())
+    }
+
+    /// Whether a file would give it more names. A library OS's vDSO has none, and needs none.
+    pub fn lacks_file(&self) -> bool {
+        let eh_frame = &self.rules.eh_frame;
+        let is_unnamed = |start| self.symbols.at(start).is_none();
+        self.content.source().is_none()
+            && (eh_frame.is_empty() || eh_frame.function_starts().any(is_unnamed))
+    }
+
+    /// The bytes that the image places at `address`.
+    pub fn read(&self, address: ElfAddr, into: &mut [u8]) -> Option<()> {
+        if let Some((extent, bytes)) = &self.excerpt {
+            return bytes.read_at(FileOffset(address.above(extent.address)?), into).ok();
+        }
+        let extent = self.headers.loaded_from(address).filter(|it| it.len >= into.len() as u64)?;
+        self.content.source()?.read_at(extent.offset, into).ok()
+    }
+
+    /// All that can be read of an image that has no file.
+    pub fn excerpt(&self) -> Option<Extent> {
+        self.excerpt.as_ref().map(|(extent, _)| *extent)
+    }
+
+    /// The bias of an executable mapping of the file, from `offset` at `start`.
+    pub fn bias_of_mapping(&self, start: Addr, offset: FileOffset) -> Option<Bias> {
+        let covers = |code: &Extent| {
+            (code.offset.page_start()..code.offset.plus(code.len)).contains(&offset)
+        };
+        // lld lets two segments share a page of the file.
+        let code = self.headers.code().filter(covers).last()?;
+        Some(Bias::between(code.address, start.plus(code.offset.0).minus(offset.0)))
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        let names = if let Content::Missing(Some(file)) = &self.content { file.len() } else { 0 };
+        let excerpt = self.excerpt.as_ref().map_or(0, |(_, bytes)| bytes.len());
+        self.symbols.heap_bytes() + self.rules.heap_bytes() + names + excerpt
+    }
+}
+
+fn read_eh_frame(source: &dyn Source, headers: &Headers, extent: Option<Extent>) -> EhFrame {
+    let read =
+        |extent: Extent| Some(EhFrame::new(extent.read(source).ok()?.into(), extent.address));
+    extent.filter(|_| headers.ctx.is_big()).and_then(read).unwrap_or_default()
+}
+
+fn plain_functions(
+    source: &dyn Source,
+    headers: &Headers,
+    symbols: &Symbols,
+    eh_frame: &EhFrame,
+) -> Vec<PlainFunction> {
+    let framed_from = |start: ElfAddr, end: ElfAddr| {
+        let len = end.above(start)?.min(PROLOGUE_BYTES as u64);
+        let prologue = source.bytes(headers.loaded_from(start)?.offset, len).ok()?;
+        Some(start.plus(frame_setup_len(&prologue)?))
+    };
+    symbols
+        .iter()
+        .map(|symbol| symbol.range())
+        .filter(|range| eh_frame.function_at(range.start).is_none())
+        .map(|range| PlainFunction { framed_from: framed_from(range.start, range.end), range })
+        .collect()
+}
+
+/// An image at its place in a process.
+#[derive(Clone, Debug)]
+pub struct Placed {
+    pub image: Arc<Image>,
+    pub loaded: Loaded,
+}
+
+impl Placed {
+    pub fn new(image: Arc<Image>, bias: Bias) -> Self {
+        Self { loaded: Loaded { rules: Arc::clone(&image.rules), bias }, image }
+    }
+
+    /// The address of its first byte.
+    pub fn start(&self) -> Addr {
+        self.bias().apply(self.image.headers.header_address().unwrap_or_default())
+    }
+
+    pub fn identity_at(&self, at: Addr) -> Option<Identity> {
+        let symbols = &self.image.symbols;
+        symbols.at(self.bias().remove(at)).map(|symbol| symbols.identity(symbol))
+    }
+
+    /// Whether any of its segments, zero-filled data included, reaches into the page.
+    pub fn has_page(&self, page: Addr) -> bool {
+        let loaded = self.image.headers.program.iter().filter(|it| it.p_type == PT_LOAD);
+        let start = |it: &ProgramHeader| self.bias().apply(ElfAddr(it.p_vaddr));
+        loaded
+            .into_iter()
+            .any(|it| (start(it).page_start()..start(it).plus(it.p_memsz)).contains(&page))
+    }
+
+    pub fn bias(&self) -> Bias {
+        self.loaded.bias
+    }
+}

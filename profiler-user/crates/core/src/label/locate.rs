@@ -1,0 +1,148 @@
+//! Finds the image of an enclave that has the variable, and where its loader has put it.
+
+use std::cell::OnceCell;
+use std::collections::HashMap;
+
+use super::glibc::Glibc;
+use super::recipe::{Guard, Storage};
+use super::{Missing, Route, Wanted};
+use crate::addr::Addr;
+use crate::image::thread_local::{Model, Use, Variable};
+use crate::image::{Image, Placed, thread_local};
+use crate::memory::Memory;
+use crate::unwind::RulesId;
+
+const REMEMBERED_IMAGES: usize = 4096;
+
+/// A stage of musl's loader, which it has to export.
+const MUSL_SYMBOL: &str = "__dls3";
+
+/// The images that are loaded in one enclave, each once.
+pub struct Enclave<'a> {
+    pub entry: Addr,
+    pub images: &'a [Placed],
+}
+
+/// What one image's file says.
+struct Facts {
+    variables: Vec<Variable>,
+    /// Whether any symbol has the name.
+    has_name: bool,
+    is_program: bool,
+    is_glibc: bool,
+    is_musl: bool,
+    uses: OnceCell<Vec<Use>>,
+}
+
+impl Facts {
+    fn of(image: &Image, name: &str) -> Self {
+        Self {
+            variables: thread_local::variables(image, name),
+            has_name: image.symbol(name).is_some(),
+            is_program: thread_local::is_program(image),
+            is_glibc: image.symbol(Glibc::SYMBOL).is_some(),
+            is_musl: image.symbol(MUSL_SYMBOL).is_some(),
+            uses: OnceCell::new(),
+        }
+    }
+}
+
+type Known<'a> = (&'a Placed, &'a Facts);
+
+pub struct Finder {
+    pub wanted: Wanted,
+    facts: HashMap<RulesId, Facts>,
+}
+
+impl Finder {
+    pub fn new(wanted: Wanted) -> Self {
+        Self { wanted, facts: HashMap::new() }
+    }
+
+    pub fn route(&mut self, enclave: &Enclave, memory: &impl Memory) -> Result<Route, Missing> {
+        if self.facts.len() > REMEMBERED_IMAGES {
+            self.facts.clear();
+        }
+        for Placed { image, .. } in enclave.images {
+            let read = || Facts::of(image, &self.wanted.symbol);
+            self.facts.entry(image.rules.id).or_insert_with(read);
+        }
+        let known = enclave.images.iter().map(|it| (it, &self.facts[&it.image.rules.id]));
+        let known: Vec<Known> = known.collect();
+
+        // A main image's variable hides those of libraries, as it does for the program itself.
+        let is_main = |(placed, facts): &Known| facts.is_program || holds(placed, enclave.entry);
+        let defining = known.iter().filter(|(_, facts)| !facts.variables.is_empty());
+        let (in_main, in_libraries): (Vec<Known>, Vec<Known>) =
+            defining.partition(|it| is_main(it));
+        let (owner, variable) = match if in_main.is_empty() { &in_libraries[..] } else { &in_main }
+        {
+            [] if known.iter().any(|(_, it)| it.has_name) => return Err(Missing::NotThreadLocal),
+            [] => return Err(Missing::NotFound),
+            [(owner, facts)] if facts.variables.len() == 1 => (*owner, &facts.variables[0]),
+            _ => return Err(Missing::Ambiguous),
+        };
+        let kind = self.wanted.type_of(variable.size)?;
+
+        let glibc = known.iter().find(|(_, facts)| facts.is_glibc);
+        let found = if !in_main.is_empty() {
+            // Only one program can own the place below the FS base.
+            let rivals = known.iter().filter(|it| it.1.is_program && !holds(it.0, enclave.entry));
+            let storage = thread_local::offset_in_main(&owner.image, variable);
+            storage.filter(|_| rivals.count() <= 1).map(Storage::Static).zip(guard(owner, memory))
+        } else if let Some((libc, _)) = glibc {
+            Glibc::read(libc, memory).and_then(|it| it.storage(owner, variable.offset, memory))
+        } else {
+            by_relocations(&known, owner, variable, memory).zip(guard(owner, memory))
+        };
+        let (storage, guard) = found.ok_or(Missing::UnknownLayout)?;
+        Ok(Route { guard, storage, kind, size: variable.size })
+    }
+}
+
+fn holds(placed: &Placed, at: Addr) -> bool {
+    placed.image.headers.code().any(|code| code.addresses().contains(&placed.bias().remove(at)))
+}
+
+fn guard(placed: &Placed, memory: &impl Memory) -> Option<Guard> {
+    let at =
+        placed.image.headers.telling_word().map_or(placed.start(), |it| placed.bias().apply(it));
+    Some(Guard { at, word: memory.word(at).ok()? })
+}
+
+/// Goes by what the loader has written down for the code that uses the variable.
+fn by_relocations(
+    known: &[Known],
+    owner: &Placed,
+    variable: &Variable,
+    memory: &impl Memory,
+) -> Option<Storage> {
+    let has_musl = known.iter().any(|(_, facts)| facts.is_musl);
+    let by = |placed: &Placed, used: &Use| {
+        // How far the variable lies from what the relocation is about.
+        let base = match &used.symbol {
+            None if placed.start() == owner.start() => variable.offset,
+            Some(name) if variable.is_global && *name == variable.name => 0,
+            _ => return None,
+        };
+        let further = base.cast_signed().wrapping_sub(used.addend);
+        let at = placed.bias().apply(used.at);
+        let word =
+            memory.word(if used.model == Model::Descriptor { at.plus(8) } else { at }).ok()?;
+        let module = match (used.model, word.cast_signed()) {
+            (Model::Offset | Model::Descriptor, below @ ..=-1) => {
+                return Some(Storage::Static(below.wrapping_add(further)));
+            }
+            (Model::Module, 1..) => word,
+            (Model::Descriptor, 1..) => memory.word(Addr(word)).ok()?,
+            _ => return None,
+        };
+        has_musl.then_some(Storage::Musl { module, offset: variable.offset })
+    };
+    let (own, others): (Vec<&Known>, Vec<_>) =
+        known.iter().partition(|(placed, _)| placed.start() == owner.start());
+    own.into_iter().chain(others).find_map(|(placed, facts)| {
+        let uses = facts.uses.get_or_init(|| thread_local::uses(&placed.image).unwrap_or_default());
+        uses.iter().find_map(|used| by(placed, used))
+    })
+}

@@ -1,0 +1,159 @@
+//! What the runtimes share whose calls are declared in EDL files. A generator turns each file into
+//! tables and proxies on both sides, and a call's number is its place in that file.
+
+pub mod code;
+mod file;
+#[cfg(test)]
+pub mod tests;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::Path;
+
+pub use file::{Defined, Linked};
+
+use super::boundary::{CallNames, Callee, Kind};
+use super::{Host, ListedImage};
+use crate::addr::{Addr, PAGE};
+use crate::enclave::Tcs;
+use crate::image::{InMemory, Placed};
+use crate::mapping::Backing;
+use crate::memory::Memory;
+
+/// The most EDLs of one file that are named.
+pub const MAX_EDLS: usize = 64;
+
+/// The most files that are looked at, and enclaves whose files are.
+const MAX_FILES: usize = 1024;
+const MAX_NAMED_ENCLAVES: usize = 64;
+
+/// How much of a file's first mapping is searched for the names that it imports.
+const MAX_IMPORTS_BYTES: u64 = 4 << 20;
+
+pub const VDSO_ENTRY: &str = "__vdso_sgx_enter_enclave";
+
+pub type Calls = BTreeMap<(Kind, u64), Callee>;
+
+/// A call whose handler is not known.
+pub fn call(kind: Kind, number: u64, name: impl Into<String>) -> ((Kind, u64), Callee) {
+    ((kind, number), Callee { name: name.into(), handler: None })
+}
+
+/// The host's side of one EDL.
+pub struct Edl {
+    /// That of its OCALLs.
+    pub table: Addr,
+    pub calls: Calls,
+    /// Their numbers differ from those of any other EDL.
+    pub switchless: Calls,
+}
+
+pub struct Enclave {
+    pub range: Range<Addr>,
+    /// The host's table of its OCALLs, once the runtime has been given that.
+    pub table: Option<Addr>,
+    pub image: ListedImage,
+}
+
+/// What is known of the calls of a process.
+pub struct Declared {
+    pub built_in: Calls,
+    pub edls: Vec<Edl>,
+    /// Whether the host has no EDL but these.
+    pub is_complete: bool,
+    pub enclaves: Vec<Enclave>,
+}
+
+impl Declared {
+    /// `of_file` gives the names in an enclave's file.
+    pub fn names(self, host: &Host, of_file: impl Fn(&Linked) -> Calls) -> Vec<CallNames> {
+        let is_sole = |edl: &&Edl| {
+            let tables = self.enclaves.iter().filter_map(|it| it.table);
+            self.is_complete && self.edls.len() == 1 && { tables }.all(|it| it == edl.table)
+        };
+        let sole = self.edls.first().filter(is_sole);
+        let mut anywhere = self.built_in.clone();
+        anywhere.extend(self.edls.iter().flat_map(|it| it.switchless.clone()));
+        anywhere.extend(sole.into_iter().flat_map(|it| it.calls.clone()));
+
+        let own = self.enclaves.iter().enumerate().map(|(index, enclave)| {
+            let edl = self.edls.iter().find(|it| Some(it.table) == enclave.table).or(sole);
+            let mut calls = edl.map(|it| it.calls.clone()).unwrap_or_default();
+            if index < MAX_NAMED_ENCLAVES {
+                add_from_file(&mut calls, in_file(host, &enclave.image, &of_file));
+            }
+            calls.extend(self.built_in.clone());
+            CallNames { enclave: Some(enclave.range.clone()), calls }
+        });
+        [CallNames { enclave: None, calls: anywhere }].into_iter().chain(own).collect()
+    }
+}
+
+/// A file may have been replaced since it was loaded. Only a production enclave cannot show that.
+fn in_file(host: &Host, listed: &ListedImage, of_file: impl Fn(&Linked) -> Calls) -> Option<Calls> {
+    let image = host.files.image(listed.path.as_ref()?)?;
+    let source = image.content.source()?;
+    let loaded = InMemory::at(listed.header, host);
+    loaded.is_none_or(|it| it.came_from(source)).then(|| Some(of_file(&Linked::read(&image)?)))?
+}
+
+/// The host's proxies can have a prefix. Any other difference shows that the file is not theirs.
+fn add_from_file(calls: &mut Calls, of_file: Option<Calls>) {
+    let agrees =
+        |(key, it): (&_, &Callee)| calls.get(key).is_none_or(|x| x.name.ends_with(&it.name));
+    for (key, callee) in of_file.filter(|it| it.iter().all(agrees)).unwrap_or_default() {
+        let handler = calls.get(&key).and_then(|it| it.handler);
+        calls.insert(key, Callee { handler, ..callee });
+    }
+}
+
+/// The mapped files that import or export a name that begins with `name`.
+pub fn users_of(host: &Host, name: &str, except: impl Fn(&Path) -> bool) -> Vec<Placed> {
+    let mut files = BTreeMap::new();
+    for (mapping, _) in &host.mappings {
+        if let Backing::File { path, zero, .. } = &mapping.backing
+            && *zero == mapping.range.start
+            && files.len() < MAX_FILES
+        {
+            files.entry(&**path).or_insert(&mapping.range);
+        }
+    }
+    let users = files.into_iter().filter(|(path, start)| !except(path) && holds(host, start, name));
+    users.filter_map(|(path, _)| host.image(|it| it == path)).collect()
+}
+
+/// Whether `range` is the start of an ELF file, with `text` in it.
+fn holds(host: &Host, range: &Range<Addr>, text: &str) -> bool {
+    if !host.word(range.start).is_ok_and(|it| it.to_le_bytes().starts_with(b"\x7fELF")) {
+        return false;
+    }
+    let mut bytes = vec![0; range.end.above(range.start).unwrap_or(0).min(MAX_IMPORTS_BYTES) as _];
+    if host.read(range.start, &mut bytes).is_err() {
+        host.read_until_unreadable(range.start, &mut bytes);
+    }
+    memchr::memmem::find(&bytes, text.as_bytes()).is_some()
+}
+
+/// Both runtimes enter through the vDSO whenever it has the function.
+pub fn vdso_can_enter(host: &Host) -> bool {
+    let mut mappings = host.mappings.iter().map(|(it, _)| it);
+    mappings.any(|it| it.backing == Backing::Vdso && holds(host, &it.range, VDSO_ENTRY))
+}
+
+/// The places that a TCS names.
+pub struct Thread {
+    pub entry: Addr,
+    pub fs_base: Addr,
+    /// The runtime's record of the thread, at GS.
+    pub data: Addr,
+}
+
+impl Thread {
+    /// The SSA follows its TCS, which gives the base. A simulator may have moved all offsets alike.
+    pub fn of(tcs: Addr, memory: &impl Memory) -> Option<Self> {
+        let Tcs { ssa, entry, fs_base, gs_base } = Tcs::read(tcs, memory).ok()?;
+        let base = tcs.plus(PAGE).minus(ssa.0);
+        let [entry, fs_base, data] = [entry, fs_base, gs_base].map(|it| base.plus(it.0));
+        Some(Self { entry, fs_base, data })
+    }
+}

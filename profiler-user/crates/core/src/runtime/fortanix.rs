@@ -1,0 +1,144 @@
+//! Fortanix EDP. Its runner is given a `.sgxs` file, and nothing on the host names the ELF file
+//! that was converted to it. cargo's runner adds the suffix to that file's path.
+//!
+//! A usercall is an exit with its number in rdi. The runner serves it on another thread, and any of
+//! its workers enters with the result.
+
+use super::boundary::{CallNames, Callee, Convention, Gates, HostFrame, Kind, Match, Suspended};
+use super::{Hints, Host, Runtime, boundary};
+use crate::addr::{Addr, PAGE};
+use crate::memory::Memory;
+use crate::unwind::{Frame, Pc, Register, Slot};
+
+const NAME: &str = "fortanix-edp";
+
+/// No entry has a reason, and an exception ends the enclave.
+const CONVENTION: Convention = Convention {
+    returns: Match { mask: u64::MAX, value: 0 },
+    handles: Match::NEVER,
+    numbers_are_fixed: 1,
+    ocalls_change_thread: 1,
+    ..Convention::UNKNOWN
+};
+
+/// In the order of the ABI's numbers, which begin at 1.
+const USERCALLS: &str = "read read_alloc write flush close bind_stream accept_stream \
+    connect_stream launch_thread exit wait send insecure_time alloc free async_queues";
+
+/// Where a thread's page at its GS base has the rsp of a usercall, or else 0.
+const GS_SAVED_RSP: u64 = 16;
+/// Above that rsp lie a word of floating-point state, rbx, rbp, r12 to r15, and this.
+const SAVED_RETURN_ADDRESS: u64 = 56;
+
+pub struct Fortanix;
+
+impl Runtime for Fortanix {
+    fn inspect(&self, host: &Host) -> Option<Hints> {
+        let converted =
+            host.arguments.iter().filter(|it| it.extension().is_some_and(|it| it == "sgxs"));
+        let mut files: Vec<_> = converted.clone().map(|it| it.with_extension("")).collect();
+        // Somebody who converts by hand may keep both under other names, but side by side.
+        files
+            .extend(converted.flat_map(|it| ["elf", "so"].map(|suffix| it.with_extension(suffix))));
+        (!files.is_empty()).then(|| Hints { runtime: NAME, files, ..Hints::default() })
+    }
+
+    fn names(&self) -> &'static [&'static str] {
+        &[NAME]
+    }
+
+    fn gates(&self, _host: &Host) -> Option<Gates> {
+        let no_ecalls = Some("a Fortanix EDP thread enters once, and stays until it ends");
+        Some(Gates { uses_vdso: true, no_ecalls, ..Gates::new(CONVENTION) })
+    }
+
+    fn call_names(&self, _host: &Host) -> Vec<CallNames> {
+        let callees = USERCALLS.split(' ').map(|name| Callee { name: name.into(), handler: None });
+        let calls = (1..).map(|number| (Kind::Ocall, number)).zip(callees).collect();
+        vec![CallNames { enclave: None, calls }]
+    }
+
+    fn suspended(&self, tcs: Addr, memory: &dyn Memory) -> Option<Suspended> {
+        let fields = boundary::uninterrupted(tcs, memory)?;
+        // The SSA follows the TCS.
+        let base = tcs.plus(PAGE).minus(fields.ssa.0);
+        let saved = memory.word(base.plus(fields.gs_base.0).plus(GS_SAVED_RSP)).ok()?;
+        let saved = (saved != 0).then_some(Addr(saved))?;
+        let returns_by = saved.plus(SAVED_RETURN_ADDRESS);
+        let mut frame = Frame::new(Pc::Return(Addr(memory.word(returns_by).ok()?)))
+            .with(Register::RSP, returns_by.plus(8).0);
+        let kept = [Register::RBX, Register::RBP].into_iter().chain(Register::numbered().skip(4));
+        for (register, word) in kept.zip(1..) {
+            frame.set(register, Slot::SavedAt(saved.plus(word * 8)));
+        }
+        // Its thread-local variables lie on the heap, and no FS base leads to them.
+        let (entry, fs_base) = (base.plus(fields.entry.0), None);
+        Some(Suspended { frame, entry, fs_base, entered_from: HostFrame::Gone })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+    use crate::memory::fake::FakeMemory;
+    use crate::runtime::fake::FakeHost;
+
+    #[test]
+    fn the_elf_file_is_found_from_the_converted_one() {
+        let arguments = vec!["ftxsgx-runner", "--signature", "dummy", "out/my.app.sgxs"];
+        let hints = FakeHost { arguments, ..FakeHost::default() }.inspect().unwrap();
+        assert_eq!((hints.runtime, &*hints.files[0]), ("fortanix-edp", Path::new("out/my.app")));
+        assert_eq!(
+            FakeHost { arguments: vec!["cat", "sgxs"], ..FakeHost::default() }.inspect(),
+            None
+        );
+    }
+
+    #[test]
+    fn an_exit_is_a_usercall_by_its_number_or_else_a_return() {
+        let host = FakeHost { arguments: vec!["ftxsgx-runner", "a.sgxs"], ..FakeHost::default() };
+        let module = host.inspect().unwrap().module().unwrap();
+        let convention = module.gates(&host.host()).unwrap().convention;
+        let calls = module.call_names(&host.host()).remove(0).calls;
+        let name = |rdi| Some(&*calls.get(&(Kind::Ocall, convention.number(rdi)))?.name);
+        let expected = [Some("read"), Some("connect_stream"), Some("wait"), Some("async_queues")];
+        assert_eq!([1, 8, 11, 16].map(name), expected);
+        // An application's own usercalls have the top bit set.
+        assert_eq!([0, 17, 0x8000_0001].map(name), [None; 3]);
+        assert_eq!(
+            [0, 1, 0x8000_0000].map(|rdi| convention.returns.fits(rdi)),
+            [true, false, false]
+        );
+    }
+
+    const BASE: Addr = Addr(0x7f00_0000_0000);
+    const TCS: Addr = Addr(BASE.0 + 0x9000);
+    const SAVED: Addr = Addr(BASE.0 + 0x7000);
+
+    fn thread(exits: u64, saved: Addr) -> FakeMemory {
+        let mut memory = FakeMemory::default();
+        memory.put_words(TCS.plus(16), &[0xa000, 1 << 32 | exits, 0x1234, 0, 0, 0x8000]);
+        memory.put_words(BASE.plus(0x8000 + 16), &[saved.0]);
+        memory.put_words(saved, &[100, 101, 102, 103, 104, 105, 106, 107]);
+        memory
+    }
+
+    #[test]
+    fn a_usercall_has_saved_its_caller() {
+        let memory = thread(0, SAVED);
+        let Suspended { mut frame, entry, .. } = Fortanix.suspended(TCS, &memory).unwrap();
+        assert_eq!((frame.pc, entry), (Pc::Return(Addr(107)), BASE.plus(0x1234)));
+        let saved = [Register::RBX, Register::RBP, Register::R15, Register::RSP];
+        let expected = [101, 102, 106, SAVED.0 + 64];
+        assert_eq!(saved.map(|it| frame.value(it, &memory).unwrap()), expected);
+    }
+
+    #[test]
+    fn a_running_an_interrupted_and_a_production_thread_are_in_no_usercall() {
+        for memory in [thread(0, Addr(0)), thread(1, SAVED), FakeMemory::default()] {
+            assert_eq!(Fortanix.suspended(TCS, &memory), None);
+        }
+    }
+}

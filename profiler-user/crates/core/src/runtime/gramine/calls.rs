@@ -1,0 +1,267 @@
+//! Gramine's OCALLs. The loader has one EENTER, in `sgx_ecall`, which also carries the results of
+//! OCALLs and delivers signals. The enclave leaves to one label for an OCALL, and to the instruction
+//! after the EENTER for anything else.
+
+use iced_x86::{Instruction, Mnemonic, Register as Named};
+
+use crate::addr::{Addr, EnclaveOffset};
+use crate::image::Placed;
+use crate::memory::Memory;
+use crate::runtime::boundary::{
+    CallNames, Callee, Convention, Gates, HostFrame, Kind, Match, Role, Suspended, Switchless,
+};
+use crate::runtime::{Host, boundary};
+use crate::unwind::{Frame, Pc, Register, Slot};
+
+/// An entry has an OCALL's result in rdi, which can be anything. After an AEX it has a `pal_event`,
+/// of which 4 and 5 stand for SIGTERM and SIGCONT.
+const CONVENTION: Convention = Convention {
+    signals: Match { mask: 0xffff_fffe, value: 4 },
+    numbers_are_fixed: 1,
+    ..Convention::UNKNOWN
+};
+
+/// `mov rax, 2; enclu`, by which `sgx_ecall` is found in a stripped loader too.
+const EENTER: &[u8] = &[0x48, 0xc7, 0xc0, 2, 0, 0, 0, 0x0f, 0x01, 0xd7];
+/// The loader has a twentieth of this.
+const MAX_CODE_BYTES: u64 = 4 << 20;
+const MAX_OCALLS: u64 = 256;
+
+/// From here, a thread's page has the two ends of its signal stack and, five and six words on from
+/// the upper one, the program's FS base and the context of an OCALL.
+const GS_SIGNAL_STACK: u64 = 304;
+/// The context has the layout of an SSA's GPRSGX.
+const CONTEXT_RIP: u64 = 136;
+
+pub fn direct_gates() -> Gates {
+    let why = Some("gramine-direct makes its system calls itself, and has no boundary to cross");
+    Gates { no_ecalls: why, no_ocalls: why, ..Gates::new(Convention::UNKNOWN) }
+}
+
+pub fn gates(loader: &Placed) -> Option<Gates> {
+    let code = sgx_ecall(loader)?;
+    let enter = code.iter().find(|it| it.mnemonic() == Mnemonic::Enclu)?;
+    let label_in = |register| {
+        let loads = |it: &&Instruction| {
+            it.mnemonic() == Mnemonic::Lea
+                && it.op0_register() == register
+                && it.is_ip_rel_memory_operand()
+        };
+        Some(Addr(code.iter().find(loads)?.ip_rel_memory_address()))
+    };
+    Some(Gates {
+        own: vec![
+            (Addr(enter.ip()), Role::Enter),
+            (label_in(Named::RCX)?, Role::Resume),
+            (label_in(Named::RDX)?, Role::Ocall),
+            (Addr(enter.next_ip()), Role::Return),
+        ],
+        switchless: exitless(loader),
+        no_ecalls: Some("a Gramine thread enters once, and stays until it ends"),
+        ..Gates::new(CONVENTION)
+    })
+}
+
+fn sgx_ecall(loader: &Placed) -> Option<Vec<Instruction>> {
+    let image = &loader.image;
+    let text = image.headers.code().next()?;
+    let mut code = vec![0; text.len.min(MAX_CODE_BYTES) as usize];
+    image.read(text.address, &mut code)?;
+    let eenter = text.address.plus(memchr::memmem::find(&code, EENTER)? as u64);
+    let function = image.rules.eh_frame.function_at(eenter)?;
+    Some(boundary::instructions(image, &function, loader.bias()))
+}
+
+/// The threads that serve exitless calls make no other call through a register.
+fn exitless(loader: &Placed) -> Vec<Switchless> {
+    let function = loader.image.symbol("rpc_thread_loop").unwrap_or_default();
+    let code = boundary::instructions(&loader.image, &function, loader.bias());
+    code.iter().filter_map(Switchless::served_by).collect()
+}
+
+/// The numbers differ between releases, so the names are those of the handlers in `ocall_table`.
+pub fn names(host: &Host, loader: &Placed) -> Option<CallNames> {
+    let (image, bias) = (&loader.image, loader.bias());
+    let table = image.symbol("ocall_table")?;
+    let mut handlers = vec![[0; 8]; (table.end.above(table.start)? / 8).min(MAX_OCALLS) as usize];
+    host.read(bias.apply(table.start), handlers.as_flattened_mut()).ok()?;
+    let callee = |handler: Addr| {
+        let at = bias.remove(handler);
+        let symbol = image.symbols.name(image.symbols.at(at).filter(|it| it.start == at)?);
+        // A compiler may add a suffix, such as `.lto_priv.0`.
+        let name = symbol.strip_prefix("sgx_ocall_")?.split('.').next()?.to_owned();
+        Some(Callee { name, handler: Some(handler) })
+    };
+    let mut names = CallNames::default();
+    for (handler, number) in handlers.into_iter().map(u64::from_le_bytes).zip(0..) {
+        if let Some(callee) = callee(Addr(handler)) {
+            names.calls.insert((Kind::SwitchlessOcall, handler), callee.clone());
+            names.calls.insert((Kind::Ocall, number), callee);
+        }
+    }
+    Some(names)
+}
+
+/// The caller of `sgx_ocall`, whose registers that has saved on the signal stack. It saves none for
+/// the OCALL that ends a thread.
+pub fn suspended(tcs: Addr, memory: &dyn Memory) -> Option<Suspended> {
+    // The enclave's base is 0.
+    let locate = |offset: EnclaveOffset| Addr(offset.0);
+    let fields = boundary::uninterrupted(tcs, memory)?;
+    let [low, high, _, _, _, _, fs_base, context] =
+        (&memory).words(locate(fields.gs_base).plus(GS_SIGNAL_STACK)).ok()?;
+    let context = (context != 0 && (low..high).contains(&context)).then_some(Addr(context))?;
+    let mut frame = Frame::new(Pc::Return(Addr(memory.word(context.plus(CONTEXT_RIP)).ok()?)));
+    for (register, word) in Register::in_ssa_order().zip(0..) {
+        frame.set(register, Slot::SavedAt(context.plus(word * 8)));
+    }
+    Some(Suspended {
+        frame,
+        entry: locate(fields.entry),
+        fs_base: (fs_base != 0).then_some(Addr(fs_base)),
+        entered_from: HostFrame::None,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::memory::fake::FakeMemory;
+    use crate::runtime::boundary::Operand;
+    use crate::runtime::fake::FakeHost;
+    use crate::runtime::{Runtime, assemble};
+
+    const LOADER: &str = "/usr/lib/gramine/sgx/loader";
+    const PAL: &str = "/usr/lib/gramine/sgx/libpal.so";
+    const LOADED: Addr = Addr(0x7000_0000);
+
+    /// Like a debug build's, this AEP makes a call before its ERESUME.
+    const SOURCE: &str = "
+        .macro local name; .type \\name, @function; \\name:; .endm
+        .cfi_startproc; lea rdx, [rip + 2f]; push rbx; lea rcx, [rip + 1f]; mov rax, 2
+        place enter; enclu; place left; pop rbx; ret; .cfi_endproc
+        at aep; 1: call 3f; enclu
+        at ocall; 2: call rbx
+        local sgx_ocall_read; 3: ret; local sgx_ocall_write.lto_priv.0; nop; ret; local other; ret
+        local rpc_thread_loop; call [rip + 4f]; call 3b
+        place serve; call [r12 + rdx * 8]; place served; ret
+        .size rpc_thread_loop, . - rpc_thread_loop
+        .data; 4: ocall_table: .zero 40; .size ocall_table, 40
+    ";
+
+    fn launched(symbols: bool) -> FakeHost {
+        FakeHost {
+            arguments: vec![LOADER, PAL, "init", "app"],
+            maps: vec![format!("{:x}-70010000 r--p 00000000 08:01 5 {LOADER}", LOADED.0)],
+            images: [(LOADER, Arc::new(assemble(SOURCE, symbols)))].into(),
+            ..FakeHost::default()
+        }
+    }
+
+    fn at(host: &FakeHost, label: &str) -> Addr {
+        LOADED.plus(host.images[LOADER].symbol(label).expect(label).start.0)
+    }
+
+    fn module(host: &FakeHost) -> &'static dyn Runtime {
+        host.inspect().unwrap().module().unwrap()
+    }
+
+    #[test]
+    fn the_four_gates_need_neither_an_enclave_nor_symbols() {
+        for host in [true, false].map(launched) {
+            let expected = [
+                ("enter", Role::Enter),
+                ("aep", Role::Resume),
+                ("ocall", Role::Ocall),
+                ("left", Role::Return),
+            ];
+            let gates = module(&host).gates(&host.host()).unwrap();
+            assert_eq!(gates.own, expected.map(|(label, role)| (at(&host, label), role)));
+            assert!(!gates.uses_vdso && gates.no_ocalls.is_none() && gates.no_ecalls.is_some());
+        }
+    }
+
+    #[test]
+    fn a_loader_of_another_make_has_no_gates() {
+        let mut host = launched(true);
+        for changed in ["mov rax, 2", "lea rdx, [rip + 2f]"] {
+            host.images.insert(LOADER, Arc::new(assemble(&SOURCE.replace(changed, "nop"), true)));
+            assert_eq!(module(&host).gates(&host.host()), None, "{changed}");
+        }
+    }
+
+    #[test]
+    fn gramine_direct_says_why_it_has_no_calls() {
+        let host = FakeHost { arguments: vec![PAL, PAL, "init", "app"], ..FakeHost::default() };
+        let gates = module(&host).gates(&host.host()).unwrap();
+        assert!(gates.own.is_empty() && gates.no_ocalls.is_some() && gates.no_ecalls.is_some());
+    }
+
+    #[test]
+    fn an_exitless_call_is_numbered_by_its_handler() {
+        let host = launched(true);
+        let expected = Switchless {
+            kind: Kind::SwitchlessOcall,
+            begins: at(&host, "serve"),
+            number: Operand { base: 12, index: 1, scale: 8, width: 8, displacement: 0 },
+            ends: vec![at(&host, "served")],
+        };
+        assert_eq!(module(&host).gates(&host.host()).unwrap().switchless, [expected]);
+    }
+
+    #[test]
+    fn only_the_start_of_a_handler_gives_a_name() {
+        let mut host = launched(true);
+        let [read, write, other, table] =
+            ["sgx_ocall_read", "sgx_ocall_write.lto_priv.0", "other", "ocall_table"]
+                .map(|label| at(&host, label));
+        host.memory.put_words(table, &[write.0, 0, other.0, write.0 + 1, read.0, read.0]);
+        let callee = |name: &str, handler| Callee { name: name.into(), handler: Some(handler) };
+        let calls = [
+            ((Kind::Ocall, 0), callee("write", write)),
+            ((Kind::Ocall, 4), callee("read", read)),
+            ((Kind::SwitchlessOcall, write.0), callee("write", write)),
+            ((Kind::SwitchlessOcall, read.0), callee("read", read)),
+        ];
+        let expected = CallNames { enclave: None, calls: calls.into() };
+        assert_eq!(module(&host).call_names(&host.host()), [expected]);
+    }
+
+    #[test]
+    fn only_sigterm_and_sigcont_are_signals() {
+        let signals: Vec<_> = (0..8).filter(|event| CONVENTION.signals.fits(*event)).collect();
+        assert_eq!(signals, [4, 5]);
+    }
+
+    const TCS: Addr = Addr(0x9000);
+
+    fn thread(exits: u64, context: u64) -> FakeMemory {
+        let mut memory = FakeMemory::default();
+        memory.put_words(TCS.plus(24), &[2 << 32 | exits, 0x1234, 0, 0, 0x8000]);
+        memory.put_words(Addr(0x8000 + 304), &[0x4000, 0x6000]);
+        memory.put_words(Addr(0x8000 + 352), &[0x7700, context]);
+        memory.put_words(Addr(context), &std::array::from_fn::<_, 18, _>(|it| 100 + it as u64));
+        memory
+    }
+
+    #[test]
+    fn an_ocall_has_saved_its_caller() {
+        let memory = thread(0, 0x5000);
+        let Suspended { mut frame, entry, fs_base, .. } = suspended(TCS, &memory).unwrap();
+        assert_eq!(memory.reads.get(), 3);
+        assert_eq!((frame.pc, entry), (Pc::Return(Addr(117)), Addr(0x1234)));
+        assert_eq!(fs_base, Some(Addr(0x7700)));
+        let saved = [Register::RSP, Register::RBP, Register::R15];
+        assert_eq!(saved.map(|it| frame.value(it, &memory).unwrap()), [104, 105, 115]);
+    }
+
+    #[test]
+    fn a_running_an_interrupted_and_a_production_thread_are_in_no_ocall() {
+        let off_the_stack = thread(0, 0x6000);
+        for memory in [thread(0, 0), thread(1, 0x5000), off_the_stack, FakeMemory::default()] {
+            assert_eq!(suspended(TCS, &memory), None);
+        }
+    }
+}

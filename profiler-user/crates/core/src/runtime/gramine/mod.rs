@@ -1,0 +1,195 @@
+//! Gramine: a host loader, a platform layer (the PAL, `libpal.so`), and on that a library OS
+//! (`libsysdb.so`), which maps the program and its libraries. `gramine-direct` has no enclave, and
+//! there the PAL is the loader too.
+//!
+//! The layouts are those of v1.7 to v1.9.
+
+mod assembly;
+mod calls;
+mod images;
+#[cfg(test)]
+mod tests;
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use super::boundary::{CallNames, Gates, Suspended};
+use super::{Corrections, Hints, Host, ListedEnclave, ListedImage, Runtime};
+use crate::addr::Addr;
+use crate::image::{Image, Placed};
+use crate::mapping::{Backing, Mapping};
+use crate::memory::Memory;
+
+const NAME: &str = "gramine";
+const PAL: &str = "libpal.so";
+/// How the name of a host file begins.
+const FILE_URI: &[u8] = b"file:";
+
+/// `enclave_dbginfo`, which release builds keep too: pid, base, size, and later the TCSs.
+const DBGINFO: Addr = Addr(1 << 40);
+const DBGINFO_TCSS: u64 = 16432;
+const MAX_TCSS: usize = 4096;
+
+const TCS_OGSBASE: u64 = 56;
+/// Fields of a thread's page at its GS base. The PAL begins where the heap ends.
+const GS_MANIFEST_SIZE: u64 = 416;
+const GS_HEAP_END: u64 = 432;
+
+const MAX_MANIFEST_BYTES: u64 = 8 << 20;
+/// Each word in an enclave costs an EDBGRD. The mounts and the first trusted files fit.
+const MAX_MANIFEST_BYTES_IN_ENCLAVE: u64 = 64 << 10;
+const MAX_MANIFEST_FILES: usize = 4096;
+
+pub struct Gramine;
+
+impl Runtime for Gramine {
+    fn inspect(&self, host: &Host) -> Option<Hints> {
+        let launch = Launch::of(host)?;
+        let enclave = Enclave::of(host);
+        let pal = match &enclave {
+            _ if launch.is_direct => host.mapped_file(|path| path.ends_with(PAL)).map(|it| it.1),
+            Some(enclave) => enclave.field(host, GS_HEAP_END).map(Addr),
+            None => None,
+        };
+
+        let (simulated, has_no_host) = (launch.is_direct, launch.is_direct);
+        let mut hints = Hints { runtime: NAME, simulated, has_no_host, ..Hints::default() };
+        hints.enclaves.extend(enclave.as_ref().map(Enclave::listed));
+        // Without an enclave, the PAL is an ordinary mapped file.
+        let copied_pal = pal.filter(|_| !launch.is_direct);
+        let path = Some(launch.pal.to_owned());
+        hints.images.extend(copied_pal.map(|header| ListedImage { header, path }));
+
+        let libos = pal.and_then(|pal| images::libos(host, pal, launch.pal));
+        let mut mapped = libos.as_ref().map_or_else(Vec::new, |it| images::mapped(host, it));
+        hints.images.extend(libos);
+        if mapped.iter().all(|image| image.path.is_none()) {
+            // The program is not loaded yet, or the LibOS is stripped or of another version.
+            mapped.extend(images::in_debug_map(host));
+            hints.files = launch.likely_files(host, enclave.as_ref());
+        }
+        hints.images.extend(mapped);
+        Some(hints)
+    }
+
+    fn suggests_simulation(&self, mapping: &Mapping) -> bool {
+        matches!(&mapping.backing, Backing::File { path, .. } if path.ends_with(PAL))
+    }
+
+    fn corrections(&self, image: &Image) -> Corrections {
+        assembly::corrections(image)
+    }
+
+    fn names(&self) -> &'static [&'static str] {
+        &[NAME]
+    }
+
+    fn gates(&self, host: &Host) -> Option<Gates> {
+        match Launch::of(host)?.is_direct {
+            true => Some(calls::direct_gates()),
+            false => calls::gates(&loader(host)?),
+        }
+    }
+
+    fn call_names(&self, host: &Host) -> Vec<CallNames> {
+        loader(host).and_then(|loader| calls::names(host, &loader)).into_iter().collect()
+    }
+
+    fn suspended(&self, tcs: Addr, memory: &dyn Memory) -> Option<Suspended> {
+        calls::suspended(tcs, memory)
+    }
+
+    /// The enclave sets the host's rsp for each OCALL, by the size of its arguments.
+    fn keeps_entry_frame(&self) -> bool {
+        false
+    }
+}
+
+fn loader(host: &Host) -> Option<Placed> {
+    host.image(|path| Some(path) == host.program.as_deref())
+}
+
+/// The command line: `LOADER PAL init APPLICATION ...`, or after a fork `LOADER PAL child ...`.
+struct Launch<'a> {
+    pal: &'a Path,
+    application: Option<&'a Path>,
+    is_direct: bool,
+}
+
+impl<'a> Launch<'a> {
+    fn of(host: &'a Host) -> Option<Self> {
+        let [_, pal, role, next, ..] = &host.arguments[..] else { return None };
+        let application = match role.to_str()? {
+            "init" => Some(&**next),
+            "child" => None,
+            _ => return None,
+        };
+        let is_direct = host.program.as_ref().is_some_and(|program| program.ends_with(PAL));
+        pal.ends_with(PAL).then_some(Self { pal, application, is_direct })
+    }
+
+    /// The LibOS at its usual place, and what the manifest names.
+    fn likely_files(&self, host: &Host, enclave: Option<&Enclave>) -> Vec<PathBuf> {
+        let on_disk = self.application.and_then(|application| {
+            let mut path = application.as_os_str().to_owned();
+            path.push(if self.is_direct { ".manifest" } else { ".manifest.sgx" });
+            host.files.read(Path::new(&path), MAX_MANIFEST_BYTES)
+        });
+        let manifest = on_disk.or_else(|| enclave?.manifest(host)).unwrap_or_default();
+        let strings = manifest.split(|byte| matches!(byte, b'"' | b'\''));
+        let named = strings.filter_map(host_path).take(MAX_MANIFEST_FILES);
+        let libos = self.pal.ancestors().nth(2).map(|folder| folder.join("libsysdb.so"));
+        libos.into_iter().chain(named).collect()
+    }
+}
+
+fn host_path(uri: &[u8]) -> Option<PathBuf> {
+    uri.strip_prefix(FILE_URI)
+        .filter(|path| !path.is_empty())
+        .map(|it| OsStr::from_bytes(it).into())
+}
+
+struct Enclave {
+    base: Addr,
+    size: u64,
+    threads: u32,
+    /// The first thread's GS base, which a production enclave does not show.
+    thread_page: Option<Addr>,
+}
+
+impl Enclave {
+    /// `None` until the enclave is initialised.
+    fn of(host: &Host) -> Option<Self> {
+        let [_, base, size] = host.words(DBGINFO).ok()?;
+        let tcss: [u64; MAX_TCSS] = host.words(DBGINFO.plus(DBGINFO_TCSS)).ok()?;
+        let base = Addr(base);
+        let inside = |tcs: &&u64| **tcs != 0 && Addr(**tcs).above(base).is_some_and(|it| it < size);
+        let first = Addr(*tcss.first().filter(inside)?);
+        let thread_page = host.word(first.plus(TCS_OGSBASE)).ok().map(|offset| base.plus(offset));
+        Some(Self { base, size, threads: tcss.iter().filter(inside).count() as u32, thread_page })
+    }
+
+    fn listed(&self) -> ListedEnclave {
+        ListedEnclave {
+            base: self.base,
+            size: Some(self.size),
+            debug: Some(self.thread_page.is_some()),
+            threads: Some(self.threads),
+        }
+    }
+
+    fn field(&self, host: &Host, offset: u64) -> Option<u64> {
+        host.word(self.thread_page?.plus(offset)).ok()
+    }
+
+    /// The start of the copy in the enclave's last pages.
+    fn manifest(&self, host: &Host) -> Option<Vec<u8>> {
+        let size = self.field(host, GS_MANIFEST_SIZE)?;
+        let start = self.base.plus(self.size).minus(size).page_start();
+        let mut text = vec![0; size.min(MAX_MANIFEST_BYTES_IN_ENCLAVE) as usize];
+        let len = host.read_until_unreadable(start, &mut text);
+        text.truncate(len);
+        Some(text)
+    }
+}

@@ -1,0 +1,85 @@
+//! The Intel SGX SDK. Its host library, the uRTS, keeps a list of its enclaves for debuggers.
+
+#[cfg(test)]
+pub mod call_tests;
+pub mod gates;
+mod list;
+mod names;
+mod ocall;
+mod routines;
+#[cfg(test)]
+pub mod tests;
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+pub use list::listed;
+pub use names::call_names;
+pub use ocall::suspended;
+pub use routines::of_host;
+
+use super::boundary::{CallNames, Gates, Suspended};
+use super::{Corrections, Hints, Host, Runtime, edl};
+use crate::addr::Addr;
+use crate::image::Image;
+use crate::mapping::{Backing, Mapping};
+use crate::memory::Memory;
+
+const NAME: &str = "intel-sgx-sdk";
+
+const SIMULATOR: &str = "libsgx_urts_sim.so";
+
+/// The last is the one that the AESM service uses.
+const LIBRARIES: [&str; 3] = ["libsgx_urts.so", SIMULATOR, "liburts_internal.so"];
+
+pub struct IntelSdk;
+
+impl Runtime for IntelSdk {
+    fn inspect(&self, host: &Host) -> Option<Hints> {
+        host.mapped_file(is_urts)?;
+        let simulated = host.mapped_file(|path| is_library(path, SIMULATOR)).is_some();
+        Some(Hints { runtime: NAME, simulated, ..listed(host, is_urts) })
+    }
+
+    fn suggests_simulation(&self, mapping: &Mapping) -> bool {
+        matches!(&mapping.backing, Backing::File { path, .. } if is_library(path, SIMULATOR))
+    }
+
+    fn corrections(&self, image: &Image) -> Corrections {
+        // Both are exported, so stripping leaves them.
+        if image.symbol("g_global_data").is_some() || image.excerpt().is_some() {
+            routines::of_enclave(image)
+        } else if image.symbol("sgx_create_enclave").is_some() {
+            of_host(image)
+        } else {
+            Corrections::new()
+        }
+    }
+
+    fn names(&self) -> &'static [&'static str] {
+        &[NAME]
+    }
+
+    fn gates(&self, host: &Host) -> Option<Gates> {
+        let urts =
+            host.image(|path| is_library(path, SIMULATOR)).or_else(|| host.image(is_urts))?;
+        gates::gates(host, &urts, is_urts)
+    }
+
+    fn call_names(&self, host: &Host) -> Vec<CallNames> {
+        call_names(host, &edl::users_of(host, "sgx_ecall", is_urts), is_urts)
+    }
+
+    fn suspended(&self, tcs: Addr, memory: &dyn Memory) -> Option<Suspended> {
+        suspended(tcs, &memory)
+    }
+}
+
+fn is_urts(path: &Path) -> bool {
+    LIBRARIES.iter().any(|name| is_library(path, name))
+}
+
+/// Whether the file is called `name`, with or without a version after it.
+pub fn is_library(path: &Path, name: &str) -> bool {
+    path.file_name().is_some_and(|file| file.as_bytes().starts_with(name.as_bytes()))
+}

@@ -1,0 +1,108 @@
+//! The names of calls, from what `sgx_edger8r` has generated.
+
+use std::path::Path;
+
+use iced_x86::Register;
+
+use super::gates::SWITCHLESS_ECALL;
+use super::{gates, list};
+use crate::addr::{Addr, ElfAddr};
+use crate::image::Placed;
+use crate::runtime::Host;
+use crate::runtime::boundary::{CallNames, Kind};
+use crate::runtime::edl::code::Bytes;
+use crate::runtime::edl::{Calls, Declared, Defined, Edl, Linked, MAX_EDLS, call, code, users_of};
+
+const BUILT_IN: [(Kind, i32, &str); 10] = [
+    (Kind::Ecall, -1, "ECMD_INIT_ENCLAVE"),
+    (Kind::Ecall, -4, "ECMD_MKTCS"),
+    (Kind::Ecall, -5, "ECMD_UNINIT_ENCLAVE"),
+    (Kind::Ecall, -6, "ECMD_ECALL_PTHREAD"),
+    (Kind::Ocall, -2, "EDMM_TRIM"),
+    (Kind::Ocall, -3, "EDMM_TRIM_COMMIT"),
+    (Kind::Ocall, -4, "EDMM_MODPR"),
+    (Kind::Ocall, -5, "EDMM_MPROTECT"),
+    (Kind::Ocall, -6, "EDMM_ALLOC"),
+    (Kind::Ocall, -7, "EDMM_MODIFY"),
+];
+
+/// The EDL's name follows. The table is a count and the bridges, whose names begin with the EDL's.
+const OCALL_TABLE: &str = "ocall_table_";
+
+/// `users` are the files that may make ECALLs.
+pub fn call_names(
+    host: &Host,
+    users: &[Placed],
+    holds_urts: impl Fn(&Path) -> bool,
+) -> Vec<CallNames> {
+    let of_users: Vec<_> = users.iter().map(edls).collect();
+    let is_complete = of_users.iter().all(Option::is_some);
+    let built_in = BUILT_IN.map(|(kind, number, name)| call(kind, (number as u32).into(), name));
+    let enclaves = list::with_tables(host, &holds_urts);
+    let tables: Vec<_> = enclaves.iter().map(|it| it.table).collect();
+    let mut edls: Vec<_> = of_users.into_iter().flatten().flatten().collect();
+    if let Some((_, table)) = gates::sole_handover(&users_of(host, SWITCHLESS_ECALL, holds_urts))
+        && let Some(edl) = edls.iter_mut().find(|it| it.table == table)
+    {
+        edl.switchless.extend(switchless_ecalls(Addr(0), &edl.calls));
+    }
+    let declared = Declared { built_in: built_in.into(), edls, is_complete, enclaves };
+    let mut names = declared.names(host, of_enclave);
+
+    // A stripped host's switchless ECALLs have their names from the enclave.
+    let known = tables.into_iter().zip(&names[1..]);
+    let known = known.filter_map(|(table, names)| Some(switchless_ecalls(table?, &names.calls)));
+    let known: Calls = known.flatten().collect();
+    names[0].calls.extend(known);
+    names
+}
+
+pub fn ocall_tables<'a>(file: &'a Linked) -> impl Iterator<Item = Defined<'a>> {
+    file.symbols().filter(|it| it.name.starts_with(OCALL_TABLE)).take(MAX_EDLS)
+}
+
+/// `None` if the file is stripped, and so may have any.
+fn edls(placed: &Placed) -> Option<Vec<Edl>> {
+    let file = Linked::read(&placed.image)?;
+    let mut code = None;
+    let edl = |table: Defined| {
+        let code = code.get_or_insert_with(|| Bytes::of_code(file.image));
+        let (start, bias) = (table.range.start, placed.bias());
+        // Only proxies can name a table that is local to the generated file.
+        let is_apart = table.source.is_some_and(|it| it.ends_with("_u.c"));
+        let proxies = is_apart.then(|| code::proxies(file.image, code, &[start], Register::RSI));
+        let mut calls: Calls =
+            proxies.into_iter().flatten().map(|(index, it)| call(Kind::Ecall, index, it)).collect();
+        let mut switchless = switchless_ecalls(bias.apply(start), &calls);
+
+        let prefix = table.name[OCALL_TABLE.len()..].split('.').next().unwrap_or_default();
+        let bridges = counted(&file.words(&table.range), 1);
+        for (index, bridge, callee) in file.ocalls(&bridges, &format!("{prefix}_"), bias) {
+            switchless.insert((Kind::SwitchlessOcall, bridge.0), callee.clone());
+            calls.insert((Kind::Ocall, index), callee);
+        }
+        Edl { table: bias.apply(start), calls, switchless }
+    };
+    Some(ocall_tables(&file).map(edl).collect())
+}
+
+/// With a `table` of 0, they are numbered by their indices.
+fn switchless_ecalls(table: Addr, calls: &Calls) -> Calls {
+    let declared = calls.range((Kind::Ecall, 0)..=(Kind::Ecall, i32::MAX as u64));
+    let numbered = declared.map(|((_, index), it)| (gates::switchless_number(table, *index), it));
+    numbered.map(|(number, it)| ((Kind::SwitchlessEcall, number), it.clone())).collect()
+}
+
+/// The first word of each entry of a table that begins with their number.
+fn counted(table: &[ElfAddr], entry_words: usize) -> Vec<ElfAddr> {
+    let Some((count, entries)) = table.split_first() else { return Vec::new() };
+    entries.iter().step_by(entry_words).take(count.0 as usize).copied().collect()
+}
+
+fn of_enclave(file: &Linked) -> Calls {
+    let table = file.image.symbol("g_ecall_table").map(|it| file.words(&it)).unwrap_or_default();
+    let ecalls = file.served_by(&counted(&table, 2), "sgx_");
+    let mut calls: Calls = ecalls.into_iter().map(|(at, it)| call(Kind::Ecall, at, it)).collect();
+    calls.extend(code::ocall_proxies(file, ["sgx_ocall", "sgx_ocall_switchless"], 0));
+    calls
+}

@@ -1,0 +1,278 @@
+//! What each enclave runtime can tell: where its images are, which files they came from, and which
+//! of its assembly has wrong unwind rules.
+//!
+//! Nothing here is needed for a sample. An image or a file that is named here is used only once it
+//! has been matched with memory, so a wrong hint costs only names. All of a [`Host`] is the
+//! target's to forge: every walk must be bounded.
+
+pub mod boundary;
+pub mod edl;
+mod fortanix;
+mod go;
+mod gramine;
+mod intel_sdk;
+mod occlum;
+mod open_enclave;
+mod routine;
+
+use std::ffi::OsString;
+use std::ops::Range;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use boundary::{CallNames, Gates, Suspended};
+#[cfg(any(test, feature = "testing"))]
+pub use routine::fake::assemble;
+
+use crate::addr::{Addr, Bias, ElfAddr};
+use crate::image::{Image, Placed};
+use crate::mapping::{Backing, Mapping, Permissions};
+use crate::memory::{Memory, ReadError};
+use crate::unwind::Correction;
+
+/// The Intel SDK comes last: Occlum is built on it, and the others load its uRTS to get quotes.
+const RUNTIMES: [&dyn Runtime; 6] = [
+    &gramine::Gramine,
+    &occlum::Occlum,
+    &open_enclave::OpenEnclave,
+    &fortanix::Fortanix,
+    &go::Go,
+    &intel_sdk::IntelSdk,
+];
+
+/// Where corrections overlap, the first holds.
+pub type Corrections = Vec<(Range<ElfAddr>, Correction)>;
+
+pub trait Runtime: Sync {
+    /// What it knows of the process now, or `None` if that does not use this runtime. It is asked
+    /// again whenever a sample lands in code that no hint has covered.
+    fn inspect(&self, host: &Host) -> Option<Hints>;
+
+    /// Whether an executable mapping hints at a simulated enclave, which makes `record -a` ask
+    /// [`Self::inspect`]. This is asked of every mapping on the machine.
+    fn suggests_simulation(&self, _mapping: &Mapping) -> bool {
+        false
+    }
+
+    /// This is asked of every image, the host's too.
+    fn corrections(&self, _image: &Image) -> Corrections {
+        Corrections::new()
+    }
+
+    /// The values of [`Hints::runtime`] for which the methods below are asked.
+    fn names(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// Asked as soon as the process maps an enclave, which may be before that is built or listed.
+    /// Calls go uncounted until the answer is there, so it must be quick.
+    fn gates(&self, _host: &Host) -> Option<Gates> {
+        None
+    }
+
+    /// Asked after [`Self::gates`], and again when a call has no name. Later answers win.
+    fn call_names(&self, _host: &Host) -> Vec<CallNames> {
+        Vec::new()
+    }
+
+    /// The state of the thread of `tcs`, if that is in an OCALL. A reader asks, so this allocates
+    /// nothing and reads few words.
+    fn suspended(&self, _tcs: Addr, _memory: &dyn Memory) -> Option<Suspended> {
+        None
+    }
+
+    /// Whether the host's rsp at an entry lies in a frame that stays during the OCALLs that follow.
+    fn keeps_entry_frame(&self) -> bool {
+        true
+    }
+}
+
+/// Paths are as the process would write them: within its root, and from its working folder.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Hints {
+    /// The runtime, in lower case with hyphens. It is part of the JSON output.
+    pub runtime: &'static str,
+    /// Whether enclave code runs, or is about to run, from ordinary anonymous memory.
+    pub simulated: bool,
+    /// Whether the simulation is the whole process, so that no host program has code of its own.
+    pub has_no_host: bool,
+    pub enclaves: Vec<ListedEnclave>,
+    pub images: Vec<ListedImage>,
+    /// Further files, and folders of them, that an enclave may have loaded.
+    pub files: Vec<PathBuf>,
+}
+
+impl Hints {
+    /// Whether anonymous code at `address` is a simulated enclave's. A host may generate code too.
+    pub fn simulates(&self, address: Addr) -> bool {
+        let holds = |it: &ListedEnclave| {
+            address.above(it.base).zip(it.size).is_some_and(|(at, size)| at < size)
+        };
+        self.simulated && (self.has_no_host || self.enclaves.iter().any(holds))
+    }
+
+    /// The module that knows this runtime's calls.
+    pub fn module(&self) -> Option<&'static dyn Runtime> {
+        RUNTIMES.into_iter().find(|it| it.names().contains(&self.runtime))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ListedEnclave {
+    pub base: Addr,
+    pub size: Option<u64>,
+    pub debug: Option<bool>,
+    /// The number of TCSs.
+    pub threads: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ListedImage {
+    /// Where its ELF header lies.
+    pub header: Addr,
+    pub path: Option<PathBuf>,
+}
+
+/// The files of a process, by the paths that it would use.
+pub trait Files {
+    /// The start of a regular file.
+    fn read(&self, path: &Path, most: u64) -> Option<Vec<u8>>;
+
+    fn image(&self, path: &Path) -> Option<Arc<Image>>;
+
+    /// How far a symbol of any type lies from the ELF header, once the file is loaded.
+    fn symbol(&self, path: &Path, name: &str) -> Option<u64> {
+        let image = self.image(path)?;
+        image.symbol(name)?.start.above(image.headers.header_address()?)
+    }
+}
+
+/// A process, as a runtime sees it. Its memory includes that of debug enclaves.
+pub struct Host<'a> {
+    pub memory: &'a dyn Memory,
+    pub files: &'a dyn Files,
+    pub program: Option<PathBuf>,
+    pub arguments: Vec<PathBuf>,
+    /// All of them, in order.
+    pub mappings: Vec<(Mapping, Permissions)>,
+}
+
+impl Memory for Host<'_> {
+    fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {
+        self.memory.read(at, into)
+    }
+}
+
+impl Host<'_> {
+    /// The first mapped file whose path is `wanted`, and the address of its ELF header.
+    pub fn mapped_file(&self, wanted: impl Fn(&Path) -> bool) -> Option<(&Path, Addr)> {
+        self.mappings.iter().find_map(|(mapping, _)| match &mapping.backing {
+            Backing::File { path, zero, .. } if *zero == mapping.range.start && wanted(path) => {
+                Some((&**path, *zero))
+            }
+            _ => None,
+        })
+    }
+
+    /// The address of a symbol of the first mapped file whose path is `wanted`.
+    pub fn symbol(&self, wanted: impl Fn(&Path) -> bool, name: &str) -> Option<Addr> {
+        let (path, header) = self.mapped_file(wanted)?;
+        Some(header.plus(self.files.symbol(path, name)?))
+    }
+
+    /// The first mapped file whose path is `wanted`, at its place.
+    pub fn image(&self, wanted: impl Fn(&Path) -> bool) -> Option<Placed> {
+        let (path, header) = self.mapped_file(wanted)?;
+        let image = self.files.image(path)?;
+        let bias = Bias::between(image.headers.header_address()?, header);
+        Some(Placed::new(image, bias))
+    }
+
+    /// A path that ends in a NUL. It is read in small steps, since it may lie in an enclave.
+    pub fn path_at(&self, at: Addr) -> Option<PathBuf> {
+        let mut path = Vec::new();
+        while path.len() < libc::PATH_MAX as usize {
+            let (next, mut piece) = (at.plus(path.len() as u64), [0; 64]);
+            let piece = &mut piece[..next.left_in_page().min(64) as usize];
+            self.read(next, piece).ok()?;
+            path.extend(piece.iter().take_while(|byte| **byte != 0));
+            if piece.contains(&0) {
+                return (!path.is_empty()).then(|| OsString::from_vec(path).into());
+            }
+        }
+        None
+    }
+}
+
+pub fn inspect(host: &Host) -> Option<Hints> {
+    RUNTIMES.iter().find_map(|runtime| runtime.inspect(host))
+}
+
+pub fn suggests_simulation(mapping: &Mapping) -> bool {
+    RUNTIMES.iter().any(|runtime| runtime.suggests_simulation(mapping))
+}
+
+pub fn corrections(image: &Image) -> Corrections {
+    RUNTIMES.iter().flat_map(|runtime| runtime.corrections(image)).collect()
+}
+
+#[cfg(any(test, feature = "testing"))]
+pub mod fake {
+    use std::collections::HashMap;
+
+    use super::*;
+    use crate::ids::Pid;
+    use crate::memory::fake::FakeMemory;
+
+    /// A process for a runtime's tests.
+    #[derive(Default)]
+    pub struct FakeHost {
+        pub memory: FakeMemory,
+        /// The first is the program too.
+        pub arguments: Vec<&'static str>,
+        /// Lines of `/proc/pid/maps`.
+        pub maps: Vec<String>,
+        pub contents: HashMap<&'static str, Vec<u8>>,
+        /// By path and name.
+        pub symbols: HashMap<(&'static str, &'static str), u64>,
+        pub images: HashMap<&'static str, Arc<Image>>,
+    }
+
+    impl FakeHost {
+        pub const PID: Pid = Pid(77);
+
+        pub fn inspect(&self) -> Option<Hints> {
+            inspect(&self.host())
+        }
+
+        pub fn host(&self) -> Host<'_> {
+            Host {
+                memory: &self.memory,
+                files: self,
+                program: self.arguments.first().map(PathBuf::from),
+                arguments: self.arguments.iter().map(PathBuf::from).collect(),
+                mappings: self
+                    .maps
+                    .iter()
+                    .map(|it| Mapping::parse(it.as_bytes()).unwrap())
+                    .collect(),
+            }
+        }
+    }
+
+    impl Files for FakeHost {
+        fn read(&self, path: &Path, most: u64) -> Option<Vec<u8>> {
+            Some(self.contents.get(path.to_str()?)?.iter().copied().take(most as usize).collect())
+        }
+
+        fn image(&self, path: &Path) -> Option<Arc<Image>> {
+            self.images.get(path.to_str()?).cloned()
+        }
+
+        fn symbol(&self, path: &Path, name: &str) -> Option<u64> {
+            let is_it = |(key, _): &(&(&str, &str), _)| Path::new(key.0) == path && key.1 == name;
+            self.symbols.iter().find(is_it).map(|(_, offset)| *offset)
+        }
+    }
+}

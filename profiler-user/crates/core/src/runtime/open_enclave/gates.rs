@@ -1,0 +1,154 @@
+//! Where the host library enters an enclave, and where it serves switchless calls.
+
+use std::path::Path;
+
+use crate::addr::{Addr, ElfAddr};
+use crate::image::Placed;
+use crate::mapping::Backing;
+use crate::memory::Memory;
+use crate::runtime::boundary::{
+    BREAKPOINTS, Convention, Gates, Kind, Match, Operand, Role, Switchless,
+};
+use crate::runtime::edl::code::Bytes;
+use crate::runtime::edl::{VDSO_ENTRY, code};
+use crate::runtime::{Host, edl};
+use crate::unwind::Register;
+
+/// rdi holds what happens in its top 16 bits, and to which function in the next.
+const fn code(code: u64) -> Match {
+    Match { mask: 0xffff << 48, value: code << 48 }
+}
+
+const fn function(code: u64, function: u64) -> Match {
+    Match { mask: 0xffff_ffff << 32, value: code << 48 | function << 32 }
+}
+
+/// One function each way serves all calls of the EDL. Its arguments begin with their index.
+const CONVENTION: Convention = Convention {
+    resumes: code(4),
+    returns: code(2),
+    handles: function(1, 3),
+    indirect_ecall: function(1, 2),
+    indirect_ocall: function(3, 0x8000),
+    number_shift: 32,
+    number_mask: 0xffff,
+    ..Convention::UNKNOWN
+};
+
+/// Inline assembly, which is the same from any compiler, and where in it a thread enters and leaves.
+type Entry = (&'static [u8], [u64; 2]);
+
+/// pushfq; enclu; popfq
+const DIRECT: Entry = (&[0x9c, 0x0f, 0x01, 0xd7, 0x9d], [1, 4]);
+/// mov r8, [rbx+72]; jmp r8; popfq
+const SIMULATED: Entry = (&[0x4c, 0x8b, 0x43, 0x48, 0x41, 0xff, 0xe0, 0x9d], [4, 7]);
+/// enclu; ud2
+const AEP: [u8; 5] = [0x0f, 0x01, 0xd7, 0x0f, 0x0b];
+
+const TOO_MANY_ENTRIES: &str = "the host enters enclaves at more places than the CPU can watch";
+
+const DISPATCHER: &str = "oe_handle_call_host_function";
+
+/// The file that the host library is linked into.
+pub struct Library {
+    pub placed: Placed,
+    code: Bytes,
+}
+
+impl Library {
+    fn is_in(Placed { image, .. }: &Placed) -> bool {
+        image.search_once(DIRECT.0, || !Bytes::of_code(image).find(DIRECT.0).is_empty())
+    }
+
+    /// The process's program, if the library is linked into it.
+    pub fn program_with_it(host: &Host) -> Option<Placed> {
+        host.image(|it| Some(it) == host.program.as_deref()).filter(Self::is_in)
+    }
+
+    pub fn find(host: &Host) -> Option<Self> {
+        let in_library = || users(host).into_iter().find(Self::is_in);
+        let placed = Self::program_with_it(host).or_else(in_library)?;
+        Some(Self { code: Bytes::of_code(&placed.image), placed })
+    }
+
+    /// EGo never uses the vDSO.
+    pub fn gates(&self, host: &Host, is_ego: bool, has_one_edl: bool) -> Gates {
+        let has = |backing| host.mappings.iter().any(|(it, _)| it.backing == backing);
+        let is_real = has(Backing::Enclave);
+        let uses_vdso = is_real && !is_ego && self.uses_vdso(host);
+        let mut own = if is_real && !uses_vdso { self.direct_sites() } else { Vec::new() };
+        let room = BREAKPOINTS - 2 * usize::from(uses_vdso);
+        // Beside a real enclave, shared memory is more likely not to be a simulation.
+        let simulated = self.sites(SIMULATED);
+        if !is_real || (has(Backing::SharedAnonymous) && own.len() + simulated.len() <= room) {
+            own.extend(simulated);
+        }
+        if own.len() > room {
+            let reason = Some(TOO_MANY_ENTRIES);
+            return Gates { no_ecalls: reason, no_ocalls: reason, ..Gates::new(CONVENTION) };
+        }
+        let switchless = [self.switchless_ocalls(has_one_edl), self.switchless_ecalls()];
+        let switchless = switchless.into_iter().flatten().collect();
+        Gates { uses_vdso, own, switchless, ..Gates::new(CONVENTION) }
+    }
+
+    /// It has decided before it maps an enclave. Before 0.18 it does not know the vDSO.
+    fn uses_vdso(&self, host: &Host) -> bool {
+        let Placed { image, .. } = &self.placed;
+        let mut decided = [0];
+        match image.symbol("oe_sgx_is_vdso_enabled").map(|it| self.placed.bias().apply(it.start)) {
+            Some(flag) if host.read(flag, &mut decided).is_ok() => decided != [0],
+            _ => {
+                edl::vdso_can_enter(host)
+                    && !Bytes::of_all(image).find(VDSO_ENTRY.as_bytes()).is_empty()
+            }
+        }
+    }
+
+    fn sites(&self, (bytes, [enter, exit]): Entry) -> Vec<(Addr, Role)> {
+        let starts = self.code.find(bytes).into_iter().map(|it| self.placed.bias().apply(it));
+        starts.flat_map(|it| [(it.plus(enter), Role::Enter), (it.plus(exit), Role::Exit)]).collect()
+    }
+
+    fn direct_sites(&self) -> Vec<(Addr, Role)> {
+        let rules = &self.placed.image.rules.eh_frame;
+        let is_function = |at: &ElfAddr| rules.function_at(*at).is_some_and(|it| it.start == *at);
+        let aeps = self.code.find(&AEP).into_iter().filter(is_function);
+        let aeps = aeps.map(|it| (self.placed.bias().apply(it), Role::Resume));
+        self.sites(DIRECT).into_iter().chain(aeps).collect()
+    }
+
+    /// A worker knows only a call's index. The dispatcher knows its bridge, which tells EDLs apart,
+    /// but ordinary OCALLs pay for a probe there.
+    fn switchless_ocalls(&self, has_one_edl: bool) -> Option<Switchless> {
+        let dispatcher = code::function(&self.placed, DISPATCHER)?;
+        let in_worker = || {
+            let start = dispatcher.first()?.ip();
+            let worker = code::function(&self.placed, "_switchless_ocall_worker")?;
+            let mut calls = worker.iter().filter(|it| code::branch_target(it) == Some(start));
+            let call = calls.next().filter(|it| it.is_call_near() && calls.next().is_none())?;
+            let number = Operand { width: 4, ..Operand::register(Register::RDI.index() as u8) };
+            let (begins, ends) = (Addr(call.ip()), vec![Addr(call.next_ip())]);
+            Some(Switchless { kind: Kind::SwitchlessOcall, begins, number, ends })
+        };
+        let in_dispatcher = || dispatcher.iter().find_map(Switchless::served_by);
+        has_one_edl.then(in_worker).flatten().or_else(in_dispatcher)
+    }
+
+    /// They are numbered by the address of their name.
+    fn switchless_ecalls(&self) -> Option<Switchless> {
+        let (begins, ends) =
+            code::start_and_returns(&self.placed, "oe_switchless_call_enclave_function")?;
+        let number = Operand::register(Register::RDX.index() as u8);
+        Some(Switchless { kind: Kind::SwitchlessEcall, begins, number, ends })
+    }
+}
+
+/// The files that may hold the library or an EDL.
+pub fn users(host: &Host) -> Vec<Placed> {
+    let is_program = |path: &Path| Some(path) == host.program.as_deref();
+    host.image(is_program)
+        .into_iter()
+        .chain(edl::users_of(host, "oe_create_", is_program))
+        .collect()
+}

@@ -1,0 +1,110 @@
+//! `oe_debug_enclaves_list`. Its nodes lie on the host's heap, and begin with a magic number.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::path::Path;
+
+use crate::addr::{Addr, PAGE, find_in_ranges};
+use crate::mapping::Backing;
+use crate::memory::Memory;
+use crate::runtime::{Host, ListedEnclave, ListedImage};
+
+pub const HEAD: &str = "oe_debug_enclaves_list";
+pub const ENCLAVE_MAGIC: u64 = 0xabc5_40ee_14fa_48ce;
+pub const MODULE_MAGIC: u64 = 0xf67a_e623_0a18_a2ce;
+pub const DEBUG: u64 = 1;
+pub const SIMULATED: u64 = 2;
+
+/// Of enclaves and modules together.
+pub const MAX_NODES: usize = 1024;
+/// How much static data is searched for the head, and how many of its pointers are followed.
+const MAX_SEARCHED_BYTES: u64 = 4 << 20;
+pub const MAX_FOLLOWED: usize = 4096;
+
+/// Where a TCS keeps OSSA.
+const SSA_OFFSET_AT: u64 = 16;
+
+#[derive(Default)]
+pub struct Listed {
+    pub enclaves: Vec<ListedEnclave>,
+    pub images: Vec<ListedImage>,
+    pub simulated: bool,
+}
+
+/// `None` if the process has no such list.
+pub fn read(host: &Host) -> Option<Listed> {
+    let is_program = |path: &Path| Some(path) == host.program.as_deref();
+    let mut next = match host.symbol(is_program, HEAD) {
+        Some(head) => host.word(head).ok()?,
+        None => search(host)?,
+    };
+    let mut seen = HashSet::new();
+    let mut is_new = |node: u64| seen.len() < MAX_NODES && seen.insert(node);
+    let image = |header, path| ListedImage { header: Addr(header), path: host.path_at(Addr(path)) };
+
+    let mut listed = Listed::default();
+    // Modules came with version 2.
+    while let Ok([ENCLAVE_MAGIC, version, after, path, _, start, size, tcss, threads, flags]) =
+        host.words(Addr(next))
+        && is_new(next)
+    {
+        let base = base_by_tcs(host, Addr(tcss)).filter(|it| it.0 == 0).unwrap_or(Addr(start));
+        listed.enclaves.push(ListedEnclave {
+            base,
+            size: (base == Addr(start)).then_some(size),
+            debug: Some(flags & DEBUG != 0),
+            threads: threads.try_into().ok(),
+        });
+        listed.simulated |= flags & SIMULATED != 0;
+        listed.images.push(image(start, path));
+
+        let mut module = if version >= 2 { host.word(Addr(next).plus(80)).unwrap_or(0) } else { 0 };
+        while let Ok([MODULE_MAGIC, _, after, path, _, start]) = host.words(Addr(module))
+            && is_new(module)
+        {
+            listed.images.push(image(start, path));
+            module = after;
+        }
+        next = after;
+    }
+    Some(listed)
+}
+
+/// An enclave may have the base 0 and its image further up, and the list then states only the
+/// image's place and size. The SSA follows its TCS, and OSSA counts from the base.
+fn base_by_tcs(host: &Host, tcss: Addr) -> Option<Addr> {
+    let tcs = Addr(host.word(tcss).ok()?);
+    Some(tcs.plus(PAGE).minus(host.word(tcs.plus(SSA_OFFSET_AT)).ok()?))
+}
+
+/// The first node, for a program that is stripped or has Open Enclave in a library. Nothing else
+/// in static data points at a node.
+fn search(host: &Host) -> Option<u64> {
+    let is_heap = |at: Addr| {
+        find_in_ranges(&host.mappings, at, |(it, _)| it.range.clone())
+            .is_some_and(|(it, rights)| rights.writable && it.backing == Backing::Anonymous)
+    };
+    let pages = static_data(host).flat_map(|it| (it.start.0..it.end.0).step_by(PAGE as usize));
+    pages
+        .take((MAX_SEARCHED_BYTES / PAGE) as usize)
+        .filter_map(|page| host.words::<{ PAGE as usize / 8 }>(Addr(page)).ok())
+        .flatten()
+        .filter(|word| *word != 0 && word.is_multiple_of(16) && is_heap(Addr(*word)))
+        .take(MAX_FOLLOWED)
+        .find(|word| host.word(Addr(*word)) == Ok(ENCLAVE_MAGIC))
+}
+
+/// Each file's `.data`, and the anonymous mapping that continues it with `.bss`. That can be merged
+/// with other memory, so only its start counts.
+fn static_data<'a>(host: &'a Host) -> impl Iterator<Item = Range<Addr>> + 'a {
+    let mut end_of_data = None;
+    host.mappings.iter().filter(|(_, rights)| rights.writable).filter_map(move |(it, _)| {
+        let Range { start, end } = it.range;
+        match it.backing {
+            Backing::File { .. } => end_of_data = Some(end),
+            Backing::Anonymous if end_of_data == Some(start) => {}
+            _ => return None,
+        }
+        Some(start..end.min(start.plus(MAX_SEARCHED_BYTES / 4)))
+    })
+}

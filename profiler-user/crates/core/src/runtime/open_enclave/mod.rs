@@ -1,0 +1,96 @@
+//! Open Enclave, and EGo, which is built on it. The host library is linked into the program, and
+//! keeps a list of its debug enclaves for debuggers. EGo's Go program is a module in that list.
+
+mod assembly;
+#[cfg(test)]
+mod call_tests;
+mod gates;
+mod list;
+mod names;
+mod ocall;
+#[cfg(test)]
+mod tests;
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use gates::Library;
+
+use super::boundary::{CallNames, Gates, Suspended};
+use super::{Corrections, Hints, Host, Runtime};
+use crate::addr::Addr;
+use crate::image::Image;
+use crate::mapping::{Backing, Mapping};
+use crate::memory::Memory;
+
+const NAME: &str = "open-enclave";
+const EGO: &str = "ego";
+
+/// How the names of EGo's main images begin.
+const EGO_IMAGE: &[u8] = b"ego-enclave";
+
+pub struct OpenEnclave;
+
+impl Runtime for OpenEnclave {
+    fn inspect(&self, host: &Host) -> Option<Hints> {
+        let mut code = host.mappings.iter().filter(|(_, it)| it.executable).map(|(it, _)| it);
+        let may_simulate = code.clone().any(|it| self.suggests_simulation(it));
+        if !may_simulate && !code.any(|it| it.backing == Backing::Enclave) {
+            return None;
+        }
+        // A stripped host shows no list until it has a debug enclave.
+        let listed =
+            list::read(host).or_else(|| Library::program_with_it(host).map(|_| <_>::default()))?;
+        let files = ego_files(host);
+        let is_ego = !files.is_empty()
+            || listed.images.iter().filter_map(|it| it.path.as_deref()).any(is_ego_image);
+        Some(Hints {
+            runtime: if is_ego { EGO } else { NAME },
+            // An enclave is listed only once it is loaded, and then only if it is a debug one.
+            has_no_host: false,
+            simulated: listed.simulated || (may_simulate && listed.enclaves.is_empty()),
+            enclaves: listed.enclaves,
+            images: listed.images,
+            files,
+        })
+    }
+
+    fn suggests_simulation(&self, mapping: &Mapping) -> bool {
+        mapping.backing == Backing::SharedAnonymous
+    }
+
+    fn corrections(&self, image: &Image) -> Corrections {
+        assembly::corrections(image)
+    }
+
+    fn names(&self) -> &'static [&'static str] {
+        &[NAME, EGO]
+    }
+
+    fn gates(&self, host: &Host) -> Option<Gates> {
+        let library = Library::find(host)?;
+        let is_ego = !ego_files(host).is_empty();
+        Some(library.gates(host, is_ego, names::has_one_edl(&library.placed)))
+    }
+
+    fn call_names(&self, host: &Host) -> Vec<CallNames> {
+        names::call_names(host)
+    }
+
+    fn suspended(&self, tcs: Addr, memory: &dyn Memory) -> Option<Suspended> {
+        ocall::suspended(tcs, &memory)
+    }
+}
+
+fn is_ego_image(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_bytes().starts_with(EGO_IMAGE))
+}
+
+/// The first argument of EGo's host is `MAIN_IMAGE:GO_PROGRAM`.
+fn ego_files(host: &Host) -> Vec<PathBuf> {
+    let argument = host.arguments.get(1).map_or(&[][..], |it| it.as_os_str().as_bytes());
+    let parts = argument.splitn(2, |byte| *byte == b':');
+    let files: Vec<PathBuf> = parts.map(|part| OsStr::from_bytes(part).into()).collect();
+    if matches!(&files[..], [main, _] if is_ego_image(main)) { files } else { Vec::new() }
+}

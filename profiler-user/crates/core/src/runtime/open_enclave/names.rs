@@ -1,0 +1,138 @@
+//! The names of calls, from what `oeedger8r` has generated.
+
+use std::iter;
+
+use super::{gates, list};
+use crate::addr::Addr;
+use crate::image::Placed;
+use crate::memory::Memory;
+use crate::runtime::boundary::{CallNames, INDIRECT, Kind};
+use crate::runtime::edl::{Calls, Declared, Defined, Edl, Enclave, Linked, MAX_EDLS, call};
+use crate::runtime::{Host, ListedEnclave, ListedImage, edl};
+
+const BUILT_IN: [(Kind, u64, &str); 8] = [
+    (Kind::Ecall, 0, "OE_ECALL_DESTRUCTOR"),
+    (Kind::Ecall, 1, "OE_ECALL_INIT_ENCLAVE"),
+    (Kind::Ecall, 4, "OE_ECALL_CALL_AT_EXIT_FUNCTIONS"),
+    (Kind::Ocall, 0x8001, "OE_OCALL_THREAD_WAKE"),
+    (Kind::Ocall, 0x8002, "OE_OCALL_THREAD_WAIT"),
+    (Kind::Ocall, 0x8003, "OE_OCALL_MALLOC"),
+    (Kind::Ocall, 0x8004, "OE_OCALL_FREE"),
+    (Kind::Ocall, 0x8005, "OE_OCALL_GET_TIME"),
+];
+
+/// The host's functions for the OCALLs above.
+const HANDLERS: [&str; 5] =
+    ["HandleThreadWake", "HandleThreadWait", "HandleMalloc", "HandleFree", "oe_handle_get_time"];
+
+/// Each follows the EDL's name. One has the OCALLs' bridges, and the other the ECALLs' names.
+const OCALL_TABLE: &str = "_ocall_function_table";
+const ECALL_TABLE: &str = "_ecall_info_table";
+
+/// The list of all `oe_enclave_t`, production ones too.
+const INSTANCES: &str = "oe_enclave_list_head";
+const INSTANCE_MAGIC: u64 = 0x20dc_9846_3a5a_d8b8;
+
+/// An instance has its table after the records of up to 1,024 threads.
+const MAX_INSTANCE_BYTES: usize = 66 << 10;
+const MAX_INSTANCES: usize = 256;
+
+pub fn call_names(host: &Host) -> Vec<CallNames> {
+    let users = gates::users(host);
+    let of_users: Vec<_> = users.iter().map(edls).collect();
+    let is_complete = of_users.iter().all(Option::is_some);
+    let mut edls: Vec<_> = of_users.into_iter().flatten().flatten().collect();
+    if let [sole] = &mut edls[..] {
+        let ocalls = sole.calls.iter().filter(|((kind, _), _)| *kind == Kind::Ocall);
+        let by_index = ocalls.map(|((_, it), callee)| (it - INDIRECT, callee.clone()));
+        sole.switchless.extend(by_index.map(|(it, callee)| ((Kind::SwitchlessOcall, it), callee)));
+    }
+
+    let address = |name: &str| {
+        users.iter().find_map(|it| Some(it.bias().apply(it.image.symbol(name)?.start)))
+    };
+    let mut built_in = Calls::from(BUILT_IN.map(|(kind, number, name)| call(kind, number, name)));
+    for ((_, callee), handler) in built_in.range_mut((Kind::Ocall, 0)..).zip(HANDLERS) {
+        callee.handler = address(handler);
+    }
+    let enclaves = match address(INSTANCES) {
+        Some(head) => instances(host, head, &edls),
+        None => debug_enclaves(host),
+    };
+    Declared { built_in, edls, is_complete, enclaves }.names(host, of_enclave)
+}
+
+pub fn has_one_edl(placed: &Placed) -> bool {
+    Linked::read(&placed.image).is_some_and(|file| ocall_tables(&file).count() == 1)
+}
+
+fn ocall_tables<'a>(file: &'a Linked) -> impl Iterator<Item = Defined<'a>> {
+    file.symbols().filter(|it| it.name.contains(OCALL_TABLE)).take(MAX_EDLS)
+}
+
+/// `None` if the file is stripped, and so may have any.
+fn edls(placed: &Placed) -> Option<Vec<Edl>> {
+    let (file, bias) = (Linked::read(&placed.image)?, placed.bias());
+    let edl = |table: Defined| {
+        let (mut calls, mut switchless) = (Calls::new(), Calls::new());
+        for (index, bridge, callee) in file.ocalls(&file.words(&table.range), "ocall_", bias) {
+            switchless.insert((Kind::SwitchlessOcall, bridge.0), callee.clone());
+            calls.insert((Kind::Ocall, INDIRECT + index), callee);
+        }
+        // Two EDLs of one name cannot be told apart.
+        let wanted = table.name.replace(OCALL_TABLE, ECALL_TABLE);
+        let ecalls: Vec<_> = file.symbols().filter(|it| it.name == wanted).take(2).collect();
+        let texts = if let [ecalls] = &ecalls[..] { file.words(&ecalls.range) } else { Vec::new() };
+        for (text, number) in texts.into_iter().zip(INDIRECT..) {
+            let Some(name) = file.string(text) else { continue };
+            switchless.extend([call(Kind::SwitchlessEcall, bias.apply(text).0, &name)]);
+            calls.extend([call(Kind::Ecall, number, name)]);
+        }
+        Edl { table: bias.apply(table.range.start), calls, switchless }
+    };
+    Some(ocall_tables(&file).map(edl).collect())
+}
+
+/// An entry of the list is the next one, a link back, and the instance.
+fn instances(host: &Host, head: Addr, edls: &[Edl]) -> Vec<Enclave> {
+    let entry = |at: u64| host.words::<3>(Addr(at)).ok();
+    let entries = iter::successors(host.word(head).ok().and_then(entry), |it| entry(it[0]));
+    let instance = |[_, _, at]: [u64; 3]| {
+        let [INSTANCE_MAGIC, path, _, start, size, tcs] = host.words(Addr(at)).ok()? else {
+            return None;
+        };
+        let range =
+            Some(Addr(start)..Addr(start).plus(size)).filter(|it| it.contains(&Addr(tcs)))?;
+        let image = ListedImage { header: Addr(start), path: host.path_at(Addr(path)) };
+        Some(Enclave { range, table: table_of(host, Addr(at), edls), image })
+    };
+    entries.take(MAX_INSTANCES).filter_map(instance).collect()
+}
+
+/// Its place depends on the version's limit on threads, so it is looked for.
+fn table_of(host: &Host, instance: Addr, edls: &[Edl]) -> Option<Addr> {
+    let mut bytes = vec![0; MAX_INSTANCE_BYTES];
+    host.read_until_unreadable(instance.plus(8), &mut bytes);
+    let words = bytes.as_chunks().0.iter().map(|it| u64::from_le_bytes(*it));
+    let mut own = words.take_while(|it| *it != INSTANCE_MAGIC).map(Addr);
+    own.find(|word| edls.iter().any(|it| it.table == *word))
+}
+
+/// All that a stripped host shows.
+fn debug_enclaves(host: &Host) -> Vec<Enclave> {
+    let listed = list::read(host).unwrap_or_default();
+    let enclave = |it: &ListedEnclave| {
+        let image = listed.images.iter().find(|image| image.header == it.base)?.clone();
+        Some(Enclave { range: it.base..it.base.plus(it.size?), table: None, image })
+    };
+    listed.enclaves.iter().filter_map(enclave).collect()
+}
+
+fn of_enclave(file: &Linked) -> Calls {
+    let table = file.image.symbol("oe_ecalls_table").map(|it| file.words(&it)).unwrap_or_default();
+    let ecalls = file.served_by(&table, "ecall_").into_iter();
+    let mut calls: Calls = ecalls.map(|(at, it)| call(Kind::Ecall, INDIRECT + at, it)).collect();
+    let functions = ["oe_call_host_function", "oe_switchless_call_host_function"];
+    calls.extend(edl::code::ocall_proxies(file, functions, INDIRECT));
+    calls
+}

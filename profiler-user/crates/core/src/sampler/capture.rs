@@ -1,0 +1,186 @@
+//! One sample as a reader leaves it.
+
+use std::time::Duration;
+
+use sgxprof_ebpf::ThreadUsage;
+use sgxprof_ebpf::events::{Occurrence, Poll};
+
+use super::{Escape, Generation, Ocall};
+use crate::addr::Addr;
+use crate::enclave::{Geometry, MAX_NESTED_EXITS, StateError};
+use crate::ids::{Cpu, KernelPid, Task, Time};
+use crate::label::Label;
+use crate::place::Place;
+use crate::unwind::{Cut, Frame, FrameSearch, MAX_FRAMES, Pc};
+
+/// The most kernel frames that are kept. The kernel's own default limit is 127.
+pub const MAX_KERNEL_FRAMES: usize = 512;
+
+/// The most stack that is copied while an image's rules are not ready.
+pub const MAX_COPY_BYTES: usize = 64 << 10;
+
+/// A thread's relation to an enclave at the time of a sample.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Boundary {
+    #[default]
+    Outside,
+    /// On the instruction after an EEXIT.
+    Exiting,
+    /// `entering` is the instruction after an EENTER, which has no enclave frame yet.
+    Inside {
+        geometry: Geometry,
+        entry: Addr,
+        entering: bool,
+    },
+    /// Inside, but where is not known.
+    Hidden(Hidden),
+    InOcall(Ocall),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hidden {
+    /// The process's memory was not open yet.
+    NotAttached,
+    Escaped(Escape),
+    State(StateError),
+}
+
+/// The fields of a capture that have a fixed size.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Head {
+    pub time: Time,
+    pub cpu: Cpu,
+    pub task: Task,
+    /// Known if the reader kept up with the timer.
+    pub kernel_pid: Option<KernelPid>,
+    /// That of the CPU's timer.
+    pub interval: Duration,
+    /// The reader's estimate, until the collector has corrected it.
+    pub period: Duration,
+    /// What the scheduler had counted for the thread of a tick, if that is known.
+    pub usage: Option<ThreadUsage>,
+    /// How often that thread has left a CPU since its previous tick, once the collector knows it.
+    pub switches: Option<u64>,
+    /// That of the [`View`] by which the stacks were unwound.
+    pub generation: Generation,
+    pub boundary: Boundary,
+    /// Where the thread will resume its enclave, if it has just had an AEX.
+    pub aep: Option<Addr>,
+    /// The instruction at which a tick in user mode found the thread, if it had just been through a
+    /// breakpoint or a fault there.
+    pub trapped_at: Option<Addr>,
+    /// Absent for a tick.
+    pub occurrence: Option<Occurrence>,
+    /// In an OCALL, for the host frame that entered; after a fault, for an enclave frame on its page.
+    pub search: Option<FrameSearch>,
+    /// Only with `--label`, and only of a thread that was confirmed to stand still.
+    pub label: Option<Label>,
+}
+
+/// One stack's share of [`Capture::frames`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Part {
+    pub place: Place,
+    pub frames: u16,
+    pub end: PartEnd,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PartEnd {
+    Whole,
+    Cut(Cut),
+    /// The rest of the stack is the next of [`Capture::copies`].
+    Copied,
+    /// The rules were not ready, and the queue had no room for a copy.
+    NoRoom,
+    /// The rest of a host stack lay past the kernel's copy, and the thread was not parked.
+    Unconfirmed,
+    /// The stack of a 32-bit process, which we do not unwind.
+    Narrow,
+}
+
+/// A frame with all its registers read, and its share of [`Capture::bytes`], from its rsp up.
+#[derive(Clone, Copy, Debug)]
+pub struct StackCopy {
+    pub frame: Frame,
+    pub len: u32,
+}
+
+/// One sample as a reader leaves it. The parts go from the leaf to the root: kernel, enclave
+/// (one for each nested exit), host. In an OCALL the host's comes before the enclave's.
+#[derive(Clone, Debug, Default)]
+pub struct Capture {
+    pub head: Head,
+    pub parts: Vec<Part>,
+    pub frames: Vec<Pc>,
+    pub copies: Vec<StackCopy>,
+    pub bytes: Vec<u8>,
+    /// One at most.
+    pub polls: Vec<Poll>,
+}
+
+impl Capture {
+    pub const MAX_PARTS: usize = MAX_NESTED_EXITS as usize + 2;
+
+    /// One that can hold any sample without growing.
+    pub(super) fn roomy() -> Self {
+        Self {
+            head: Head::default(),
+            parts: Vec::with_capacity(Self::MAX_PARTS),
+            frames: Vec::with_capacity(MAX_KERNEL_FRAMES + 2 * MAX_FRAMES + Self::MAX_PARTS),
+            copies: Vec::with_capacity(Self::MAX_PARTS),
+            bytes: Vec::with_capacity(Self::MAX_PARTS * MAX_COPY_BYTES),
+            polls: Vec::with_capacity(1),
+        }
+    }
+
+    fn kernel_part(&self) -> Option<&Part> {
+        self.parts.first().filter(|part| part.place == Place::Kernel)
+    }
+
+    /// The user-mode instruction of a tick in the kernel, or of another event.
+    pub fn caller_of_kernel(&self) -> Option<Addr> {
+        let skip = self.kernel_part().map(|it| it.frames).or(self.head.occurrence.map(|_| 0))?;
+        let copied = self.copies.first().map(|copy| &copy.frame.pc);
+        self.frames.get(usize::from(skip)).or(copied).map(|pc| pc.addr())
+    }
+
+    pub fn drop_user_parts(&mut self) {
+        self.truncate(self.kernel_part().is_some().into());
+    }
+
+    /// Drops the enclave's parts, and keeps those around them.
+    pub fn hide_enclave(&mut self, why: Hidden) {
+        let is_inside = |part: &Part| part.place == Place::Enclave;
+        let Some(first) = self.parts.iter().position(is_inside) else { return };
+        let ends = [first, first + self.parts.iter().filter(|it| is_inside(it)).count()];
+        let before = ends.map(|end| self.parts[..end].iter());
+        let frames = before.clone().map(|it| it.map(|it| usize::from(it.frames)).sum::<usize>());
+        let copies = before.map(|it| it.filter(|it| it.end == PartEnd::Copied).count());
+        let bytes = copies.map(|end| self.copies[..end].iter().map(|it| it.len as usize).sum());
+        self.parts.drain(ends[0]..ends[1]);
+        self.frames.drain(frames[0]..frames[1]);
+        self.copies.drain(copies[0]..copies[1]);
+        self.bytes.drain::<std::ops::Range<usize>>(bytes[0]..bytes[1]);
+        self.head.label = None;
+        match &mut self.head.boundary {
+            Boundary::InOcall(ocall) => ocall.entry = Err(why),
+            boundary => (*boundary, self.head.search) = (Boundary::Hidden(why), None),
+        }
+    }
+
+    /// Drops every part but the first `parts`.
+    pub fn truncate(&mut self, parts: usize) {
+        self.parts.truncate(parts);
+        self.frames.truncate(self.parts.iter().map(|part| usize::from(part.frames)).sum());
+        self.copies.truncate(self.parts.iter().filter(|part| part.end == PartEnd::Copied).count());
+        self.bytes.truncate(self.copies.iter().map(|copy| copy.len as usize).sum());
+    }
+}
+
+/// Registers and stack for perf's own unwinder.
+#[derive(Clone, Copy, Debug)]
+pub struct RawStack<'a> {
+    pub frame: &'a Frame,
+    pub bytes: &'a [u8],
+}

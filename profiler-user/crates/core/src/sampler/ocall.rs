@@ -1,0 +1,137 @@
+//! A host thread that serves an OCALL has a second stack: its caller's, which waits in the enclave.
+
+use sgxprof_ebpf::tally::Kind;
+use sgxprof_ebpf::thread::{State, Whereabouts};
+
+use super::{Boundary, Escape, Hidden, Parking, Process, Sampler};
+use crate::addr::Addr;
+use crate::enclave::{StateError, Tcs};
+use crate::memory::{Memory, ReadError};
+use crate::place::{CallGraph, Place};
+use crate::runtime::boundary::{HostFrame, Suspended};
+use crate::sampler::record::{Sample, UserState};
+use crate::unwind::FrameSearch;
+
+/// What is known of the enclave's side of an OCALL.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ocall {
+    /// The TCS's entry point, if the capture has the enclave's frames.
+    pub entry: Result<Addr, Hidden>,
+    pub splice: Splice,
+}
+
+/// Where the enclave's frames go among the host's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Splice {
+    /// Above all: the handler has returned.
+    Leaf,
+    /// Above the frame that the capture's search finds, or else below all.
+    FoundOrRoot,
+    /// Without that frame, the OCALL is some other thread's.
+    Found,
+}
+
+impl Sampler {
+    /// The parts of a thread that is not in its enclave, but may be in an OCALL.
+    pub(super) fn parts_outside<M: Memory>(
+        &mut self,
+        sample: &Sample,
+        at: Whereabouts,
+        user: &UserState,
+        process: &Process<M>,
+        parking: &mut impl Parking,
+    ) {
+        let unwinds = matches!(self.call_graph, CallGraph::Unwind(_));
+        let has_ended = sample.is(Kind::Ocall);
+        let is_certain = has_ended || at.is(State::InOcall);
+        let is_likely = at.is(State::Unknown) && at.tcs != 0;
+        if !(has_ended || (unwinds && (is_certain || is_likely))) {
+            return self.host_part_alone(user, process, parking);
+        }
+        let certain = self.capture.parts.len();
+        let suspended = match self.may_read_enclaves {
+            true => suspended(Addr(at.tcs), is_certain, process, parking),
+            false => Err(Hidden::State(StateError::Paging)),
+        };
+        let search = match suspended.map(|it| it.entered_from) {
+            _ if has_ended => None,
+            Ok(HostFrame::None) => None,
+            Ok(HostFrame::Holding(at)) => Some(FrameSearch::holding(at)),
+            Ok(HostFrame::WithFramePointer(at)) => Some(FrameSearch::with_frame_pointer(at)),
+            Err(_) if is_certain => (process.runtime.is_none_or(|it| it.keeps_entry_frame()))
+                .then(|| FrameSearch::holding(Addr(at.host_sp))),
+            Err(_) | Ok(HostFrame::Gone) => return self.host_part_alone(user, process, parking),
+        };
+        self.capture.head.search = search;
+        // A raw stack or a lone instruction leaves no room for a second one.
+        if unwinds {
+            self.host_part_alone(user, process, parking);
+        }
+        let after_host = self.capture.parts.len();
+        let read = suspended.and_then(|it| self.caller_part(it, process, parking));
+        // A failed read proves something only while the thread is parked.
+        let entry = match parking.confirm() {
+            Ok(()) if parking.since_the_tick() => self.confirmed(read),
+            _ if read == Err(Hidden::NotAttached) => read,
+            confirmed => {
+                let escape = confirmed.err().unwrap_or(Escape::Late);
+                Err(self.escaped(escape, Addr(at.tcs), &process.memory))
+            }
+        };
+        if entry.is_err() {
+            self.capture.head.label = None;
+            self.capture.truncate(after_host);
+            if after_host == certain {
+                self.host_part_alone(user, process, parking);
+            }
+        }
+        let splice = match search {
+            _ if has_ended => Splice::Leaf,
+            Some(_) if !is_certain => Splice::Found,
+            _ => Splice::FoundOrRoot,
+        };
+        self.capture.head.boundary = Boundary::InOcall(Ocall { entry, splice });
+    }
+
+    fn caller_part<M: Memory>(
+        &mut self,
+        suspended: Suspended,
+        process: &Process<M>,
+        parking: &impl Parking,
+    ) -> Result<Addr, Hidden> {
+        let memory = process.memory.ok_or(Hidden::NotAttached)?;
+        if !parking.since_the_tick() {
+            return Err(Hidden::Escaped(Escape::SwitchedOut));
+        }
+        let label = process.label.zip(suspended.fs_base);
+        self.capture.head.label =
+            label.and_then(|(it, fs_base)| it.read(fs_base, suspended.entry, memory));
+        // The search was for a frame of the host.
+        let search = self.capture.head.search.take();
+        let read = self.with_read_ahead(memory, suspended.entry, |sampler, stack| {
+            sampler.part(Place::Enclave, suspended.frame, Some(suspended.entry), stack, process);
+            Ok(())
+        });
+        self.capture.head.search = search;
+        read.map(|()| suspended.entry).map_err(Hidden::State)
+    }
+}
+
+fn suspended<M: Memory>(
+    tcs: Addr,
+    is_expected: bool,
+    process: &Process<M>,
+    parking: &impl Parking,
+) -> Result<Suspended, Hidden> {
+    let (memory, runtime) = process.memory.zip(process.runtime).ok_or(Hidden::NotAttached)?;
+    if let Some(escape) = parking.lost().or((!parking.since_the_tick()).then_some(Escape::Late)) {
+        return Err(Hidden::Escaped(escape));
+    }
+    runtime.suspended(tcs, memory).ok_or_else(|| {
+        Hidden::State(match is_expected.then(|| Tcs::read(tcs, memory)) {
+            None | Some(Ok(_)) => StateError::NotFound,
+            Some(Err(ReadError::Gone)) => StateError::Gone,
+            Some(Err(_)) => StateError::Production,
+        })
+    })
+}

@@ -1,0 +1,430 @@
+//! Reads the stacks of one sample, and keeps only what is known to belong together.
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use sgxprof_ebpf::tally::Kind;
+use sgxprof_ebpf::thread::Whereabouts;
+
+use super::read_ahead::{Habits, ReadAhead};
+use super::{
+    Boundary, Capture, Escape, Hidden, MAX_COPY_BYTES, MAX_KERNEL_FRAMES, Parking, Part, PartEnd,
+    StackCopy, Throttle, View,
+};
+use crate::addr::{Addr, PAGE};
+use crate::enclave::{Aex, Locator, StateError, Tcs};
+use crate::ids::Pid;
+use crate::label::{Missing, Recipe};
+use crate::memory::{Copied, Memory, ReadError};
+use crate::place::{CallGraph, Place};
+use crate::runtime::Runtime;
+use crate::sampler::record::{Sample, UserState};
+use crate::unwind::{CodeRange, Cut, End, Frame, FrameSearch, Pc, Register, Target, Unwinder};
+
+/// Under paging a read sleeps on the enclave's lock, and the thread runs meanwhile.
+const TRIES: u32 = 3;
+
+/// CSSA, and the saved rip with the host's rsp and rbp.
+const WORDS_TO_LOCATE: u64 = 4;
+
+const REMEMBERED_PROCESSES: usize = 64;
+
+pub struct Sampler {
+    pub(super) call_graph: CallGraph,
+    unwinder: Unwinder,
+    locator: Locator,
+    /// Absent only while it is in use.
+    workspace: Option<(Habits, Arc<Throttle>)>,
+    /// The latest processes that have proved to have a production enclave, each in its id's place.
+    production: [Option<Pid>; REMEMBERED_PROCESSES],
+    pub capture: Capture,
+    /// Whether a stack may be copied for the collector to unwind.
+    pub may_copy: bool,
+    pub may_read_enclaves: bool,
+    /// Whether the sample is a tick in the kernel, where its thread may hold its `mmap_lock`.
+    is_kernel_tick: bool,
+}
+
+/// The process of a sample. Until the collector has seen it, it has neither code nor memory.
+pub struct Process<'a, M> {
+    code: &'a [CodeRange],
+    pub memory: Option<&'a M>,
+    pub runtime: Option<&'static dyn Runtime>,
+    pub label: Option<&'a Recipe>,
+}
+
+impl<'a, M> Process<'a, M> {
+    pub fn new<V>(view: Option<&'a View<V>>, memory: Option<&'a M>) -> Self {
+        Self {
+            code: view.map_or(&[], |view| &view.code),
+            memory,
+            runtime: view.and_then(|view| view.runtime),
+            label: view.map(|view| &view.label).filter(|recipe| recipe.is_on),
+        }
+    }
+}
+
+impl Sampler {
+    pub fn new(call_graph: CallGraph, throttle: Arc<Throttle>) -> Self {
+        Self {
+            call_graph,
+            unwinder: Unwinder::for_reader(call_graph.method()),
+            locator: Locator::default(),
+            workspace: Some((Habits::default(), throttle)),
+            production: [None; _],
+            capture: Capture::roomy(),
+            may_copy: true,
+            may_read_enclaves: true,
+            is_kernel_tick: false,
+        }
+    }
+
+    /// Fills the capture's parts and its boundary. `at` is what the programs know of the thread.
+    pub fn sample<M: Memory>(
+        &mut self,
+        sample: &Sample,
+        at: Whereabouts,
+        process: &Process<M>,
+        parking: &mut impl Parking,
+    ) {
+        self.capture.truncate(0);
+        self.capture.head.boundary = Boundary::Outside;
+        self.is_kernel_tick = sample.in_kernel && sample.occurrence.is_none();
+        if sample.in_kernel {
+            self.kernel_part(sample);
+        }
+        let Some(user) = &sample.user else { return };
+        if user.is_32_bit {
+            self.capture.frames.push(user.frame.pc);
+            self.capture.parts.push(Part { place: Place::Host, frames: 1, end: PartEnd::Narrow });
+            return;
+        }
+        let aex = user.aex();
+        self.capture.head.aep = aex.map(|_| user.frame.pc.addr());
+        // Around an exception's handler, the registers are no longer those of the exit.
+        let traced = Aex { tcs: Addr(at.tcs), host_sp: at.host_sp, host_bp: at.host_bp };
+        if let Some(aex) = if sample.is(Kind::Aex) { Some(traced) } else { aex } {
+            match self.enclave_and_host_parts(sample, user, aex, process, parking) {
+                Ok(()) => return,
+                Err(hidden) => self.capture.head.boundary = Boundary::Hidden(hidden),
+            }
+        } else if user.after_eexit() && sample.occurrence.is_none() {
+            self.capture.head.boundary = Boundary::Exiting;
+        } else {
+            return self.parts_outside(sample, at, user, process, parking);
+        }
+        self.host_part_alone(user, process, parking);
+    }
+
+    /// For a sample that met the end of all reading, whose failed reads prove nothing.
+    pub fn stop_reading_enclaves(&mut self) {
+        (self.may_read_enclaves, self.production) = (false, [None; _]);
+        (self.capture.head.label, self.capture.head.search) = (None, None);
+    }
+
+    /// Whether the capture met code whose rules, or a label whose route, the collector has yet to load.
+    pub fn awaits_rules(&self) -> bool {
+        matches!(self.call_graph, CallGraph::Unwind(_)) && !self.capture.copies.is_empty()
+            || self.capture.head.label.is_some_and(|it| it.value == Err(Missing::NotReady))
+    }
+
+    fn kernel_part(&mut self, sample: &Sample) {
+        let frames = &mut self.capture.frames;
+        frames.push(Pc::Interrupted(sample.ip));
+        frames.extend(sample.kernel_frames().take(MAX_KERNEL_FRAMES).skip(1).map(Pc::Return));
+        let part = Part { place: Place::Kernel, frames: frames.len() as u16, end: PartEnd::Whole };
+        self.capture.parts.push(part);
+    }
+
+    fn enclave_and_host_parts<M: Memory>(
+        &mut self,
+        sample: &Sample,
+        user: &UserState,
+        aex: Aex,
+        process: &Process<M>,
+        parking: &mut impl Parking,
+    ) -> Result<(), Hidden> {
+        let memory = process.memory.ok_or(Hidden::NotAttached)?;
+        self.may_read_enclaves.then_some(()).ok_or(Hidden::State(StateError::Paging))?;
+        let certain = self.capture.parts.len();
+        let mut escape = Escape::Late;
+        for _ in 0..TRIES {
+            // A later exit is as good a sample of the enclave, but not the cause of this kernel time
+            // or event.
+            let too_late =
+                (sample.in_kernel || sample.occurrence.is_some()) && !parking.since_the_tick();
+            if let Some(escape) = parking.lost().or(too_late.then_some(escape)) {
+                return Err(self.escaped(escape, aex.tcs, memory));
+            }
+            let fault = sample.occurrence.filter(|_| sample.is(Kind::Fault));
+            self.capture.head.search = fault.map(|it| FrameSearch::touching_page(Addr(it.detail)));
+            let read = self.enclave_parts(sample, aex, process, memory);
+            let search = self.capture.head.search.take();
+            if read.is_ok() && self.needs_host_part() {
+                // The SSA has shown rsp and rbp to be as they were, but after a later entry the
+                // host's stack need not be.
+                let window = parking.since_the_tick().then_some(user);
+                let stack = HostStack::new(window, Some(memory));
+                self.part(Place::Host, host_frame(user), None, &stack, process);
+            }
+            self.capture.head.search = search;
+            let confirmed = parking.confirm();
+            if read.is_err() || confirmed.is_err() {
+                self.capture.head.label = None;
+                self.capture.truncate(certain);
+                self.capture.head.search = None;
+            }
+            match confirmed {
+                Ok(()) => return self.confirmed(read.map_err(Hidden::State)),
+                Err(cause) => escape = cause,
+            }
+        }
+        Err(self.escaped(escape, aex.tcs, memory))
+    }
+
+    /// Notes what a read has shown of the enclave while its thread was parked.
+    pub(super) fn confirmed<T>(&mut self, read: Result<T, Hidden>) -> Result<T, Hidden> {
+        if matches!(read, Err(Hidden::State(StateError::Production))) {
+            let pid = self.capture.head.task.pid;
+            self.production[pid.0 as usize % REMEMBERED_PROCESSES] = Some(pid);
+        }
+        read
+    }
+
+    /// Nothing of a production enclave could have been read in any case. An unreadable TCS proves
+    /// one only while its thread is parked: once that has run on, the enclave may be gone.
+    pub(super) fn escaped(&self, escape: Escape, tcs: Addr, memory: &impl Memory) -> Hidden {
+        let pid = self.capture.head.task.pid;
+        match self.production[pid.0 as usize % REMEMBERED_PROCESSES] == Some(pid)
+            && Tcs::read(tcs, memory) == Err(ReadError::Unreadable)
+        {
+            true => Hidden::State(StateError::Production),
+            false => Hidden::Escaped(escape),
+        }
+    }
+
+    /// A raw stack or a lone instruction leaves no room for a second one.
+    fn needs_host_part(&self) -> bool {
+        matches!(self.call_graph, CallGraph::Unwind(_))
+            || matches!(self.capture.head.boundary, Boundary::Inside { entering: true, .. })
+    }
+
+    fn enclave_parts<M: Memory>(
+        &mut self,
+        sample: &Sample,
+        aex: Aex,
+        process: &Process<M>,
+        memory: &M,
+    ) -> Result<(), StateError> {
+        let exited = self.locator.locate(sample.task.pid, aex, sample.time, memory)?;
+        let (geometry, entry) = (exited.geometry, exited.entry);
+        if let Some(recipe) = process.label {
+            self.capture.head.label = recipe.read(exited.fs_base(memory)?, entry, memory);
+        }
+        let contexts =
+            if matches!(self.call_graph, CallGraph::Unwind(_)) { exited.exits } else { 1 };
+        let mut contexts = exited.contexts(memory).take(contexts as usize).enumerate();
+        self.with_read_ahead(memory, entry, |sampler, stack| {
+            contexts.try_for_each(|(nesting, frame)| {
+                let frame = frame?;
+                let entering = nesting == 0 && frame.pc.addr() == entry;
+                if nesting == 0 {
+                    sampler.capture.head.boundary = Boundary::Inside { geometry, entry, entering };
+                }
+                if !entering {
+                    sampler.part(Place::Enclave, frame, Some(entry), stack, process);
+                }
+                Ok(())
+            })
+        })
+    }
+
+    /// Lets `work` read the enclave whose entry point is `entry`, unless that has been read too much.
+    pub(super) fn with_read_ahead<M>(
+        &mut self,
+        memory: &M,
+        entry: Addr,
+        work: impl FnOnce(&mut Self, &ReadAhead<M>) -> Result<(), StateError>,
+    ) -> Result<(), StateError> {
+        let (mut habits, throttle) = self.workspace.take().expect("calls do not nest");
+        let (pid, now) = (self.capture.head.task.pid, self.capture.head.time);
+        let result =
+            throttle.account(pid, entry, now).ok_or(StateError::Rationed).and_then(|account| {
+                let stack = ReadAhead::new(memory, &mut habits);
+                let result = work(self, &stack);
+                account.charge(stack.words.get() + WORDS_TO_LOCATE, now);
+                result
+            });
+        self.workspace = Some((habits, throttle));
+        result
+    }
+
+    /// The host's stack when no enclave state goes with it.
+    pub(super) fn host_part_alone<M: Memory>(
+        &mut self,
+        user: &UserState,
+        process: &Process<M>,
+        parking: &mut impl Parking,
+    ) {
+        let frame = host_frame(user);
+        let (certain, search) = (self.capture.parts.len(), self.capture.head.search);
+        // For the other modes the kernel has copied all that is wanted.
+        let may_go_deeper =
+            matches!(self.call_graph, CallGraph::Unwind(_)) && parking.since_the_tick();
+        if let Some(memory) = process.memory.filter(|_| may_go_deeper) {
+            // The kernel's copy ends early at the top of a stack, or at a page that was never touched.
+            // Those are usual only in the large frames with which a program starts.
+            let task = self.capture.head.task;
+            let may_have_more = user.stack.bytes.len()
+                >= self.call_graph.host_window_bytes().into()
+                || task.tid == task.pid.main_thread();
+            let copies_live = may_have_more && !self.is_kernel_tick;
+            let stack = HostStack { copies_live, ..HostStack::new(Some(user), Some(memory)) };
+            self.part(Place::Host, frame, None, &stack, process);
+            if !stack.read_live.get()
+                || (unchanged(user.stack, memory) && parking.confirm().is_ok())
+            {
+                return;
+            }
+            self.capture.truncate(certain);
+            self.capture.head.search = search;
+        }
+        self.part(Place::Host, frame, None, &HostStack::<M>::new(Some(user), None), process);
+        if let Some(Part { end: end @ PartEnd::Cut(Cut::CopyTooShort), .. }) =
+            self.capture.parts.last_mut()
+        {
+            *end = PartEnd::Unconfirmed;
+        }
+    }
+
+    /// The capture's search goes on in this part.
+    pub(super) fn part<M: Memory>(
+        &mut self,
+        place: Place,
+        mut frame: Frame,
+        entry: Option<Addr>,
+        stack: &impl Memory,
+        process: &Process<M>,
+    ) {
+        let Capture { head, parts, frames, .. } = &mut self.capture;
+        let start = frames.len();
+        let end = match self.call_graph {
+            CallGraph::None => {
+                frames.push(frame.pc);
+                PartEnd::Whole
+            }
+            CallGraph::Dwarf(bytes) => self.copy(frame, stack, bytes.into(), start),
+            CallGraph::Unwind(_) => {
+                // Nested exits share one allowance of frames.
+                let same_place = parts.iter().filter(|part| part.place == place);
+                let found = same_place.map(|part| usize::from(part.frames)).sum();
+                let target = Target { map: process.code, stack, code: &process.memory, entry };
+                self.unwinder.search = head.search;
+                let end = self.unwinder.walk(&mut frame, found, &target, frames);
+                head.search = self.unwinder.search;
+                match end {
+                    End::Whole => PartEnd::Whole,
+                    End::Cut(cut) => PartEnd::Cut(cut),
+                    End::NotReady => self.copy(frame, stack, MAX_COPY_BYTES, start),
+                }
+            }
+        };
+        let frames = (self.capture.frames.len() - start) as u16;
+        self.capture.parts.push(Part { place, frames, end });
+    }
+
+    /// Leaves the rest of a stack, whose part begins at frame `start`, to somebody else.
+    fn copy(
+        &mut self,
+        mut frame: Frame,
+        stack: &impl Memory,
+        most: usize,
+        start: usize,
+    ) -> PartEnd {
+        let Capture { frames, copies, bytes, .. } = &mut self.capture;
+        let sp = match frame.sp(stack) {
+            Ok(sp) if self.may_copy => sp,
+            failed => {
+                if frames.len() == start {
+                    frames.push(frame.pc);
+                }
+                return failed.map_or_else(PartEnd::Cut, |_| PartEnd::NoRoom);
+            }
+        };
+        frame.detach(stack);
+        let before = bytes.len();
+        bytes.resize(before + most, 0);
+        let len = stack.read_until_unreadable(sp, &mut bytes[before..]);
+        bytes.truncate(before + len);
+        copies.push(StackCopy { frame, len: len as u32 });
+        PartEnd::Copied
+    }
+}
+
+/// After an AEX, the host's other registers hold synthetic values.
+fn host_frame(user: &UserState) -> Frame {
+    user.aex().map_or(user.frame, |aex| {
+        Frame::new(user.frame.pc).with(Register::RSP, aex.host_sp).with(Register::RBP, aex.host_bp)
+    })
+}
+
+fn unchanged(copy: Copied, memory: &impl Memory) -> bool {
+    let mut buffer = [0; PAGE as usize];
+    copy.bytes.chunks(buffer.len()).zip((0..).step_by(buffer.len())).all(|(then, offset)| {
+        let now = &mut buffer[..then.len()];
+        memory.read(copy.start.plus(offset), now).is_ok() && now == then
+    })
+}
+
+/// A host stack: the kernel's copy of its top, and the live memory for the rest.
+struct HostStack<'a, M> {
+    window: Copied<'a>,
+    live: Option<&'a M>,
+    /// Whether a copy for the collector goes on in the live memory. That read is mostly of no use,
+    /// and if any thread is in a call such as `mmap`, it stops the reader until that thread's next turn.
+    copies_live: bool,
+    read_live: Cell<bool>,
+}
+
+impl<'a, M> HostStack<'a, M> {
+    fn new(user: Option<&UserState<'a>>, live: Option<&'a M>) -> Self {
+        Self {
+            window: user.map_or(Copied { start: Addr(0), bytes: &[] }, |user| user.stack),
+            live,
+            copies_live: true,
+            read_live: Cell::new(false),
+        }
+    }
+
+    /// The kernel copies nothing of a stack that is just growing, and logs a warning if we read the
+    /// page that it does not have yet.
+    fn live_at(&self, at: Addr) -> Option<&'a M> {
+        let is_new_page =
+            self.window.bytes.is_empty() && at.page_start() == self.window.start.page_start();
+        self.live.filter(|_| !is_new_page)
+    }
+}
+
+impl<M: Memory> Memory for HostStack<'_, M> {
+    #[inline(always)]
+    fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {
+        self.window.read(at, into).or_else(|outside| {
+            self.read_live.set(true);
+            self.live_at(at).ok_or(outside)?.read(at, into)
+        })
+    }
+
+    fn read_until_unreadable(&self, at: Addr, into: &mut [u8]) -> usize {
+        let skip = at.above(self.window.start).unwrap_or(u64::MAX);
+        let held = self.window.bytes.get(skip as usize..).unwrap_or_default();
+        let len = held.len().min(into.len());
+        into[..len].copy_from_slice(&held[..len]);
+        match self.live_at(at) {
+            Some(live) if self.copies_live && len < into.len() => {
+                self.read_live.set(true);
+                len + live.read_until_unreadable(at.plus(len as u64), &mut into[len..])
+            }
+            _ => len,
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! A process's code as a sorted list, which needs no lock and no allocation to search.
+
+use std::ops::Range;
+
+use super::{Code, CodeMap, Loaded};
+use crate::addr::{Addr, find_in_ranges};
+
+#[derive(Clone, Debug)]
+pub struct CodeRange {
+    pub range: Range<Addr>,
+    pub image: Option<Loaded>,
+}
+
+impl CodeMap for [CodeRange] {
+    fn code_at(&self, at: Addr) -> Code<'_> {
+        // An address that is not listed may have been mapped since the snapshot.
+        find_in_ranges(self, at, |code| code.range.clone())
+            .map_or(Code::NotReady, |code| code.image.as_ref().map_or(Code::Bare, Code::Image))
+    }
+}

@@ -1,0 +1,334 @@
+//! Stack unwinding by `.eh_frame` and frame pointers. A walk of [`Unwinder::for_reader`] does no
+//! I/O and allocates nothing, so that a real-time reader can run it.
+
+mod backup;
+mod cache;
+mod code_range;
+mod correction;
+mod derived;
+mod eh_frame;
+mod frame;
+mod frame_pointer;
+mod quick;
+mod rule;
+mod rules;
+mod search;
+#[cfg(test)]
+pub mod tests;
+
+use std::ops::Range;
+
+use cache::RuleCache;
+pub use code_range::CodeRange;
+pub use correction::Correction;
+pub use eh_frame::EhFrame;
+pub use frame::{Frame, Pc, Register, Slot};
+pub use frame_pointer::{PROLOGUE_BYTES, frame_setup_len};
+pub use rule::Recovery;
+use rule::{Cfa, Rule};
+pub use rules::{Code, CodeMap, Loaded, PlainFunction, Rules, RulesId};
+pub use search::FrameSearch;
+
+use crate::addr::Addr;
+use crate::memory::{Memory, ReadError};
+
+/// The most frames of one stack.
+pub const MAX_FRAMES: usize = 1024;
+
+/// How often a walk may move to a lower address. Each signal stack and each runtime's stack
+/// switch can take one.
+const MAX_STACK_SWITCHES: u32 = 16;
+
+/// The DWARF expressions of one walk. A signal's frame has some 60 bytes, and a realigned one 20.
+const MAX_EXPRESSION_BYTES: u32 = 4096;
+
+const SYSCALL: [u8; 2] = [0x0f, 0x05];
+
+/// How far past the ELF entry point a start-up stub without rules makes its calls.
+const START_STUB_BYTES: u64 = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    /// `.eh_frame`, and frame pointers where it has no entry.
+    Auto,
+    FramePointer,
+}
+
+/// Why a walk ended before the outermost frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cut {
+    TooDeep,
+    NoRules,
+    BadRules,
+    UnknownRegister,
+    BadFramePointer,
+    BadReturnAddress,
+    Loop,
+    UnreadableStack,
+    CopyTooShort,
+}
+
+impl From<ReadError> for Cut {
+    fn from(error: ReadError) -> Self {
+        match error {
+            ReadError::Unreadable | ReadError::Gone => Self::UnreadableStack,
+            ReadError::NotCopied => Self::CopyTooShort,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    Whole,
+    Cut(Cut),
+    /// The rules for the frame that the walk left behind are not ready. That frame is not in the
+    /// chain yet, and a later walk can go on from it.
+    NotReady,
+}
+
+/// What a walk looks at.
+pub struct Target<'a, C: ?Sized, S, M> {
+    pub map: &'a C,
+    pub stack: &'a S,
+    /// Machine code, which is read only where the rules fall short.
+    pub code: &'a M,
+    /// For an enclave's stack, the TCS's entry point. Its function is the outermost frame,
+    /// whatever its rules say: the frames beyond it are the host's.
+    pub entry: Option<Addr>,
+}
+
+/// What the unusual frames of one walk have used up.
+#[derive(Default)]
+struct Spent {
+    stack_switches: u32,
+    expression_bytes: u32,
+}
+
+pub struct Unwinder {
+    method: Method,
+    /// Whether it may work rules out from machine code. If not, it leaves that to one that may.
+    derives: bool,
+    cache: RuleCache,
+    /// Each step is shown to this.
+    pub search: Option<FrameSearch>,
+}
+
+impl Unwinder {
+    pub fn new(method: Method) -> Self {
+        Self { method, derives: true, cache: RuleCache::default(), search: None }
+    }
+
+    pub fn for_reader(method: Method) -> Self {
+        Self { derives: false, ..Self::new(method) }
+    }
+
+    /// Appends `frame` and its callers to `chain`, innermost first. `found` is the number of
+    /// frames that earlier walks gave for the same stack.
+    pub fn walk(
+        &mut self,
+        frame: &mut Frame,
+        mut found: usize,
+        target: &Target<impl CodeMap + ?Sized, impl Memory, impl Memory>,
+        chain: &mut Vec<Pc>,
+    ) -> End {
+        let outermost = target.entry.and_then(|entry| entry_function(entry, target));
+        let mut spent = Spent::default();
+        self.cache.begin_walk();
+        loop {
+            let at = frame.pc.for_lookup();
+            let image = match target.map.code_at(at) {
+                Code::NotReady => return End::NotReady,
+                Code::Nothing if found > 0 => return End::Cut(Cut::BadReturnAddress),
+                Code::Nothing => {
+                    chain.push(frame.pc);
+                    return End::Cut(Cut::NoRules);
+                }
+                Code::Bare => None,
+                Code::Image(image) => Some(image),
+            };
+            if found >= MAX_FRAMES {
+                return End::Cut(Cut::TooDeep);
+            }
+            let is_outermost = outermost.as_ref().is_some_and(|function| function.contains(&at));
+            let mut shown = frame.pc;
+            if frame.called_vdso
+                && let Some(image) = image.filter(|_| self.method == Method::Auto && !is_outermost)
+            {
+                self.drop_undeclared_arguments(frame, image, target.code);
+            }
+            let is_plain = self.method == Method::Auto && self.search.is_none();
+            if let Some(image) = image.filter(|_| is_plain && !is_outermost)
+                && let Some(quick) = &self.cache.at(at, image).quick
+                && quick.step(frame, target.stack).is_some()
+            {
+                frame.called_vdso = image.rules.is_vdso;
+                chain.push(shown);
+                found += 1;
+                continue;
+            }
+            if let Some(image) = image.filter(|_| self.method == Method::Auto && !is_outermost) {
+                if let Pc::Return(pc) = frame.pc
+                    && !(self.cache.at(at, image))
+                        .may_precede_return(|| frame_pointer::follows_call(pc, target.code))
+                {
+                    return End::Cut(Cut::BadReturnAddress);
+                }
+                match (self.rule_at(at, image), frame.pc) {
+                    (None, _) if image.awaits_derived_rules(at) => match self.derives {
+                        true => image.derive_rules(at, target.code),
+                        false => return End::NotReady,
+                    },
+                    // A handler returns to a trampoline's first byte. The one before has another name.
+                    (Some(Ok(Rule { is_signal_frame: true, .. })), Pc::Return(pc))
+                        if !frame_pointer::follows_call(pc, target.code) =>
+                    {
+                        shown = Pc::Interrupted(pc);
+                    }
+                    _ => {}
+                }
+            }
+            chain.push(shown);
+            found += 1;
+            if is_outermost {
+                return End::Whole;
+            }
+            match self.step(frame, image, target, &mut spent) {
+                Ok(Some(caller)) => *frame = caller,
+                Ok(None) => return End::Whole,
+                Err(cut) => return End::Cut(cut),
+            }
+        }
+    }
+
+    fn step(
+        &mut self,
+        frame: &mut Frame,
+        image: Option<&Loaded>,
+        target: &Target<impl CodeMap + ?Sized, impl Memory, impl Memory>,
+        spent: &mut Spent,
+    ) -> Result<Option<Frame>, Cut> {
+        let stack = target.stack;
+        let rule = image
+            .filter(|_| self.method == Method::Auto)
+            .and_then(|image| Some((self.rule_for(frame, image, target.code)?, image)));
+        if let Some((Ok(rule), _)) = &rule {
+            spent.expression_bytes += rule.expression_bytes();
+        }
+        let caller = match rule {
+            _ if spent.expression_bytes > MAX_EXPRESSION_BYTES => return Err(Cut::BadRules),
+            Some((Ok(Rule { cfa: Cfa::Host, .. }), _)) if target.entry.is_some() => None,
+            Some((Ok(Rule { cfa: Cfa::BackedUp, .. }), image)) => {
+                Some(backup::caller(frame, image, stack)?)
+            }
+            Some((rule, image)) => rule?.caller(frame, &image.rules.eh_frame, stack)?,
+            None if image.is_some_and(|image| is_start_stub(frame, image, stack)) => None,
+            None => match self.derived_caller(frame, image, target) {
+                None => frame_pointer::caller(frame, self.method, image, stack, target.code)?,
+                derived => derived,
+            },
+        };
+        let Some(mut caller) = caller else { return Ok(None) };
+        // Such a record is still there after an EEXIT, when the vDSO's frame is not.
+        if let Some((Ok(Rule { cfa: Cfa::Record(..), .. }), _)) = rule
+            && matches!(target.map.code_at(caller.pc.addr()), Code::Image(it) if it.rules.is_vdso)
+        {
+            return Err(Cut::NoRules);
+        }
+        caller.called_vdso = image.is_some_and(|image| image.rules.is_vdso);
+        if caller.pc.addr().0 == 0 {
+            return Err(Cut::BadReturnAddress);
+        }
+        let (sp, caller_sp) = (frame.sp(stack)?, caller.sp(stack)?);
+        spent.stack_switches += u32::from(caller_sp <= sp);
+        if spent.stack_switches > MAX_STACK_SWITCHES || (caller_sp, caller.pc) == (sp, frame.pc) {
+            return Err(Cut::Loop);
+        }
+        if let Some(search) = &mut self.search {
+            let rule = rule.as_ref().and_then(|(rule, _)| rule.as_ref().ok());
+            search.visit(frame, rule, [sp, caller_sp], stack);
+        }
+        Ok(Some(caller))
+    }
+
+    /// Nobody has stated these rules, so they count only if they lead to a call.
+    fn derived_caller(
+        &self,
+        frame: &mut Frame,
+        image: Option<&Loaded>,
+        target: &Target<impl CodeMap + ?Sized, impl Memory, impl Memory>,
+    ) -> Option<Frame> {
+        let image = image.filter(|_| self.method == Method::Auto)?;
+        let rule = image.derived_rule_at(frame.pc.for_lookup())?;
+        let caller = rule.caller(frame, &image.rules.eh_frame, target.stack).ok()??;
+        frame_pointer::follows_call(caller.pc.addr(), target.code).then_some(caller)
+    }
+
+    /// The vDSO's enclave entry takes an argument on the stack, and inline assembly pushes it
+    /// without a word to the compiler. That shows as an `add rsp` after the call across which an
+    /// rsp-based rule stays the same.
+    fn drop_undeclared_arguments(&mut self, frame: &mut Frame, image: &Loaded, code: &impl Memory) {
+        let (Pc::Return(pc), Some(sp)) = (frame.pc, frame.known(Register::RSP)) else { return };
+        let bytes = self.cache.at(pc.minus(1), image).undeclared.or_else(|| {
+            let mut cfa = |at| Some(self.rule_at(at, image)?.ok()?.cfa);
+            let (during, mut next) = (cfa(pc.minus(1)), [0; 4]);
+            if matches!(during, Some(Cfa::Offset(Register::RSP, _))) && during == cfa(pc.plus(4)) {
+                code.read(pc, &mut next).ok()?;
+            }
+            let bytes = if let [0x48, 0x83, 0xc4, bytes @ ..0x80] = next { bytes } else { 0 };
+            Some(*self.cache.at(pc.minus(1), image).undeclared.insert(bytes))
+        });
+        frame.set(Register::RSP, Slot::Value(sp.wrapping_add(bytes.unwrap_or(0).into())));
+        frame.called_vdso = false;
+    }
+
+    /// A thread in a system call can stand just past its function's rules. A signal trampoline
+    /// ends with its call. The rules of `clone` end before it, since they are wrong for the child.
+    fn rule_for(
+        &mut self,
+        frame: &Frame,
+        image: &Loaded,
+        code: &impl Memory,
+    ) -> Option<Result<Rule, Cut>> {
+        self.rule_at(frame.pc.for_lookup(), image).or_else(|| {
+            let Pc::Interrupted(pc) = frame.pc else { return None };
+            let is_no_child = frame.known(Register::RAX).is_some_and(|result| result != 0);
+            let rule = match self.rule_at(pc.minus(1), image) {
+                Some(rule) => rule.ok().filter(|it| it.is_signal_frame)?,
+                None => self.rule_at(pc.minus(3), image)?.ok().filter(|_| is_no_child)?,
+            };
+            let mut before = [0; 2];
+            (code.read(pc.minus(2), &mut before).is_ok() && before == SYSCALL).then_some(Ok(rule))
+        })
+    }
+
+    fn rule_at(&mut self, at: Addr, image: &Loaded) -> Option<Result<Rule, Cut>> {
+        self.cache.at(at, image).rule
+    }
+}
+
+/// The function at an enclave's entry point, or its target if it is nothing but a jump.
+fn entry_function(
+    entry: Addr,
+    target: &Target<impl CodeMap + ?Sized, impl Memory, impl Memory>,
+) -> Option<Range<Addr>> {
+    let function = function_at(entry, target.map)?;
+    let mut code = [0; 5];
+    if function == (entry..entry.plus(5))
+        && target.code.read(entry, &mut code).is_ok()
+        && let [0xe9, distance @ ..] = code
+    {
+        return function_at(function.end.offset(i32::from_le_bytes(distance).into()), target.map);
+    }
+    Some(function)
+}
+
+fn function_at(at: Addr, map: &(impl CodeMap + ?Sized)) -> Option<Range<Addr>> {
+    let Code::Image(Loaded { rules, bias }) = map.code_at(at) else { return None };
+    rules.function_at(bias.remove(at)).map(|function| bias.apply_range(&function))
+}
+
+/// The dynamic loader's `_start` has no rules. It runs with the zero rbp that `execve` left.
+fn is_start_stub(frame: &mut Frame, image: &Loaded, stack: &impl Memory) -> bool {
+    let into = image.bias.remove(frame.pc.for_lookup()).above(image.rules.entry);
+    into.is_some_and(|into| into < START_STUB_BYTES) && frame.value(Register::RBP, stack) == Ok(0)
+}

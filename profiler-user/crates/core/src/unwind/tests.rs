@@ -1,0 +1,424 @@
+//! Walks over generated code. A function's shape decides both its rules and its frame.
+
+use std::sync::Arc;
+
+use gimli::write::{
+    Address, CallFrameInstruction as Cfi, CommonInformationEntry, EndianVec, Expression,
+    FrameDescriptionEntry, FrameTable,
+};
+use gimli::{LittleEndian, X86_64};
+
+use super::*;
+use crate::addr::{Bias, ElfAddr};
+use crate::memory::fake::FakeMemory;
+use crate::unwind::CodeRange;
+
+const FUNCTION_LEN: u64 = 0x100;
+/// Where in a function its frame is complete, and where its call returns to.
+const BODY: u64 = 0x40;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shape {
+    /// Its return address is undefined.
+    Root,
+    /// The CFA is rsp plus a constant.
+    Fixed,
+    /// The CFA is in rbx, and rsp lies an unknown distance below.
+    ByRbx,
+    /// The CFA is stored on the stack, as after a realignment or a stack switch.
+    ByExpression,
+    /// It has a frame pointer and no rules.
+    Framed,
+    /// It has neither.
+    Bare,
+    /// It pushes rbp, and pops it at `BODY`, leaving the rule in force.
+    Popped,
+    /// A signal trampoline: the frame below was interrupted.
+    Signal,
+}
+
+const SHAPES: [Shape; 8] = {
+    use Shape::*;
+    [Root, Fixed, ByRbx, ByExpression, Framed, Bare, Popped, Signal]
+};
+
+fn rules_of(shape: Shape) -> Option<Vec<(u32, Cfi)>> {
+    let mut stored = Expression::new();
+    stored.op_breg(X86_64::RSP, 8);
+    stored.op_deref();
+    Some(match shape {
+        Shape::Root => vec![(0, Cfi::Undefined(X86_64::RA))],
+        Shape::Fixed | Shape::Signal => vec![(4, Cfi::CfaOffset(48))],
+        Shape::ByRbx => vec![(4, Cfi::Cfa(X86_64::RBX, 16)), (4, Cfi::Offset(X86_64::RBX, -16))],
+        Shape::ByExpression => vec![(4, Cfi::CfaExpression(stored))],
+        Shape::Popped => vec![
+            (1, Cfi::CfaOffset(16)),
+            (1, Cfi::Offset(X86_64::RBP, -16)),
+            (BODY as u32, Cfi::CfaOffset(8)),
+        ],
+        Shape::Framed | Shape::Bare => return None,
+    })
+}
+
+fn stated_start(shape: Shape) -> ElfAddr {
+    ElfAddr(0x1000 + shape as u64 * FUNCTION_LEN)
+}
+
+fn eh_frame_bytes() -> Vec<u8> {
+    let mut table = FrameTable::default();
+    for shape in SHAPES {
+        let Some(rules) = rules_of(shape) else { continue };
+        let encoding =
+            gimli::Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 1 };
+        let mut cie = CommonInformationEntry::new(encoding, 1, -8, X86_64::RA);
+        cie.signal_trampoline = shape == Shape::Signal;
+        cie.add_instruction(Cfi::Cfa(X86_64::RSP, 8));
+        cie.add_instruction(Cfi::Offset(X86_64::RA, -8));
+        let mut fde = FrameDescriptionEntry::new(
+            Address::Constant(stated_start(shape).0),
+            FUNCTION_LEN as u32,
+        );
+        rules.into_iter().for_each(|(at, rule)| fde.add_instruction(at, rule));
+        let cie = table.add_cie(cie);
+        table.add_fde(cie, fde);
+    }
+    let mut section = gimli::write::EhFrame(EndianVec::new(LittleEndian));
+    table.write_eh_frame(&mut section).unwrap();
+    section.0.into_vec()
+}
+
+/// One image with a function of each shape.
+pub struct Program {
+    pub code: CodeRange,
+    bias: Bias,
+}
+
+impl Program {
+    pub fn at(base: Addr, memory: &mut FakeMemory) -> Self {
+        Self::with_eh_frame(base, eh_frame_bytes(), memory)
+    }
+
+    fn with_eh_frame(base: Addr, eh_frame: Vec<u8>, memory: &mut FakeMemory) -> Self {
+        let bias = Bias::between(ElfAddr(0), base);
+        let plain = [(Shape::Framed, Some(4)), (Shape::Bare, None)].map(|(shape, setup)| {
+            let start = stated_start(shape);
+            PlainFunction {
+                range: start..start.plus(FUNCTION_LEN),
+                framed_from: setup.map(|it| start.plus(it)),
+            }
+        });
+        let rules = Rules::new(EhFrame::new(eh_frame.into(), ElfAddr(0)), plain.into(), ElfAddr(0));
+        let image = Some(Loaded { rules: Arc::new(rules), bias });
+        let program = Self { code: CodeRange { range: base..base.plus(0x2000), image }, bias };
+        for shape in SHAPES {
+            memory.put(program.body(shape).minus(2), &[0xff, 0xd0]);
+        }
+        program
+    }
+
+    pub fn start(&self, shape: Shape) -> Addr {
+        self.bias.apply(stated_start(shape))
+    }
+
+    pub fn body(&self, shape: Shape) -> Addr {
+        self.start(shape).plus(BODY)
+    }
+
+    /// Lays out the frames of `calls`, outermost first, below `top`. Returns the innermost.
+    pub fn call(&self, calls: &[Shape], top: Addr, memory: &mut FakeMemory) -> Frame {
+        let (mut sp, mut rbp, mut rbx, mut pc) = (top, 0, 0, Addr(0));
+        for &shape in calls {
+            let cfa = sp;
+            memory.put_words(cfa.minus(8), &[pc.0]);
+            sp = cfa.minus(48);
+            memory.put_words(sp, &[0; 4]);
+            match shape {
+                Shape::ByRbx => {
+                    memory.put_words(cfa.minus(16), &[rbx]);
+                    rbx = cfa.minus(16).0;
+                }
+                Shape::ByExpression => memory.put_words(sp.plus(8), &[cfa.0]),
+                Shape::Framed => {
+                    memory.put_words(cfa.minus(16), &[rbp]);
+                    rbp = cfa.minus(16).0;
+                }
+                Shape::Popped => sp = cfa.minus(8),
+                _ => {}
+            }
+            pc = self.body(shape);
+        }
+        let frame = Frame::new(Pc::Interrupted(pc));
+        frame.with(Register::RSP, sp.0).with(Register::RBP, rbp).with(Register::RBX, rbx)
+    }
+
+    pub fn bodies(&self, calls: &[Shape]) -> Vec<Addr> {
+        calls.iter().rev().map(|shape| self.body(*shape)).collect()
+    }
+}
+
+const TOP: Addr = Addr(0x7000_0000);
+
+struct Scene {
+    program: Program,
+    memory: FakeMemory,
+    frame: Frame,
+    entry: Option<Addr>,
+}
+
+impl Scene {
+    fn of(calls: &[Shape]) -> Self {
+        let mut memory = FakeMemory::default();
+        let program = Program::at(Addr(0x40_0000), &mut memory);
+        let frame = program.call(calls, TOP, &mut memory);
+        Self { program, memory, frame, entry: None }
+    }
+
+    fn walk_by(&self, method: Method) -> (Vec<Pc>, End) {
+        let (map, memory) = (std::slice::from_ref(&self.program.code), &self.memory);
+        let target = Target { map, stack: memory, code: memory, entry: self.entry };
+        let mut chain = Vec::new();
+        let end = Unwinder::new(method).walk(&mut self.frame.clone(), 0, &target, &mut chain);
+        (chain, end)
+    }
+
+    fn expect(&self, method: Method, calls: &[Shape], end: End) {
+        let (chain, found) = self.walk_by(method);
+        let chain: Vec<_> = chain.iter().map(|pc| pc.addr()).collect();
+        assert_eq!((chain, found), (self.program.bodies(calls), end), "{calls:?}");
+    }
+
+    fn register(&self, register: Register) -> Addr {
+        Addr(self.frame.known(register).unwrap())
+    }
+}
+
+use Method::{Auto, FramePointer};
+use Shape::*;
+
+#[test]
+fn any_mix_of_frames_comes_out_whole() {
+    let mut random = fastrand::Rng::with_seed(4);
+    for _ in 0..300 {
+        // A frame-pointer step forgets rbx, so those that need it come last.
+        let mut pick = |shapes: [Shape; 3]| {
+            (0..random.usize(..20)).map(|_| shapes[random.usize(..3)]).collect()
+        };
+        let calls: Vec<_> =
+            [vec![Root], pick([Fixed, ByExpression, Framed]), pick([Fixed, ByExpression, ByRbx])]
+                .concat();
+        Scene::of(&calls).expect(Auto, &calls, End::Whole);
+    }
+}
+
+#[test]
+fn a_thread_in_sigreturn_goes_by_the_rules_of_its_trampoline() {
+    let mut scene = Scene::of(&[Root, Fixed, Signal]);
+    let end = scene.program.start(Signal).plus(FUNCTION_LEN);
+    scene.frame.pc = Pc::Interrupted(end);
+    assert_eq!(scene.walk_by(Auto).0.len(), 1, "other code that follows a trampoline");
+    scene.memory.put(end.minus(2), &SYSCALL);
+    let (chain, end) = scene.walk_by(Auto);
+    assert_eq!((chain[1], end), (Pc::Interrupted(scene.program.body(Fixed)), End::Whole));
+}
+
+#[test]
+fn a_walk_reads_one_word_for_each_plain_frame() {
+    let scene = Scene::of(&[&[Root][..], &[Fixed; 10]].concat());
+    assert_eq!(scene.walk_by(Auto).1, End::Whole);
+    assert_eq!(scene.memory.words_read.get(), 10);
+}
+
+#[test]
+fn the_limit_is_1024_frames_by_either_method() {
+    for (method, shape) in [(Auto, Fixed), (FramePointer, Framed)] {
+        let calls = |depth: usize| [vec![Root], vec![shape; depth - 1]].concat();
+        Scene::of(&calls(MAX_FRAMES)).expect(method, &calls(MAX_FRAMES), End::Whole);
+        Scene::of(&calls(MAX_FRAMES + 1)).expect(
+            method,
+            &[shape; MAX_FRAMES],
+            End::Cut(Cut::TooDeep),
+        );
+    }
+}
+
+#[test]
+fn a_register_that_a_frame_pointer_step_lost_is_not_guessed() {
+    Scene::of(&[Root, ByRbx, Framed]).expect(
+        Auto,
+        &[ByRbx, Framed],
+        End::Cut(Cut::UnknownRegister),
+    );
+}
+
+#[test]
+fn a_function_without_a_frame_does_not_borrow_its_callers() {
+    Scene::of(&[Root, Framed, Bare, Fixed]).expect(Auto, &[Bare, Fixed], End::Cut(Cut::NoRules));
+}
+
+#[test]
+fn assembly_without_rules_or_a_frame_is_unwound_by_its_code() {
+    let calls = [Root, ByRbx, Bare];
+    let mut scene = Scene::of(&calls);
+    let (sub_rsp_40, add_rsp_40) = ([0x48, 0x83, 0xec, 40], [0x48, 0x83, 0xc4, 40]);
+    let code = [&sub_rsp_40[..], &[0x90; 2 * BODY as usize], &add_rsp_40, &[0xc3]].concat();
+    scene.memory.put(scene.program.start(Bare), &code);
+    let by_reader = || {
+        let (map, memory) = (std::slice::from_ref(&scene.program.code), &scene.memory);
+        let target = Target { map, stack: memory, code: memory, entry: None };
+        Unwinder::for_reader(Auto).walk(&mut scene.frame.clone(), 0, &target, &mut Vec::new())
+    };
+    assert_eq!(by_reader(), End::NotReady);
+    scene.expect(Auto, &calls, End::Whole);
+    assert_eq!(by_reader(), End::Whole);
+
+    scene.memory.put(scene.program.body(ByRbx).minus(2), &[0x90; 2]);
+    scene.expect(Auto, &[Bare], End::Cut(Cut::NoRules));
+}
+
+#[test]
+fn a_bad_frame_pointer_ends_the_walk() {
+    for method in [Auto, FramePointer] {
+        let mut scene = Scene::of(&[Root, Framed, Framed]);
+        let fp = scene.register(Register::RBP);
+        for bad in [fp, fp.minus(0x100), fp.plus(0x33)] {
+            scene.memory.put_words(fp, &[bad.0]);
+            scene.expect(method, &[Framed, Framed], End::Cut(Cut::BadFramePointer));
+        }
+    }
+}
+
+#[test]
+fn a_prologue_does_not_skip_the_caller() {
+    for method in [Auto, FramePointer] {
+        let mut scene = Scene::of(&[Root, Framed]);
+        let (sp, fp) = (scene.register(Register::RSP), scene.register(Register::RBP));
+        scene.memory.put_words(sp.minus(16), &[fp.0, scene.program.body(Framed).0]);
+        for (offset, pushed) in [(0, 8), (1, 16)] {
+            scene.frame.pc = Pc::Interrupted(scene.program.start(Framed).plus(offset));
+            scene.frame = scene.frame.with(Register::RSP, sp.minus(pushed).0);
+            let (chain, end) = scene.walk_by(method);
+            assert_eq!((chain.len(), end), (3, End::Whole));
+        }
+    }
+}
+
+#[test]
+fn an_argument_that_inline_assembly_pushed_for_the_vdso_is_stepped_over() {
+    let calls = [Root, Fixed, Fixed];
+    let mut scene = Scene::of(&calls);
+    scene.frame = scene.frame.with(Register::RSP, scene.register(Register::RSP).minus(16).0);
+    scene.frame.pc = Pc::Return(scene.program.body(Fixed));
+    scene.frame.called_vdso = true;
+    scene.expect(Auto, &[Fixed], End::Cut(Cut::BadReturnAddress));
+    scene.memory.put(scene.program.body(Fixed), &[0x48, 0x83, 0xc4, 16]);
+    scene.expect(Auto, &calls, End::Whole);
+}
+
+#[test]
+fn a_popped_register_is_not_looked_for_below_the_stack() {
+    let calls = [Root, Framed, Popped];
+    Scene::of(&calls).expect(Auto, &calls, End::Whole);
+}
+
+#[test]
+fn the_frame_below_a_signal_was_interrupted() {
+    let scene = Scene::of(&[Root, Fixed, Signal, Fixed]);
+    let interrupted: Vec<_> =
+        scene.walk_by(Auto).0.iter().map(|pc| matches!(pc, Pc::Interrupted(_))).collect();
+    assert_eq!(interrupted, [true, false, true, false]);
+}
+
+#[test]
+fn a_trampoline_that_made_no_call_is_named_by_its_own_address() {
+    let mut scene = Scene::of(&[Root, Signal, Fixed]);
+    let trampoline = scene.program.body(Signal);
+    scene.memory.put(trampoline.minus(2), &[0x90; 2]);
+    let (chain, end) = scene.walk_by(Auto);
+    assert_eq!((chain[1].for_lookup(), end), (trampoline, End::Whole));
+}
+
+#[test]
+fn an_enclaves_stack_ends_in_the_function_of_its_entry_point() {
+    let mut scene = Scene::of(&[Root, Fixed, Bare, Fixed]);
+    scene.entry = Some(scene.program.start(Bare));
+    scene.expect(Auto, &[Bare, Fixed], End::Whole);
+}
+
+#[test]
+fn a_pointer_to_a_functions_end_is_its_frame_only_after_a_call() {
+    let mut scene = Scene::of(&[Root, Fixed, Fixed]);
+    let end = scene.program.start(Fixed).plus(FUNCTION_LEN);
+    scene.memory.put_words(scene.register(Register::RSP).plus(40), &[end.0]);
+    scene.memory.put(end.minus(2), &[0x5d, 0xc3]);
+    scene.expect(Auto, &[Fixed], End::Cut(Cut::BadReturnAddress));
+    scene.memory.put(end.minus(2), &[0xff, 0xd0]);
+    let (chain, found) = scene.walk_by(Auto);
+    assert_eq!((chain[1], found), (Pc::Return(end), End::Whole));
+}
+
+#[test]
+fn a_stack_that_leads_in_a_circle_is_cut() {
+    let mut scene = Scene::of(&[Root, ByExpression, ByExpression]);
+    let sp = scene.register(Register::RSP);
+    scene.memory.put_words(sp.plus(48 + 8), &[sp.0 + 48]);
+    scene.expect(Auto, &[ByExpression, ByExpression], End::Cut(Cut::Loop));
+}
+
+/// A walk through a function that calls itself from a new place each time. Each step runs `rules`.
+fn walk_by_costly_rules(rules: Vec<Cfi>) -> (usize, End, usize) {
+    let encoding = gimli::Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 1 };
+    let mut cie = CommonInformationEntry::new(encoding, 1, -8, X86_64::RA);
+    cie.add_instruction(Cfi::Cfa(X86_64::RSP, 8));
+    cie.add_instruction(Cfi::Offset(X86_64::RA, -8));
+    let mut fde = FrameDescriptionEntry::new(Address::Constant(0), 0x2000);
+    rules.into_iter().for_each(|rule| fde.add_instruction(0, rule));
+    let (mut table, mut section) =
+        (FrameTable::default(), gimli::write::EhFrame(EndianVec::new(LittleEndian)));
+    let cie = table.add_cie(cie);
+    table.add_fde(cie, fde);
+    table.write_eh_frame(&mut section).unwrap();
+
+    let (mut scene, base) = (Scene::of(&[Root]), Addr(0x40_0000));
+    scene.program = Program::with_eh_frame(base, section.0.into_vec(), &mut scene.memory);
+    let returns = Vec::from_iter((1..2000).map(|place| base.0 + place));
+    scene.memory.put_words(scene.register(Register::RSP), &returns);
+    let (chain, end) = scene.walk_by(Auto);
+    (chain.len(), end, scene.memory.reads.get())
+}
+
+#[test]
+fn costly_rules_end_a_walk_early() {
+    assert_eq!(walk_by_costly_rules(Vec::new()).1, End::Cut(Cut::TooDeep));
+    let (frames, end, _) = walk_by_costly_rules(vec![Cfi::CfaOffset(8); 50_000]);
+    assert_eq!((frames, end), (4, End::Cut(Cut::BadRules)));
+
+    // DW_OP_breg7 0, DW_OP_deref, DW_OP_drop: 50 times over, or with a DW_OP_skip back.
+    let read = [0x77, 0, 0x06, 0x13];
+    for code in [read.repeat(50), [&read[..], &[0x2f, 0xf9, 0xff]].concat()] {
+        let rule = |it| Cfi::ValExpression(gimli::Register(it), Expression::raw(code.clone()));
+        let (_, end, reads) = walk_by_costly_rules((0..7).map(rule).collect());
+        assert!(end == End::Cut(Cut::BadRules) && reads < 2000, "{end:?} after {reads} reads");
+    }
+}
+
+#[test]
+fn garbage_rules_and_stacks_give_a_bounded_walk() {
+    let mut random = fastrand::Rng::with_seed(5);
+    let calls = [Root, Framed, ByExpression, Signal, ByRbx, Fixed];
+    let mut whole = 0;
+    for _ in 0..3000 {
+        let mut scene = Scene::of(&calls);
+        let mut eh_frame = eh_frame_bytes();
+        for _ in 0..random.usize(..4) {
+            let at = random.usize(..eh_frame.len());
+            eh_frame[at] = random.u8(..);
+            let junk = [random.u64(..), TOP.0 - random.u64(..300)][random.usize(..2)];
+            scene.memory.put_words(TOP.minus(8 * random.u64(1..36)), &[junk]);
+        }
+        scene.program = Program::with_eh_frame(Addr(0x40_0000), eh_frame, &mut scene.memory);
+        let (chain, end) = scene.walk_by(Auto);
+        assert!(chain.len() <= MAX_FRAMES && chain[0] == scene.frame.pc);
+        whole += u32::from(end == End::Whole);
+    }
+    assert!((500..2900).contains(&whole), "{whole} walks were whole");
+}

@@ -1,0 +1,103 @@
+//! Asks Linux's SGX driver for its enclaves. It has no interface for that, so an eBPF iterator
+//! reads its structs.
+
+use std::io::{BufReader, ErrorKind, Read};
+
+use anyhow::{Context, Result, anyhow, bail};
+use aya::programs::Iter;
+use aya::{Btf, Ebpf, EbpfLoader, Endianness};
+use sgxprof_core::addr::{Addr, PAGE};
+use sgxprof_core::ids::Pid;
+use sgxprof_ebpf::kernel::MappedEnclave;
+use sgxprof_os::procfs::Namespace;
+
+use super::offsets::{KernelLayout, read_btf};
+use super::{OBJECT, Refusal, Rights};
+
+const ATTRIBUTE_DEBUG: u64 = 1 << 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DriverEnclave {
+    pub base: Addr,
+    pub size: u64,
+    pub debug: bool,
+    /// The bytes of all its pages, and of those that are in the EPC now.
+    pub committed: u64,
+    pub resident: u64,
+}
+
+/// The loaded iterator. Loading takes far longer than asking.
+pub struct Driver(Ebpf);
+
+impl Driver {
+    pub fn load() -> Result<Self> {
+        if let Some(refusal) = Refusal::of_identity(&Rights::read()) {
+            bail!(refusal);
+        }
+        let btf = read_btf()?;
+        let layout = KernelLayout::of(&btf)?;
+        layout.check_driver()?;
+        let namespace = Namespace::Pid.unless_initial();
+        namespace.map(|_| layout.check_namespaces()).transpose()?;
+        let mut ebpf = EbpfLoader::new()
+            .btf(None)
+            .override_global("OFFSETS", &layout.0, true)
+            .override_global("PID_NAMESPACE", &namespace.unwrap_or(0), true)
+            .load(OBJECT)?;
+        load_iterator(&mut ebpf, &btf)?;
+        Ok(Self(ebpf))
+    }
+
+    /// Calls `visit` with the start of each mapping that may be an enclave's. It is one only if the
+    /// process has the SGX device mapped there.
+    pub fn for_each_mapped_enclave(
+        &mut self,
+        visit: impl FnMut(Pid, Addr, DriverEnclave),
+    ) -> Result<()> {
+        iterate(&mut self.0, visit)
+    }
+}
+
+/// This also tells the programs of `ebpf` whose each enclave is.
+pub(super) fn visit_mappings(
+    ebpf: &mut Ebpf,
+    btf: &[u8],
+    visit: impl FnMut(Pid, Addr, DriverEnclave),
+) -> Result<()> {
+    load_iterator(ebpf, btf)?;
+    iterate(ebpf, visit)
+}
+
+fn iterator(ebpf: &mut Ebpf) -> Result<&mut Iter> {
+    Ok(ebpf.program_mut("on_mapping").context("on_mapping")?.try_into()?)
+}
+
+fn load_iterator(ebpf: &mut Ebpf, btf: &[u8]) -> Result<()> {
+    iterator(ebpf)?.load("task_vma", &Btf::parse(btf, Endianness::default())?).map_err(|error| {
+        log::info!("on_mapping: {error}");
+        anyhow!("that takes Linux 5.12 or later, without confidentiality lockdown")
+    })
+}
+
+fn iterate(ebpf: &mut Ebpf, mut visit: impl FnMut(Pid, Addr, DriverEnclave)) -> Result<()> {
+    let program = iterator(ebpf)?;
+    let link = program.attach()?;
+    let mut output = BufReader::new(program.take_link(link)?.into_file()?);
+    loop {
+        let mut bytes = [0; size_of::<MappedEnclave>()];
+        match output.read_exact(&mut bytes) {
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(()),
+            other => other?,
+        }
+        // SAFETY: the struct is nothing but integers, so any bytes are one.
+        let it: MappedEnclave = unsafe { std::mem::transmute(bytes) };
+        let enclave = DriverEnclave {
+            base: Addr(it.base),
+            size: it.size,
+            debug: it.attributes & ATTRIBUTE_DEBUG != 0,
+            committed: it.pages.saturating_sub(1) * PAGE,
+            resident: it.resident_pages * PAGE,
+        };
+        visit(Pid(it.pid as u32), Addr(it.mapped_at), enclave);
+    }
+}

@@ -1,0 +1,219 @@
+//! Probes on a process's own instructions: hardware breakpoints where it enters and leaves its
+//! enclaves, and uprobes where it makes switchless calls.
+
+use std::arch::naked_asm;
+use std::collections::BTreeSet;
+use std::io;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use aya::Pod;
+use aya::maps::{HashMap, MapData};
+use aya::programs::ProgramFd;
+use sgxprof_core::addr::{Addr, FileOffset};
+use sgxprof_core::ids::{Pid, Tid};
+use sgxprof_ebpf::convention::{Convention, Operand, Role};
+use sgxprof_ebpf::events::Site;
+use sgxprof_ebpf::thread::Calls;
+use sgxprof_os::procfs;
+use sgxprof_os::target_fs::Root;
+
+use super::Event;
+use super::switch_time::with_switch_timer;
+
+/// How often the breakpoints are set afresh because a thread has begun meanwhile.
+const TRIES: u32 = 8;
+
+const EMPTY_CALLS: usize = 64;
+
+/// A map's key or value that is nothing but integers.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub(super) struct Plain<T>(pub T);
+
+// SAFETY: it has no padding, and we never read one back, so its enum stays valid.
+unsafe impl Pod for Plain<Site> {}
+// SAFETY: it is nothing but 64-bit integers.
+unsafe impl Pod for Plain<Calls> {}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Probe {
+    pub at: Addr,
+    pub role: Role,
+    pub number: Operand,
+    /// With this it is a uprobe, and else a breakpoint.
+    pub in_file: Option<(PathBuf, FileOffset)>,
+}
+
+impl Probe {
+    pub fn breakpoint(at: Addr, role: Role) -> Self {
+        Self { at, role, number: Operand::register(0), in_file: None }
+    }
+}
+
+/// The probes of one process. They are gone once this is dropped.
+#[derive(Default)]
+pub struct Attachment {
+    events: Vec<Event>,
+    sites: Vec<[u64; 2]>,
+    /// The threads that were given breakpoints. Later ones inherit them.
+    threads: BTreeSet<Tid>,
+    /// Why its uprobes are missing.
+    pub no_uprobes: Option<anyhow::Error>,
+    /// Whether a thread may have begun unseen.
+    pub is_doubtful: bool,
+}
+
+/// How a thread has come by its breakpoints.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Breakpoints {
+    Own,
+    Inherited,
+}
+
+impl Attachment {
+    pub fn breakpoints_of(&self, thread: Tid) -> Option<Breakpoints> {
+        let how =
+            if self.threads.contains(&thread) { Breakpoints::Own } else { Breakpoints::Inherited };
+        (!self.threads.is_empty()).then_some(how)
+    }
+}
+
+pub struct GateProbes {
+    pub(super) on_gate: ProgramFd,
+    pub(super) on_switchless: ProgramFd,
+    pub(super) sites: HashMap<MapData, [u64; 2], Plain<Site>>,
+    pub(super) calls: HashMap<MapData, [u64; 2], Plain<Calls>>,
+    pub(super) attachments: u32,
+    /// What one hit of a breakpoint takes in all, once that has been tried.
+    pub hit_time: Duration,
+    /// What breakpoints add to a thread's leaving a CPU and coming back.
+    pub switch_time: Duration,
+}
+
+impl GateProbes {
+    /// A thread that begins later inherits the breakpoints. One that begins now may have some, all
+    /// or none, and a second set would count its calls twice; so then all are set again.
+    pub fn attach(
+        &mut self,
+        pid: Pid,
+        root: &Root,
+        convention: Convention,
+        probes: &[Probe],
+    ) -> Result<Attachment> {
+        let threads = || procfs::threads(pid).collect::<BTreeSet<_>>();
+        let mut it = Attachment::default();
+        for _ in 0..TRIES {
+            it.events.clear();
+            let before = threads();
+            for &thread in &before {
+                self.set_breakpoints(thread, probes, &mut it.events)?;
+            }
+            it.is_doubtful = !threads().is_subset(&before);
+            it.threads = if it.events.is_empty() { BTreeSet::new() } else { before };
+            if !it.is_doubtful {
+                break;
+            }
+        }
+        let in_files = probes.iter().filter_map(|probe| probe.in_file.as_ref());
+        let uprobe = |(path, offset): &(PathBuf, _)| {
+            let file = root.open(&root.inside(path))?;
+            Event::uprobe(procfs::live_thread(pid), &file, *offset, self.on_switchless.as_fd())
+        };
+        match in_files.map(uprobe).collect::<Result<Vec<_>>>() {
+            Ok(uprobes) => it.events.extend(uprobes),
+            Err(error) => it.no_uprobes = Some(error),
+        }
+        self.describe(pid, convention, probes, it)
+    }
+
+    fn set_breakpoints(
+        &self,
+        thread: Tid,
+        probes: &[Probe],
+        events: &mut Vec<Event>,
+    ) -> Result<()> {
+        for probe in probes.iter().filter(|probe| probe.in_file.is_none()) {
+            match Event::breakpoint(thread, probe.at, self.on_gate.as_fd()) {
+                Ok(event) => events.push(event),
+                Err(error) => match error.downcast_ref().and_then(io::Error::raw_os_error) {
+                    Some(libc::ESRCH) => {}
+                    Some(libc::ENOSPC) => bail!(
+                        "the CPU's four breakpoints are taken, by a debugger or another profiler"
+                    ),
+                    _ => return Err(error.context("cannot set a hardware breakpoint")),
+                },
+            }
+        }
+        Ok(())
+    }
+
+    /// A hit counts only from here on.
+    fn describe(
+        &mut self,
+        pid: Pid,
+        convention: Convention,
+        probes: &[Probe],
+        mut it: Attachment,
+    ) -> Result<Attachment> {
+        self.attachments += 1;
+        for &Probe { at, role, number, .. } in probes {
+            let key = [pid.0.into(), at.0];
+            let site = Site { convention, number, role, attachment: self.attachments };
+            if let Err(error) = self.sites.insert(key, Plain(site), 0) {
+                self.detach(it);
+                return Err(anyhow!(error).context("too many processes have probes"));
+            }
+            it.sites.push(key);
+        }
+        Ok(it)
+    }
+
+    pub fn detach(&mut self, attachment: Attachment) {
+        for key in &attachment.sites {
+            // It can only be gone already.
+            let _ = self.sites.remove(key);
+        }
+    }
+
+    /// Makes OCALLs that do nothing, whose durations are then the probes' own cost. The result is
+    /// to be kept: the kernel takes milliseconds over the first probe on any thread.
+    pub fn make_empty_calls(&mut self) -> Result<Attachment> {
+        let start = Addr(empty_ocall as *const () as u64);
+        let probes = [(0, Role::Ocall), (1, Role::Enter)]
+            .map(|(offset, role)| Probe::breakpoint(start.plus(offset), role));
+        let mut it = Attachment::default();
+        std::thread::scope(|scope| {
+            let work = |time_switch: &dyn Fn() -> Duration| {
+                let plain_switch = time_switch();
+                let thread = Tid(nix::unistd::gettid().as_raw() as u32);
+                self.set_breakpoints(thread, &probes, &mut it.events)?;
+                let convention = Convention { numbers_are_fixed: 1, ..Convention::UNKNOWN };
+                let it = self.describe(procfs::own_pid(), convention, &probes, it)?;
+                let mut times = [(); EMPTY_CALLS + 1].map(|()| {
+                    let began = Instant::now();
+                    empty_ocall(0);
+                    began.elapsed()
+                });
+                self.hit_time = *times.select_nth_unstable(EMPTY_CALLS / 2).1 / probes.len() as u32;
+                self.switch_time = time_switch().saturating_sub(plain_switch);
+                // The first had no TCS yet, and would count as a call that never ended.
+                let _ = self.calls.remove(&[self.attachments.into(), 0]);
+                Ok(it)
+            };
+            scope.spawn(|| with_switch_timer(work)).join().ok().context("a thread has crashed")?
+        })
+    }
+
+    /// Whether each call that has not ended is an OCALL.
+    pub fn unfinished(&self) -> Vec<bool> {
+        self.calls.iter().flatten().flat_map(|(_, it)| Vec::from_iter(it.0.unfinished())).collect()
+    }
+}
+
+#[unsafe(naked)]
+extern "C" fn empty_ocall(_number: u64) {
+    naked_asm!("nop", "ret")
+}

@@ -1,0 +1,207 @@
+//! Finds out why the kernel has refused something. It gives one error number for many causes.
+
+use std::fmt;
+
+use nix::errno::Errno;
+use sgxprof_core::text::memory_size;
+
+use super::rights::{Capability, Rights};
+
+/// A cause, whose text ends with its fix.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    OrdinaryUser,
+    UserNamespace,
+    /// With their names.
+    Capabilities(String),
+    /// With the limit, like the next.
+    MapsDoNotFit(u64),
+    RingsDoNotFit(u64),
+    Paranoid(i32),
+    Forbidden(Call),
+    NoSuchCall(Call),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Call {
+    Bpf,
+    PerfEventOpen,
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Bpf { "bpf" } else { "perf_event_open" })
+    }
+}
+
+impl Refusal {
+    pub(super) fn of_programs(error: &anyhow::Error) -> Option<Self> {
+        const NO_COMMAND: libc::c_int = -1;
+        let causes = error.chain().filter_map(|cause| cause.downcast_ref::<std::io::Error>());
+        let errno = causes.filter_map(std::io::Error::raw_os_error).next().map(Errno::from_raw);
+        // SAFETY: the kernel reads nothing of an argument whose length is 0.
+        let answer = Errno::result(unsafe { libc::syscall(libc::SYS_bpf, NO_COMMAND, 0, 0) });
+        Self::judge_programs(&Rights::read(), errno, answer.err())
+    }
+
+    /// `to_nonsense` is the answer to a command that does not exist: EINVAL, if the call gets through.
+    fn judge_programs(
+        rights: &Rights,
+        errno: Option<Errno>,
+        to_nonsense: Option<Errno>,
+    ) -> Option<Self> {
+        Self::of_identity(rights).or(match (errno, to_nonsense, rights.memlock_bytes) {
+            (_, Some(Errno::ENOSYS), _) => Some(Self::NoSuchCall(Call::Bpf)),
+            (Some(Errno::EPERM), Some(Errno::EINVAL), Some(limit)) => {
+                Some(Self::MapsDoNotFit(limit))
+            }
+            (Some(Errno::EPERM), ..) | (_, Some(Errno::EPERM | Errno::EACCES), _) => {
+                Some(Self::Forbidden(Call::Bpf))
+            }
+            _ => None,
+        })
+    }
+
+    pub(super) fn of_perf_event(rights: &Rights, errno: Errno) -> Option<Self> {
+        // The levels above 2 are a patch of Debian's and Ubuntu's, which asks for CAP_SYS_ADMIN.
+        let paranoid =
+            rights.perf_event_paranoid.filter(|it| *it > 2 && !rights.has(Capability::SysAdmin));
+        match (errno, paranoid) {
+            (Errno::ENOSYS, _) => Some(Self::NoSuchCall(Call::PerfEventOpen)),
+            (Errno::EACCES, Some(level)) => {
+                Self::of_identity(rights).or(Some(Self::Paranoid(level)))
+            }
+            (Errno::EACCES | Errno::EPERM, _) => {
+                Self::of_identity(rights).or(Some(Self::Forbidden(Call::PerfEventOpen)))
+            }
+            _ => None,
+        }
+    }
+
+    pub(super) fn of_ring(rights: &Rights, errno: Errno) -> Option<Self> {
+        rights.memlock_bytes.filter(|_| errno == Errno::EPERM).map(Self::RingsDoNotFit)
+    }
+
+    /// What rules out any recording by this process.
+    pub(super) fn of_identity(rights: &Rights) -> Option<Self> {
+        if rights.in_user_namespace {
+            Some(Self::UserNamespace)
+        } else if rights.are_ordinary() {
+            Some(Self::OrdinaryUser)
+        } else {
+            rights.lacks(&Capability::TO_SAMPLE).map(Self::Capabilities)
+        }
+    }
+
+    pub fn cause(&self) -> String {
+        match self {
+            Self::OrdinaryUser => "recording needs root, to load eBPF programs".into(),
+            Self::UserNamespace => {
+                "in a user namespace, not even root may load eBPF programs".into()
+            }
+            Self::Capabilities(names) => format!("without {names}, no eBPF program loads"),
+            Self::MapsDoNotFit(limit) => format!(
+                "the eBPF maps do not fit in {} of locked memory, as which this kernel counts them",
+                memory_size(*limit)
+            ),
+            Self::RingsDoNotFit(limit) => {
+                format!("the rings do not fit in {} of locked memory", memory_size(*limit))
+            }
+            Self::Paranoid(level) => format!(
+                "perf_event_paranoid is {level}, at which this kernel does not accept CAP_PERFMON"
+            ),
+            Self::Forbidden(call) => {
+                format!("a seccomp filter or a security module forbids the system call {call}")
+            }
+            Self::NoSuchCall(call) => {
+                format!("the kernel has no system call {call}, or a sandbox hides it")
+            }
+        }
+    }
+
+    pub fn fix(&self) -> String {
+        match self {
+            Self::OrdinaryUser => format!(
+                "Run it with sudo, or give it {}",
+                Rights::default().lacks(&Capability::USUAL).unwrap_or_default()
+            ),
+            Self::UserNamespace => {
+                "Run it as the host's root, outside any rootless container".into()
+            }
+            Self::Capabilities(_) => {
+                "Grant that, in a container with --cap-add or --privileged".into()
+            }
+            Self::MapsDoNotFit(_) => {
+                format!("Raise `ulimit -l`, or give it {}", Capability::SysResource)
+            }
+            Self::RingsDoNotFit(_) => {
+                format!("Raise `ulimit -l`, give it {}, or lower -F", Capability::IpcLock)
+            }
+            Self::Paranoid(_) => format!(
+                "Run `sysctl kernel.perf_event_paranoid=2` as root, or give it {}",
+                Capability::SysAdmin
+            ),
+            Self::Forbidden(_) => {
+                "Allow bpf and perf_event_open, as a privileged container does".into()
+            }
+            Self::NoSuchCall(_) => {
+                "Run it on a kernel with CONFIG_BPF_SYSCALL and CONFIG_PERF_EVENTS".into()
+            }
+        }
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}. {}", self.cause(), self.fix())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use Errno::{EACCES, EINVAL, ENOMEM, ENOSYS, EPERM};
+
+    use super::*;
+
+    fn with(capabilities: &[Capability]) -> Rights {
+        Rights {
+            capabilities: capabilities.iter().map(|it| 1 << *it as u32).sum(),
+            memlock_bytes: Some(4096),
+            perf_event_paranoid: Some(3),
+            ..Rights::default()
+        }
+    }
+
+    #[test]
+    fn one_error_number_is_put_down_to_each_of_its_causes() {
+        let judge = |rights: &Rights, errno, to_nonsense| {
+            Refusal::judge_programs(rights, Some(errno), Some(to_nonsense))
+        };
+        let enough = with(&Capability::TO_SAMPLE);
+        assert_eq!(judge(&with(&[]), EPERM, EINVAL), Some(Refusal::OrdinaryUser));
+        assert_eq!(
+            judge(&with(&[Capability::Bpf]), EPERM, EINVAL),
+            Some(Refusal::Capabilities("CAP_PERFMON".into()))
+        );
+        let rootless = Rights { in_user_namespace: true, ..enough.clone() };
+        assert_eq!(judge(&rootless, EPERM, EINVAL), Some(Refusal::UserNamespace));
+        assert_eq!(judge(&enough, EPERM, EINVAL), Some(Refusal::MapsDoNotFit(4096)));
+        assert_eq!(judge(&enough, EPERM, EPERM), Some(Refusal::Forbidden(Call::Bpf)));
+        assert_eq!(judge(&enough, ENOSYS, ENOSYS), Some(Refusal::NoSuchCall(Call::Bpf)));
+        // The verifier's answer to a program that is too new for it.
+        assert_eq!(judge(&enough, EACCES, EINVAL), None);
+    }
+
+    #[test]
+    fn paranoia_is_blamed_only_where_it_can_be_the_cause() {
+        let (enough, admin) = (with(&Capability::TO_SAMPLE), with(&[Capability::SysAdmin]));
+        let forbidden = Some(Refusal::Forbidden(Call::PerfEventOpen));
+        assert_eq!(Refusal::of_perf_event(&enough, EACCES), Some(Refusal::Paranoid(3)));
+        assert_eq!(Refusal::of_perf_event(&enough, EPERM), forbidden);
+        assert_eq!(Refusal::of_perf_event(&admin, EACCES), forbidden);
+        assert_eq!(Refusal::of_perf_event(&enough, EINVAL), None);
+        assert_eq!(Refusal::of_ring(&enough, ENOMEM), None);
+    }
+}

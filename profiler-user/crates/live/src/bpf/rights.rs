@@ -1,0 +1,133 @@
+//! What this process is allowed, as far as the kernel says so before anything is tried.
+//! docs/privileges.md has the smallest set.
+
+use std::{fmt, fs};
+
+use nix::sys::resource::{Resource, getrlimit};
+use sgxprof_os::procfs;
+use sgxprof_os::procfs::Namespace;
+
+/// By Linux's numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Capability {
+    DacOverride = 1,
+    DacReadSearch = 2,
+    IpcLock = 14,
+    SysPtrace = 19,
+    SysAdmin = 21,
+    SysNice = 23,
+    SysResource = 24,
+    Syslog = 34,
+    Perfmon = 38,
+    Bpf = 39,
+}
+
+impl Capability {
+    /// Without these, nothing is recorded.
+    pub const TO_SAMPLE: [Self; 2] = [Self::Bpf, Self::Perfmon];
+    /// Without these, no other user's memory or files open.
+    pub const TO_READ: [Self; 2] = [Self::SysPtrace, Self::DacReadSearch];
+    /// All of those, and what confirms more stacks and names the kernel's frames.
+    pub const USUAL: [Self; 6] = [
+        Self::Bpf,
+        Self::Perfmon,
+        Self::SysPtrace,
+        Self::DacReadSearch,
+        Self::SysNice,
+        Self::Syslog,
+    ];
+
+    /// A wider one that the kernel takes in its place.
+    fn stand_in(self) -> Self {
+        match self {
+            Self::Bpf | Self::Perfmon => Self::SysAdmin,
+            Self::DacReadSearch => Self::DacOverride,
+            other => other,
+        }
+    }
+}
+
+impl fmt::Display for Capability {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::DacOverride => "CAP_DAC_OVERRIDE",
+            Self::DacReadSearch => "CAP_DAC_READ_SEARCH",
+            Self::IpcLock => "CAP_IPC_LOCK",
+            Self::SysPtrace => "CAP_SYS_PTRACE",
+            Self::SysAdmin => "CAP_SYS_ADMIN",
+            Self::SysNice => "CAP_SYS_NICE",
+            Self::SysResource => "CAP_SYS_RESOURCE",
+            Self::Syslog => "CAP_SYSLOG",
+            Self::Perfmon => "CAP_PERFMON",
+            Self::Bpf => "CAP_BPF",
+        })
+    }
+}
+
+/// A setting that cannot be read is `None`.
+#[derive(Clone, Debug, Default)]
+pub struct Rights {
+    pub is_root: bool,
+    /// The effective ones, a bit each.
+    pub capabilities: u64,
+    pub in_user_namespace: bool,
+    pub in_pid_namespace: bool,
+    pub has_seccomp: bool,
+    /// `None` is no limit.
+    pub memlock_bytes: Option<u64>,
+    pub perf_event_paranoid: Option<i32>,
+    pub kptr_restrict: Option<i32>,
+}
+
+impl Rights {
+    pub fn read() -> Self {
+        let setting = |name: &str| {
+            fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
+        };
+        let capabilities = procfs::own_status("CapEff:");
+        let memlock = getrlimit(Resource::RLIMIT_MEMLOCK).ok().map(|(soft, _)| soft);
+        Self {
+            is_root: nix::unistd::geteuid().is_root(),
+            capabilities: capabilities
+                .and_then(|it| u64::from_str_radix(&it, 16).ok())
+                .unwrap_or(0),
+            in_user_namespace: Namespace::User.unless_initial().is_some(),
+            in_pid_namespace: Namespace::Pid.unless_initial().is_some(),
+            has_seccomp: procfs::own_status("Seccomp:").is_some_and(|mode| mode != "0"),
+            memlock_bytes: memlock.filter(|bytes| *bytes != libc::RLIM_INFINITY),
+            perf_event_paranoid: setting("perf_event_paranoid"),
+            kptr_restrict: setting("kptr_restrict"),
+        }
+    }
+
+    pub fn has(&self, capability: Capability) -> bool {
+        [capability, capability.stand_in()]
+            .iter()
+            .any(|it| self.capabilities >> *it as u32 & 1 != 0)
+    }
+
+    /// The names of those that are missing, if any are.
+    pub fn lacks(&self, wanted: &[Capability]) -> Option<String> {
+        let missing = wanted.iter().filter(|it| !self.has(**it)).map(ToString::to_string);
+        Some(Vec::from_iter(missing).join(", ")).filter(|names| !names.is_empty())
+    }
+
+    /// Whether nobody has set out to let this process record.
+    pub fn are_ordinary(&self) -> bool {
+        !self.is_root && !Capability::TO_SAMPLE.iter().any(|it| self.has(*it))
+    }
+
+    /// Why some processes cannot be read, or not even seen.
+    pub fn blind_spots(&self) -> impl Iterator<Item = String> + use<> {
+        let unreadable = self.lacks(&Capability::TO_READ).map(|names| {
+            format!(
+                "Without {names}, only this user's own processes can be read: others' get no \
+                 stacks or names, and their enclaves may be missed. Grant that, or use sudo."
+            )
+        });
+        let unseen = self.in_pid_namespace.then(|| {
+            format!("Only the processes of this PID namespace can be seen. {}", procfs::TO_SEE_ALL)
+        });
+        unreadable.into_iter().chain(unseen)
+    }
+}

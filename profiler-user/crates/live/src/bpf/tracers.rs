@@ -1,0 +1,244 @@
+//! Loads and attaches the programs of every event but `cpu`. Each that this kernel refuses costs
+//! only its own event, or a part of it.
+
+use std::collections::BTreeMap;
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use aya::maps::{HashMap, MapData};
+use aya::programs::{KProbe, PerfEvent, ProgramFd, RawTracePoint, UProbe};
+use aya::{Ebpf, Pod};
+use sgxprof_core::event::EventSet;
+use sgxprof_core::ids::{Cpu, Pid, Task, Tid, Time};
+use sgxprof_ebpf::events::{self as limits, Settings, Wait};
+use sgxprof_ebpf::tally::{Event as Id, ROWS};
+use sgxprof_os::procfs;
+
+use super::counters::Counters;
+use super::gates::{GateProbes, Plain};
+use super::offsets::{KernelLayout, check_lockdown};
+use super::{Event, Probes, driver, lru_length};
+
+// SAFETY: it is nothing but integers, without padding.
+unsafe impl Pod for Plain<Settings> {}
+// SAFETY: the same.
+unsafe impl Pod for Plain<Wait> {}
+
+const TOO_OLD: &str = "the kernel refuses the program, which takes Linux 5.15 or later with BTF";
+
+/// The first is on every kernel that has the others.
+const INTERRUPTS: [&str; 8] = [
+    "irq_handler_entry",
+    "reschedule_entry",
+    "call_function_entry",
+    "call_function_single_entry",
+    "irq_work_entry",
+    "x86_platform_ipi_entry",
+    "thermal_apic_entry",
+    "nmi_handler",
+];
+
+/// Programs, and the kernel's functions that they go on.
+const DRIVER_PROBES: [(&str, &str); 5] = [
+    ("on_fault", "sgx_vma_fault"),
+    ("on_load", "sgx_encl_eldu"),
+    ("on_resident", "sgx_mark_page_reclaimable"),
+    ("on_mapped", "vmf_insert_pfn"),
+    ("on_request", "sgx_ioctl"),
+];
+
+/// The programs that run within one fault and one wait.
+const IN_A_FAULT: [&str; 5] = ["on_fault", "on_load", "on_resident", "on_mapped", "on_fault_end"];
+const IN_A_WAIT: [&str; 3] = ["on_switch", "on_wakeup", "on_switch"];
+
+/// What the programs other than `on_tick` can do on this kernel.
+pub struct Tracers {
+    pub counters: Arc<Counters>,
+    pub gates: Result<GateProbes>,
+    /// Whether AEXs get their causes.
+    pub causes: Result<()>,
+    /// Whether a poll's arguments can be read.
+    pub polls: Result<()>,
+    pub paging: Result<Paging>,
+    pub waits: Result<Waits>,
+}
+
+pub struct Paging {
+    on_fault_end: ProgramFd,
+    fault_ends: BTreeMap<Cpu, Event>,
+    pub evictions: Result<()>,
+    reclaimer: Option<(Pid, Duration)>,
+}
+
+pub struct Waits {
+    pub targets: HashMap<MapData, u32, u8>,
+    open: HashMap<MapData, u64, Plain<Wait>>,
+}
+
+/// The maps that `events` need, and their lengths.
+pub(super) fn map_lengths(events: EventSet, cpus: u32) -> Vec<(&'static str, u32)> {
+    let lru = |entries| lru_length(entries, cpus);
+    let mut lengths = vec![("ROWS", ROWS), ("CPUS", cpus)];
+    if events.needs_gates() {
+        lengths.extend([("SITES", limits::MAX_SITES), ("CALLS", lru(limits::MAX_THREADS))]);
+    }
+    if events.has(Id::Epc) {
+        lengths.extend([
+            ("OWNERS", lru(limits::MAX_ENCLAVES)),
+            ("PAGES", lru(limits::MAX_PAGE_GROUPS)),
+        ]);
+    }
+    if events.has(Id::OffCpu) {
+        lengths.extend([("TARGETS", limits::MAX_PROCESSES), ("WAITS", lru(limits::MAX_THREADS))]);
+    }
+    lengths
+}
+
+impl Tracers {
+    pub(super) fn attach(
+        ebpf: &mut Ebpf,
+        events: EventSet,
+        layout: Result<(Vec<u8>, KernelLayout)>,
+        (possible_cpus, online): (usize, &[Cpu]),
+    ) -> Result<Self> {
+        let wanted = |is: bool| is.then_some(()).context("it is not recorded");
+        let gates = wanted(events.needs_gates()).and_then(|()| gates(ebpf));
+        let causes = wanted(events.has(Id::Aex)).and_then(|()| causes(ebpf));
+        let paging = wanted(events.has(Id::Epc)).and_then(|()| paging(ebpf, layout, online));
+        let waits = wanted(events.has(Id::OffCpu)).and_then(|()| waits(ebpf));
+        // A program that is loaded later than this would not find them.
+        let mut map = |name| ebpf.take_map(name).context(name);
+        let counters = Arc::new(Counters::map(map("ROWS")?, map("CPUS")?, possible_cpus)?);
+        Ok(Self { counters, gates, causes, polls: check_lockdown(), paging, waits })
+    }
+}
+
+impl Probes {
+    /// How long our programs have run in one fault or one wait, on average.
+    pub fn program_time(&self, event: Id) -> Option<Duration> {
+        let mean = |name: &&str| {
+            let info = self.ebpf.program(name)?.info().ok()?;
+            Some(info.run_time().div_f64(info.run_count().max(1) as f64))
+        };
+        let programs = if event == Id::Epc { &IN_A_FAULT[..] } else { &IN_A_WAIT };
+        programs.iter().map(mean).sum::<Option<Duration>>().filter(|time| !time.is_zero())
+    }
+}
+
+impl Paging {
+    /// A CPU that comes online has no probe, even if it had one before. Two would count twice.
+    pub fn follow(&mut self, cpu: Cpu) -> Result<()> {
+        self.fault_ends.remove(&cpu);
+        self.fault_ends.insert(cpu, Event::minor_faults(cpu, self.on_fault_end.as_fd())?);
+        Ok(())
+    }
+
+    /// The CPU time that ksgxd has used since the probes were set.
+    pub fn reclaimer_time(&self) -> Option<Duration> {
+        let (pid, before) = self.reclaimer?;
+        Some(procfs::cpu_time(pid)?.saturating_sub(before))
+    }
+}
+
+impl Waits {
+    /// The threads that have no CPU now, and since when.
+    pub fn unfinished(&self) -> impl Iterator<Item = (Task, Time)> {
+        let waits = self.open.iter().flatten().map(|(_, wait)| wait.0);
+        waits.filter(|wait| wait.off_since != 0).map(|Wait { record, off_since, .. }| {
+            let (pid, tid) = (Pid(record.occurrence.key.pid), Tid(record.occurrence.tid));
+            (Task { pid, tid }, Time(off_since))
+        })
+    }
+}
+
+/// The verifier's long answer goes to the log.
+fn refused(name: &str, error: impl std::fmt::Display) -> anyhow::Error {
+    log::info!("{name}: {error}");
+    anyhow!(TOO_OLD)
+}
+
+macro_rules! load {
+    ($ebpf:expr, $kind:ty, $name:expr) => {{
+        let program: &mut $kind = $ebpf.program_mut($name).context($name)?.try_into()?;
+        program.load().map_err(|error| refused($name, error))?;
+        program
+    }};
+}
+
+/// Only the first of the tracepoints has to exist.
+pub(super) fn trace(ebpf: &mut Ebpf, program: &'static str, tracepoints: &[&str]) -> Result<()> {
+    let program = load!(ebpf, RawTracePoint, program);
+    for (index, name) in tracepoints.iter().enumerate() {
+        let attached = program.attach(name);
+        ensure!(attached.is_ok() || index > 0, "the kernel has no tracepoint {name}");
+    }
+    Ok(())
+}
+
+/// The first of `functions` that the kernel has will do.
+fn probe(ebpf: &mut Ebpf, program: &'static str, functions: &[&str]) -> Result<()> {
+    let program = load!(ebpf, KProbe, program);
+    let attaches = |name: &&str| {
+        program.attach(name, 0).inspect_err(|error| log::info!("{name}: {error:?}")).is_ok()
+    };
+    ensure!(functions.iter().any(attaches), "the kernel allows no kprobe on {}", functions[0]);
+    Ok(())
+}
+
+fn gates(ebpf: &mut Ebpf) -> Result<GateProbes> {
+    Ok(GateProbes {
+        on_gate: load!(ebpf, PerfEvent, "on_gate").fd()?.try_clone()?,
+        on_switchless: load!(ebpf, UProbe, "on_switchless").fd()?.try_clone()?,
+        sites: ebpf.take_map("SITES").context("SITES")?.try_into()?,
+        calls: ebpf.take_map("CALLS").context("CALLS")?.try_into()?,
+        attachments: 0,
+        hit_time: Duration::ZERO,
+        switch_time: Duration::ZERO,
+    })
+}
+
+fn causes(ebpf: &mut Ebpf) -> Result<()> {
+    trace(ebpf, "on_page_fault", &["page_fault_user"])?;
+    trace(ebpf, "on_timer", &["local_timer_entry"])?;
+    trace(ebpf, "on_interrupt", &INTERRUPTS)
+}
+
+fn paging(
+    ebpf: &mut Ebpf,
+    layout: Result<(Vec<u8>, KernelLayout)>,
+    cpus: &[Cpu],
+) -> Result<Paging> {
+    ensure!(
+        Path::new("/sys/class/misc/sgx_enclave").exists(),
+        "Linux's own SGX driver is not running"
+    );
+    let (btf, layout) = layout?;
+    layout.check_driver()?;
+    trace(ebpf, "on_request_end", &["sys_exit"])?;
+    for (program, function) in DRIVER_PROBES {
+        probe(ebpf, program, &[function])?;
+    }
+    let on_fault_end = load!(ebpf, PerfEvent, "on_fault_end").fd()?.try_clone()?;
+    let evictions = probe(ebpf, "on_evict", &["sgx_encl_alloc_backing"]);
+    driver::visit_mappings(ebpf, &btf, |_, _, _| {})?;
+    let reclaimer =
+        procfs::kernel_thread("ksgxd").and_then(|pid| Some((pid, procfs::cpu_time(pid)?)));
+    let mut paging = Paging { on_fault_end, fault_ends: BTreeMap::new(), evictions, reclaimer };
+    cpus.iter().try_for_each(|cpu| paging.follow(*cpu))?;
+    Ok(paging)
+}
+
+/// The one that can leave a trace in a map comes last.
+fn waits(ebpf: &mut Ebpf) -> Result<Waits> {
+    trace(ebpf, "on_poll_end", &["sys_exit"])?;
+    trace(ebpf, "on_new_task", &["task_newtask"])?;
+    trace(ebpf, "on_wakeup", &["sched_wakeup"])?;
+    trace(ebpf, "on_switch", &["sched_switch"])?;
+    Ok(Waits {
+        targets: ebpf.take_map("TARGETS").context("TARGETS")?.try_into()?,
+        open: ebpf.take_map("WAITS").context("WAITS")?.try_into()?,
+    })
+}

@@ -1,0 +1,166 @@
+//! What the mirror's own process does.
+
+use std::io::{self, Write};
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use sgxprof_core::addr::{Addr, PAGE};
+use sgxprof_core::ids::Pid;
+use sgxprof_os::procfs;
+use sgxprof_os::procfs::device;
+
+use super::{NAME, charge};
+use crate::enclave_memory::Spans;
+use crate::enclave_memory::obstacle::NoMirror;
+
+/// The one byte that a mirror writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Answer {
+    Mapped { has_stayed: bool },
+    Refused(NoMirror),
+}
+
+impl Answer {
+    const ALL: [Self; 7] = [
+        Self::Mapped { has_stayed: false },
+        Self::Mapped { has_stayed: true },
+        Self::Refused(NoMirror::Closed),
+        Self::Refused(NoMirror::Forbidden),
+        Self::Refused(NoMirror::MainThreadGone),
+        Self::Refused(NoMirror::Cgroup),
+        Self::Refused(NoMirror::AddressTaken),
+    ];
+
+    fn encode(self) -> u8 {
+        Self::ALL.iter().position(|it| *it == self).map_or(u8::MAX, |it| it as u8)
+    }
+
+    pub fn decode(byte: u8) -> Self {
+        Self::ALL.get(usize::from(byte)).copied().unwrap_or(Self::Refused(NoMirror::Failed))
+    }
+}
+
+pub fn serve(of: Pid, may_stay: bool) -> io::Result<()> {
+    nix::sys::prctl::set_name(NAME)?;
+    let (target, input, mut output) = (procfs::pidfd(of)?, io::stdin(), io::stdout());
+    let (answer, _devices) = match map_enclaves(of, may_stay) {
+        Ok((has_stayed, devices)) => (Answer::Mapped { has_stayed }, devices),
+        Err(why) => (Answer::Refused(why), Vec::new()),
+    };
+    output.write_all(&[answer.encode()]).and_then(|()| output.flush())?;
+    // A cgroup cannot be removed while we are in it, so we leave with the target.
+    let mut ends = [input.as_fd(), target.as_fd()].map(|it| PollFd::new(it, PollFlags::POLLIN));
+    while poll(&mut ends, PollTimeout::NONE) == Err(Errno::EINTR) {}
+    Ok(())
+}
+
+/// Returns whether we are still outside the target's cgroup, and the descriptors.
+fn map_enclaves(of: Pid, may_stay: bool) -> Result<(bool, Vec<OwnedFd>), NoMirror> {
+    let devices = borrow_devices(of)?;
+    let mut mappings = Vec::new();
+    let spans = Spans::visiting_mappings(of, |range| mappings.push(range));
+    let has_stayed = !charge::join_cgroup_of(of);
+    if has_stayed && !may_stay {
+        return Err(NoMirror::Cgroup);
+    }
+    let enclaves = Vec::from_iter(devices.iter().map(Enclave::new));
+    for span in &spans.0 {
+        let index = |at| mappings.partition_point(|it: &Range<Addr>| it.start < at);
+        let mappings = &mappings[index(span.start)..index(span.end)];
+        let mut owners = Vec::new();
+        for enclave in &enclaves {
+            owners.extend(enclave.extent_in(mappings)?.map(|extent| (extent, enclave)));
+        }
+        owners.sort_by_key(|(extent, _)| extent.start);
+        // What no enclave has claimed goes to its neighbour, if the driver allows that.
+        let mut start = span.start;
+        for (number, (extent, enclave)) in owners.iter().enumerate() {
+            let end = owners.get(number + 1).map_or(span.end, |(next, _)| next.start);
+            let mut tries = [start..end, extent.clone()].into_iter();
+            let mapped = tries.find(|it| enclave.map(it, libc::PROT_NONE).is_ok());
+            start = mapped.ok_or(NoMirror::AddressTaken)?.end;
+        }
+    }
+    Ok((has_stayed, devices))
+}
+
+/// Opening the device anew would make another enclave.
+fn borrow_devices(of: Pid) -> Result<Vec<OwnedFd>, NoMirror> {
+    let thread = procfs::pidfd_of_live_thread(of).map_err(|_| NoMirror::MainThreadGone)?;
+    let borrow = |number: RawFd| {
+        // SAFETY: the call takes no pointer.
+        match unsafe { libc::syscall(libc::SYS_pidfd_getfd, thread.as_raw_fd(), number, 0) } {
+            // SAFETY: the call has just made this descriptor, and nothing else owns it.
+            fd @ 0.. => Some(Ok(unsafe { OwnedFd::from_raw_fd(fd as RawFd) })),
+            _ if matches!(Errno::last(), Errno::EBADF | Errno::ESRCH) => None,
+            _ => Some(Err(NoMirror::Forbidden)),
+        }
+    };
+    let devices: Vec<_> =
+        device::descriptors(of).into_iter().filter_map(borrow).collect::<Result<_, _>>()?;
+    if devices.is_empty() { Err(NoMirror::Closed) } else { Ok(devices) }
+}
+
+/// One descriptor of the device. Nothing says where its enclave lies, and a read could spin, so we
+/// go by which mappings the driver refuses.
+struct Enclave<'a> {
+    device: &'a OwnedFd,
+    /// Whether it can be mapped only within its own range, as an initialised one from Linux 6.0 on.
+    is_bounded: bool,
+}
+
+impl<'a> Enclave<'a> {
+    fn new(device: &'a OwnedFd) -> Self {
+        // No enclave is so large that it holds both of these.
+        const FAR_APART: [Addr; 2] = [Addr(1 << 44), Addr(1 << 46)];
+        let mut it = Self { device, is_bounded: false };
+        it.is_bounded = FAR_APART.iter().any(|at| it.can_map(*at, libc::PROT_NONE) == Ok(false));
+        it
+    }
+
+    fn map(&self, range: &Range<Addr>, protection: libc::c_int) -> nix::Result<()> {
+        let (start, len) = (range.start.0 as *mut _, range.end.0.saturating_sub(range.start.0));
+        let (flags, fd) = (libc::MAP_SHARED | libc::MAP_FIXED_NOREPLACE, self.device.as_raw_fd());
+        // SAFETY: with this flag the call replaces nothing.
+        let mapped = unsafe { libc::mmap(start, len as usize, protection, flags, fd, 0) };
+        if mapped == start { Ok(()) } else { Err(Errno::last()) }
+    }
+
+    fn can_map(&self, page: Addr, protection: libc::c_int) -> Result<bool, NoMirror> {
+        match self.map(&(page..page.plus(PAGE)), protection) {
+            // SAFETY: the page has just been mapped, and nothing refers to it.
+            Ok(()) => Ok(unsafe { libc::munmap(page.0 as *mut _, PAGE as usize) } == 0),
+            Err(Errno::EEXIST) => Err(NoMirror::AddressTaken),
+            Err(_) => Ok(false),
+        }
+    }
+
+    /// The driver refuses more rights than a page was added with, and a TCS is never executable.
+    fn is_known_to_have(&self, page: Addr) -> Result<bool, NoMirror> {
+        const ALL: libc::c_int = libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC;
+        Ok(self.can_map(page, libc::PROT_NONE)? && (self.is_bounded || !self.can_map(page, ALL)?))
+    }
+
+    /// From the first to the last of these mappings that are known to be its own.
+    fn extent_in(&self, mappings: &[Range<Addr>]) -> Result<Option<Range<Addr>>, NoMirror> {
+        let own = |it: &Range<Addr>| {
+            self.is_known_to_have(it.start).map(|is| is.then(|| it.clone())).transpose()
+        };
+        let Some(first) = mappings.iter().find_map(own).transpose()? else { return Ok(None) };
+        Ok(mappings.iter().rev().find_map(own).transpose()?.map(|last| first.start..last.end))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_answer_arrives_as_it_was_given() {
+        for answer in Answer::ALL.into_iter().chain([Answer::Refused(NoMirror::Failed)]) {
+            assert_eq!(Answer::decode(answer.encode()), answer);
+        }
+    }
+}

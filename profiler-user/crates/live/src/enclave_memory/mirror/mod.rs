@@ -1,0 +1,142 @@
+//! A process of ours that maps a target's enclaves, and does nothing else.
+//!
+//! While the SGX driver reads a page, it holds the process's `mmap_lock`, and spins until ksgxd has
+//! finished with that page or has freed another. ksgxd needs the same lock, and queues behind any thread
+//! that calls `mmap` meanwhile. Then all three wait for good, and no signal ends the spin. A mirror has
+//! no such thread.
+
+mod charge;
+mod child;
+mod keeper;
+
+use std::io::Read;
+use std::os::fd::{AsFd, RawFd};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, ChildStdout, Command, ExitCode, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, thread};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use sgxprof_core::ids::{Pid, Task, Time};
+use sgxprof_os::procfs::device;
+use sgxprof_os::{clock, procfs};
+
+pub use self::charge::is_kept_out_of_cgroups;
+use self::child::Answer;
+pub use self::keeper::Keeper;
+use super::obstacle::NoMirror;
+use super::{MemoryFile, Spans};
+
+/// Holds the target's id, and makes sgxprof its mirror.
+const VARIABLE: &str = "SGXPROF_MIRROR_OF";
+/// Set if it may map the enclaves from our own cgroup.
+const MAY_STAY: &str = "SGXPROF_MIRROR_MAY_STAY";
+const NAME: &std::ffi::CStr = c"sgxprof-mirror";
+
+/// It ends when this is dropped, when the target ends, or when we die.
+#[derive(Debug)]
+pub struct Mirror {
+    /// Absent only while it is dropped.
+    child: Option<Child>,
+    pid: Pid,
+    answer: ChildStdout,
+    began: Time,
+    of: Pid,
+    /// The target's descriptors of the device when it began.
+    descriptors: Vec<RawFd>,
+}
+
+/// What can be read in a mirror.
+#[derive(Debug)]
+pub struct MirrorMemory {
+    pub spans: Spans,
+    pub file: MemoryFile,
+}
+
+impl Mirror {
+    /// Returns at once. Mapping takes the driver a time that grows with the enclave.
+    fn start(of: Pid) -> Result<Self, NoMirror> {
+        let descriptors = device::descriptors(of);
+        if device::is_isgx() {
+            return Err(NoMirror::Isgx);
+        } else if descriptors.is_empty() {
+            return Err(NoMirror::Closed);
+        }
+        let mut command = Command::new("/proc/self/exe");
+        command.env(VARIABLE, of.to_string()).stdin(Stdio::piped()).stdout(Stdio::piped());
+        command.envs(charge::may_stay().then_some((MAY_STAY, "")));
+        // Ctrl-C is not for it: we still read after that.
+        let mut child = command.stderr(Stdio::null()).process_group(0).spawn().map_err(failed)?;
+        let (pid, answer) = (Pid(child.id()), child.stdout.take().ok_or(NoMirror::Failed)?);
+        Ok(Self { child: Some(child), pid, answer, began: clock::now(), of, descriptors })
+    }
+
+    /// Whether its answer is there. It waits for that until the mirror is `patience` old.
+    fn has_answered(&self, patience: Duration) -> bool {
+        let left = self.began.plus(patience).since(clock::now());
+        let mut answer = [PollFd::new(self.answer.as_fd(), PollFlags::POLLIN)];
+        poll(&mut answer, PollTimeout::try_from(left).unwrap_or(PollTimeout::MAX)) == Ok(1)
+    }
+
+    /// Its memory, and whether it has had to stay in our own cgroup.
+    fn open(&mut self) -> Result<(Arc<MirrorMemory>, bool), NoMirror> {
+        let mut byte = [0];
+        self.answer.read_exact(&mut byte).map_err(failed)?;
+        let has_stayed = match Answer::decode(byte[0]) {
+            Answer::Mapped { has_stayed } => has_stayed,
+            Answer::Refused(why) => return Err(why),
+        };
+        let file = MemoryFile::open(self.pid).map_err(failed)?;
+        Ok((Arc::new(MirrorMemory { spans: Spans::of(self.pid), file }), has_stayed))
+    }
+
+    /// Whether each of its descriptors is still the same open file as the target's.
+    fn has_targets_enclaves(&self) -> bool {
+        const KCMP_FILE: libc::c_int = 0;
+        let (target, own) = (procfs::live_thread(self.of), device::descriptors(self.pid));
+        let is_same = |(its, ours): (&RawFd, &RawFd)| {
+            let [its, ours] = [its, ours].map(|it| *it as libc::c_ulong);
+            // SAFETY: the call takes no pointer.
+            unsafe {
+                libc::syscall(libc::SYS_kcmp, target.0, self.pid.0, KCMP_FILE, its, ours) == 0
+            }
+        };
+        own.len() == self.descriptors.len() && self.descriptors.iter().zip(&own).all(is_same)
+    }
+
+    /// Whether a process is a mirror, of this sgxprof or of another. A name alone proves nothing.
+    pub fn is(pid: Pid) -> bool {
+        let is_trusted = |owner| owner == 0 || owner == nix::unistd::geteuid().as_raw();
+        let has_variable = |all: Vec<u8>| {
+            all.split(|byte| *byte == 0).any(|it| it.starts_with(VARIABLE.as_bytes()))
+        };
+        procfs::thread_name(Task { pid, tid: pid.main_thread() })
+            .is_some_and(|it| it.bytes() == NAME.to_bytes())
+            && fs::metadata(procfs::entry(pid, "")).is_ok_and(|it| is_trusted(it.uid()))
+            && fs::read(procfs::entry(pid, "environ")).is_ok_and(has_variable)
+    }
+
+    /// Does a mirror's job, if this process was started as one.
+    pub fn serve() -> Option<ExitCode> {
+        let of = Pid(std::env::var(VARIABLE).ok()?.parse().ok()?);
+        let result = child::serve(of, std::env::var_os(MAY_STAY).is_some());
+        Some(result.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS))
+    }
+}
+
+fn failed(error: std::io::Error) -> NoMirror {
+    log::info!("no mirror: {error}");
+    NoMirror::Failed
+}
+
+impl Drop for Mirror {
+    fn drop(&mut self) {
+        // If it was the last to hold an enclave, its end takes seconds.
+        if let Some(mut child) = self.child.take() {
+            let _ = child.kill();
+            let _ = thread::Builder::new().name("sgxprof-reap".into()).spawn(move || child.wait());
+        }
+    }
+}

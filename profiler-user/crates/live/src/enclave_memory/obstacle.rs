@@ -1,0 +1,137 @@
+//! Why enclaves go unread, and what would help. `record`, `top`, `list` and `doctor` all ask here.
+
+use std::sync::{Mutex, PoisonError};
+
+use sgxprof_core::ids::Pid;
+use sgxprof_os::procfs::device;
+
+use super::{mirror, pressure};
+
+/// Why a process has no mirror.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NoMirror {
+    Closed,
+    Forbidden,
+    MainThreadGone,
+    Cgroup,
+    Isgx,
+    AddressTaken,
+    Slow,
+    Failed,
+}
+
+/// A cause, and a whole sentence that says what to do.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Obstacle {
+    pub cause: String,
+    pub fix: String,
+}
+
+static LATEST: Mutex<Option<(Pid, NoMirror)>> = Mutex::new(None);
+
+impl NoMirror {
+    fn obstacle(self) -> Obstacle {
+        let (cause, fix) = match self {
+            Self::Closed => (
+                "the process has closed its descriptor of the SGX device",
+                "Have it keep that open, or record on a machine that has not paged since it started.",
+            ),
+            Self::Forbidden => (
+                "sgxprof may not borrow the process's descriptor of the SGX device",
+                "Give it CAP_SYS_PTRACE, and allow the system call pidfd_getfd.",
+            ),
+            Self::MainThreadGone => (
+                "the process's main thread has ended, and this kernel lends only that one's descriptors",
+                "Use Linux 6.9 or later.",
+            ),
+            Self::Cgroup => (
+                "sgxprof cannot enter a target's memory cgroup, and would be charged for its evicted pages",
+                "That takes root or CAP_DAC_OVERRIDE, and in a container --cgroupns=host and a \
+                 writable /sys/fs/cgroup.",
+            ),
+            Self::Isgx => (
+                "the driver isgx lets no second process map an enclave",
+                "Use the driver in Linux 5.11 or later.",
+            ),
+            Self::AddressTaken => {
+                ("the enclave lies where sgxprof's own code does", "Turn address randomisation on.")
+            }
+            Self::Slow => (
+                "mapping the enclave has taken over 10 s so far",
+                "A recording reads it as soon as that is done; a paused container has to run first.",
+            ),
+            Self::Failed => ("the process that was to map it has failed", "-v shows more."),
+        };
+        Obstacle { cause: cause.into(), fix: fix.into() }
+    }
+}
+
+pub(super) fn note(pid: Pid, why: NoMirror) {
+    *LATEST.lock().unwrap_or_else(PoisonError::into_inner) = Some((pid, why));
+}
+
+fn without_preemption() -> Obstacle {
+    let build = nix::sys::utsname::uname().map(|it| it.version().to_string_lossy().into_owned());
+    lack_of_preemption(pressure::is_visible(), build.is_ok_and(|it| it.contains("PREEMPT_DYNAMIC")))
+}
+
+fn lack_of_preemption(sees_reclaimer: bool, is_dynamic: bool) -> Obstacle {
+    let (when, or) = match sees_reclaimer {
+        true => ("while the EPC is short", ""),
+        false => (
+            "at all, since nothing here tells when the EPC is short",
+            " Or run sgxprof in the host's PID namespace.",
+        ),
+    };
+    let fix = match is_dynamic {
+        true => {
+            "Boot with preempt=voluntary, or write that word to /sys/kernel/debug/sched/preempt."
+        }
+        false => {
+            "Use a kernel that is built with CONFIG_PREEMPT_VOLUNTARY or CONFIG_PREEMPT_DYNAMIC."
+        }
+    };
+    Obstacle {
+        cause: format!(
+            "this kernel does not preempt, so a read could hang the machine, and enclaves are not read {when}"
+        ),
+        fix: format!("{fix}{or}"),
+    }
+}
+
+/// What keeps enclaves from being read while the EPC is short, if the kernel does not preempt now.
+pub fn of_preemption() -> Option<Obstacle> {
+    (!pressure::kernel_preempts()).then(without_preemption)
+}
+
+/// What would keep enclaves from getting the mirrors that they need once the EPC has been short.
+pub fn of_mirrors() -> Option<Obstacle> {
+    let cgroup = || mirror::is_kept_out_of_cgroups().then_some(NoMirror::Cgroup);
+    device::is_isgx().then_some(NoMirror::Isgx).or_else(cgroup).map(NoMirror::obstacle)
+}
+
+/// If some enclave has had to go unread, why, and what would help.
+pub fn notice() -> Option<String> {
+    if pressure::has_barred_reads() {
+        let Obstacle { cause, fix } = without_preemption();
+        return Some(format!("Some samples stay [enclave]: {cause}. {fix}"));
+    }
+    let (pid, why) = (*LATEST.lock().unwrap_or_else(PoisonError::into_inner))?;
+    let Obstacle { cause, fix } = why.obstacle();
+    Some(format!(
+        "An enclave of process {pid} is not read, and its samples stay [enclave]. Its pages may have \
+         been evicted, so only a second mapping of it is safe to read, but {cause}. {fix}"
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_boot_option_is_advised_only_to_a_kernel_that_has_it() {
+        let advises = |is_dynamic| lack_of_preemption(true, is_dynamic).fix.contains("preempt=");
+        assert!(advises(true) && !advises(false));
+        assert!(lack_of_preemption(false, true).fix.contains("PID namespace"));
+    }
+}

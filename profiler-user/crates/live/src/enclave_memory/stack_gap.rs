@@ -1,0 +1,102 @@
+//! The unmapped addresses below the main thread's stack, into which that stack grows.
+//!
+//! A read there does more than fail. Before Linux 6.4 it grows the target's stack, and later kernels
+//! log a warning with a call trace. Besides a wild pointer, a thread's own stack pointer lies there
+//! from when it makes room for a large frame until it first writes to it.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use sgxprof_core::addr::Addr;
+use sgxprof_core::ids::Tid;
+use sgxprof_core::mapping::RawMapping;
+
+use super::maps::{TooManyMappings, find_in_mappings};
+
+/// Where the gap was last seen. It may have shrunk since.
+#[derive(Debug)]
+pub struct StackGap {
+    start: AtomicU64,
+    end: AtomicU64,
+}
+
+impl Default for StackGap {
+    /// It could be anywhere, so the first read looks for it.
+    fn default() -> Self {
+        Self { start: AtomicU64::new(0), end: AtomicU64::new(u64::MAX) }
+    }
+}
+
+impl StackGap {
+    /// Whether any part of `range` is in the gap now. It allocates nothing.
+    #[inline]
+    pub fn overlaps(&self, thread: Tid, range: &Range<Addr>) -> bool {
+        let overlaps = |gap: Range<Addr>| range.start < gap.end && gap.start < range.end;
+        overlaps(Addr(self.start.load(Relaxed))..Addr(self.end.load(Relaxed)))
+            && self.look_up(thread).is_some_and(overlaps)
+    }
+
+    #[cold]
+    fn look_up(&self, thread: Tid) -> Option<Range<Addr>> {
+        let mut finder = Finder::default();
+        let gap = match find_in_mappings(thread, |mapping| finder.add(&mapping)) {
+            // The thread has ended, and another can still tell.
+            Ok(None) if finder.reach == Addr(0) => return None,
+            Ok(found) => found.unwrap_or_default(),
+            Err(TooManyMappings) => Range::default(),
+        };
+        self.start.store(gap.start.0, Relaxed);
+        self.end.store(gap.end.0, Relaxed);
+        Some(gap)
+    }
+}
+
+/// Goes through mappings, which come in order. `mprotect` can split the stack, and only one of its
+/// parts has the name, so the gap is the last one before that part.
+#[derive(Default)]
+struct Finder {
+    last_gap: Range<Addr>,
+    /// The end of the previous mapping.
+    reach: Addr,
+}
+
+impl Finder {
+    fn add(&mut self, mapping: &RawMapping) -> Option<Range<Addr>> {
+        if self.reach < mapping.range.start {
+            self.last_gap = self.reach..mapping.range.start;
+        }
+        self.reach = mapping.range.end;
+        (mapping.name == "[stack]").then(|| self.last_gap.clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_gap_lies_below_every_part_of_the_stack() {
+        let lines = [
+            "1-2 r-xp 0 00:05 9 /program",
+            "4-5 rw-p 0 00:00 0",
+            "8-9 rwxp 0 00:00 0",
+            "9-b rw-p 0 00:00 0 [stack]",
+            "d-e r-xp 0 00:00 0 [vdso]",
+        ];
+        let mut finder = Finder::default();
+        let gap = lines.iter().find_map(|it| finder.add(&RawMapping::parse(it.as_bytes())?));
+        assert_eq!(gap, Some(Addr(5)..Addr(8)));
+    }
+
+    #[test]
+    fn what_the_stack_has_grown_into_is_no_longer_in_the_gap() {
+        let (thread, gap) = (sgxprof_os::procfs::own_pid().main_thread(), StackGap::default());
+        let stack = gap.look_up(thread).unwrap().end;
+        assert!(gap.overlaps(thread, &(stack.minus(4)..stack.plus(4))));
+        // As it was when the stack was a page shorter.
+        gap.end.store(stack.plus(4096).0, Relaxed);
+        assert!(!gap.overlaps(thread, &(stack..stack.plus(8))));
+        assert_eq!(gap.end.load(Relaxed), stack.0);
+    }
+}

@@ -1,0 +1,7 @@
+//! The enclaves that exist now, by their mappings, the driver and their runtimes.
+
+mod candidate;
+mod listed;
+
+pub use candidate::{Candidate, ask_driver};
+pub use listed::{Listed, Owner};

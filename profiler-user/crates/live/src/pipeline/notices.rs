@@ -1,0 +1,56 @@
+//! What keeps samples from being whole, with the fix. Each is said once, as soon as it is known.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use sgxprof_os::terminal;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Topic {
+    /// Each thing that we may not see has a number.
+    Rights(usize),
+    Cpuset,
+    Priority,
+    RealtimeTarget,
+    Paging,
+    NewCpu,
+    FailedCpu,
+    StuckRead,
+}
+
+#[derive(Clone, Default)]
+pub struct Notices(Arc<Mutex<Vec<(Topic, String)>>>);
+
+impl Notices {
+    /// Only the first on each topic is kept.
+    pub fn post(&self, topic: Topic, text: String) {
+        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if all.iter().all(|(known, _)| *known != topic) {
+            all.push((topic, text));
+        }
+    }
+
+    /// From the oldest.
+    pub fn texts(&self) -> Vec<String> {
+        let all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        all.iter().map(|(_, text)| text.clone()).collect()
+    }
+}
+
+/// Keeps track of those that the terminal has had.
+pub struct Shown {
+    pub all: Notices,
+    pub shown: Vec<String>,
+}
+
+impl Shown {
+    pub fn unshown(&self) -> Vec<String> {
+        self.all.texts().split_off(self.shown.len())
+    }
+
+    pub fn show_new(&mut self) {
+        for notice in self.unshown() {
+            terminal::say(format!("Note: {notice}"));
+            self.shown.push(notice);
+        }
+    }
+}

@@ -1,0 +1,275 @@
+//! Measures what a recording costs, and lowers its rate where that is too much.
+
+mod cost;
+mod governor;
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+pub use cost::Cost;
+use sgxprof_core::event::Durations;
+use sgxprof_core::ids::{Time, nanos};
+use sgxprof_core::sampler::Throttle;
+use sgxprof_os::{clock, procfs};
+
+use self::cost::Parked;
+use self::governor::{Governor, Period, Reason, basis};
+use crate::bpf::{Counters, Probes, ProgramTimes};
+use crate::processes::cpu_time::Sums;
+use crate::readers::{Meter, Reading};
+
+/// With `--max-overhead` the pauses between reviews begin short, and double.
+const PAUSES: Range<Duration> = Duration::from_millis(10)..Duration::from_millis(250);
+
+/// Fewer samples say too little, unless they have taken this long.
+const MIN_SAMPLES: u64 = 10;
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// The rate goes no lower than this.
+const MAX_INTERVAL: Duration = Duration::from_millis(200);
+
+/// Says why the rate has been lowered, once it has.
+#[derive(Clone, Default)]
+pub struct RateNotice(Arc<Mutex<Option<String>>>);
+
+impl RateNotice {
+    pub fn get(&self) -> Option<String> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}
+
+/// What the collector knows of the targets.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub sums: Sums,
+    /// How many context switches our breakpoints have slowed down.
+    pub switches: u64,
+}
+
+/// That of the collector's latest round.
+#[derive(Clone, Default)]
+pub struct SharedUsage(Arc<Mutex<Usage>>);
+
+impl SharedUsage {
+    fn get(&self) -> Usage {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn set(&self, usage: Usage) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = usage;
+    }
+}
+
+/// What it takes to know the cost.
+pub struct Instruments {
+    pub meters: Vec<Arc<Meter>>,
+    pub throttle: Arc<Throttle>,
+    pub counters: Option<Arc<Counters>>,
+    /// What one timer interrupt takes, and one hit of a breakpoint.
+    pub interrupt: Duration,
+    pub trap: Duration,
+    /// What breakpoints add to a context switch.
+    pub switch: Duration,
+    pub usage: SharedUsage,
+}
+
+/// The totals at one moment.
+#[derive(Clone)]
+struct Totals {
+    at: Time,
+    readers: Vec<Reading>,
+    process: Duration,
+    programs: Option<ProgramTimes>,
+    usage: Usage,
+}
+
+pub struct Overhead {
+    instruments: Instruments,
+    governor: Governor,
+    /// Those that were asked for, of the ticks and of the other events' stacks.
+    intervals: [Duration; 2],
+    first: Totals,
+    reviewed: Totals,
+    pause: Duration,
+    pub next_review: Instant,
+    greatest_stretch: f64,
+    reasons: BTreeSet<Reason>,
+    notice: RateNotice,
+}
+
+impl Instruments {
+    fn totals(&self, probes: &Probes) -> Totals {
+        let readers = self.meters.iter().map(|it| it.read()).collect();
+        let process = procfs::cpu_time(procfs::own_pid()).unwrap_or_default();
+        Totals {
+            at: clock::now(),
+            readers,
+            process,
+            programs: probes.program_times(),
+            usage: self.usage.get(),
+        }
+    }
+
+    /// What lies between two moments. Without the targets' `cpu_time`, the readers' estimate serves.
+    fn cost(&self, then: &Totals, now: &Totals, cpu_time: Option<Duration>) -> (Cost, Period) {
+        let each = |field: fn(&Reading) -> Duration| {
+            now.readers.iter().zip(&then.readers).map(move |(now, then)| field(now) - field(then))
+        };
+        let count = |field: fn(&Reading) -> u64| {
+            now.readers
+                .iter()
+                .zip(&then.readers)
+                .map(|(now, then)| field(now) - field(then))
+                .sum::<u64>()
+        };
+        let (target, readers): (Duration, Duration) =
+            (cpu_time.unwrap_or_else(|| each(|it| it.target).sum()), each(|it| it.reading).sum());
+        let kernel = each(|it| it.handover).sum::<Duration>()
+            + self.interrupt.mul_f64(count(|it| it.ticks) as f64);
+        let switches = now.usage.switches.saturating_sub(then.usage.switches);
+        let programs = now.programs.zip(then.programs);
+        let ebpf = programs.map(|(now, then)| now.timer.saturating_sub(then.timer));
+        let probes = programs.map(|(now, then)| {
+            now.events.saturating_sub(then.events)
+                + self.trap.mul_f64(now.traps.saturating_sub(then.traps) as f64)
+                + self.switch.mul_f64(switches as f64)
+        });
+        let process = now.process.saturating_sub(then.process);
+        let (all, elapsed) = (
+            process + kernel + ebpf.unwrap_or_default() + probes.unwrap_or_default(),
+            now.at.since(then.at),
+        );
+        // The kernel charges to the target all that does not run on our own threads.
+        let target = target.saturating_sub(all - process);
+        let cost = Cost {
+            nanos: nanos(all),
+            percent: (all.div_duration_f64(basis(target, elapsed)) * 10_000.0).round() / 100.0,
+            target_nanos: nanos(target),
+            samples: count(|it| it.samples),
+            readers_nanos: nanos(readers),
+            other_threads_nanos: nanos(process.saturating_sub(readers)),
+            kernel_nanos: nanos(kernel),
+            ebpf_nanos: ebpf.map(nanos),
+            probes_nanos: probes.map(nanos),
+            parked: None,
+            lowest_frequency: 0.0,
+            lowered_for: BTreeSet::new(),
+            resident_bytes: None,
+            peak_resident_bytes: None,
+        };
+        let reading = each(|it| it.reading + it.handover).max().unwrap_or_default();
+        (
+            cost,
+            Period {
+                elapsed,
+                target,
+                cost: all,
+                probes: probes.unwrap_or_default(),
+                reading,
+                ..Period::default()
+            },
+        )
+    }
+}
+
+impl Overhead {
+    /// `max_overhead` is a percentage.
+    pub fn begin(
+        instruments: Instruments,
+        probes: &Probes,
+        stack_interval: Duration,
+        max_overhead: Option<f64>,
+        notice: RateNotice,
+    ) -> Self {
+        let (first, intervals) =
+            (instruments.totals(probes), [instruments.throttle.interval(), stack_interval]);
+        let governor = Governor::new(
+            max_overhead.map(|it| it / 100.0),
+            MAX_INTERVAL.div_duration_f64(intervals[0].min(intervals[1])),
+        );
+        let pause = if max_overhead.is_some() { PAUSES.start } else { PAUSES.end };
+        Self {
+            instruments,
+            governor,
+            intervals,
+            pause,
+            next_review: Instant::now() + pause,
+            reviewed: first.clone(),
+            first,
+            greatest_stretch: 1.0,
+            reasons: BTreeSet::new(),
+            notice,
+        }
+    }
+
+    pub fn review(&mut self, probes: &Probes) {
+        self.pause = (self.pause * 2).min(PAUSES.end);
+        self.next_review = Instant::now() + self.pause;
+        let samples = self
+            .instruments
+            .meters
+            .iter()
+            .zip(&self.reviewed.readers)
+            .map(|(now, then)| now.read().samples - then.samples);
+        if samples.sum::<u64>() < MIN_SAMPLES && clock::now().since(self.reviewed.at) < PATIENCE {
+            return;
+        }
+        let now = self.instruments.totals(probes);
+        let (cost, period) = self.instruments.cost(&self.reviewed, &now, None);
+        let Instruments { throttle, counters, .. } = &self.instruments;
+        let intervals_per_sample = cost.readers_nanos as f64
+            / cost.samples.max(1) as f64
+            / nanos(self.intervals[0]) as f64;
+        let reason = self.governor.review(Period {
+            words: throttle.take_most_words(),
+            intervals_per_sample,
+            ..period
+        });
+        let (stretch, asked) = (self.governor.stretch, self.intervals[0]);
+        throttle.set_interval(asked.mul_f64(stretch).min(MAX_INTERVAL).max(asked));
+        counters.iter().for_each(|it| it.set_stretch(stretch.ceil() as u64));
+        (self.reviewed, self.greatest_stretch) = (now, self.greatest_stretch.max(stretch));
+        if let Some(reason) = reason {
+            self.reasons.insert(reason);
+            *self.notice.0.lock().unwrap_or_else(PoisonError::into_inner) =
+                cost::notice(&self.reasons, self.lowest_frequency());
+        }
+    }
+
+    fn lowest_frequency(&self) -> f64 {
+        (10.0 / self.intervals[0].min(self.intervals[1]).as_secs_f64() / self.greatest_stretch)
+            .round()
+            / 10.0
+    }
+
+    /// The CPU time that no sample stands for, once the collector has ended and so many ticks are lost.
+    pub fn missing_time(&self, lost_ticks: u64) -> Duration {
+        let Sums { missing, is_missing_more, .. } = self.instruments.usage.get().sums;
+        let estimate = self.intervals[0].mul_f64(lost_ticks as f64);
+        if is_missing_more || missing.is_zero() { missing.max(estimate) } else { missing }
+    }
+
+    /// That of the whole run, once the collector has ended.
+    pub fn cost(&self, probes: &Probes) -> Cost {
+        let now = self.instruments.totals(probes);
+        let mut parked = Durations::default();
+        self.instruments
+            .meters
+            .iter()
+            .map(|it| it.parked())
+            .for_each(|(buckets, longest)| parked.add_histogram(&buckets, longest));
+        let percentiles = parked.percentile(50).zip(parked.percentile(99));
+        Cost {
+            parked: percentiles.map(|(p50_nanos, p99_nanos)| Parked {
+                p50_nanos,
+                p99_nanos,
+                max_nanos: parked.longest,
+            }),
+            lowest_frequency: self.lowest_frequency(),
+            lowered_for: self.reasons.clone(),
+            ..self.instruments.cost(&self.first, &now, Some(now.usage.sums.cpu_time)).0
+        }
+    }
+}

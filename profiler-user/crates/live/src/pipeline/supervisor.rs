@@ -1,0 +1,169 @@
+//! Keeps a reader on each CPU as CPUs, cpusets and real-time threads come and go, and tells the user
+//! what it cannot mend.
+
+use std::future::pending;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nix::errno::Errno;
+use sgxprof_core::ids::{Cpu, Pid};
+use sgxprof_os::procfs;
+use tokio::io::unix::AsyncFd;
+
+use super::collector::{Arrival, Collecting, Sideband};
+use super::notices::{Notices, Topic};
+use super::watch;
+use crate::bpf::{Probes, Rights};
+use crate::enclave_memory::obstacle;
+use crate::readers::{Hotplug, Losses, Plugged, Readers, cpus_of, is_realtime};
+
+const PAUSE: Duration = Duration::from_millis(250);
+/// Beside a real-time target, a starving reader has to be found before its ring is full.
+const SHORT_PAUSE: Duration = Duration::from_millis(20);
+/// How often the CPUs are looked at although the kernel has reported nothing.
+const CPU_PAUSE: Duration = Duration::from_secs(1);
+
+pub struct Supervisor {
+    pub notices: Notices,
+    readers: Readers,
+    hotplug: Hotplug,
+    bell: Option<AsyncFd<OwnedFd>>,
+    /// As for [`Sideband::open`].
+    is_prompt: bool,
+    pause: Duration,
+    tended: Instant,
+    cpus_due: Instant,
+}
+
+impl Supervisor {
+    /// `targets` are those that exist already.
+    pub fn new(readers: Readers, mut hotplug: Hotplug, is_prompt: bool, targets: &[Pid]) -> Self {
+        let (bell, now) = (hotplug.bell.take().and_then(|it| watch(it).ok()), Instant::now());
+        let (notices, pause, cpus_due) = (Notices::default(), PAUSE, now + CPU_PAUSE);
+        let mut it =
+            Self { notices, readers, hotplug, bell, is_prompt, pause, tended: now, cpus_due };
+        for (number, text) in Rights::read().blind_spots().enumerate() {
+            it.notices.post(Topic::Rights(number), text);
+        }
+        let find = |has: &dyn Fn(_) -> bool| {
+            targets.iter().copied().find(|pid| procfs::threads(*pid).any(has))
+        };
+        let lacking = &it.readers.unpinned;
+        let is_out_of_reach =
+            |tid| !lacking.is_empty() && cpus_of(tid).iter().any(|cpu| lacking.contains(cpu));
+        let (realtime, unreachable) = (find(&is_realtime), find(&is_out_of_reach));
+        it.tell(realtime, unreachable);
+        it
+    }
+
+    pub fn enable(&self) -> Result<()> {
+        self.readers.enable()
+    }
+
+    /// Waits until there is a reason for [`Self::review`].
+    pub async fn due(&mut self) {
+        tokio::select! {
+            () = tokio::time::sleep_until((self.tended + self.pause).into()) => {}
+            () = rung(&self.bell) => self.cpus_due = Instant::now(),
+        }
+    }
+
+    pub fn review<S>(&mut self, probes: &mut Probes, collector: &Collecting<S>) {
+        if self.cpus_due <= Instant::now() {
+            self.cpus_due = Instant::now() + CPU_PAUSE;
+            for change in self.hotplug.changes().unwrap_or_default() {
+                self.follow(change, probes, collector);
+            }
+        }
+        if self.tended.elapsed() >= self.pause {
+            self.readers.tend();
+            self.tended = Instant::now();
+            self.tell(self.readers.realtime_target(), self.readers.unreachable_target());
+        }
+    }
+
+    fn follow<S>(&mut self, change: Plugged, probes: &mut Probes, collector: &Collecting<S>) {
+        let (Plugged::Out(cpu) | Plugged::In(cpu)) = change;
+        let result = self.readers.remove(cpu).and_then(|()| {
+            if change == Plugged::In(cpu) {
+                let sideband = Sideband::open(cpu, self.is_prompt)?;
+                self.readers
+                    .add(probes, cpu, |feed| collector.add(Arrival { cpu, sideband, feed }))?;
+                self.notices.post(Topic::NewCpu, new_cpu(cpu));
+            }
+            Ok(())
+        });
+        // One that has gone again is no failure.
+        if let Err(error) = result {
+            self.hotplug.forget(cpu);
+            if crate::bpf::online_cpus().is_ok_and(|online| online.contains(&cpu)) {
+                let text = format!("CPU {cpu} has come online, but is not sampled yet: {error:#}.");
+                self.notices.post(Topic::FailedCpu, text);
+            }
+        }
+    }
+
+    fn tell(&mut self, realtime: Option<Pid>, unreachable: Option<Pid>) {
+        if let Some(pid) = unreachable {
+            self.notices.post(Topic::Cpuset, cpuset(pid, &self.readers.unpinned));
+        }
+        if self.readers.realtime_refused {
+            self.notices.post(Topic::Priority, NO_PRIORITY.into());
+        }
+        if let Some(pid) = realtime {
+            self.notices.post(Topic::RealtimeTarget, realtime_target(pid));
+            self.pause = SHORT_PAUSE;
+        }
+        if let Some(text) = obstacle::notice() {
+            self.notices.post(Topic::Paging, text);
+        }
+    }
+
+    pub fn stop(mut self) -> Result<Losses> {
+        self.tell(self.readers.realtime_target(), self.readers.unreachable_target());
+        let losses = self.readers.stop()?;
+        if losses.stuck_readers > 0 {
+            self.notices.post(Topic::StuckRead, STUCK_READ.into());
+        }
+        Ok(losses)
+    }
+}
+
+async fn rung(bell: &Option<AsyncFd<OwnedFd>>) {
+    let Some(bell) = bell else { return pending().await };
+    let Ok(mut ready) = bell.readable().await else { return pending().await };
+    // Which device it was does not matter, and neither do reports that found no room.
+    while matches!(nix::unistd::read(bell, &mut [0]), Ok(_) | Err(Errno::ENOBUFS)) {}
+    ready.clear_ready();
+}
+
+const STUCK_READ: &str = "A read of a target's memory never returned, so that CPU's later samples are \
+    lost. The target may map a file whose server has stopped answering.";
+
+const NO_PRIORITY: &str = "Real-time priority was refused, so more samples stay [unconfirmed] or are \
+    cut. It needs CAP_SYS_NICE, and a cgroup with real-time budget.";
+
+fn cpuset(target: Pid, lacking: &[Cpu]) -> String {
+    let cpus: Vec<_> = lacking.iter().map(ToString::to_string).collect();
+    format!(
+        "sgxprof may not run on CPU {}, which process {target} uses, so enclave samples there stay \
+         [unconfirmed]. Run it in a cpuset that has the target's CPUs.",
+        cpus.join(", ")
+    )
+}
+
+fn realtime_target(pid: Pid) -> String {
+    format!(
+        "Process {pid} has real-time threads, which sgxprof never holds up, so their enclave samples \
+         stay [unconfirmed]. For their stacks, make them ordinary while you record: \
+         chrt --all-tasks --other --pid 0 {pid}"
+    )
+}
+
+fn new_cpu(cpu: Cpu) -> String {
+    format!(
+        "CPU {cpu} has come online. Each such CPU is sampled from when sgxprof hears of it, and what \
+         it ran until then is not counted."
+    )
+}

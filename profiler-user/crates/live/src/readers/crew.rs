@@ -1,0 +1,174 @@
+//! The readers of all CPUs, and their watchdog.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use nix::sys::eventfd::EventFd;
+use sgxprof_core::event::EventSet;
+use sgxprof_core::ids::{Cpu, Pid};
+use sgxprof_core::place::CallGraph;
+use sgxprof_core::sampler::Throttle;
+
+use super::meter::Meter;
+use super::reader::{Kit, Progress};
+use super::station::{Feed, Station, Worker};
+use super::view::Publisher;
+use super::watchdog::watch;
+use crate::bpf::Probes;
+
+/// Room in a ring for the other events. Each record parks its thread, so few wait at a time.
+const SPARE_RECORDS: usize = 64;
+
+/// Brings our program into the page cache. On the first run after a boot, a reader would otherwise
+/// wait for the disk at each page of code that is new to it, while its thread ran on.
+fn cache_own_code() -> io::Result<u64> {
+    /// The code comes first in the file, and debug information last.
+    const MAX_BYTES: u64 = 32 << 20;
+    io::copy(&mut File::open("/proc/self/exe")?.take(MAX_BYTES), &mut io::sink())
+}
+
+/// Ticks that never became captures.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Losses {
+    pub ring_full: u64,
+    pub queue_full: u64,
+    /// How many of the lost samples were the timer's.
+    pub ticks: u64,
+    /// The CPU time that no sample stands for. The readers do not know it.
+    pub time: Duration,
+    /// The number of pauses, in each of which an unknown number of ticks did not happen.
+    pub throttled: u64,
+    /// How many readers never came back from a read. Their ticks count as `ring_full`.
+    pub stuck_readers: usize,
+}
+
+pub struct Readers {
+    kit: Kit,
+    spare: usize,
+    stations: BTreeMap<Cpu, Station>,
+    watchdog: Option<Worker>,
+    /// Like the meters, one for each CPU that could ever be online.
+    progress: Vec<Arc<Progress>>,
+    pub meters: Vec<Arc<Meter>>,
+    /// The CPUs that our cpuset lacks.
+    pub unpinned: Vec<Cpu>,
+    pub realtime_refused: bool,
+}
+
+impl Readers {
+    /// Starts the readers, with their timers still off. They ring `doorbell` when the collector
+    /// should not wait for its next round.
+    pub fn start(
+        probes: &mut Probes,
+        cpus: &[Cpu],
+        throttle: &Arc<Throttle>,
+        events: EventSet,
+        call_graph: CallGraph,
+        publisher: &Publisher,
+        doorbell: &Arc<EventFd>,
+    ) -> Result<(Self, Vec<Feed>)> {
+        // If it cannot be read, the samples that wait for it are counted as unconfirmed.
+        let _ = cache_own_code();
+        let possible =
+            aya::util::nr_cpus().map_err(|(path, error)| anyhow!(error).context(path))?;
+        let mut readers = Self {
+            kit: Kit {
+                shared: Arc::clone(&probes.shared),
+                views: Arc::clone(&publisher.current),
+                doorbell: Arc::clone(doorbell),
+                throttle: Arc::clone(throttle),
+                call_graph,
+            },
+            spare: if events == EventSet::CPU { 0 } else { SPARE_RECORDS },
+            stations: BTreeMap::new(),
+            watchdog: None,
+            progress: (0..possible).map(|_| Arc::default()).collect(),
+            meters: (0..possible).map(|_| Arc::default()).collect(),
+            unpinned: Vec::new(),
+            realtime_refused: false,
+        };
+        let feeds = cpus.iter().map(|cpu| readers.open(probes, *cpu)).collect::<Result<_>>()?;
+        readers.renew_watchdog()?;
+        readers.tend();
+        Ok((readers, feeds))
+    }
+
+    fn open(&mut self, probes: &mut Probes, cpu: Cpu) -> Result<Feed> {
+        let own = self.progress.iter().zip(&self.meters).nth(cpu.0 as usize);
+        let (progress, meter) = own.with_context(|| format!("the kernel has no CPU {cpu}"))?;
+        let (station, feed) = Station::start(probes, cpu, &self.kit, self.spare, progress, meter)?;
+        self.stations.insert(cpu, station);
+        Ok(feed)
+    }
+
+    /// The old one goes only when the new one is there.
+    fn renew_watchdog(&mut self) -> Result<()> {
+        let new = watch(self.stations.values().map(|it| Arc::clone(&it.leash)).collect())?;
+        Worker::stop_all(self.watchdog.replace(new)).map(drop)
+    }
+
+    pub fn enable(&self) -> Result<()> {
+        self.stations
+            .values()
+            .try_for_each(|it| it.timer.enable())
+            .context("cannot start the timer")
+    }
+
+    /// Starts the reader of a CPU that has come online, and once `deliver` has its feed, the timer.
+    pub fn add(&mut self, probes: &mut Probes, cpu: Cpu, deliver: impl FnOnce(Feed)) -> Result<()> {
+        deliver(self.open(probes, cpu)?);
+        self.renew_watchdog()?;
+        self.stations[&cpu].timer.enable().context("cannot start the timer")
+    }
+
+    /// Ends the reader of a CPU that has gone offline, which is the end of its timer.
+    pub fn remove(&mut self, cpu: Cpu) -> Result<()> {
+        let Some(station) = self.stations.remove(&cpu) else { return Ok(()) };
+        let _ = station.timer.disable();
+        Worker::stop_all([station.worker]).map(drop)
+    }
+
+    /// Keeps each reader where it does most good. Two calls must be far enough apart for a sample.
+    pub fn tend(&mut self) {
+        self.stations.values_mut().for_each(Station::tend);
+        let shut_out = self.stations.iter().filter(|(_, it)| it.is_shut_out());
+        self.unpinned = shut_out.map(|(cpu, _)| *cpu).collect();
+        self.realtime_refused =
+            self.stations.values().any(|it| it.leash.is_pinned() && !it.leash.is_realtime());
+    }
+
+    /// One that has been sampled with a real-time thread.
+    pub fn realtime_target(&self) -> Option<Pid> {
+        self.progress.iter().map(|it| Pid(it.realtime_pid.load(Relaxed))).find(|it| it.is_real())
+    }
+
+    /// One that has been sampled on a CPU that our cpuset lacks.
+    pub fn unreachable_target(&self) -> Option<Pid> {
+        let missed = |cpu: &Cpu| Pid(self.progress[cpu.0 as usize].missed_pid.swap(0, Relaxed));
+        self.unpinned.iter().map(missed).find(|it| it.is_real())
+    }
+
+    /// Stops the timers, and waits until the readers have queued all that they got.
+    pub fn stop(self) -> Result<Losses> {
+        for station in self.stations.values() {
+            station.timer.disable().context("cannot stop the timer")?;
+        }
+        let stuck_readers = Worker::stop_all(self.stations.into_values().map(|it| it.worker))?;
+        Worker::stop_all(self.watchdog)?;
+        let mut losses = Losses { stuck_readers, ..Losses::default() };
+        for (cpu, progress) in (0..).map(Cpu).zip(&self.progress) {
+            let accepted = self.kit.shared.latest_tick(cpu);
+            losses.ring_full += accepted.count.saturating_sub(progress.seen.load(Relaxed));
+            losses.ticks +=
+                accepted.timer_count.saturating_sub(progress.ticks_queued.load(Relaxed));
+            losses.queue_full += progress.queue_full.load(Relaxed);
+            losses.throttled += progress.throttled.load(Relaxed);
+        }
+        Ok(losses)
+    }
+}

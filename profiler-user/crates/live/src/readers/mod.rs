@@ -1,0 +1,26 @@
+//! Turns each tick into a [`Capture`], on the CPU where it happened and before its thread goes on.
+//!
+//! A reader runs at real-time priority. It does no disk I/O, allocates nothing, and shares no lock
+//! with an ordinary thread.
+
+mod crew;
+mod drift;
+mod hotplug;
+mod huge_pages;
+mod meter;
+mod parking;
+mod period;
+mod priority;
+mod queue;
+mod reader;
+mod station;
+mod view;
+mod watchdog;
+
+pub use crew::{Losses, Readers};
+pub use hotplug::{Hotplug, Plugged};
+pub use huge_pages::disable_huge_pages;
+pub use meter::{Meter, Reading};
+pub use priority::{Priority, cpus_of, is_realtime};
+pub use station::Feed;
+pub use view::{Publisher, View};

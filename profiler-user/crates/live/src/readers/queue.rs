@@ -1,0 +1,205 @@
+//! Carries captures from one reader to the collector, without a lock or an allocation.
+//!
+//! Each variable-length field of a capture has a ring of its own. The head goes last, so that
+//! whoever sees a head finds the rest.
+
+use rtrb::{Consumer, Producer, RingBuffer};
+use sgxprof_core::addr::PAGE;
+use sgxprof_core::sampler::{Capture, Head, Part, StackCopy};
+use sgxprof_core::unwind::Pc;
+use sgxprof_ebpf::events::Poll;
+
+const CAPTURES: usize = 4096;
+const FRAMES: usize = 64 << 10;
+const COPIES: usize = 2048;
+const POLLS: usize = 1024;
+/// Stacks are copied only while images load, or for `dwarf`. Only what is in use stays resident.
+const BYTES: usize = 16 << 20;
+const RELEASED_AT_ONCE: usize = 256 << 10;
+
+/// A head, and the lengths of the other fields.
+type Entry = (Head, [u32; 5]);
+
+pub struct Sender {
+    heads: Producer<Entry>,
+    parts: Producer<Part>,
+    frames: Producer<Pc>,
+    copies: Producer<StackCopy>,
+    bytes: Producer<u8>,
+    polls: Producer<Poll>,
+}
+
+pub struct Receiver {
+    heads: Consumer<Entry>,
+    parts: Consumer<Part>,
+    frames: Consumer<Pc>,
+    copies: Consumer<StackCopy>,
+    bytes: Consumer<u8>,
+    /// How many of them have been taken, and wait to be released.
+    spent: usize,
+    polls: Consumer<Poll>,
+}
+
+pub fn queue() -> (Sender, Receiver) {
+    let heads = RingBuffer::new(CAPTURES);
+    let parts = RingBuffer::new(3 * CAPTURES);
+    let frames = RingBuffer::new(FRAMES);
+    let copies = RingBuffer::new(COPIES);
+    let bytes = RingBuffer::new(BYTES);
+    let polls = RingBuffer::new(POLLS);
+    (
+        Sender {
+            heads: heads.0,
+            parts: parts.0,
+            frames: frames.0,
+            copies: copies.0,
+            bytes: bytes.0,
+            polls: polls.0,
+        },
+        Receiver {
+            heads: heads.1,
+            parts: parts.1,
+            frames: frames.1,
+            copies: copies.1,
+            bytes: bytes.1,
+            spent: 0,
+            polls: polls.1,
+        },
+    )
+}
+
+impl Sender {
+    /// Sends all of the capture, or for lack of room none of it.
+    pub fn send(&mut self, capture: &Capture) -> bool {
+        let Capture { head, parts, frames, copies, bytes, polls } = capture;
+        let lengths = [parts.len(), frames.len(), copies.len(), bytes.len(), polls.len()];
+        let room = [
+            self.parts.slots(),
+            self.frames.slots(),
+            self.copies.slots(),
+            self.bytes.slots(),
+            self.polls.slots(),
+        ];
+        !self.heads.is_full()
+            && lengths.iter().zip(room).all(|(len, room)| *len <= room)
+            && self.parts.push_entire_slice(parts).is_ok()
+            && self.frames.push_entire_slice(frames).is_ok()
+            && self.copies.push_entire_slice(copies).is_ok()
+            && self.bytes.push_entire_slice(bytes).is_ok()
+            && self.polls.push_entire_slice(polls).is_ok()
+            && self.heads.push((*head, lengths.map(|len| len as u32))).is_ok()
+    }
+
+    /// Whether the largest copies of a capture would fit.
+    pub fn has_room_for_copies(&self) -> bool {
+        self.copies.slots() >= Capture::MAX_PARTS
+            && self.bytes.slots() >= Capture::MAX_PARTS * sgxprof_core::sampler::MAX_COPY_BYTES
+    }
+
+    /// Whether the collector should come before its next round is due.
+    pub fn is_filling(&self) -> bool {
+        self.heads.slots() < CAPTURES * 3 / 4
+            || self.frames.slots() < FRAMES * 3 / 4
+            || self.bytes.slots() < BYTES * 3 / 4
+    }
+}
+
+impl Receiver {
+    pub fn peek(&self) -> Option<&Head> {
+        self.heads.peek().ok().map(|(head, _)| head)
+    }
+
+    /// Moves the oldest capture into `into`, if there is one.
+    pub fn receive(&mut self, into: &mut Capture) -> bool {
+        let Ok((head, [parts, frames, copies, bytes, polls])) = self.heads.pop() else {
+            return false;
+        };
+        into.head = head;
+        take(&mut self.parts, parts, &mut into.parts);
+        take(&mut self.frames, frames, &mut into.frames);
+        take(&mut self.copies, copies, &mut into.copies);
+        self.take_bytes(bytes as usize, &mut into.bytes);
+        take(&mut self.polls, polls, &mut into.polls);
+        true
+    }
+
+    fn take_bytes(&mut self, len: usize, into: &mut Vec<u8>) {
+        into.clear();
+        if len == 0 {
+            return;
+        }
+        let mut chunk =
+            self.bytes.read_chunk(self.spent + len).expect("they are sent before their head");
+        let (first, second) = chunk.as_mut_slices();
+        into.extend_from_slice(first.get(self.spent..).unwrap_or_default());
+        into.extend_from_slice(&second[self.spent.saturating_sub(first.len())..]);
+        self.spent += len;
+        if self.spent >= RELEASED_AT_ONCE {
+            [first, second].into_iter().for_each(release);
+            chunk.commit_all();
+            self.spent = 0;
+        }
+    }
+}
+
+/// Gives the whole pages of `bytes` back to the kernel, which makes them zeros.
+fn release(bytes: &mut [u8]) {
+    let skip = bytes.as_ptr().align_offset(PAGE as usize).min(bytes.len());
+    let pages = bytes[skip..].as_chunks_mut::<{ PAGE as usize }>().0.as_flattened_mut();
+    // SAFETY: the pages are private memory that we may write, and zeros are bytes like any other.
+    unsafe { libc::madvise(pages.as_mut_ptr().cast(), pages.len(), libc::MADV_DONTNEED) };
+}
+
+fn take<T: Copy>(ring: &mut Consumer<T>, len: u32, into: &mut Vec<T>) {
+    let chunk = ring.read_chunk(len as usize).expect("the fields are sent before their head");
+    let (first, second) = chunk.as_slices();
+    into.clear();
+    into.extend_from_slice(first);
+    into.extend_from_slice(second);
+    chunk.commit_all();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn copies_arrive_whole_while_their_pages_are_released() {
+        let ((mut sender, mut receiver), mut random) = (queue(), fastrand::Rng::with_seed(3));
+        let (mut received, mut sent) = (Capture::default(), 0);
+        while sent < 3 * BYTES {
+            let copy = |_| Capture {
+                bytes: vec![random.u8(1..); random.usize(..70_000)],
+                ..Capture::default()
+            };
+            let captures = Vec::from_iter((0..5).map(copy));
+            assert!(captures.iter().all(|it| sender.send(it)));
+            for capture in captures {
+                assert!(receiver.receive(&mut received) && received.bytes == capture.bytes);
+                sent += capture.bytes.len();
+            }
+        }
+    }
+
+    #[test]
+    fn a_full_queue_takes_nothing_of_a_capture() {
+        let capture = Capture {
+            parts: vec![Part {
+                place: sgxprof_core::place::Place::Enclave,
+                frames: 20,
+                end: sgxprof_core::sampler::PartEnd::Whole,
+            }],
+            frames: (0..20).map(|at| Pc::Return(sgxprof_core::addr::Addr(at))).collect(),
+            ..Capture::default()
+        };
+        let (mut sender, mut receiver) = queue();
+        let sent =
+            std::iter::repeat_with(|| sender.send(&capture)).take_while(|sent| *sent).count();
+        let mut received = Capture::default();
+        for _ in 0..sent {
+            assert!(receiver.receive(&mut received));
+            assert_eq!((&received.parts, &received.frames), (&capture.parts, &capture.frames));
+        }
+        assert!(sent > 1000 && !receiver.receive(&mut received));
+    }
+}

@@ -1,0 +1,206 @@
+//! One CPU's timer and reader, for as long as that CPU stays online.
+
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use sgxprof_core::ids::{Cpu, Tid, Time};
+use sgxprof_os::clock;
+use sgxprof_os::stuck::PATIENCE;
+
+use super::meter::Meter;
+use super::priority;
+use super::priority::Priority;
+use super::queue::{Receiver, queue};
+use super::reader::{Kit, Progress, Reader, STOP};
+use super::watchdog::Leash;
+use crate::bpf::{Event, Probes, RingGauge, TimerOptions};
+
+/// A reader stays away from its CPU for this long after it has seen a real-time thread there.
+const EXILE: Duration = Duration::from_secs(1);
+
+/// How long a thread that has been told to stop may keep its pin and its priority.
+const GRACE: Duration = Duration::from_millis(50);
+
+/// A thread of ours that a real-time target may keep from running.
+pub struct Worker {
+    pub thread: Tid,
+    handle: JoinHandle<()>,
+    stop: Arc<EventFd>,
+    /// Closes when the thread ends.
+    alive: mpsc::Receiver<()>,
+}
+
+impl Worker {
+    /// Returns once `work` has dropped its second argument. It has to end when the first is readable.
+    pub fn start(
+        name: String,
+        work: impl FnOnce(&EventFd, mpsc::Sender<Tid>) + Send + 'static,
+    ) -> Result<Self> {
+        let stop = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
+        let ((ready, readiness), (living, alive)) = (mpsc::channel(), mpsc::channel());
+        let handle = thread::Builder::new().name(name).spawn({
+            let stop = Arc::clone(&stop);
+            move || {
+                let _living = living;
+                let _ = ready.send(Tid(nix::unistd::gettid().as_raw() as u32));
+                work(&stop, ready);
+                // Freeing memory takes locks, which no thread that can starve may hold.
+                let _ = Priority::Ordinary.take();
+            }
+        });
+        let handle = handle.context("cannot start a thread")?;
+        let thread = readiness.iter().last().context("a thread has crashed")?;
+        Ok(Self { thread, handle, stop, alive })
+    }
+
+    /// Waits for their end, and helps those that are slow to get there. Returns how many are stuck
+    /// in a read, and have been left behind.
+    pub fn stop_all(workers: impl IntoIterator<Item = Self>) -> Result<usize> {
+        let (workers, began) = (Vec::from_iter(workers), Instant::now());
+        // The counter cannot overflow.
+        workers.iter().for_each(|it| _ = it.stop.write(1));
+        let (mut deadline, mut stuck) = (began + GRACE, 0);
+        let is_running = |it: &Self, deadline: Instant| {
+            let left = deadline.saturating_duration_since(Instant::now());
+            it.alive.recv_timeout(left) == Err(mpsc::RecvTimeoutError::Timeout)
+        };
+        while workers.iter().any(|it| is_running(it, deadline)) && began.elapsed() < PATIENCE {
+            for worker in workers.iter().filter(|it| is_running(it, began)) {
+                let _ = Priority::Ordinary.give(worker.thread);
+                let _ = priority::confine(worker.thread, |_| true);
+            }
+            deadline = Instant::now() + GRACE;
+        }
+        for worker in workers {
+            match is_running(&worker, began) {
+                true => stuck += 1,
+                false => {
+                    worker.handle.join().map_err(|_| anyhow!("a reader thread has crashed"))?
+                }
+            }
+        }
+        Ok(stuck)
+    }
+}
+
+/// The collector's end of one reader.
+pub struct Feed {
+    pub captures: Receiver,
+    /// No capture is older.
+    pub began: Time,
+    ring: RingGauge,
+    progress: Arc<Progress>,
+    leash: Arc<Leash>,
+    /// The reader's count of gaps when it was last looked at.
+    gaps: u64,
+}
+
+impl Feed {
+    /// Whether samples have been lost since the previous call.
+    pub fn has_new_gap(&mut self) -> bool {
+        let gaps = self.progress.gaps.load(Ordering::Acquire);
+        std::mem::replace(&mut self.gaps, gaps) != gaps
+    }
+
+    /// A time up to which every capture of this CPU is in the queue, or has been.
+    pub fn complete_until(&self, now: Time) -> Time {
+        if self.ring.is_empty() {
+            now
+        } else {
+            Time(self.progress.done_until.load(Ordering::Acquire))
+        }
+    }
+
+    /// Whether its reader is gone, and all that it sent has been taken.
+    pub fn is_spent(&self) -> bool {
+        let is_alone = Arc::strong_count(&self.leash) == 1;
+        std::sync::atomic::fence(Ordering::Acquire);
+        is_alone && self.captures.peek().is_none()
+    }
+}
+
+pub struct Station {
+    cpu: Cpu,
+    pub timer: Arc<Event>,
+    pub leash: Arc<Leash>,
+    pub worker: Worker,
+    progress: Arc<Progress>,
+    ring: RingGauge,
+    /// The record that was waiting at the previous look.
+    waiting: Option<u64>,
+    /// Whether its reader has been sent away from a CPU on which it did not get to run.
+    is_exiled: bool,
+}
+
+impl Station {
+    /// Its timer is still off. `spare` is as in [`TimerOptions`].
+    pub fn start(
+        probes: &mut Probes,
+        cpu: Cpu,
+        kit: &Kit,
+        spare: usize,
+        progress: &Arc<Progress>,
+        meter: &Arc<Meter>,
+    ) -> Result<(Self, Feed)> {
+        let (period, stack_bytes) = (kit.throttle.interval(), kit.call_graph.host_window_bytes());
+        let ((sender, captures), began) = (queue(), clock::now());
+        let reader = Reader::new(cpu, kit.clone(), period, sender, progress.clone(), meter.clone());
+        let (timer, ring) = probes.open_timer(cpu, TimerOptions { period, stack_bytes, spare })?;
+        let (timer, leash, gauge) = (Arc::new(timer), Arc::new(Leash::new()?), ring.gauge());
+        let wakers = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        wakers.add(timer.as_fd(), EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+        let worker = Worker::start(format!("sgxprof-cpu{cpu}"), {
+            let (timer, leash) = (Arc::clone(&timer), Arc::clone(&leash));
+            move |stop, ready| {
+                let stop = wakers.add(stop, EpollEvent::new(EpollFlags::EPOLLIN, STOP));
+                stop.expect("a second descriptor fits into an epoll set");
+                leash.put_on(Tid(nix::unistd::gettid().as_raw() as u32));
+                reader.warm_up();
+                drop(ready);
+                reader.run(ring, &timer, &leash, &wakers);
+            }
+        })?;
+        leash.settle(cpu);
+        let (ring, progress) = (gauge, Arc::clone(progress));
+        let feed = Feed {
+            captures,
+            began,
+            ring: ring.clone(),
+            progress: Arc::clone(&progress),
+            leash: Arc::clone(&leash),
+            gaps: progress.gaps.load(Ordering::Acquire),
+        };
+        let (waiting, is_exiled) = (None, false);
+        Ok((Self { cpu, timer, leash, worker, progress, ring, waiting, is_exiled }, feed))
+    }
+
+    /// Moves a reader that starves behind a real-time thread to where it can at least empty its
+    /// ring. Any other gets its pin back, which a change to our cpuset takes away.
+    pub fn tend(&mut self) {
+        let oldest = self.ring.oldest();
+        let is_starving =
+            std::mem::replace(&mut self.waiting, oldest) == oldest && oldest.is_some();
+        let last_realtime = Time(self.progress.realtime_at.load(Ordering::Relaxed));
+        // An ordinary reader also waits for its quota, or for its turn.
+        let has_met_realtime = last_realtime != Time::default();
+        let is_outranked = has_met_realtime || self.leash.parks_since() != Time::FOREVER;
+        if is_starving && is_outranked && self.leash.is_pinned() {
+            self.leash.release(self.cpu);
+            self.is_exiled = true;
+        } else if !(self.is_exiled && (is_starving || clock::now().since(last_realtime) < EXILE)) {
+            self.leash.settle(self.cpu);
+            self.is_exiled = false;
+        }
+    }
+
+    /// Whether our cpuset lacks its CPU.
+    pub fn is_shut_out(&self) -> bool {
+        !self.leash.is_pinned() && !self.is_exiled
+    }
+}

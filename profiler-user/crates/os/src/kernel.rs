@@ -1,0 +1,129 @@
+//! The running kernel's place and symbols.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::ops::Range;
+use std::path::Path;
+
+use sgxprof_core::addr::{Addr, ElfAddr, FileOffset};
+use sgxprof_core::image::{BuildId, Extent, stub};
+
+pub struct Kernel {
+    pub text: Addr,
+    pub build_id: Option<BuildId>,
+}
+
+impl Kernel {
+    pub const NAME: &str = "[kernel.kallsyms]";
+
+    /// Whether this is the path of the kernel's mapping.
+    pub fn is_named(path: &Path) -> bool {
+        path.as_os_str().as_encoded_bytes().starts_with(Self::NAME.as_bytes())
+    }
+
+    /// `None` if the kernel hides its addresses.
+    pub fn running() -> Option<Self> {
+        let lines =
+            BufReader::new(File::open("/proc/kallsyms").ok()?).lines().map_while(Result::ok);
+        let is_start = |line: &String| line.ends_with(" _text");
+        let text = parse(&lines.into_iter().find(is_start)?)?.0;
+        let build_id = fs::read("/sys/kernel/notes").ok().and_then(|it| BuildId::in_notes(&it, 4));
+        (text.0 != 0).then_some(Self { text, build_id })
+    }
+
+    /// The names of the running kernel, if that has this id.
+    pub fn running_as_elf(id: &BuildId) -> Option<Vec<u8>> {
+        Self::running()
+            .filter(|it| it.build_id.as_ref() == Some(id))
+            .and_then(|_| Self::symbols().as_elf(id))
+    }
+
+    /// The kernel's own lines of `/proc/kallsyms`. Those of modules follow, and are left out:
+    /// they move with every boot, so a kept copy would give wrong names.
+    pub fn symbols() -> KernelSymbols {
+        let mut text = fs::read_to_string("/proc/kallsyms").unwrap_or_default();
+        if let Some(module) = text.find("\t[") {
+            text.truncate(text[..module].rfind('\n').map_or(0, |end| end + 1));
+        }
+        KernelSymbols(text)
+    }
+}
+
+/// In the format of `/proc/kallsyms`, sorted by address.
+#[derive(Default)]
+pub struct KernelSymbols(pub String);
+
+impl KernelSymbols {
+    /// The function at each of the `sorted` addresses.
+    pub fn names(&self, sorted: impl Iterator<Item = Addr>) -> impl Iterator<Item = Option<&str>> {
+        let mut symbols = self.0.lines().filter_map(parse).peekable();
+        let mut current = None;
+        sorted.map(move |address| {
+            while let Some(symbol) = symbols.next_if(|(start, ..)| *start <= address) {
+                current = Some(symbol);
+            }
+            current.filter(is_code).filter(|_| symbols.peek().is_some()).map(|(.., name)| name)
+        })
+    }
+
+    /// The code of the functions whose names are wanted, in rising order.
+    pub fn ranges(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<Range<Addr>> {
+        let mut lines = self.0.lines().peekable();
+        let mut ranges = Vec::new();
+        while let Some(line) = lines.next() {
+            if line.rsplit(' ').next().is_some_and(&is_wanted) {
+                let symbols =
+                    parse(line).filter(is_code).zip(lines.peek().and_then(|it| parse(it)));
+                ranges.extend(symbols.map(|((start, ..), (end, ..))| start..end));
+            }
+        }
+        ranges
+    }
+
+    /// The same names as an ELF file, which perf takes for the kernel's own. perf 7.3 ignores a
+    /// cached list, and would name the addresses by whichever kernel it runs on.
+    pub fn as_elf(&self, id: &BuildId) -> Option<Vec<u8>> {
+        let symbols: Vec<_> = self.0.lines().filter_map(parse).collect();
+        let functions = symbols.array_windows().filter(|[symbol, _]| is_code(symbol));
+        let functions: Vec<_> = functions
+            .filter_map(|[(start, _, name), (next, ..)]| {
+                Some((name.as_bytes(), ElfAddr(start.0), next.above(*start)?))
+            })
+            .collect();
+        let (address, (_, last, last_len)) = (functions.first()?.1, functions.last()?);
+        let len = last.plus(*last_len).above(address)?;
+        Some(stub::names_only(id, Extent { offset: FileOffset(0), address, len }, &functions))
+    }
+}
+
+fn is_code((_, kind, _): &(Addr, &str, &str)) -> bool {
+    matches!(*kind, "t" | "T" | "w" | "W")
+}
+
+fn parse(line: &str) -> Option<(Addr, &str, &str)> {
+    let (address, rest) = line.split_once(' ')?;
+    let (kind, name) = rest.split_once(' ')?;
+    Some((Addr(u64::from_str_radix(address, 16).ok()?), kind, name))
+}
+
+#[cfg(test)]
+mod tests {
+    use sgxprof_core::image::{Content, Image};
+
+    use super::*;
+
+    #[test]
+    fn an_address_outside_the_kernels_functions_has_no_name() {
+        let symbols = KernelSymbols("100 T first\n200 t second\n300 D data\n400 T _end\n".into());
+        let addresses = [0xff, 0x100, 0x1ff, 0x200, 0x310, 0x9000].map(Addr);
+        let names: Vec<_> = symbols.names(addresses.into_iter()).collect();
+        assert_eq!(names, [None, Some("first"), Some("first"), Some("second"), None, None]);
+
+        assert_eq!(symbols.ranges(|name| name != "first"), [Addr(0x200)..Addr(0x300)]);
+
+        let file = Content::Generated(symbols.as_elf(&BuildId::new(b"id")).unwrap());
+        let in_elf = Image::load("vmlinux".into(), file, |_| None).unwrap().symbols;
+        let name = |at: Addr| in_elf.at(ElfAddr(at.0)).map(|symbol| in_elf.name(symbol));
+        assert!(addresses.map(name).iter().map(Option::as_deref).eq(names));
+    }
+}

@@ -1,0 +1,171 @@
+//! What `/proc` tells of a process. Any of them can end at any moment, so most answers are optional.
+
+pub mod device;
+mod view;
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use sgxprof_core::ids::{Pid, Task, ThreadName, Tid};
+use sgxprof_core::mapping::{Mapping, Permissions, RawMapping};
+
+use self::device::Recognizer;
+pub use self::view::{Namespace, TO_SEE_ALL, check_view, own_status, unless_hidden};
+use crate::procfs;
+
+const MAX_COMMAND_LINE_BYTES: u64 = 256 << 10;
+
+pub fn entry(pid: Pid, name: &str) -> PathBuf {
+    format!("/proc/{pid}/{name}").into()
+}
+
+/// The main thread, or if that has ended before the others, one of those.
+pub fn live_thread(pid: Pid) -> Tid {
+    let is_live = |tid: &Tid| !has_exited(Task { pid, tid: *tid });
+    let main = pid.main_thread();
+    Some(main).filter(is_live).or_else(|| threads(pid).find(is_live)).unwrap_or(main)
+}
+
+/// Whether a thread has given up its memory, its files and its root.
+pub fn has_exited(Task { pid, tid }: Task) -> bool {
+    let program = fs::read_link(entry(pid, &format!("task/{tid}/exe")));
+    program.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+}
+
+/// An entry that is empty for a thread that has exited, such as `maps`, `fd` or `root`.
+pub fn live_entry(pid: Pid, name: &str) -> PathBuf {
+    format!("/proc/{}/{name}", live_thread(pid)).into()
+}
+
+fn numbers_in(folder: &Path) -> impl Iterator<Item = u32> + use<> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+pub fn all_processes() -> impl Iterator<Item = Pid> {
+    numbers_in(Path::new("/proc")).map(Pid)
+}
+
+pub fn threads(pid: Pid) -> impl Iterator<Item = Tid> {
+    numbers_in(&entry(pid, "task")).map(Tid)
+}
+
+pub fn thread_name(task: Task) -> Option<ThreadName> {
+    let name = fs::read(entry(task.pid, &format!("task/{}/comm", task.tid))).ok()?;
+    Some(ThreadName::new(name.strip_suffix(b"\n").unwrap_or(&name)))
+}
+
+/// The first word of a line of `status`.
+fn status_field<T: FromStr>(pid: Pid, name: &str) -> Option<T> {
+    let status = fs::read(entry(pid, "status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let value = status.lines().find_map(|line| line.strip_prefix(name))?;
+    value.split_whitespace().next()?.parse().ok()
+}
+
+/// The bytes that a line of our own `status` states.
+pub fn own_memory(line: &str) -> Option<u64> {
+    status_field(procfs::own_pid(), line).map(|kibibytes: u64| kibibytes << 10)
+}
+
+pub fn is_asleep(pid: Pid) -> bool {
+    // The name before it, in brackets, may hold anything.
+    let stat = fs::read(entry(pid, "stat")).unwrap_or_default();
+    stat.rsplit(|byte| *byte == b')').next().is_some_and(|rest| rest.starts_with(b" S"))
+}
+
+pub fn parent(pid: Pid) -> Option<Pid> {
+    status_field(pid, "PPid:").map(Pid)
+}
+
+pub fn kernel_thread(name: &str) -> Option<Pid> {
+    const KTHREADD: Pid = Pid(2);
+    let name_of = |pid: Pid| thread_name(Task { pid, tid: pid.main_thread() });
+    let is_named = |pid| name_of(pid).is_some_and(|it| it.bytes() == name.as_bytes());
+    all_processes().find(|pid| is_named(*pid) && parent(*pid) == Some(KTHREADD))
+}
+
+pub fn cpu_time(pid: Pid) -> Option<Duration> {
+    let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid.0 as i32));
+    Some(clock.ok()?.now().ok()?.into())
+}
+
+/// The process that `id` is, or is a thread of.
+pub fn process_of(id: Pid) -> Option<Pid> {
+    status_field(id, "Tgid:").map(Pid)
+}
+
+/// Shows `visit` each mapping in order, and whether it is an enclave's.
+pub fn for_each_mapping(pid: Pid, mut visit: impl FnMut(RawMapping, bool)) {
+    let thread = live_thread(pid);
+    let Ok(file) = File::open(format!("/proc/{thread}/maps")) else { return };
+    let (mut maps, mut line, mut recognizer) =
+        (BufReader::new(file), Vec::new(), Recognizer::new(thread));
+    while maps.read_until(b'\n', &mut line).is_ok_and(|len| len > 0) {
+        if let Some(mapping) = RawMapping::parse(line.strip_suffix(b"\n").unwrap_or(&line)) {
+            let is_enclave = recognizer.is_enclave(&mapping);
+            visit(mapping, is_enclave);
+        }
+        line.clear();
+    }
+}
+
+pub fn mappings(pid: Pid) -> Vec<(Mapping, Permissions)> {
+    let mut all = Vec::new();
+    for_each_mapping(pid, |it, is_enclave| {
+        let permissions = it.permissions;
+        all.push((it.into_mapping(is_enclave), permissions));
+    });
+    all
+}
+
+pub fn command_line(pid: Pid) -> Vec<PathBuf> {
+    let mut bytes = Vec::new();
+    if let Ok(file) = File::open(live_entry(pid, "cmdline")) {
+        // What was read before an error is still of use.
+        let _ = file.take(MAX_COMMAND_LINE_BYTES).read_to_end(&mut bytes);
+    }
+    let words = bytes.split(|byte| *byte == 0).filter(|word| !word.is_empty());
+    words.map(|word| OsStr::from_bytes(word).into()).collect()
+}
+
+/// Paths that open the first of the process's own open files.
+pub fn open_files(pid: Pid, most: usize) -> impl Iterator<Item = PathBuf> {
+    let folder = live_entry(pid, "fd");
+    numbers_in(&folder).take(most).map(move |fd| folder.join(fd.to_string()))
+}
+
+/// Whether our process ids are the ones that eBPF's helpers give.
+pub fn in_initial_pid_namespace() -> bool {
+    Namespace::Pid.unless_initial().is_none()
+}
+
+pub fn pidfd(pid: Pid) -> io::Result<OwnedFd> {
+    open_pidfd(pid.main_thread(), 0)
+}
+
+/// Any thread but the main one takes Linux 6.9.
+pub fn pidfd_of_live_thread(pid: Pid) -> io::Result<OwnedFd> {
+    const PIDFD_THREAD: libc::c_int = libc::O_EXCL;
+    let thread = live_thread(pid);
+    open_pidfd(thread, if thread == pid.main_thread() { 0 } else { PIDFD_THREAD })
+}
+
+fn open_pidfd(thread: Tid, flags: libc::c_int) -> io::Result<OwnedFd> {
+    // SAFETY: the call takes no pointer.
+    match unsafe { libc::syscall(libc::SYS_pidfd_open, thread.0, flags) } {
+        ..0 => Err(io::Error::last_os_error()),
+        // SAFETY: the call has just made this descriptor, and nothing else owns it.
+        fd => Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) }),
+    }
+}
+
+pub fn own_pid() -> Pid {
+    Pid(std::process::id())
+}

@@ -1,0 +1,91 @@
+//! Finds the symbols of a stripped file, in the places where gdb looks and among those of `--image`.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Seek};
+use std::path::{Path, PathBuf};
+
+use sgxprof_core::image::{DebugWanted, Headers};
+
+use crate::target_fs::{Rights, Root, open_regular, solid_len};
+
+const DEBUG_FOLDER: &str = "/usr/lib/debug";
+
+/// The largest file whose checksum is computed.
+const MAX_CHECKED_BYTES: u64 = 4 << 30;
+
+/// The largest one whose checksum is computed although it has the right build id.
+const MAX_RECHECKED_BYTES: u64 = 256 << 20;
+
+/// A `root` is searched first, and then our own for a build id. Without one, the image is ours.
+pub fn find(
+    wanted: &DebugWanted,
+    image: &Path,
+    root: Option<&Root>,
+    given: &[PathBuf],
+) -> Option<File> {
+    in_usual_places(wanted, image, root).next().or_else(|| among(wanted, given).next())
+}
+
+pub fn in_usual_places<'a>(
+    wanted: &'a DebugWanted,
+    image: &'a Path,
+    root: Option<&'a Root>,
+) -> impl Iterator<Item = File> + 'a {
+    let by_id = wanted.build_id.map(|id| id.to_string()).map(|id| {
+        PathBuf::from(format!("{DEBUG_FOLDER}/.build-id/{}/{}.debug", &id[..2], &id[2..]))
+    });
+    let link = wanted.link.as_ref().map(|link| &link.name);
+    let by_link = link.zip(image.parent()).into_iter().flat_map(|(name, folder)| {
+        let mirrored = Path::new(DEBUG_FOLDER).join(folder.strip_prefix("/").unwrap_or(folder));
+        [folder.to_owned(), folder.join(".debug"), mirrored].map(|folder| folder.join(name))
+    });
+    let open =
+        move |path: PathBuf| root.map_or_else(|| open_regular(&path), |root| root.open(&path)).ok();
+    // A later build with the same id puts its debug file in the same place.
+    let is_linked = |file: &File| {
+        let is_large = file.metadata().is_ok_and(|it| it.len() > MAX_RECHECKED_BYTES);
+        wanted.build_id.is_none() || is_large || has_checksum(wanted, file)
+    };
+    let theirs = by_id.clone().into_iter().filter_map(open);
+    let theirs = theirs.chain(by_link.filter_map(open).filter(is_linked));
+    // A process may claim any id, so that finds only what everybody may read.
+    let public = by_id.into_iter().flat_map(|path| Root::own(Rights::default())?.open(&path));
+    theirs.chain(public).filter(|file| belongs(wanted, file))
+}
+
+/// Those of the files of `--image` that have the wanted symbols.
+pub fn among<'a>(wanted: &'a DebugWanted, given: &'a [PathBuf]) -> impl Iterator<Item = File> + 'a {
+    let link = wanted.link.as_ref().map(|link| &*link.name);
+    // Without a build id, only the name says which files are worth a checksum.
+    let given = given.iter().filter(move |it| wanted.build_id.is_some() || it.file_name() == link);
+    given.flat_map(|path| open_regular(path)).filter(|file| belongs(wanted, file))
+}
+
+fn has_checksum(wanted: &DebugWanted, file: &File) -> bool {
+    wanted.link.as_ref().is_some_and(|link| checksum(file).is_ok_and(|sum| sum == link.checksum))
+}
+
+fn belongs(wanted: &DebugWanted, file: &File) -> bool {
+    let Ok(headers) = Headers::read(file) else { return false };
+    let Ok(sections) = headers.sections(file) else { return false };
+    let is_it = || match wanted.build_id {
+        Some(id) => {
+            headers.build_id_of_file(file).as_ref() == Some(id)
+                && wanted.fits(file, &headers, &sections)
+        }
+        None => has_checksum(wanted, file),
+    };
+    sections.named(".symtab").is_some() && solid_len(file).is_ok() && is_it()
+}
+
+fn checksum(mut file: &File) -> io::Result<u32> {
+    file.rewind()?;
+    let mut file = BufReader::with_capacity(1 << 20, io::Read::take(file, MAX_CHECKED_BYTES));
+    let mut sum = crc32fast::Hasher::new();
+    while let bytes @ [_, ..] = file.fill_buf()? {
+        sum.update(bytes);
+        let len = bytes.len();
+        file.consume(len);
+    }
+    Ok(sum.finalize())
+}

@@ -1,0 +1,22 @@
+//! Tells whether an open file is the one that a mapping names.
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+
+use nix::sys::statfs::{BTRFS_SUPER_MAGIC, FsType, OVERLAYFS_SUPER_MAGIC, fstatfs};
+use sgxprof_core::mapping::Inode;
+
+/// File systems whose `stat` gives another device than a mapping does. The last is bcachefs.
+const WITH_TWO_DEVICES: [FsType; 3] =
+    [OVERLAYFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC, FsType(0xca45_1a4e)];
+
+/// The device counts too, since inode numbers repeat from one file system to the next, and
+/// whoever mounts a tmpfs can choose them.
+pub fn has_inode(file: &File, inode: Inode) -> bool {
+    let has_two_devices =
+        || fstatfs(file).is_ok_and(|fs| WITH_TWO_DEVICES.contains(&fs.filesystem_type()));
+    file.metadata().is_ok_and(|metadata| {
+        metadata.ino() == inode.number
+            && (inode.device.is_none_or(|device| device == metadata.dev()) || has_two_devices())
+    })
+}

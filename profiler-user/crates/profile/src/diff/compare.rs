@@ -1,0 +1,274 @@
+//! Every figure of a comparison. Its JSON is part of the interface; docs/diff.md describes it.
+
+use std::collections::BTreeMap;
+
+use serde::{Serialize, Serializer};
+use sgxprof_core::event;
+use sgxprof_core::event::{Event, EventSet, Group};
+use sgxprof_core::place::Place;
+use sgxprof_core::text::counted;
+
+use super::amounts::{Sampled, count_of, gaps, measured, scale, seconds, time_of};
+use super::basis::{Basis, Kind};
+use super::noise::{Amount, Change, FALSE_ALARMS, LEAST_CHANGE, Scale, Test};
+use crate::model::{EventProfile, Profile, Row, Unit};
+use crate::report::interchange::tree::NodeId;
+
+const VERSION: u32 = 1;
+
+#[derive(Debug, Serialize)]
+pub struct Comparison {
+    version: u32,
+    pub old: Recording,
+    pub new: Recording,
+    #[serde(flatten, serialize_with = "described")]
+    pub basis: Basis,
+    false_alarms: f64,
+    least_change: f64,
+    #[serde(serialize_with = "by_name")]
+    pub events: BTreeMap<Event, EventChange>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Recording {
+    pub path: String,
+    pub duration_seconds: Option<f64>,
+    whole_run: bool,
+    /// What its figures were divided by. Shares have none.
+    divisor: Option<f64>,
+    pub filter: Option<String>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct EventChange {
+    pub old: Presence,
+    pub new: Presence,
+    /// Of the functions' figures.
+    pub unit: Unit,
+    pub count: Change,
+    pub nanos: Change,
+    /// In both lists, changes beyond noise come first, and large ones before small ones.
+    pub rows: Vec<RowChange>,
+    pub functions: Vec<FunctionChange>,
+}
+
+/// What one recording has of an event.
+#[derive(Debug, PartialEq, Serialize)]
+pub struct Presence {
+    pub state: State,
+    pub samples: Option<u64>,
+    pub not_measured: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Exact,
+    Sampled,
+    NotMeasured,
+    NotRecorded,
+}
+
+#[derive(Debug, Serialize)]
+pub struct RowChange {
+    pub kind: Group,
+    pub name: String,
+    pub count: Change,
+    pub nanos: Change,
+    pub p50_nanos: Durations,
+    pub p99_nanos: Durations,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Durations {
+    pub old: Option<u64>,
+    pub new: Option<u64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct FunctionChange {
+    pub name: String,
+    pub place: Place,
+    pub is_marker: bool,
+    #[serde(rename = "self")]
+    pub own: Change,
+    pub total: Change,
+}
+
+fn by_name<S: Serializer>(all: &BTreeMap<Event, EventChange>, to: S) -> Result<S::Ok, S::Error> {
+    to.collect_map(all.iter().map(|(event, it)| (event::name(*event), it)))
+}
+
+fn described<S: Serializer>(basis: &Basis, to: S) -> Result<S::Ok, S::Error> {
+    serde_json::json!({"basis": basis.kind, "basis_reason": basis.reason}).serialize(to)
+}
+
+/// A file's notes, and one on its lost samples: each would have added to a figure.
+fn notes(profile: &Profile) -> Vec<String> {
+    let lost = profile.totals.iter().flat_map(|it| it.lost.values());
+    let lost = lost.copied().fold(0, u64::saturating_add);
+    let lost = (lost > 0)
+        .then(|| format!("It lost {}, so sampled figures are too low.", counted(lost, "sample")));
+    profile.reliability().into_iter().chain(profile.notes.iter().cloned()).chain(lost).collect()
+}
+
+impl Comparison {
+    pub fn new(profiles: [&Profile; 2], basis: &Basis, events: EventSet) -> Self {
+        let [old, new] = [0, 1].map(|side| {
+            let it = profiles[side];
+            Recording {
+                path: it.origin.path.display().to_string(),
+                duration_seconds: seconds(it),
+                whole_run: it.is_whole_run,
+                divisor: basis.exposures.map(|it| it[side].size),
+                filter: it.filter.clone(),
+                notes: notes(it),
+            }
+        });
+        Self {
+            version: VERSION,
+            old,
+            new,
+            basis: basis.clone(),
+            false_alarms: FALSE_ALARMS,
+            least_change: LEAST_CHANGE,
+            events: events.iter().map(|it| (it, EventChange::new(profiles, basis, it))).collect(),
+        }
+    }
+
+    pub fn truncate(&mut self, rows: usize) {
+        for event in self.events.values_mut() {
+            event.rows.truncate(rows);
+            event.functions.truncate(rows);
+        }
+    }
+}
+
+impl Presence {
+    fn new(profile: &Profile, event: Event) -> Self {
+        let state = match profile.events.get(&event) {
+            None => State::NotRecorded,
+            Some(_) if measured(profile, event).is_none() => State::NotMeasured,
+            Some(it) if it.is_exact && event != Event::Cpu => State::Exact,
+            Some(_) => State::Sampled,
+        };
+        let samples = measured(profile, event).map(|it| it.total.samples);
+        Self { state, samples, not_measured: gaps(profile, event) }
+    }
+}
+
+impl EventChange {
+    pub fn is_in_both(&self) -> bool {
+        self.old.samples.and(self.new.samples).is_some()
+    }
+
+    fn new(profiles: [&Profile; 2], basis: &Basis, event: Event) -> Self {
+        let sampled = Sampled::new(profiles, basis, event);
+        let functions = sampled.by_function(event);
+        let mut matched = BTreeMap::<_, [Option<&Row>; 2]>::new();
+        for (side, profile) in profiles.into_iter().enumerate() {
+            for row in measured(profile, event).into_iter().flat_map(|it| &it.rows) {
+                matched.entry((row.kind, &row.name)).or_default()[side] = Some(row);
+            }
+        }
+        let test = Test::among(2 * (functions.len() + matched.len()));
+
+        let functions = functions.into_iter().map(|(name, own, total)| FunctionChange {
+            name: name.text.clone(),
+            place: name.place,
+            is_marker: name.is_marker,
+            own: sampled.compare(test, own),
+            total: sampled.compare(test, total),
+        });
+        let mut functions: Vec<_> = functions.collect();
+        sort(&mut functions, |it| [it.own, it.total]);
+
+        let counts = Measure::new(profiles, basis, event, test, count_of);
+        let times =
+            (event != Event::Aex).then(|| Measure::new(profiles, basis, event, test, time_of));
+        let rows = matched.into_iter().map(|((kind, name), rows)| {
+            let both = |of: fn(&Row) -> _| Durations {
+                old: rows[0].and_then(of),
+                new: rows[1].and_then(of),
+            };
+            RowChange {
+                kind,
+                name: name.clone(),
+                count: counts.row(rows),
+                nanos: times.as_ref().map(|it| it.row(rows)).unwrap_or_default(),
+                p50_nanos: both(|it| it.p50_nanos),
+                p99_nanos: both(|it| it.p99_nanos),
+            }
+        });
+        let mut rows: Vec<_> = rows.collect();
+        sort(&mut rows, |it| [it.nanos, it.count]);
+        rows.sort_by_key(|it| it.kind == Group::Profiler);
+
+        let (count, nanos) = match event {
+            // The whole is always the same share of itself.
+            _ if basis.kind == Kind::Share => Default::default(),
+            Event::Cpu => {
+                let all = sampled.tree[NodeId::ROOT].total;
+                (Change::default(), sampled.compare(Test::of_totals(), all))
+            }
+            _ => (counts.all(), times.map(|it| it.all()).unwrap_or_default()),
+        };
+        let [old, new] = profiles.map(|it| Presence::new(it, event));
+        let unit = profiles.iter().find_map(|it| measured(it, event)).map(|it| it.unit);
+        Self { old, new, unit: unit.unwrap_or_default(), count, nanos, rows, functions }
+    }
+}
+
+/// By the first change that is beyond noise, and then by the changes' sizes.
+fn sort<T>(items: &mut [T], changes: impl Fn(&T) -> [Change; 2]) {
+    let key = |item: &T| {
+        let [first, second] = changes(item);
+        let real = [first, second].map(|it| if it.is_real() { it.size() } else { 0.0 });
+        // Floats that are not negative have the order of their bits.
+        [real[0], real[1], first.size(), second.size()].map(f64::to_bits)
+    };
+    items.sort_by_key(|it| std::cmp::Reverse(key(it)));
+}
+
+/// The counts or the times of one event's rows.
+struct Measure<'a> {
+    test: Test,
+    of: fn(&Row) -> Option<Amount>,
+    /// Absent where the event was not measured, or its rows lack this measure.
+    sides: [Option<(&'a EventProfile, Amount, Scale)>; 2],
+}
+
+impl<'a> Measure<'a> {
+    fn new(
+        profiles: [&'a Profile; 2],
+        basis: &Basis,
+        event: Event,
+        test: Test,
+        of: fn(&Row) -> Option<Amount>,
+    ) -> Self {
+        let sides = [0, 1].map(|side| {
+            let (it, mut total) = (measured(profiles[side], event)?, Amount::default());
+            for row in it.rows.iter().filter(|it| !it.kind.is_apart()) {
+                total += of(row)?;
+            }
+            Some((it, total, scale(profiles, basis, side, event, total.value, !it.is_exact)?))
+        });
+        Self { test, of, sides }
+    }
+
+    fn all(&self) -> Change {
+        Test::of_totals()
+            .compare(self.sides.map(|side| side.map(|(_, total, scale)| (total, scale))))
+    }
+
+    fn row(&self, rows: [Option<&Row>; 2]) -> Change {
+        let is_apart = rows.iter().flatten().any(|it| it.kind.is_apart());
+        self.test.compare([0, 1].map(|side| {
+            let (event, _, scale) = self.sides[side]?;
+            // Rows that are counted apart have no samples to be estimated from.
+            let would_show = event.is_exact || !is_apart;
+            Some((rows[side].map_or(would_show.then(Amount::default), self.of)?, scale))
+        }))
+    }
+}

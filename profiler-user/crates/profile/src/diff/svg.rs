@@ -1,0 +1,87 @@
+//! A differential flame graph. One that shows only the new recording has no room for what has
+//! vanished, so the old one is drawn too.
+
+use std::io::{self, Write};
+
+use sgxprof_core::event;
+use sgxprof_core::event::Event;
+
+use super::amounts::{Pair, Sampled, measured};
+use super::basis::{Basis, Kind};
+use super::noise::{Change, Test, Verdict};
+use crate::model::Profile;
+use crate::report::interchange::flame::{Colour, Graph, Picture};
+use crate::report::interchange::place_name;
+use crate::report::interchange::tree::NodeId;
+
+const GREW: Colour = Colour([0xf2, 0x72, 0x62]);
+const NEW: Colour = Colour([0xf7, 0xb9, 0x3e]);
+const SHRANK: Colour = Colour([0x5f, 0xa2, 0xf2]);
+const GONE: Colour = Colour([0x58, 0xcf, 0xc4]);
+const NOISE: Colour = Colour([0xdd, 0xdf, 0xe3]);
+const LEGEND: [(Colour, &str); 5] =
+    [(GREW, "grew"), (NEW, "new"), (SHRANK, "shrank"), (GONE, "gone"), (NOISE, "within noise (~)")];
+
+pub fn write(
+    profiles: [&Profile; 2],
+    basis: &Basis,
+    event: Event,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let sampled = Sampled::new(profiles, basis, event);
+    let (tree, test) = (&sampled.tree, Test::among(2 * sampled.tree.ids().len()));
+    let unit = measured(profiles[1], event).map(|it| it.unit).unwrap_or_default();
+    let describe = |node: NodeId| {
+        let of_total = if node == NodeId::ROOT { Test::of_totals() } else { test };
+        let total = sampled.compare(of_total, tree[node].total);
+        let own = sampled.compare(test, tree[node].own);
+        let words = |change| {
+            let [old, new, change] = basis.cells(change, unit);
+            format!("{old} → {new} {change}").trim_end().to_owned()
+        };
+        let name = tree.name(node);
+        let place =
+            if name.is_marker { String::new() } else { format!("{}, ", place_name(name.place)) };
+        (colour(total), format!("{place}total {}, self {}", words(total), words(own)))
+    };
+    let [old, new] = [0, 1].map(|side| {
+        let exposure = sampled.scales[side].map(|it| it.exposure.size).filter(|it| *it > 0.0);
+        move |pair: &Pair| exposure.map_or(0.0, |it| pair.0[side].value / it)
+    });
+    let caption = |side: &str, profile: &Profile, all: f64| {
+        let (path, all) = (profile.origin.path.display(), basis.figure(Some(all), unit));
+        let rate =
+            if basis.kind == Kind::Share { "".into() } else { format!(", {all} {}", basis.words) };
+        format!("{side}: {path}{rate}")
+    };
+    let all = &tree[NodeId::ROOT].total;
+    let mut notes = vec![format!(
+        "Widths are {}, to one scale. A frame's colour is the change of its total.",
+        basis.words
+    )];
+    notes.extend(basis.reason.split_inclusive(". ").map(|it| it.trim_end().to_owned()));
+    notes.extend(profiles[1].filter.iter().map(|it| format!("Filter: {it}")));
+    for (side, profile) in ["old", "new"].into_iter().zip(profiles) {
+        let gaps = measured(profile, event).into_iter().flat_map(|it| &it.not_measured);
+        notes.extend(gaps.map(|why| format!("Not measured in {side}: {why}.")));
+    }
+    let graphs = [
+        Graph { caption: caption("Old", profiles[0], old(all)), size: &old },
+        Graph { caption: caption("New", profiles[1], new(all)), size: &new },
+    ];
+    let title = format!("What changed in {}", event::name(event));
+    Picture { title, notes, legend: &LEGEND, tree, graphs: &graphs, describe: &describe }.write(out)
+}
+
+/// The larger the change, the stronger the colour, up to a factor of two.
+fn colour(change: Change) -> Colour {
+    let doublings = change.new.zip(change.old).map_or(0.0, |(new, old)| (new / old).log2().abs());
+    let shade = |full| NOISE.towards(full, 0.4 + 0.6 * doublings.min(1.0));
+    match change.verdict {
+        Some(Verdict::Grew) => shade(GREW),
+        Some(Verdict::Shrank) => shade(SHRANK),
+        Some(Verdict::New) => NEW,
+        Some(Verdict::Gone) => GONE,
+        Some(Verdict::Noise) | None => NOISE,
+    }
+}

@@ -1,0 +1,188 @@
+//! A comparison as tables.
+
+use sgxprof_core::event;
+use sgxprof_core::event::{Event, Group};
+use sgxprof_core::text::{counted, grouped, time};
+
+use super::basis::{Basis, Kind};
+use super::compare::{Comparison, EventChange, FunctionChange, Presence, RowChange, State};
+use super::noise::{Change, FALSE_ALARMS, LEAST_CHANGE};
+use super::words::ABSENT;
+use crate::model::Unit;
+use crate::report::interchange::place_name;
+use crate::report::section::{Column, Section};
+
+const fn headed(old: &'static str, name: &'static str) -> [Column; 4] {
+    [Column::figure(old), Column::figure("new"), Column::figure("change"), Column::text(name)]
+}
+
+/// Two changes and a name.
+fn columns(first: &'static str, second: &'static str, name: &'static str) -> Vec<Column> {
+    [&headed(first, name)[..3], &headed(second, name)].concat()
+}
+
+pub fn sections(comparison: &Comparison, limit: usize) -> Vec<Section> {
+    let mut all = vec![recordings(comparison), totals(comparison)];
+    for (&event, change) in comparison.events.iter().filter(|(_, it)| it.is_in_both()) {
+        let tables = Tables { event, change, basis: &comparison.basis, limit };
+        all.extend([tables.rows(), tables.durations(), tables.functions()]);
+    }
+    all.retain(|it| !it.rows.is_empty() || !it.notes.is_empty());
+    all
+}
+
+fn recordings(comparison: &Comparison) -> Section {
+    let columns = [Column::text(""), Column::figure("length"), Column::text("file")];
+    let mut section = Section::new("Recordings", &columns);
+    for (side, it) in [("old", &comparison.old), ("new", &comparison.new)] {
+        let length = it.duration_seconds.map_or("unknown".into(), |it| time((it * 1e9) as u64));
+        section.rows.push(vec![side.into(), length, it.path.clone()]);
+        section.notes.extend(it.notes.iter().map(|note| format!("In {side}: {note}")));
+    }
+    section.notes.extend(comparison.new.filter.iter().map(|it| format!("Filter: {it}")));
+    section.notes.push(comparison.basis.reason.clone());
+    section
+}
+
+fn totals(comparison: &Comparison) -> Section {
+    let (basis, has_totals) = (&comparison.basis, comparison.basis.kind != Kind::Share);
+    let title = if has_totals { format!("Events, {}", basis.words) } else { "Events".into() };
+    let mut section = Section::new(title, &columns("old count", "old time", "event"));
+    let mut has_changed = false;
+    for (event, it) in &comparison.events {
+        let name = event::name(*event);
+        let is_anywhere = it.old.samples.or(it.new.samples).is_some();
+        if has_totals && is_anywhere {
+            section.rows.push(count_and_time(basis, [it.count, it.nanos], name.into()));
+        }
+        if it.old == it.new {
+            section.notes.extend(gap(name, "old and in new", &it.old));
+        } else {
+            section
+                .notes
+                .extend(gap(name, "old", &it.old).into_iter().chain(gap(name, "new", &it.new)));
+        }
+        has_changed |= it.count.is_real()
+            || it.nanos.is_real()
+            || it.rows.iter().any(RowChange::is_real)
+            || it.functions.iter().any(FunctionChange::is_real);
+    }
+    section.notes.push(match has_changed {
+        _ if !comparison.events.values().any(EventChange::is_in_both) => {
+            "No event was measured in both recordings, so nothing is compared.".into()
+        }
+        false => "No change is beyond noise.".into(),
+        true => "Changes beyond noise come first in each table.".to_owned(),
+    });
+    section.notes.push(format!(
+        "~ marks a change within noise: chance explains it (at {}% for all of an event's figures \
+         together), or it is under {}%.",
+        FALSE_ALARMS * 100.0,
+        LEAST_CHANGE * 100.0
+    ));
+    section
+}
+
+/// Why figures are missing, or are less than exact.
+fn gap(event: &str, side: &str, presence: &Presence) -> Option<String> {
+    let why = presence.not_measured.join("; ");
+    match presence.state {
+        State::NotRecorded => Some(format!("{event} was not recorded in {side}.")),
+        State::NotMeasured => Some(format!("{event} was not measured in {side}: {why}.")),
+        _ if !why.is_empty() => Some(format!("Part of {event} was not measured in {side}: {why}.")),
+        State::Sampled if event != event::name(Event::Cpu) => {
+            let samples = counted(presence.samples?, "sample");
+            Some(format!("{event} in {side} is estimated from {samples}."))
+        }
+        _ => None,
+    }
+}
+
+/// A measure that neither recording has is left blank.
+fn count_and_time(basis: &Basis, changes: [Change; 2], name: String) -> Vec<String> {
+    let cells = changes.into_iter().zip([Unit::Count, Unit::Nanoseconds]).flat_map(|(it, unit)| {
+        if it == Change::default() { Default::default() } else { basis.cells(it, unit) }
+    });
+    cells.chain([name]).collect()
+}
+
+impl RowChange {
+    fn is_real(&self) -> bool {
+        self.kind != Group::Profiler && (self.count.is_real() || self.nanos.is_real())
+    }
+}
+
+impl FunctionChange {
+    fn is_real(&self) -> bool {
+        self.own.is_real() || self.total.is_real()
+    }
+}
+
+/// Those of one event.
+struct Tables<'a> {
+    event: Event,
+    change: &'a EventChange,
+    basis: &'a Basis,
+    limit: usize,
+}
+
+impl Tables<'_> {
+    fn section(&self, what: &str, columns: &[Column]) -> Section {
+        Section::new(format!("{}: {what}", event::name(self.event)), columns)
+    }
+
+    fn title(&self, row: &RowChange) -> String {
+        let title = event::title(self.event, row.kind, &row.name);
+        title.strip_prefix(&format!("{} ", event::name(self.event))).unwrap_or(&title).into()
+    }
+
+    fn rows(&self) -> Section {
+        let what = format!("by name, {}", self.basis.words);
+        let mut section = self.section(&what, &columns("old count", "old time", "name"));
+        let line =
+            |it: &RowChange| count_and_time(self.basis, [it.count, it.nanos], self.title(it));
+        section.rows = self.change.rows.iter().take(self.limit).map(line).collect();
+        section.notes.extend(self.rest(self.change.rows.iter().map(RowChange::is_real)));
+        section
+    }
+
+    fn durations(&self) -> Section {
+        let figures = ["old p50", "new", "old p99", "new"].map(Column::figure);
+        let mut section =
+            self.section("one call", &[&figures[..], &[Column::text("name")]].concat());
+        let is_call = |it: &&RowChange| matches!(it.kind, Group::Call | Group::Switchless);
+        for row in self.change.rows.iter().take(self.limit).filter(is_call) {
+            let times = [row.p50_nanos, row.p99_nanos].into_iter().flat_map(|it| [it.old, it.new]);
+            let cells = times.map(|it| it.map_or(ABSENT.into(), time));
+            section.rows.push(cells.chain([self.title(row)]).collect());
+        }
+        section
+    }
+
+    /// Beside the rows of another event than `cpu`, only functions that have changed are of interest.
+    fn functions(&self) -> Section {
+        let what = format!("by function, {}", self.basis.words);
+        let mut columns = columns("old self", "old total", "function");
+        columns.push(Column::extra("place"));
+        let mut section = self.section(&what, &columns);
+        let is_wanted =
+            |it: &&FunctionChange| self.event == Event::Cpu || it.is_real() && !it.is_marker;
+        let wanted = self.change.functions.iter().filter(is_wanted);
+        for it in wanted.clone().take(self.limit) {
+            let cells = [it.own, it.total].map(|change| self.basis.cells(change, self.change.unit));
+            let place = if it.is_marker { "" } else { place_name(it.place) };
+            section.rows.push([cells.as_flattened(), &[it.name.clone(), place.into()]].concat());
+        }
+        section.notes.extend(self.rest(wanted.map(FunctionChange::is_real)));
+        section
+    }
+
+    /// What the limit leaves out of a list, given whether each item is beyond noise.
+    fn rest(&self, all: impl Iterator<Item = bool>) -> Option<String> {
+        let (count, real) =
+            all.skip(self.limit).fold((0, 0), |(n, real), it| (n + 1, real + u64::from(it)));
+        let real = if real == 0 { "none".into() } else { grouped(real) };
+        (count > 0)
+            .then(|| format!("{} more, {real} beyond noise; -n 0 shows all.", grouped(count)))
+    }
+}

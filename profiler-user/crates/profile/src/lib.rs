@@ -1,0 +1,8 @@
+//! Recordings: the perf.data file, the names of its frames, and the reports, comparisons and
+//! exports that are made from it.
+
+pub mod diff;
+pub mod model;
+pub mod pack;
+pub mod perf_data;
+pub mod report;

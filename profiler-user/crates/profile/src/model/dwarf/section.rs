@@ -1,0 +1,234 @@
+//! A section of DWARF, read from its file a block at a time.
+//!
+//! A few lookups touch little of the gigabytes that a debug file can have, so it is not read whole.
+//! Nor is it mapped: whoever overwrote it would kill us with SIGBUS, or lend us another file's names.
+
+use std::borrow::Cow;
+use std::cell::{Cell, RefCell};
+use std::fmt;
+use std::fs::File;
+use std::io::Read;
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+use std::rc::Rc;
+
+use anyhow::{Result, ensure};
+use gimli::{Error, LittleEndian, ReaderOffsetId};
+use goblin::container::Ctx;
+use goblin::elf::compression_header::{CompressionHeader, ELFCOMPRESS_ZLIB};
+use goblin::elf::section_header::{SHF_COMPRESSED, SectionHeader};
+use sgxprof_core::image::{Extent, FileVersion, MAX_TABLE_BYTES, Source};
+
+const BLOCK_BYTES: usize = 16 << 10;
+/// Of each section. A block's number decides its place among them.
+const KEPT_BLOCKS: usize = 256;
+/// Only strings are searched for their end, or copied whole.
+const MAX_STRING_BYTES: usize = 1 << 20;
+
+/// A file that is read only for as long as it stays as it was.
+pub struct DebugFile {
+    file: File,
+    version: FileVersion,
+    links: u64,
+    has_changed: Cell<bool>,
+}
+
+impl DebugFile {
+    pub fn new(file: &File) -> Result<Self> {
+        let (file, version) = (file.try_clone()?, FileVersion::of(file)?);
+        Ok(Self { links: file.metadata()?.nlink(), file, version, has_changed: Cell::new(false) })
+    }
+
+    pub fn has_changed(&self) -> bool {
+        self.has_changed.get()
+    }
+
+    /// A write sets the file's time before it changes a byte, so the check comes after the read.
+    fn read(&self, extent: Extent) -> Result<Vec<u8>> {
+        let bytes = extent.read(&self.file);
+        let was_only_linked = || self.file.metadata().is_ok_and(|it| it.nlink() != self.links);
+        if !self.version.holds_for(&self.file, was_only_linked) {
+            self.has_changed.set(true);
+        }
+        ensure!(!self.has_changed(), "it changed while it was read");
+        bytes
+    }
+}
+
+enum Bytes {
+    Unpacked(Vec<u8>),
+    InFile { file: Rc<DebugFile>, extent: Extent, blocks: RefCell<Vec<Option<Block>>> },
+}
+
+struct Block {
+    number: usize,
+    bytes: Vec<u8>,
+}
+
+impl Bytes {
+    /// Shows `look` some of the bytes from `at` on, and at least one. `at` must lie in the section.
+    fn look_at<T>(&self, at: usize, look: impl FnOnce(&[u8]) -> T) -> gimli::Result<T> {
+        let (file, extent, mut blocks) = match self {
+            Self::Unpacked(bytes) => return Ok(look(&bytes[at..])),
+            Self::InFile { file, extent, blocks } => (file, extent, blocks.borrow_mut()),
+        };
+        let number = at / BLOCK_BYTES;
+        let block = match &mut blocks[number % KEPT_BLOCKS] {
+            Some(block) if block.number == number => block,
+            place => {
+                let start = (number * BLOCK_BYTES) as u64;
+                let len = (extent.len - start).min(BLOCK_BYTES as u64);
+                let part = Extent { offset: extent.offset.plus(start), len, ..*extent };
+                place.insert(Block { number, bytes: file.read(part).map_err(|_| Error::Io)? })
+            }
+        };
+        Ok(look(&block.bytes[at % BLOCK_BYTES..]))
+    }
+}
+
+/// A part of a section, as gimli reads it.
+#[derive(Clone)]
+pub struct Section {
+    bytes: Rc<Bytes>,
+    range: Range<usize>,
+}
+
+impl Section {
+    /// An absent section is empty.
+    pub fn new(file: &Rc<DebugFile>, header: Option<&SectionHeader>, ctx: Ctx) -> Result<Self> {
+        let Some(header) = header.filter(|it| it.sh_size > 0) else {
+            return Ok(Self::unpacked(Vec::new()));
+        };
+        let extent = Extent::of_section(header);
+        if header.sh_flags & u64::from(SHF_COMPRESSED) != 0 {
+            return unpack(&file.read(extent)?, ctx).map(Self::unpacked);
+        }
+        file.file.read_at(extent.offset.plus(extent.len - 1), &mut [0])?;
+        let blocks = RefCell::new(Vec::from_iter((0..KEPT_BLOCKS).map(|_| None)));
+        let bytes = Rc::new(Bytes::InFile { file: Rc::clone(file), extent, blocks });
+        Ok(Self { bytes, range: 0..extent.len as usize })
+    }
+
+    fn unpacked(bytes: Vec<u8>) -> Self {
+        Self { range: 0..bytes.len(), bytes: Rc::new(Bytes::Unpacked(bytes)) }
+    }
+
+    /// The end of its first `len` bytes, if it has that many.
+    fn after(&self, len: usize) -> gimli::Result<usize> {
+        match len <= self.range.len() {
+            true => Ok(self.range.start + len),
+            false => Err(self.ended()),
+        }
+    }
+
+    fn ended(&self) -> Error {
+        Error::UnexpectedEof(gimli::Reader::offset_id(self))
+    }
+}
+
+/// A compressed section cannot be read in parts, so it stays in memory.
+fn unpack(bytes: &[u8], ctx: Ctx) -> Result<Vec<u8>> {
+    let packed = CompressionHeader::parse(bytes, 0, ctx)?;
+    ensure!(
+        packed.ch_type == ELFCOMPRESS_ZLIB,
+        "only zlib can be unpacked; use objcopy --decompress-debug-sections"
+    );
+    ensure!(packed.ch_size <= MAX_TABLE_BYTES, "it is above the limit of 1 GiB");
+    let mut plain = Vec::new();
+    let stream = flate2::bufread::ZlibDecoder::new(&bytes[CompressionHeader::size(ctx)..]);
+    stream.take(packed.ch_size).read_to_end(&mut plain)?;
+    Ok(plain)
+}
+
+impl fmt::Debug for Section {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.range.fmt(f)
+    }
+}
+
+impl gimli::Reader for Section {
+    type Endian = LittleEndian;
+    type Offset = usize;
+
+    fn endian(&self) -> LittleEndian {
+        LittleEndian
+    }
+
+    fn len(&self) -> usize {
+        self.range.len()
+    }
+
+    fn empty(&mut self) {
+        self.range.end = self.range.start;
+    }
+
+    fn truncate(&mut self, len: usize) -> gimli::Result<()> {
+        self.after(len).map(|end| self.range.end = end)
+    }
+
+    fn offset_from(&self, base: &Self) -> usize {
+        self.range.start - base.range.start
+    }
+
+    fn offset_id(&self) -> ReaderOffsetId {
+        ReaderOffsetId(self.range.start as u64)
+    }
+
+    /// It only serves gimli's own messages, which we do not show.
+    fn lookup_offset_id(&self, _: ReaderOffsetId) -> Option<usize> {
+        None
+    }
+
+    fn find(&self, byte: u8) -> gimli::Result<usize> {
+        let (mut seen, most) = (0, self.range.len().min(MAX_STRING_BYTES));
+        while seen < most {
+            let (found, len) = self.bytes.look_at(self.range.start + seen, |bytes| {
+                let bytes = &bytes[..bytes.len().min(most - seen)];
+                (memchr::memchr(byte, bytes), bytes.len())
+            })?;
+            if let Some(at) = found {
+                return Ok(seen + at);
+            }
+            seen += len;
+        }
+        Err(self.ended())
+    }
+
+    fn skip(&mut self, len: usize) -> gimli::Result<()> {
+        self.after(len).map(|start| self.range.start = start)
+    }
+
+    fn split(&mut self, len: usize) -> gimli::Result<Self> {
+        let range = self.range.start..self.after(len)?;
+        self.range.start = range.end;
+        Ok(Self { bytes: Rc::clone(&self.bytes), range })
+    }
+
+    fn to_slice(&self) -> gimli::Result<Cow<'_, [u8]>> {
+        let mut bytes = vec![0; self.range.len().min(MAX_STRING_BYTES)];
+        self.clone().read_slice(&mut bytes)?;
+        Ok(bytes.into())
+    }
+
+    fn to_string(&self) -> gimli::Result<Cow<'_, str>> {
+        String::from_utf8(self.to_slice()?.into_owned()).map(Cow::from).map_err(|_| Error::BadUtf8)
+    }
+
+    fn to_string_lossy(&self) -> gimli::Result<Cow<'_, str>> {
+        Ok(String::from_utf8_lossy(&self.to_slice()?).into_owned().into())
+    }
+
+    fn read_slice(&mut self, mut into: &mut [u8]) -> gimli::Result<()> {
+        self.after(into.len())?;
+        while !into.is_empty() {
+            let len = self.bytes.look_at(self.range.start, |bytes| {
+                let len = bytes.len().min(into.len());
+                into[..len].copy_from_slice(&bytes[..len]);
+                len
+            })?;
+            self.range.start += len;
+            into = &mut into[len..];
+        }
+        Ok(())
+    }
+}

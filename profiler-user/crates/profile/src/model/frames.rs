@@ -1,0 +1,122 @@
+//! Names the frames at an address of an image, by its symbols and its DWARF.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use rustc_hash::FxHashMap;
+use sgxprof_core::addr::{Addr, ElfAddr};
+use sgxprof_core::image::{Identity, Image, is_rust};
+use sgxprof_core::place::Place;
+
+use super::dwarf::{Declaration, Dwarf, Scope};
+use super::images::{ImageId, Images, UNKNOWN};
+use super::space::Region;
+use super::{Frame, FrameId, Function, SourceLine, Stacks};
+
+const OVERWRITTEN: &str = "its file was overwritten meanwhile; run this again";
+
+pub struct Frames {
+    reads_dwarf: bool,
+    dwarfs: FxHashMap<ImageId, Result<Option<Dwarf>>>,
+    /// From the outermost frame on.
+    named: FxHashMap<(ImageId, Place, Option<ElfAddr>), Box<[FrameId]>>,
+}
+
+impl Frames {
+    pub fn new(reads_dwarf: bool) -> Self {
+        Self { reads_dwarf, dwarfs: FxHashMap::default(), named: FxHashMap::default() }
+    }
+
+    /// From the outermost on.
+    pub fn at(
+        &mut self,
+        region: &Region,
+        at: Addr,
+        images: &Images,
+        stacks: &mut Stacks,
+    ) -> &[FrameId] {
+        let found = region.placed(images).map(|it| (&*it.image, it.bias().remove(at)));
+        let Region { image: id, place, .. } = *region;
+        self.named.entry((id, place, found.map(|(_, at)| at))).or_insert_with(|| {
+            let file: Arc<str> = images.name(id).into();
+            let functions = found.map(|(image, at)| {
+                let read = || if self.reads_dwarf { read_dwarf(image) } else { Ok(None) };
+                let dwarf = self.dwarfs.entry(id).or_insert_with(read);
+                functions_at(image, &file, dwarf.as_mut().ok().and_then(Option::as_mut), at)
+            });
+            let functions = functions.unwrap_or_else(|| vec![(Identity::named(UNKNOWN), None)]);
+            let frame = |(depth, (identity, source))| {
+                let function = stacks.function(Function::new(identity, place, Arc::clone(&file)));
+                stacks.frame(Frame { function, source, is_inlined: depth > 0 })
+            };
+            functions.into_iter().rev().enumerate().map(frame).collect()
+        })
+    }
+
+    /// Why images lack lines and inlined functions that their files have.
+    pub fn notes(&self, images: &Images) -> BTreeSet<String> {
+        let note = |(id, dwarf): (&ImageId, &Result<Option<Dwarf>>)| {
+            let why = match dwarf {
+                Ok(dwarf) => dwarf.as_ref()?.has_changed().then_some(OVERWRITTEN)?.into(),
+                Err(error) => format!("{error:#}"),
+            };
+            Some(format!("The DWARF of {} cannot be read: {why}.", images.name(*id)))
+        };
+        self.dwarfs.iter().filter_map(note).collect()
+    }
+}
+
+fn read_dwarf(image: &Image) -> Result<Option<Dwarf>> {
+    let dwarf = image.debug_file.as_ref().or(image.content.file()).map_or(Ok(None), Dwarf::read);
+    ensure!(image.is_unchanged(), OVERWRITTEN);
+    dwarf
+}
+
+/// From the innermost on, each with the line that the address has in it. There is always one.
+fn functions_at(
+    image: &Image,
+    file: &str,
+    dwarf: Option<&mut Dwarf>,
+    at: ElfAddr,
+) -> Vec<(Identity, Option<SourceLine>)> {
+    let (symbol, by_rules) = (image.symbols.at(at), image.rules.function_at(at));
+    let bounds = Vec::from_iter(symbol.map(|it| it.range()).into_iter().chain(by_rules.clone()));
+    let mut scopes = dwarf.map(|it| it.scopes(at, &bounds)).unwrap_or_default();
+    let Scope { function, source } = scopes.pop().unwrap_or_default();
+    let outermost = match symbol {
+        Some(symbol) => {
+            let mut identity = image.symbols.identity(symbol);
+            function.iter().for_each(|it| add_definition(&mut identity, it));
+            Some(identity)
+        }
+        None => function.as_ref().and_then(declared),
+    };
+    let start = || Some(Identity::named(&format!("{file}+{:#x}", by_rules?.start.0)));
+    let inlined = scopes.into_iter().map(|it| (it.function.as_ref().and_then(declared), it.source));
+    let all = inlined.chain([(outermost.or_else(start), source)]);
+    all.map(|(it, source)| (it.unwrap_or_else(|| Identity::named(UNKNOWN)), source)).collect()
+}
+
+fn declared(it: &Declaration) -> Option<Identity> {
+    let mangled = it.linkage_name.as_deref().map(Identity::of_symbol);
+    let mut identity = mangled.or_else(|| it.name.as_deref().map(Identity::named))?;
+    add_definition(&mut identity, it);
+    Some(identity)
+}
+
+/// Only a function whose name may not be its own needs to be known by where it is defined. In Rust a
+/// name has its whole path, and is shared only by the closures of one function.
+fn add_definition(identity: &mut Identity, it: &Declaration) {
+    let is_unique = match it.linkage_name.as_deref().is_some_and(is_rust) {
+        true => !identity.name.contains("{{closure}}"),
+        false => it.is_external,
+    };
+    match &it.source {
+        _ if is_unique => identity.file = None,
+        Some(SourceLine { file, line }) => {
+            (identity.file, identity.line) = (Some(Arc::clone(file)), Some(*line));
+        }
+        None => {}
+    }
+}

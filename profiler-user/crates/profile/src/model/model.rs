@@ -1,0 +1,140 @@
+//! A recording once it has been read, named, filtered and added up.
+
+use std::collections::BTreeMap;
+use std::ops::AddAssign;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Serialize;
+use sgxprof_core::event::{Event, Row};
+use sgxprof_core::ids::{Pid, Tid};
+
+use super::stacks::{StackId, Stacks};
+use super::totals::{Totals, missing_time};
+use crate::perf_data::Producer;
+
+#[derive(Debug, Default)]
+pub struct Profile {
+    pub origin: Origin,
+    /// Of the recording, or of the part that was asked for. Absent if the file does not tell.
+    pub duration: Option<Duration>,
+    /// Whether the samples are those of a command from its start to its end.
+    pub is_whole_run: bool,
+    /// Whether `--time` has left a part of the recording out.
+    pub is_cut_by_filter: bool,
+    pub stacks: Stacks,
+    /// Those that were recorded, with or without samples.
+    pub events: BTreeMap<Event, EventProfile>,
+    pub threads: Vec<Thread>,
+    /// Absent unless it was asked for, and the samples have times.
+    pub timeline: Option<Timeline>,
+    /// What the recorder counted in the whole recording, whatever the filter.
+    pub totals: Option<Totals>,
+    /// The filter in words, if there is one.
+    pub filter: Option<String>,
+    /// Sentences on what is missing, such as an image's file.
+    pub notes: Vec<String>,
+}
+
+impl Profile {
+    /// What recording cost, and how much time it lost. These sentences head every report.
+    pub fn reliability(&self) -> Vec<String> {
+        let totals = self.totals.as_ref();
+        let cost = match totals.and_then(|it| Some(it.cost?.sentence(it.duration_nanos))) {
+            Some(sentence) => Some(sentence),
+            None if self.origin.producer == Producer::Gramine => None,
+            None => Some("This file does not say what recording cost.".into()),
+        };
+        cost.into_iter().chain(totals.and_then(|it| missing_time(it.lost_nanos?))).collect()
+    }
+}
+
+/// Where and how the recording was made.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Origin {
+    #[serde(serialize_with = "sgxprof_core::text::lossy")]
+    pub path: PathBuf,
+    pub producer: Producer,
+    pub has_stacks: bool,
+    pub hostname: Option<String>,
+    pub kernel: Option<String>,
+    pub command_line: Vec<String>,
+}
+
+/// The samples of one thread that have one label.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Thread {
+    pub pid: Pid,
+    pub tid: Tid,
+    pub name: String,
+    pub label: Option<String>,
+}
+
+/// An index into [`Profile::threads`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ThreadId(pub u32);
+
+/// Slot N begins at `start` + N × `slot` after the recording's start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Timeline {
+    pub start: Duration,
+    pub slot: Duration,
+    /// At most [`Self::MAX_SLOTS`].
+    pub slots: u16,
+}
+
+impl Timeline {
+    pub const MAX_SLOTS: u16 = 400;
+}
+
+/// What an event's values are.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Unit {
+    #[default]
+    Nanoseconds,
+    Count,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Weight {
+    /// The samples in the file.
+    pub samples: u64,
+    /// The sum of their periods, in the event's [`Unit`].
+    pub value: u64,
+}
+
+impl AddAssign for Weight {
+    fn add_assign(&mut self, other: Self) {
+        self.samples = self.samples.saturating_add(other.samples);
+        self.value = self.value.saturating_add(other.value);
+    }
+}
+
+/// The samples with one stack. Several cells have the same stack if they differ in what
+/// [`super::Split`] asked for; `thread` and `slot` mean nothing otherwise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cell {
+    pub stack: StackId,
+    pub thread: ThreadId,
+    pub slot: u16,
+    pub weight: Weight,
+}
+
+#[derive(Debug, Default)]
+pub struct EventProfile {
+    pub unit: Unit,
+    /// Of all cells.
+    pub total: Weight,
+    /// Sorted by stack, thread and slot.
+    pub cells: Vec<Cell>,
+    pub by_thread: BTreeMap<ThreadId, Weight>,
+    /// Calls by name, exits by cause, and so on, by their time. `cpu` has none.
+    pub rows: Vec<Row>,
+    /// Whether the rows are the recorder's counts. If not, they are estimates from the samples.
+    pub is_exact: bool,
+    /// Whether nothing at all was measured, so that no figure of this event means anything.
+    pub is_unmeasured: bool,
+    /// The reasons for all or a part that is missing.
+    pub not_measured: Vec<String>,
+}

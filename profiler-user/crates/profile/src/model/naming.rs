@@ -1,0 +1,182 @@
+//! Turns a sample's addresses into a stack of named frames.
+
+use std::collections::HashMap;
+
+use anyhow::{Result, ensure};
+use rustc_hash::FxHashMap;
+use sgxprof_core::addr::Addr;
+use sgxprof_core::ids::Pid;
+use sgxprof_core::image::Identity;
+use sgxprof_core::marker::{Marker, NamedMarkers};
+use sgxprof_core::place::Place;
+use sgxprof_core::unwind::{Method, Unwinder};
+use sgxprof_os::kernel::Kernel;
+
+use super::frames::Frames;
+use super::images::{Images, UNKNOWN};
+use super::options::WantedEnclave;
+use super::space::{Region, Space};
+use super::totals::Totals;
+use super::{Frame, FrameId, Function, StackId, Stacks};
+use crate::perf_data::{Mapping, Producer, ReadSample as Sample};
+
+/// A day of a build server has some millions.
+const MAX_MAPPINGS: u64 = 50_000_000;
+
+/// The one image of Gramine's files that lies outside the enclave.
+const GRAMINE_LOADER: &str = "loader";
+
+pub struct Namer {
+    pub images: Images,
+    pub frames: Frames,
+    pub stacks: Stacks,
+    producer: Producer,
+    wanted: Option<WantedEnclave>,
+    kernel: Space,
+    spaces: FxHashMap<Pid, Space>,
+    mappings: u64,
+    markers: HashMap<(String, Place), FrameId>,
+    unwinder: Unwinder,
+    /// Of the current sample, from the leaf on.
+    chain: Vec<Addr>,
+    /// The enclaves that have the wanted image, by process and base.
+    with_image: Vec<(Pid, Addr)>,
+}
+
+impl Namer {
+    pub fn new(
+        images: Images,
+        frames: Frames,
+        producer: Producer,
+        wanted: Option<WantedEnclave>,
+    ) -> Self {
+        let (stacks, kernel, spaces, mappings, markers, chain, with_image) = Default::default();
+        let unwinder = Unwinder::new(Method::Auto);
+        Self {
+            images,
+            frames,
+            stacks,
+            producer,
+            wanted,
+            kernel,
+            spaces,
+            mappings,
+            markers,
+            unwinder,
+            chain,
+            with_image,
+        }
+    }
+
+    pub fn map(&mut self, mapping: &Mapping, totals: Option<&Totals>) -> Result<()> {
+        self.images.descriptions.add(mapping)?;
+        if !mapping.is_code
+            || Marker::is_at(mapping.range.start)
+            || NamedMarkers::is_at(mapping.range.start)
+        {
+            return Ok(());
+        }
+        self.mappings += 1;
+        ensure!(self.mappings <= MAX_MAPPINGS, "it has over {MAX_MAPPINGS} mappings");
+        let image = self.images.add(mapping, totals)?;
+        let place = match self.producer {
+            _ if Kernel::is_named(mapping.path) => Place::Kernel,
+            Producer::Sgxprof if mapping.in_enclave => Place::Enclave,
+            Producer::Gramine if self.images.name(image) != GRAMINE_LOADER => Place::Enclave,
+            _ => Place::Host,
+        };
+        let mut region = Region::new(mapping.range.clone(), mapping.offset, image, place);
+        if let Some(wanted) = self.wanted.as_ref().filter(|_| place == Place::Enclave) {
+            let base = totals.and_then(|it| it.enclave_at(mapping.pid, mapping.range.start));
+            region.is_wanted = match wanted {
+                WantedEnclave::Base(wanted) => base == Some(*wanted),
+                WantedEnclave::Image(name) => {
+                    name == self.images.name(image)
+                        || base.is_some_and(|it| self.with_image.contains(&(mapping.pid, it)))
+                }
+            };
+        }
+        match place {
+            Place::Kernel => self.kernel.map(region),
+            _ => self.spaces.entry(mapping.pid).or_default().map(region),
+        }
+        Ok(())
+    }
+
+    /// Must see every mapping before [`Self::map`] does, if an enclave is wanted by an image: its
+    /// other images may come earlier.
+    pub fn look_ahead(&mut self, mapping: &Mapping, totals: Option<&Totals>) {
+        if let Some(WantedEnclave::Image(name)) = &self.wanted
+            && mapping.in_enclave
+            && mapping.path.ends_with(name)
+            && let Some(base) =
+                totals.and_then(|it| it.enclave_at(mapping.pid, mapping.range.start))
+            && !self.with_image.contains(&(mapping.pid, base))
+        {
+            self.with_image.push((mapping.pid, base));
+        }
+    }
+
+    /// `None` if it does not pass through the wanted enclave. An event's own frames are left out.
+    pub fn stack(&mut self, sample: &Sample) -> Option<StackId> {
+        let space = self.spaces.entry(sample.task.pid).or_default();
+        self.chain.clear();
+        self.chain.extend(sample.chain());
+        match sample.raw_stack {
+            Some(raw) => space.unwind(raw, &self.images, &mut self.unwinder, &mut self.chain),
+            None if self.chain.is_empty() => self.chain.push(sample.ip),
+            None => {}
+        }
+        if self.wanted.is_some()
+            && !self.chain.iter().any(|at| space.at(*at).is_some_and(|it| it.is_wanted))
+        {
+            return None;
+        }
+        let mut stack = StackId::default();
+        let mut region: Option<&Region> = None;
+        for &at in self.chain.iter().rev().filter(|at| !NamedMarkers::is_at(**at)) {
+            let is_kernel = (at.0 as i64) < 0;
+            if region.is_none_or(|it| !it.range.contains(&at)) {
+                region = if is_kernel { &self.kernel } else { &*space }.at(at);
+            }
+            if let Some(region) = region {
+                let frames = self.frames.at(region, at, &self.images, &mut self.stacks);
+                stack =
+                    frames.iter().fold(stack, |callers, frame| self.stacks.push(callers, *frame));
+                continue;
+            }
+            let (name, place) = match Marker::at(at) {
+                Some(Marker::Cut) => (Marker::Cut.name(), Place::Host),
+                Some(Marker::Profiler) => (Marker::Profiler.name(), Place::Profiler),
+                Some(marker) => (marker.name(), Place::Enclave),
+                None if is_kernel => (UNKNOWN, Place::Kernel),
+                None if self.producer == Producer::Gramine => (UNKNOWN, Place::Enclave),
+                None => (UNKNOWN, Place::Host),
+            };
+            stack = mark(&mut self.stacks, &mut self.markers, stack, name, place);
+        }
+        Some(stack)
+    }
+
+    /// Puts a marker on top, which belongs where the frame below it does.
+    pub fn mark(&mut self, stack: StackId, name: &str) -> StackId {
+        let place = self.stacks.calls(stack).next().map_or(Place::Host, |it| self.stacks[it].place);
+        mark(&mut self.stacks, &mut self.markers, stack, name, place)
+    }
+}
+
+fn mark(
+    stacks: &mut Stacks,
+    known: &mut HashMap<(String, Place), FrameId>,
+    stack: StackId,
+    name: &str,
+    place: Place,
+) -> StackId {
+    let frame = *known.entry((name.into(), place)).or_insert_with(|| {
+        let function = Function::new(Identity::named(name), place, "".into());
+        let function = Function { is_marker: name != UNKNOWN, ..function };
+        let function = stacks.function(function);
+        stacks.frame(Frame { function, source: None, is_inlined: false })
+    });
+    stacks.push(stack, frame)
+}

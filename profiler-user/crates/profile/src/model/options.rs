@@ -1,0 +1,192 @@
+//! How a recording is read, and which of its samples count.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use sgxprof_core::addr::Addr;
+use sgxprof_core::text::time;
+use sgxprof_core::units;
+use sgxprof_core::units::Pids;
+
+use super::Thread;
+
+/// The options of every command that reads recordings.
+#[derive(clap::Args, Clone, Debug, Default)]
+pub struct ReadOptions {
+    /// Read no DWARF, and so show no lines and no inlined functions
+    #[arg(long)]
+    pub no_inline: bool,
+
+    /// An ELF file that the recording names or that has its symbols, or a folder of them. May be repeated
+    #[arg(long, value_name = "PATH")]
+    pub image: Vec<PathBuf>,
+
+    #[command(flatten)]
+    pub filter: Filter,
+}
+
+#[derive(clap::Args, Clone, Debug, Default)]
+pub struct Filter {
+    /// Only these processes
+    #[arg(short, long, value_name = "PID[,PID]", value_parser = units::pids, help_heading = FILTERS)]
+    pid: Vec<Pids>,
+
+    /// Only these threads
+    #[arg(short, long, value_name = "TID[,TID]", value_parser = units::pids, help_heading = FILTERS)]
+    tid: Vec<Pids>,
+
+    /// Only the threads or processes of this name. May be repeated
+    #[arg(long, value_name = "NAME", help_heading = FILTERS)]
+    comm: Vec<String>,
+
+    /// Only stacks that pass through this enclave: its base address, or the name of one of its images
+    #[arg(long, value_name = "BASE|IMAGE", help_heading = FILTERS)]
+    pub enclave: Option<WantedEnclave>,
+
+    /// Only samples with this value of `record --label`. May be repeated
+    #[arg(long, value_name = "VALUE", allow_negative_numbers = true, help_heading = FILTERS)]
+    label: Vec<String>,
+
+    /// Only this time after the recording's start, as in 5,20 or 500ms-2s. Either end may be left out
+    #[arg(long, value_name = "FROM,TO", allow_hyphen_values = true, help_heading = FILTERS)]
+    pub time: Option<Span>,
+}
+
+const FILTERS: &str = "Filters";
+
+impl Filter {
+    pub fn takes(&self, thread: &Thread, process_name: Option<&str>) -> bool {
+        let has = |ids: &[Pids], id| {
+            ids.is_empty() || ids.iter().flat_map(|it| &it.0).any(|it| it.0 == id)
+        };
+        let is_named = |name: &String| *name == thread.name || Some(&**name) == process_name;
+        // perf shows a label as SYMBOL=VALUE, and so people type it.
+        let is_label = |wanted: &String| {
+            let values = [Some(&**wanted), wanted.split_once('=').map(|(_, value)| value)];
+            thread.label.is_some() && values.contains(&thread.label.as_deref())
+        };
+        has(&self.pid, thread.pid.0)
+            && has(&self.tid, thread.tid.0)
+            && (self.comm.is_empty() || self.comm.iter().any(is_named))
+            && (self.label.is_empty() || self.label.iter().any(is_label))
+    }
+
+    /// `None` if every sample counts.
+    pub fn words(&self) -> Option<String> {
+        let ids =
+            |ids: &[Pids]| Vec::from_iter(ids.iter().flat_map(|it| &it.0).map(ToString::to_string));
+        let parts = [
+            ("process", ids(&self.pid)),
+            ("thread", ids(&self.tid)),
+            ("name", self.comm.clone()),
+            ("enclave", self.enclave.iter().map(ToString::to_string).collect()),
+            ("label", self.label.clone()),
+            ("time", self.time.iter().map(ToString::to_string).collect()),
+        ];
+        let given = parts.iter().filter(|(_, values)| !values.is_empty());
+        let words =
+            Vec::from_iter(given.map(|(what, values)| format!("{what} {}", values.join(" or "))));
+        (!words.is_empty()).then(|| words.join(", "))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum WantedEnclave {
+    Base(Addr),
+    /// A file's name.
+    Image(String),
+}
+
+impl FromStr for WantedEnclave {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.trim().rsplit('/').next().unwrap_or_default() {
+            "" => Err("give a base address, as `sgxprof list` shows it, or the name of an image"),
+            name => Ok(name.parse().map_or_else(|_| Self::Image(name.into()), Self::Base)),
+        }
+    }
+}
+
+impl fmt::Display for WantedEnclave {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Base(base) => base.fmt(f),
+            Self::Image(name) => name.fmt(f),
+        }
+    }
+}
+
+/// A part of a recording, by the time since its start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Span {
+    pub from: Duration,
+    pub to: Option<Duration>,
+}
+
+impl Span {
+    pub fn contains(self, time: Duration) -> bool {
+        self.from <= time && self.to.is_none_or(|to| time < to)
+    }
+
+    /// How much of a recording of that length it covers.
+    pub fn len_within(self, whole: Duration) -> Duration {
+        self.to.unwrap_or(whole).min(whole).saturating_sub(self.from)
+    }
+}
+
+impl FromStr for Span {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const HOW: &str =
+            "give two times after the recording's start, as in 5,20 or 500ms-2s or 30,";
+        let (from, to) = ["..", "-", ","].iter().find_map(|it| text.split_once(it)).ok_or(HOW)?;
+        let is_zero =
+            |text: &str| text.trim_end_matches(char::is_alphabetic).trim().parse() == Ok(0.0);
+        let end = |text: &str| match text.trim() {
+            "" => Ok(None),
+            zero if is_zero(zero) => Ok(Some(Duration::ZERO)),
+            other => units::duration(other).map(Some).map_err(|_| HOW),
+        };
+        let span = Self { from: end(from)?.unwrap_or_default(), to: end(to)? };
+        if span.contains(span.from) { Ok(span) } else { Err("its end must come after its start") }
+    }
+}
+
+impl fmt::Display for Span {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let words = |it| time(sgxprof_core::ids::nanos(it));
+        match (self.from.is_zero(), self.to) {
+            (true, Some(to)) => write!(f, "up to {}", words(to)),
+            (_, Some(to)) => write!(f, "{} to {}", words(self.from), words(to)),
+            (_, None) => write!(f, "from {} on", words(self.from)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spans_and_enclaves_work_as_people_write_them() {
+        let ms = Duration::from_millis;
+        for (text, from, to) in [
+            ("5,20", 5000, Some(20_000)),
+            ("500ms - 2s", 500, Some(2000)),
+            ("0..1.5", 0, Some(1500)),
+            ("-2m", 0, Some(120_000)),
+            ("30,", 30_000, None),
+        ] {
+            assert_eq!(text.parse(), Ok(Span { from: ms(from), to: to.map(ms) }), "{text}");
+        }
+        assert!(
+            ["5", "20,5", "1,5-2,5", "a,b", "0,0"].iter().all(|it| it.parse::<Span>().is_err())
+        );
+        assert_eq!("0X7F00".parse(), Ok(WantedEnclave::Base(Addr(0x7f00))));
+        assert_eq!("./out/e.so".parse(), Ok(WantedEnclave::Image("e.so".into())));
+    }
+}

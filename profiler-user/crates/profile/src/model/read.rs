@@ -1,0 +1,287 @@
+//! One pass over a recording's records.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io::{Read, Seek};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use sgxprof_core::event;
+use sgxprof_core::event::Event;
+use sgxprof_core::ids::{Time, nanos};
+use sgxprof_core::text::counted;
+
+use super::frames::Frames;
+use super::images::Images;
+use super::model::Origin;
+use super::naming::Namer;
+use super::options::{Filter, WantedEnclave};
+use super::source::Files;
+use super::sums::{Notes, Sums};
+use super::threads::Threads;
+use super::totals::Totals;
+use super::whole_run::is_whole_run;
+use super::{Cell, Profile, ReadOptions, Split, ThreadId, Timeline, Weight};
+use crate::perf_data::{End, Machine, Producer, ReadSample as Sample, Reader, Record};
+
+/// Each takes about 30 bytes while the file is read.
+const MAX_STACKS: usize = 200_000_000;
+
+/// The slots of a timeline are one of these times a power of ten.
+const SLOTS: [Duration; 3] =
+    [Duration::from_millis(5), Duration::from_millis(10), Duration::from_millis(20)];
+
+const MAX_NOTES: usize = 10;
+
+/// Over two years in nanoseconds. A sample that stands for more is damaged.
+const MAX_PERIOD: u64 = 1 << 56;
+
+impl Profile {
+    /// Reads a perf.data, a pack or a pack's folder.
+    pub fn read(path: &Path, options: &ReadOptions, split: Split) -> Result<Self> {
+        sgxprof_os::limits::Limits::raise();
+        let read = || {
+            let (file, files) = Files::open(path, &options.image)?;
+            Pass::over(Reader::new(file)?, files, options, split)
+        };
+        let mut profile = read().with_context(|| format!("cannot read {}", path.display()))?;
+        profile.origin.path = path.into();
+        Ok(profile)
+    }
+}
+
+struct Pass<'a> {
+    filter: &'a Filter,
+    split: Split,
+    totals: Option<Totals>,
+    namer: Namer,
+    threads: Threads,
+    sums: BTreeMap<Event, Sums>,
+    start: Option<Time>,
+    end: Time,
+    timeline: Option<Timeline>,
+    unreadable: u64,
+    /// The sum of all periods. As it fits, so does any sum that a report makes of them.
+    periods: u64,
+}
+
+impl<'a> Pass<'a> {
+    fn over(
+        mut reader: Reader<impl Read + Seek>,
+        files: Files,
+        options: &'a ReadOptions,
+        split: Split,
+    ) -> Result<Profile> {
+        let (filter, producer, mut notes) = (&options.filter, reader.producer, Vec::new());
+        let totals = reader.totals().and_then(|json| {
+            let complain =
+                |error| notes.push(format!("The recorder's totals cannot be read: {error}."));
+            json.and_then(|it| Totals::parse(&it)).map_err(complain).ok()
+        });
+        ensure!(
+            filter.time.is_none() || reader.has_times(),
+            "--time cannot be used: Gramine records no times"
+        );
+        if let (Some(WantedEnclave::Base(_)), None) = (&filter.enclave, &totals) {
+            bail!(
+                "it does not list its enclaves; give --enclave the name of an image, or use --pid"
+            );
+        }
+        let images = Images::new(files, producer);
+        let frames = Frames::new(!options.no_inline);
+        let mut pass = Self {
+            filter,
+            split,
+            namer: Namer::new(images, frames, producer, filter.enclave.clone()),
+            threads: Threads::default(),
+            sums: reader.events().map(|event| (event, Sums::default())).collect(),
+            start: totals.as_ref().map(|it| Time(it.started_nanos)),
+            end: Time::default(),
+            timeline: None,
+            unreadable: 0,
+            periods: 0,
+            totals,
+        };
+        if split.by_time || matches!(filter.enclave, Some(WantedEnclave::Image(_))) {
+            reader.walk(|record| pass.look_ahead(record))?;
+            pass.timeline = pass
+                .duration()
+                .filter(|_| split.by_time && reader.has_times())
+                .map(|it| pass.slots(it));
+        }
+        let end = reader.walk(|record| pass.take(record))?;
+        let is_complete = matches!(end, End::Complete);
+        notes.extend(pass.remarks(end, &mut reader));
+        pass.totals.iter_mut().for_each(|it| pass.namer.images.drop_followed_advice(it));
+        let Machine { hostname, kernel_release, command_line, .. } = reader.machine();
+        let text = |it: &OsString| it.to_string_lossy().into_owned();
+        let origin = Origin {
+            producer,
+            has_stacks: reader.has_stacks(),
+            hostname: Some(text(&hostname)).filter(|it| !it.is_empty()),
+            kernel: Some(text(&kernel_release)).filter(|it| !it.is_empty()),
+            command_line: command_line.iter().map(text).collect(),
+            ..Origin::default()
+        };
+        Ok(pass.finish(origin, notes, is_complete))
+    }
+
+    fn look_ahead(&mut self, record: Record) -> Result<()> {
+        match record {
+            Record::Mapping(mapping) => self.namer.look_ahead(&mapping, self.totals.as_ref()),
+            Record::Sample(sample) => drop(self.since_start(&sample)),
+            Record::Name(..) | Record::Other => {}
+        }
+        Ok(())
+    }
+
+    fn since_start(&mut self, sample: &Sample) -> Duration {
+        let Some(time) = sample.time else { return Duration::ZERO };
+        self.end = self.end.max(time);
+        time.since(*self.start.get_or_insert(time))
+    }
+
+    /// Of the whole recording. It is zero if the file does not tell.
+    fn length(&self) -> Duration {
+        let stated = self.totals.as_ref().map(|it| Duration::from_nanos(it.duration_nanos));
+        stated.or(self.start.map(|start| self.end.since(start))).unwrap_or_default()
+    }
+
+    /// Of the part that was asked for.
+    fn duration(&self) -> Option<Duration> {
+        let part = self.filter.time.unwrap_or_default().len_within(self.length());
+        Some(part).filter(|it| !it.is_zero())
+    }
+
+    fn slots(&self, duration: Duration) -> Timeline {
+        let slots_of = |slot: Duration| nanos(duration).div_ceil(nanos(slot));
+        let widths = (0..10).flat_map(|power| SLOTS.map(|it| it * 10u32.pow(power)));
+        let slot = widths
+            .into_iter()
+            .find(|it| slots_of(*it) <= Timeline::MAX_SLOTS.into())
+            .unwrap_or(duration);
+        Timeline {
+            start: self.filter.time.unwrap_or_default().from,
+            slot,
+            slots: slots_of(slot) as u16,
+        }
+    }
+
+    fn take(&mut self, record: Record) -> Result<()> {
+        match record {
+            Record::Name(task, name) => self.threads.name(task, name),
+            Record::Mapping(mapping) => self.namer.map(&mapping, self.totals.as_ref())?,
+            Record::Sample(sample) => self.add(&sample)?,
+            Record::Other => {}
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, sample: &Sample) -> Result<()> {
+        let time = self.since_start(sample);
+        if !self.filter.time.unwrap_or_default().contains(time) {
+            return Ok(());
+        }
+        let notes = if sample.notes.is_empty() {
+            Ok(Notes::default())
+        } else {
+            serde_json::from_slice(sample.notes)
+        };
+        let periods = self.periods.checked_add(sample.period);
+        let (Ok(mut notes), Some(periods), ..=MAX_PERIOD) = (notes, periods, sample.period) else {
+            self.unreadable += 1;
+            return Ok(());
+        };
+        self.periods = periods;
+        let label =
+            notes.label.take().map(|it| it.as_str().map_or_else(|| it.to_string(), String::from));
+        let Some(thread) = self.threads.of_sample(sample.task, label, self.filter)? else {
+            return Ok(());
+        };
+        let Some(mut stack) = self.namer.stack(sample) else { return Ok(()) };
+        for name in notes.markers(sample.event) {
+            stack = self.namer.mark(stack, &name);
+        }
+        ensure!(
+            self.namer.stacks.len() < MAX_STACKS,
+            "it has over {MAX_STACKS} different stacks; use --time"
+        );
+        let slot = self.timeline.map_or(0, |it| {
+            (nanos(time.saturating_sub(it.start)) / nanos(it.slot)).min(u64::from(it.slots) - 1)
+                as u16
+        });
+        let cell = Cell {
+            stack,
+            thread: if self.split.by_thread { thread } else { ThreadId::default() },
+            slot,
+            weight: Weight { samples: 1, value: sample.period },
+        };
+        self.sums.entry(sample.event).or_default().add(cell, thread, notes);
+        Ok(())
+    }
+
+    fn remarks(&self, end: End, reader: &mut Reader<impl Read + Seek>) -> Vec<String> {
+        let of_file = match end {
+            End::Cut(at) => Some(format!(
+                "The file is cut short at byte {at}; copy it again. This is what came before."
+            )),
+            End::Damaged(at) => {
+                Some(format!("The file is damaged at byte {at}. This is what came before."))
+            }
+            End::Complete if reader.producer == Producer::Gramine => Some(
+                "Gramine's profiler wrote this file. It sees only the enclave, and its images are \
+                 matched by path and size, so names are right only if none has been rebuilt."
+                    .into(),
+            ),
+            End::Complete if !reader.header.is_finished() => Some(
+                "The recording is still running, or was killed. This is what it has written. After a \
+                 kill, `sgxprof repair` finishes the file."
+                    .into(),
+            ),
+            End::Complete if !reader.has_event_names() => Some(
+                "The file's end is cut or damaged, so samples may be missing. Copy it again, or run \
+                 `sgxprof repair`."
+                    .into(),
+            ),
+            End::Complete => None,
+        };
+        let unreadable = (self.unreadable > 0)
+            .then(|| format!("Left out as damaged: {}.", counted(self.unreadable, "sample")));
+        let mut of_images = self.namer.images.notes(self.totals.as_ref());
+        of_images.extend(self.namer.frames.notes(&self.namer.images));
+        if let more @ 1.. = of_images.len().saturating_sub(MAX_NOTES) {
+            of_images.truncate(MAX_NOTES);
+            of_images.push(format!("The like goes for {}.", counted(more as u64, "more image")));
+        }
+        of_file.into_iter().chain(unreadable).chain(of_images).collect()
+    }
+
+    fn finish(self, origin: Origin, notes: Vec<String>, is_complete: bool) -> Profile {
+        let is_cut_by_filter = self.duration().unwrap_or_default() < self.length();
+        let is_whole_run = is_complete
+            && !is_cut_by_filter
+            && self.totals.as_ref().is_some_and(|it| is_whole_run(it, &origin.command_line));
+        let (duration, filter) = (self.duration(), self.filter.words());
+        let Self { totals, namer: Namer { mut stacks, .. }, threads, sums, timeline, .. } = self;
+        stacks.seal();
+        let finish = |(event, sums): (Event, Sums)| {
+            let totals = totals.as_ref().and_then(|it| it.events.get(event::name(event)));
+            (event, sums.finish(event, totals, filter.is_some()))
+        };
+        let events = sums.into_iter().map(finish).collect();
+        Profile {
+            origin,
+            duration,
+            is_whole_run,
+            is_cut_by_filter,
+            stacks,
+            events,
+            threads: threads.all,
+            timeline,
+            totals,
+            filter,
+            notes,
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! Opens a recording or a pack, and finds the files of its images.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use sgxprof_core::image::{BuildId, Content, DebugWanted, Digest, Fingerprint, Headers, Image};
+use sgxprof_core::runtime;
+use sgxprof_os::kernel::Kernel;
+use sgxprof_os::sudo::Invoker;
+use sgxprof_os::target_fs;
+use sgxprof_os::target_fs::{debug_file, open_regular};
+use tempfile::TempDir;
+
+use super::unpack::unpack;
+use crate::pack::{MANIFEST, RECORDING, SYMBOLS};
+use crate::perf_data::{CacheFolder, Description, NamesFile, Unchanged};
+
+/// Opens it for reading, with advice if that fails.
+pub fn open_recording(path: &Path) -> Result<File> {
+    open_regular(path).map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound => anyhow!("there is no such file; `sgxprof record` writes one"),
+        io::ErrorKind::PermissionDenied => {
+            anyhow!("it belongs to another user; ask for a copy, or use sudo")
+        }
+        _ => error.into(),
+    })
+}
+
+type Open = fn(&Path) -> io::Result<File>;
+
+/// Where a recording's names are.
+pub struct Files {
+    caches: Vec<CacheFolder>,
+    /// For the paths in the recording.
+    open: Open,
+    given: Vec<PathBuf>,
+    given_by_id: HashMap<BuildId, Vec<PathBuf>>,
+    _unpacked: Option<TempDir>,
+}
+
+impl Files {
+    /// `path` is a perf.data, a pack, or a pack's folder. `images` are those of `--image`.
+    pub fn open(path: &Path, images: &[PathBuf]) -> Result<(Unchanged, Self)> {
+        let mut path =
+            if path.join(MANIFEST).is_file() { path.join(RECORDING) } else { path.into() };
+        let mut file = open_recording(&path)?;
+        let (mut magic, mut unpacked) = ([0; 2], None);
+        if file.read_exact_at(&mut magic, 0).is_ok() && magic == *b"\x1f\x8b" {
+            let folder =
+                unpacked.insert(tempfile::tempdir().context("cannot make a folder in TMPDIR")?);
+            unpack(Unchanged::new(file)?, folder.path())?;
+            path = folder.path().join(RECORDING);
+            file = open_regular(&path).context("the pack has no recording")?;
+        }
+        let beside = path.with_file_name(MANIFEST).is_file().then(|| path.with_file_name(SYMBOLS));
+        let caches =
+            beside.map(CacheFolder::at).into_iter().chain(CacheFolder::of(&Invoker::detect()).ok());
+        Ok((
+            Unchanged::new(file)?,
+            Self { _unpacked: unpacked, ..Self::new(caches.collect(), open_regular, images)? },
+        ))
+    }
+
+    pub fn new(caches: Vec<CacheFolder>, open: Open, images: &[PathBuf]) -> Result<Self> {
+        let given = target_fs::given_files(images)?;
+        let mut given_by_id: HashMap<_, Vec<_>> = HashMap::new();
+        for path in &given {
+            let id = open_regular(path)
+                .ok()
+                .and_then(|it| Headers::read(&it).ok()?.build_id_of_file(&it));
+            id.into_iter().for_each(|id| given_by_id.entry(id).or_default().push(path.clone()));
+        }
+        Ok(Self { caches, open, given, given_by_id, _unpacked: None })
+    }
+
+    pub fn has_given(&self) -> bool {
+        !self.given.is_empty()
+    }
+
+    /// The image whose mappings have this id and path.
+    pub fn by_id(
+        &self,
+        (id, path): (&BuildId, &Path),
+        description: Option<&Description>,
+    ) -> Option<Image> {
+        let kept =
+            self.caches.iter().flat_map(|it| it.files_of((id, path), description, self.open));
+        let (debug, own): (Vec<_>, Vec<_>) = kept.partition(NamesFile::is_debug_file);
+        let mut own = own.into_iter().map(|it| it.content);
+        if Kernel::is_named(path) {
+            let running = || Kernel::running_as_elf(id).map(Content::Generated);
+            return Image::load(path.into(), own.next_back().or_else(running)?, |_| None).ok();
+        }
+        let by_id_alone = Fingerprint { build_id: Some(id.clone()), ..Fingerprint::default() };
+        let (fingerprint, path) =
+            description.map_or((&by_id_alone, path), |it| (&it.fingerprint, &it.path));
+        let debug = debug.iter().find_map(|it| it.content.file());
+        let load = |content| self.load(path, content, Some(fingerprint), debug);
+        let digest = fingerprint.digests.as_ref().map(|it| &it.file);
+        let is_recorded = |file: &File| digest.is_some_and(|it| it.is_of(file));
+        let (same, similar): (Vec<_>, Vec<_>) =
+            self.given_with_code(fingerprint).partition(is_recorded);
+        let recorded = same.into_iter().map(Content::File).chain(own).find_map(load);
+        // Another file of the same program is of use only if it adds names. What the recorder made
+        // from an enclave's memory has the exported ones alone.
+        let is_whole = |image: &Image| {
+            image.debug_file.is_some()
+                || (!image.is_stripped && (digest.is_some() || description.is_none()))
+        };
+        if recorded.as_ref().is_some_and(is_whole) {
+            return recorded;
+        }
+        most_names(
+            recorded.into_iter().chain(similar.into_iter().map(Content::File).filter_map(load)),
+        )
+    }
+
+    /// The images of `--image` that have this build id.
+    pub fn given_with_id(&self, id: &BuildId, path: &Path) -> Vec<Image> {
+        let fingerprint = Fingerprint { build_id: Some(id.clone()), ..Fingerprint::default() };
+        let files = self.given_with_code(&fingerprint).map(Content::File);
+        files.filter_map(|it| self.load(path, it, None, None)).collect()
+    }
+
+    /// The files of `--image` that hold this program. A separate debug file has no code.
+    fn given_with_code(&self, fingerprint: &Fingerprint) -> impl Iterator<Item = File> {
+        let paths = match &fingerprint.build_id {
+            Some(id) => self.given_by_id.get(id).map_or(&[][..], Vec::as_slice),
+            None if fingerprint.code.is_some() => &self.given,
+            None => &[],
+        };
+        let has_code =
+            |file: &File| Headers::read(file).is_ok_and(|it| it.code().any(|it| it.len > 0));
+        let files = paths.iter().filter_map(|it| open_regular(it).ok());
+        files.filter(move |it| has_code(it) && fingerprint.has_code_of(it))
+    }
+
+    /// The files that may be the one that was recorded as `path`, without an id.
+    pub fn by_name<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = Image> {
+        let given = self.given.iter().filter(move |it| it.file_name() == path.file_name());
+        let paths = given.map(|it| (&**it, open_regular as Open)).chain([(path, self.open)]);
+        paths.filter_map(|(it, open)| self.load(it, Content::File(open(it).ok()?), None, None))
+    }
+
+    /// `debug` is the debug file that a cache has for it.
+    fn load(
+        &self,
+        path: &Path,
+        content: Content,
+        fingerprint: Option<&Fingerprint>,
+        debug: Option<&File>,
+    ) -> Option<Image> {
+        let find = |wanted: DebugWanted| {
+            // Our copy may have another id than its original.
+            let mut wanted = wanted;
+            let digests = fingerprint.and_then(|it| it.digests.as_ref());
+            if digests.is_some() {
+                wanted.build_id = fingerprint?.build_id.as_ref();
+            }
+            let recorded: Option<&Digest> = digests.and_then(|it| it.debug.as_ref());
+            let is_recorded = |file: &File| recorded.is_none_or(|it| it.is_of(file));
+            let given = || debug_file::among(&wanted, &self.given);
+            (debug.and_then(|it| it.try_clone().ok()))
+                .or_else(|| debug_file::in_usual_places(&wanted, path, None).find(is_recorded))
+                .or_else(|| given().find(is_recorded))
+                .or_else(|| given().next())
+        };
+        Some(Image::load(path.into(), content, find).ok()?.corrected(runtime::corrections))
+    }
+}
+
+/// The first of those that name the most functions.
+pub fn most_names(images: impl Iterator<Item = Image>) -> Option<Image> {
+    images.min_by_key(|it| Reverse(it.symbols.iter().count()))
+}

@@ -1,0 +1,130 @@
+//! The code of one recorded process, and the unwinding of its raw stacks.
+
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use sgxprof_core::addr::{Addr, FileOffset};
+use sgxprof_core::image::Placed;
+use sgxprof_core::marker::Marker;
+use sgxprof_core::memory::{Copied, Memory, ReadError};
+use sgxprof_core::place::Place;
+use sgxprof_core::unwind::{Code, CodeMap, End, Frame, Pc, Register, Target, Unwinder};
+
+use super::images::{ImageId, Images};
+
+/// What Gramine and the Intel SDK call the entry point of a TCS. Others have it as the ELF entry.
+const ENTRY_SYMBOL: &str = "enclave_entry";
+
+#[derive(Clone, Debug)]
+pub struct Region {
+    pub range: Range<Addr>,
+    pub image: ImageId,
+    pub place: Place,
+    /// Whether it belongs to the enclave that the filter asks for.
+    pub is_wanted: bool,
+    /// An address of the mapping with its offset in the file.
+    anchor: (Addr, FileOffset),
+    placed: OnceCell<Option<Placed>>,
+}
+
+impl Region {
+    pub fn new(range: Range<Addr>, offset: FileOffset, image: ImageId, place: Place) -> Self {
+        let anchor = (range.start, offset);
+        Self { range, image, place, is_wanted: false, anchor, placed: OnceCell::new() }
+    }
+
+    pub fn placed(&self, images: &Images) -> Option<&Placed> {
+        self.placed.get_or_init(|| images.place(self.image, self.anchor.0, self.anchor.1)).as_ref()
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Space {
+    /// By their ends.
+    regions: BTreeMap<Addr, Region>,
+    entry: OnceCell<Option<Addr>>,
+}
+
+impl Space {
+    /// It replaces what lay there.
+    pub fn map(&mut self, new: Region) {
+        if new.range.is_empty() {
+            return;
+        }
+        while let Some(old) =
+            self.first_above(new.range.start).filter(|it| it.range.start < new.range.end).cloned()
+        {
+            self.regions.remove(&old.range.end);
+            for range in [old.range.start..new.range.start, new.range.end..old.range.end] {
+                self.regions.extend(
+                    (!range.is_empty()).then(|| (range.end, Region { range, ..old.clone() })),
+                );
+            }
+        }
+        self.regions.insert(new.range.end, new);
+        self.entry.take();
+    }
+
+    fn first_above(&self, at: Addr) -> Option<&Region> {
+        Some(self.regions.range(Addr(at.0.checked_add(1)?)..).next()?.1)
+    }
+
+    pub fn at(&self, at: Addr) -> Option<&Region> {
+        self.first_above(at).filter(|it| it.range.start <= at)
+    }
+
+    pub fn regions(&self) -> impl Iterator<Item = &Region> + Clone {
+        self.regions.values()
+    }
+
+    /// Appends the frames of a copied stack, from the leaf on, and a marker if it is not whole.
+    pub fn unwind(
+        &self,
+        (mut frame, bytes): (Frame, &[u8]),
+        images: &Images,
+        unwinder: &mut Unwinder,
+        chain: &mut Vec<Addr>,
+    ) {
+        let stack = Copied { start: Addr(frame.known(Register::RSP).unwrap_or(0)), bytes };
+        let is_inside = self.at(frame.pc.addr()).is_some_and(|it| it.place == Place::Enclave);
+        let entry =
+            is_inside.then(|| *self.entry.get_or_init(|| self.find_entry(images))).flatten();
+        let (code, mut frames) = (Loaded(self, images), Vec::new());
+        let target = Target { map: &code, stack: &stack, code: &code, entry };
+        let end = unwinder.walk(&mut frame, 0, &target, &mut frames);
+        chain.extend(frames.into_iter().map(Pc::for_lookup));
+        chain.extend((end != End::Whole).then(|| Marker::Cut.address()));
+    }
+
+    fn find_entry(&self, images: &Images) -> Option<Addr> {
+        let inside = self
+            .regions()
+            .filter(|it| it.place == Place::Enclave)
+            .filter_map(|it| it.placed(images));
+        let named = inside
+            .clone()
+            .find_map(|it| Some(it.bias().apply(it.image.symbol(ENTRY_SYMBOL)?.start)));
+        named.or_else(|| {
+            inside.into_iter().next().map(|it| it.bias().apply(it.image.headers.entry()))
+        })
+    }
+}
+
+struct Loaded<'a>(&'a Space, &'a Images);
+
+impl CodeMap for Loaded<'_> {
+    fn code_at(&self, at: Addr) -> Code<'_> {
+        match self.0.at(at) {
+            None => Code::Nothing,
+            Some(region) => region.placed(self.1).map_or(Code::Bare, |it| Code::Image(&it.loaded)),
+        }
+    }
+}
+
+impl Memory for Loaded<'_> {
+    fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {
+        let placed = self.0.at(at).and_then(|it| it.placed(self.1));
+        placed.and_then(|it| it.image.read(it.bias().remove(at), into)).ok_or(ReadError::Unreadable)
+    }
+}

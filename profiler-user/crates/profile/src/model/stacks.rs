@@ -1,0 +1,200 @@
+//! Functions, frames and call stacks, each kept once.
+
+use std::hash::{BuildHasher, Hash};
+use std::ops::Index;
+use std::sync::Arc;
+
+use hashbrown::HashTable;
+use rustc_hash::FxBuildHasher;
+use sgxprof_core::image::{Identity, Shown, distinct_names};
+use sgxprof_core::place::Place;
+
+macro_rules! index {
+    ($(#[$doc:meta] $name:ident)+) => {$(
+        #[$doc]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(pub u32);
+
+        impl $name {
+            pub fn index(self) -> usize {
+                self.0 as usize
+            }
+        }
+    )+};
+}
+
+index! {
+    /// An index into [`Stacks::functions`].
+    FunctionId
+    /// An index into [`Stacks::frames`].
+    FrameId
+    /// A frame with all its callers. The default is the empty stack.
+    StackId
+}
+
+/// Two builds of a program have equal functions. Names may hold any character.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Function {
+    /// Demangled, with what it takes to tell it from the profile's other functions of that name.
+    pub name: Arc<str>,
+    pub place: Place,
+    /// The name of its file, without a folder. Empty for a marker.
+    pub image: Arc<str>,
+    /// Whether it stands for a fact, as `[cut]` and `[ocall write]` do.
+    pub is_marker: bool,
+    pub identity: Identity,
+}
+
+impl Function {
+    pub fn new(identity: Identity, place: Place, image: Arc<str>) -> Self {
+        Self { name: Arc::clone(&identity.name), place, image, is_marker: false, identity }
+    }
+
+    /// As one of the functions of a `recording` that are to get distinct names.
+    pub fn shown(&self, recording: usize) -> Shown<'_, Place> {
+        let Self { identity, place, image, .. } = self;
+        Shown { name: &identity.name, place: *place, image, recording, identity }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SourceLine {
+    pub file: Arc<str>,
+    pub line: u32,
+}
+
+impl SourceLine {
+    /// Line 0 stands for none.
+    pub fn new(file: Arc<str>, line: u64) -> Option<Self> {
+        Some(Self { file, line: line.try_into().ok().filter(|it| *it > 0)? })
+    }
+}
+
+/// A place in a function.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Frame {
+    pub function: FunctionId,
+    pub source: Option<SourceLine>,
+    /// Whether the compiler has copied the function into its caller.
+    pub is_inlined: bool,
+}
+
+#[derive(Debug)]
+struct Interned<T> {
+    items: Vec<T>,
+    indices: HashTable<u32>,
+}
+
+impl<T> Default for Interned<T> {
+    fn default() -> Self {
+        Self { items: Vec::new(), indices: HashTable::new() }
+    }
+}
+
+impl<T: Eq + Hash> Interned<T> {
+    fn add(&mut self, item: T) -> u32 {
+        let Self { items, indices } = self;
+        let hash = |item: &T| FxBuildHasher.hash_one(item);
+        let entry = indices.entry(
+            hash(&item),
+            |it| items[*it as usize] == item,
+            |it| hash(&items[*it as usize]),
+        );
+        let new = || {
+            items.push(item);
+            items.len() as u32 - 1
+        };
+        *entry.or_insert_with(new).get()
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Stacks {
+    functions: Interned<Function>,
+    frames: Interned<Frame>,
+    /// Stack N is item N - 1: its callers and its leaf.
+    stacks: Interned<(StackId, FrameId)>,
+}
+
+impl Stacks {
+    pub fn function(&mut self, function: Function) -> FunctionId {
+        FunctionId(self.functions.add(function))
+    }
+
+    pub fn frame(&mut self, frame: Frame) -> FrameId {
+        FrameId(self.frames.add(frame))
+    }
+
+    /// The stack in which `callers` have called `leaf`. Its id is above theirs.
+    pub fn push(&mut self, callers: StackId, leaf: FrameId) -> StackId {
+        StackId(self.stacks.add((callers, leaf)) + 1)
+    }
+
+    pub fn functions(&self) -> &[Function] {
+        &self.functions.items
+    }
+
+    pub fn frames(&self) -> &[Frame] {
+        &self.frames.items
+    }
+
+    /// One more than the highest id of a stack.
+    pub fn len(&self) -> usize {
+        self.stacks.items.len() + 1
+    }
+
+    /// Its callers and its leaf, unless it is empty.
+    pub fn split(&self, stack: StackId) -> Option<(StackId, FrameId)> {
+        Some(self.stacks.items[stack.index().checked_sub(1)?])
+    }
+
+    /// From the leaf to the root.
+    pub fn walk(&self, mut stack: StackId) -> impl Iterator<Item = FrameId> + Clone {
+        std::iter::from_fn(move || {
+            let (callers, leaf) = self.split(stack)?;
+            stack = callers;
+            Some(leaf)
+        })
+    }
+
+    /// From the leaf to the root.
+    pub fn calls(&self, stack: StackId) -> impl Iterator<Item = FunctionId> + Clone {
+        self.walk(stack).map(|frame| self[frame].function)
+    }
+
+    /// Gives namesakes names of their own, and frees what only adding needs. Nothing may be added
+    /// afterwards.
+    pub(super) fn seal(&mut self) {
+        self.stacks.indices = HashTable::new();
+        self.frames.indices = HashTable::new();
+        let found = std::mem::take(&mut self.functions).items;
+        let names = distinct_names(&Vec::from_iter(found.iter().map(|it| it.shown(0))));
+        // A function's symbol, its pieces and its inlined copies each tell a part of its identity.
+        let merge = |(it, name): (&Function, String)| {
+            let identity = Identity::default();
+            self.function(Function { name: name.into(), identity, ..it.clone() })
+        };
+        let ids = Vec::from_iter(found.iter().zip(names).map(merge));
+        for (it, id) in found.iter().zip(&ids) {
+            self.functions.items[id.index()].identity.complete(&it.identity);
+        }
+        self.functions.indices = HashTable::new();
+        self.frames.items.iter_mut().for_each(|it| it.function = ids[it.function.index()]);
+    }
+}
+
+impl Index<FunctionId> for Stacks {
+    type Output = Function;
+
+    fn index(&self, id: FunctionId) -> &Function {
+        &self.functions.items[id.index()]
+    }
+}
+
+impl Index<FrameId> for Stacks {
+    type Output = Frame;
+
+    fn index(&self, id: FrameId) -> &Frame {
+        &self.frames.items[id.index()]
+    }
+}

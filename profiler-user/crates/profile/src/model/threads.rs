@@ -1,0 +1,70 @@
+//! The names and labels of a recording's threads.
+
+use std::collections::HashMap;
+
+use anyhow::{Result, ensure};
+use rustc_hash::FxHashMap;
+use sgxprof_core::ids::{Task, Tid};
+
+use super::options::Filter;
+use super::{Thread, ThreadId};
+
+/// Threads times labels. A label that differs for each request reaches it after a day.
+const MAX_THREADS: usize = 50_000_000;
+
+#[derive(Default)]
+struct Known {
+    name: String,
+    /// What the filter made of its latest sample.
+    latest: Option<(Task, Option<String>, Option<ThreadId>)>,
+}
+
+#[derive(Default)]
+pub struct Threads {
+    pub all: Vec<Thread>,
+    ids: HashMap<Thread, ThreadId>,
+    known: FxHashMap<Tid, Known>,
+    /// Those whose name a label may have replaced since their last sample, with the one before.
+    renamed: FxHashMap<Tid, String>,
+}
+
+impl Threads {
+    pub fn name(&mut self, task: Task, name: &[u8]) {
+        let name = String::from_utf8_lossy(name).trim_end().to_owned();
+        // For perf's sake, a thread with a label is called SYMBOL=VALUE just before its sample.
+        if name.contains('=') && self.known.contains_key(&task.tid) {
+            self.renamed.insert(task.tid, name);
+        } else {
+            self.renamed.remove(&task.tid);
+            self.known.insert(task.tid, Known { name, latest: None });
+        }
+    }
+
+    /// `None` if the filter leaves it out.
+    pub fn of_sample(
+        &mut self,
+        task: Task,
+        label: Option<String>,
+        filter: &Filter,
+    ) -> Result<Option<ThreadId>> {
+        if let Some(name) = self.renamed.remove(&task.tid).filter(|_| label.is_none()) {
+            self.known.insert(task.tid, Known { name, latest: None });
+        }
+        let known = self.known.entry(task.tid).or_default();
+        if let Some((.., id)) = known.latest.as_ref().filter(|it| it.0 == task && it.1 == label) {
+            return Ok(*id);
+        }
+        let thread =
+            Thread { pid: task.pid, tid: task.tid, name: known.name.clone(), label: label.clone() };
+        let process = self.known.get(&task.pid.main_thread()).map(|it| &*it.name);
+        let id = filter.takes(&thread, process).then(|| {
+            *self.ids.entry(thread).or_insert_with_key(|thread| {
+                self.all.push(thread.clone());
+                ThreadId(self.all.len() as u32 - 1)
+            })
+        });
+        ensure!(self.all.len() <= MAX_THREADS, "it has over {MAX_THREADS} threads and labels");
+        self.known.entry(task.tid).or_default().latest = Some((task, label, id));
+        Ok(id)
+    }
+}

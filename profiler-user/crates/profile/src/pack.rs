@@ -1,0 +1,265 @@
+//! `sgxprof pack`: a recording and all that names it, in one file. docs/formats.md has the format.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Seek, Write};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, ensure};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use nix::unistd::geteuid;
+use serde::Serialize;
+use sgxprof_core::image::{BuildId, Content, Digest, FileVersion, Headers};
+use sgxprof_core::text::{counted, printable, shell_word, size};
+use sgxprof_os::sudo::{Existing, Invoker};
+use sgxprof_os::target_fs::{Rights, Root, open_regular};
+
+use crate::perf_data::{CacheFolder, Contents, Description, Unchanged, copy_with_id};
+
+const FORMAT_VERSION: u32 = 1;
+const SUFFIX: &str = "tar.gz";
+
+pub const MANIFEST: &str = "sgxprof-pack.json";
+pub const RECORDING: &str = "perf.data";
+pub const SYMBOLS: &str = "symbols";
+
+#[derive(Serialize)]
+struct Manifest {
+    version: u32,
+    recording: &'static str,
+    symbols: &'static str,
+    images: Vec<PackedImage>,
+}
+
+#[derive(Serialize)]
+struct PackedImage {
+    path: String,
+    build_id: String,
+    /// Within the folder of symbols. None of them means that it was not found.
+    files: Vec<PathBuf>,
+}
+
+/// A pack that has been written.
+pub struct Pack {
+    path: PathBuf,
+    bytes: u64,
+    samples: u64,
+    images: Vec<PackedImage>,
+}
+
+pub fn default_path(recording: &Path) -> PathBuf {
+    recording.with_added_extension(SUFFIX)
+}
+
+/// The one folder that a pack unpacks to. It never has a recording's name.
+fn top_folder(pack: &Path) -> PathBuf {
+    let name = pack.file_name().unwrap_or_default().to_string_lossy();
+    let stem = [".tar.gz", ".tgz"].iter().find_map(|it| name.strip_suffix(it)).unwrap_or(&name);
+    format!("{stem}.pack").into()
+}
+
+impl Pack {
+    pub fn write(input: &Path, output: &Path, invoker: &Invoker) -> Result<Self> {
+        let cannot_pack = || format!("cannot pack {}", input.display());
+        let mut recording =
+            open_regular(input).and_then(Unchanged::new).with_context(cannot_pack)?;
+        let contents = Contents::read(&mut recording).with_context(cannot_pack)?;
+        ensure!(
+            contents.samples == 0 || !contents.images.is_empty(),
+            "{}: it names no image by build id, so sgxprof did not record it; try `perf archive`",
+            cannot_pack()
+        );
+        ensure!(
+            output.canonicalize().ok() != input.canonicalize().ok(),
+            "-o names the recording itself; name another file"
+        );
+        let cache = CacheFolder::of(invoker)?;
+        let file = invoker.create(output, Existing::KeepAsOld)?;
+        Self::fill(&mut recording, &contents, &file, output, &cache, invoker)
+            .inspect_err(|_| remove_unfinished(output))
+    }
+
+    /// Packs a recording of our own into the empty `file`, which will be called `output`.
+    pub fn of_open(
+        recording: &mut File,
+        file: &File,
+        output: &Path,
+        invoker: &Invoker,
+    ) -> Result<Self> {
+        let contents = Contents::read(recording)?;
+        Self::fill(recording, &contents, file, output, &CacheFolder::of(invoker)?, invoker)
+    }
+
+    fn fill(
+        recording: &mut (impl Read + Seek + Send),
+        contents: &Contents,
+        file: &File,
+        output: &Path,
+        cache: &CacheFolder,
+        invoker: &Invoker,
+    ) -> Result<Self> {
+        let mut archive = Archive::new(file, top_folder(output));
+        // The recording and the cache name files, and must not get at any that their owner cannot.
+        let fill = || {
+            archive.add(RECORDING.as_ref(), contents.len, contents.bytes(recording)?)?;
+            let images = contents.images.iter().map(|(id, path)| {
+                archive.add_image(cache, (id, path), contents.descriptions.get(id))
+            });
+            let images = images.filter_map(Result::transpose).collect::<Result<_>>()?;
+            archive.finish(images)
+        };
+        let images = (invoker.with_own_rights(fill).flatten())
+            .with_context(|| format!("cannot write {}", output.display()))?;
+        let bytes = file.metadata()?.len();
+        Ok(Self { path: output.into(), bytes, samples: contents.samples, images })
+    }
+
+    pub fn text(&self) -> String {
+        let (missing, kept): (Vec<_>, Vec<_>) =
+            self.images.iter().partition(|it| it.files.is_empty());
+        let mut lines = vec![format!(
+            "Packed {} and {} into {} ({}).",
+            counted(self.samples, "sample"),
+            counted(kept.len() as u64, "image"),
+            printable(&self.path.to_string_lossy()),
+            size(self.bytes)
+        )];
+        lines.extend(missing.iter().map(|PackedImage { path, build_id, .. }| {
+            format!(
+                "Note: {} (build id {build_id}) is not in perf's build-id cache, and gets no \
+                 names. Pack as the user who recorded, on that machine.",
+                printable(path)
+            )
+        }));
+        let folder = top_folder(&self.path);
+        let name = Path::new(self.path.file_name().unwrap_or_default());
+        lines.push(printable(&format!(
+            "To read it anywhere: sgxprof report -i {0}, or tar xf {0} && perf --buildid-dir {1} report -i {2}",
+            shell_word(name),
+            shell_word(&folder.join(SYMBOLS)),
+            shell_word(&folder.join(RECORDING))
+        )));
+        lines.join("\n")
+    }
+}
+
+/// Opens an image in order to copy it. Its path is the target's, and may mean another file here.
+/// Root's rights are not for that.
+pub fn open_recorded(path: &Path) -> io::Result<File> {
+    match geteuid().is_root() && !Invoker::detect().is_under_sudo() {
+        true => Root::own(Rights::default())?.open(path),
+        false => open_regular(path),
+    }
+}
+
+fn remove_unfinished(path: &Path) {
+    if path.is_file() {
+        // The error that led here is the one to report.
+        let _ = std::fs::remove_file(path);
+    }
+}
+
+struct Archive<'a> {
+    tar: tar::Builder<GzEncoder<BufWriter<&'a File>>>,
+    folder: PathBuf,
+    unix_time: u64,
+}
+
+impl<'a> Archive<'a> {
+    fn new(file: &'a File, folder: PathBuf) -> Self {
+        let tar = tar::Builder::new(GzEncoder::new(BufWriter::new(file), Compression::fast()));
+        let unix_time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        Self { tar, folder, unix_time }
+    }
+
+    fn add(&mut self, name: &Path, len: u64, bytes: impl Read) -> Result<()> {
+        let mut header = tar::Header::new_gnu();
+        header.set_size(len);
+        header.set_mode(0o600);
+        header.set_mtime(self.unix_time);
+        // perf reads only files of root or of its user, and tar keeps the owner only for root.
+        header.set_uid(0);
+        header.set_gid(0);
+        let mut bytes = bytes.take(len);
+        self.tar.append_data(&mut header, self.folder.join(name), &mut bytes)?;
+        ensure!(bytes.limit() == 0, "{} shrank while it was read", name.display());
+        Ok(())
+    }
+
+    /// Adds a file of an image. perf must find `id` in it, and we the `digest` that was recorded.
+    fn add_file(
+        &mut self,
+        name: &Path,
+        file: &File,
+        id: &BuildId,
+        digest: Option<&Digest>,
+    ) -> Result<()> {
+        let (version, len) = (FileVersion::of(file)?, file.metadata()?.len());
+        if Headers::read(file)?.build_id_of_file(file).as_ref() == Some(id) {
+            self.add(name, len, file)?;
+        } else {
+            let mut copy = tempfile::tempfile().context("cannot make a file in TMPDIR")?;
+            copy_with_id(file, len, &copy, id, digest, false)?;
+            copy.rewind()?;
+            self.add(name, copy.metadata()?.len(), copy)?;
+        }
+        let is_same = || digest.is_none_or(|it| Digest::of_original(file).as_ref() == Some(it));
+        ensure!(version.holds_for(file, is_same), "an image was overwritten meanwhile; try again");
+        Ok(())
+    }
+
+    fn add_image(
+        &mut self,
+        cache: &CacheFolder,
+        (id, path): (&BuildId, &Path),
+        description: Option<&Description>,
+    ) -> Result<Option<PackedImage>> {
+        let (mut files, digests) =
+            (Vec::new(), description.and_then(|it| it.fingerprint.digests.as_ref()));
+        for found in cache.files_of((id, path), description, open_recorded) {
+            let place = Path::new(SYMBOLS).join(&found.place);
+            let digest = match found.is_debug_file() {
+                true => digests.and_then(|it| it.debug.as_ref()),
+                false => digests.map(|it| &it.file),
+            };
+            match found.content {
+                Content::File(file) => self.add_file(&place, &file, id, digest)?,
+                Content::Generated(bytes) => self.add(&place, bytes.len() as u64, &*bytes)?,
+                Content::Missing(_) => continue,
+            }
+            files.push(found.place);
+        }
+        // An enclave image that had no file and no exported names has nothing to miss.
+        let has_nothing = files.is_empty() && description.is_some() && digests.is_none();
+        let (path, build_id) = (path.to_string_lossy().into(), id.to_string());
+        Ok((!has_nothing).then_some(PackedImage { path, build_id, files }))
+    }
+
+    fn finish(mut self, images: Vec<PackedImage>) -> Result<Vec<PackedImage>> {
+        let manifest =
+            Manifest { version: FORMAT_VERSION, recording: RECORDING, symbols: SYMBOLS, images };
+        let text = serde_json::to_string_pretty(&manifest)? + "\n";
+        self.add(MANIFEST.as_ref(), text.len() as u64, text.as_bytes())?;
+        self.tar.into_inner()?.finish()?.flush()?;
+        Ok(manifest.images)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unpacking_never_overwrites_the_recording() {
+        let default = default_path("out/perf.data".as_ref());
+        assert_eq!(default, Path::new("out/perf.data.tar.gz"));
+        for (pack, folder) in [
+            (&*default, "perf.data.pack"),
+            ("a b.tgz".as_ref(), "a b.pack"),
+            ("x".as_ref(), "x.pack"),
+        ] {
+            assert_eq!(top_folder(pack), Path::new(folder));
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! Where the cache is, how it is laid out, and how a reader finds an image's files in it.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::Result;
+use sgxprof_core::image::{BuildId, Content, Digest, Headers};
+use sgxprof_os::kernel::{Kernel, KernelSymbols};
+use sgxprof_os::sudo::Invoker;
+use sgxprof_os::target_fs::open_regular;
+
+use super::claims;
+use crate::perf_data::Description;
+
+/// The files of an entry.
+pub const ELF_FILE: &str = "elf";
+pub const VDSO_FILE: &str = "vdso";
+pub const DEBUG_FILE: &str = "debug";
+pub const KERNEL_FILE: &str = "kallsyms";
+
+/// The folder of the links to all entries.
+pub const LINKS: &str = ".build-id";
+
+#[derive(Clone)]
+pub struct CacheFolder {
+    pub root: PathBuf,
+    /// If not, perf has to be told.
+    is_default: bool,
+}
+
+/// A file that has names of a recorded image.
+pub struct NamesFile {
+    /// Its place in a cache without links, which perf accepts too.
+    pub place: PathBuf,
+    pub content: Content,
+}
+
+impl NamesFile {
+    pub fn is_debug_file(&self) -> bool {
+        self.place.ends_with(DEBUG_FILE)
+    }
+}
+
+impl CacheFolder {
+    pub fn of(invoker: &Invoker) -> Result<Self> {
+        let named = std::env::var_os("PERF_BUILDID_DIR").filter(|it| !it.is_empty());
+        let default = invoker.home.join(".debug");
+        let root = std::path::absolute(named.as_deref().unwrap_or(default.as_ref()))?;
+        Ok(Self { is_default: root == default, root })
+    }
+
+    pub fn at(root: PathBuf) -> Self {
+        Self { root, is_default: false }
+    }
+
+    /// The value for perf's `--buildid-dir`, if it needs one.
+    pub fn unless_default(&self) -> Option<&Path> {
+        (!self.is_default).then_some(&self.root)
+    }
+
+    /// Whether perf finds names for the id here.
+    pub fn has(&self, id: &BuildId) -> bool {
+        let entry = self.root.join(link_to(id));
+        [ELF_FILE, VDSO_FILE, KERNEL_FILE].iter().any(|name| entry.join(name).is_file())
+    }
+
+    /// The image's own path, where a mapping names our copy of it.
+    pub fn origin(&self, id: &BuildId, recorded: &Path) -> Option<PathBuf> {
+        let entry = recorded.parent().filter(|it| it.ends_with(id.to_string()))?;
+        Some(Path::new("/").join(entry.parent()?.strip_prefix(&self.root).ok()?))
+    }
+
+    /// The files that have the names of an image whose mappings have `id` and `path`. `open` is for
+    /// the image's own path. A recording of version 0.1.0 has no description, so the id must do.
+    pub fn files_of(
+        &self,
+        (id, path): (&BuildId, &Path),
+        description: Option<&Description>,
+        open: impl Fn(&Path) -> io::Result<File>,
+    ) -> Vec<NamesFile> {
+        let kept = |name| open_regular(&self.root.join(link_to(id)).join(name)).ok();
+        let placed = |name, content| NamesFile { place: link_to(id).join(name), content };
+        if Kernel::is_named(path) {
+            let list = kept(KERNEL_FILE).and_then(|file| io::read_to_string(file).ok());
+            let elf = list.and_then(|list| KernelSymbols(list).as_elf(id)).map(Content::Generated);
+            let elf = elf.or_else(|| kept(ELF_FILE).map(Content::File));
+            return Vec::from_iter(elf.map(|elf| placed(ELF_FILE, elf)));
+        }
+        // perf itself fills the cache with hard links, whose content can change.
+        let has_id = |file: &File| {
+            let headers = Headers::read(file);
+            headers.is_ok_and(|it| it.build_id_of_file(file).as_ref() == Some(id))
+        };
+        let digests = description.and_then(|it| Some((it.fingerprint.digests.as_ref()?, &it.path)));
+        let files = match digests {
+            Some((digests, path)) => {
+                let copy = |name, of: &Digest| {
+                    kept(name).filter(|it| Digest::of_original(it).as_ref() == Some(of))
+                };
+                let original = || open(path).ok().filter(|it| digests.file.is_of(it));
+                let elf = match copy(ELF_FILE, &digests.file) {
+                    Some(names) if has_only_names(&names) => original().or(Some(names)),
+                    whole => whole.or_else(original),
+                };
+                let debug = digests.debug.as_ref().and_then(|it| copy(DEBUG_FILE, it));
+                vec![(DEBUG_FILE, debug), (ELF_FILE, elf)]
+            }
+            None => {
+                let is_it = |it: &File| has_id(it) && !claims::is_for_another(&self.root, id, it);
+                let elf = kept(ELF_FILE).filter(has_id).or_else(|| open(path).ok().filter(is_it));
+                let others = [VDSO_FILE, DEBUG_FILE].map(|name| (name, kept(name).filter(has_id)));
+                others.into_iter().chain([(ELF_FILE, elf)]).collect()
+            }
+        };
+        let found = |(name, file): (_, Option<File>)| Some(placed(name, Content::File(file?)));
+        files.into_iter().filter_map(found).collect()
+    }
+}
+
+/// Whether we wrote the file in place of a copy, with the names of functions and no code.
+pub fn has_only_names(file: &File) -> bool {
+    let sections = || Headers::read(file).and_then(|it| it.sections(file));
+    Digest::stated_in(file).is_some() && sections().is_ok_and(|it| it.named(".text").is_none())
+}
+
+/// Whether sgxprof made all that an entry holds. Our files are private, which perf's copies are not,
+/// and perf puts a file `probes` beside its hard links.
+pub fn is_ours(entry: &Path) -> bool {
+    let is_private = |file: io::Result<fs::DirEntry>| {
+        file.and_then(|it| it.metadata()).is_ok_and(|it| it.is_dir() || it.mode() & 0o777 == 0o600)
+    };
+    let is_perfs = entry.join("probes").symlink_metadata().is_ok();
+    !is_perfs && fs::read_dir(entry).is_ok_and(|mut files| files.all(is_private))
+}
+
+/// The link to an entry, within the cache.
+pub fn link_to(id: &BuildId) -> PathBuf {
+    let hex = id.to_string();
+    let (prefix, rest) = hex.split_at(2);
+    [LINKS, prefix, rest].iter().collect()
+}
+
+/// An entry's folder within the cache. A target chooses `name`, which must lead neither among the
+/// links and claims nor into another entry.
+pub fn entry(name: &Path, id: &BuildId) -> PathBuf {
+    let parts = name.components().filter(|it| matches!(it, Component::Normal(_)));
+    let harmless = |(index, part): (usize, Component)| {
+        let text = part.as_os_str().as_encoded_bytes();
+        let could_be_id = text.len() >= 16 && text.iter().all(u8::is_ascii_hexdigit);
+        match could_be_id || (index == 0 && text.starts_with(b".")) {
+            true => ["_".as_ref(), part.as_os_str()].into_iter().collect(),
+            false => part.as_os_str().to_owned(),
+        }
+    };
+    parts.enumerate().map(harmless).collect::<PathBuf>().join(id.to_string())
+}

@@ -1,0 +1,220 @@
+//! perf's build-id cache, from which it takes names when a path has gone or never existed.
+//!
+//! An entry is `<cache>/<name>/<id>/<file>`, found through the link `<cache>/.build-id/ab/cdef…`.
+//! perf keeps its own entries in the same folder. docs/cache.md describes the rules.
+
+mod budget;
+mod choice;
+mod claims;
+mod folder;
+mod store;
+mod survey;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use sgxprof_core::image::{BuildId, Digests, Image};
+use sgxprof_os::stuck;
+use sgxprof_os::stuck::Progress;
+use sgxprof_os::sudo::{Invoker, Missing};
+
+use self::budget::Limits;
+use self::claims::Claims;
+pub use self::folder::{CacheFolder, NamesFile};
+pub use self::store::copy as copy_with_id;
+use self::store::{Store, Wanted};
+pub use self::survey::{Entry as CacheEntry, Survey};
+use super::Description;
+
+/// How long a copy that makes no progress is waited for at the end. A busy disk can take seconds.
+const COPY_PATIENCE: Duration = Duration::from_secs(15);
+
+/// Each claim takes an inode. A large machine runs some thousands of different images.
+const MAX_CLAIMS: usize = 20_000;
+
+/// The folders whose files come from packages, and so get a new build id with new code.
+const SYSTEM_FOLDERS: [&str; 6] = ["/usr/lib", "/usr/lib64", "/usr/bin", "/lib", "/lib64", "/bin"];
+
+enum Job {
+    Image(Wanted),
+    /// With its symbols, if they have been read already.
+    Kernel(Option<String>, BuildId),
+    /// Dropped when its turn comes.
+    Mark(#[expect(dead_code, reason = "its end is the signal")] mpsc::Sender<()>),
+}
+
+/// Tells when all that was queued before it is in the cache.
+pub struct Stored {
+    mark: mpsc::Receiver<()>,
+    cache: Weak<()>,
+}
+
+impl Stored {
+    /// It also returns if the cache has given up on a copy.
+    pub fn wait(self) {
+        while self.mark.recv_timeout(stuck::PATIENCE) == Err(mpsc::RecvTimeoutError::Timeout)
+            && self.cache.strong_count() > 0
+        {}
+    }
+}
+
+/// How the mappings of an image name it.
+pub struct Kept {
+    pub path: PathBuf,
+    pub id: Option<BuildId>,
+    /// Given once for each file of the recording, in which it must come before those mappings.
+    pub description: Option<Description>,
+}
+
+/// Stores on a thread of its own, with the invoking user's rights.
+pub struct BuildIdCache {
+    root: PathBuf,
+    invoker: Invoker,
+    chosen: HashMap<Digests, Option<BuildId>>,
+    /// The ids of this file of the recording, and those of them that it has described.
+    queued: HashSet<(BuildId, PathBuf)>,
+    described: HashSet<BuildId>,
+    jobs: mpsc::Sender<Job>,
+    worker: JoinHandle<Result<Option<String>>>,
+    /// Lasts until it is closed.
+    is_open: Arc<()>,
+}
+
+impl BuildIdCache {
+    pub fn open(folder: &CacheFolder, invoker: &Invoker) -> Result<Self> {
+        Self::with_limits(folder, invoker, Limits::USUAL)
+    }
+
+    fn with_limits(folder: &CacheFolder, invoker: &Invoker, limits: Limits) -> Result<Self> {
+        let (jobs, todo) = mpsc::channel();
+        let (root, user) = (folder.root.clone(), invoker.clone());
+        let worker = thread::Builder::new().name("sgxprof-cache".into()).spawn(move || {
+            user.act_on_files();
+            let mut store = Store::new(user.clone(), limits);
+            let root = || user.folder(&root, Missing::Make);
+            let run = |job| match job {
+                Job::Image(wanted) => store.image(&root()?, &wanted),
+                Job::Kernel(symbols, id) => store.kernel(&root()?, &id, symbols),
+                Job::Mark(_) => Ok(()),
+            };
+            // Every job is tried, and the first failure reported.
+            todo.into_iter().map(run).fold(Ok(()), Result::and).map(|()| store.budget.notice())
+        })?;
+        let (chosen, queued, described) = Default::default();
+        let (root, invoker) = (folder.root.clone(), invoker.clone());
+        Ok(Self { root, invoker, chosen, queued, described, jobs, worker, is_open: Arc::new(()) })
+    }
+
+    /// Stores an image, and says how its mappings are to name it.
+    pub fn keep(&mut self, image: &Arc<Image>) -> Kept {
+        let fingerprint = image.fingerprint();
+        let digests = fingerprint.and_then(|it| it.digests.as_ref());
+        let id = image.perf_id.clone().and_then(|id| match digests {
+            Some(digests) => self.id_for(image, digests),
+            None => Some(id),
+        });
+        let Some(id) = id else {
+            // With a path and no id, perf would take whatever file it finds there.
+            let is_file = image.content.file().is_some() && image.build_id.is_some();
+            let path = if is_file { "[unknown-code]".into() } else { image.name.clone() };
+            return Kept { path, id: None, description: None };
+        };
+        let is_mapped = !has_own_path(image, &id);
+        let file_name = image.name.file_name().unwrap_or_default();
+        let path = match is_mapped {
+            true => self.root.join(folder::entry(&image.name, &id)).join(file_name),
+            false => image.name.clone(),
+        };
+        if self.queued.insert((id.clone(), path.clone())) {
+            let (image, digests) = (Arc::clone(image), digests.cloned());
+            self.queue(Job::Image(Wanted { image, id: id.clone(), digests, is_mapped }));
+        }
+        let description =
+            fingerprint.filter(|_| self.described.insert(id.clone())).map(|fingerprint| {
+                Description {
+                    id: id.clone(),
+                    fingerprint: fingerprint.clone(),
+                    path: image.name.clone(),
+                }
+            });
+        Kept { path, id: Some(id), description }
+    }
+
+    fn id_for(&mut self, image: &Image, digests: &Digests) -> Option<BuildId> {
+        if let Some(id) = self.chosen.get(digests) {
+            return id.clone();
+        }
+        let Self { root, invoker, .. } = &*self;
+        let is_intact = image.fingerprint().is_some_and(|it| it.code.is_some());
+        let may_claim =
+            is_intact && self.chosen.len() < MAX_CLAIMS && choice::is_trusted(image, invoker);
+        let id = invoker.with_own_rights(|| {
+            let root = invoker.folder(root, Missing::Make).ok();
+            choice::choose(root.as_ref(), image, digests, may_claim)
+        });
+        self.chosen.entry(digests.clone()).or_insert(id.ok().flatten()).clone()
+    }
+
+    /// Stores an image again, as a recording whose mappings have `id` and `path` needs it.
+    pub fn restore(
+        &self,
+        image: Arc<Image>,
+        (id, path): (&BuildId, &Path),
+        description: Option<&Description>,
+    ) {
+        let digests = description.and_then(|it| it.fingerprint.digests.clone());
+        let is_refused = |digests| {
+            let root = self.invoker.folder(&self.root, Missing::Make);
+            root.and_then(|it| Claims::open(&it)).is_ok_and(|it| !it.claim(id, digests))
+        };
+        if image.build_id.as_ref() == Some(id) && digests.as_ref().is_some_and(is_refused) {
+            return;
+        }
+        let is_mapped = path.parent().is_some_and(|it| it.ends_with(id.to_string()));
+        self.queue(Job::Image(Wanted { image, id: id.clone(), digests, is_mapped }));
+    }
+
+    pub fn keep_kernel(&self, id: BuildId, kallsyms: Option<String>) {
+        self.queue(Job::Kernel(kallsyms, id));
+    }
+
+    fn queue(&self, job: Job) {
+        // If the worker is gone, `close` says so.
+        let _ = self.jobs.send(job);
+    }
+
+    /// Ends one file of several. The next one's images are stored again if they have been deleted.
+    pub fn end_file(&mut self) -> Stored {
+        self.queued.clear();
+        self.described.clear();
+        let (mark, stored) = mpsc::channel();
+        self.queue(Job::Mark(mark));
+        Stored { mark: stored, cache: Arc::downgrade(&self.is_open) }
+    }
+
+    /// Waits until all is stored. Returns a notice if a limit has kept something out.
+    pub fn close(self) -> Result<Option<String>> {
+        drop(self.jobs);
+        let stored = match stuck::join(self.worker, Progress::CpuTime, COPY_PATIENCE) {
+            Some(result) => result.unwrap_or_else(|_| Err(anyhow!("its thread has crashed"))),
+            None => Err(anyhow!("copying a file has made no progress for {COPY_PATIENCE:?}")),
+        };
+        stored
+            .with_context(|| format!("cannot write perf's build-id cache {}", self.root.display()))
+    }
+}
+
+/// Whether mappings may name the image's own path, which readers without the cache follow. For a
+/// stripped file perf would take symbols from whatever lies there or beside it later.
+fn has_own_path(image: &Image, id: &BuildId) -> bool {
+    let is_system_file = || SYSTEM_FOLDERS.iter().any(|it| image.name.starts_with(it));
+    image.content.file().is_some()
+        && image.build_id.as_ref() == Some(id)
+        && (!image.is_stripped || is_system_file())
+}

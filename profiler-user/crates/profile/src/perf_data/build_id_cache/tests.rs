@@ -1,0 +1,237 @@
+//! Recordings that share one cache, with files that share one build id.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{PermissionsExt, symlink};
+
+use sgxprof_core::addr::{ElfAddr, FileOffset};
+use sgxprof_core::image::{Content, Extent, stub};
+use sgxprof_os::target_fs::open_regular;
+use tempfile::TempDir;
+
+use super::budget::Limit;
+use super::*;
+
+struct Machine(TempDir);
+
+fn shared_id() -> BuildId {
+    BuildId::new(&[0xab; 20])
+}
+
+/// All of these have one build id and one layout, and names of one length give one size.
+fn program(function: &str) -> Vec<u8> {
+    let code = Extent { offset: FileOffset(0), address: ElfAddr(0), len: 0x200 };
+    stub::names_only(&shared_id(), code, &[(function.as_bytes(), ElfAddr(0x100), 16)])
+}
+
+fn function_in(file: File) -> (BuildId, String) {
+    let image = Image::load("x".into(), Content::File(file), |_| None).unwrap();
+    let name = image.symbols.name(image.symbols.at(ElfAddr(0x100)).unwrap());
+    (image.build_id.unwrap(), name)
+}
+
+impl Machine {
+    fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    fn folder(&self) -> CacheFolder {
+        CacheFolder::at(self.0.path().join("cache"))
+    }
+
+    fn install(&self, name: &str, bytes: &[u8]) -> Arc<Image> {
+        let path = self.0.path().join(name);
+        fs::write(&path, bytes).unwrap();
+        let file = Content::File(File::open(&path).unwrap());
+        Image::load(path, file, |_| None).unwrap().into()
+    }
+
+    fn begin(&self, limits: Limits) -> BuildIdCache {
+        BuildIdCache::with_limits(&self.folder(), &Invoker::detect(), limits).unwrap()
+    }
+
+    fn record(&self, image: &Arc<Image>) -> Kept {
+        let mut cache = self.begin(Limits::USUAL);
+        let kept = cache.keep(image);
+        assert_eq!(cache.close().unwrap(), None);
+        kept
+    }
+
+    /// What perf finds in the cache.
+    fn in_perf(&self, kept: &Kept) -> Option<String> {
+        let entry = self.folder().root.join(folder::link_to(kept.id.as_ref()?));
+        let (id, name) = function_in(File::open(entry.join("elf")).ok()?);
+        (Some(id) == kept.id).then_some(name)
+    }
+
+    fn in_report(&self, kept: &Kept) -> Option<String> {
+        let mapped = (kept.id.as_ref()?, &*kept.path);
+        let found =
+            self.folder().files_of(mapped, kept.description.as_ref(), open_regular).pop()?;
+        Some(function_in(found.content.file()?.try_clone().unwrap()).1)
+    }
+
+    #[track_caller]
+    fn expect(&self, kept: &Kept, name: &str) {
+        assert_eq!([self.in_perf(kept), self.in_report(kept)], [(); 2].map(|()| Some(name.into())));
+    }
+
+    /// Returns how many entries were removed.
+    fn prune(&self) -> usize {
+        let survey = Survey::of(&self.folder(), &Invoker::detect()).unwrap();
+        survey.entries.iter().filter(|it| it.is_ours && survey.remove(it).unwrap()).count()
+    }
+
+    /// Makes an entry by hand, and returns its folder.
+    fn plant(&self) -> PathBuf {
+        let (root, place) = (self.folder().root, folder::entry("/app".as_ref(), &shared_id()));
+        let link = root.join(folder::link_to(&shared_id()));
+        for folder in [&root.join(&place), link.parent().unwrap()] {
+            fs::create_dir_all(folder).unwrap();
+        }
+        symlink(Path::new("../..").join(&place), link).unwrap();
+        root.join(place)
+    }
+}
+
+#[test]
+fn each_file_with_one_id_keeps_its_names_and_is_stored_once() {
+    let machine = Machine::new();
+    let recorded = ["first", "other", "a longer one", "first", "other"]
+        .map(|name| (machine.record(&machine.install("app", &program(name))), name));
+    recorded.iter().for_each(|(kept, name)| machine.expect(kept, name));
+    assert_eq!(
+        (&recorded[0].0.id, &recorded[0].0.path),
+        (&Some(shared_id()), &machine.0.path().join("app"))
+    );
+    assert_eq!(machine.prune(), 3);
+}
+
+#[test]
+fn two_files_of_one_recording_keep_their_names() {
+    let machine = Machine::new();
+    let mut cache = machine.begin(Limits::USUAL);
+    let kept = ["first", "other"].map(|it| (cache.keep(&machine.install(it, &program(it))), it));
+    cache.close().unwrap();
+    kept.iter().for_each(|(kept, name)| machine.expect(kept, name));
+}
+
+#[test]
+fn a_pruned_id_goes_to_no_other_file() {
+    let machine = Machine::new();
+    let first = machine.record(&machine.install("app", &program("first")));
+    assert_eq!(machine.prune(), 1);
+    assert_eq!(machine.in_report(&first).unwrap(), "first");
+
+    machine.expect(&machine.record(&machine.install("app", &program("other"))), "other");
+    assert_eq!([machine.in_perf(&first), machine.in_report(&first)], [None, None]);
+    machine.record(&machine.install("moved", &program("first")));
+    machine.expect(&first, "first");
+}
+
+#[test]
+fn a_report_takes_no_other_file_from_a_cache_that_was_deleted_and_filled_again() {
+    let machine = Machine::new();
+    let first = machine.record(&machine.install("app", &program("first")));
+    fs::remove_dir_all(machine.folder().root).unwrap();
+    machine.record(&machine.install("app", &program("other")));
+    assert_eq!(machine.in_report(&first), None);
+}
+
+#[test]
+fn an_entry_of_the_first_version_keeps_its_names_and_its_id() {
+    let machine = Machine::new();
+    let elf = machine.plant().join("elf");
+    fs::write(&elf, program("first")).unwrap();
+    fs::set_permissions(elf, PermissionsExt::from_mode(0o600)).unwrap();
+    let old = Kept { path: machine.0.path().join("app"), id: Some(shared_id()), description: None };
+    let other = machine.install("app", &program("a longer one"));
+    machine.expect(&machine.record(&other), "a longer one");
+    machine.expect(&old, "first");
+
+    assert_eq!(machine.prune(), 2);
+    machine.expect(&machine.record(&other), "a longer one");
+    assert_eq!([machine.in_perf(&old), machine.in_report(&old)], [None, None]);
+}
+
+#[test]
+fn an_entry_of_perfs_is_not_pruned_and_stops_following_its_file() {
+    let machine = Machine::new();
+    let (image, entry) = (machine.install("app", &program("first")), machine.plant());
+    fs::hard_link(&image.name, entry.join("elf")).unwrap();
+    fs::write(entry.join("probes"), "").unwrap();
+    let first = machine.record(&image);
+    machine.expect(&machine.record(&machine.install("app", &program("other"))), "other");
+    assert_eq!((machine.prune(), &first.id), (1, &Some(shared_id())));
+    machine.expect(&first, "first");
+}
+
+#[test]
+fn a_file_that_anybody_can_write_takes_no_build_id() {
+    let machine = Machine::new();
+    let forged = machine.install("forged", &program("other"));
+    fs::set_permissions(&forged.name, PermissionsExt::from_mode(0o666)).unwrap();
+    machine.expect(&machine.record(&forged), "other");
+    assert!(!machine.folder().has(&shared_id()));
+}
+
+#[test]
+fn a_file_that_is_overwritten_after_it_was_loaded_keeps_its_names() {
+    let machine = Machine::new();
+    let image = machine.install("app", &program("first"));
+    let modified = image.name.metadata().unwrap().modified().unwrap();
+    // The kernel stamps files by a clock that ticks every few milliseconds.
+    thread::sleep(std::time::Duration::from_millis(20));
+    fs::write(&image.name, program("other")).unwrap();
+    File::open(&image.name).unwrap().set_modified(modified).unwrap();
+    machine.expect(&machine.record(&image), "first");
+}
+
+#[test]
+fn past_the_limits_an_image_gets_its_names_and_then_nothing() {
+    let machine = Machine::new();
+    let limit = |in_all| Limit { in_all, for_each_user: 0 };
+    let folders = 4096 * (machine.0.path().iter().count() as u64 + 3);
+    let mut cache =
+        machine.begin(Limits { copies: limit(150_000), names: limit(2 * folders + 4096) });
+    let [whole, names, nothing] = ["first", "other", "third"]
+        .map(|it| cache.keep(&machine.install(it, &[program(it), vec![1; 100_000]].concat())));
+    let notice = cache.close().unwrap().unwrap();
+    assert!(notice.contains("/other, and nothing of /") && notice.contains("/third. "), "{notice}");
+    machine.expect(&whole, "first");
+    machine.expect(&names, "other");
+    assert_eq!(
+        [machine.in_perf(&nothing), machine.in_report(&nothing)],
+        [None, Some("third".into())]
+    );
+    let survey = Survey::of(&machine.folder(), &Invoker::detect()).unwrap();
+    assert!(survey.entries.iter().map(|it| it.bytes).sum::<u64>() < 105_000);
+}
+
+#[test]
+fn no_user_takes_the_whole_of_a_limit() {
+    use super::budget::{Budget, Owner};
+    let mut account = Budget::new(Limits::USUAL).copies;
+    let takers = [Owner::User(1), Owner::User(1), Owner::User(2), Owner::Trusted, Owner::Trusted];
+    assert_eq!(takers.map(|it| account.take(it, 1 << 30)), [true, false, true, true, true]);
+    assert!(!account.take(Owner::Trusted, 1) && !account.take(Owner::User(1), u64::MAX));
+}
+
+#[test]
+fn what_a_running_recording_needs_is_not_pruned() {
+    let machine = Machine::new();
+    let mut cache = machine.begin(Limits::USUAL);
+    cache.keep(&machine.install("app", &program("first")));
+    cache.end_file().wait();
+    assert_eq!(machine.prune(), 0);
+    cache.close().unwrap();
+    // A child that another test is starting has our descriptors until it runs its program.
+    assert!((0..10_000).any(|_| machine.prune() == 1));
+}
+
+#[test]
+fn no_name_leads_among_the_links_or_into_another_entry() {
+    let id = shared_id();
+    let place = |name: &str| folder::entry(name.as_ref(), &id).parent().unwrap().to_owned();
+    assert_eq!(place("/.build-id/ab"), Path::new("_.build-id/ab"));
+    assert_eq!(place(&format!("/../lib/{id}/debug")), Path::new(&format!("lib/_{id}/debug")));
+}

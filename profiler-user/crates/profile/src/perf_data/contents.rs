@@ -1,0 +1,66 @@
+//! Reads from a perf.data which images it names. The file may be damaged, or still growing.
+
+use std::collections::BTreeMap;
+use std::io::{Cursor, Read, Seek, SeekFrom};
+use std::path::PathBuf;
+
+use anyhow::{Result, bail, ensure};
+use perf_event_open_sys::bindings as sys;
+use sgxprof_core::image::BuildId;
+use sgxprof_os::kernel::Kernel;
+
+use super::Descriptions;
+use super::read::{End, Header, Mapping};
+use super::writer::HEADER_LEN;
+
+/// A large machine runs some thousands of different images.
+pub const MAX_IMAGES: usize = 100_000;
+
+/// A recording as it was at one moment.
+#[derive(Debug)]
+pub struct Contents {
+    /// It says how many records count, and so must go with the rest as it was then.
+    header: Header,
+    pub len: u64,
+    pub samples: u64,
+    /// Each with the first path that was recorded for it. The kernel counts if a sample is in it.
+    pub images: BTreeMap<BuildId, PathBuf>,
+    pub descriptions: Descriptions,
+}
+
+impl Contents {
+    pub fn read(file: &mut (impl Read + Seek)) -> Result<Self> {
+        let header = Header::read(file)?;
+        let (mut samples, mut images, mut has_kernel_time) = (0, BTreeMap::new(), false);
+        let mut descriptions = Descriptions::default();
+        let end = header.walk(file, |raw| {
+            if raw.kind == sys::PERF_RECORD_SAMPLE {
+                samples += 1;
+                has_kernel_time |=
+                    raw.misc & sys::PERF_RECORD_MISC_CPUMODE_MASK == sys::PERF_RECORD_MISC_KERNEL;
+            } else if raw.kind == sys::PERF_RECORD_MMAP2 {
+                let Some(mapping) = Mapping::parse(raw) else { return Ok(false) };
+                descriptions.add(&mapping)?;
+                if let Some(id) = mapping.build_id {
+                    images.entry(id).or_insert_with(|| mapping.path.to_owned());
+                }
+                ensure!(images.len() <= MAX_IMAGES, "it names over {MAX_IMAGES} images");
+            }
+            Ok(true)
+        })?;
+        match end {
+            End::Damaged(at) => bail!("the record at byte {at} is damaged"),
+            End::Complete if header.data.end <= header.file_len => {}
+            End::Complete | End::Cut(_) => bail!("it is cut short; copy it again"),
+        }
+        images.retain(|_, path| has_kernel_time || !Kernel::is_named(path));
+        let len = if header.is_finished() { header.file_len } else { header.data.end };
+        Ok(Self { header, len, samples, images, descriptions })
+    }
+
+    /// The bytes of the recording at that moment.
+    pub fn bytes<'a>(&self, file: &'a mut (impl Read + Seek)) -> Result<impl Read + 'a> {
+        file.seek(SeekFrom::Start(HEADER_LEN))?;
+        Ok(Cursor::new(self.header.bytes).chain(file).take(self.len))
+    }
+}

@@ -1,0 +1,176 @@
+//! Decodes the records that sgxprof and Gramine write. Gramine's are not padded to eight bytes.
+
+use std::ffi::OsStr;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use perf_event_open_sys::bindings as sys;
+use sgxprof_core::addr::{Addr, FileOffset};
+use sgxprof_core::event::Event;
+use sgxprof_core::ids::{Pid, Task, Tid, Time};
+use sgxprof_core::image::BuildId;
+use sgxprof_core::sampler::record::{USER_REGISTERS, user_register_order};
+use sgxprof_core::unwind::{Frame, Pc, Slot};
+
+use super::header::Raw;
+use crate::perf_data::records::event_id;
+
+/// The fields that are left of a record.
+#[derive(Clone, Copy)]
+pub struct Fields<'a>(pub &'a [u8]);
+
+impl<'a> Fields<'a> {
+    pub fn bytes(&mut self, len: u64) -> Option<&'a [u8]> {
+        self.0.split_off(..usize::try_from(len).ok()?)
+    }
+
+    pub fn u32(&mut self) -> Option<u32> {
+        Some(u32::from_le_bytes(self.bytes(4)?.try_into().ok()?))
+    }
+
+    pub fn u64(&mut self) -> Option<u64> {
+        Some(u64::from_le_bytes(self.bytes(8)?.try_into().ok()?))
+    }
+
+    fn task(&mut self) -> Option<Task> {
+        Some(Task { pid: Pid(self.u32()?), tid: Tid(self.u32()?) })
+    }
+
+    /// Up to a NUL.
+    pub fn text(self) -> &'a [u8] {
+        &self.0[..memchr::memchr(0, self.0).unwrap_or(self.0.len())]
+    }
+}
+
+/// What the samples of one event hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layout {
+    pub event: Event,
+    pub frequency: u32,
+    pub sample_type: u64,
+    pub registers: u64,
+    pub stack_bytes: u16,
+}
+
+impl Layout {
+    pub fn has(self, field: sys::perf_event_sample_format) -> bool {
+        self.sample_type & u64::from(field) != 0
+    }
+}
+
+pub enum Record<'a> {
+    Name(Task, &'a [u8]),
+    Mapping(Mapping<'a>),
+    Sample(Sample<'a>),
+    Other,
+}
+
+pub struct Mapping<'a> {
+    pub pid: Pid,
+    pub range: Range<Addr>,
+    pub offset: FileOffset,
+    pub path: &'a Path,
+    pub build_id: Option<BuildId>,
+    pub is_code: bool,
+    pub in_enclave: bool,
+}
+
+pub struct Sample<'a> {
+    pub event: Event,
+    pub task: Task,
+    pub time: Option<Time>,
+    pub period: u64,
+    pub ip: Addr,
+    chain: &'a [[u8; 8]],
+    /// A JSON object, or nothing.
+    pub notes: &'a [u8],
+    pub raw_stack: Option<(Frame, &'a [u8])>,
+}
+
+impl Sample<'_> {
+    /// From the leaf to the root, without the words that switch between kernel and user.
+    pub fn chain(&self) -> impl DoubleEndedIterator<Item = Addr> {
+        let words = self.chain.iter().map(|word| u64::from_le_bytes(*word));
+        words.filter(|word| *word < sys::PERF_CONTEXT_MAX).map(Addr)
+    }
+}
+
+impl<'a> Record<'a> {
+    /// `None` if it is damaged.
+    pub fn parse(raw: Raw<'a>, layouts: &[Layout]) -> Option<Self> {
+        let mut fields = Fields(raw.fields);
+        Some(match raw.kind {
+            sys::PERF_RECORD_COMM => Self::Name(fields.task()?, fields.text()),
+            sys::PERF_RECORD_MMAP | sys::PERF_RECORD_MMAP2 => Self::Mapping(Mapping::parse(raw)?),
+            sys::PERF_RECORD_SAMPLE => Self::Sample(sample(raw, layouts)?),
+            _ => Self::Other,
+        })
+    }
+}
+
+impl<'a> Mapping<'a> {
+    pub fn parse(raw: Raw<'a>) -> Option<Self> {
+        let mut fields = Fields(raw.fields);
+        let (pid, start, len, offset) =
+            (fields.task()?.pid, fields.u64()?, fields.u64()?, fields.u64()?);
+        let (mut build_id, mut in_enclave) = (None, false);
+        if raw.kind == sys::PERF_RECORD_MMAP2 {
+            let (id_len, id) = (fields.u32()? & 0xff, fields.bytes(BuildId::MAX_LEN as u64)?);
+            if raw.misc & sys::PERF_RECORD_MISC_MMAP_BUILD_ID != 0 {
+                build_id =
+                    Some(BuildId::new(id.get(..id_len as usize).filter(|it| it.len() >= 2)?));
+            }
+            let (_protection, flags) = (fields.u32()?, fields.u32()?);
+            in_enclave = flags & libc::MAP_SHARED as u32 != 0;
+        }
+        Some(Self {
+            pid,
+            range: Addr(start)..Addr(start.checked_add(len)?),
+            offset: FileOffset(offset),
+            path: OsStr::from_bytes(fields.text()).as_ref(),
+            build_id,
+            is_code: raw.misc & sys::PERF_RECORD_MISC_MMAP_DATA == 0,
+            in_enclave,
+        })
+    }
+}
+
+fn sample<'a>(raw: Raw<'a>, layouts: &[Layout]) -> Option<Sample<'a>> {
+    let mut fields = Fields(raw.fields);
+    let mut layout = *layouts.first()?;
+    if layout.has(sys::PERF_SAMPLE_IDENTIFIER) {
+        let id = fields.u64()?;
+        layout = *layouts.iter().find(|it| event_id(it.event) == id)?;
+    }
+    let (ip, task) = (Addr(fields.u64()?), fields.task()?);
+    let mut optional = |field| if layout.has(field) { fields.u64().map(Some) } else { Some(None) };
+    let (time, _cpu) =
+        (optional(sys::PERF_SAMPLE_TIME)?.map(Time), optional(sys::PERF_SAMPLE_CPU)?);
+    let period = optional(sys::PERF_SAMPLE_PERIOD)??;
+    let depth = optional(sys::PERF_SAMPLE_CALLCHAIN)?.unwrap_or(0);
+    let chain = fields.bytes(depth.checked_mul(8)?)?.as_chunks().0;
+    let notes_len = if layout.has(sys::PERF_SAMPLE_RAW) { fields.u32()? } else { 0 };
+    let notes = Fields(fields.bytes(notes_len.into())?).text();
+    let has_registers = layout.has(sys::PERF_SAMPLE_STACK_USER)
+        && fields.u64()? != u64::from(sys::PERF_SAMPLE_REGS_ABI_NONE);
+    let raw_stack = if has_registers { Some(raw_stack(fields, layout.registers)?) } else { None };
+    Some(Sample { event: layout.event, task, time, period, ip, chain, notes, raw_stack })
+}
+
+fn raw_stack(mut fields: Fields<'_>, registers: u64) -> Option<(Frame, &[u8])> {
+    let mut frame = Frame::new(Pc::Interrupted(Addr(0)));
+    let mut order = user_register_order();
+    for bit in (0..u64::BITS).map(|bit| 1 << bit).filter(|bit| registers & bit != 0) {
+        let value = fields.u64()?;
+        match (USER_REGISTERS & bit != 0).then(|| order.next()).flatten() {
+            Some(Some(register)) => frame.set(register, Slot::Value(value)),
+            Some(None) => frame.pc = Pc::Interrupted(Addr(value)),
+            None => {}
+        }
+    }
+    let len = fields.u64()?;
+    let bytes = fields.bytes(len)?;
+    let filled = if len == 0 { 0 } else { fields.u64()?.min(len) };
+    Some((frame, &bytes[..filled as usize]))
+}

@@ -1,0 +1,163 @@
+//! What can be saved of a file of ours, and a finished copy of that.
+//!
+//! The header's length is not trusted: the records count up to the first that we cannot have written.
+//! Those after it are left out, since a mapping among the damaged ones may be what names them.
+
+use std::fs::File;
+use std::io::{Read, Seek};
+
+use anyhow::{Result, ensure};
+use perf_event_open_sys::bindings as sys;
+
+use super::read::Raw;
+use super::records::RECORD_FINISHED_ROUND;
+use super::{End, Producer, Reader, Record, Writer};
+
+const MAX_PENDING_BYTES: usize = 1 << 20;
+
+pub struct Salvage<F> {
+    /// Its header has been set right.
+    reader: Reader<F>,
+    /// Whether the file needs nothing.
+    pub is_sound: bool,
+    /// Whether the records go up to the feature sections, so that none is missing.
+    is_complete: bool,
+    pub samples: u64,
+    /// The bytes of records that cannot be saved, as far as that is known.
+    pub left_out: u64,
+}
+
+fn is_ours(raw: Raw) -> bool {
+    match raw.kind {
+        RECORD_FINISHED_ROUND => raw.fields.is_empty(),
+        sys::PERF_RECORD_COMM | sys::PERF_RECORD_MMAP2 | sys::PERF_RECORD_SAMPLE => {
+            raw.fields.len().is_multiple_of(8)
+        }
+        _ => false,
+    }
+}
+
+impl<F: Read + Seek> Salvage<F> {
+    /// `visit` sees each record that is saved.
+    pub fn survey(file: F, mut visit: impl FnMut(&Record) -> Result<()>) -> Result<Self> {
+        let mut reader = Reader::new(file)?;
+        ensure!(
+            reader.producer == Producer::Sgxprof,
+            "Gramine wrote it; `sgxprof report` reads it as far as it goes"
+        );
+        ensure!(reader.has_one_format(), "the events in its header are damaged");
+        let (stated_end, file_len, mut samples) =
+            (reader.header.data.end, reader.header.file_len, 0);
+        reader.header.data.end = file_len;
+        let end = reader.walk_raw(|raw, record| {
+            if is_ours(raw) {
+                samples += u64::from(matches!(record, Record::Sample(_)));
+                visit(&record)?;
+            }
+            Ok(is_ours(raw))
+        })?;
+        let end = match end {
+            End::Complete => file_len,
+            End::Cut(at) | End::Damaged(at) => at,
+        };
+        reader.header.data.end = end;
+        let is_complete = reader.has_event_names();
+        let left_out = match reader.header.is_finished() {
+            _ if is_complete => 0,
+            true => stated_end.min(file_len).saturating_sub(end),
+            false => file_len - end,
+        };
+        Ok(Self {
+            reader,
+            is_sound: is_complete && end == stated_end,
+            is_complete,
+            samples,
+            left_out,
+        })
+    }
+
+    /// The totals would hide that samples are missing, so only a complete file keeps them.
+    pub fn totals(&mut self) -> Option<Vec<u8>> {
+        self.reader.totals().filter(|_| self.is_complete)?.ok()
+    }
+
+    pub fn write(&mut self, file: File) -> Result<()> {
+        let machine = self.reader.machine();
+        let mut writer = Writer::new(file, self.reader.format())?.introduce(&machine)?;
+        let end = self.reader.walk_raw(|raw, _| {
+            let ends_round = raw.kind == RECORD_FINISHED_ROUND;
+            if !ends_round {
+                writer.copy(raw);
+            }
+            if ends_round || writer.pending_bytes() > MAX_PENDING_BYTES {
+                writer.flush()?;
+            }
+            Ok(is_ours(raw))
+        })?;
+        ensure!(end == End::Complete, "it has changed while it was read");
+        let mut finished = writer.finish(&machine)?;
+        Ok(self.totals().map_or(Ok(()), |json| finished.add_totals(&json))?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Cursor;
+
+    use sgxprof_core::place::CallGraph;
+
+    use super::*;
+    use crate::perf_data::example;
+    use crate::perf_data::example::CALL_GRAPHS;
+    use crate::perf_data::writer::{DATA_LEN_AT, FEATURE_BITS_AT};
+
+    fn survey(bytes: &[u8]) -> Result<Salvage<Cursor<&[u8]>>> {
+        Salvage::survey(Cursor::new(bytes), |_| Ok(()))
+    }
+
+    fn with_field(mut bytes: Vec<u8>, at: u64, value: u64) -> Vec<u8> {
+        bytes[at as usize..][..8].copy_from_slice(&value.to_le_bytes());
+        bytes
+    }
+
+    #[test]
+    fn a_wrong_length_is_set_right_and_nothing_else_changes() {
+        for whole in CALL_GRAPHS.map(example::recording) {
+            assert!(survey(&whole).unwrap().is_sound);
+            for len in [0, 8, 1001, 1 << 40, u64::MAX] {
+                let bytes = with_field(whole.clone(), DATA_LEN_AT, len);
+                let mut salvage = survey(&bytes).unwrap();
+                assert_eq!((salvage.is_sound, salvage.left_out), (false, 0));
+                assert!(example::written(|file| salvage.write(file).unwrap()) == whole, "{len}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_file_that_ends_anywhere_keeps_each_whole_sample() {
+        let whole = example::recording(CallGraph::None);
+        let (data, mut before) = (survey(&whole).unwrap().reader.header.data, 0);
+        let killed = with_field(with_field(whole.clone(), FEATURE_BITS_AT, 0), DATA_LEN_AT, 8);
+        for len in (data.start as usize..whole.len()).step_by(7) {
+            let [mut cut, mut killed] = [&whole, &killed].map(|it| survey(&it[..len]).unwrap());
+            assert!(cut.samples == killed.samples && (before..=before + 1).contains(&cut.samples));
+            before = cut.samples;
+            let [first, second] =
+                [&mut cut, &mut killed].map(|it| example::written(|file| it.write(file).unwrap()));
+            let mut repaired = survey(&first).unwrap();
+            assert!(first == second && repaired.is_sound && repaired.samples == before);
+            assert_eq!((repaired.totals(), repaired.reader.machine()), (None, example::machine()));
+        }
+        assert_eq!(before, 30);
+    }
+
+    #[test]
+    fn damage_in_the_middle_is_measured_and_takes_the_totals() {
+        let mut bytes = example::recording(CallGraph::None);
+        let data = survey(&bytes).unwrap().reader.header.data;
+        bytes[data.end as usize - 1000..][..200].fill(0);
+        let mut salvage = survey(&bytes).unwrap();
+        assert!((800..1200).contains(&salvage.left_out) && (10..30).contains(&salvage.samples));
+        assert_eq!((salvage.is_sound, salvage.totals()), (false, None));
+    }
+}

@@ -1,0 +1,272 @@
+//! The usual ways in which an enclave is slow. docs/report.md states the thresholds.
+
+use serde::Serialize;
+use sgxprof_core::addr::PAGE;
+use sgxprof_core::event::{Event, Group};
+use sgxprof_core::text::{counted, grouped, memory_size, time};
+
+use super::blame::Blame;
+use super::remedies;
+use super::time::{Times, is_paging};
+use crate::model::{Cell, EventProfile, Profile, Row, Stacks};
+
+/// A call that does less than this costs about as much in its two transitions as in its work.
+const SHORT_CALL_NANOS: u64 = 20_000;
+const CALLS_PER_SECOND: f64 = 5000.0;
+/// Where threads queue for the host's one handler, as in Fortanix EDP, a short call lasts longer.
+/// At this rate the transitions matter whatever a call waits for.
+const QUEUED_CALL_NANOS: u64 = 1_000_000;
+const QUEUED_CALLS_PER_SECOND: f64 = 20_000.0;
+/// A program's start-up makes fewer calls, and emulates fewer instructions.
+const MIN_CALLS: u64 = 2000;
+const MIN_EXCEPTIONS: u64 = 200;
+const EXCEPTIONS_PER_SECOND: f64 = 100.0;
+
+const MIN_PAGE_INS: u64 = 1000;
+const PAGING_SHARE: f64 = 0.02;
+/// Samples cannot tell a page-in from a first touch, which every start has many of.
+const SAMPLED_PAGING_SHARE: f64 = 0.2;
+const MIN_PAGING_SAMPLES: u64 = 100;
+
+const LOCK_SHARE: f64 = 0.1;
+const MIN_LOCK_SAMPLES: u64 = 5;
+/// Parts of the names of functions that take a lock, in lower case.
+const LOCKING: &[&str] = &[
+    "mutex_lock",
+    "mutex_timedlock",
+    "mutex::lock",
+    "mutex>::lock",
+    "mutex<t>::lock",
+    "mutex).lock",
+    "lll_lock_wait",
+    "lock_contended",
+    "rwlock",
+    "rwmutex",
+];
+/// And of those that wait for something else, possibly with a lock among their callers.
+const AWAITING: &[&str] =
+    &["cond_wait", "cond_timedwait", "cond_clockwait", "condvar", "sleep", "join"];
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Finding {
+    pub kind: &'static str,
+    /// What is wrong, with its figure.
+    pub text: String,
+    pub remedy: String,
+}
+
+impl Finding {
+    pub fn all(profile: &Profile, times: &Times, blame: &Blame) -> Vec<Self> {
+        // Many busy CPUs make many calls, and one idle thread must not make few look like many.
+        let elapsed = profile.duration.unwrap_or_default().as_secs_f64();
+        let seconds = elapsed.max(times.cpu_nanos.unwrap_or(0) as f64 / 1e9);
+        let case = Case { profile, stacks: &profile.stacks, blame, elapsed, seconds };
+        let found = || {
+            [
+                case.page_ins().or_else(|| case.sampled_paging(times)),
+                case.short_calls(Event::Ocall),
+                case.short_calls(Event::Ecall),
+                case.emulation(),
+                case.lock(),
+            ]
+        };
+        (elapsed > 0.0).then(found).into_iter().flatten().flatten().collect()
+    }
+
+    pub fn sentences(&self) -> String {
+        format!("{} {}", self.text, self.remedy)
+    }
+}
+
+struct Case<'a> {
+    profile: &'a Profile,
+    stacks: &'a Stacks,
+    blame: &'a Blame<'a>,
+    elapsed: f64,
+    /// The CPU time, or the elapsed time if that is more.
+    seconds: f64,
+}
+
+impl Case<'_> {
+    fn event(&self, event: Event) -> Option<&EventProfile> {
+        self.profile.events.get(&event).filter(|it| !it.is_unmeasured)
+    }
+
+    fn with_frame<'b>(
+        &'b self,
+        it: &'b EventProfile,
+        name: String,
+    ) -> impl Iterator<Item = &'b Cell> + Clone {
+        it.cells.iter().filter(move |cell| {
+            self.stacks.calls(cell.stack).any(|it| *self.stacks[it].name == name)
+        })
+    }
+
+    /// Words that follow a figure.
+    fn culprit<'b>(&'b self, cells: impl Iterator<Item = &'b Cell>, call: &str) -> String {
+        self.blame.heaviest(cells, call).map(|it| it.words()).unwrap_or_default()
+    }
+
+    fn rate(&self, count: u64, it: &EventProfile) -> String {
+        let about = if it.is_exact { "" } else { "about " };
+        format!("{about}{} a second", grouped((count as f64 / self.elapsed).round() as u64))
+    }
+
+    fn short_calls(&self, event: Event) -> Option<Finding> {
+        let it = self.event(event)?;
+        let totals = self
+            .profile
+            .totals
+            .as_ref()
+            .and_then(|it| it.events.get(sgxprof_core::event::name(event)));
+        let probes = totals.and_then(|it| it.probe_nanos).unwrap_or(0);
+        let many = |nanos: u64, per_second: f64| {
+            let limit = nanos.saturating_add(probes);
+            let is_short =
+                |row: &&Row| row.kind == Group::Call && row.p50_nanos.is_some_and(|it| it < limit);
+            let short = it.rows.iter().filter(is_short);
+            let count = short.clone().map(|row| row.count).fold(0, u64::saturating_add);
+            let is_many = count >= MIN_CALLS && count as f64 >= per_second * self.seconds;
+            is_many.then_some(count).zip(short.max_by_key(|row| row.count))
+        };
+        let (count, top) = many(SHORT_CALL_NANOS, CALLS_PER_SECOND)
+            .or_else(|| many(QUEUED_CALL_NANOS, QUEUED_CALLS_PER_SECOND))?;
+        let (kind, calls, remedy) = match event {
+            Event::Ocall => ("short_ocalls", "OCALLs", remedies::short_ocalls(self.profile)),
+            _ => ("short_ecalls", "ECALLs", remedies::short_ecalls(self.profile)),
+        };
+        let text = format!(
+            "Many short {calls}: {}, each of which pays for an exit and an entry. The commonest is {} ({}, typically {}){}.",
+            self.rate(count, it),
+            top.name,
+            counted(top.count, "call"),
+            time(top.p50_nanos?),
+            self.culprit(self.with_frame(it, format!("[{}]", top.title(event))), &top.name)
+        );
+        Some(Finding { kind, text, remedy })
+    }
+
+    fn page_ins(&self) -> Option<Finding> {
+        let it = self.event(Event::Epc)?;
+        let row = it.rows.iter().find(|row| row.name == "page-in" && row.count >= MIN_PAGE_INS)?;
+        let waiting = it.rows.iter().filter(|row| matches!(&*row.name, "page-in" | "retry"));
+        let nanos = waiting.filter_map(|row| row.nanos).fold(0, u64::saturating_add);
+        let paging =
+            self.profile.totals.as_ref().and_then(|it| it.events.get("epc")?.paging.as_ref());
+        let repeated = paging
+            .map(|it| it.enclaves.iter().map(|it| it.repeated_pages).fold(0, u64::saturating_add));
+        // An enclave that is built larger than the EPC pages each of its pages in once.
+        if (nanos as f64) < PAGING_SHARE * self.seconds * 1e9
+            || repeated.is_some_and(|it| it < MIN_PAGE_INS / 10)
+        {
+            return None;
+        }
+        let sizes = repeated.zip(paging.and_then(|it| it.epc_bytes)).filter(|_| it.is_exact).map(
+            |(pages, epc)| {
+                let (again, epc) = (memory_size(pages.saturating_mul(PAGE)), memory_size(epc));
+                format!(" {again} faulted more than once, and the machine's EPC holds {epc}.")
+            },
+        );
+        let text = format!(
+            "The working set is larger than the EPC: {} ({}) took {}{}.{}",
+            counted(row.count, "page-in"),
+            self.rate(row.count, it),
+            time(nanos),
+            self.culprit(self.with_frame(it, "[epc page-in]".into()), ""),
+            sizes.unwrap_or_default()
+        );
+        Some(Finding { kind: "epc_paging", text, remedy: remedies::PAGING.into() })
+    }
+
+    fn sampled_paging(&self, times: &Times) -> Option<Finding> {
+        let it = self.event(Event::Cpu).filter(|_| self.event(Event::Epc).is_none())?;
+        let share = times.paging_nanos? as f64 / times.sampled_nanos()? as f64;
+        let cells = it.cells.iter().filter(|cell| is_paging(self.stacks, cell));
+        let samples: u64 = cells.clone().map(|cell| cell.weight.samples).sum();
+        (share >= SAMPLED_PAGING_SHARE && samples >= MIN_PAGING_SAMPLES).then(|| Finding {
+            kind: "epc_paging",
+            text: format!(
+                "Enclave page faults take {:.0}% of the CPU time{}.",
+                share * 100.0,
+                self.culprit(cells, "")
+            ),
+            remedy: remedies::POSSIBLE_PAGING.into(),
+        })
+    }
+
+    fn emulation(&self) -> Option<Finding> {
+        let it = self.event(Event::Aex)?;
+        let instructions = [
+            ("CPUID", remedies::CPUID),
+            ("RDTSC", remedies::RDTSC),
+            ("RDTSCP", remedies::RDTSC),
+            ("SYSCALL", remedies::SYSCALL),
+        ];
+        let counts = instructions.map(|(name, remedy)| {
+            let cells = self.with_frame(it, format!("[{name}]"));
+            (cells.map(|cell| cell.weight.value).fold(0, u64::saturating_add), name, remedy)
+        });
+        let is_many = |count: u64| {
+            count >= MIN_EXCEPTIONS && count as f64 >= EXCEPTIONS_PER_SECOND * self.seconds
+        };
+        let exceptions =
+            it.rows.iter().find(|row: &&Row| row.name == "exception" && is_many(row.count))?;
+        let mut found: Vec<_> = counts
+            .into_iter()
+            .filter(|(count, ..)| *count > 0 && *count >= exceptions.count / 10)
+            .collect();
+        found.sort_by_key(|(count, ..)| std::cmp::Reverse(*count));
+        let figure = format!(
+            "{} ({})",
+            counted(exceptions.count, "exception"),
+            self.rate(exceptions.count, it)
+        );
+        let Some((_, commonest, _)) = found.first() else {
+            return Some(Finding {
+                kind: "exceptions",
+                text: format!("The enclave handles {figure}, each with two exits and two entries."),
+                remedy: remedies::EXCEPTIONS.into(),
+            });
+        };
+        let mut remedies: Vec<_> = found.iter().map(|(.., remedy)| *remedy).collect();
+        remedies.dedup();
+        let text = format!(
+            "The runtime emulates {} in a loop: {figure}, each with two exits and two entries{}.",
+            Vec::from_iter(found.iter().map(|(_, name, _)| *name)).join(" and "),
+            self.culprit(self.with_frame(it, format!("[{commonest}]")), "")
+        );
+        Some(Finding { kind: "emulated_instruction", text, remedy: remedies.join(" ") })
+    }
+
+    /// A lock in an enclave waits in an OCALL, so either event shows it.
+    fn lock(&self) -> Option<Finding> {
+        let has = |parts: &[&str], name: &str| parts.iter().any(|part| name.contains(part));
+        let takes_lock = Vec::from_iter(self.stacks.functions().iter().map(|it| {
+            let name = if it.is_marker { String::new() } else { it.identity.name.to_lowercase() };
+            (has(AWAITING, &name).then_some(false)).or(has(LOCKING, &name).then_some(true))
+        }));
+        let is_for_lock = |cell: &&Cell| {
+            self.stacks.calls(cell.stack).find_map(|it| takes_lock[it.index()]) == Some(true)
+        };
+        [Event::OffCpu, Event::Ocall].into_iter().find_map(|event| {
+            let is_asleep = |cell: &&Cell| {
+                let leaf = self.stacks.calls(cell.stack).next();
+                event == Event::Ocall || leaf.is_some_and(|it| self.stacks[it].name.starts_with("[sleeping"))
+            };
+            let cells = self.event(event)?.cells.iter().filter(is_asleep).filter(is_for_lock);
+            let mut waited = crate::model::Weight::default();
+            cells.clone().for_each(|cell| waited += cell.weight);
+            let threads = waited.value as f64 / 1e9 / self.elapsed;
+            let is_much = waited.samples >= MIN_LOCK_SAMPLES && threads * self.elapsed >= LOCK_SHARE * self.seconds;
+            is_much.then(|| Finding {
+                kind: "contended_lock",
+                text: format!(
+                    "A lock is contended: threads waited about {} for it, {threads:.1} at a time on average{}.",
+                    time(waited.value),
+                    self.culprit(cells, "")
+                ),
+                remedy: remedies::LOCK.into(),
+            })
+        })
+    }
+}

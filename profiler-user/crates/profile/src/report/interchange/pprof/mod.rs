@@ -1,0 +1,199 @@
+//! pprof's format: a gzipped protocol buffer.
+
+mod message;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, BufWriter, Write};
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use prost::Message;
+use rustc_hash::FxHashMap;
+use sgxprof_core::event;
+use sgxprof_core::event::Event;
+use sgxprof_core::ids::nanos;
+use sgxprof_core::place::Place;
+use sgxprof_core::text::printable;
+
+use self::message::{Label, Line, Location, Mapping, Sample, Text, ValueType};
+use super::place_name;
+use crate::model::{Cell, FrameId, FunctionId, Profile, Unit, Weight};
+
+/// `profile` is split by thread.
+pub fn pprof(profile: &Profile, event: Event, out: &mut dyn Write) -> io::Result<()> {
+    let (cells, unit) = super::cells(profile, event);
+    let mut out = BufWriter::new(GzEncoder::new(out, Compression::fast()));
+    let (mut tables, mut all) = (Tables::new(profile), Weight::default());
+    // Messages that follow each other read as one, so no more than a sample is held at a time.
+    for cell in cells {
+        all += cell.weight;
+        let part = message::Profile { sample: vec![tables.sample(cell)], ..Default::default() };
+        out.write_all(&part.encode_to_vec())?;
+    }
+    let unit = if unit == Unit::Count { "count" } else { "nanoseconds" };
+    let types = [("samples", "count"), (event::name(event), unit)]
+        .map(|(kind, unit)| ValueType { kind: tables.text(kind), unit: tables.text(unit) });
+    let gaps = profile.events.get(&event).into_iter().flat_map(|it| &it.not_measured);
+    let comments = (profile.reliability().into_iter())
+        .chain(profile.filter.iter().map(|it| format!("Filter: {it}")))
+        .chain(gaps.map(|why| format!("Not measured: {why}.")));
+    let rest = message::Profile {
+        sample_type: types.into(),
+        duration_nanos: profile.duration.map_or(0, |it| signed(nanos(it))),
+        period_type: Some(types[1]),
+        period: signed(all.value / all.samples.max(1)),
+        comment: comments.map(|it| tables.text(&it)).collect(),
+        ..tables.message
+    };
+    out.write_all(&rest.encode_to_vec())?;
+    out.into_inner()?.finish().map(drop)
+}
+
+fn signed(number: u64) -> i64 {
+    number.try_into().unwrap_or(i64::MAX)
+}
+
+/// What samples refer to, each kept once.
+struct Tables<'a> {
+    profile: &'a Profile,
+    message: message::Profile,
+    texts: FxHashMap<String, Text>,
+    mappings: BTreeMap<(Place, &'a str), u64>,
+    functions: FxHashMap<(FunctionId, Text), u64>,
+    locations: FxHashMap<Vec<FrameId>, u64>,
+}
+
+impl<'a> Tables<'a> {
+    fn new(profile: &'a Profile) -> Self {
+        let (message, texts, mappings, functions, locations) = Default::default();
+        let mut tables = Self { profile, message, texts, mappings, functions, locations };
+        tables.text("");
+        // pprof takes the first for the program, so the enclave's files lead and markers follow.
+        let files =
+            profile.stacks.functions().iter().map(|it| (it.is_marker, it.place, &*it.image));
+        for (id, (is_marker, place, image)) in (1..).zip(BTreeSet::from_iter(files)) {
+            let filename = tables.text(if is_marker { "[sgxprof]" } else { image });
+            tables.mappings.insert((place, image), id);
+            // The flags keep pprof from looking for the file.
+            tables.message.mapping.push(Mapping {
+                id,
+                filename,
+                has_functions: true,
+                has_filenames: true,
+                has_line_numbers: true,
+                has_inline_frames: true,
+            });
+        }
+        tables
+    }
+
+    fn text(&mut self, text: &str) -> Text {
+        if let Some(known) = self.texts.get(text) {
+            return *known;
+        }
+        let index = self.texts.len() as Text;
+        self.texts.insert(text.into(), index);
+        self.message.string_table.push(printable(text));
+        index
+    }
+
+    fn sample(&mut self, cell: &Cell) -> Sample {
+        let Profile { stacks, threads, .. } = self.profile;
+        let frames = Vec::from_iter(stacks.walk(cell.stack));
+        let groups = frames.split_inclusive(|it| !stacks[*it].is_inlined);
+        let location_id = groups.map(|group| self.location(group)).collect();
+        let mut tags = Vec::new();
+        if let Some(thread) = threads.get(cell.thread.0 as usize) {
+            tags.extend([("pid", thread.pid.to_string()), ("tid", thread.tid.to_string())]);
+            tags.push(("thread", thread.name.clone()));
+            tags.extend(thread.label.clone().map(|it| ("label", it)));
+        }
+        let leaf = stacks.calls(cell.stack).next();
+        tags.extend(leaf.map(|it| ("place", place_name(stacks[it].place).into())));
+        let tag = |(key, text): (_, String)| Label { key: self.text(key), text: self.text(&text) };
+        let value = vec![signed(cell.weight.samples), signed(cell.weight.value)];
+        Sample { location_id, value, label: tags.into_iter().map(tag).collect() }
+    }
+
+    /// `frames` are those that were inlined, and then the one that holds them.
+    fn location(&mut self, frames: &[FrameId]) -> u64 {
+        if let Some(known) = self.locations.get(frames) {
+            return *known;
+        }
+        let (id, stacks) = (self.locations.len() as u64 + 1, &self.profile.stacks);
+        let holder = &stacks[stacks[frames[frames.len() - 1]].function];
+        let mapping_id = self.mappings[&(holder.place, &*holder.image)];
+        let line = frames.iter().map(|it| self.line(*it)).collect();
+        self.message.location.push(Location { id, mapping_id, line });
+        self.locations.insert(frames.into(), id);
+        id
+    }
+
+    fn line(&mut self, frame: FrameId) -> Line {
+        let stacks = &self.profile.stacks;
+        let (function, source) = (stacks[frame].function, stacks[frame].source.as_ref());
+        let name = self.text(&stacks[function].name);
+        let filename = self.text(source.map_or("", |it| &it.file));
+        let function_id = *self.functions.entry((function, filename)).or_insert_with(|| {
+            let id = self.message.function.len() as u64 + 1;
+            self.message.function.push(message::Function { id, name, filename });
+            id
+        });
+        Line { function_id, line: source.map_or(0, |it| it.line.into()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use super::*;
+    use crate::model::{Frame, SourceLine, StackId};
+
+    fn written(profile: &Profile, event: Event) -> message::Profile {
+        let (mut packed, mut bytes) = (Vec::new(), Vec::new());
+        pprof(profile, event, &mut packed).unwrap();
+        flate2::read::GzDecoder::new(&packed[..]).read_to_end(&mut bytes).unwrap();
+        message::Profile::decode(&bytes[..]).unwrap()
+    }
+
+    #[test]
+    fn inlined_frames_share_the_location_of_their_holder() {
+        let mut profile = Profile::example(Event::Cpu, &[(&["main", "e:outer", "e:inner"], 3)]);
+        let stack = (0..3).fold(StackId::default(), |callers, n| {
+            let source = Some(SourceLine { file: "a.c".into(), line: 10 + n });
+            let frame = Frame { function: FunctionId(n), source, is_inlined: n == 2 };
+            let frame = profile.stacks.frame(frame);
+            profile.stacks.push(callers, frame)
+        });
+        profile.events.get_mut(&Event::Cpu).unwrap().cells[0].stack = stack;
+        let it = written(&profile, Event::Cpu);
+        let text = |index: Text| &it.string_table[index as usize];
+        let line = |line: &Line| {
+            let function = &it.function[line.function_id as usize - 1];
+            format!("{} {}:{}", text(function.name), text(function.filename), line.line)
+        };
+        let location = |id: &u64| {
+            let location = &it.location[*id as usize - 1];
+            let file = text(it.mapping[location.mapping_id as usize - 1].filename);
+            format!("{file}: {}", Vec::from_iter(location.line.iter().map(line)).join(", "))
+        };
+        let found = Vec::from_iter(it.sample[0].location_id.iter().map(location));
+        assert_eq!(found, ["enclave.so: inner a.c:12, outer a.c:11", "app: main a.c:10"]);
+        assert_eq!(
+            (&it.sample[0].value[..], it.duration_nanos),
+            (&[3, 3_000_000][..], 1_000_000_000)
+        );
+    }
+
+    #[test]
+    fn exits_are_counts_and_samples_carry_their_thread_and_label() {
+        let mut profile = Profile::example(Event::Aex, &[(&["e:f"], 1)]);
+        profile.threads[0].label = Some("tenant".into());
+        let it = written(&profile, Event::Aex);
+        let pair = |a: Text, b: Text| [a, b].map(|at| &*it.string_table[at as usize]).join("=");
+        assert_eq!(pair(it.sample_type[1].kind, it.sample_type[1].unit), "aex=count");
+        let tags = Vec::from_iter(it.sample[0].label.iter().map(|it| pair(it.key, it.text)));
+        assert_eq!(tags, ["pid=7", "tid=7", "thread=app", "label=tenant", "place=enclave"]);
+    }
+}

@@ -1,0 +1,122 @@
+//! One event's flame graph, coloured by place.
+
+use std::io::{self, Write};
+
+use sgxprof_core::event;
+use sgxprof_core::event::Event;
+use sgxprof_core::ids::nanos;
+use sgxprof_core::place::Place;
+use sgxprof_core::text::{counted, grouped, percent, time};
+
+use super::flame::{Colour, Graph, Picture};
+use super::place_name;
+use super::tree::{Builder, Name, NodeId};
+use crate::model::{Function, Profile, Unit, Weight};
+
+const ENCLAVE: Colour = Colour([0x5c, 0xc2, 0x9a]);
+const HOST: Colour = Colour([0x7f, 0xb2, 0xf0]);
+const KERNEL: Colour = Colour([0xf5, 0xa8, 0x55]);
+const MARKER: Colour = Colour([0xc8, 0xcc, 0xd2]);
+
+pub fn svg(profile: &Profile, event: Event, out: &mut dyn Write) -> io::Result<()> {
+    let (cells, unit) = super::cells(profile, event);
+    let weights = cells.iter().map(|it| (it.stack, it.weight));
+    let name_of = |function: &Function| Name::new(&*function.name, function);
+    let tree = Builder::new().add(&profile.stacks, name_of, weights).finish();
+    let all = tree[NodeId::ROOT].total;
+    let amount = |it: Weight| if unit == Unit::Count { grouped(it.value) } else { time(it.value) };
+    let describe = |node: NodeId| {
+        let (name, total) = (tree.name(node), tree[node].total);
+        let place =
+            if name.is_marker { String::new() } else { format!("{}, ", place_name(name.place)) };
+        let (share, samples) = (percent(total.value, all.value), counted(total.samples, "sample"));
+        let own = amount(tree[node].own);
+        (colour(name), format!("{place}{share}, total {}, self {own}, {samples}", amount(total)))
+    };
+    let length = profile.duration.map_or(String::new(), |it| format!(" in {}", time(nanos(it))));
+    let caption = format!("{}{length}, from {}", amount(all), counted(all.samples, "sample"));
+    let gaps = profile.events.get(&event).into_iter().flat_map(|it| &it.not_measured);
+    let notes = (profile.reliability().into_iter())
+        .chain(profile.filter.iter().map(|it| format!("Filter: {it}")))
+        .chain(gaps.map(|why| format!("Not measured: {why}.")));
+    let picture = Picture {
+        title: format!("{} in {}", event::name(event), profile.origin.path.display()),
+        notes: notes.collect(),
+        legend: &[(ENCLAVE, "enclave"), (HOST, "host"), (KERNEL, "kernel"), (MARKER, "[marker]")],
+        tree: &tree,
+        graphs: &[Graph { caption, size: &|it: &Weight| it.value as f64 }],
+        describe: &describe,
+    };
+    picture.write(out)
+}
+
+/// The shade follows the name, so that neighbours differ and a function is the same everywhere.
+fn colour(name: &Name) -> Colour {
+    let base = match name.place {
+        Place::Enclave if !name.is_marker || name.text == "[enclave]" => ENCLAVE,
+        _ if name.is_marker => return MARKER,
+        Place::Kernel => KERNEL,
+        _ => HOST,
+    };
+    base.towards(Colour([0xff; 3]), f64::from(crc32fast::hash(name.text.as_bytes()) % 8) * 0.04)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn drawn(stacks: &[(&[&str], u64)]) -> String {
+        let mut out = Vec::new();
+        svg(&Profile::example(Event::Cpu, stacks), Event::Cpu, &mut out).unwrap();
+        String::from_utf8(out).unwrap()
+    }
+
+    /// The first value of an attribute after `start`.
+    fn number(picture: &str, start: &str, attribute: &str) -> f64 {
+        let rest = picture.split_once(start).unwrap().1;
+        let value = rest.split_once(&format!(" {attribute}=\"")).unwrap().1;
+        value.split('"').next().unwrap().parse().unwrap()
+    }
+
+    #[test]
+    fn a_frame_is_as_wide_as_its_share_and_stands_on_its_caller() {
+        let picture = drawn(&[(&["main", "k:b"], 1), (&["main", "e:a"], 2), (&["main"], 1)]);
+        let frame = |name| ["x", "y", "width"].map(|it| number(&picture, name, it));
+        let [main, a, b] = ["<title>main\n", "<title>a\n", "<title>b\n"].map(frame);
+        assert_eq!((a[2], b[2]), (main[2] / 2.0, main[2] / 4.0));
+        assert_eq!((a[0], b[0]), (main[0], main[0] + a[2]));
+        assert!(a[1] == b[1] && a[1] < main[1]);
+        assert!(picture.contains("a\nenclave, 50.0%, total 2.0 ms, self 2.0 ms, 2 samples<"));
+    }
+
+    #[test]
+    fn names_stay_text() {
+        let picture = drawn(&[(&["</script><b>&\0\u{ffff}\n]]>"], 1)]);
+        assert!(picture.contains("&lt;/script&gt;&lt;b&gt;&amp;\\u{0}\u{fffd}\\n]]&gt;\n"));
+        assert!(!picture.contains("<b>") && !picture.contains(['\0', '\u{ffff}']));
+    }
+
+    #[test]
+    fn a_deep_stack_keeps_its_leaf_in_a_picture_that_can_be_rendered() {
+        let picture = drawn(&[(&[vec!["f"; 5000], vec!["leaf"]].concat(), 1)]);
+        assert!(number(&picture, "<title>leaf\n", "y") > 0.0);
+        assert!(number(&picture, "<svg", "height") < 32_767.0);
+    }
+
+    #[test]
+    fn a_huge_profile_loses_its_narrowest_frames_and_says_so() {
+        let names = Vec::from_iter((0..5000).map(|n| format!("{n}{}", "x".repeat(1000))));
+        let stacks = Vec::from_iter(names.iter().map(|it| [&**it; 10]));
+        let mut stacks = Vec::from_iter(stacks.iter().map(|it| (&it[..], 1)));
+        stacks.push((&["wide", "leaf"], 2));
+        let picture = drawn(&stacks);
+        assert!(picture.len() < 5_000_000, "{}", picture.len());
+        assert!(picture.contains("<title>leaf\n") && picture.contains("40,003 narrow frames"));
+    }
+
+    #[test]
+    fn no_samples_make_no_frames() {
+        let picture = drawn(&[]);
+        assert!(picture.contains("No samples.") && !picture.contains("<g><title>"));
+    }
+}

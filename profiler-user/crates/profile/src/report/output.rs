@@ -1,0 +1,69 @@
+//! Where a result goes: to standard output, or to the file of `-o`.
+
+use std::io::{self, BufWriter, ErrorKind, IsTerminal, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use sgxprof_core::text::{printable, size};
+use sgxprof_os::sudo::{Existing, Invoker};
+use sgxprof_os::terminal;
+use sgxprof_os::terminal::Screen;
+
+use super::format::Format;
+
+pub struct Output<'a>(Option<&'a Path>);
+
+impl<'a> Output<'a> {
+    /// `-` is standard output. It must be none of the `inputs`.
+    pub fn new(path: Option<&'a Path>, inputs: &[&Path]) -> Result<Self> {
+        let path = path.filter(|it| !matches!(it.to_str(), Some("-" | "/dev/stdout")));
+        let real = path.and_then(|it| it.canonicalize().ok());
+        ensure!(
+            real.is_none() || inputs.iter().all(|it| it.canonicalize().ok() != real),
+            "-o names the recording itself; name another file"
+        );
+        Ok(Self(path))
+    }
+
+    pub fn is_terminal(&self) -> bool {
+        self.0.is_none() && io::stdout().is_terminal()
+    }
+
+    pub fn screen(&self) -> Screen {
+        if self.0.is_some() { Screen::PLAIN } else { Screen::of_stdout() }
+    }
+
+    /// A reader that has seen enough, as `head` does, is no error. A file whose name promises gzip
+    /// gets it.
+    pub fn write(
+        &self,
+        format: Format,
+        fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> Result<()> {
+        let write = |to: &mut dyn Write| {
+            let mut out = BufWriter::with_capacity(1 << 16, to);
+            fill(&mut out).and_then(|()| out.flush())
+        };
+        let Some(path) = self.0 else {
+            return match write(&mut io::stdout().lock()) {
+                Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+                other => other.context("cannot write to standard output"),
+            };
+        };
+        let mut file = Invoker::detect().create(path, Existing::Replace)?;
+        let ending = path.extension().unwrap_or_default().to_ascii_lowercase();
+        // pprof's format has gzip as a part of it.
+        let written = if (ending == "gz" || ending == "svgz") && format != Format::Pprof {
+            let mut gzip = GzEncoder::new(&mut file, Compression::default());
+            write(&mut gzip).and_then(|()| gzip.try_finish())
+        } else {
+            write(&mut file)
+        };
+        written.with_context(|| format!("cannot write {}", path.display()))?;
+        let name = printable(&path.to_string_lossy());
+        terminal::say(format!("Wrote {name} ({}).", size(file.metadata()?.len())));
+        Ok(())
+    }
+}

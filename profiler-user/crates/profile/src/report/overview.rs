@@ -1,0 +1,130 @@
+//! All that a report says, as its JSON and as sections. docs/formats.md describes the JSON.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use serde::Serialize;
+use sgxprof_core::event;
+use sgxprof_core::event::Event;
+use sgxprof_core::text::counted;
+
+use super::Limits;
+use super::blame::Blame;
+use super::events::EventReport;
+use super::findings::Finding;
+use super::focus::{Focus, View};
+use super::functions::Entry;
+use super::losses::Losses;
+use super::section::Section;
+use super::time::Times;
+use crate::model::totals::Cost;
+use crate::model::{Origin, Profile};
+
+const FORMAT_VERSION: u32 = 1;
+
+#[derive(Serialize)]
+pub struct Overview<'a> {
+    #[serde(skip)]
+    profile: &'a Profile,
+    #[serde(skip)]
+    shown: Event,
+    #[serde(skip)]
+    limits: Limits,
+    version: u32,
+    recording: &'a Origin,
+    duration_seconds: Option<f64>,
+    filter: Option<&'a str>,
+    cost: Option<Cost>,
+    time: Times,
+    pub findings: Vec<Finding>,
+    events: BTreeMap<&'static str, EventReport<'a>>,
+    focus: Vec<Focus<'a>>,
+    losses: Losses,
+    notes: &'a [String],
+}
+
+impl<'a> Overview<'a> {
+    /// The tables of functions are those of the `shown` event.
+    pub fn new(
+        profile: &'a Profile,
+        shown: Event,
+        views: &[(View, &str)],
+        limits: Limits,
+    ) -> Result<Self> {
+        let (time, blame) = (Times::of(profile), Blame::new(&profile.stacks));
+        let report = |event: &Event| {
+            (event::name(*event), EventReport::new(*event, profile, &blame, limits))
+        };
+        let focus = |(view, name): &(View, &str)| {
+            Focus::new(*view, name, &profile.events[&shown], &profile.stacks, limits.rows)
+        };
+        Ok(Self {
+            profile,
+            shown,
+            limits,
+            version: FORMAT_VERSION,
+            recording: &profile.origin,
+            duration_seconds: profile.duration.map(|it| it.as_secs_f64()),
+            filter: profile.filter.as_deref(),
+            cost: profile.totals.as_ref().and_then(|it| it.cost),
+            time,
+            findings: Finding::all(profile, &time, &blame),
+            events: profile.events.keys().map(report).collect(),
+            focus: views.iter().map(focus).collect::<Result<_>>()?,
+            losses: Losses::of(profile),
+            notes: &profile.notes,
+        })
+    }
+
+    /// The whole report for a terminal.
+    pub fn all_sections(&self) -> Vec<Section> {
+        let shown = &self.profile.events[&self.shown];
+        let mut sections = vec![self.heading()];
+        if !self.focus.is_empty() {
+            sections.extend(self.focus.iter().map(|it| it.section(shown)));
+            return sections;
+        }
+        sections.extend(self.tables(true));
+        if !self.findings.is_empty() {
+            let notes = self.findings.iter().map(|it| format!("* {}", it.sentences())).collect();
+            sections.insert(2, Section { notes, ..Section::new("Findings", &[]) });
+        }
+        sections
+    }
+
+    fn heading(&self) -> Section {
+        let Profile { origin, duration, filter, notes, events, .. } = self.profile;
+        let samples = counted(events.values().map(|it| it.total.samples).sum(), "sample");
+        let duration =
+            duration.map_or(String::new(), |it| format!(" in {:.1} s", it.as_secs_f64()));
+        let filter = filter.as_ref().map_or(String::new(), |it| format!(", only {it}"));
+        let title = format!("{}: {samples}{duration}{filter}", origin.path.display());
+        Section {
+            notes: [self.profile.reliability(), notes.clone()].concat(),
+            ..Section::new(title, &[])
+        }
+    }
+
+    /// The page has a table of functions of its own.
+    pub fn tables(&self, with_functions: bool) -> Vec<Section> {
+        let Limits { rows, short_rows, .. } = self.limits;
+        let mut sections = vec![self.time.section(self.profile)];
+        let shown = &self.events[event::name(self.shown)];
+        if with_functions && !shown.functions.is_empty() {
+            let title = match self.shown {
+                Event::Cpu => "Top functions".into(),
+                event => format!("Top functions, by {}", event::name(event)),
+            };
+            sections.push(Entry::section(
+                title,
+                &shown.functions[..rows.min(shown.functions.len())],
+                shown.profile,
+            ));
+        }
+        sections.extend(shown.owners(short_rows));
+        let others = self.profile.events.keys().filter(|it| **it != Event::Cpu);
+        sections.extend(others.map(|it| self.events[event::name(*it)].section(short_rows)));
+        sections.push(self.losses.section(self.profile));
+        sections
+    }
+}

@@ -1,0 +1,179 @@
+//! The parts of a report as words and tables, for the terminal and for the page alike.
+
+use std::fmt::Write;
+
+use serde::Serialize;
+use sgxprof_core::text::printable;
+use sgxprof_os::terminal::Screen;
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+
+/// A column of text is cut to no less than this.
+const MIN_TEXT_WIDTH: usize = 16;
+const INDENT: &str = "  ";
+
+/// Every string is plain text, and may hold any character.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Section {
+    pub title: String,
+    pub columns: Vec<Column>,
+    /// Each has a cell for each column.
+    pub rows: Vec<Vec<String>>,
+    /// Sentences that follow the table.
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Column {
+    pub heading: &'static str,
+    pub kind: Kind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    /// Set flush right, and never cut.
+    Figure,
+    Text,
+    /// Text that a narrow terminal goes without.
+    Extra,
+}
+
+impl Column {
+    pub const fn figure(heading: &'static str) -> Self {
+        Self { heading, kind: Kind::Figure }
+    }
+
+    pub const fn text(heading: &'static str) -> Self {
+        Self { heading, kind: Kind::Text }
+    }
+
+    pub const fn extra(heading: &'static str) -> Self {
+        Self { heading, kind: Kind::Extra }
+    }
+}
+
+impl Section {
+    pub fn new(title: impl Into<String>, columns: &[Column]) -> Self {
+        Self { title: title.into(), columns: columns.into(), ..Self::default() }
+    }
+
+    /// The sections one below the other, within the screen's width.
+    pub fn text(sections: &[Self], screen: Screen) -> String {
+        Vec::from_iter(sections.iter().map(|it| it.own_text(screen))).join("\n")
+    }
+
+    fn own_text(&self, screen: Screen) -> String {
+        let mut out = String::new();
+        for line in wrapped(&printable(&self.title), screen.width) {
+            let _ = writeln!(out, "{}", screen.bold(&line));
+        }
+        let inner = screen.width.saturating_sub(INDENT.len());
+        for (index, line) in self.table(inner).iter().enumerate() {
+            let line = if index == 0 { screen.dim(line) } else { line.clone() };
+            let _ = writeln!(out, "{INDENT}{line}");
+        }
+        for note in &self.notes {
+            let lines = wrapped(&printable(note), inner.saturating_sub(INDENT.len()));
+            let _ = writeln!(out, "{INDENT}{}", lines.join(&format!("\n{INDENT}{INDENT}")));
+        }
+        out
+    }
+
+    fn table(&self, room: usize) -> Vec<String> {
+        if self.rows.is_empty() {
+            return Vec::new();
+        }
+        let headings = self.columns.iter().map(|it| it.heading.to_owned()).collect();
+        let rows = self.rows.iter().map(|row| row.iter().map(|it| printable(it)).collect());
+        let rows: Vec<Vec<_>> = [headings].into_iter().chain(rows).collect();
+        let widths = self.widths(&rows, room);
+        let line = |row: &Vec<String>| {
+            let cells = row.iter().zip(&self.columns).zip(&widths).filter(|(_, width)| **width > 0);
+            let cells = cells.map(|((cell, column), width)| {
+                let cell = shortened(cell, *width);
+                let padding = " ".repeat(width.saturating_sub(cell.width()));
+                if column.kind == Kind::Figure { padding + &cell } else { cell + &padding }
+            });
+            Vec::from_iter(cells).join(INDENT).trim_end().to_owned()
+        };
+        rows.iter().map(line).collect()
+    }
+
+    /// A column that is empty or has no room gets 0.
+    fn widths(&self, rows: &[Vec<String>], room: usize) -> Vec<usize> {
+        let widest = |rows: &[Vec<String>], at: usize| rows.iter().map(|it| it[at].width()).max();
+        let mut widths: Vec<_> = (0..self.columns.len())
+            .map(|at| {
+                widest(&rows[1..], at).filter(|it| *it > 0).and(widest(rows, at)).unwrap_or(0)
+            })
+            .collect();
+        let excess = |widths: &[usize]| {
+            let used: usize = widths.iter().filter(|it| **it > 0).map(|it| it + INDENT.len()).sum();
+            used.saturating_sub(INDENT.len()).saturating_sub(room)
+        };
+        let of_kind =
+            |kind| (0..self.columns.len()).rev().filter(move |at| self.columns[*at].kind == kind);
+        let narrow = |widths: &mut Vec<usize>, kind, least: usize| {
+            for at in of_kind(kind) {
+                widths[at] -= excess(widths).min(widths[at].saturating_sub(least));
+            }
+        };
+        // Names matter more than extras, but a very long one must not drive them all out.
+        narrow(&mut widths, Kind::Extra, 2 * MIN_TEXT_WIDTH);
+        narrow(&mut widths, Kind::Text, 3 * MIN_TEXT_WIDTH);
+        for at in of_kind(Kind::Extra) {
+            widths[at] *= usize::from(excess(&widths) == 0);
+        }
+        narrow(&mut widths, Kind::Text, MIN_TEXT_WIDTH);
+        for at in of_kind(Kind::Figure) {
+            widths[at] *= usize::from(excess(&widths) == 0);
+        }
+        widths
+    }
+}
+
+/// Takes the middle out, since both ends of a qualified name or a path tell something.
+pub fn shortened(text: &str, width: usize) -> String {
+    fn take(chars: impl Iterator<Item = char>, mut room: usize) -> Vec<char> {
+        let fits =
+            |c: &char| room.checked_sub(c.width().unwrap_or(0)).map(|it| room = it).is_some();
+        chars.take_while(fits).collect()
+    }
+    if text.width() <= width {
+        return text.to_owned();
+    }
+    let head = width.saturating_sub(1) / 3;
+    let tail = take(text.chars().rev(), width.saturating_sub(head + 1));
+    take(text.chars(), head).into_iter().chain(['…']).chain(tail.into_iter().rev()).collect()
+}
+
+fn wrapped(text: &str, width: usize) -> Vec<String> {
+    let mut lines: Vec<String> = Vec::new();
+    for word in text.split(' ').map(|word| shortened(word, width)) {
+        match lines.last_mut().filter(|line| line.width() + word.width() < width) {
+            Some(line) => *line += &format!(" {word}"),
+            None => lines.push(word),
+        }
+    }
+    lines
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_section_fits_any_width_and_keeps_names_as_text() {
+        let columns = [Column::figure("self"), Column::text("function"), Column::extra("source")];
+        let mut section = Section::new("Top functions", &columns);
+        let name = format!("head::{}::tail\x1b[2J", "長い".repeat(40));
+        section.rows.push(vec!["12.5%".into(), name, "src/main.rs:1".into()]);
+        section.notes.push("word ".repeat(50));
+        for width in 20..250 {
+            let text = section.own_text(Screen { width, has_colour: false });
+            assert!(text.lines().all(|line| line.width() <= width), "{width}:\n{text}");
+            assert!(!text.contains('\x1b'));
+            assert!(width < 80 || text.contains("12.5%  head::") && text.contains("main.rs:1"));
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! Where the time went.
+
+use serde::Serialize;
+use sgxprof_core::event::Event;
+use sgxprof_core::place::Place;
+use sgxprof_core::text::{percent, time};
+
+use super::section::{Column, Section};
+use crate::model::{Cell, Profile, Row, Stacks, UNKNOWN};
+use crate::perf_data::Producer;
+
+/// The SGX driver's function for a page fault in an enclave. It also evicts pages to make room.
+const FAULT_HANDLER: &str = "sgx_vma_fault";
+
+const BAR_WIDTH: u64 = 30;
+
+/// Nanoseconds. What is absent was not measured.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Times {
+    /// The program's own CPU time: the sum of the next four, without `profiler_nanos`.
+    pub cpu_nanos: Option<u64>,
+    pub enclave_nanos: Option<u64>,
+    pub host_nanos: Option<u64>,
+    /// Without paging, if that was measured.
+    pub kernel_nanos: Option<u64>,
+    pub paging_nanos: Option<u64>,
+    /// What the targets' threads spent in our probes.
+    pub profiler_nanos: Option<u64>,
+    pub blocked_nanos: Option<u64>,
+}
+
+pub fn is_paging(stacks: &Stacks, cell: &Cell) -> bool {
+    let mut in_kernel =
+        stacks.calls(cell.stack).map(|it| &stacks[it]).take_while(|it| it.place == Place::Kernel);
+    in_kernel.any(|it| &*it.identity.name == FAULT_HANDLER)
+}
+
+/// The parts into which CPU time is divided. The page has them in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    Enclave,
+    Host,
+    Kernel,
+    Paging,
+    Profiler,
+}
+
+impl Part {
+    /// Paging is a part of its own only if it can be told from the kernel's other work.
+    pub fn of(stacks: &Stacks, cell: &Cell, sees_paging: bool) -> Self {
+        match stacks.calls(cell.stack).next().map_or(Place::Host, |it| stacks[it].place) {
+            Place::Enclave => Self::Enclave,
+            Place::Host => Self::Host,
+            Place::Kernel if sees_paging && is_paging(stacks, cell) => Self::Paging,
+            Place::Kernel => Self::Kernel,
+            Place::Profiler => Self::Profiler,
+        }
+    }
+}
+
+/// It takes stacks, and names for the kernel's frames if there are any.
+pub fn sees_paging(profile: &Profile) -> bool {
+    let (stacks, origin) = (&profile.stacks, &profile.origin);
+    let has_names =
+        stacks.functions().iter().any(|it| it.place == Place::Kernel && &*it.name != UNKNOWN);
+    let mut ticks = profile.events.get(&Event::Cpu).into_iter().flat_map(|it| &it.cells);
+    origin.producer == Producer::Sgxprof
+        && origin.has_stacks
+        && (has_names || ticks.all(|it| Part::of(stacks, it, false) != Part::Kernel))
+}
+
+impl Times {
+    pub fn of(profile: &Profile) -> Self {
+        let waits = profile.events.get(&Event::OffCpu).filter(|it| !it.is_unmeasured);
+        let blocked_nanos = waits.and_then(|it| Row::total(Event::OffCpu, &it.rows).1);
+        let Some(cpu) = profile.events.get(&Event::Cpu) else {
+            return Self { blocked_nanos, ..Self::default() };
+        };
+        let (sees_paging, mut sums) = (sees_paging(profile), [0u64; 5]);
+        for cell in &cpu.cells {
+            let sum = &mut sums[Part::of(&profile.stacks, cell, sees_paging) as usize];
+            *sum = sum.saturating_add(cell.weight.value);
+        }
+        let [enclave, host, kernel, paging, profiler] = sums;
+        let sees_all = profile.origin.producer == Producer::Sgxprof;
+        Self {
+            cpu_nanos: Some(cpu.total.value.saturating_sub(profiler)),
+            enclave_nanos: Some(enclave),
+            host_nanos: (sees_all || host > 0).then_some(host),
+            kernel_nanos: sees_all.then_some(kernel),
+            paging_nanos: sees_paging.then_some(paging),
+            // Recordings that do not store their cost have this time in the program's functions.
+            profiler_nanos: (profiler > 0 || profile.totals.iter().any(|it| it.cost.is_some()))
+                .then_some(profiler),
+            blocked_nanos,
+        }
+    }
+
+    /// The time of all ticks, of which every share is a part.
+    pub fn sampled_nanos(&self) -> Option<u64> {
+        Some(self.cpu_nanos?.saturating_add(self.profiler_nanos.unwrap_or(0)))
+    }
+
+    pub fn section(&self, profile: &Profile) -> Section {
+        let columns = [
+            Column::text("place"),
+            Column::figure("time"),
+            Column::figure("of CPU"),
+            Column::extra(""),
+        ];
+        let mut section = Section::new("Where the time went", &columns);
+        let cpu = self.sampled_nanos().unwrap_or(0);
+        let lacks = |event, option| match profile.events.get(&event) {
+            _ if profile.origin.producer == Producer::Gramine => "Gramine does not see it",
+            None => option,
+            Some(_) if event == Event::Cpu => "it takes kernel stacks with names",
+            Some(_) => "see off-cpu below",
+        };
+        let on_cpu = [
+            ("enclave", self.enclave_nanos),
+            ("host", self.host_nanos),
+            ("kernel", self.kernel_nanos),
+            ("paging", self.paging_nanos),
+        ];
+        let missing =
+            |place: &str, why: &str| [place, "not measured", "", why].map(String::from).into();
+        let ours = self.profiler_nanos.filter(|it| *it > 0).map(|it| ("profiler", Some(it)));
+        section.rows.extend(on_cpu.into_iter().chain(ours).map(|(place, nanos)| {
+            let Some(nanos) = nanos else {
+                return missing(place, lacks(Event::Cpu, "record -e cpu"));
+            };
+            let bar =
+                "█".repeat((nanos as f64 / cpu.max(1) as f64 * BAR_WIDTH as f64).round() as usize);
+            vec![place.into(), time(nanos), percent(nanos, cpu), bar]
+        }));
+        section.rows.push(match self.blocked_nanos {
+            Some(nanos) => {
+                vec!["blocked".into(), time(nanos), String::new(), "summed over all threads".into()]
+            }
+            None => missing("blocked", lacks(Event::OffCpu, "record -e cpu,off-cpu")),
+        });
+        section
+    }
+}

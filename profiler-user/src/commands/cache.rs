@@ -1,0 +1,195 @@
+//! `sgxprof cache`: shows and prunes perf's build-id cache. docs/cache.md describes it.
+
+use std::cmp::Reverse;
+use std::process::ExitCode;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use sgxprof_core::text::{counted, printable, size};
+use sgxprof_core::units;
+use sgxprof_os::sudo::Invoker;
+use sgxprof_os::terminal;
+use sgxprof_profile::perf_data::{CacheEntry, CacheFolder, Survey};
+
+const DAY: Duration = Duration::from_secs(86_400);
+
+/// What `prune` keeps if it is given no limit.
+const USUAL_RULE: Rule = Rule { age: Some(DAY.saturating_mul(30)), bytes: Some(4 << 30) };
+
+const MAX_SHOWN: usize = 10;
+
+/// Show or prune the build-id cache, which keeps the names of recordings
+#[derive(clap::Args, Debug)]
+#[command(after_help = "\
+Examples:
+  sgxprof cache                          how much it holds, and its largest images
+  sgxprof cache prune                    remove what is 30 days old, and keep at most 4 GiB
+  sgxprof cache prune --older-than 7d    remove what no recording has used for a week
+  sgxprof cache prune --max-size 500M    keep the latest 500 MiB
+
+The cache is ~/.debug, or PERF_BUILDID_DIR. A pruned image has names only while its own file is there
+and unchanged, so first run `sgxprof pack` on the recordings that you want to keep.")]
+pub struct Options {
+    #[command(subcommand)]
+    action: Option<Action>,
+}
+
+#[derive(clap::Subcommand, Debug)]
+enum Action {
+    /// Remove the images that recordings have used longest ago
+    #[command(args_override_self = true)]
+    Prune(PruneOptions),
+}
+
+#[derive(clap::Args, Debug)]
+struct PruneOptions {
+    /// Remove what no recording has used for this long, such as 12h or 7d
+    #[arg(long, value_name = "TIME", value_parser = age)]
+    older_than: Option<Duration>,
+
+    /// Remove the oldest images until the rest take this much at most, such as 500M or 2G
+    #[arg(long, value_name = "SIZE", value_parser = bytes)]
+    max_size: Option<u64>,
+
+    /// Remove all that sgxprof has stored
+    #[arg(short, long, conflicts_with_all = ["older_than", "max_size"])]
+    all: bool,
+
+    /// Treat the images that perf has stored in the same way. They stay otherwise
+    #[arg(long)]
+    include_perf: bool,
+
+    /// Show what would be removed, and remove nothing
+    #[arg(short = 'n', long)]
+    dry_run: bool,
+}
+
+/// A number alone could be meant as days, and would remove nearly all.
+fn age(text: &str) -> Result<Duration, &'static str> {
+    units::time_with_unit(text).ok_or("give a time with its unit, such as 12h, 7d or 2w")
+}
+
+fn bytes(text: &str) -> Result<u64, &'static str> {
+    let zero = || (text.trim() == "0").then_some(0);
+    units::size_with_unit(&text.to_uppercase())
+        .or_else(zero)
+        .ok_or("give a size with its unit, such as 500M or 2G")
+}
+
+/// What may stay.
+#[derive(Clone, Copy)]
+struct Rule {
+    age: Option<Duration>,
+    bytes: Option<u64>,
+}
+
+impl Rule {
+    fn of(options: &PruneOptions) -> Self {
+        match (options.older_than, options.max_size) {
+            _ if options.all => Self { age: Some(Duration::ZERO), bytes: None },
+            (None, None) => USUAL_RULE,
+            (age, bytes) => Self { age, bytes },
+        }
+    }
+
+    /// Whether an entry of this age goes, while the entries take `bytes`.
+    fn removes(self, age: Duration, bytes: u64) -> bool {
+        self.age.is_some_and(|most| age >= most) || self.bytes.is_some_and(|most| bytes > most)
+    }
+}
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    let invoker = Invoker::detect();
+    let folder = CacheFolder::of(&invoker)?;
+    let name = printable(&folder.root.to_string_lossy());
+    invoker.act_on_files();
+    let survey = Survey::of(&folder, &invoker).with_context(|| format!("cannot read {name}"))?;
+    let lines = match &options.action {
+        None => show(&survey, &name),
+        Some(Action::Prune(options)) => {
+            prune(&survey, &name, options).with_context(|| format!("cannot prune {name}"))?
+        }
+    };
+    terminal::print(&(lines.join("\n") + "\n"))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn show(survey: &Survey, name: &str) -> Vec<String> {
+    if survey.entries.is_empty() {
+        return vec![format!("The build-id cache {name} holds no image.")];
+    }
+    let (ours, perfs): (Vec<_>, Vec<_>) = survey.entries.iter().partition(|it| it.is_ours);
+    let mut largest = Vec::from_iter(&survey.entries);
+    largest.sort_by_key(|it| Reverse(it.bytes));
+    let mut lines = vec![
+        format!("The build-id cache {name} holds {}.", amount(&largest)),
+        format!("sgxprof has stored {}, and perf {}.", amount(&ours), amount(&perfs)),
+        String::new(),
+    ];
+    lines.extend(table(&largest[..largest.len().min(MAX_SHOWN)]));
+    if let more @ 1.. = largest.len().saturating_sub(MAX_SHOWN) {
+        lines.push(format!("and {}", counted(more as u64, "smaller image")));
+    }
+    lines.push("\n`sgxprof cache prune` removes old ones; see its --help.".into());
+    lines
+}
+
+fn prune(survey: &Survey, name: &str, options: &PruneOptions) -> Result<Vec<String>> {
+    let (candidates, perfs): (Vec<_>, Vec<_>) =
+        survey.entries.iter().partition(|it| it.is_ours || options.include_perf);
+    let (rule, mut bytes) = (Rule::of(options), candidates.iter().map(|it| it.bytes).sum::<u64>());
+    let (mut removed, mut in_use, mut kept) = (Vec::new(), Vec::new(), Vec::new());
+    let remove = if options.dry_run { Survey::can_remove } else { Survey::remove };
+    for entry in candidates {
+        if !rule.removes(age_of(entry), bytes) {
+            kept.push(entry);
+        } else if remove(survey, entry).with_context(|| entry.name.display().to_string())? {
+            bytes -= entry.bytes;
+            removed.push(entry);
+        } else {
+            in_use.push(entry);
+        }
+    }
+    let mut lines =
+        Vec::from_iter(table(&removed).filter(|_| options.dry_run && !removed.is_empty()));
+    let verb = if options.dry_run { "Would remove" } else { "Removed" };
+    lines.push(format!("{verb} {} from {name}.", amount(&removed)));
+    for (entries, why) in [
+        (kept, "within the limits. --older-than, --max-size and --all set others"),
+        (in_use, "for a recording that is running"),
+        (perfs, "for perf. --include-perf prunes its images too"),
+    ] {
+        lines.extend((!entries.is_empty()).then(|| format!("Left {} {why}.", amount(&entries))));
+    }
+    Ok(lines)
+}
+
+fn age_of(entry: &CacheEntry) -> Duration {
+    SystemTime::now().duration_since(entry.last_used).unwrap_or_default()
+}
+
+fn amount(entries: &[&CacheEntry]) -> String {
+    let bytes = size(entries.iter().map(|it| it.bytes).sum());
+    match entries.len() {
+        0 => "nothing".into(),
+        count => format!("{} ({bytes})", counted(count as u64, "image")),
+    }
+}
+
+fn table(entries: &[&CacheEntry]) -> impl Iterator<Item = String> {
+    let line = |[size, used, by, id, name]: [&str; 5]| {
+        format!("{size:>10}  {used:<13}  {by:<9}  {id:<8.8}  {name}")
+    };
+    let row = move |entry: &&CacheEntry| {
+        let used = match age_of(entry).as_secs() / DAY.as_secs() {
+            0 => "today".into(),
+            days => counted(days, "day") + " ago",
+        };
+        let by = if entry.is_ours { "sgxprof" } else { "perf" };
+        let name = printable(&entry.name.to_string_lossy());
+        line([&size(entry.bytes), &used, by, &entry.id.to_string(), &name])
+    };
+    [line(["Size", "Last used", "Stored by", "Id", "Image"])]
+        .into_iter()
+        .chain(entries.iter().map(row))
+}

@@ -1,0 +1,135 @@
+//! `sgxprof completions`: shell completions and the man page, made from the command line's definition.
+
+use std::io;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Command, CommandFactory, ValueEnum};
+use clap_complete::Shell;
+use clap_mangen::Man;
+use clap_mangen::roff::{Roff, roman};
+use sgxprof_os::terminal;
+
+use crate::cli::Cli;
+
+const CLOSING: &str = r".SH ENVIRONMENT
+.TP
+.B PERF_BUILDID_DIR
+The build\-id cache, which keeps the names of a recording. The default is ~/.debug
+.TP
+.B NO_COLOR
+Turns colour off
+.TP
+.B COLUMNS
+The width to lay text out for, instead of the terminal's
+.SH SEE ALSO
+.BR perf (1),
+.BR perf\-report (1)
+";
+
+/// Print a shell's completions, or the man page
+#[derive(clap::Args, Debug)]
+#[command(after_help = "\
+Examples:
+  source <(sgxprof completions bash)    in ~/.bashrc
+  source <(sgxprof completions zsh)     in ~/.zshrc, after compinit
+  sgxprof completions fish | source     in ~/.config/fish/config.fish
+  sgxprof completions man | man -l -    read the manual")]
+pub struct Options {
+    /// The shell, or man for the man page
+    #[arg(value_name = "SHELL", ignore_case = true)]
+    reader: Reader,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Reader {
+    Bash,
+    Zsh,
+    Fish,
+    Elvish,
+    Man,
+}
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    let text = match options.reader {
+        Reader::Bash => completions(Shell::Bash),
+        Reader::Zsh => completions(Shell::Zsh),
+        Reader::Fish => completions(Shell::Fish),
+        Reader::Elvish => completions(Shell::Elvish),
+        Reader::Man => man_page()?,
+    };
+    terminal::print(&text)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn completions(shell: Shell) -> String {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "sgxprof", &mut script);
+    String::from_utf8_lossy(&script).into_owned()
+}
+
+type Part = fn(&Man, &mut dyn io::Write) -> io::Result<()>;
+
+/// One page, with a section for each subcommand.
+fn man_page() -> Result<String> {
+    let mut program = Cli::command().disable_help_subcommand(true);
+    program.build();
+    let mut page = format!(".TH SGXPROF 1 \"\" \"sgxprof {}\"\n", env!("CARGO_PKG_VERSION"));
+    page += &Roff::new().render();
+    let parts: [(&str, Part); 3] = [
+        ("NAME", Man::render_name_section),
+        ("SYNOPSIS", Man::render_synopsis_section),
+        ("OPTIONS", Man::render_options_section),
+    ];
+    for (title, part) in parts {
+        page += &format!(".SH {title}\n{}", body(&program, part)?);
+    }
+    let with_own = |command| [command].into_iter().chain(Command::get_subcommands(command));
+    for command in program.get_subcommands().flat_map(with_own).filter(|it| !it.is_hide_set()) {
+        // The program's own section has these.
+        let command = command.clone().mut_args(|arg| {
+            let is_shared = arg.is_global_set() || arg.get_id() == "help" || arg.is_hide_set();
+            arg.hide(is_shared)
+        });
+        page += &format!(".SH \"{}\"\n", command.get_bin_name().unwrap_or_default().to_uppercase());
+        page += &body(&command, Man::render_synopsis_section)?;
+        page += ".PP\n";
+        page += &body(&command, Man::render_description_section)?;
+        page += &body(&command, Man::render_options_section)?;
+        page += &examples(&command);
+    }
+    Ok(page + CLOSING)
+}
+
+/// A part of a page without its preamble and its heading. Further headings become subheadings.
+fn body(command: &Command, part: Part) -> Result<String> {
+    let mut roff = Vec::new();
+    part(&Man::new(command.clone()), &mut roff)?;
+    let roff = String::from_utf8(roff)?;
+    let lines = roff.lines().skip_while(|line| !line.starts_with(".SH")).skip(1);
+    let line = |line: &str| match line.strip_prefix(".SH") {
+        Some(heading) => format!(".SS{heading}\n"),
+        None => format!("{}\n", line.trim_end()),
+    };
+    Ok(lines.map(line).collect())
+}
+
+/// The text below a command's options. A paragraph with indented lines keeps its layout.
+fn examples(command: &Command) -> String {
+    let help = command.get_after_long_help().or(command.get_after_help());
+    let mut roff = Roff::new();
+    for paragraph in help.map(ToString::to_string).unwrap_or_default().split_terminator("\n\n") {
+        let is_laid_out = paragraph.contains("\n ");
+        roff.control("PP", []);
+        if is_laid_out {
+            roff.control("nf", []);
+        }
+        for line in paragraph.lines() {
+            roff.text([roman(line)]);
+        }
+        if is_laid_out {
+            roff.control("fi", []);
+        }
+    }
+    roff.to_roff()
+}

@@ -1,0 +1,110 @@
+//! Whether this process is allowed what a recording does.
+
+use sgxprof_core::text::memory_size;
+use sgxprof_live::bpf::{Call, Capability, Refusal};
+use sgxprof_os::procfs;
+
+use super::{Facts, Verdict};
+
+pub fn capabilities(facts: Facts) -> Verdict {
+    const GRANT: &str = "Grant that, or run it with sudo or in a privileged container.";
+    let rights = &facts.machine.rights;
+    if facts.is_ordinary_user() && !rights.in_user_namespace {
+        let fix = Refusal::OrdinaryUser.fix() + ".";
+        return Verdict::warning("neither root nor the capabilities that recording needs", fix);
+    }
+    let is_ours = |it: &Refusal| matches!(it, Refusal::UserNamespace | Refusal::Capabilities(_));
+    facts.refused(is_ours).unwrap_or_else(|| match rights.lacks(&Capability::USUAL) {
+        None => Verdict::ok("all the capabilities that recording uses"),
+        Some(names) => Verdict::warning(format!("without {names}"), GRANT),
+    })
+}
+
+pub fn perf_events(facts: Facts) -> Verdict {
+    let is_ours = |it: &Refusal| match it {
+        Refusal::Forbidden(call) | Refusal::NoSuchCall(call) => *call == Call::PerfEventOpen,
+        other => matches!(other, Refusal::Paranoid(_)),
+    };
+    let level = facts.machine.rights.perf_event_paranoid;
+    let setting = level.map_or("unknown".into(), |it| it.to_string());
+    let setting = format!("perf_event_paranoid is {setting}");
+    facts.refused(is_ours).unwrap_or_else(|| match facts.timers() {
+        Some(_) => Verdict::ok(format!("they open on every CPU; {setting}")),
+        None => facts.untried(&format!("{setting}; opening one")),
+    })
+}
+
+pub fn locked_memory(facts: Facts) -> Verdict {
+    let Some(limit) = facts.machine.rights.memlock_bytes.map(memory_size) else {
+        return Verdict::ok("no limit");
+    };
+    let is_ours = |it: &Refusal| matches!(it, Refusal::MapsDoNotFit(_) | Refusal::RingsDoNotFit(_));
+    facts.refused(is_ours).unwrap_or_else(|| match facts.timers() {
+        Some(_) => Verdict::ok(format!("the rings can be mapped, with a limit of {limit}")),
+        None => facts.untried("mapping the rings"),
+    })
+}
+
+pub fn pid_namespace(facts: Facts) -> Verdict {
+    match (&facts.trials.view, facts.machine.rights.in_pid_namespace) {
+        (Err(why), _) => {
+            let (finding, fix) = why.split_once(". ").unwrap_or((why, "Mount /proc"));
+            Verdict::failed(finding, format!("{fix}."))
+        }
+        (_, false) => Verdict::ok("the host's"),
+        (_, true) => Verdict::warning(
+            "not the host's: only the processes in this one, and in those below it, can be recorded",
+            procfs::TO_SEE_ALL,
+        ),
+    }
+}
+
+pub fn ptrace(facts: Facts) -> Verdict {
+    const NO_ATTACH: i32 = 3;
+    let scope = facts.machine.security.ptrace_scope;
+    let yama = scope.map_or("no Yama".into(), |it| format!("Yama's ptrace_scope is {it}"));
+    let lacking = facts.machine.rights.lacks(&Capability::TO_READ);
+    match &facts.trials.memory {
+        Ok(()) => match lacking.filter(|_| !facts.is_ordinary_user()) {
+            None => Verdict::ok(format!("another process's memory opens; {yama}")),
+            Some(names) => Verdict::warning(
+                format!("only the memory of this user's own processes opens; {yama}"),
+                format!("Give it {names}."),
+            ),
+        },
+        Err(_) if scope == Some(NO_ATTACH) => Verdict::failed(
+            format!("{yama}, so not even root may read an enclave"),
+            "Set kernel.yama.ptrace_scope to 2 or less in /etc/sysctl.d, and reboot.",
+        ),
+        Err(_) if facts.is_ordinary_user() => facts.untried(&format!("{yama}; reading a process")),
+        Err(why) => Verdict::failed(
+            format!("{why}; {yama}"),
+            lacking.map_or("Allow it ptrace in any security module.".into(), |it| {
+                format!("Give it {it}.")
+            }),
+        ),
+    }
+}
+
+pub fn security_modules(facts: Facts) -> Verdict {
+    let security = &facts.machine.security;
+    let label = security.label.as_deref().unwrap_or("an unknown label");
+    let is_free = label.contains("unconfined") || label.contains(":spc_t:");
+    let (finding, fix) = match security.selinux_enforces {
+        Some(true) if !is_free => (
+            format!("SELinux confines it as {label}"),
+            "Allow it bpf, perf_event and ptrace of its targets; `ausearch -m avc` shows denials.",
+        ),
+        Some(true) => return Verdict::ok("SELinux does not confine it"),
+        Some(false) => return Verdict::ok("SELinux is permissive"),
+        None if !security.has_apparmor => return Verdict::ok("no sign of SELinux or AppArmor"),
+        None if is_free || label.ends_with("(complain)") => {
+            return Verdict::ok("AppArmor does not confine it");
+        }
+        None => (
+            format!("AppArmor confines it as {label}"),
+            "Allow it ptrace of its targets, or run it with --security-opt apparmor=unconfined.",
+        ),
+    };
+    Verdict::warning(format!("{finding}, which may hide other processes"), fix)
+}

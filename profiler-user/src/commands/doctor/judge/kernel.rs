@@ -1,0 +1,101 @@
+//! What the kernel offers, and how it schedules the readers.
+
+use sgxprof_live::bpf::Refusal;
+use sgxprof_live::enclave_memory::obstacle::Obstacle;
+
+use super::{Facts, Verdict};
+
+pub fn programs(facts: Facts) -> Verdict {
+    let machine = facts.machine;
+    match &facts.trials.programs {
+        Ok(_) if machine.kernel.has_btf => Verdict::ok("it loads the eBPF programs, and has BTF"),
+        Ok(_) => Verdict::warning(
+            "it loads the eBPF programs, but has no BTF",
+            "For every event, use a kernel with CONFIG_DEBUG_INFO_BTF.",
+        ),
+        Err(_) if facts.is_ordinary_user() => facts.untried("loading the eBPF programs"),
+        Err(why) => match &facts.trials.refusal {
+            Some(it @ (Refusal::Forbidden(_) | Refusal::NoSuchCall(_))) => {
+                let has_filter = machine.rights.has_seccomp;
+                let sign = if has_filter { "; a seccomp filter is in force" } else { "" };
+                Verdict::failed(it.cause() + sign, it.fix() + ".")
+            }
+            None if facts.trials.view.is_ok() => {
+                Verdict::failed(why, "Use Linux 5.10 or later, with CONFIG_BPF_EVENTS.")
+            }
+            _ => facts.untried("loading the eBPF programs"),
+        },
+    }
+}
+
+pub fn symbols(facts: Facts) -> Verdict {
+    let level = facts.machine.rights.kptr_restrict;
+    let setting = level.map_or("unknown".into(), |it| it.to_string());
+    let hidden = format!("hidden, so kernel frames get no names; kptr_restrict is {setting}");
+    match level {
+        _ if facts.machine.kernel.shows_addresses => {
+            Verdict::ok(format!("readable; kptr_restrict is {setting}"))
+        }
+        Some(2..) => Verdict::warning(hidden, "Run `sysctl kernel.kptr_restrict=1` as root."),
+        _ if facts.is_ordinary_user() => facts.untried("reading their addresses"),
+        _ => Verdict::warning(hidden, "Give it CAP_SYSLOG, and a readable /proc/kallsyms."),
+    }
+}
+
+/// The word of a list that the kernel has put in brackets.
+fn chosen(list: &str) -> Option<&str> {
+    list.split(' ').find_map(|word| word.strip_prefix('[')?.strip_suffix(']'))
+}
+
+pub fn lockdown(facts: Facts) -> Verdict {
+    const LIFT: &str = "Boot with lockdown=integrity, which takes nothing from a recording.";
+    const COST: &str = "eBPF may read no kernel memory, so there is no event epc";
+    let mode = facts.machine.security.lockdown.as_deref().and_then(chosen);
+    match (mode, facts.programs().map(|it| it.may_read_kernel)) {
+        (Some("confidentiality"), _) => Verdict::warning(format!("confidentiality: {COST}"), LIFT),
+        (Some(mode), _) => Verdict::ok(mode),
+        (None, Some(true)) => Verdict::ok("eBPF may read the kernel's memory"),
+        (None, Some(false)) => Verdict::warning(format!("as under confidentiality: {COST}"), LIFT),
+        (None, None) => facts.untried("securityfs does not show it, and trying it"),
+    }
+}
+
+pub fn preemption(facts: Facts) -> Verdict {
+    match &facts.trials.preemption {
+        None => Verdict::ok("the kernel preempts, so enclaves are read while they page"),
+        Some(Obstacle { cause, fix }) => Verdict::warning(cause, fix),
+    }
+}
+
+pub fn mirrors(facts: Facts) -> Verdict {
+    match &facts.trials.mirrors {
+        _ if facts.is_ordinary_user() => facts.untried("entering a target's cgroup"),
+        None => Verdict::ok("an enclave that pages can be read through a second mapping"),
+        Some(Obstacle { cause, fix }) => {
+            Verdict::warning(format!("an enclave that pages is not read, since {cause}"), fix)
+        }
+    }
+}
+
+pub fn real_time(facts: Facts) -> Verdict {
+    let Some(timers) = facts.timers() else { return facts.untried("starting the readers") };
+    let cpus = Vec::from_iter(timers.unpinned.iter().map(ToString::to_string)).join(", ");
+    let troubles = [
+        (
+            timers.realtime_refused,
+            "the priority is refused, so more samples stay [unconfirmed]".into(),
+            "Give it CAP_SYS_NICE, and a cgroup with real-time budget (cpu.rt_runtime_us).",
+        ),
+        (
+            !cpus.is_empty(),
+            format!("no reader may run on CPU {cpus}, so samples there stay [unconfirmed]"),
+            "Run it in a cpuset that has the target's CPUs.",
+        ),
+    ];
+    let present = troubles.into_iter().filter(|(is_there, ..)| *is_there);
+    let (findings, fixes): (Vec<String>, Vec<_>) = present.map(|(_, it, fix)| (it, fix)).unzip();
+    match findings.is_empty() {
+        true => Verdict::ok("each CPU's reader is pinned and has SCHED_FIFO"),
+        false => Verdict::warning(findings.join("; "), fixes.join(" ")),
+    }
+}

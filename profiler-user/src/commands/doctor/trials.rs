@@ -1,0 +1,165 @@
+//! Tries what a recording does, with the code that does it. No timer is started.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::sys::eventfd::EventFd;
+use sgxprof_core::event::{Event, EventSet};
+use sgxprof_core::ids::Cpu;
+use sgxprof_core::place::CallGraph;
+use sgxprof_core::sampler::Throttle;
+use sgxprof_core::unwind::Method;
+use sgxprof_live::bpf;
+use sgxprof_live::bpf::{Loaded, Probes, Refusal, Request, Tracers};
+use sgxprof_live::enclave_memory::obstacle::Obstacle;
+use sgxprof_live::enclave_memory::{ProcessMemory, obstacle};
+use sgxprof_live::events::Watcher;
+use sgxprof_live::readers::{Publisher, Readers};
+use sgxprof_os::procfs;
+
+use super::child::{Child, Role};
+use super::machine::Machine;
+use super::self_test::BuiltIn;
+
+/// As in a recording with no options. The interval decides the size of the rings.
+const INTERVAL: Duration = Duration::from_millis(2);
+const SLOW: Duration = Duration::from_millis(10);
+
+/// An error, with its causes.
+pub type Why = String;
+
+#[derive(Clone, Debug)]
+pub struct Trials {
+    /// Loading, entering and reading the built-in enclave. `None` if the device does not open.
+    pub enclave: Option<Result<(), Why>>,
+    /// Opening the memory of a child.
+    pub memory: Result<(), Why>,
+    /// Whether `/proc` is that of our PID namespace.
+    pub view: Result<(), Why>,
+    /// What would keep an enclave that pages from being read.
+    pub preemption: Option<Obstacle>,
+    pub mirrors: Option<Obstacle>,
+    pub programs: Result<Programs, Why>,
+    /// Why the programs or the timers failed, if that is known.
+    pub refusal: Option<Refusal>,
+}
+
+/// What could be tried once the eBPF programs had loaded.
+#[derive(Clone, Debug)]
+pub struct Programs {
+    pub may_read_kernel: bool,
+    pub timers: Result<Timers, Why>,
+    /// Of the events other than `cpu`.
+    pub gaps: BTreeMap<Event, Gap>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Timers {
+    pub unpinned: Vec<Cpu>,
+    pub realtime_refused: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum Gap {
+    All(Why),
+    /// The part that is missing, and why.
+    Part(&'static str, Why),
+}
+
+impl Trials {
+    pub fn make(machine: &Machine) -> Self {
+        let enclave = || BuiltIn::load().and_then(|it| it.try_out()).map_err(why);
+        let mut refusal = None;
+        let mut noted = |error: anyhow::Error| {
+            refusal = error.downcast_ref().cloned();
+            why(error)
+        };
+        Self {
+            enclave: machine.driver.refusal.is_none().then(enclave),
+            memory: open_a_child().map_err(why),
+            view: procfs::check_view().map_err(why),
+            preemption: obstacle::of_preemption(),
+            mirrors: obstacle::of_mirrors(),
+            programs: programs(&mut noted).map_err(noted),
+            refusal,
+        }
+    }
+}
+
+fn why(error: anyhow::Error) -> Why {
+    // The verifier's log follows the first line.
+    format!("{error:#}").lines().next().unwrap_or_default().to_owned()
+}
+
+fn open_a_child() -> Result<()> {
+    let child = Child::start(Role::Idle)?;
+    ProcessMemory::open(child.pid()).map(drop).context("cannot open a child's memory")
+}
+
+fn programs(noted: impl FnOnce(anyhow::Error) -> Why) -> Result<Programs> {
+    let cpus = bpf::online_cpus()?;
+    let load = |events| {
+        Probes::load(&Request {
+            any_enclave: false,
+            events,
+            slow: SLOW,
+            interval: INTERVAL,
+            cpus: &cpus,
+        })
+    };
+    // Apart from the others, which ask more of the kernel.
+    let timers = timers(load(EventSet::CPU)?, &cpus).map_err(noted);
+    let others = Event::ALL.iter().copied().filter(|event| *event != Event::Cpu);
+    let traced =
+        load(others.clone().collect()).and_then(|it| Ok(gaps(it.tracers.context("no probes")??)));
+    let gaps = traced
+        .map_err(why)
+        .unwrap_or_else(|why| others.map(|event| (event, Gap::All(why.clone()))).collect());
+    Ok(Programs { may_read_kernel: aya::features().bpf_probe_read_kernel(), timers, gaps })
+}
+
+fn timers(Loaded { mut probes, .. }: Loaded, cpus: &[Cpu]) -> Result<Timers> {
+    let sideband = cpus.iter().map(|cpu| bpf::Event::sideband(*cpu, false));
+    let _sideband: Vec<_> = sideband.collect::<Result<_>>()?;
+    let (publisher, doorbell) = (Publisher::default(), Arc::new(EventFd::new()?));
+    let stacks = CallGraph::Unwind(Method::Auto);
+    let (readers, _feeds) = Readers::start(
+        &mut probes,
+        cpus,
+        &Throttle::new(INTERVAL).into(),
+        EventSet::CPU,
+        stacks,
+        &publisher,
+        &doorbell,
+    )?;
+    let timers =
+        Timers { unpinned: readers.unpinned.clone(), realtime_refused: readers.realtime_refused };
+    readers.stop()?;
+    Ok(timers)
+}
+
+fn gaps(tracers: Tracers) -> BTreeMap<Event, Gap> {
+    fn refusal<T>(result: &Result<T>) -> Option<Why> {
+        result.as_ref().err().map(|error| format!("{error:#}"))
+    }
+    let part = |name, why: Option<Why>| why.map(|why| Gap::Part(name, why));
+    let (causes, polls) = (refusal(&tracers.causes), refusal(&tracers.polls));
+    let (paging, waits) = (refusal(&tracers.paging), refusal(&tracers.waits));
+    let evictions = tracers.paging.as_ref().ok().and_then(|it| refusal(&it.evictions));
+    // A watcher also finds out whether hardware breakpoints fire. Its notice ends with the reason.
+    let notice = Watcher::new(EventSet::from_iter([Event::Ocall]), tracers).notices().pop();
+    let gates = notice
+        .map(|it| it.split_once(": ").map_or(&*it, |(_, why)| why).trim_end_matches('.').into());
+    let calls = gates.clone().map(Gap::All);
+    let in_waits = part("enclave frames", gates).or(part("the arguments of polls", polls));
+    let gaps = [
+        (Event::Ocall, calls.clone()),
+        (Event::Ecall, calls.clone()),
+        (Event::Aex, calls.or(part("causes", causes))),
+        (Event::Epc, paging.map(Gap::All).or(part("evictions", evictions))),
+        (Event::OffCpu, waits.map(Gap::All).or(in_waits)),
+    ];
+    gaps.into_iter().filter_map(|(event, gap)| Some((event, gap?))).collect()
+}

@@ -1,0 +1,60 @@
+//! `sgxprof list`: the enclaves that exist now. docs/list.md describes the output.
+
+mod table;
+
+use std::collections::BTreeMap;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use serde::Serialize;
+use sgxprof_live::bpf::{Driver, Rights};
+use sgxprof_live::enclave_memory::obstacle;
+use sgxprof_live::images::Discovery;
+use sgxprof_live::inventory::{Candidate, Listed, ask_driver};
+use sgxprof_live::processes::has_enclave;
+use sgxprof_os::limits::Limits;
+use sgxprof_os::{procfs, terminal};
+
+pub use self::table::SHORT_ID_CHARS;
+use crate::cli::ListOptions;
+
+const FORMAT_VERSION: u32 = 1;
+
+#[derive(Serialize)]
+struct Listing {
+    version: u32,
+    enclaves: Vec<Listed>,
+    notices: Vec<String>,
+}
+
+pub fn run(options: &ListOptions) -> Result<ExitCode> {
+    procfs::check_view()?;
+    Limits::raise();
+    let mut discovery = Discovery::new(&options.image)?;
+    let pids = procfs::all_processes().filter(|pid| has_enclave(*pid));
+    let mut candidates: BTreeMap<_, _> = pids.map(|pid| (pid, Candidate::new(pid))).collect();
+    let rights = Rights::read();
+    let mut notices = Vec::from_iter(rights.blind_spots());
+    if candidates.values().any(Candidate::maps_the_device)
+        && let Err(error) = Driver::load().and_then(|mut it| ask_driver(&mut it, &mut candidates))
+    {
+        notices.push(format!(
+            "The SGX driver's figures cannot be read: {error:#}. So a process's enclaves may show \
+             as one."
+        ));
+    }
+    let enclaves = candidates.iter().flat_map(|(pid, it)| it.describe(*pid, &mut discovery));
+    let enclaves = enclaves.collect();
+    notices.extend(obstacle::notice());
+    let listing = Listing { version: FORMAT_VERSION, enclaves, notices };
+
+    if options.json {
+        terminal::print(&(serde_json::to_string_pretty(&listing)? + "\n"))?;
+    } else if listing.enclaves.is_empty() {
+        terminal::say("No enclave is running.");
+    } else {
+        terminal::print(&table::text(&listing.enclaves))?;
+    }
+    listing.notices.iter().for_each(|it| terminal::say(format!("Note: {it}")));
+    Ok(ExitCode::SUCCESS)
+}

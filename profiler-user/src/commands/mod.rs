@@ -1,0 +1,10 @@
+//! One module for each command: its options, and its text for the terminal.
+
+pub mod cache;
+pub mod completions;
+pub mod doctor;
+pub mod list;
+pub mod pack;
+pub mod record;
+pub mod repair;
+pub mod top;

@@ -1,0 +1,205 @@
+//! The folder of a series, and the names of its files.
+//!
+//! Others may write to the folder while we work in it as root, for weeks. So it is held open
+//! rather than found again by its path, and no name that is taken is ever written to or replaced.
+
+use std::ffi::OsString;
+use std::fs::{File, Metadata};
+use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::errno::Errno;
+use nix::fcntl::{AtFlags, OFlag, RenameFlags, openat, renameat2};
+use nix::sys::stat::Mode;
+use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
+use sgxprof_os::sudo::{Invoker, Missing, present_path};
+use sgxprof_profile::perf_data::UNFINISHED;
+
+const MAX_TRIES: u64 = 1000;
+
+/// Hundredths of a second since 1970.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct NameTime(u64);
+
+impl NameTime {
+    /// `ago` before now, but after `self` whatever has been done to the clock.
+    pub fn next(self, ago: Duration) -> Self {
+        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(ago);
+        Self((time.as_millis() as u64 / 10).max(self.0 + 1))
+    }
+
+    /// In UTC, so that the names sort by time all year.
+    fn digits(self) -> String {
+        let seconds = (self.0 / 100) as i64;
+        // SAFETY: all zeros are a valid `tm`, and both pointers are good for the call.
+        let libc::tm { tm_year, tm_mon, tm_mday, tm_hour, tm_min, tm_sec, .. } = unsafe {
+            let mut parts = std::mem::zeroed();
+            libc::gmtime_r(&seconds, &mut parts);
+            parts
+        };
+        let (year, month, rest) = (tm_year + 1900, tm_mon + 1, self.0 % 100);
+        format!("{year}{month:02}{tm_mday:02}{tm_hour:02}{tm_min:02}{tm_sec:02}{rest:02}")
+    }
+}
+
+/// A file that we made. An inode's number may be given out again, but not with the same birth.
+#[derive(Debug)]
+pub struct Made {
+    pub name: PathBuf,
+    identity: (u64, u64, Option<SystemTime>),
+}
+
+fn identity(of: &Metadata) -> (u64, u64, Option<SystemTime>) {
+    (of.dev(), of.ino(), of.created().ok())
+}
+
+pub struct Folder {
+    handle: File,
+    path: PathBuf,
+    stem: OsString,
+    pub invoker: Invoker,
+}
+
+impl Folder {
+    /// The folder in which `-o` names a file.
+    pub fn of(output: &Path, invoker: &Invoker) -> Result<Self> {
+        let is_other = output.metadata().is_ok_and(|it| !it.is_file())
+            || output.as_os_str().as_bytes().ends_with(b"/");
+        let (Some(path), Some(stem), false) = (output.parent(), output.file_name(), is_other)
+        else {
+            bail!(
+                "{} is a folder or a device; name a file, for the time to follow",
+                output.display()
+            )
+        };
+        let handle = invoker
+            .folder(path, Missing::Refuse)
+            .with_context(|| format!("cannot open the folder of {}", output.display()))?;
+        let invoker = invoker.clone();
+        Ok(Self { handle: handle.into(), path: path.into(), stem: stem.into(), invoker })
+    }
+
+    /// As the user would write it, unless the folder has been moved.
+    pub fn path_of(&self, name: &Path) -> PathBuf {
+        present_path(&self.handle, &self.path).as_ref().unwrap_or(&self.path).join(name)
+    }
+
+    /// Creates an unfinished file that is named with `time`, or with the first free time after it.
+    pub fn create_at(&self, time: &mut NameTime) -> Result<(File, Made)> {
+        for _ in 0..MAX_TRIES {
+            let mut name = self.stem.clone();
+            name.push(format!(".{}", time.digits()));
+            let name = Path::new(&name);
+            match self.create(name) {
+                // Only now can no other recording be about to give its file this name.
+                Ok((_, made)) if self.look(name).is_ok() => self.remove(&made)?,
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+                other => {
+                    return other.with_context(|| {
+                        format!("cannot create {}", self.path_of(name).display())
+                    });
+                }
+            }
+            time.0 += 1;
+        }
+        bail!("the next {MAX_TRIES} names are taken; give -o another name")
+    }
+
+    /// Creates the file that [`Self::finish`] will call `name`.
+    pub fn create(&self, name: &Path) -> io::Result<(File, Made)> {
+        let name = name.with_added_extension(UNFINISHED);
+        let flags = OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
+        let file = File::from(openat(&self.handle, &name, flags, Mode::S_IRUSR | Mode::S_IWUSR)?);
+        self.invoker.give(&file);
+        let identity = identity(&file.metadata()?);
+        Ok((file, Made { name, identity }))
+    }
+
+    /// Gives the file its final name.
+    pub fn finish(&self, made: &mut Made) -> Result<()> {
+        ensure!(self.holds(made), "it has been moved or deleted");
+        let (folder, from, to) = (&self.handle, &made.name, made.name.with_extension(""));
+        match renameat2(folder, from, folder, &to, RenameFlags::RENAME_NOREPLACE) {
+            // NFS has no such flag.
+            Err(Errno::EINVAL) => linkat(folder, from, folder, &to, AtFlags::empty())
+                .and_then(|()| unlinkat(folder, from, UnlinkatFlags::NoRemoveDir)),
+            other => other,
+        }?;
+        made.name = to;
+        Ok(())
+    }
+
+    /// Does nothing if the name has come to mean another file, or none.
+    pub fn remove(&self, made: &Made) -> io::Result<()> {
+        if self.holds(made) {
+            unlinkat(&self.handle, &made.name, UnlinkatFlags::NoRemoveDir)?;
+        }
+        Ok(())
+    }
+
+    pub fn holds(&self, made: &Made) -> bool {
+        self.look(&made.name).is_ok_and(|found| identity(&found) == made.identity)
+    }
+
+    fn look(&self, name: &Path) -> io::Result<Metadata> {
+        File::from(openat(&self.handle, name, OFlag::O_NOFOLLOW | LOOK, Mode::empty())?).metadata()
+    }
+}
+
+const LOOK: OFlag = OFlag::O_PATH.union(OFlag::O_CLOEXEC);
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    /// The last moment of 29 February 2024.
+    const LEAP: NameTime = NameTime(170_925_119_999);
+
+    fn folder(path: &Path) -> Folder {
+        Folder::of(&path.join("p"), &Invoker::detect()).unwrap()
+    }
+
+    #[test]
+    fn a_name_that_is_taken_is_passed_over() {
+        let place = tempfile::tempdir().unwrap();
+        let path = |name| place.path().join(name);
+        symlink(path("aim"), path("p.2024022923595999.part")).unwrap();
+        symlink(path("aim"), path("p.2024030100000000")).unwrap();
+        let folder = folder(place.path());
+        let (_, mut made) = folder.create_at(&mut { LEAP }).unwrap();
+        folder.finish(&mut made).unwrap();
+        assert_eq!(made.name, Path::new("p.2024030100000001"));
+        assert_eq!(fs::read_dir(&place).unwrap().count(), 3);
+    }
+
+    #[test]
+    fn another_file_is_neither_replaced_nor_deleted() {
+        let place = tempfile::tempdir().unwrap();
+        let folder = folder(place.path());
+        let (_, mut made) = folder.create_at(&mut { LEAP }).unwrap();
+        let other = place.path().join("p.2024022923595999");
+        fs::write(&other, "theirs").unwrap();
+        assert!(folder.finish(&mut made).is_err());
+        fs::rename(&other, folder.path_of(&made.name)).unwrap();
+        folder.remove(&made).unwrap();
+        assert_eq!(fs::read(folder.path_of(&made.name)).unwrap(), b"theirs");
+    }
+
+    #[test]
+    fn a_link_in_the_folders_place_is_not_followed() {
+        let place = tempfile::tempdir().unwrap();
+        let [first, moved, other] = ["first", "moved", "other"].map(|it| place.path().join(it));
+        [&first, &other].iter().for_each(|it| fs::create_dir(it).unwrap());
+        let folder = folder(&first);
+        fs::rename(&first, &moved).and_then(|()| symlink(&other, &first)).unwrap();
+        folder.create_at(&mut { LEAP }).unwrap();
+        assert_eq!([moved, other].map(|it| fs::read_dir(it).unwrap().count()), [1, 0]);
+    }
+}

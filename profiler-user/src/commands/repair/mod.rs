@@ -1,0 +1,109 @@
+//! `sgxprof repair`. docs/recovery.md describes it.
+
+mod names;
+mod place;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use sgxprof_core::text::{counted, printable, shell_word};
+use sgxprof_os::limits::Limits;
+use sgxprof_os::sudo::{Invoker, is_being_written};
+use sgxprof_os::terminal;
+use sgxprof_profile::model::{Files, open_recording};
+use sgxprof_profile::perf_data::{CacheFolder, Salvage};
+
+use self::names::Needed;
+use self::place::Place;
+
+/// Finish a recording that was killed, cut or damaged
+#[derive(clap::Args, Debug)]
+#[command(
+    args_override_self = true,
+    after_help = "\
+Examples:
+  sudo sgxprof repair                        perf.data, with the kernel's names too
+  sgxprof repair perf.data.*.part            the unfinished files of a series
+  sgxprof repair perf.data -o /tmp/new.data  onto another disk
+  sgxprof repair --image enclave.so          with a file that has moved
+
+It restores the event names and the header, and puts missing function names into perf's build-id
+cache. The original is kept as FILE.orig."
+)]
+pub struct Options {
+    /// The recordings
+    #[arg(value_name = "FILE", default_value = "perf.data")]
+    files: Vec<PathBuf>,
+
+    /// Write to this new file, and leave the original in its place
+    #[arg(short, long, value_name = "NEW", value_parser = crate::cli::file_name())]
+    output: Option<PathBuf>,
+
+    /// An ELF file that was recorded or that has its symbols, or a folder of them. May be repeated
+    #[arg(long, value_name = "PATH")]
+    image: Vec<PathBuf>,
+}
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    ensure!(
+        options.output.is_none() || options.files.len() == 1,
+        "-o takes one recording at a time"
+    );
+    Limits::raise();
+    let invoker = Invoker::detect();
+    let cache = CacheFolder::of(&invoker)?;
+    let images =
+        Files::new(vec![cache.clone()], sgxprof_profile::pack::open_recorded, &options.image)?;
+    let mut status = ExitCode::SUCCESS;
+    for path in &options.files {
+        let repaired = repair(path, options.output.as_deref(), &invoker)
+            .with_context(|| format!("cannot repair {}", path.display()))
+            .and_then(|needed| needed.restore(&images, &cache, &invoker));
+        if let Err(error) = repaired {
+            terminal::say(format!("sgxprof: {}", printable(&format!("{error:#}"))));
+            status = ExitCode::FAILURE;
+        }
+    }
+    Ok(status)
+}
+
+fn repair(path: &Path, output: Option<&Path>, invoker: &Invoker) -> Result<Needed> {
+    const IN_USE: &str = "it is still being written; end that recording first";
+    let file = open_recording(path)?;
+    ensure!(!is_being_written(&file), IN_USE);
+    let (original, mut needed) = (file.metadata()?, Needed::default());
+    let mut salvage = Salvage::survey(&file, |record| needed.add(record))?;
+    let (name, samples) = (word(path), counted(salvage.samples, "sample"));
+    let place = Place::new(path, output, invoker)?;
+    if salvage.is_sound && place.is_originals() {
+        terminal::say(format!("{name} is whole, with {samples}, and has been left as it is."));
+        return Ok(needed);
+    }
+    let draft = place.draft(&original)?;
+    let written = salvage.write(draft.as_file().try_clone()?);
+    written.context("no copy could be written; -o names a place on another disk")?;
+    // A lock does not reach every machine that shares the file.
+    ensure!(file.metadata()?.len() == original.len(), IN_USE);
+    let kept = place.settle(draft)?;
+
+    let (new, kept) = (word(&place.new), word(&kept));
+    terminal::say(format!("Wrote {samples} to {new}. The original is kept as {kept}."));
+    if salvage.left_out > 0 {
+        let bytes = counted(salvage.left_out, "byte");
+        terminal::say(format!(
+            "Note: Left out as cut or damaged: {bytes} after the last good record."
+        ));
+    }
+    if salvage.totals().is_none() {
+        terminal::say(
+            "Note: It has no totals, so the counts of events are estimates, and lost samples are \
+             not known.",
+        );
+    }
+    Ok(needed)
+}
+
+fn word(path: &Path) -> String {
+    printable(&shell_word(path))
+}

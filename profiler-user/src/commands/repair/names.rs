@@ -1,0 +1,134 @@
+//! Puts back what the build-id cache lacks of a recording's names.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use sgxprof_core::image::{BuildId, Image};
+use sgxprof_core::marker::{Marker, NamedMarkers};
+use sgxprof_core::text::{counted, printable};
+use sgxprof_os::kernel::Kernel;
+use sgxprof_os::sudo::Invoker;
+use sgxprof_os::{terminal, vdso};
+use sgxprof_profile::model::{Files, Notes};
+use sgxprof_profile::perf_data::{
+    BuildIdCache, CacheFolder, Description, Descriptions, MAX_IMAGES, Record,
+};
+
+const MAX_NOTES: usize = 10;
+
+#[derive(Default)]
+pub struct Needed {
+    images: BTreeMap<BuildId, PathBuf>,
+    descriptions: Descriptions,
+    markers: BTreeSet<String>,
+    has_kernel_time: bool,
+}
+
+impl Needed {
+    pub fn add(&mut self, record: &Record) -> Result<()> {
+        match record {
+            Record::Mapping(mapping) => {
+                self.descriptions.add(mapping)?;
+                // Those of named markers follow from the samples.
+                let is_named = NamedMarkers::is_at(mapping.range.start);
+                if let Some(id) = mapping.build_id.as_ref().filter(|_| !is_named) {
+                    self.images.entry(id.clone()).or_insert_with(|| mapping.path.into());
+                }
+                ensure!(self.images.len() <= MAX_IMAGES, "it names over {MAX_IMAGES} images");
+            }
+            Record::Sample(sample) => {
+                self.has_kernel_time |= (sample.ip.0 as i64) < 0;
+                if !sample.notes.is_empty()
+                    && self.markers.len() < NamedMarkers::MOST
+                    && let Ok(notes) = serde_json::from_slice::<Notes>(sample.notes)
+                {
+                    self.markers.extend(notes.markers(sample.event));
+                }
+            }
+            Record::Name(..) | Record::Other => {}
+        }
+        Ok(())
+    }
+
+    pub fn restore(mut self, files: &Files, folder: &CacheFolder, invoker: &Invoker) -> Result<()> {
+        let generated = self.generated();
+        self.images.retain(|id, path| {
+            !folder.has(id) && (self.has_kernel_time || !Kernel::is_named(path))
+        });
+        let cache = BuildIdCache::open(folder, invoker)?;
+        // The recording names files, and must not get at any that its owner cannot.
+        let find_all = || {
+            for (id, path) in &self.images {
+                let description = self.descriptions.get(id);
+                if Kernel::is_named(path) {
+                    let running = Kernel::running().and_then(|it| it.build_id);
+                    running
+                        .filter(|it| it == id)
+                        .into_iter()
+                        .for_each(|id| cache.keep_kernel(id, None));
+                } else if let Some(image) = generated
+                    .get(id)
+                    .cloned()
+                    .or_else(|| find((id, path), description, files, folder))
+                {
+                    cache.restore(image, (id, path), description);
+                }
+            }
+        };
+        invoker.with_own_rights(find_all)?;
+        cache.close()?.iter().for_each(|it| terminal::say(format!("Note: {}", printable(it))));
+
+        let (found, missing): (Vec<_>, Vec<_>) =
+            self.images.iter().partition(|it| folder.has(it.0));
+        if !found.is_empty() {
+            let images = counted(found.len() as u64, "image");
+            terminal::say(format!("Put the names of {images} into perf's build-id cache."));
+        }
+        for (id, path) in missing.iter().take(MAX_NOTES) {
+            let description = self.descriptions.get(id);
+            let own_id = description.and_then(|it| it.fingerprint.build_id.as_ref());
+            terminal::say(note(own_id.unwrap_or(id), description.map_or(path, |it| &it.path)));
+        }
+        if let more @ 1.. = missing.len().saturating_sub(MAX_NOTES) {
+            terminal::say(format!(
+                "Note: The like goes for {}.",
+                counted(more as u64, "more image")
+            ));
+        }
+        Ok(())
+    }
+
+    /// The images that never had a file, by their ids.
+    fn generated(&mut self) -> BTreeMap<BuildId, Arc<Image>> {
+        let by_id = |image: Arc<Image>| Some((image.perf_id.clone()?, image));
+        let mut named = NamedMarkers::default();
+        let mut all: BTreeMap<_, _> =
+            self.markers.iter().filter_map(|it| by_id(named.get(it).1.image)).collect();
+        self.images.extend(all.iter().map(|(id, it)| (id.clone(), it.name.clone())));
+        let markers = Marker::images_of_all_versions().map(|it| it.image);
+        all.extend(vdso::own_vdso().into_iter().chain(markers).filter_map(by_id));
+        all
+    }
+}
+
+fn find(
+    (id, path): (&BuildId, &Path),
+    description: Option<&Description>,
+    files: &Files,
+    folder: &CacheFolder,
+) -> Option<Arc<Image>> {
+    // Version 0.1.0 gave a file without a build id one by its inode and time.
+    let unchanged =
+        || files.by_name(&folder.origin(id, path)?).find(|it| it.perf_id.as_ref() == Some(id));
+    files.by_id((id, path), description).or_else(unchanged).map(Arc::new)
+}
+
+fn note(id: &BuildId, path: &Path) -> String {
+    if Kernel::is_named(path) {
+        return "Note: Kernel frames have no names. Repair with sudo, under the kernel that was recorded.".into();
+    }
+    let path = printable(&path.to_string_lossy());
+    format!("Note: {path} (build id {id}) was not found, and gets no names. Name it with --image.")
+}

@@ -1,0 +1,95 @@
+//! Where a repaired file and its original go. No file is ever written over or deleted.
+
+use std::fs::{self, Metadata};
+use std::os::unix::fs::{MetadataExt, fchown};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use sgxprof_os::sudo::{Folder, Invoker, Missing};
+use sgxprof_profile::perf_data::UNFINISHED;
+use tempfile::NamedTempFile;
+
+const MAX_ORIGINALS: u32 = 1000;
+
+pub struct Place<'a> {
+    original: &'a Path,
+    pub new: PathBuf,
+    /// That of the new file.
+    folder: Folder,
+    /// Whether the original gets another name.
+    makes_way: bool,
+}
+
+impl<'a> Place<'a> {
+    pub fn new(original: &'a Path, output: Option<&Path>, invoker: &Invoker) -> Result<Self> {
+        let new: PathBuf = match output {
+            Some(output) => output.into(),
+            None if original.extension() == Some(UNFINISHED.as_ref()) => {
+                original.with_extension("")
+            }
+            None => original.into(),
+        };
+        let folder = invoker.folder(new.parent().unwrap_or(&new), Missing::Refuse);
+        let folder = folder.with_context(|| format!("cannot create {}", new.display()))?;
+        Ok(Self { original, new, folder, makes_way: output.is_none() })
+    }
+
+    /// The file of that name in the folder, whatever has become of the way there.
+    fn held(&self, path: &Path) -> PathBuf {
+        self.folder.path_of(path.file_name().unwrap_or_default())
+    }
+
+    fn is_taken(&self, path: &Path) -> bool {
+        self.held(path).symlink_metadata().is_ok()
+    }
+
+    /// Whether the new file would have the original's name.
+    pub fn is_originals(&self) -> bool {
+        self.makes_way && self.new == self.original
+    }
+
+    /// An empty, private file of the original's owner. It is gone unless it is settled.
+    pub fn draft(&self, original: &Metadata) -> Result<NamedTempFile> {
+        ensure!(
+            self.is_originals() || !self.is_taken(&self.new),
+            "{} exists; give -o a new name",
+            self.new.display()
+        );
+        ensure!(
+            !(self.makes_way && self.original.is_symlink()),
+            "it is a symbolic link; name the file itself, or use -o"
+        );
+        let draft = NamedTempFile::with_prefix_in(".sgxprof-repair-", self.folder.path_of(""))
+            .context("no copy could be created; -o names another place")?;
+        // Only root can give a file away, and anyone else is the right owner.
+        let _ = fchown(draft.as_file(), Some(original.uid()), Some(original.gid()));
+        Ok(draft)
+    }
+
+    /// Gives the draft its name, and returns the original's.
+    pub fn settle(&self, draft: NamedTempFile) -> Result<PathBuf> {
+        draft.as_file().sync_all().context("the copy has not reached the disk")?;
+        let kept = if self.makes_way { self.move_original()? } else { self.original.into() };
+        draft.persist_noclobber(self.held(&self.new)).map_err(|it| it.error).with_context(
+            || {
+                format!(
+                    "cannot create {}, and the original is {}",
+                    self.new.display(),
+                    kept.display()
+                )
+            },
+        )?;
+        Ok(kept)
+    }
+
+    /// Not to FILE.old, which is the recording before.
+    fn move_original(&self) -> Result<PathBuf> {
+        let ending = |number| if number == 1 { "orig".into() } else { format!("{number}.orig") };
+        let mut names = (1..=MAX_ORIGINALS).map(|it| self.new.with_added_extension(ending(it)));
+        let kept =
+            names.find(|it| !self.is_taken(it)).context("all names for the original are taken")?;
+        fs::rename(self.held(self.original), self.held(&kept))
+            .context("cannot rename it; -o names another place")?;
+        Ok(kept)
+    }
+}

@@ -1,0 +1,270 @@
+//! Draws a view.
+
+use ratatui::Frame;
+use ratatui::style::{Color, Style};
+use ratatui::text::{Line, Span};
+use sgxprof_core::place::Place;
+
+use super::columns::Column;
+use super::snapshot::{Row, Snapshot};
+use super::text;
+use super::text::Table;
+use super::view::{Picked, View};
+
+const TABLE_KEYS: &str = "q quit  ? help  Enter functions  j/k move  </> sort  r reverse";
+const FUNCTION_KEYS: &str = "q quit  ? help  Esc back  j/k scroll  s by self or total";
+
+const HELP: &str = "\
+Up Down j k   move; also PgUp, PgDn, Home and End
+Enter, Esc    show the hottest functions, and go back
+< >           sort by the previous or next column; r reverses
+c x o i m p   sort by CPU, exits, OCALLs, page-ins, EPC or PID
+s             sort functions by their own or their total time
+q, Ctrl-C     quit
+
+CPU%          the process's time, in percent of one CPU
+ENCL%         the part of that in enclave code
+EXIT/s        asynchronous exits, without those of sgxprof's timer
+OCALL/s       calls out of the enclave; ECALL/s are those into it
+PGIN/s        evicted pages that had to be loaded into the EPC again
+SIZE          the enclave's range of addresses
+IN EPC        its pages that are not paged out
+SELF% TOTAL%  the time in a function, and with all that it calls
+-             not measured, for the reason below the table";
+
+/// On a lower screen, the title and the keys make room for rows.
+const FULL_HEIGHT: usize = 6;
+
+const BOLD: Style = Style::new().bold();
+const MARKED: Style = Style::new().reversed();
+
+struct Canvas {
+    width: usize,
+    height: usize,
+    has_colour: bool,
+}
+
+pub fn draw(frame: &mut Frame, view: &mut View, has_colour: bool) {
+    let area = frame.area();
+    let is_full = usize::from(area.height) >= FULL_HEIGHT;
+    let height = usize::from(area.height) - if is_full { 2 } else { 0 };
+    let canvas = Canvas { width: area.width.into(), height, has_colour };
+    let (mut lines, keys) = match (&view.snapshot, &mut view.picked) {
+        _ if view.shows_help => (HELP.lines().map(Line::from).collect(), "q quit  any key back"),
+        (None, _) => (vec!["Measuring...".into()], TABLE_KEYS),
+        (Some(snapshot), Some(picked)) => {
+            (canvas.functions(snapshot, picked, &mut view.page), FUNCTION_KEYS)
+        }
+        (Some(_), None) => (canvas.enclaves(view), TABLE_KEYS),
+    };
+    lines.resize(height, Line::default());
+    if is_full {
+        let title = view.snapshot.as_ref().map_or("sgxprof top".into(), text::title);
+        lines.insert(0, Line::styled(title, BOLD));
+        lines.push(Line::styled(keys, canvas.coloured(Color::Cyan)));
+    }
+    lines.into_iter().zip(area.rows()).for_each(|(line, row)| frame.render_widget(line, row));
+}
+
+impl Canvas {
+    fn coloured(&self, colour: Color) -> Style {
+        if self.has_colour { Style::new().fg(colour) } else { Style::new() }
+    }
+
+    fn enclaves(&self, view: &mut View) -> Vec<Line<'static>> {
+        let Some(snapshot) = &view.snapshot else { return Vec::new() };
+        let (rows, cursor) = (view.order.apply(snapshot), view.cursor());
+        let table = Table::new(&rows, view.order.column, self.width);
+        // There may be room only for the reasons of the row at the cursor.
+        let from_cursor = [&rows[cursor..], &rows[..cursor]].concat();
+        let notes = self.notes(snapshot, &table, &from_cursor, rows.len() + 1);
+        view.page = self.height.saturating_sub(1 + notes.len());
+        let lowest = (cursor + 1).saturating_sub(view.page.max(1));
+        view.first_row =
+            view.first_row.min(rows.len().saturating_sub(view.page)).clamp(lowest, cursor);
+
+        let mut lines = vec![self.headings(&table, Some(view.order.column))];
+        for (index, row) in rows.iter().enumerate().skip(view.first_row).take(view.page) {
+            let style = if index == cursor { MARKED } else { Style::new() };
+            lines.push(Line::styled(table.line(|it| it.cell(row)), style));
+        }
+        if rows.is_empty() {
+            lines = text::wrap(text::NO_ENCLAVE, self.width).into_iter().map(Line::from).collect();
+        }
+        lines.resize(self.height - notes.len(), Line::default());
+        [lines, notes].concat()
+    }
+
+    fn headings(&self, table: &Table, sorted_by: Option<Column>) -> Line<'static> {
+        let cells = table.cells(|it| it.heading().into()).flat_map(|(column, cell)| {
+            let (before, after) = cell.split_once(column.heading()).unwrap_or_default();
+            let heading = self.heading(column.heading(), Some(column) == sorted_by);
+            [before.to_owned().into(), heading, after.to_owned().into()]
+        });
+        cells.collect()
+    }
+
+    fn heading(&self, text: &'static str, is_sorted_by: bool) -> Span<'static> {
+        let sorted = self.coloured(Color::Cyan).bold().underlined();
+        Span::styled(text, if is_sorted_by { sorted } else { BOLD })
+    }
+
+    /// They get the lines that `others` leave, and at least a third.
+    fn notes(
+        &self,
+        snapshot: &Snapshot,
+        table: &Table,
+        rows: &[&Row],
+        others: usize,
+    ) -> Vec<Line<'static>> {
+        let room = self.height.saturating_sub(others).max(self.height / 3);
+        let notes = text::notes(snapshot, table, rows);
+        let lines = notes.iter().flat_map(|it| text::wrap(it, self.width)).take(room);
+        lines.map(|it| Line::styled(it, self.coloured(Color::Yellow))).collect()
+    }
+
+    fn functions(
+        &self,
+        snapshot: &Snapshot,
+        picked: &mut Picked,
+        page: &mut usize,
+    ) -> Vec<Line<'static>> {
+        let row = &picked.row;
+        let table = Table::new(&[row], Column::Cpu, self.width);
+        let (mut lines, mut notes) = (Vec::new(), Vec::new());
+        if picked.has_ended {
+            let name = Column::Process.cell(row);
+            let end =
+                format!("Ended: {} {}. These were its last samples.", row.id.pid, name.trim());
+            lines.push(Line::styled(end, self.coloured(Color::Yellow).bold()));
+        } else if self.height >= FULL_HEIGHT {
+            lines.extend([self.headings(&table, None), table.line(|it| it.cell(row)).into()]);
+            notes = self.notes(snapshot, &table, &[row], self.height);
+        }
+        if self.height >= 2 * FULL_HEIGHT {
+            lines.push(Line::default());
+        }
+        if self.height >= FULL_HEIGHT || row.hot.samples == 0 {
+            lines.push(text::caption(row).into());
+        }
+
+        let shares = text::ranked(&row.hot, picked.by_total);
+        *page = self.height.saturating_sub(lines.len() + 1 + notes.len());
+        picked.first_function = picked.first_function.min(shares.len().saturating_sub(*page));
+        let shown = Vec::from_iter(shares.into_iter().skip(picked.first_function).take(*page));
+        let mut texts = text::functions(&shown, self.width).into_iter();
+        if let Some(heading) = texts.next().filter(|_| !shown.is_empty()) {
+            let key = if picked.by_total { "TOTAL%" } else { "SELF%" };
+            let (before, after) = heading.split_once(key).unwrap_or_default();
+            let bold = |text: &str| Span::styled(text.to_owned(), BOLD);
+            lines.push(Line::from_iter([bold(before), self.heading(key, true), bold(after)]));
+        }
+        lines.extend(texts.zip(shown).map(|(text, share)| match share.function.place {
+            Place::Enclave => Line::styled(text, self.coloured(Color::Green)),
+            Place::Host | Place::Profiler => Line::from(text),
+            Place::Kernel => Line::styled(text, self.coloured(Color::Magenta)),
+        }));
+        lines.resize(self.height - notes.len(), Line::default());
+        [lines, notes].concat()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ratatui::Terminal;
+    use ratatui::backend::TestBackend;
+    use ratatui::buffer::Buffer;
+    use ratatui::crossterm::event::KeyCode;
+    use ratatui::style::Modifier;
+
+    use super::*;
+    use crate::commands::top::snapshot::example;
+    use crate::commands::top::view::Response;
+
+    fn view(snapshot: Snapshot, keys: &[KeyCode]) -> View {
+        let mut view = View::default();
+        view.update(snapshot);
+        keys.iter().for_each(|key| assert_eq!(view.press((*key).into()), Response::Draw));
+        view
+    }
+
+    fn drawn(view: &mut View, width: u16, height: u16, has_colour: bool) -> Buffer {
+        let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
+        terminal.draw(|frame| draw(frame, view, has_colour)).unwrap().buffer.clone()
+    }
+
+    fn lines(buffer: &Buffer) -> Vec<String> {
+        let rows = buffer.content.chunks(buffer.area.width.into());
+        rows.map(|row| String::from_iter(row.iter().map(|it| it.symbol())).trim_end().into())
+            .collect()
+    }
+
+    #[test]
+    fn the_table_marks_the_cursor_and_explains_its_dashes() {
+        let screen = drawn(&mut view(example::snapshot(), &[KeyCode::Down]), 72, 8, true);
+        let expected = [
+            "sgxprof top  0:01:15  3 enclaves  EPC 93 MiB  499 Hz",
+            "  PID PROCESS   MODE   CPU% ENCL% EXIT/s OCALL/s PGIN/s  SIZE  IN EPC",
+            "  300 python3   debug 180.0 135.0    250  12,346      0 1 GiB 1.5 MiB",
+            "   20 redis     debug  40.0  30.0    250  12,346      0 1 GiB 1.5 MiB",
+            r"    7 idle\u{7} prod    0.0   0.0      0       -      0 1 GiB 1.5 MiB",
+            "",
+            "- OCALL/s of 7: the runtime is unknown",
+            TABLE_KEYS,
+        ];
+        assert_eq!(lines(&screen), expected);
+        let marked = (0..8).filter(|y| screen[(0, *y)].modifier.contains(Modifier::REVERSED));
+        assert_eq!(Vec::from_iter(marked), [3]);
+    }
+
+    #[test]
+    fn functions_go_by_their_own_or_their_total_time() {
+        let mut view = view(example::snapshot(), &[KeyCode::Enter]);
+        let expected = [
+            "4,990 samples in the last 10 s.",
+            " SELF% TOTAL%  WHERE    FUNCTION        IMAGE",
+            "  75.0   75.0  enclave  seal            enclave.so",
+            r"  25.0   25.0  host     write\u{1b}[2J  libc.so.6",
+            "   0.0  100.0  host     main            app",
+        ];
+        assert_eq!(lines(&drawn(&mut view, 60, 9, true))[3..8], expected);
+        view.press(KeyCode::Char('s').into());
+        assert_eq!(lines(&drawn(&mut view, 30, 2, true))[1], "   0.0  100.0  host     main");
+    }
+
+    #[test]
+    fn a_long_table_scrolls_with_the_cursor() {
+        let rows = (1..=100).map(|pid| example::row(pid, "app", 0.0)).collect();
+        let mut view = view(Snapshot { rows, ..example::snapshot() }, &[KeyCode::End]);
+        let pids = |view: &mut View| {
+            let lines = lines(&drawn(view, 80, 6, true));
+            Vec::from_iter(lines[2..5].iter().map(|it| it[..5].trim().parse::<u32>().unwrap()))
+        };
+        assert_eq!(pids(&mut view), [98, 99, 100]);
+        view.press(KeyCode::PageUp.into());
+        assert_eq!(pids(&mut view), [97, 98, 99]);
+    }
+
+    #[test]
+    fn every_page_shows_something_at_any_size_and_can_do_without_colour() {
+        let empty =
+            Snapshot { rows: Vec::new(), epc_bytes: Err("none".into()), ..example::snapshot() };
+        let pages = [
+            View::default(),
+            view(empty, &[]),
+            view(example::snapshot(), &[KeyCode::End]),
+            view(example::snapshot(), &[KeyCode::Enter, KeyCode::End]),
+            view(example::snapshot(), &[KeyCode::End, KeyCode::Enter]),
+            view(example::snapshot(), &[KeyCode::Char('?')]),
+        ];
+        for mut page in pages {
+            let small = [0, 1, 2, 25, 80].into_iter().flat_map(|x| (0..16).map(move |y| (x, y)));
+            for (width, height) in small.chain([(1000, 300)]) {
+                let screen = drawn(&mut page, width, height, false);
+                assert!(screen.content.iter().all(|it| it.fg == Color::Reset));
+                let is_blank = screen.content.iter().all(|it| it.symbol() == " ");
+                assert!(!is_blank || width < 25 || height < 2, "{width} by {height}");
+            }
+        }
+    }
+}
