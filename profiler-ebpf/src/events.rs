@@ -1,9 +1,9 @@
 //! What user space tells the programs of the events, and what they send back with a stack.
 
 use crate::convention::{Convention, Operand, Role};
-use crate::pacer::Pacer;
-use crate::tally::{Event, Key};
-use crate::thread::Whereabouts;
+use crate::counters::{Event, Key};
+use crate::stack_selector::StackSelector;
+use crate::thread::ThreadState;
 
 /// The capacity of the maps of threads and of TCSs.
 pub const MAX_THREADS: u32 = 1 << 14;
@@ -39,7 +39,7 @@ pub struct CpuState {
     /// The time that our threads have run here, and when the present one began, if any.
     pub own_time: u64,
     pub own_since: u64,
-    pub pacers: [Pacer; Event::ALL.len()],
+    pub selectors: [StackSelector; Event::ALL.len()],
 }
 
 /// A probed instruction. The key of `SITES` is a process and an address.
@@ -57,7 +57,7 @@ pub struct Site {
 /// An event whose stack is to be taken: the raw data of its record.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Occurrence {
+pub struct RawEvent {
     pub key: Key,
     pub tid: u32,
     /// How many events it stands for.
@@ -65,7 +65,7 @@ pub struct Occurrence {
     pub nanos: u64,
     /// An ECALL's time in OCALLs, a wait's time spent runnable, or a fault's address.
     pub detail: u64,
-    pub at: Whereabouts,
+    pub at: ThreadState,
 }
 
 #[repr(C)]
@@ -100,7 +100,7 @@ pub struct Poll {
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct WaitRecord {
-    pub occurrence: Occurrence,
+    pub event: RawEvent,
     /// By their DWARF numbers, and then rip.
     pub registers: [u64; 17],
     /// Non-zero for a 32-bit process.

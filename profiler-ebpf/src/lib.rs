@@ -24,13 +24,13 @@ macro_rules! numbered {
 }
 
 pub mod convention;
+pub mod counters;
 pub mod events;
 pub mod kernel;
-pub mod pacer;
-pub mod tally;
+pub mod stack_selector;
 pub mod thread;
 
-use thread::Whereabouts;
+use thread::ThreadState;
 
 /// The ENCLU leaf that an asynchronous exit (AEX) leaves in rax.
 pub const ERESUME: u64 = 3;
@@ -87,7 +87,7 @@ pub struct Tick {
     pub bucket: u32,
     /// The process id in the initial PID namespace, which is the key of `IGNORED`.
     pub kernel_pid: u32,
-    pub at: Whereabouts,
+    pub at: ThreadState,
     /// How many of the records were the timer's.
     pub timer_count: u64,
     /// That of the thread of the timer's record with the number `usage_of`.

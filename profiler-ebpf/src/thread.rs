@@ -30,7 +30,7 @@ numbered! {
 /// Where a thread stands, for a reader.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Whereabouts {
+pub struct ThreadState {
     pub tcs: u64,
     /// The host's rsp and rbp at the entry.
     pub host_sp: u64,
@@ -38,7 +38,7 @@ pub struct Whereabouts {
     pub state: u64,
 }
 
-impl Whereabouts {
+impl ThreadState {
     #[inline(always)]
     pub const fn is(&self, state: State) -> bool {
         self.state == state as u64
@@ -70,7 +70,7 @@ pub enum Step {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Crossing {
-    pub at: Whereabouts,
+    pub at: ThreadState,
     /// Of the AEX that the thread has yet to resume from.
     pub cause: u32,
     /// The handlers that have entered and not left.
@@ -115,7 +115,7 @@ impl Crossing {
     #[inline(always)]
     fn go_inside(&mut self, hit: &Hit) -> u32 {
         let state = State::Inside as u64;
-        self.at = Whereabouts { tcs: hit.rbx, host_sp: hit.rsp, host_bp: hit.rbp, state };
+        self.at = ThreadState { tcs: hit.rbx, host_sp: hit.rsp, host_bp: hit.rbp, state };
         core::mem::take(&mut self.cause)
     }
 

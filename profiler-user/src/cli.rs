@@ -277,11 +277,7 @@ mod tests {
     fn values_work_as_people_write_them() {
         assert_eq!(
             pids("12, 34\n56\n"),
-            Ok(Pids(vec![
-                Pid(12),
-                sgxprof_core::ids::Pid(34),
-                sgxprof_core::ids::Pid(56)
-            ]))
+            Ok(Pids(vec![Pid(12), sgxprof_core::ids::Pid(34), sgxprof_core::ids::Pid(56)]))
         );
         for (text, hertz) in [("1", 1), ("999Hz", 999), ("4 kHz", 4000), ("max", 10_000)] {
             assert_eq!(frequency(text), Ok(hertz));

@@ -9,8 +9,8 @@ use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::{HashMap, LruHashMap};
 use aya_ebpf::programs::RawTracePointContext;
 use sgxprof_ebpf::convention::{INDIRECT, Match, Operand, Role};
-use sgxprof_ebpf::events::{Occurrence, Site};
-use sgxprof_ebpf::tally::{Event, Key, Kind};
+use sgxprof_ebpf::counters::{Event, Key, Kind};
+use sgxprof_ebpf::events::{RawEvent, Site};
 use sgxprof_ebpf::thread::{Calls, Cause, Hit, State, Step};
 
 use crate::counting::{count, record};
@@ -60,7 +60,7 @@ fn cross(ctx: *mut c_void) -> Option<()> {
         rsp: register!(registers, rsp),
         rbp: register!(registers, rbp),
     };
-    let mut event = Occurrence { at: thread.crossing.at, ..Occurrence::default() };
+    let mut event = RawEvent { at: thread.crossing.at, ..RawEvent::default() };
     event.key.pid = pid;
     if site.role == Role::VdsoExit && !event.at.is(State::Inside) {
         // The entry was before our time. The vDSO's last argument begins with the TCS.
@@ -158,7 +158,7 @@ fn switchless(ctx: *mut c_void) -> Option<()> {
     if began == 0 {
         return None;
     }
-    let mut event = Occurrence { nanos: now().wrapping_sub(began), ..Occurrence::default() };
+    let mut event = RawEvent { nanos: now().wrapping_sub(began), ..RawEvent::default() };
     if call.is_ocall != 0 {
         event.key = Key::new(pid, Kind::SwitchlessOcall, 0, call.number);
         record(ctx, Event::Ocall, &mut event);

@@ -9,9 +9,9 @@ use aya_ebpf::bindings::{BPF_F_CURRENT_CPU, BPF_F_MMAPABLE};
 use aya_ebpf::helpers::generated::{bpf_get_prandom_u32, bpf_perf_event_output};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, PerfEventByteArray};
-use sgxprof_ebpf::events::{CpuState, Occurrence, Settings};
+use sgxprof_ebpf::counters::{BUCKETS, Event, Key, Kind, PROBES, Row, bucket, first_row};
+use sgxprof_ebpf::events::{CpuState, RawEvent, Settings};
 use sgxprof_ebpf::kernel::Field;
-use sgxprof_ebpf::tally::{BUCKETS, Event, Key, Kind, PROBES, Row, bucket, first_row};
 
 use crate::cpu::{add, announce, cpu};
 use crate::namespace;
@@ -89,19 +89,19 @@ pub fn count(key: &Key, nanos: u64, inner_nanos: u64) -> u64 {
 
 /// How many events this one stands for, or 0 if its stack is not wanted. `number` is from [`count`].
 #[inline(always)]
-pub fn weigh(event: Event, occurrence: &Occurrence, number: u64) -> u32 {
-    let (settings, now, pid) = (SETTINGS.load(), now(), occurrence.key.pid);
+pub fn weigh(event: Event, raw_event: &RawEvent, number: u64) -> u32 {
+    let (settings, now, pid) = (SETTINGS.load(), now(), raw_event.key.pid);
     let is_wanted = settings.events >> event as u32 & 1 != 0 && pid != settings.own_pid;
     let Some(state) = cpu_state(cpu()).filter(|_| is_wanted && number > 0) else { return 0 };
     let window = settings.window_nanos * state.stretch.max(1);
-    let pacer = &mut state.pacers[event as usize];
-    let is_slow = occurrence.nanos >= settings.slow_nanos;
-    if (is_slow && pacer.admits_slow(now)) || number <= ALWAYS_TAKEN {
+    let selector = &mut state.selectors[event as usize];
+    let is_slow = raw_event.nanos >= settings.slow_nanos;
+    if (is_slow && selector.admits_slow(now)) || number <= ALWAYS_TAKEN {
         return 1;
     }
     // SAFETY: the helper takes no argument.
     let random = || unsafe { bpf_get_prandom_u32() };
-    let weight = pacer.weigh(now, occurrence.nanos, window, random);
+    let weight = selector.weigh(now, raw_event.nanos, window, random);
     if is_slow && weight == 0 {
         count(&Key::new(pid, Kind::SlowMissed, 0, event as u64), 0, 0);
     }
@@ -110,7 +110,7 @@ pub fn weigh(event: Event, occurrence: &Occurrence, number: u64) -> u32 {
 
 /// Wakes this CPU's reader, which parks `task`. The record is the first `len` bytes from `data`.
 #[inline(always)]
-pub fn send(ctx: *mut c_void, task: u64, data: &Occurrence, len: usize) {
+pub fn send(ctx: *mut c_void, task: u64, data: &RawEvent, len: usize) {
     let kernel_pid = match namespace::is_nested() {
         true => field(task, Field::TaskProcess).unwrap_or(0),
         false => data.key.pid,
@@ -124,13 +124,13 @@ pub fn send(ctx: *mut c_void, task: u64, data: &Occurrence, len: usize) {
 
 /// Counts an event of the running thread, and may send it.
 #[inline(always)]
-pub fn record(ctx: *mut c_void, event: Event, occurrence: &mut Occurrence) {
-    let inner_nanos = if event == Event::Ecall { occurrence.detail } else { 0 };
-    let number = count(&occurrence.key, occurrence.nanos, inner_nanos);
-    occurrence.weight = weigh(event, occurrence, number);
-    if occurrence.weight != 0 {
+pub fn record(ctx: *mut c_void, event: Event, raw_event: &mut RawEvent) {
+    let inner_nanos = if event == Event::Ecall { raw_event.detail } else { 0 };
+    let number = count(&raw_event.key, raw_event.nanos, inner_nanos);
+    raw_event.weight = weigh(event, raw_event, number);
+    if raw_event.weight != 0 {
         let current = Current::get();
-        occurrence.tid = current.tid();
-        send(ctx, current.task, occurrence, size_of::<Occurrence>());
+        raw_event.tid = current.tid();
+        send(ctx, current.task, raw_event, size_of::<RawEvent>());
     }
 }

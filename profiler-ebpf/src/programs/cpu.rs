@@ -9,7 +9,7 @@ use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::{Array, LruHashMap};
 use aya_ebpf::programs::{PerfEventContext, RawTracePointContext};
 use aya_log_ebpf::{debug, info};
-use sgxprof_ebpf::thread::{Cause, Whereabouts};
+use sgxprof_ebpf::thread::{Cause, ThreadState};
 use sgxprof_ebpf::{MAX_IGNORED, MIGRATION_BUCKETS, Tick, migration_bucket};
 
 use crate::task::{Current, Registers, existing, now, register};
@@ -53,7 +53,7 @@ fn accept(ctx: &PerfEventContext) -> Option<()> {
         debug!(ctx, "process {} has begun to run an enclave", pid);
     }
 
-    let mut at = Whereabouts::default();
+    let mut at = ThreadState::default();
     if let Some(thread) = if in_enclave { current.thread() } else { current.known() } {
         if registers.after_uncounted_aex() {
             thread.crossing.at.tcs = register!(registers, rbx);
@@ -74,7 +74,7 @@ fn accept(ctx: &PerfEventContext) -> Option<()> {
 
 /// Must come before each record for the ring. Returns this CPU's entry of `TICKS`.
 #[inline(always)]
-pub fn announce(task: u64, pid: u32, at: &Whereabouts) -> Option<&'static mut Tick> {
+pub fn announce(task: u64, pid: u32, at: &ThreadState) -> Option<&'static mut Tick> {
     let bucket = migration_bucket(task);
     let migrated_at = *MIGRATIONS.get(bucket)?;
     // SAFETY: the pointer is to a live map value that only this CPU writes. A tick can come in

@@ -11,9 +11,9 @@ use aya_ebpf::bindings::bpf_perf_event_data;
 use aya_ebpf::macros::{kprobe, map, raw_tracepoint};
 use aya_ebpf::maps::LruHashMap;
 use aya_ebpf::programs::{ProbeContext, RawTracePointContext};
-use sgxprof_ebpf::events::Occurrence;
+use sgxprof_ebpf::counters::{Event, Fault, Key, Kind, Phase, Visit};
+use sgxprof_ebpf::events::RawEvent;
 use sgxprof_ebpf::kernel::Field;
-use sgxprof_ebpf::tally::{Event, Fault, Key, Kind, Phase, Visit};
 use sgxprof_ebpf::thread::State;
 
 use crate::counting::{SETTINGS, count, record};
@@ -178,7 +178,7 @@ fn end_fault(ctx: *mut c_void, address: u64) -> Option<()> {
     // A fault that fails has no such end, and this is then a later one.
     if address.wrapping_sub(key.scope) < field(state.enclave, Field::EnclaveSize)? {
         let nanos = now().wrapping_sub(since);
-        let mut event = Occurrence { key, nanos, detail: address, ..Occurrence::default() };
+        let mut event = RawEvent { key, nanos, detail: address, ..RawEvent::default() };
         // Otherwise it was EENTER or ERESUME that needed the page.
         if Registers(ctx.cast()).after_uncounted_aex() {
             event.at.state = State::Inside as u64;
@@ -230,7 +230,7 @@ fn end_request(ctx: &RawTracePointContext) -> Option<()> {
         owner.is_building = 0;
     }
     let key = Key::new(current.pid(), Kind::Request, 0, state.request.into());
-    let mut event = Occurrence { key, nanos: now().wrapping_sub(since), ..Occurrence::default() };
+    let mut event = RawEvent { key, nanos: now().wrapping_sub(since), ..RawEvent::default() };
     record(ctx.as_ptr(), Event::Epc, &mut event);
     None
 }

@@ -7,9 +7,9 @@ use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::{HashMap, LruHashMap};
 use aya_ebpf::programs::RawTracePointContext;
+use sgxprof_ebpf::counters::{Event, Key, Kind, WAIT_AFTER_AEX, WAIT_IN_HOST};
 use sgxprof_ebpf::events::{CpuState, Descriptor, MAX_DESCRIPTORS, Wait, WaitRecord};
 use sgxprof_ebpf::kernel::Field;
-use sgxprof_ebpf::tally::{Event, Key, Kind, WAIT_AFTER_AEX, WAIT_IN_HOST};
 
 use crate::counting::{SETTINGS, count, cpu_state, send, weigh};
 use crate::cpu::cpu;
@@ -79,7 +79,7 @@ fn leave(now: u64, own_time: u64) -> Option<()> {
         false if registers.after_aex() => WAIT_AFTER_AEX,
         _ => WAIT_IN_HOST,
     };
-    let event = &mut record.occurrence;
+    let event = &mut record.event;
     event.key = Key::new(pid, Kind::Sleep, 0, number);
     (event.tid, event.nanos, event.detail) = (current.tid(), 0, 0);
     event.at = current.known().map(|thread| thread.crossing.at).unwrap_or_default();
@@ -101,7 +101,7 @@ fn arrive(ctx: *mut c_void, task: u64, wait: &mut Wait, now: u64) {
     let since = take(&mut wait.off_since);
     let slept = wait.woken_at.saturating_sub(since);
     let mut runnable = now.saturating_sub(since + slept);
-    let event = &mut wait.record.occurrence;
+    let event = &mut wait.record.event;
     let key = event.key;
     if slept == 0
         && let Some(left) = cpu_state(wait.cpu)
@@ -163,9 +163,9 @@ fn end_poll(ctx: &RawTracePointContext) -> Option<()> {
     let task = Current::get().task;
     let wait = existing(&WAITS, &task).filter(|wait| wait.in_poll != 0)?;
     wait.in_poll = 0;
-    let WaitRecord { occurrence, registers, poll, .. } = &mut wait.record;
-    occurrence.weight = weigh(Event::OffCpu, occurrence, take(&mut wait.poll_number));
-    if occurrence.weight == 0 {
+    let WaitRecord { event: raw_event, registers, poll, .. } = &mut wait.record;
+    raw_event.weight = weigh(Event::OffCpu, raw_event, take(&mut wait.poll_number));
+    if raw_event.weight == 0 {
         return None;
     }
     let (array, length) = (registers[5], registers[4] as u32);
@@ -179,7 +179,7 @@ fn end_poll(ctx: &RawTracePointContext) -> Option<()> {
         }
         poll.kept += 1;
     }
-    send(ctx.as_ptr(), task, occurrence, size_of::<WaitRecord>());
+    send(ctx.as_ptr(), task, raw_event, size_of::<WaitRecord>());
     None
 }
 

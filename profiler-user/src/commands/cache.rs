@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use sgxprof_core::text::{counted, printable, size};
 use sgxprof_core::units;
-use sgxprof_os::sudo::Invoker;
+use sgxprof_os::sudo::InvokingUser;
 use sgxprof_os::terminal;
 use sgxprof_profile::perf_data::{CacheEntry, CacheFolder, Survey};
 
@@ -99,11 +99,11 @@ impl Rule {
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
-    let invoker = Invoker::detect();
-    let folder = CacheFolder::of(&invoker)?;
+    let user = InvokingUser::detect();
+    let folder = CacheFolder::of(&user)?;
     let name = printable(&folder.root.to_string_lossy());
-    invoker.act_on_files();
-    let survey = Survey::of(&folder, &invoker).with_context(|| format!("cannot read {name}"))?;
+    user.act_on_files();
+    let survey = Survey::of(&folder, &user).with_context(|| format!("cannot read {name}"))?;
     let lines = match &options.action {
         None => show(&survey, &name),
         Some(Action::Prune(options)) => {

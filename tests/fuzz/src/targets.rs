@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use iced_x86::Register::RDI;
 use sgxprof_core::addr::{Addr, Bias, ElfAddr, FileOffset, PAGE};
-use sgxprof_core::image::{Content, GoTable, Image, InMemory, Placed, thread_local};
+use sgxprof_core::image::{Content, GoTable, Image, InMemory, MappedImage, thread_local};
 use sgxprof_core::mapping::Mapping;
 use sgxprof_core::memory::Copied;
 use sgxprof_core::runtime::edl::code::Bytes;
@@ -12,7 +12,7 @@ use sgxprof_core::runtime::edl::{Linked, code};
 use sgxprof_core::runtime::{assemble, corrections};
 use sgxprof_core::sampler::record::TimerRecord;
 use sgxprof_core::unwind::{
-    CodeRange, EhFrame, Frame, Loaded, MAX_FRAMES, Method, Pc, PlainFunction, Register, Rules,
+    CodeRange, EhFrame, Frame, MAX_FRAMES, MappedRules, Method, Pc, PlainFunction, Register, Rules,
     Target, Unwinder,
 };
 use sgxprof_live::bpf::parse_change;
@@ -70,7 +70,7 @@ fn load(bytes: &[u8]) -> Option<Image> {
 /// Unwinds from each of `starts`, over a stack whose every word leads back there.
 fn walk(rules: Arc<Rules>, code: &[u8], starts: impl Iterator<Item = ElfAddr>) -> bool {
     const STACK: u64 = 1 << 40;
-    let image = Some(Loaded { rules, bias: Bias::default() });
+    let image = Some(MappedRules { rules, bias: Bias::default() });
     let map = [CodeRange { range: Addr(0)..Addr(u64::MAX), image }];
     let (code, mut unwinder) =
         (Copied { start: Addr(0), bytes: code }, Unwinder::new(Method::Auto));
@@ -167,7 +167,7 @@ pub fn derived(code: &[u8]) -> bool {
 
 pub fn edl(bytes: &[u8]) -> bool {
     let Some(image) = load(bytes) else { return false };
-    let placed = Placed::new(image.into(), Bias::default());
+    let placed = MappedImage::new(image.into(), Bias::default());
     let Some(file) = Linked::read(&placed.image) else { return false };
     let words: Vec<_> =
         file.symbols().take(4 * TRIED).flat_map(|it| file.words(&it.range)).collect();

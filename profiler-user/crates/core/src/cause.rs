@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serializer;
 
 use crate::enclave::StateError;
-use crate::sampler::{Escape, Hidden};
+use crate::sampler::{WhyUnconfirmed, WhyUnread};
 use crate::unwind::Cut;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,12 +28,12 @@ const fn cause(key: &'static str, text: &'static str) -> Cause {
 impl Cause {
     pub const PRODUCTION: Self =
         cause("production_enclave", "in a production enclave, which cannot be read");
-    pub const NO_ROOM: Self = cause("rules_not_ready", "cut: the image was still loading");
+    pub const RULES_NOT_READY: Self = cause("rules_not_ready", "cut: the image was still loading");
     pub const HOST_UNCONFIRMED: Self = cause(
         "host_stack_unconfirmed",
         "cut: the thread ran on before its outer host frames were read",
     );
-    pub const NARROW: Self = cause("32_bit_process", "cut: 32-bit stacks are not unwound");
+    pub const IS_32_BIT: Self = cause("32_bit_process", "cut: 32-bit stacks are not unwound");
     pub const REMAPPED: Self = cause("code_replaced", "cut: the code had just been replaced");
 
     pub const RING_FULL: Self = cause("ring_full", "lost: a reader could not run; lower -F");
@@ -41,42 +41,42 @@ impl Cause {
         cause("queue_full", "lost: the file was not written fast enough; lower -F");
 }
 
-impl From<Hidden> for Cause {
-    fn from(hidden: Hidden) -> Self {
+impl From<WhyUnread> for Cause {
+    fn from(hidden: WhyUnread) -> Self {
         match hidden {
-            Hidden::NotAttached => {
+            WhyUnread::NotAttached => {
                 cause("not_attached", "in an enclave whose process was not open yet")
             }
-            Hidden::Escaped(Escape::Late) => {
+            WhyUnread::Unconfirmed(WhyUnconfirmed::Late) => {
                 cause("reader_late", "unconfirmed: the thread ran on before it was read")
             }
-            Hidden::Escaped(Escape::Migrated) => {
+            WhyUnread::Unconfirmed(WhyUnconfirmed::Migrated) => {
                 cause("thread_migrated", "unconfirmed: the thread moved to another CPU")
             }
-            Hidden::Escaped(Escape::SwitchedOut) => cause(
+            WhyUnread::Unconfirmed(WhyUnconfirmed::SwitchedOut) => cause(
                 "reader_interrupted",
                 "unconfirmed: the reader had to wait, and the thread ran",
             ),
-            Hidden::Escaped(Escape::Realtime) => {
+            WhyUnread::Unconfirmed(WhyUnconfirmed::Realtime) => {
                 cause("realtime_thread", "unconfirmed: a real-time thread cannot be held still")
             }
-            Hidden::Escaped(Escape::Elsewhere) => {
+            WhyUnread::Unconfirmed(WhyUnconfirmed::Elsewhere) => {
                 cause("reader_elsewhere", "unconfirmed: the reader could not run on that CPU")
             }
-            Hidden::State(StateError::Production) => Self::PRODUCTION,
-            Hidden::State(StateError::Gone) => {
+            WhyUnread::State(StateError::Production) => Self::PRODUCTION,
+            WhyUnread::State(StateError::Gone) => {
                 cause("process_ended", "in an enclave whose process then ended")
             }
-            Hidden::State(StateError::Resumed) => {
+            WhyUnread::State(StateError::Resumed) => {
                 cause("thread_resumed", "unconfirmed: the thread had resumed")
             }
-            Hidden::State(StateError::Rationed) => {
+            WhyUnread::State(StateError::ReadLimit) => {
                 cause("word_limit", "not read: the enclave's limit of words a second was reached")
             }
-            Hidden::State(StateError::Paging) => {
+            WhyUnread::State(StateError::Paging) => {
                 cause("epc_short", "not read: the EPC was short, and there was no safe way")
             }
-            Hidden::State(StateError::NotFound) => {
+            WhyUnread::State(StateError::NotFound) => {
                 cause("state_not_found", "unconfirmed: no SSA frame held the exit")
             }
         }

@@ -15,6 +15,7 @@ pub mod marker;
 pub mod memory;
 pub mod place;
 pub mod runtime;
+pub mod sample;
 pub mod sampler;
 pub mod text;
 pub mod units;

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use crate::addr::{Addr, Bias, ElfAddr, FileOffset, PAGE};
-use crate::image::{BuildId, Content, Extent, Image, Placed, stub};
+use crate::image::{BuildId, Content, Extent, Image, MappedImage, stub};
 
 /// The last page below 2^47, which Linux never gives to a process that has not asked for it.
 const MAPPED_AT: Addr = Addr(0x7fff_ffff_f000);
@@ -70,19 +70,19 @@ impl Marker {
     }
 
     /// The image that holds all markers.
-    pub fn image() -> Placed {
+    pub fn image() -> MappedImage {
         image_of(&Self::ALL.map(Self::name), ElfAddr(0), MAPPED_AT)
     }
 
     /// The image that recordings of each format version refer to. Version 1 has no `[sgxprof]`.
-    pub fn images_of_all_versions() -> [Placed; 2] {
+    pub fn images_of_all_versions() -> [MappedImage; 2] {
         let names = Self::ALL.map(Self::name);
         [image_of(&names[..Self::Profiler as usize], ElfAddr(0), MAPPED_AT), Self::image()]
     }
 }
 
 /// One page, whose address and offset in its file are both `page`.
-fn image_of(names: &[&str], page: ElfAddr, at: Addr) -> Placed {
+fn image_of(names: &[&str], page: ElfAddr, at: Addr) -> MappedImage {
     let starts = (page.0 + TEXT_AT..).step_by(SYMBOL_LEN as usize).map(ElfAddr);
     let names: Vec<_> = names.iter().map(|name| name.as_bytes()).collect();
     let functions: Vec<_> =
@@ -91,13 +91,13 @@ fn image_of(names: &[&str], page: ElfAddr, at: Addr) -> Placed {
     let code = Extent { offset: FileOffset(page.0), address: page, len };
     let bytes = stub::names_only(&BuildId::derived(&names), code, &functions);
     let image = Image::load("[sgxprof]".into(), Content::Generated(bytes), |_| None);
-    Placed::new(image.expect("we wrote it").into(), Bias::between(page, at))
+    MappedImage::new(image.expect("we wrote it").into(), Bias::between(page, at))
 }
 
 /// Markers whose names turn up during a recording, such as those of calls. Each has a file of its
 /// own, which is the same in every recording.
 #[derive(Default)]
-pub struct NamedMarkers(HashMap<String, (Addr, Placed)>);
+pub struct NamedMarkers(HashMap<String, (Addr, MappedImage)>);
 
 impl NamedMarkers {
     /// Each takes one of the pages above that of the other markers.
@@ -108,7 +108,7 @@ impl NamedMarkers {
     }
 
     /// Its frame, and the image that has it.
-    pub fn get(&mut self, name: &str) -> (Addr, Placed) {
+    pub fn get(&mut self, name: &str) -> (Addr, MappedImage) {
         let has_room = self.0.len() < Self::MOST || self.0.contains_key(name);
         let name = if has_room { name } else { "[other]" };
         let at = MAPPED_AT.plus(PAGE * (self.0.len() as u64 + 1));

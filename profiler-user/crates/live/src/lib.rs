@@ -6,6 +6,7 @@ pub mod enclave_memory;
 pub mod events;
 pub mod images;
 pub mod inventory;
+pub mod machine;
 pub mod pipeline;
 pub mod processes;
 pub mod readers;

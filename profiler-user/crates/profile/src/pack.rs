@@ -12,7 +12,7 @@ use nix::unistd::geteuid;
 use serde::Serialize;
 use sgxprof_core::image::{BuildId, Content, Digest, FileVersion, Headers};
 use sgxprof_core::text::{counted, printable, shell_word, size};
-use sgxprof_os::sudo::{Existing, Invoker};
+use sgxprof_os::sudo::{Existing, InvokingUser};
 use sgxprof_os::target_fs::{Rights, Root, open_regular};
 
 use crate::perf_data::{CacheFolder, Contents, Description, Unchanged, copy_with_id};
@@ -60,7 +60,7 @@ fn top_folder(pack: &Path) -> PathBuf {
 }
 
 impl Pack {
-    pub fn write(input: &Path, output: &Path, invoker: &Invoker) -> Result<Self> {
+    pub fn write(input: &Path, output: &Path, user: &InvokingUser) -> Result<Self> {
         let cannot_pack = || format!("cannot pack {}", input.display());
         let mut recording =
             open_regular(input).and_then(Unchanged::new).with_context(cannot_pack)?;
@@ -74,9 +74,9 @@ impl Pack {
             output.canonicalize().ok() != input.canonicalize().ok(),
             "-o names the recording itself; name another file"
         );
-        let cache = CacheFolder::of(invoker)?;
-        let file = invoker.create(output, Existing::KeepAsOld)?;
-        Self::fill(&mut recording, &contents, &file, output, &cache, invoker)
+        let cache = CacheFolder::of(user)?;
+        let file = user.create(output, Existing::KeepAsOld)?;
+        Self::fill(&mut recording, &contents, &file, output, &cache, user)
             .inspect_err(|_| remove_unfinished(output))
     }
 
@@ -85,10 +85,10 @@ impl Pack {
         recording: &mut File,
         file: &File,
         output: &Path,
-        invoker: &Invoker,
+        user: &InvokingUser,
     ) -> Result<Self> {
         let contents = Contents::read(recording)?;
-        Self::fill(recording, &contents, file, output, &CacheFolder::of(invoker)?, invoker)
+        Self::fill(recording, &contents, file, output, &CacheFolder::of(user)?, user)
     }
 
     fn fill(
@@ -97,7 +97,7 @@ impl Pack {
         file: &File,
         output: &Path,
         cache: &CacheFolder,
-        invoker: &Invoker,
+        user: &InvokingUser,
     ) -> Result<Self> {
         let mut archive = Archive::new(file, top_folder(output));
         // The recording and the cache name files, and must not get at any that their owner cannot.
@@ -109,7 +109,7 @@ impl Pack {
             let images = images.filter_map(Result::transpose).collect::<Result<_>>()?;
             archive.finish(images)
         };
-        let images = (invoker.with_own_rights(fill).flatten())
+        let images = (user.with_own_rights(fill).flatten())
             .with_context(|| format!("cannot write {}", output.display()))?;
         let bytes = file.metadata()?.len();
         Ok(Self { path: output.into(), bytes, samples: contents.samples, images })
@@ -147,7 +147,7 @@ impl Pack {
 /// Opens an image in order to copy it. Its path is the target's, and may mean another file here.
 /// Root's rights are not for that.
 pub fn open_recorded(path: &Path) -> io::Result<File> {
-    match geteuid().is_root() && !Invoker::detect().is_under_sudo() {
+    match geteuid().is_root() && !InvokingUser::detect().is_under_sudo() {
         true => Root::own(Rights::default())?.open(path),
         false => open_regular(path),
     }

@@ -9,10 +9,10 @@ use nix::sys::eventfd::EventFd;
 use sgxprof_core::event::{Event, EventSet};
 use sgxprof_core::ids::Cpu;
 use sgxprof_core::place::CallGraph;
-use sgxprof_core::sampler::Throttle;
+use sgxprof_core::sampler::SamplingLimits;
 use sgxprof_core::unwind::Method;
 use sgxprof_live::bpf;
-use sgxprof_live::bpf::{Loaded, Probes, Refusal, Request, Tracers};
+use sgxprof_live::bpf::{LoadedPrograms, Probes, Refusal, Request, Tracers};
 use sgxprof_live::enclave_memory::obstacle::Obstacle;
 use sgxprof_live::enclave_memory::{ProcessMemory, obstacle};
 use sgxprof_live::events::Watcher;
@@ -120,7 +120,7 @@ fn programs(noted: impl FnOnce(anyhow::Error) -> Why) -> Result<Programs> {
     Ok(Programs { may_read_kernel: aya::features().bpf_probe_read_kernel(), timers, gaps })
 }
 
-fn timers(Loaded { mut probes, .. }: Loaded, cpus: &[Cpu]) -> Result<Timers> {
+fn timers(LoadedPrograms { mut probes, .. }: LoadedPrograms, cpus: &[Cpu]) -> Result<Timers> {
     let sideband = cpus.iter().map(|cpu| bpf::Event::sideband(*cpu, false));
     let _sideband: Vec<_> = sideband.collect::<Result<_>>()?;
     let (publisher, doorbell) = (Publisher::default(), Arc::new(EventFd::new()?));
@@ -128,7 +128,7 @@ fn timers(Loaded { mut probes, .. }: Loaded, cpus: &[Cpu]) -> Result<Timers> {
     let (readers, _feeds) = Readers::start(
         &mut probes,
         cpus,
-        &Throttle::new(INTERVAL).into(),
+        &SamplingLimits::new(INTERVAL).into(),
         EventSet::CPU,
         stacks,
         &publisher,

@@ -5,7 +5,7 @@
 use std::path::Path;
 
 use sgxprof_core::addr::{Addr, FileOffset};
-use sgxprof_core::image::Placed;
+use sgxprof_core::image::MappedImage;
 use sgxprof_core::marker::{Marker, NamedMarkers};
 use sgxprof_core::place::CallGraph;
 use sgxprof_core::unwind::Pc;
@@ -14,7 +14,7 @@ use sgxprof_profile::perf_data::{BuildIdCache, Kept, Map, Stamp, Writer};
 
 pub struct Announcer {
     pub cache: BuildIdCache,
-    pub markers: Placed,
+    pub markers: MappedImage,
     named: NamedMarkers,
     /// Counts the files of the recording.
     pub file: u64,
@@ -40,7 +40,7 @@ impl Announcer {
         stamp: Stamp,
         process: &mut Process,
         frames: &[Pc],
-    ) -> Vec<Placed> {
+    ) -> Vec<MappedImage> {
         process.turn_to_file(self.file);
         let mut new_images = Vec::new();
         for tid in [process.pid.main_thread(), stamp.task.tid] {
@@ -113,7 +113,7 @@ impl Announcer {
         &mut self,
         writer: &mut Writer,
         stamp: Stamp,
-        placed: &Placed,
+        placed: &MappedImage,
         within: Option<&std::ops::Range<Addr>>,
         in_enclave: bool,
     ) {

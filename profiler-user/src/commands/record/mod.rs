@@ -27,7 +27,7 @@ use sgxprof_live::pipeline::{Pipeline, RateNotice, Running, Settings, Signals, S
 use sgxprof_live::processes::Process;
 use sgxprof_live::readers::{Priority, disable_huge_pages};
 use sgxprof_os::limits::Limits;
-use sgxprof_os::sudo::{Existing, Invoker, ensure_not_in_use};
+use sgxprof_os::sudo::{Existing, InvokingUser, ensure_not_in_use};
 use sgxprof_os::{clock, procfs, terminal};
 use sgxprof_profile::pack;
 use sgxprof_profile::pack::Pack;
@@ -84,17 +84,16 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
     let mut signals = Signals::new()?;
     let (refusal, rate_notice) = (pipeline.refusal.clone(), pipeline.rate_notice.clone());
 
-    let invoker = Invoker::detect();
-    let json =
-        options.summary.as_ref().map(|it| invoker.create(it, Existing::Replace)).transpose()?;
+    let user = InvokingUser::detect();
+    let json = options.summary.as_ref().map(|it| user.create(it, Existing::Replace)).transpose()?;
     let cannot_write = || format!("cannot write {}", options.output.display());
     let (call_graph, frequency) = (options.call_graph, options.frequency);
     let format = Format { call_graph, frequency, events, has_labels: labeller.is_some() };
     let new_writer = move |file| Writer::new(file, format);
     let (output, writer) =
-        Output::create(options, &invoker, machine(pipeline.cpus.len()), request, new_writer)?;
-    let cache_folder = CacheFolder::of(&invoker)?;
-    let cache = BuildIdCache::open(&cache_folder, &invoker)?;
+        Output::create(options, &user, machine(pipeline.cpus.len()), request, new_writer)?;
+    let cache_folder = CacheFolder::of(&user)?;
+    let cache = BuildIdCache::open(&cache_folder, &user)?;
     let lacking = interpreter
         .watcher
         .iter()
@@ -106,7 +105,7 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
 
     let mut notices = Shown { all: pipeline.all_notices.clone(), shown: Vec::new() };
     notices.show_new();
-    let subject = target.describe(pipeline.processes(), &invoker);
+    let subject = target.describe(pipeline.processes(), &user);
     let mut running = pipeline.start(recording)?;
     let started = clock::now();
     terminal::say(format!(
@@ -167,14 +166,14 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
         let text = serde_json::to_string_pretty(&summary)? + "\n";
         file.write_all(text.as_bytes())
             .with_context(|| format!("cannot write {}", path.display()))?;
-        if let Some(now) = invoker.find_again(&file, path)? {
+        if let Some(now) = user.find_again(&file, path)? {
             terminal::say(format!("Note: {}", text::printable(&now.notice)));
         }
     }
     stored?;
     summary.files.last_pack.iter().for_each(terminal::say);
     if let Some(path) = summary.files.only_path.as_ref().filter(|_| options.pack) {
-        let pack = Pack::write(path, &pack::default_path(path), &invoker)?;
+        let pack = Pack::write(path, &pack::default_path(path), &user)?;
         terminal::say(pack.text());
     }
     Ok(status)

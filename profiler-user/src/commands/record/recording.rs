@@ -11,7 +11,7 @@ use sgxprof_core::ids::{Time, nanos};
 use sgxprof_core::image::Identity;
 use sgxprof_core::label::Value;
 use sgxprof_core::place::{CallGraph, Place};
-use sgxprof_core::sampler::{Boundary, Capture, Generation, Head};
+use sgxprof_core::sampler::{Boundary, Capture, CaptureHeader, Generation};
 use sgxprof_core::unwind::Pc;
 use sgxprof_live::events::{Described, Reports, Sampled};
 use sgxprof_live::pipeline::chain::{CodeFinder, raw_stacks};
@@ -134,28 +134,28 @@ impl Recording {
             self.tally.deepest.max(kernel.len() + user.len() + chain.user.len() - kept);
 
         let (event, period) = described
-            .map_or((Event::Cpu, nanos(capture.head.period)), |it| (it.event, it.period()));
+            .map_or((Event::Cpu, nanos(capture.header.period)), |it| (it.event, it.period()));
         self.notes.clear();
         serde_json::to_writer(&mut self.notes, &notes).expect("it has no map");
         let notes = &self.notes;
         self.writer.sample(&Sample { stamp, event, period, notes, kernel, user, raw });
     }
 
-    fn count_tick(&mut self, head: &Head, process: &Process) {
+    fn count_tick(&mut self, header: &CaptureHeader, process: &Process) {
         let chain = self.interpreter.chain();
         let leaf = chain.user.first().map(|pc| pc.addr());
-        let place = self.interpreter.place(head, process);
-        self.tally.count(place, chain.flaw, head.period);
+        let place = self.interpreter.place(header, process);
+        self.tally.count(place, chain.flaw, header.period);
         let is_crossing =
-            matches!(head.boundary, Boundary::Exiting | Boundary::Inside { entering: true, .. });
+            matches!(header.boundary, Boundary::Exiting | Boundary::Inside { entering: true, .. });
         if is_crossing && place == Place::Enclave {
-            self.tally.transitions += head.period;
+            self.tally.transitions += header.period;
         }
         if let Some(leaf) = chain.kernel.first() {
-            self.tally.charge_kernel(*leaf, head.period);
+            self.tally.charge_kernel(*leaf, header.period);
         } else if let Some(leaf) = leaf {
             let image = image_at(leaf, process, &self.announcer.markers);
-            self.tally.charge(place, image, leaf, head.period);
+            self.tally.charge(place, image, leaf, header.period);
         }
     }
 
@@ -247,12 +247,12 @@ impl Sink for Recording {
         process: &mut Process,
         generation: &mut Generation,
     ) -> Result<()> {
-        self.switch_if_due(capture.head.time)?;
+        self.switch_if_due(capture.header.time)?;
         self.interpreter.assemble(capture, process, generation);
-        let (capture, head) = (&*capture, &capture.head);
+        let (capture, header) = (&*capture, &capture.header);
         let Interpreter { discovery, assembler, watcher, .. } = &mut self.interpreter;
         let chain = &mut assembler.chain;
-        let (callee, is_wanted) = match (head.occurrence, watcher) {
+        let (callee, is_wanted) = match (header.event, watcher) {
             (Some(it), Some(watcher)) => {
                 (watcher.callee(&it.key, process, discovery), watcher.wants(&it.key, process))
             }
@@ -264,29 +264,28 @@ impl Sink for Recording {
         }
         let described = Described::all(capture, callee, chain, process);
         if !self.disk.has_room(&mut self.writer)? {
-            self.tally.without_room +=
-                described.len() as u64 + u64::from(head.occurrence.is_none());
-            self.tally.time_without_room += head.period;
+            self.tally.without_room += described.len() as u64 + u64::from(header.event.is_none());
+            self.tally.time_without_room += header.period;
             return Ok(());
         }
         if let Some(handler) = described.first().and_then(|it| it.handler) {
-            Finder { discovery, head, generation }.resolve(process, handler);
+            Finder { discovery, header, generation }.resolve(process, handler);
             chain.end_in(handler);
         }
 
         // Readers of the file drop a sample that is older than a finished round.
-        self.latest = self.latest.max(head.time);
-        let stamp = Stamp { task: head.task, time: self.latest, cpu: head.cpu };
+        self.latest = self.latest.max(header.time);
+        let stamp = Stamp { task: header.task, time: self.latest, cpu: header.cpu };
         let new_images = self.announcer.announce(&mut self.writer, stamp, process, &chain.user);
-        self.tally.note_enclave(head, process, &new_images);
+        self.tally.note_enclave(header, process, &new_images);
         let label = self.labeller.as_mut().and_then(|labeller| {
-            let label = labeller.label(head, chain, process, discovery, generation);
+            let label = labeller.label(header, chain, process, discovery, generation);
             self.label_names.as_mut()?.announce(&mut self.writer, stamp, process, label);
             label
         });
-        if head.occurrence.is_none() {
+        if header.event.is_none() {
             self.write(capture, process, stamp, Notes { described: None, label });
-            self.count_tick(head, process);
+            self.count_tick(header, process);
         }
         for sample in described {
             self.write(capture, process, stamp, Notes { described: Some(&sample), label });

@@ -15,7 +15,7 @@ use sgxprof_live::events::{Advice, Reports};
 use sgxprof_live::pipeline::labels::LabelSummary;
 use sgxprof_live::pipeline::overhead::Cost;
 use sgxprof_live::readers::Losses;
-use sgxprof_os::sudo::Invoker;
+use sgxprof_os::sudo::InvokingUser;
 use sgxprof_profile::model::totals::{TOTALS_VERSION, missing_time};
 use sgxprof_profile::perf_data::CacheFolder;
 
@@ -298,7 +298,7 @@ fn advice(tally: &Tally, cost: &Cost, duration: Duration) -> Option<Advice> {
     let simulated = tally.enclaves.values().map(|it| it.simulated).min()?;
     let outside = [tally.time_in(Place::Host) + tally.transitions, tally.time_in(Place::Kernel)];
     let shares = outside.map(|time| time.div_duration_f64(tally.cpu_time()));
-    let sudo = Invoker::detect().is_under_sudo().then(|| "sudo".into());
+    let sudo = InvokingUser::detect().is_under_sudo().then(|| "sudo".into());
     let arguments = sudo.into_iter().chain(std::env::args_os());
     // What we took from it was no waiting.
     let busy = tally.cpu_time() + Duration::from_nanos(cost.nanos);

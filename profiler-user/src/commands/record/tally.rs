@@ -9,9 +9,9 @@ use sgxprof_core::addr::{Addr, ElfAddr};
 use sgxprof_core::cause::Cause;
 use sgxprof_core::enclave::StateError;
 use sgxprof_core::ids::Pid;
-use sgxprof_core::image::{Identity, ImageFacts, Placed, Shown, distinct_names};
+use sgxprof_core::image::{Identity, ImageFacts, MappedImage, Shown, distinct_names};
 use sgxprof_core::place::Place;
-use sgxprof_core::sampler::{Boundary, Head, Hidden};
+use sgxprof_core::sampler::{Boundary, CaptureHeader, WhyUnread};
 use sgxprof_core::unwind::RulesId;
 use sgxprof_live::processes::Process;
 use sgxprof_os::cgroup::container_of;
@@ -130,7 +130,13 @@ impl Tally {
         *self.kernel_time.entry(at).or_default() += period;
     }
 
-    pub fn charge(&mut self, place: Place, image: Option<&Placed>, at: Addr, period: Duration) {
+    pub fn charge(
+        &mut self,
+        place: Place,
+        image: Option<&MappedImage>,
+        at: Addr,
+        period: Duration,
+    ) {
         let symbol =
             image.and_then(|it| Some((&it.image, it.image.symbols.at(it.bias().remove(at))?)));
         let key = symbol.map(|(image, symbol)| (image.rules.id, symbol.start));
@@ -148,13 +154,18 @@ impl Tally {
     }
 
     /// Adds what a sample has shown of its enclave.
-    pub fn note_enclave(&mut self, head: &Head, process: &Process, new_images: &[Placed]) {
+    pub fn note_enclave(
+        &mut self,
+        header: &CaptureHeader,
+        process: &Process,
+        new_images: &[MappedImage],
+    ) {
         let hints = process.findings.hints.as_ref();
-        let (base, ssa_frame_size, simulated) = match (head.boundary, new_images.first()) {
+        let (base, ssa_frame_size, simulated) = match (header.boundary, new_images.first()) {
             (Boundary::Inside { geometry, .. }, _) => {
                 (Some(geometry.base), Some(geometry.frame_size), false)
             }
-            (Boundary::Hidden(Hidden::State(StateError::Production)), _) => (None, None, false),
+            (Boundary::Unread(WhyUnread::State(StateError::Production)), _) => (None, None, false),
             (_, Some(placed)) => {
                 let listed = hints.iter().flat_map(|it| &it.enclaves).map(|it| it.base);
                 let base = listed.filter(|base| *base <= placed.start()).max();
@@ -216,7 +227,7 @@ impl Tally {
 }
 
 impl EnclaveFacts {
-    fn add(&mut self, placed: &Placed) {
+    fn add(&mut self, placed: &MappedImage) {
         let facts = ImageFacts::of(placed);
         if !self.images.contains(&facts) {
             self.images.push(facts);
@@ -242,8 +253,10 @@ mod tests {
     #[test]
     fn overloads_are_apart_and_a_cold_part_is_with_its_function() {
         let source = "at _Z1fi; ret; at _Z1fl; ret; place _Z1fl.cold; ret";
-        let image =
-            Placed::new(sgxprof_core::runtime::assemble(source, true).into(), Default::default());
+        let image = MappedImage::new(
+            sgxprof_core::runtime::assemble(source, true).into(),
+            Default::default(),
+        );
         let mut tally = Tally::default();
         for (name, seconds) in [("_Z1fi", 6), ("_Z1fl", 3), ("_Z1fl.cold", 1)] {
             let at = image.bias().apply(image.image.symbol(name).unwrap().start);

@@ -19,7 +19,7 @@ use sgxprof_live::pipeline::{Signals, watch};
 use sgxprof_live::processes::Selection;
 use sgxprof_os::cgroup::Cgroup;
 use sgxprof_os::limits::Limits;
-use sgxprof_os::sudo::Invoker;
+use sgxprof_os::sudo::InvokingUser;
 use sgxprof_os::{procfs, terminal};
 use tokio::io::unix::AsyncFd;
 use tokio::process::{Child, Command};
@@ -112,7 +112,7 @@ impl Target {
     }
 
     /// Words that follow "Recording", given the number of processes found so far.
-    pub fn describe(&self, found: usize, invoker: &Invoker) -> String {
+    pub fn describe(&self, found: usize, user: &InvokingUser) -> String {
         let processes = counted(found as u64, "process");
         match self {
             Self::AnyEnclave => format!("every enclave ({processes} so far)"),
@@ -120,14 +120,15 @@ impl Target {
             Self::Cgroup(Cgroup(path)) => format!("cgroup {} ({processes} so far)", path.display()),
             Self::Command { words, .. } => {
                 let program = text::shell_word(words[0].as_ref());
-                if invoker.is_under_sudo() { format!("{program}, run as root,") } else { program }
+                if user.is_under_sudo() { format!("{program}, run as root,") } else { program }
             }
         }
     }
 
     pub fn start(&mut self, limits: Limits) -> Result<()> {
         if let Self::Command { words, child, .. } = self {
-            if let Some(user) = Invoker::detect().sudo_user().filter(|_| !changes_user(words)) {
+            if let Some(user) = InvokingUser::detect().sudo_user().filter(|_| !changes_user(words))
+            {
                 terminal::say(format!(
                     "Note: to run the command as yourself, put `sudo -u {}` in front of it, after the --.",
                     text::shell_word(user.as_ref())

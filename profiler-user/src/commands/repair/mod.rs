@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use sgxprof_core::text::{counted, printable, shell_word};
 use sgxprof_os::limits::Limits;
-use sgxprof_os::sudo::{Invoker, is_being_written};
+use sgxprof_os::sudo::{InvokingUser, is_being_written};
 use sgxprof_os::terminal;
 use sgxprof_profile::model::{Files, open_recording};
 use sgxprof_profile::perf_data::{CacheFolder, Salvage};
@@ -51,15 +51,15 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         "-o takes one recording at a time"
     );
     Limits::raise();
-    let invoker = Invoker::detect();
-    let cache = CacheFolder::of(&invoker)?;
+    let user = InvokingUser::detect();
+    let cache = CacheFolder::of(&user)?;
     let images =
         Files::new(vec![cache.clone()], sgxprof_profile::pack::open_recorded, &options.image)?;
     let mut status = ExitCode::SUCCESS;
     for path in &options.files {
-        let repaired = repair(path, options.output.as_deref(), &invoker)
+        let repaired = repair(path, options.output.as_deref(), &user)
             .with_context(|| format!("cannot repair {}", path.display()))
-            .and_then(|needed| needed.restore(&images, &cache, &invoker));
+            .and_then(|needed| needed.restore(&images, &cache, &user));
         if let Err(error) = repaired {
             terminal::say(format!("sgxprof: {}", printable(&format!("{error:#}"))));
             status = ExitCode::FAILURE;
@@ -68,14 +68,14 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     Ok(status)
 }
 
-fn repair(path: &Path, output: Option<&Path>, invoker: &Invoker) -> Result<Needed> {
+fn repair(path: &Path, output: Option<&Path>, user: &InvokingUser) -> Result<Needed> {
     const IN_USE: &str = "it is still being written; end that recording first";
     let file = open_recording(path)?;
     ensure!(!is_being_written(&file), IN_USE);
     let (original, mut needed) = (file.metadata()?, Needed::default());
     let mut salvage = Salvage::survey(&file, |record| needed.add(record))?;
     let (name, samples) = (word(path), counted(salvage.samples, "sample"));
-    let place = Place::new(path, output, invoker)?;
+    let place = Place::new(path, output, user)?;
     if salvage.is_sound && place.is_originals() {
         terminal::say(format!("{name} is whole, with {samples}, and has been left as it is."));
         return Ok(needed);

@@ -9,7 +9,7 @@ use sgxprof_core::image::{BuildId, Image};
 use sgxprof_core::marker::{Marker, NamedMarkers};
 use sgxprof_core::text::{counted, printable};
 use sgxprof_os::kernel::Kernel;
-use sgxprof_os::sudo::Invoker;
+use sgxprof_os::sudo::InvokingUser;
 use sgxprof_os::{terminal, vdso};
 use sgxprof_profile::model::{Files, Notes};
 use sgxprof_profile::perf_data::{
@@ -52,12 +52,17 @@ impl Needed {
         Ok(())
     }
 
-    pub fn restore(mut self, files: &Files, folder: &CacheFolder, invoker: &Invoker) -> Result<()> {
+    pub fn restore(
+        mut self,
+        files: &Files,
+        folder: &CacheFolder,
+        user: &InvokingUser,
+    ) -> Result<()> {
         let generated = self.generated();
         self.images.retain(|id, path| {
             !folder.has(id) && (self.has_kernel_time || !Kernel::is_named(path))
         });
-        let cache = BuildIdCache::open(folder, invoker)?;
+        let cache = BuildIdCache::open(folder, user)?;
         // The recording names files, and must not get at any that its owner cannot.
         let find_all = || {
             for (id, path) in &self.images {
@@ -77,7 +82,7 @@ impl Needed {
                 }
             }
         };
-        invoker.with_own_rights(find_all)?;
+        user.with_own_rights(find_all)?;
         cache.close()?.iter().for_each(|it| terminal::say(format!("Note: {}", printable(it))));
 
         let (found, missing): (Vec<_>, Vec<_>) =

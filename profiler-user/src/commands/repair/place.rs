@@ -5,7 +5,7 @@ use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use sgxprof_os::sudo::{Folder, Invoker, Missing};
+use sgxprof_os::sudo::{Folder, InvokingUser, Missing};
 use sgxprof_profile::perf_data::UNFINISHED;
 use tempfile::NamedTempFile;
 
@@ -21,7 +21,7 @@ pub struct Place<'a> {
 }
 
 impl<'a> Place<'a> {
-    pub fn new(original: &'a Path, output: Option<&Path>, invoker: &Invoker) -> Result<Self> {
+    pub fn new(original: &'a Path, output: Option<&Path>, user: &InvokingUser) -> Result<Self> {
         let new: PathBuf = match output {
             Some(output) => output.into(),
             None if original.extension() == Some(UNFINISHED.as_ref()) => {
@@ -29,7 +29,7 @@ impl<'a> Place<'a> {
             }
             None => original.into(),
         };
-        let folder = invoker.folder(new.parent().unwrap_or(&new), Missing::Refuse);
+        let folder = user.folder(new.parent().unwrap_or(&new), Missing::Refuse);
         let folder = folder.with_context(|| format!("cannot create {}", new.display()))?;
         Ok(Self { original, new, folder, makes_way: output.is_none() })
     }

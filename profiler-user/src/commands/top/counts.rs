@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use sgxprof_core::addr::Addr;
 use sgxprof_core::event::Event;
 use sgxprof_core::ids::Pid;
-use sgxprof_ebpf::tally::{Key, Kind, Phase};
+use sgxprof_ebpf::counters::{Key, Kind, Phase};
 use sgxprof_ebpf::thread::Cause;
 use sgxprof_live::bpf::Counters;
 

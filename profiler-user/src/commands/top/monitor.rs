@@ -7,7 +7,7 @@ use anyhow::Result;
 use sgxprof_core::addr::Addr;
 use sgxprof_core::event::EventSet;
 use sgxprof_core::ids::{Pid, Time, nanos};
-use sgxprof_core::image::Placed;
+use sgxprof_core::image::MappedImage;
 use sgxprof_core::marker::Marker;
 use sgxprof_core::place::Place;
 use sgxprof_core::sampler::{Boundary, Capture, Generation};
@@ -45,7 +45,7 @@ pub struct Monitor {
     rate_notice: RateNotice,
     driver: Result<Driver>,
     epc_bytes: Figure,
-    markers: Placed,
+    markers: MappedImage,
     meter: Meter,
     activities: HashMap<Pid, Activity>,
     /// Each process's enclaves when its runtime was last asked.
@@ -173,17 +173,17 @@ impl Sink for Monitor {
         generation: &mut Generation,
     ) -> Result<()> {
         self.interpreter.assemble(capture, process, generation);
-        let (head, chain, process) = (&capture.head, self.interpreter.chain(), &*process);
-        if head.occurrence.is_some() {
+        let (header, chain, process) = (&capture.header, self.interpreter.chain(), &*process);
+        if header.event.is_some() {
             return Ok(());
         }
         let frames = chain.user.iter().map(|pc| pc.for_lookup());
         let enclave_code = |at| process.space.at(at).filter(|it| it.backing.is_enclave());
-        let anchor = match head.boundary {
+        let anchor = match header.boundary {
             Boundary::Inside { geometry, .. } => Some(geometry.base),
             _ => frames.clone().find_map(enclave_code).map(|it| it.range.start),
         };
-        let place = self.interpreter.place(head, process);
+        let place = self.interpreter.place(header, process);
         let mut sites = frames.filter(|at| *at != Marker::Cut.address()).map(|at| {
             let is_inside = Marker::is_at(at) || enclave_code(at).is_some();
             let place = match place {
@@ -197,8 +197,8 @@ impl Sink for Monitor {
         let leaf = leaf.unwrap_or(Site { place, image: None, at: Addr(0) });
         let new = || Activity::new(WINDOW.max(self.pace.delay));
         let activity = self.activities.entry(process.pid).or_insert_with(new);
-        activity.charge(anchor, place, head.period);
-        activity.window.add(head.time, anchor, head.period, [leaf].into_iter().chain(sites));
+        activity.charge(anchor, place, header.period);
+        activity.window.add(header.time, anchor, header.period, [leaf].into_iter().chain(sites));
         Ok(())
     }
 

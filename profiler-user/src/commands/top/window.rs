@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 use sgxprof_core::addr::{Addr, ElfAddr};
 use sgxprof_core::ids::Time;
-use sgxprof_core::image::{Identity, Image, Placed, Shown, distinct_names};
+use sgxprof_core::image::{Identity, Image, MappedImage, Shown, distinct_names};
 use sgxprof_core::place::Place;
 use sgxprof_core::unwind::RulesId;
 
@@ -30,7 +30,7 @@ pub type Anchor = Option<Addr>;
 /// One frame of a sample.
 pub struct Site<'a> {
     pub place: Place,
-    pub image: Option<&'a Placed>,
+    pub image: Option<&'a MappedImage>,
     pub at: Addr,
 }
 
@@ -211,7 +211,7 @@ mod tests {
     fn overloads_have_names_of_their_own() {
         let image =
             sgxprof_core::runtime::assemble("at _Z1fi; ret; at _Z1fl; ret; at _Z1gi; ret", true);
-        let image = Placed::new(image.into(), sgxprof_core::addr::Bias::default());
+        let image = MappedImage::new(image.into(), sgxprof_core::addr::Bias::default());
         let mut window = Window::new(10 * SECOND);
         for (name, seconds) in [("_Z1fi", 5), ("_Z1fl", 3), ("_Z1gi", 2)] {
             let address = image.bias().apply(image.image.symbol(name).unwrap().start);

@@ -35,7 +35,7 @@ pub enum StateError {
     /// No SSA frame holds this exit.
     NotFound,
     /// Too many words have been read from this enclave of late.
-    Rationed,
+    ReadLimit,
     /// The EPC is short, and there is no mirror to read the enclave through.
     Paging,
 }

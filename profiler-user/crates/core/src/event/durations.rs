@@ -1,6 +1,6 @@
 //! How many events there were, and how long they took.
 
-use sgxprof_ebpf::tally::{BUCKETS, Row, bucket, middle};
+use sgxprof_ebpf::counters::{BUCKETS, Row, bucket, middle};
 
 #[derive(Clone, Debug)]
 pub struct Durations {
@@ -63,7 +63,7 @@ impl Durations {
 
 #[cfg(test)]
 pub mod tests {
-    use sgxprof_ebpf::tally::Key;
+    use sgxprof_ebpf::counters::Key;
 
     use super::*;
 

@@ -3,13 +3,15 @@
 mod durations;
 pub mod poll;
 mod row;
+mod sample;
 
 use std::fmt;
 use std::str::FromStr;
 
 pub use durations::Durations;
 pub use row::{Group, Row, title};
-pub use sgxprof_ebpf::tally::Event;
+pub use sample::EventSample;
+pub use sgxprof_ebpf::counters::Event;
 
 pub fn name(event: Event) -> &'static str {
     match event {

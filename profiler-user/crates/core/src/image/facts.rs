@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::Placed;
+use super::MappedImage;
 use crate::addr::Addr;
 
 #[derive(Debug, PartialEq, Eq, Serialize)]
@@ -17,7 +17,7 @@ pub struct ImageFacts {
 }
 
 impl ImageFacts {
-    pub fn of(placed: &Placed) -> Self {
+    pub fn of(placed: &MappedImage) -> Self {
         let image = &placed.image;
         Self {
             path: image.content.source().map(|_| image.name.to_string_lossy().into_owned()),

@@ -40,7 +40,7 @@ pub use version::FileVersion;
 use self::code_sample::CodeSample;
 use crate::addr::{Addr, Bias, ElfAddr, FileOffset};
 use crate::unwind::{
-    Correction, EhFrame, Loaded, PROLOGUE_BYTES, PlainFunction, Rules, frame_setup_len,
+    Correction, EhFrame, MappedRules, PROLOGUE_BYTES, PlainFunction, Rules, frame_setup_len,
 };
 
 pub const VDSO: &str = "[vdso]";
@@ -292,14 +292,14 @@ fn plain_functions(
 
 /// An image at its place in a process.
 #[derive(Clone, Debug)]
-pub struct Placed {
+pub struct MappedImage {
     pub image: Arc<Image>,
-    pub loaded: Loaded,
+    pub loaded: MappedRules,
 }
 
-impl Placed {
+impl MappedImage {
     pub fn new(image: Arc<Image>, bias: Bias) -> Self {
-        Self { loaded: Loaded { rules: Arc::clone(&image.rules), bias }, image }
+        Self { loaded: MappedRules { rules: Arc::clone(&image.rules), bias }, image }
     }
 
     /// The address of its first byte.

@@ -1,9 +1,9 @@
 //! glibc's own list of the images that have thread-local storage. Since 2.34, libc exports for
 //! debuggers where the list and its fields are.
 
-use super::recipe::{Guard, Storage};
+use super::plan::{Guard, Storage};
 use crate::addr::Addr;
-use crate::image::Placed;
+use crate::image::MappedImage;
 use crate::memory::Memory;
 
 const LOADER_STATE: &str = "__nptl_rtld_global";
@@ -23,7 +23,7 @@ impl Glibc {
     /// What marks an image as glibc.
     pub const SYMBOL: &str = LOADER_STATE;
 
-    pub fn read(libc: &Placed, memory: &impl Memory) -> Option<Self> {
+    pub fn read(libc: &MappedImage, memory: &impl Memory) -> Option<Self> {
         let address = |name| Some(libc.bias().apply(libc.image.symbol(name)?.start));
         // A field is described by three 32-bit numbers: its bits, its elements and its offset.
         let field = |name| Some(memory.word(address(name)?.plus(4)).ok()? >> 32);
@@ -36,7 +36,7 @@ impl Glibc {
     /// library's slot, which `dlclose` changes.
     pub fn storage(
         &self,
-        library: &Placed,
+        library: &MappedImage,
         offset: u64,
         memory: &impl Memory,
     ) -> Option<(Storage, Guard)> {

@@ -4,11 +4,11 @@ use std::cell::OnceCell;
 use std::collections::HashMap;
 
 use super::glibc::Glibc;
-use super::recipe::{Guard, Storage};
+use super::plan::{Guard, Storage};
 use super::{Missing, Route, Wanted};
 use crate::addr::Addr;
 use crate::image::thread_local::{Model, Use, Variable};
-use crate::image::{Image, Placed, thread_local};
+use crate::image::{Image, MappedImage, thread_local};
 use crate::memory::Memory;
 use crate::unwind::RulesId;
 
@@ -20,7 +20,7 @@ const MUSL_SYMBOL: &str = "__dls3";
 /// The images that are loaded in one enclave, each once.
 pub struct Enclave<'a> {
     pub entry: Addr,
-    pub images: &'a [Placed],
+    pub images: &'a [MappedImage],
 }
 
 /// What one image's file says.
@@ -47,7 +47,7 @@ impl Facts {
     }
 }
 
-type Known<'a> = (&'a Placed, &'a Facts);
+type Known<'a> = (&'a MappedImage, &'a Facts);
 
 pub struct Finder {
     pub wanted: Wanted,
@@ -63,7 +63,7 @@ impl Finder {
         if self.facts.len() > REMEMBERED_IMAGES {
             self.facts.clear();
         }
-        for Placed { image, .. } in enclave.images {
+        for MappedImage { image, .. } in enclave.images {
             let read = || Facts::of(image, &self.wanted.symbol);
             self.facts.entry(image.rules.id).or_insert_with(read);
         }
@@ -100,11 +100,11 @@ impl Finder {
     }
 }
 
-fn holds(placed: &Placed, at: Addr) -> bool {
+fn holds(placed: &MappedImage, at: Addr) -> bool {
     placed.image.headers.code().any(|code| code.addresses().contains(&placed.bias().remove(at)))
 }
 
-fn guard(placed: &Placed, memory: &impl Memory) -> Option<Guard> {
+fn guard(placed: &MappedImage, memory: &impl Memory) -> Option<Guard> {
     let at =
         placed.image.headers.telling_word().map_or(placed.start(), |it| placed.bias().apply(it));
     Some(Guard { at, word: memory.word(at).ok()? })
@@ -113,12 +113,12 @@ fn guard(placed: &Placed, memory: &impl Memory) -> Option<Guard> {
 /// Goes by what the loader has written down for the code that uses the variable.
 fn by_relocations(
     known: &[Known],
-    owner: &Placed,
+    owner: &MappedImage,
     variable: &Variable,
     memory: &impl Memory,
 ) -> Option<Storage> {
     let has_musl = known.iter().any(|(_, facts)| facts.is_musl);
-    let by = |placed: &Placed, used: &Use| {
+    let by = |placed: &MappedImage, used: &Use| {
         // How far the variable lies from what the relocation is about.
         let base = match &used.symbol {
             None if placed.start() == owner.start() => variable.offset,

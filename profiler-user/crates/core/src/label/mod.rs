@@ -1,18 +1,18 @@
 //! `--label`: a thread-local variable of an enclave, read with each sample. docs/labels.md has
 //! the rules.
 //!
-//! The collector works out where the variable lies, and a reader follows that [`Recipe`].
+//! The collector works out where the variable lies, and a reader follows that [`LabelPlan`].
 
 mod glibc;
 mod locate;
-mod recipe;
+mod plan;
 #[cfg(test)]
 mod tests;
 mod value;
 mod wanted;
 
 pub use locate::{Enclave, Finder};
-pub use recipe::{Recipe, Route};
+pub use plan::{LabelPlan, Route};
 pub use value::Value;
 pub use wanted::Wanted;
 

@@ -8,11 +8,11 @@ use std::process::Command;
 use std::sync::mpsc;
 use std::thread;
 
-use super::recipe::{Guard, Storage};
+use super::plan::{Guard, Storage};
 use super::wanted::Type;
 use super::*;
 use crate::addr::Bias;
-use crate::image::{Content, Image, Placed};
+use crate::image::{Content, Image, MappedImage};
 use crate::mapping::Backing;
 use crate::memory::Memory;
 use crate::memory::fake::{FakeMemory, OwnMemory, own_mappings};
@@ -24,10 +24,10 @@ fn read(
     fs_base: Addr,
     memory: &impl Memory,
 ) -> Result<Value, Missing> {
-    let mut recipe = Recipe::default();
-    recipe.is_on = true;
-    recipe.set(ENTRY, route);
-    recipe.read(fs_base, ENTRY, memory).unwrap().value
+    let mut plan = LabelPlan::default();
+    plan.is_on = true;
+    plan.set(ENTRY, route);
+    plan.read(fs_base, ENTRY, memory).unwrap().value
 }
 
 /// On x86-64, glibc's handle of a thread is its FS base.
@@ -81,7 +81,7 @@ impl Library {
                 let file = Content::File(File::open(&path).unwrap());
                 let image = Image::load(path.to_path_buf(), file, |_| None).unwrap();
                 let bias = Bias::between(image.headers.header_address().unwrap(), zero);
-                images.push(Placed::new(image.into(), bias));
+                images.push(MappedImage::new(image.into(), bias));
             }
         }
         images.dedup_by(|a, b| a.image.name == b.image.name);

@@ -26,7 +26,7 @@ use boundary::{CallNames, Gates, Suspended};
 pub use routine::fake::assemble;
 
 use crate::addr::{Addr, Bias, ElfAddr};
-use crate::image::{Image, Placed};
+use crate::image::{Image, MappedImage};
 use crate::mapping::{Backing, Mapping, Permissions};
 use crate::memory::{Memory, ReadError};
 use crate::unwind::Correction;
@@ -182,11 +182,11 @@ impl Host<'_> {
     }
 
     /// The first mapped file whose path is `wanted`, at its place.
-    pub fn image(&self, wanted: impl Fn(&Path) -> bool) -> Option<Placed> {
+    pub fn image(&self, wanted: impl Fn(&Path) -> bool) -> Option<MappedImage> {
         let (path, header) = self.mapped_file(wanted)?;
         let image = self.files.image(path)?;
         let bias = Bias::between(image.headers.header_address()?, header);
-        Some(Placed::new(image, bias))
+        Some(MappedImage::new(image, bias))
     }
 
     /// A path that ends in a NUL. It is read in small steps, since it may lie in an enclave.

@@ -131,7 +131,7 @@ pub mod fake {
     use crate::addr::{Addr, Bias};
     use crate::image::Content;
     use crate::memory::{Memory, ReadError};
-    use crate::unwind::{CodeRange, End, Frame, Loaded, Method, Pc, Target, Unwinder};
+    use crate::unwind::{CodeRange, End, Frame, MappedRules, Method, Pc, Target, Unwinder};
 
     /// `function` begins one that states the rules of a leaf, and `at` exports a label. So does
     /// `place`, but as data, which does not end a routine that has only a symbol.
@@ -176,7 +176,7 @@ pub mod fake {
 
     /// The rip and rbp of the caller of code that was interrupted at `label`, or how its walk ends.
     pub fn caller(image: &Image, label: &str) -> Result<[u64; 2], End> {
-        let loaded = Loaded { rules: image.rules.clone(), bias: Bias::default() };
+        let loaded = MappedRules { rules: image.rules.clone(), bias: Bias::default() };
         let map = [CodeRange { range: Addr(0)..Addr(1 << 20), image: Some(loaded) }];
         let pc = Pc::Interrupted(loaded_at(image, label));
         let mut frame =

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use sgxprof_ebpf::ThreadUsage;
-use sgxprof_ebpf::events::{Occurrence, Poll};
+use sgxprof_ebpf::events::{Poll, RawEvent};
 
-use super::{Escape, Generation, Ocall};
+use super::{Generation, Ocall, WhyUnconfirmed};
 use crate::addr::Addr;
 use crate::enclave::{Geometry, MAX_NESTED_EXITS, StateError};
 use crate::ids::{Cpu, KernelPid, Task, Time};
@@ -33,21 +33,21 @@ pub enum Boundary {
         entering: bool,
     },
     /// Inside, but where is not known.
-    Hidden(Hidden),
+    Unread(WhyUnread),
     InOcall(Ocall),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Hidden {
+pub enum WhyUnread {
     /// The process's memory was not open yet.
     NotAttached,
-    Escaped(Escape),
+    Unconfirmed(WhyUnconfirmed),
     State(StateError),
 }
 
 /// The fields of a capture that have a fixed size.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Head {
+pub struct CaptureHeader {
     pub time: Time,
     pub cpu: Cpu,
     pub task: Task,
@@ -70,7 +70,7 @@ pub struct Head {
     /// breakpoint or a fault there.
     pub trapped_at: Option<Addr>,
     /// Absent for a tick.
-    pub occurrence: Option<Occurrence>,
+    pub event: Option<RawEvent>,
     /// In an OCALL, for the host frame that entered; after a fault, for an enclave frame on its page.
     pub search: Option<FrameSearch>,
     /// Only with `--label`, and only of a thread that was confirmed to stand still.
@@ -79,7 +79,7 @@ pub struct Head {
 
 /// One stack's share of [`Capture::frames`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Part {
+pub struct StackPart {
     pub place: Place,
     pub frames: u16,
     pub end: PartEnd,
@@ -96,7 +96,7 @@ pub enum PartEnd {
     /// The rest of a host stack lay past the kernel's copy, and the thread was not parked.
     Unconfirmed,
     /// The stack of a 32-bit process, which we do not unwind.
-    Narrow,
+    Is32Bit,
 }
 
 /// A frame with all its registers read, and its share of [`Capture::bytes`], from its rsp up.
@@ -110,8 +110,8 @@ pub struct StackCopy {
 /// (one for each nested exit), host. In an OCALL the host's comes before the enclave's.
 #[derive(Clone, Debug, Default)]
 pub struct Capture {
-    pub head: Head,
-    pub parts: Vec<Part>,
+    pub header: CaptureHeader,
+    pub parts: Vec<StackPart>,
     pub frames: Vec<Pc>,
     pub copies: Vec<StackCopy>,
     pub bytes: Vec<u8>,
@@ -125,7 +125,7 @@ impl Capture {
     /// One that can hold any sample without growing.
     pub(super) fn roomy() -> Self {
         Self {
-            head: Head::default(),
+            header: CaptureHeader::default(),
             parts: Vec::with_capacity(Self::MAX_PARTS),
             frames: Vec::with_capacity(MAX_KERNEL_FRAMES + 2 * MAX_FRAMES + Self::MAX_PARTS),
             copies: Vec::with_capacity(Self::MAX_PARTS),
@@ -134,13 +134,13 @@ impl Capture {
         }
     }
 
-    fn kernel_part(&self) -> Option<&Part> {
+    fn kernel_part(&self) -> Option<&StackPart> {
         self.parts.first().filter(|part| part.place == Place::Kernel)
     }
 
     /// The user-mode instruction of a tick in the kernel, or of another event.
     pub fn caller_of_kernel(&self) -> Option<Addr> {
-        let skip = self.kernel_part().map(|it| it.frames).or(self.head.occurrence.map(|_| 0))?;
+        let skip = self.kernel_part().map(|it| it.frames).or(self.header.event.map(|_| 0))?;
         let copied = self.copies.first().map(|copy| &copy.frame.pc);
         self.frames.get(usize::from(skip)).or(copied).map(|pc| pc.addr())
     }
@@ -150,8 +150,8 @@ impl Capture {
     }
 
     /// Drops the enclave's parts, and keeps those around them.
-    pub fn hide_enclave(&mut self, why: Hidden) {
-        let is_inside = |part: &Part| part.place == Place::Enclave;
+    pub fn hide_enclave(&mut self, why: WhyUnread) {
+        let is_inside = |part: &StackPart| part.place == Place::Enclave;
         let Some(first) = self.parts.iter().position(is_inside) else { return };
         let ends = [first, first + self.parts.iter().filter(|it| is_inside(it)).count()];
         let before = ends.map(|end| self.parts[..end].iter());
@@ -162,10 +162,10 @@ impl Capture {
         self.frames.drain(frames[0]..frames[1]);
         self.copies.drain(copies[0]..copies[1]);
         self.bytes.drain::<std::ops::Range<usize>>(bytes[0]..bytes[1]);
-        self.head.label = None;
-        match &mut self.head.boundary {
+        self.header.label = None;
+        match &mut self.header.boundary {
             Boundary::InOcall(ocall) => ocall.entry = Err(why),
-            boundary => (*boundary, self.head.search) = (Boundary::Hidden(why), None),
+            boundary => (*boundary, self.header.search) = (Boundary::Unread(why), None),
         }
     }
 

@@ -4,6 +4,7 @@
 //! lock.
 
 mod capture;
+mod limits;
 mod ocall;
 mod parking;
 mod read_ahead;
@@ -11,15 +12,14 @@ pub mod record;
 mod stacks;
 #[cfg(test)]
 mod tests;
-mod throttle;
 mod view;
 
 pub use capture::{
-    Boundary, Capture, Head, Hidden, MAX_COPY_BYTES, MAX_KERNEL_FRAMES, Part, PartEnd, RawStack,
-    StackCopy,
+    Boundary, Capture, CaptureHeader, MAX_COPY_BYTES, MAX_KERNEL_FRAMES, PartEnd, RawStack,
+    StackCopy, StackPart, WhyUnread,
 };
+pub use limits::{MAX_WORDS_PER_SECOND, SamplingLimits};
 pub use ocall::{Ocall, Splice};
-pub use parking::{Escape, Parking};
+pub use parking::{Parking, WhyUnconfirmed};
 pub use stacks::{Process, Sampler};
-pub use throttle::{MAX_WORDS_PER_SECOND, Throttle};
 pub use view::{Generation, View};

@@ -1,9 +1,9 @@
 //! A host thread that serves an OCALL has a second stack: its caller's, which waits in the enclave.
 
-use sgxprof_ebpf::tally::Kind;
-use sgxprof_ebpf::thread::{State, Whereabouts};
+use sgxprof_ebpf::counters::Kind;
+use sgxprof_ebpf::thread::{State, ThreadState};
 
-use super::{Boundary, Escape, Hidden, Parking, Process, Sampler};
+use super::{Boundary, Parking, Process, Sampler, WhyUnconfirmed, WhyUnread};
 use crate::addr::Addr;
 use crate::enclave::{StateError, Tcs};
 use crate::memory::{Memory, ReadError};
@@ -16,7 +16,7 @@ use crate::unwind::FrameSearch;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ocall {
     /// The TCS's entry point, if the capture has the enclave's frames.
-    pub entry: Result<Addr, Hidden>,
+    pub entry: Result<Addr, WhyUnread>,
     pub splice: Splice,
 }
 
@@ -36,7 +36,7 @@ impl Sampler {
     pub(super) fn parts_outside<M: Memory>(
         &mut self,
         sample: &Sample,
-        at: Whereabouts,
+        at: ThreadState,
         user: &UserState,
         process: &Process<M>,
         parking: &mut impl Parking,
@@ -51,7 +51,7 @@ impl Sampler {
         let certain = self.capture.parts.len();
         let suspended = match self.may_read_enclaves {
             true => suspended(Addr(at.tcs), is_certain, process, parking),
-            false => Err(Hidden::State(StateError::Paging)),
+            false => Err(WhyUnread::State(StateError::Paging)),
         };
         let search = match suspended.map(|it| it.entered_from) {
             _ if has_ended => None,
@@ -62,7 +62,7 @@ impl Sampler {
                 .then(|| FrameSearch::holding(Addr(at.host_sp))),
             Err(_) | Ok(HostFrame::Gone) => return self.host_part_alone(user, process, parking),
         };
-        self.capture.head.search = search;
+        self.capture.header.search = search;
         // A raw stack or a lone instruction leaves no room for a second one.
         if unwinds {
             self.host_part_alone(user, process, parking);
@@ -72,14 +72,14 @@ impl Sampler {
         // A failed read proves something only while the thread is parked.
         let entry = match parking.confirm() {
             Ok(()) if parking.since_the_tick() => self.confirmed(read),
-            _ if read == Err(Hidden::NotAttached) => read,
+            _ if read == Err(WhyUnread::NotAttached) => read,
             confirmed => {
-                let escape = confirmed.err().unwrap_or(Escape::Late);
+                let escape = confirmed.err().unwrap_or(WhyUnconfirmed::Late);
                 Err(self.escaped(escape, Addr(at.tcs), &process.memory))
             }
         };
         if entry.is_err() {
-            self.capture.head.label = None;
+            self.capture.header.label = None;
             self.capture.truncate(after_host);
             if after_host == certain {
                 self.host_part_alone(user, process, parking);
@@ -90,7 +90,7 @@ impl Sampler {
             Some(_) if !is_certain => Splice::Found,
             _ => Splice::FoundOrRoot,
         };
-        self.capture.head.boundary = Boundary::InOcall(Ocall { entry, splice });
+        self.capture.header.boundary = Boundary::InOcall(Ocall { entry, splice });
     }
 
     fn caller_part<M: Memory>(
@@ -98,22 +98,22 @@ impl Sampler {
         suspended: Suspended,
         process: &Process<M>,
         parking: &impl Parking,
-    ) -> Result<Addr, Hidden> {
-        let memory = process.memory.ok_or(Hidden::NotAttached)?;
+    ) -> Result<Addr, WhyUnread> {
+        let memory = process.memory.ok_or(WhyUnread::NotAttached)?;
         if !parking.since_the_tick() {
-            return Err(Hidden::Escaped(Escape::SwitchedOut));
+            return Err(WhyUnread::Unconfirmed(WhyUnconfirmed::SwitchedOut));
         }
         let label = process.label.zip(suspended.fs_base);
-        self.capture.head.label =
+        self.capture.header.label =
             label.and_then(|(it, fs_base)| it.read(fs_base, suspended.entry, memory));
         // The search was for a frame of the host.
-        let search = self.capture.head.search.take();
+        let search = self.capture.header.search.take();
         let read = self.with_read_ahead(memory, suspended.entry, |sampler, stack| {
             sampler.part(Place::Enclave, suspended.frame, Some(suspended.entry), stack, process);
             Ok(())
         });
-        self.capture.head.search = search;
-        read.map(|()| suspended.entry).map_err(Hidden::State)
+        self.capture.header.search = search;
+        read.map(|()| suspended.entry).map_err(WhyUnread::State)
     }
 }
 
@@ -122,13 +122,15 @@ fn suspended<M: Memory>(
     is_expected: bool,
     process: &Process<M>,
     parking: &impl Parking,
-) -> Result<Suspended, Hidden> {
-    let (memory, runtime) = process.memory.zip(process.runtime).ok_or(Hidden::NotAttached)?;
-    if let Some(escape) = parking.lost().or((!parking.since_the_tick()).then_some(Escape::Late)) {
-        return Err(Hidden::Escaped(escape));
+) -> Result<Suspended, WhyUnread> {
+    let (memory, runtime) = process.memory.zip(process.runtime).ok_or(WhyUnread::NotAttached)?;
+    if let Some(escape) =
+        parking.lost().or((!parking.since_the_tick()).then_some(WhyUnconfirmed::Late))
+    {
+        return Err(WhyUnread::Unconfirmed(escape));
     }
     runtime.suspended(tcs, memory).ok_or_else(|| {
-        Hidden::State(match is_expected.then(|| Tcs::read(tcs, memory)) {
+        WhyUnread::State(match is_expected.then(|| Tcs::read(tcs, memory)) {
             None | Some(Ok(_)) => StateError::NotFound,
             Some(Err(ReadError::Gone)) => StateError::Gone,
             Some(Err(_)) => StateError::Production,

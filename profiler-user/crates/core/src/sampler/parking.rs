@@ -2,7 +2,7 @@
 
 /// Why the thread may have run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Escape {
+pub enum WhyUnconfirmed {
     /// It ran on before the reader got to the sample.
     Late,
     Migrated,
@@ -20,9 +20,9 @@ pub trait Parking {
     fn since_the_tick(&self) -> bool;
 
     /// The escape that is known without a read, and that no second try can mend.
-    fn lost(&self) -> Option<Escape>;
+    fn lost(&self) -> Option<WhyUnconfirmed>;
 
     /// Whether the thread has stood still since the watch began. After `SwitchedOut`, a new
     /// watch begins.
-    fn confirm(&mut self) -> Result<(), Escape>;
+    fn confirm(&mut self) -> Result<(), WhyUnconfirmed>;
 }

@@ -37,12 +37,12 @@ impl Run {
 }
 
 /// What is kept from one sample to the next: lengths only, never content.
-pub struct Habits {
+pub struct PrefetchTable {
     runs: Box<[Run]>,
     buffer: Box<[u8]>,
 }
 
-impl Default for Habits {
+impl Default for PrefetchTable {
     fn default() -> Self {
         Self {
             runs: vec![Run::default(); REMEMBERED_RUNS].into(),
@@ -52,7 +52,7 @@ impl Default for Habits {
 }
 
 struct State<'a> {
-    habits: &'a mut Habits,
+    prefetch: &'a mut PrefetchTable,
     /// What the buffer holds.
     held: Run,
     /// What has been asked for.
@@ -68,10 +68,10 @@ pub struct ReadAhead<'a, M> {
 }
 
 impl<'a, M> ReadAhead<'a, M> {
-    pub fn new(memory: &'a M, habits: &'a mut Habits) -> Self {
+    pub fn new(memory: &'a M, prefetch: &'a mut PrefetchTable) -> Self {
         Self {
             memory,
-            state: RefCell::new(State { habits, held: Run::default(), wanted: Run::default() }),
+            state: RefCell::new(State { prefetch, held: Run::default(), wanted: Run::default() }),
             words: Cell::new(0),
         }
     }
@@ -80,13 +80,13 @@ impl<'a, M> ReadAhead<'a, M> {
 impl State<'_> {
     fn remember(&mut self) {
         if self.wanted.len > 0 {
-            self.habits.runs[Run::slot(self.wanted.start)] = self.wanted;
+            self.prefetch.runs[Run::slot(self.wanted.start)] = self.wanted;
         }
     }
 
     #[inline]
     fn held(&self) -> Copied<'_> {
-        Copied { start: self.held.start, bytes: &self.habits.buffer[..self.held.len as usize] }
+        Copied { start: self.held.start, bytes: &self.prefetch.buffer[..self.held.len as usize] }
     }
 }
 
@@ -107,9 +107,9 @@ impl<M: Memory> ReadAhead<'_, M> {
             None => {
                 state.remember();
                 state.wanted = Run { start: at, len };
-                let usual = state.habits.runs[Run::slot(at)];
+                let usual = state.prefetch.runs[Run::slot(at)];
                 if usual.start == at && (len + 1..=MAX_RUN).contains(&usual.len) {
-                    let read = self.fetch(at, &mut state.habits.buffer[..usual.len as usize]);
+                    let read = self.fetch(at, &mut state.prefetch.buffer[..usual.len as usize]);
                     state.held = read.map(|()| usual).unwrap_or_default();
                 }
             }
@@ -139,12 +139,12 @@ mod tests {
 
     /// The reads and the words that a second walk over `frames` return addresses takes.
     fn cost_of_second_walk(frames: u64, frame_size: u64) -> (usize, usize) {
-        let (mut memory, mut habits) = (FakeMemory::default(), Habits::default());
+        let (mut memory, mut prefetch) = (FakeMemory::default(), PrefetchTable::default());
         memory.put(Addr(0x1000), &[1; 0x1000]);
         for _ in 0..2 {
             memory.reads.set(0);
             memory.words_read.set(0);
-            let merged = ReadAhead::new(&memory, &mut habits);
+            let merged = ReadAhead::new(&memory, &mut prefetch);
             assert!(
                 (0..frames).all(|frame| merged.word(Addr(0x1000 + frame * frame_size)).is_ok())
             );
@@ -161,10 +161,10 @@ mod tests {
     #[test]
     fn every_read_gives_what_memory_holds_now() {
         let mut random = fastrand::Rng::with_seed(9);
-        let (mut memory, mut habits) = (FakeMemory::default(), Habits::default());
+        let (mut memory, mut prefetch) = (FakeMemory::default(), PrefetchTable::default());
         for _ in 0..500 {
             memory.put(Addr(0x1e00), &[(); 0x200].map(|()| random.u8(..)));
-            let merged = ReadAhead::new(&memory, &mut habits);
+            let merged = ReadAhead::new(&memory, &mut prefetch);
             let mut at = Addr(0x1e00 + 8 * random.u64(..4));
             for _ in 0..30 {
                 assert_eq!(merged.words::<2>(at), memory.words::<2>(at));

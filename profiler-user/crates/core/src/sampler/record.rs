@@ -1,8 +1,8 @@
 //! The records that the kernel writes for our perf events (see perf_event_open(2)).
 
 use perf_event_open_sys::bindings as sys;
-use sgxprof_ebpf::events::{Occurrence, Poll, WaitRecord};
-use sgxprof_ebpf::tally::Kind;
+use sgxprof_ebpf::counters::Kind;
+use sgxprof_ebpf::events::{Poll, RawEvent, WaitRecord};
 use sgxprof_ebpf::{ExitRegisters, RESUME_FLAG};
 
 use crate::addr::Addr;
@@ -35,7 +35,7 @@ pub struct Sample<'a> {
     /// Absent for a kernel thread, and for one that has given up its memory on exit.
     pub user: Option<UserState<'a>>,
     /// Absent for a tick.
-    pub occurrence: Option<Occurrence>,
+    pub event: Option<RawEvent>,
     /// The bytes of a [`WaitRecord`], if it has a poll. One is too large to pass along with each tick.
     pub with_poll: Option<&'a [u8]>,
 }
@@ -53,13 +53,13 @@ pub struct UserState<'a> {
 
 impl Sample<'_> {
     pub fn is(&self, kind: Kind) -> bool {
-        self.occurrence.is_some_and(|it| it.key.kind == kind as u32)
+        self.event.is_some_and(|it| it.key.kind == kind as u32)
     }
 
     /// The kernel deals with a breakpoint with interrupts off, so a tick that falls due meanwhile comes
     /// on the way back, at the instruction that has the breakpoint.
     pub fn trapped_at(&self) -> Option<Addr> {
-        let is_user_tick = !self.in_kernel && self.occurrence.is_none();
+        let is_user_tick = !self.in_kernel && self.event.is_none();
         self.user
             .as_ref()
             .filter(|it| is_user_tick && it.has_resume_flag)
@@ -135,9 +135,9 @@ impl<'a> TimerRecord<'a> {
             sys::PERF_SAMPLE_REGS_ABI_NONE => None,
             abi => Some(fields.user_state(abi == sys::PERF_SAMPLE_REGS_ABI_32)?),
         };
-        let (occurrence, with_poll) = (None, None);
-        let tick = Sample { task, time, in_kernel, ip, kernel_chain, user, occurrence, with_poll };
-        Some(Self::Sample(if raw.len() < size_of::<Occurrence>() {
+        let (event, with_poll) = (None, None);
+        let tick = Sample { task, time, in_kernel, ip, kernel_chain, user, event, with_poll };
+        Some(Self::Sample(if raw.len() < size_of::<RawEvent>() {
             tick
         } else {
             tick.described_by(raw)
@@ -160,13 +160,13 @@ impl<'a> Sample<'a> {
     }
 
     fn described_by(mut self, raw: &'a [u8]) -> Self {
-        let WaitRecord { occurrence, registers, is_narrow, .. } = wait_record(raw);
-        (self.in_kernel, self.occurrence) = (false, Some(occurrence));
+        let WaitRecord { event, registers, is_narrow, .. } = wait_record(raw);
+        (self.in_kernel, self.event) = (false, Some(event));
         if raw.len() >= size_of::<WaitRecord>() {
             self.with_poll = Some(raw);
         } else if raw.len() >= std::mem::offset_of!(WaitRecord, poll) {
             // The kernel's own fields are those of the thread that has made way.
-            self.task = Task { pid: Pid(occurrence.key.pid), tid: Tid(occurrence.tid) };
+            self.task = Task { pid: Pid(event.key.pid), tid: Tid(event.tid) };
             let [values @ .., rip] = registers;
             let frame = Frame::with_values(Pc::Interrupted(Addr(rip)), values);
             let stack = Copied { start: Addr(registers[Register::RSP.index()]), bytes: &[] };
@@ -233,12 +233,12 @@ mod tests {
     }
 
     fn kernel_sample_after_aex() -> Vec<u8> {
-        let head = [0xffff_ffff_8100_0010, 7 | 8 << 32, 99];
+        let header = [0xffff_ffff_8100_0010, 7 | 8 << 32, 99];
         let chain = [2, sys::PERF_CONTEXT_KERNEL, 0xffff_ffff_8100_0010];
         let no_raw_data = [4];
         let registers = [2, 3, 0x9000, 0x4010, 0, 0, 0, 0x7f10, 0x7f00, 0x4010, 0x202];
         let words =
-            [&head[..], &chain, &no_raw_data, &registers, &[0; 8], &[16, 11, 12, 8]].concat();
+            [&header[..], &chain, &no_raw_data, &registers, &[0; 8], &[16, 11, 12, 8]].concat();
         record(sys::PERF_RECORD_SAMPLE, sys::PERF_RECORD_MISC_KERNEL, &words)
     }
 
@@ -259,7 +259,7 @@ mod tests {
         let bytes = kernel_sample_after_aex();
         let Some(TimerRecord::Sample(other)) = TimerRecord::parse(&bytes) else { panic!() };
         let mut raw = [0; std::mem::offset_of!(WaitRecord, poll) + 4];
-        raw[std::mem::offset_of!(Occurrence, tid)] = 9;
+        raw[std::mem::offset_of!(RawEvent, tid)] = 9;
         raw[std::mem::offset_of!(WaitRecord, registers) + 8 * Register::COUNT] = 0x40;
         let wait = other.described_by(&raw);
         let user = wait.user.unwrap();

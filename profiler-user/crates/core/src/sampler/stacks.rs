@@ -3,18 +3,18 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use sgxprof_ebpf::tally::Kind;
-use sgxprof_ebpf::thread::Whereabouts;
+use sgxprof_ebpf::counters::Kind;
+use sgxprof_ebpf::thread::ThreadState;
 
-use super::read_ahead::{Habits, ReadAhead};
+use super::read_ahead::{PrefetchTable, ReadAhead};
 use super::{
-    Boundary, Capture, Escape, Hidden, MAX_COPY_BYTES, MAX_KERNEL_FRAMES, Parking, Part, PartEnd,
-    StackCopy, Throttle, View,
+    Boundary, Capture, MAX_COPY_BYTES, MAX_KERNEL_FRAMES, Parking, PartEnd, SamplingLimits,
+    StackCopy, StackPart, View, WhyUnconfirmed, WhyUnread,
 };
 use crate::addr::{Addr, PAGE};
 use crate::enclave::{Aex, Locator, StateError, Tcs};
 use crate::ids::Pid;
-use crate::label::{Missing, Recipe};
+use crate::label::{LabelPlan, Missing};
 use crate::memory::{Copied, Memory, ReadError};
 use crate::place::{CallGraph, Place};
 use crate::runtime::Runtime;
@@ -34,7 +34,7 @@ pub struct Sampler {
     unwinder: Unwinder,
     locator: Locator,
     /// Absent only while it is in use.
-    workspace: Option<(Habits, Arc<Throttle>)>,
+    workspace: Option<(PrefetchTable, Arc<SamplingLimits>)>,
     /// The latest processes that have proved to have a production enclave, each in its id's place.
     production: [Option<Pid>; REMEMBERED_PROCESSES],
     pub capture: Capture,
@@ -50,7 +50,7 @@ pub struct Process<'a, M> {
     code: &'a [CodeRange],
     pub memory: Option<&'a M>,
     pub runtime: Option<&'static dyn Runtime>,
-    pub label: Option<&'a Recipe>,
+    pub label: Option<&'a LabelPlan>,
 }
 
 impl<'a, M> Process<'a, M> {
@@ -59,18 +59,18 @@ impl<'a, M> Process<'a, M> {
             code: view.map_or(&[], |view| &view.code),
             memory,
             runtime: view.and_then(|view| view.runtime),
-            label: view.map(|view| &view.label).filter(|recipe| recipe.is_on),
+            label: view.map(|view| &view.label).filter(|plan| plan.is_on),
         }
     }
 }
 
 impl Sampler {
-    pub fn new(call_graph: CallGraph, throttle: Arc<Throttle>) -> Self {
+    pub fn new(call_graph: CallGraph, limits: Arc<SamplingLimits>) -> Self {
         Self {
             call_graph,
             unwinder: Unwinder::for_reader(call_graph.method()),
             locator: Locator::default(),
-            workspace: Some((Habits::default(), throttle)),
+            workspace: Some((PrefetchTable::default(), limits)),
             production: [None; _],
             capture: Capture::roomy(),
             may_copy: true,
@@ -83,33 +83,37 @@ impl Sampler {
     pub fn sample<M: Memory>(
         &mut self,
         sample: &Sample,
-        at: Whereabouts,
+        at: ThreadState,
         process: &Process<M>,
         parking: &mut impl Parking,
     ) {
         self.capture.truncate(0);
-        self.capture.head.boundary = Boundary::Outside;
-        self.is_kernel_tick = sample.in_kernel && sample.occurrence.is_none();
+        self.capture.header.boundary = Boundary::Outside;
+        self.is_kernel_tick = sample.in_kernel && sample.event.is_none();
         if sample.in_kernel {
             self.kernel_part(sample);
         }
         let Some(user) = &sample.user else { return };
         if user.is_32_bit {
             self.capture.frames.push(user.frame.pc);
-            self.capture.parts.push(Part { place: Place::Host, frames: 1, end: PartEnd::Narrow });
+            self.capture.parts.push(StackPart {
+                place: Place::Host,
+                frames: 1,
+                end: PartEnd::Is32Bit,
+            });
             return;
         }
         let aex = user.aex();
-        self.capture.head.aep = aex.map(|_| user.frame.pc.addr());
+        self.capture.header.aep = aex.map(|_| user.frame.pc.addr());
         // Around an exception's handler, the registers are no longer those of the exit.
         let traced = Aex { tcs: Addr(at.tcs), host_sp: at.host_sp, host_bp: at.host_bp };
         if let Some(aex) = if sample.is(Kind::Aex) { Some(traced) } else { aex } {
             match self.enclave_and_host_parts(sample, user, aex, process, parking) {
                 Ok(()) => return,
-                Err(hidden) => self.capture.head.boundary = Boundary::Hidden(hidden),
+                Err(hidden) => self.capture.header.boundary = Boundary::Unread(hidden),
             }
-        } else if user.after_eexit() && sample.occurrence.is_none() {
-            self.capture.head.boundary = Boundary::Exiting;
+        } else if user.after_eexit() && sample.event.is_none() {
+            self.capture.header.boundary = Boundary::Exiting;
         } else {
             return self.parts_outside(sample, at, user, process, parking);
         }
@@ -119,20 +123,21 @@ impl Sampler {
     /// For a sample that met the end of all reading, whose failed reads prove nothing.
     pub fn stop_reading_enclaves(&mut self) {
         (self.may_read_enclaves, self.production) = (false, [None; _]);
-        (self.capture.head.label, self.capture.head.search) = (None, None);
+        (self.capture.header.label, self.capture.header.search) = (None, None);
     }
 
     /// Whether the capture met code whose rules, or a label whose route, the collector has yet to load.
     pub fn awaits_rules(&self) -> bool {
         matches!(self.call_graph, CallGraph::Unwind(_)) && !self.capture.copies.is_empty()
-            || self.capture.head.label.is_some_and(|it| it.value == Err(Missing::NotReady))
+            || self.capture.header.label.is_some_and(|it| it.value == Err(Missing::NotReady))
     }
 
     fn kernel_part(&mut self, sample: &Sample) {
         let frames = &mut self.capture.frames;
         frames.push(Pc::Interrupted(sample.ip));
         frames.extend(sample.kernel_frames().take(MAX_KERNEL_FRAMES).skip(1).map(Pc::Return));
-        let part = Part { place: Place::Kernel, frames: frames.len() as u16, end: PartEnd::Whole };
+        let part =
+            StackPart { place: Place::Kernel, frames: frames.len() as u16, end: PartEnd::Whole };
         self.capture.parts.push(part);
     }
 
@@ -143,23 +148,24 @@ impl Sampler {
         aex: Aex,
         process: &Process<M>,
         parking: &mut impl Parking,
-    ) -> Result<(), Hidden> {
-        let memory = process.memory.ok_or(Hidden::NotAttached)?;
-        self.may_read_enclaves.then_some(()).ok_or(Hidden::State(StateError::Paging))?;
+    ) -> Result<(), WhyUnread> {
+        let memory = process.memory.ok_or(WhyUnread::NotAttached)?;
+        self.may_read_enclaves.then_some(()).ok_or(WhyUnread::State(StateError::Paging))?;
         let certain = self.capture.parts.len();
-        let mut escape = Escape::Late;
+        let mut escape = WhyUnconfirmed::Late;
         for _ in 0..TRIES {
             // A later exit is as good a sample of the enclave, but not the cause of this kernel time
             // or event.
             let too_late =
-                (sample.in_kernel || sample.occurrence.is_some()) && !parking.since_the_tick();
+                (sample.in_kernel || sample.event.is_some()) && !parking.since_the_tick();
             if let Some(escape) = parking.lost().or(too_late.then_some(escape)) {
                 return Err(self.escaped(escape, aex.tcs, memory));
             }
-            let fault = sample.occurrence.filter(|_| sample.is(Kind::Fault));
-            self.capture.head.search = fault.map(|it| FrameSearch::touching_page(Addr(it.detail)));
+            let fault = sample.event.filter(|_| sample.is(Kind::Fault));
+            self.capture.header.search =
+                fault.map(|it| FrameSearch::touching_page(Addr(it.detail)));
             let read = self.enclave_parts(sample, aex, process, memory);
-            let search = self.capture.head.search.take();
+            let search = self.capture.header.search.take();
             if read.is_ok() && self.needs_host_part() {
                 // The SSA has shown rsp and rbp to be as they were, but after a later entry the
                 // host's stack need not be.
@@ -167,15 +173,15 @@ impl Sampler {
                 let stack = HostStack::new(window, Some(memory));
                 self.part(Place::Host, host_frame(user), None, &stack, process);
             }
-            self.capture.head.search = search;
+            self.capture.header.search = search;
             let confirmed = parking.confirm();
             if read.is_err() || confirmed.is_err() {
-                self.capture.head.label = None;
+                self.capture.header.label = None;
                 self.capture.truncate(certain);
-                self.capture.head.search = None;
+                self.capture.header.search = None;
             }
             match confirmed {
-                Ok(()) => return self.confirmed(read.map_err(Hidden::State)),
+                Ok(()) => return self.confirmed(read.map_err(WhyUnread::State)),
                 Err(cause) => escape = cause,
             }
         }
@@ -183,9 +189,9 @@ impl Sampler {
     }
 
     /// Notes what a read has shown of the enclave while its thread was parked.
-    pub(super) fn confirmed<T>(&mut self, read: Result<T, Hidden>) -> Result<T, Hidden> {
-        if matches!(read, Err(Hidden::State(StateError::Production))) {
-            let pid = self.capture.head.task.pid;
+    pub(super) fn confirmed<T>(&mut self, read: Result<T, WhyUnread>) -> Result<T, WhyUnread> {
+        if matches!(read, Err(WhyUnread::State(StateError::Production))) {
+            let pid = self.capture.header.task.pid;
             self.production[pid.0 as usize % REMEMBERED_PROCESSES] = Some(pid);
         }
         read
@@ -193,20 +199,25 @@ impl Sampler {
 
     /// Nothing of a production enclave could have been read in any case. An unreadable TCS proves
     /// one only while its thread is parked: once that has run on, the enclave may be gone.
-    pub(super) fn escaped(&self, escape: Escape, tcs: Addr, memory: &impl Memory) -> Hidden {
-        let pid = self.capture.head.task.pid;
+    pub(super) fn escaped(
+        &self,
+        escape: WhyUnconfirmed,
+        tcs: Addr,
+        memory: &impl Memory,
+    ) -> WhyUnread {
+        let pid = self.capture.header.task.pid;
         match self.production[pid.0 as usize % REMEMBERED_PROCESSES] == Some(pid)
             && Tcs::read(tcs, memory) == Err(ReadError::Unreadable)
         {
-            true => Hidden::State(StateError::Production),
-            false => Hidden::Escaped(escape),
+            true => WhyUnread::State(StateError::Production),
+            false => WhyUnread::Unconfirmed(escape),
         }
     }
 
     /// A raw stack or a lone instruction leaves no room for a second one.
     fn needs_host_part(&self) -> bool {
         matches!(self.call_graph, CallGraph::Unwind(_))
-            || matches!(self.capture.head.boundary, Boundary::Inside { entering: true, .. })
+            || matches!(self.capture.header.boundary, Boundary::Inside { entering: true, .. })
     }
 
     fn enclave_parts<M: Memory>(
@@ -218,8 +229,8 @@ impl Sampler {
     ) -> Result<(), StateError> {
         let exited = self.locator.locate(sample.task.pid, aex, sample.time, memory)?;
         let (geometry, entry) = (exited.geometry, exited.entry);
-        if let Some(recipe) = process.label {
-            self.capture.head.label = recipe.read(exited.fs_base(memory)?, entry, memory);
+        if let Some(plan) = process.label {
+            self.capture.header.label = plan.read(exited.fs_base(memory)?, entry, memory);
         }
         let contexts =
             if matches!(self.call_graph, CallGraph::Unwind(_)) { exited.exits } else { 1 };
@@ -229,7 +240,8 @@ impl Sampler {
                 let frame = frame?;
                 let entering = nesting == 0 && frame.pc.addr() == entry;
                 if nesting == 0 {
-                    sampler.capture.head.boundary = Boundary::Inside { geometry, entry, entering };
+                    sampler.capture.header.boundary =
+                        Boundary::Inside { geometry, entry, entering };
                 }
                 if !entering {
                     sampler.part(Place::Enclave, frame, Some(entry), stack, process);
@@ -246,16 +258,16 @@ impl Sampler {
         entry: Addr,
         work: impl FnOnce(&mut Self, &ReadAhead<M>) -> Result<(), StateError>,
     ) -> Result<(), StateError> {
-        let (mut habits, throttle) = self.workspace.take().expect("calls do not nest");
-        let (pid, now) = (self.capture.head.task.pid, self.capture.head.time);
+        let (mut prefetch, limits) = self.workspace.take().expect("calls do not nest");
+        let (pid, now) = (self.capture.header.task.pid, self.capture.header.time);
         let result =
-            throttle.account(pid, entry, now).ok_or(StateError::Rationed).and_then(|account| {
-                let stack = ReadAhead::new(memory, &mut habits);
+            limits.account(pid, entry, now).ok_or(StateError::ReadLimit).and_then(|account| {
+                let stack = ReadAhead::new(memory, &mut prefetch);
                 let result = work(self, &stack);
                 account.charge(stack.words.get() + WORDS_TO_LOCATE, now);
                 result
             });
-        self.workspace = Some((habits, throttle));
+        self.workspace = Some((prefetch, limits));
         result
     }
 
@@ -267,14 +279,14 @@ impl Sampler {
         parking: &mut impl Parking,
     ) {
         let frame = host_frame(user);
-        let (certain, search) = (self.capture.parts.len(), self.capture.head.search);
+        let (certain, search) = (self.capture.parts.len(), self.capture.header.search);
         // For the other modes the kernel has copied all that is wanted.
         let may_go_deeper =
             matches!(self.call_graph, CallGraph::Unwind(_)) && parking.since_the_tick();
         if let Some(memory) = process.memory.filter(|_| may_go_deeper) {
             // The kernel's copy ends early at the top of a stack, or at a page that was never touched.
             // Those are usual only in the large frames with which a program starts.
-            let task = self.capture.head.task;
+            let task = self.capture.header.task;
             let may_have_more = user.stack.bytes.len()
                 >= self.call_graph.host_window_bytes().into()
                 || task.tid == task.pid.main_thread();
@@ -287,10 +299,10 @@ impl Sampler {
                 return;
             }
             self.capture.truncate(certain);
-            self.capture.head.search = search;
+            self.capture.header.search = search;
         }
         self.part(Place::Host, frame, None, &HostStack::<M>::new(Some(user), None), process);
-        if let Some(Part { end: end @ PartEnd::Cut(Cut::CopyTooShort), .. }) =
+        if let Some(StackPart { end: end @ PartEnd::Cut(Cut::CopyTooShort), .. }) =
             self.capture.parts.last_mut()
         {
             *end = PartEnd::Unconfirmed;
@@ -306,7 +318,7 @@ impl Sampler {
         stack: &impl Memory,
         process: &Process<M>,
     ) {
-        let Capture { head, parts, frames, .. } = &mut self.capture;
+        let Capture { header, parts, frames, .. } = &mut self.capture;
         let start = frames.len();
         let end = match self.call_graph {
             CallGraph::None => {
@@ -319,9 +331,9 @@ impl Sampler {
                 let same_place = parts.iter().filter(|part| part.place == place);
                 let found = same_place.map(|part| usize::from(part.frames)).sum();
                 let target = Target { map: process.code, stack, code: &process.memory, entry };
-                self.unwinder.search = head.search;
+                self.unwinder.search = header.search;
                 let end = self.unwinder.walk(&mut frame, found, &target, frames);
-                head.search = self.unwinder.search;
+                header.search = self.unwinder.search;
                 match end {
                     End::Whole => PartEnd::Whole,
                     End::Cut(cut) => PartEnd::Cut(cut),
@@ -330,7 +342,7 @@ impl Sampler {
             }
         };
         let frames = (self.capture.frames.len() - start) as u16;
-        self.capture.parts.push(Part { place, frames, end });
+        self.capture.parts.push(StackPart { place, frames, end });
     }
 
     /// Leaves the rest of a stack, whose part begins at frame `start`, to somebody else.

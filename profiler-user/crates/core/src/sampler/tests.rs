@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sgxprof_ebpf::thread::{State, Whereabouts};
+use sgxprof_ebpf::thread::{State, ThreadState};
 
 use super::{Parking, Sampler, *};
 use crate::addr::Addr;
@@ -27,7 +27,7 @@ const KERNEL_IP: Addr = Addr(0xffff_ffff_8100_0000);
 /// Gives its answers in turn.
 struct Scripted {
     since_the_tick: bool,
-    answers: Vec<Result<(), Escape>>,
+    answers: Vec<Result<(), WhyUnconfirmed>>,
 }
 
 impl Parking for Scripted {
@@ -35,11 +35,11 @@ impl Parking for Scripted {
         self.since_the_tick
     }
 
-    fn lost(&self) -> Option<Escape> {
+    fn lost(&self) -> Option<WhyUnconfirmed> {
         None
     }
 
-    fn confirm(&mut self) -> Result<(), Escape> {
+    fn confirm(&mut self) -> Result<(), WhyUnconfirmed> {
         let answer = self.answers.remove(0);
         self.since_the_tick &= answer.is_ok();
         answer
@@ -69,7 +69,7 @@ struct Scene {
     window: Vec<u8>,
     task: Task,
     in_kernel: bool,
-    at: Whereabouts,
+    at: ThreadState,
 }
 
 impl Scene {
@@ -120,7 +120,7 @@ impl Scene {
             entered_from,
         });
         scene.view.runtime = Some(Box::leak(Box::new(Answering(suspended))));
-        scene.at = Whereabouts {
+        scene.at = ThreadState {
             tcs: 0x9000,
             host_sp: IN_SECOND_FRAME.0,
             host_bp: 0,
@@ -129,17 +129,17 @@ impl Scene {
         scene
     }
 
-    fn sample(&self, call_graph: CallGraph, answers: &[Result<(), Escape>]) -> Capture {
+    fn sample(&self, call_graph: CallGraph, answers: &[Result<(), WhyUnconfirmed>]) -> Capture {
         let mut sampler = new_sampler(call_graph);
         self.sample_by(&mut sampler, answers);
         sampler.capture
     }
 
-    fn sample_by(&self, sampler: &mut Sampler, answers: &[Result<(), Escape>]) {
+    fn sample_by(&self, sampler: &mut Sampler, answers: &[Result<(), WhyUnconfirmed>]) {
         let start = Addr(self.frame.known(Register::RSP).unwrap());
         let stack = Copied { start, bytes: &self.window };
         let sample = Sample {
-            occurrence: None,
+            event: None,
             with_poll: None,
             task: self.task,
             time: Time(0),
@@ -155,7 +155,7 @@ impl Scene {
         };
         let mut parking = Scripted { since_the_tick: true, answers: answers.to_vec() };
         let process = Process::new(Some(&self.view), Some(&self.view.memory));
-        sampler.capture.head.task = self.task;
+        sampler.capture.header.task = self.task;
         sampler.sample(&sample, self.at, &process, &mut parking);
         assert_eq!(parking.answers, [], "every answer is asked for");
     }
@@ -166,7 +166,7 @@ impl Scene {
 }
 
 fn new_sampler(call_graph: CallGraph) -> Sampler {
-    Sampler::new(call_graph, Throttle::new(Duration::from_millis(1)).into())
+    Sampler::new(call_graph, SamplingLimits::new(Duration::from_millis(1)).into())
 }
 
 fn addresses(capture: &Capture) -> Vec<Addr> {
@@ -186,17 +186,20 @@ fn a_parked_thread_gives_each_nested_exit_and_then_the_host() {
 #[test]
 fn an_unconfirmed_read_keeps_only_the_host_frames() {
     let scene = Scene::after_aex(1);
-    let capture = scene.sample(AUTO, &[Err(Escape::SwitchedOut); 3]);
-    assert_eq!(capture.head.boundary, Boundary::Hidden(Hidden::Escaped(Escape::SwitchedOut)));
+    let capture = scene.sample(AUTO, &[Err(WhyUnconfirmed::SwitchedOut); 3]);
+    assert_eq!(
+        capture.header.boundary,
+        Boundary::Unread(WhyUnread::Unconfirmed(WhyUnconfirmed::SwitchedOut))
+    );
     assert_eq!(addresses(&capture), scene.whole_chain(0));
 }
 
 #[test]
 fn hiding_an_enclave_keeps_the_kernels_frames_and_the_hosts() {
     let scene = Scene { in_kernel: true, ..Scene::after_aex(2) };
-    let (mut capture, why) = (scene.sample(AUTO, &[Ok(())]), Hidden::State(StateError::Paging));
+    let (mut capture, why) = (scene.sample(AUTO, &[Ok(())]), WhyUnread::State(StateError::Paging));
     capture.hide_enclave(why);
-    assert_eq!(capture.head.boundary, Boundary::Hidden(why));
+    assert_eq!(capture.header.boundary, Boundary::Unread(why));
     assert_eq!(addresses(&capture), [vec![KERNEL_IP], scene.whole_chain(0)].concat());
 }
 
@@ -204,17 +207,17 @@ fn hiding_an_enclave_keeps_the_kernels_frames_and_the_hosts() {
 fn an_enclave_that_is_gone_is_not_taken_for_a_production_one() {
     let mut scene = Scene::after_aex(1);
     scene.view.memory = FakeMemory::default();
-    let boundary = |answers| scene.sample(AUTO, answers).head.boundary;
-    assert_eq!(boundary(&[Ok(())]), Boundary::Hidden(Hidden::State(StateError::Production)));
-    let escaped = Boundary::Hidden(Hidden::Escaped(Escape::Migrated));
-    assert_eq!(boundary(&[Err(Escape::Migrated); 3]), escaped);
+    let boundary = |answers| scene.sample(AUTO, answers).header.boundary;
+    assert_eq!(boundary(&[Ok(())]), Boundary::Unread(WhyUnread::State(StateError::Production)));
+    let escaped = Boundary::Unread(WhyUnread::Unconfirmed(WhyUnconfirmed::Migrated));
+    assert_eq!(boundary(&[Err(WhyUnconfirmed::Migrated); 3]), escaped);
 }
 
 #[test]
 fn a_second_try_does_not_trust_the_old_copy_of_the_host_stack() {
     let mut scene = Scene::after_aex(1);
     scene.window.fill(0);
-    let capture = scene.sample(AUTO, &[Err(Escape::SwitchedOut), Ok(())]);
+    let capture = scene.sample(AUTO, &[Err(WhyUnconfirmed::SwitchedOut), Ok(())]);
     assert_eq!(addresses(&capture), scene.whole_chain(1));
 }
 
@@ -225,7 +228,7 @@ fn kernel_time_is_not_put_on_a_later_exit() {
         addresses(&scene.sample(AUTO, &[Ok(())])),
         [vec![KERNEL_IP], scene.whole_chain(1)].concat()
     );
-    let capture = scene.sample(AUTO, &[Err(Escape::SwitchedOut)]);
+    let capture = scene.sample(AUTO, &[Err(WhyUnconfirmed::SwitchedOut)]);
     assert_eq!(addresses(&capture), [vec![KERNEL_IP], scene.whole_chain(0)].concat());
 }
 
@@ -233,7 +236,7 @@ fn kernel_time_is_not_put_on_a_later_exit() {
 fn host_frames_past_the_kernels_copy_need_a_confirmation() {
     let scene = Scene::in_host(64);
     assert_eq!(addresses(&scene.sample(AUTO, &[Ok(())])), scene.whole_chain(0));
-    let capture = scene.sample(AUTO, &[Err(Escape::Migrated)]);
+    let capture = scene.sample(AUTO, &[Err(WhyUnconfirmed::Migrated)]);
     assert_eq!(addresses(&capture), scene.whole_chain(0)[..2]);
     assert_eq!(capture.parts[0].end, PartEnd::Unconfirmed);
 }
@@ -271,9 +274,9 @@ fn a_further_thread_without_rules_is_read_on_only_if_the_kernels_copy_is_full() 
     assert!(copied_bytes(8 << 10, &[Ok(())]) >= 16 << 10);
 }
 
-fn ocall_of(capture: &Capture) -> (Result<(), Hidden>, Splice, Option<usize>) {
-    let Boundary::InOcall(Ocall { entry, splice }) = capture.head.boundary else { panic!() };
-    (entry.map(drop), splice, capture.head.search.and_then(|it| it.result()))
+fn ocall_of(capture: &Capture) -> (Result<(), WhyUnread>, Splice, Option<usize>) {
+    let Boundary::InOcall(Ocall { entry, splice }) = capture.header.boundary else { panic!() };
+    (entry.map(drop), splice, capture.header.search.and_then(|it| it.result()))
 }
 
 #[test]
@@ -284,9 +287,9 @@ fn an_ocall_has_its_callers_frames_and_the_host_frame_that_entered() {
     assert_eq!(addresses(&capture), [&host[..], &enclave].concat());
     assert_eq!(ocall_of(&capture), (Ok(()), Splice::Found, Some(1)));
 
-    let capture = scene.sample(AUTO, &[Err(Escape::Migrated)]);
+    let capture = scene.sample(AUTO, &[Err(WhyUnconfirmed::Migrated)]);
     assert_eq!(addresses(&capture), host);
-    assert_eq!(ocall_of(&capture).0, Err(Hidden::Escaped(Escape::Migrated)));
+    assert_eq!(ocall_of(&capture).0, Err(WhyUnread::Unconfirmed(WhyUnconfirmed::Migrated)));
 }
 
 #[test]
@@ -302,24 +305,25 @@ fn an_entry_from_another_stack_or_another_frame_is_not_this_threads() {
 #[test]
 fn a_thread_that_gets_away_from_a_production_enclave_leaves_nothing_unconfirmed() {
     let (scene, mut sampler) = (Scene::in_ocall(State::InOcall, None), new_sampler(AUTO));
-    let (escape, production) = (Escape::Migrated, Err(Hidden::State(StateError::Production)));
+    let (escape, production) =
+        (WhyUnconfirmed::Migrated, Err(WhyUnread::State(StateError::Production)));
     let entries = [Err(escape), Ok(()), Err(escape)].map(|answer| {
         scene.sample_by(&mut sampler, &[answer]);
         ocall_of(&sampler.capture).0
     });
-    assert_eq!(entries, [Err(Hidden::Escaped(escape)), production, production]);
+    assert_eq!(entries, [Err(WhyUnread::Unconfirmed(escape)), production, production]);
 
     // A debug enclave of the same process is not taken for one.
     Scene::after_aex(1).sample_by(&mut sampler, &[Err(escape); 3]);
-    assert_eq!(sampler.capture.head.boundary, Boundary::Hidden(Hidden::Escaped(escape)));
+    assert_eq!(sampler.capture.header.boundary, Boundary::Unread(WhyUnread::Unconfirmed(escape)));
 }
 
 #[test]
 fn only_a_probe_can_tell_of_a_production_enclaves_ocall() {
     let unprobed = Scene::in_ocall(State::Unknown, None).sample(AUTO, &[]);
-    assert_eq!(unprobed.head.boundary, Boundary::Outside);
+    assert_eq!(unprobed.header.boundary, Boundary::Outside);
     let probed = Scene::in_ocall(State::InOcall, None).sample(AUTO, &[Ok(())]);
-    let production = Err(Hidden::State(StateError::Production));
+    let production = Err(WhyUnread::State(StateError::Production));
     assert_eq!(ocall_of(&probed), (production, Splice::FoundOrRoot, Some(1)));
 }
 
@@ -333,7 +337,7 @@ fn a_stack_is_copied_up_to_the_first_unreadable_page() {
     for capture in [for_perf, until_the_rules_are_ready] {
         assert_eq!(
             capture.parts[0],
-            Part { place: Place::Enclave, frames: 0, end: PartEnd::Copied }
+            StackPart { place: Place::Enclave, frames: 0, end: PartEnd::Copied }
         );
         assert_eq!(capture.bytes.len(), 3 * 48);
         assert_eq!(

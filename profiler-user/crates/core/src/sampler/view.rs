@@ -1,6 +1,6 @@
 //! What a reader knows of a profiled process: a snapshot that is replaced whole.
 
-use crate::label::Recipe;
+use crate::label::LabelPlan;
 use crate::runtime::Runtime;
 use crate::unwind::CodeRange;
 
@@ -21,7 +21,7 @@ pub struct View<M> {
     pub generation: Generation,
     /// Sorted.
     pub code: Vec<CodeRange>,
-    pub label: Recipe,
+    pub label: LabelPlan,
     pub memory: M,
     pub runtime: Option<&'static dyn Runtime>,
 }

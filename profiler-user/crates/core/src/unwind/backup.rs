@@ -1,7 +1,7 @@
 //! The step from a function that may have overwritten its own frame record.
 
 use super::frame::{Frame, Pc, Register};
-use super::{Cut, Loaded};
+use super::{Cut, MappedRules};
 use crate::addr::Addr;
 use crate::memory::Memory;
 
@@ -13,7 +13,7 @@ const MAX_CALLER_BYTES: u64 = 16 << 10;
 
 /// Takes the record at rbp or else the nearest below it that leads to a function of the same image,
 /// just above on the same stack. Where the compiler puts the copy is its own choice.
-pub fn caller(frame: &mut Frame, image: &Loaded, stack: &impl Memory) -> Result<Frame, Cut> {
+pub fn caller(frame: &mut Frame, image: &MappedRules, stack: &impl Memory) -> Result<Frame, Cut> {
     let (sp, fp) = (frame.sp(stack)?, Addr(frame.value(Register::RBP, stack)?));
     for record in (0..=MAX_WORDS).map(|words| fp.minus(8 * words)).take_while(|it| *it >= sp) {
         let [saved_fp, pc] = stack.words(record)?.map(Addr);

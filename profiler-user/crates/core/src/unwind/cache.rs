@@ -4,7 +4,7 @@ use super::Cut;
 use super::eh_frame::Interpreter;
 use super::quick::Quick;
 use super::rule::Rule;
-use super::rules::{Loaded, RulesId};
+use super::rules::{MappedRules, RulesId};
 use crate::addr::{Addr, ElfAddr};
 
 const SETS: usize = 512;
@@ -56,7 +56,7 @@ impl RuleCache {
     }
 
     #[inline]
-    pub fn at(&mut self, at: Addr, image: &Loaded) -> &mut Cached {
+    pub fn at(&mut self, at: Addr, image: &MappedRules) -> &mut Cached {
         // Processes that have one image at different addresses share its entries.
         let address = image.bias.remove(at);
         let hash = (address.0 ^ image.rules.id.0 << 24).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use super::{Code, CodeMap, Loaded};
+use super::{Code, CodeMap, MappedRules};
 use crate::addr::{Addr, find_in_ranges};
 
 #[derive(Clone, Debug)]
 pub struct CodeRange {
     pub range: Range<Addr>,
-    pub image: Option<Loaded>,
+    pub image: Option<MappedRules>,
 }
 
 impl CodeMap for [CodeRange] {

@@ -8,7 +8,7 @@ use std::ops::Range;
 use crate::addr::Addr;
 use crate::memory::Memory;
 use crate::unwind::frame::{Frame, Pc, Register, Slot};
-use crate::unwind::rules::Loaded;
+use crate::unwind::rules::MappedRules;
 use crate::unwind::{Cut, Method};
 
 /// How far into a function [`frame_setup_len`] looks.
@@ -35,12 +35,12 @@ struct Function {
 pub fn caller(
     frame: &mut Frame,
     method: Method,
-    image: Option<&Loaded>,
+    image: Option<&MappedRules>,
     stack: &impl Memory,
     code: &impl Memory,
 ) -> Result<Option<Frame>, Cut> {
     let at = frame.pc.for_lookup();
-    let function = image.and_then(|Loaded { rules, bias }| {
+    let function = image.and_then(|MappedRules { rules, bias }| {
         let plain = rules.plain_function_at(bias.remove(at))?;
         let framed_from = plain.framed_from.map(|from| bias.apply(from));
         Some(Function { range: bias.apply_range(&plain.range), framed_from })
@@ -74,7 +74,8 @@ pub fn caller(
         // Among code that has rules, a piece with neither rules nor a symbol may well leave rbp
         // to its caller. The frame is its own only if the call leads into it.
         if function.is_none()
-            && let Some(Loaded { rules, bias }) = image.filter(|it| !it.rules.eh_frame.is_empty())
+            && let Some(MappedRules { rules, bias }) =
+                image.filter(|it| !it.rules.eh_frame.is_empty())
             && !matches!(call, Call::To(target)
                 if target <= at && rules.eh_frame.gap_at(bias.remove(at)).contains(&bias.remove(target)))
         {

@@ -26,7 +26,7 @@ pub use frame::{Frame, Pc, Register, Slot};
 pub use frame_pointer::{PROLOGUE_BYTES, frame_setup_len};
 pub use rule::Recovery;
 use rule::{Cfa, Rule};
-pub use rules::{Code, CodeMap, Loaded, PlainFunction, Rules, RulesId};
+pub use rules::{Code, CodeMap, MappedRules, PlainFunction, Rules, RulesId};
 pub use search::FrameSearch;
 
 use crate::addr::Addr;
@@ -203,7 +203,7 @@ impl Unwinder {
     fn step(
         &mut self,
         frame: &mut Frame,
-        image: Option<&Loaded>,
+        image: Option<&MappedRules>,
         target: &Target<impl CodeMap + ?Sized, impl Memory, impl Memory>,
         spent: &mut Spent,
     ) -> Result<Option<Frame>, Cut> {
@@ -254,7 +254,7 @@ impl Unwinder {
     fn derived_caller(
         &self,
         frame: &mut Frame,
-        image: Option<&Loaded>,
+        image: Option<&MappedRules>,
         target: &Target<impl CodeMap + ?Sized, impl Memory, impl Memory>,
     ) -> Option<Frame> {
         let image = image.filter(|_| self.method == Method::Auto)?;
@@ -266,7 +266,12 @@ impl Unwinder {
     /// The vDSO's enclave entry takes an argument on the stack, and inline assembly pushes it
     /// without a word to the compiler. That shows as an `add rsp` after the call across which an
     /// rsp-based rule stays the same.
-    fn drop_undeclared_arguments(&mut self, frame: &mut Frame, image: &Loaded, code: &impl Memory) {
+    fn drop_undeclared_arguments(
+        &mut self,
+        frame: &mut Frame,
+        image: &MappedRules,
+        code: &impl Memory,
+    ) {
         let (Pc::Return(pc), Some(sp)) = (frame.pc, frame.known(Register::RSP)) else { return };
         let bytes = self.cache.at(pc.minus(1), image).undeclared.or_else(|| {
             let mut cfa = |at| Some(self.rule_at(at, image)?.ok()?.cfa);
@@ -286,7 +291,7 @@ impl Unwinder {
     fn rule_for(
         &mut self,
         frame: &Frame,
-        image: &Loaded,
+        image: &MappedRules,
         code: &impl Memory,
     ) -> Option<Result<Rule, Cut>> {
         self.rule_at(frame.pc.for_lookup(), image).or_else(|| {
@@ -301,7 +306,7 @@ impl Unwinder {
         })
     }
 
-    fn rule_at(&mut self, at: Addr, image: &Loaded) -> Option<Result<Rule, Cut>> {
+    fn rule_at(&mut self, at: Addr, image: &MappedRules) -> Option<Result<Rule, Cut>> {
         self.cache.at(at, image).rule
     }
 }
@@ -323,12 +328,12 @@ fn entry_function(
 }
 
 fn function_at(at: Addr, map: &(impl CodeMap + ?Sized)) -> Option<Range<Addr>> {
-    let Code::Image(Loaded { rules, bias }) = map.code_at(at) else { return None };
+    let Code::Image(MappedRules { rules, bias }) = map.code_at(at) else { return None };
     rules.function_at(bias.remove(at)).map(|function| bias.apply_range(&function))
 }
 
 /// The dynamic loader's `_start` has no rules. It runs with the zero rbp that `execve` left.
-fn is_start_stub(frame: &mut Frame, image: &Loaded, stack: &impl Memory) -> bool {
+fn is_start_stub(frame: &mut Frame, image: &MappedRules, stack: &impl Memory) -> bool {
     let into = image.bias.remove(frame.pc.for_lookup()).above(image.rules.entry);
     into.is_some_and(|into| into < START_STUB_BYTES) && frame.value(Register::RBP, stack) == Ok(0)
 }

@@ -106,12 +106,12 @@ impl Rules {
 
 /// An image's rules at its place in a process.
 #[derive(Clone, Debug)]
-pub struct Loaded {
+pub struct MappedRules {
     pub rules: Arc<Rules>,
     pub bias: Bias,
 }
 
-impl Loaded {
+impl MappedRules {
     /// The plain function at `at`, if it makes no frame.
     fn frameless(&self, at: Addr) -> Option<(Range<Addr>, &OnceLock<Derived>)> {
         let (function, derived) = self.rules.plain_at(self.bias.remove(at))?;
@@ -141,7 +141,7 @@ impl Loaded {
 /// What lies at an address.
 #[derive(Clone, Copy, Debug)]
 pub enum Code<'a> {
-    Image(&'a Loaded),
+    Image(&'a MappedRules),
     /// Code that belongs to no image that we can read, such as a JIT's.
     Bare,
     /// Nobody has looked yet.

@@ -108,7 +108,7 @@ impl Program {
             }
         });
         let rules = Rules::new(EhFrame::new(eh_frame.into(), ElfAddr(0)), plain.into(), ElfAddr(0));
-        let image = Some(Loaded { rules: Arc::new(rules), bias });
+        let image = Some(MappedRules { rules: Arc::new(rules), bias });
         let program = Self { code: CodeRange { range: base..base.plus(0x2000), image }, bias };
         for shape in SHAPES {
             memory.put(program.body(shape).minus(2), &[0xff, 0xd0]);

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use anyhow::Result;
 use aya::maps::Map;
 use memmap2::MmapRaw;
+use sgxprof_ebpf::counters::{Key, ROWS, Row, SPARE_ROWS};
 use sgxprof_ebpf::events::CpuState;
-use sgxprof_ebpf::tally::{Key, ROWS, Row, SPARE_ROWS};
 
 use super::shared::{element, map_array};
 

@@ -43,7 +43,7 @@ use sgxprof_core::event::EventSet;
 use sgxprof_core::ids::{Cpu, nanos};
 use sgxprof_ebpf::MAX_IGNORED;
 use sgxprof_ebpf::events::{MAX_THREADS, Settings};
-use sgxprof_ebpf::pacer::BATCH;
+use sgxprof_ebpf::stack_selector::BATCH;
 use sgxprof_os::procfs;
 use sgxprof_os::procfs::Namespace;
 pub use shared::Shared;
@@ -75,7 +75,7 @@ pub struct Request<'a> {
     pub cpus: &'a [Cpu],
 }
 
-pub struct Loaded {
+pub struct LoadedPrograms {
     pub probes: Probes,
     pub filter: Filter,
     /// Absent where the programs cannot read the scheduler's account of CPU time.
@@ -87,12 +87,12 @@ pub struct Loaded {
 }
 
 impl Probes {
-    pub fn load(request: &Request) -> Result<Loaded> {
+    pub fn load(request: &Request) -> Result<LoadedPrograms> {
         procfs::check_view()?;
         Self::try_load(request).map_err(explain_refusal)
     }
 
-    fn try_load(request: &Request) -> Result<Loaded> {
+    fn try_load(request: &Request) -> Result<LoadedPrograms> {
         let cpus = aya::util::nr_cpus().map_err(|(path, error)| anyhow!(error).context(path))?;
         let verbose = log::log_enabled!(log::Level::Info);
         let log_level = if verbose { aya_log::Level::Debug as u8 } else { 0 };
@@ -155,7 +155,7 @@ impl Probes {
             _ => None,
         };
         let timing = aya::sys::enable_stats(aya::sys::Stats::RunTime).ok();
-        Ok(Loaded {
+        Ok(LoadedPrograms {
             probes: Self { ebpf, shared, outputs, timing },
             filter,
             reaped,

@@ -13,8 +13,8 @@ use aya::programs::{KProbe, PerfEvent, ProgramFd, RawTracePoint, UProbe};
 use aya::{Ebpf, Pod};
 use sgxprof_core::event::EventSet;
 use sgxprof_core::ids::{Cpu, Pid, Task, Tid, Time};
+use sgxprof_ebpf::counters::{Event as Id, ROWS};
 use sgxprof_ebpf::events::{self as limits, Settings, Wait};
-use sgxprof_ebpf::tally::{Event as Id, ROWS};
 use sgxprof_os::procfs;
 
 use super::counters::Counters;
@@ -148,7 +148,7 @@ impl Waits {
     pub fn unfinished(&self) -> impl Iterator<Item = (Task, Time)> {
         let waits = self.open.iter().flatten().map(|(_, wait)| wait.0);
         waits.filter(|wait| wait.off_since != 0).map(|Wait { record, off_since, .. }| {
-            let (pid, tid) = (Pid(record.occurrence.key.pid), Tid(record.occurrence.tid));
+            let (pid, tid) = (Pid(record.event.key.pid), Tid(record.event.tid));
             (Task { pid, tid }, Time(off_since))
         })
     }

@@ -6,7 +6,7 @@ use serde::Serialize;
 use sgxprof_core::addr::Addr;
 use sgxprof_core::event::Durations;
 use sgxprof_core::ids::Pid;
-use sgxprof_ebpf::tally::{Event, Key, Kind, Phase, Row, Visit};
+use sgxprof_ebpf::counters::{Event, Key, Kind, Phase, Row, Visit};
 
 use super::naming::RowName;
 

@@ -5,7 +5,7 @@ use sgxprof_core::event::{Group, title};
 use sgxprof_core::runtime::boundary;
 use sgxprof_core::runtime::boundary::{CallNames, Callee};
 use sgxprof_ebpf::convention::INDIRECT;
-use sgxprof_ebpf::tally::{Event, Fault, Key, Kind, WAIT_AFTER_AEX, WAIT_IN_HOST};
+use sgxprof_ebpf::counters::{Event, Fault, Key, Kind, WAIT_AFTER_AEX, WAIT_IN_HOST};
 use sgxprof_ebpf::thread::Cause;
 use syscalls::x86_64::Sysno;
 

@@ -10,7 +10,7 @@ use sgxprof_core::cause::{Cause, by_key};
 use sgxprof_core::event;
 use sgxprof_core::event::{EventSet, Row};
 use sgxprof_core::ids::{Pid, Time, nanos};
-use sgxprof_ebpf::tally::Event;
+use sgxprof_ebpf::counters::Event;
 use sgxprof_os::epc::epc_bytes;
 use sgxprof_os::procfs;
 

@@ -12,8 +12,8 @@ use sgxprof_core::image::{Identity, Shown, distinct_names};
 use sgxprof_core::memory::Memory;
 use sgxprof_core::runtime::boundary::Callee;
 use sgxprof_core::sampler::Capture;
-use sgxprof_ebpf::events::Occurrence;
-use sgxprof_ebpf::tally::{Event, Key, Kind};
+use sgxprof_ebpf::counters::{Event, Key, Kind};
+use sgxprof_ebpf::events::RawEvent;
 use sgxprof_ebpf::thread::{Cause, State};
 
 use super::naming::{RowName, illegal_instruction};
@@ -61,8 +61,7 @@ impl Described {
         chain: &Chain,
         process: &Process,
     ) -> Vec<Self> {
-        let Some(Occurrence { key, weight, nanos, detail, at, .. }) = capture.head.occurrence
-        else {
+        let Some(RawEvent { key, weight, nanos, detail, at, .. }) = capture.header.event else {
             return Vec::new();
         };
         let described = |key: &Key, nanos| {
@@ -222,7 +221,7 @@ impl Sampled {
         }
         let place = it.longest.partition_point(|long| long.sample.nanos >= sample.nanos);
         if sample.nanos.is_some() && place < LONGEST && !sample.group.is_apart() {
-            let (task, time_nanos) = (capture.head.task, capture.head.time.0);
+            let (task, time_nanos) = (capture.header.task, capture.header.time.0);
             let (stack, sample) =
                 (functions.clone().rev().map(|it| it.name.to_string()).collect(), sample.clone());
             it.longest

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use sgxprof_core::ids::{Cpu, Pid, Time};
-use sgxprof_core::sampler::Head;
+use sgxprof_core::sampler::CaptureHeader;
 
 use crate::bpf::Breakpoints;
 
@@ -21,19 +21,19 @@ pub struct SlowedSwitches {
 
 impl SlowedSwitches {
     /// `breakpoints` are those of the capture's thread.
-    pub fn add(&mut self, head: &Head, breakpoints: Option<Breakpoints>) {
-        if head.occurrence.is_some() {
+    pub fn add(&mut self, header: &CaptureHeader, breakpoints: Option<Breakpoints>) {
+        if header.event.is_some() {
             return;
         }
-        let previous = self.latest.insert(head.cpu, (head.task.pid, head.time));
+        let previous = self.latest.insert(header.cpu, (header.task.pid, header.time));
         let Some(breakpoints) = breakpoints else { return };
-        self.all_time += head.period;
-        let Some(switches) = head.switches else { return };
-        self.counted_time += head.period;
+        self.all_time += header.period;
+        let Some(switches) = header.switches else { return };
+        self.counted_time += header.period;
         // Between two threads that have inherited the same breakpoints, the kernel leaves them in
         // place. Such switches are the usual ones on a CPU that the process has to itself.
         let has_cpu_to_itself = previous.is_some_and(|(pid, time)| {
-            pid == head.task.pid && head.time.since(time) < head.interval * 3 / 2
+            pid == header.task.pid && header.time.since(time) < header.interval * 3 / 2
         });
         if breakpoints == Breakpoints::Own || !has_cpu_to_itself {
             self.counted += switches;
@@ -57,7 +57,13 @@ mod tests {
             let time = Time(0).plus(interval * intervals_apart * tick);
             let switches = (tick % 2 == 1).then_some(10);
             all.add(
-                &Head { time, interval, period: interval, switches, ..Head::default() },
+                &CaptureHeader {
+                    time,
+                    interval,
+                    period: interval,
+                    switches,
+                    ..CaptureHeader::default()
+                },
                 breakpoints,
             );
         }

@@ -7,7 +7,7 @@ use sgxprof_core::event;
 use sgxprof_core::event::Row;
 use sgxprof_core::event::poll::{Flags, Poll};
 use sgxprof_core::text::{counted, grouped, memory_size, printable, time};
-use sgxprof_ebpf::tally::Event;
+use sgxprof_ebpf::counters::Event;
 
 use super::report::{Enclave, Measured, Paging, Report, Reports};
 use super::sampled::Estimate;

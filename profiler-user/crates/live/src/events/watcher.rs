@@ -11,8 +11,8 @@ use sgxprof_core::event::{Durations, EventSet};
 use sgxprof_core::ids::{Cpu, Pid, Time};
 use sgxprof_core::mapping::Backing;
 use sgxprof_core::runtime::boundary::{CallNames, Callee};
-use sgxprof_core::sampler::Head;
-use sgxprof_ebpf::tally::{Event, Key, Kind, Row};
+use sgxprof_core::sampler::CaptureHeader;
+use sgxprof_ebpf::counters::{Event, Key, Kind, Row};
 use sgxprof_os::target_fs::Root;
 use sgxprof_os::{clock, procfs};
 
@@ -183,9 +183,9 @@ impl Watcher {
     }
 
     /// Must be told of each capture.
-    pub fn count_switches(&mut self, head: &Head) {
-        let attachment = self.processes.get(&head.task.pid).and_then(|it| it.attachment.as_ref());
-        self.switches.add(head, attachment.and_then(|it| it.breakpoints_of(head.task.tid)));
+    pub fn count_switches(&mut self, header: &CaptureHeader) {
+        let attachment = self.processes.get(&header.task.pid).and_then(|it| it.attachment.as_ref());
+        self.switches.add(header, attachment.and_then(|it| it.breakpoints_of(header.task.tid)));
     }
 
     pub fn counters(&self) -> Arc<crate::bpf::Counters> {

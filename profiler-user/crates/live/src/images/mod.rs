@@ -20,7 +20,7 @@ pub use replacement::{Witness, is_still_loaded};
 use search::Searches;
 use sgxprof_core::addr::{Addr, FileOffset, PAGE};
 use sgxprof_core::ids::{Pid, Time};
-use sgxprof_core::image::{Image, InMemory, Placed};
+use sgxprof_core::image::{Image, InMemory, MappedImage};
 use sgxprof_core::mapping::{Backing, Inode};
 use sgxprof_core::memory::Memory;
 use sgxprof_core::runtime;
@@ -266,7 +266,7 @@ impl Discovery {
         address: Addr,
         floor: Addr,
         time: Time,
-    ) -> Option<Placed> {
+    ) -> Option<MappedImage> {
         let memory = process.memory.clone();
         // Anonymous code is an ordinary JIT's, unless some mapping has suggested a simulation.
         let worth_asking = !region.backing.is_anonymous() || process.may_simulate;
@@ -303,7 +303,7 @@ impl Discovery {
         let image = from_file.unwrap_or_else(|| {
             Arc::new(found.into_image(path.as_deref()).corrected(runtime::corrections))
         });
-        Some(Placed::new(image, bias))
+        Some(MappedImage::new(image, bias))
     }
 }
 
@@ -334,9 +334,9 @@ fn listed<'a>(findings: &Findings, address: Addr, memory: &'a ProcessMemory) -> 
     Some((found, code, nearest.path.clone()))
 }
 
-fn place(image: Arc<Image>, start: Addr, offset: FileOffset) -> Option<Placed> {
+fn place(image: Arc<Image>, start: Addr, offset: FileOffset) -> Option<MappedImage> {
     let bias = image.bias_of_mapping(start, offset)?;
-    Some(Placed::new(image, bias))
+    Some(MappedImage::new(image, bias))
 }
 
 #[cfg(test)]

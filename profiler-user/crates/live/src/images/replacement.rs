@@ -5,7 +5,7 @@
 
 use sgxprof_core::addr::Addr;
 use sgxprof_core::ids::Time;
-use sgxprof_core::image::{InMemory, Placed};
+use sgxprof_core::image::{InMemory, MappedImage};
 use sgxprof_core::mapping::Backing;
 use sgxprof_core::memory::Memory;
 use sgxprof_core::sampler::Generation;
@@ -25,7 +25,7 @@ pub struct Witness {
 impl Witness {
     /// `None` where the kernel reports every change.
     pub fn of(
-        image: Option<&Placed>,
+        image: Option<&MappedImage>,
         backing: &Backing,
         memory: Option<&ProcessMemory>,
     ) -> Option<Self> {
@@ -60,7 +60,7 @@ pub fn is_still_loaded(
 
 /// Memory that is unreadable or zero has been given up, and so holds no other code.
 #[cold]
-fn is_replaced(placed: &Placed, witness: &Witness, pc: Addr, memory: &ProcessMemory) -> bool {
+fn is_replaced(placed: &MappedImage, witness: &Witness, pc: Addr, memory: &ProcessMemory) -> bool {
     let differs = |at, expected| memory.word(at).is_ok_and(|word| word != 0 && word != expected);
     let (at, mut in_file) = (Addr(pc.0 & !7), [0; 8]);
     let code_differs = placed.image.read(placed.bias().remove(at), &mut in_file).is_some()

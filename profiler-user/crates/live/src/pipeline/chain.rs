@@ -9,7 +9,7 @@ use sgxprof_core::marker::Marker;
 use sgxprof_core::memory::{Copied, Memory, ReadError};
 use sgxprof_core::place::{CallGraph, Place};
 use sgxprof_core::sampler::{
-    Boundary, Capture, Generation, Hidden, Ocall, Part, PartEnd, RawStack, Splice,
+    Boundary, Capture, Generation, Ocall, PartEnd, RawStack, Splice, StackPart, WhyUnread,
 };
 use sgxprof_core::unwind::{End, FrameSearch, Pc, Register, Target, Unwinder};
 
@@ -35,10 +35,10 @@ impl Chain {
         self.user.push(Pc::Interrupted(marker.address()));
     }
 
-    fn mark_hidden(&mut self, hidden: Hidden) {
+    fn mark_hidden(&mut self, hidden: WhyUnread) {
         if !matches!(
             hidden,
-            Hidden::State(StateError::Production | StateError::Rationed | StateError::Paging)
+            WhyUnread::State(StateError::Production | StateError::ReadLimit | StateError::Paging)
         ) {
             self.mark(Marker::Unconfirmed);
         }
@@ -114,18 +114,18 @@ impl Assembler {
         process: &mut Process,
         code: &mut impl CodeFinder,
     ) {
-        self.begin(capture.head.boundary);
+        self.begin(capture.header.boundary);
         let mut frames = &capture.frames[..];
         let mut copies = raw_stacks(capture);
         let (mut in_enclave, mut host) = (0, (0, None));
-        self.chain.search = capture.head.search;
-        for &Part { place, frames: count, end } in &capture.parts {
+        self.chain.search = capture.header.search;
+        for &StackPart { place, frames: count, end } in &capture.parts {
             let own = frames.split_off(..usize::from(count)).unwrap_or_default();
             if place == Place::Kernel {
                 self.chain.kernel.extend(own.iter().map(|pc| pc.addr()));
                 continue;
             }
-            let (entry, earlier) = match capture.head.boundary {
+            let (entry, earlier) = match capture.header.boundary {
                 Boundary::Inside { entry, .. }
                 | Boundary::InOcall(Ocall { entry: Ok(entry), .. })
                     if place == Place::Enclave =>
@@ -135,14 +135,14 @@ impl Assembler {
                 _ => (None, 0),
             };
             let start = self.chain.user.len();
-            let current = self.take_frames(own, capture.head.generation, process, code);
+            let current = self.take_frames(own, capture.header.generation, process, code);
             let copy = if end == PartEnd::Copied { copies.next() } else { None };
             let is_searched =
-                (place == Place::Host) == matches!(capture.head.boundary, Boundary::InOcall(_));
+                (place == Place::Host) == matches!(capture.header.boundary, Boundary::InOcall(_));
             self.unwinder.search = self.chain.search.filter(|_| is_searched);
             let flaw = match (end, copy) {
-                (PartEnd::Narrow, _) => Some(Cause::NARROW),
-                (PartEnd::NoRoom, _) => Some(Cause::NO_ROOM),
+                (PartEnd::Is32Bit, _) => Some(Cause::IS_32_BIT),
+                (PartEnd::NoRoom, _) => Some(Cause::RULES_NOT_READY),
                 _ if !current => Some(Cause::REMAPPED),
                 (_, Some(copy)) => self.resume(copy, earlier + own.len(), entry, process, code),
                 (PartEnd::Cut(cut), _) => Some(cut.into()),
@@ -160,7 +160,7 @@ impl Assembler {
                 host = (self.chain.user.len(), self.chain.flaw);
             }
         }
-        if let Boundary::InOcall(ocall) = capture.head.boundary {
+        if let Boundary::InOcall(ocall) = capture.header.boundary {
             self.chain.splice(ocall, host);
         }
     }
@@ -176,7 +176,7 @@ impl Assembler {
             }
             Boundary::Inside { entering: true, .. } => chain.mark(Marker::Eenter),
             Boundary::Exiting => chain.mark(Marker::Eexit),
-            Boundary::Hidden(hidden) => chain.mark_hidden(hidden),
+            Boundary::Unread(hidden) => chain.mark_hidden(hidden),
         }
         chain.leading_markers = chain.user.len();
     }
@@ -223,7 +223,9 @@ impl Assembler {
             }
             let is_unseen = |it: &Region| it.ready.is_none() && it.backing.is_enclave();
             let doubt = match code.is_still_loaded(process, at) {
-                true => process.space.at(at).is_some_and(is_unseen).then_some(Cause::NO_ROOM),
+                true => {
+                    process.space.at(at).is_some_and(is_unseen).then_some(Cause::RULES_NOT_READY)
+                }
                 false => Some(Cause::REMAPPED),
             };
             if doubt.is_some() {
@@ -267,7 +269,7 @@ impl Assembler {
             }
             if process.space.at(frame.pc.for_lookup()).is_some_and(|it| it.ready.is_none()) {
                 user.push(frame.pc);
-                return Some(Cause::NO_ROOM);
+                return Some(Cause::RULES_NOT_READY);
             }
         }
     }
@@ -323,7 +325,7 @@ mod tests {
         process.space.map(Mapping { range: Addr(0x1000)..Addr(0x2000), backing: Backing::Enclave });
         let frame = Frame::new(Pc::Interrupted(Addr(0x1800)));
         let capture = Capture {
-            parts: vec![Part { place: Place::Enclave, frames: 0, end: PartEnd::Copied }],
+            parts: vec![StackPart { place: Place::Enclave, frames: 0, end: PartEnd::Copied }],
             copies: vec![StackCopy { frame, len: 0 }],
             ..Capture::default()
         };
@@ -331,7 +333,7 @@ mod tests {
         assembler.assemble(&capture, &mut process, &mut Overdrawn);
         let markers = [Marker::Enclave, Marker::Cut].map(|it| Pc::Interrupted(it.address()));
         assert_eq!(assembler.chain.user, markers);
-        assert_eq!(assembler.chain.flaw, Some(Cause::NO_ROOM));
+        assert_eq!(assembler.chain.flaw, Some(Cause::RULES_NOT_READY));
     }
 
     #[test]

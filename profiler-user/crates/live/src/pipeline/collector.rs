@@ -12,7 +12,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::EventFd;
 use sgxprof_core::enclave::StateError;
 use sgxprof_core::ids::{Cpu, Time};
-use sgxprof_core::sampler::{Capture, Generation, Hidden};
+use sgxprof_core::sampler::{Capture, Generation, WhyUnread};
 use sgxprof_os::stuck::{Progress, Stall};
 use sgxprof_os::{clock, stuck};
 use tokio::sync::oneshot;
@@ -25,7 +25,7 @@ use crate::bpf::{Event, ReapedProcesses, Ring, parse_change};
 use crate::enclave_memory::ProcessMemory;
 use crate::events::Watcher;
 use crate::processes::{Change, Process, Table};
-use crate::readers::{Feed, Priority, Publisher};
+use crate::readers::{CaptureQueue, Priority, Publisher};
 
 const ROUND: Duration = Duration::from_millis(100);
 
@@ -67,7 +67,7 @@ impl Sideband {
 pub struct Arrival {
     pub cpu: Cpu,
     pub sideband: Sideband,
-    pub feed: Feed,
+    pub queue: CaptureQueue,
 }
 
 /// What becomes of the captures. An error ends the collector.
@@ -91,7 +91,7 @@ pub trait Sink: Send + 'static {
 pub struct Collector<S> {
     pub sideband: BTreeMap<Cpu, Sideband>,
     pub reaped: Option<ReapedProcesses>,
-    pub feeds: Vec<Feed>,
+    pub queues: Vec<CaptureQueue>,
     pub table: Table,
     pub publisher: Publisher,
     pub usage: SharedUsage,
@@ -101,7 +101,7 @@ pub struct Collector<S> {
 pub struct Collecting<S> {
     thread: JoinHandle<Result<S>>,
     stop: Arc<AtomicBool>,
-    doorbell: Arc<EventFd>,
+    wakeup: Arc<EventFd>,
     arrivals: mpsc::Sender<Arrival>,
     /// Closes when the thread ends.
     alive: oneshot::Receiver<()>,
@@ -115,14 +115,14 @@ impl<S> Collecting<S> {
     pub fn add(&self, arrival: Arrival) {
         // Both fail only once the collector has ended, which `failed` tells.
         let _ = self.arrivals.send(arrival);
-        let _ = self.doorbell.write(1);
+        let _ = self.wakeup.write(1);
     }
 
     /// Gives the sink all that is queued. The readers must have stopped. A thread that is stuck gets
     /// little time once the user `is_waiting`, or has sent a signal.
     pub async fn stop(mut self, mut is_waiting: bool, signals: &mut Signals) -> Result<S> {
         self.stop.store(true, Ordering::Release);
-        self.doorbell.write(1)?;
+        self.wakeup.write(1)?;
         let mut stall = Stall::of(&self.thread, Progress::UserTime);
         while !self.alive.is_terminated() {
             let patience = if is_waiting { stuck::PATIENCE } else { UNATTENDED_PATIENCE };
@@ -139,24 +139,24 @@ impl<S> Collecting<S> {
 }
 
 impl<S: Sink> Collector<S> {
-    pub fn start(mut self, doorbell: Arc<EventFd>) -> Result<Collecting<S>> {
+    pub fn start(mut self, wakeup: Arc<EventFd>) -> Result<Collecting<S>> {
         self.publish();
         let stop = Arc::<AtomicBool>::default();
         let ((living, alive), (arrivals, arrived)) = (oneshot::channel(), mpsc::channel());
         let thread = thread::Builder::new().name("sgxprof-collect".into()).spawn({
-            let (stop, doorbell) = (Arc::clone(&stop), Arc::clone(&doorbell));
+            let (stop, wakeup) = (Arc::clone(&stop), Arc::clone(&wakeup));
             move || {
                 let _living = living;
-                self.run(&stop, &doorbell, &arrived)
+                self.run(&stop, &wakeup, &arrived)
             }
         })?;
-        Ok(Collecting { thread, stop, doorbell, arrivals, alive })
+        Ok(Collecting { thread, stop, wakeup, arrivals, alive })
     }
 
     fn run(
         mut self,
         stop: &AtomicBool,
-        doorbell: &EventFd,
+        wakeup: &EventFd,
         arrived: &mpsc::Receiver<Arrival>,
     ) -> Result<S> {
         // While it loads an image, each sample costs a copy of a stack. At a busy target's own
@@ -171,13 +171,13 @@ impl<S: Sink> Collector<S> {
             let now = clock::now();
             arrived.try_iter().for_each(|it| self.admit(it, now, &mut changes));
             // A sample is read by the mappings of its own time, so nothing may overtake it.
-            let complete = self.feeds.iter().map(|feed| feed.complete_until(now)).min();
+            let complete = self.queues.iter().map(|queue| queue.complete_until(now)).min();
             let until = if is_last {
                 Time::FOREVER
             } else {
                 complete.unwrap_or(now).max(now.minus(PATIENCE))
             };
-            if self.feeds.iter_mut().map(Feed::has_new_gap).filter(|it| *it).count() > 0 {
+            if self.queues.iter_mut().map(CaptureQueue::has_new_gap).filter(|it| *it).count() > 0 {
                 self.table.accounts.note_loss(now);
             }
             // The clocks are read before the merge, which may take long, and used after it.
@@ -198,18 +198,18 @@ impl<S: Sink> Collector<S> {
             self.sink.end_round(until, &mut self.table)?;
             if now.since(swept) > SWEEP_INTERVAL {
                 self.table.sweep(until);
-                self.feeds.retain(|feed| !feed.is_spent());
+                self.queues.retain(|queue| !queue.is_spent());
                 self.sink.interpreter().watcher.iter_mut().for_each(|it| it.add_rows(None, false));
                 swept = now;
             }
             self.publish();
-            self.sleep(doorbell);
+            self.sleep(wakeup);
         }
     }
 
     fn admit(
         &mut self,
-        Arrival { cpu, sideband, feed }: Arrival,
+        Arrival { cpu, sideband, queue }: Arrival,
         now: Time,
         changes: &mut VecDeque<(Time, Change)>,
     ) {
@@ -217,9 +217,9 @@ impl<S: Sink> Collector<S> {
         self.sideband.insert(cpu, sideband);
         self.sink.interpreter().watcher.iter_mut().for_each(|it| it.follow_cpu(cpu));
         // Nothing has reported what processes did on that CPU until now.
-        changes.push_back((feed.began.min(now), Change::Lost));
+        changes.push_back((queue.began.min(now), Change::Lost));
         self.table.accounts.note_loss(now);
-        self.feeds.push(feed);
+        self.queues.push(queue);
     }
 
     fn publish(&mut self) {
@@ -251,47 +251,47 @@ impl<S: Sink> Collector<S> {
         haste: &mut Haste,
     ) -> Result<()> {
         loop {
-            let oldest = (self.feeds.iter_mut())
-                .filter_map(|feed| Some((feed.captures.peek()?.time, feed)))
+            let oldest = (self.queues.iter_mut())
+                .filter_map(|queue| Some((queue.captures.peek()?.time, queue)))
                 .filter(|(time, _)| *time <= until)
                 .min_by_key(|(time, _)| *time);
             let next = oldest.as_ref().map_or(until, |(time, _)| *time);
             while let Some((time, change)) = changes.pop_front_if(|(time, _)| *time <= next) {
                 self.table.apply(time, change);
             }
-            let Some((_, feed)) = oldest else { return Ok(()) };
-            feed.captures.receive(capture);
-            let lag = clock::now().since(capture.head.time);
+            let Some((_, queue)) = oldest else { return Ok(()) };
+            queue.captures.receive(capture);
+            let lag = clock::now().since(capture.header.time);
             if let Some(priority) = haste.change(lag, ProcessMemory::epc_has_been_short()) {
                 let _ = priority.take();
             }
-            self.table.note_sample(&capture.head);
+            self.table.note_sample(&capture.header);
             // The sink may take long to load this sample's images.
             if self.table.has_new_process() {
                 self.publish();
             }
-            let Some((process, generation)) = self.table.of_sample(&mut capture.head) else {
+            let Some((process, generation)) = self.table.of_sample(&mut capture.header) else {
                 continue;
             };
             // The images of its frames could not be looked at.
             if ProcessMemory::bars_enclaves() {
-                capture.hide_enclave(Hidden::State(StateError::Paging));
+                capture.hide_enclave(WhyUnread::State(StateError::Paging));
             }
             let before = *generation;
             self.sink.add(capture, process, generation)?;
             // Until the readers have the new rules, each of their samples costs a copy.
             if *generation != before {
-                self.table.mark_changed(capture.head.task.pid);
+                self.table.mark_changed(capture.header.task.pid);
                 self.publish();
             }
         }
     }
 
-    fn sleep(&self, doorbell: &EventFd) {
+    fn sleep(&self, wakeup: &EventFd) {
         let rings = self.sideband.values().map(|sideband| sideband.event.as_fd());
-        let fds = rings.chain([doorbell.as_fd()]).map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        // Any result, and a doorbell that has not rung, just begins the next round.
+        let fds = rings.chain([wakeup.as_fd()]).map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        // Any result, and a wakeup that has not rung, just begins the next round.
         let _ = poll(&mut fds.collect::<Vec<_>>(), PollTimeout::from(ROUND.as_millis() as u16));
-        let _ = doorbell.read();
+        let _ = wakeup.read();
     }
 }

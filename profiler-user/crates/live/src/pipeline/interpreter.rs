@@ -3,10 +3,10 @@
 use sgxprof_core::addr::Addr;
 use sgxprof_core::event::Event;
 use sgxprof_core::ids::Pid;
-use sgxprof_core::image::Placed;
+use sgxprof_core::image::MappedImage;
 use sgxprof_core::marker::Marker;
 use sgxprof_core::place::{CallGraph, Place};
-use sgxprof_core::sampler::{Boundary, Capture, Generation, Head};
+use sgxprof_core::sampler::{Boundary, Capture, CaptureHeader, Generation};
 use sgxprof_os::kernel::Kernel;
 
 use super::chain::{Assembler, Chain, CodeFinder};
@@ -26,21 +26,21 @@ pub struct Interpreter {
 /// Discovery, for one sample.
 pub struct Finder<'a> {
     pub discovery: &'a mut Discovery,
-    pub head: &'a Head,
+    pub header: &'a CaptureHeader,
     pub generation: &'a mut Generation,
 }
 
 impl CodeFinder for Finder<'_> {
     fn resolve(&mut self, process: &mut Process, at: Addr) {
-        let floor = match self.head.boundary {
+        let floor = match self.header.boundary {
             Boundary::Inside { geometry, .. } => geometry.base,
             _ => Addr(0),
         };
-        self.discovery.resolve(process, at, floor, self.head.time, self.generation);
+        self.discovery.resolve(process, at, floor, self.header.time, self.generation);
     }
 
     fn is_still_loaded(&mut self, process: &mut Process, at: Addr) -> bool {
-        is_still_loaded(process, at, self.head.time, self.generation)
+        is_still_loaded(process, at, self.header.time, self.generation)
     }
 }
 
@@ -66,15 +66,15 @@ impl Interpreter {
         if process.in_exec {
             capture.drop_user_parts();
         }
-        let head = &capture.head;
-        if let (Some(watcher), Some(aep)) = (&mut self.watcher, head.aep) {
+        let header = &capture.header;
+        if let (Some(watcher), Some(aep)) = (&mut self.watcher, header.aep) {
             watcher.saw_aep(process, aep);
         }
-        self.watcher.iter_mut().for_each(|it| it.count_switches(head));
-        let mut code = Finder { discovery: &mut self.discovery, head, generation };
+        self.watcher.iter_mut().for_each(|it| it.count_switches(header));
+        let mut code = Finder { discovery: &mut self.discovery, header, generation };
         self.assembler.assemble(capture, process, &mut code);
         let chain = &mut self.assembler.chain;
-        if self.watcher.as_ref().is_some_and(|it| self.probe_code.has(head, &chain.kernel, it)) {
+        if self.watcher.as_ref().is_some_and(|it| self.probe_code.has(header, &chain.kernel, it)) {
             chain.give_to_profiler();
         }
     }
@@ -85,12 +85,12 @@ impl Interpreter {
     }
 
     /// Whose code the latest capture was running.
-    pub fn place(&self, head: &Head, process: &Process) -> Place {
+    pub fn place(&self, header: &CaptureHeader, process: &Process) -> Place {
         let is_simulated = self.chain().user.first().map(|pc| pc.addr()).is_some_and(|leaf| {
             leaf == Marker::Jit.address()
                 || process.space.at(leaf).is_some_and(|it| it.backing.is_enclave())
         });
-        match (self.chain().kernel.first(), head.boundary) {
+        match (self.chain().kernel.first(), header.boundary) {
             (Some(_), _) => Place::Kernel,
             (None, _) if self.chain().is_the_profilers() => Place::Profiler,
             (None, Boundary::Outside | Boundary::InOcall(_)) if !is_simulated => Place::Host,
@@ -107,6 +107,10 @@ impl Interpreter {
 }
 
 /// The image of a chain's frame. `markers` is [`Marker::image`].
-pub fn image_at<'a>(at: Addr, process: &'a Process, markers: &'a Placed) -> Option<&'a Placed> {
+pub fn image_at<'a>(
+    at: Addr,
+    process: &'a Process,
+    markers: &'a MappedImage,
+) -> Option<&'a MappedImage> {
     if Marker::is_at(at) { Some(markers) } else { process.space.image_at(at) }
 }

@@ -28,7 +28,7 @@ pub use overhead::RateNotice;
 use sgxprof_core::event::{Event, EventSet};
 use sgxprof_core::ids::{Cpu, Time};
 use sgxprof_core::place::CallGraph;
-use sgxprof_core::sampler::{Generation, Throttle};
+use sgxprof_core::sampler::{Generation, SamplingLimits};
 use sgxprof_os::clock;
 pub use signals::{Signals, watch};
 use tokio::io::unix::AsyncFd;
@@ -37,11 +37,11 @@ use self::collector::{Collecting, Collector, Sideband};
 use self::overhead::{Instruments, Overhead, SharedUsage};
 use self::supervisor::Supervisor;
 use crate::bpf;
-use crate::bpf::{Counters, Loaded, Logger, Probes, ReapedProcesses};
+use crate::bpf::{Counters, LoadedPrograms, Logger, Probes, ReapedProcesses};
 use crate::events::Watcher;
 use crate::images::Discovery;
 use crate::processes::{Process, Selection, Table};
-use crate::readers::{Feed, Hotplug, Losses, Publisher, Readers};
+use crate::readers::{CaptureQueue, Hotplug, Losses, Publisher, Readers};
 
 /// The timer's interval without `cpu`, when it only finds processes and their images.
 const LOOKOUT: Duration = Duration::from_millis(53);
@@ -49,7 +49,7 @@ const LOOKOUT: Duration = Duration::from_millis(53);
 /// How long images are loaded before the first sample. The others load when a sample meets them.
 const PRELOAD_TIME: Duration = Duration::from_millis(300);
 
-const DOORBELL: EfdFlags = EfdFlags::EFD_CLOEXEC.union(EfdFlags::EFD_NONBLOCK);
+const WAKEUP_FLAGS: EfdFlags = EfdFlags::EFD_CLOEXEC.union(EfdFlags::EFD_NONBLOCK);
 
 /// What is to be measured.
 pub struct Settings {
@@ -81,10 +81,10 @@ pub struct Pipeline {
     supervisor: Supervisor,
     sideband: BTreeMap<Cpu, Sideband>,
     reaped: Option<ReapedProcesses>,
-    feeds: Vec<Feed>,
+    queues: Vec<CaptureQueue>,
     table: Table,
     publisher: Publisher,
-    doorbell: Arc<EventFd>,
+    wakeup: Arc<EventFd>,
 }
 
 pub struct Running<S> {
@@ -124,13 +124,14 @@ impl Pipeline {
         } = settings;
         let hotplug = Hotplug::watch()?;
         let cpus = hotplug.online();
-        let Loaded { mut probes, filter, reaped, logger, tracers } = Probes::load(&bpf::Request {
-            any_enclave: selection == Selection::AnyEnclave,
-            events,
-            slow,
-            interval: stack_interval,
-            cpus: &cpus,
-        })?;
+        let LoadedPrograms { mut probes, filter, reaped, logger, tracers } =
+            Probes::load(&bpf::Request {
+                any_enclave: selection == Selection::AnyEnclave,
+                events,
+                slow,
+                interval: stack_interval,
+                cpus: &cpus,
+            })?;
         let refusal =
             tracers.as_ref().and_then(|it| it.as_ref().err()).map(|error| format!("{error:#}"));
         let watcher = tracers.and_then(Result::ok).map(|tracers| Watcher::new(events, tracers));
@@ -144,19 +145,15 @@ impl Pipeline {
         let deadline = Instant::now() + PRELOAD_TIME;
         table.for_each(|process, generation| discovery.preload(process, deadline, generation));
         table.for_each(prepare);
-        let (publisher, doorbell) =
-            (Publisher::default(), Arc::new(EventFd::from_flags(DOORBELL)?));
-        let throttle =
-            Arc::new(Throttle::new(if events.has(Event::Cpu) { tick_interval } else { LOOKOUT }));
-        let (readers, feeds) = Readers::start(
-            &mut probes,
-            &cpus,
-            &throttle,
-            events,
-            call_graph,
-            &publisher,
-            &doorbell,
-        )?;
+        let (publisher, wakeup) =
+            (Publisher::default(), Arc::new(EventFd::from_flags(WAKEUP_FLAGS)?));
+        let limits = Arc::new(SamplingLimits::new(if events.has(Event::Cpu) {
+            tick_interval
+        } else {
+            LOOKOUT
+        }));
+        let (readers, queues) =
+            Readers::start(&mut probes, &cpus, &limits, events, call_graph, &publisher, &wakeup)?;
         let [trap, switch] = watcher.as_ref().map(Watcher::breakpoint_times).unwrap_or_default();
         let (meters, interrupt) = (readers.meters.clone(), bpf::interrupt_time()?);
         let mut targets = Vec::new();
@@ -172,7 +169,7 @@ impl Pipeline {
             logger,
             instruments: Instruments {
                 meters,
-                throttle,
+                limits,
                 counters,
                 interrupt,
                 trap,
@@ -184,10 +181,10 @@ impl Pipeline {
             supervisor,
             sideband,
             reaped,
-            feeds,
+            queues,
             table,
             publisher,
-            doorbell,
+            wakeup,
         };
         Ok((pipeline, Interpreter::new(call_graph, discovery, watcher)))
     }
@@ -205,7 +202,7 @@ impl Pipeline {
             supervisor,
             sideband,
             reaped,
-            feeds,
+            queues,
             table,
             publisher,
             ..
@@ -214,8 +211,8 @@ impl Pipeline {
             |it: Logger| it.as_fd().try_clone_to_owned().and_then(watch).map(|fd| (it, fd));
         let logger = logger.map(with_watch).transpose()?;
         let usage = instruments.usage.clone();
-        let collector = Collector { sideband, reaped, feeds, table, publisher, usage, sink }
-            .start(self.doorbell)?;
+        let collector = Collector { sideband, reaped, queues, table, publisher, usage, sink }
+            .start(self.wakeup)?;
         let counters = instruments.counters.clone();
         let overhead = Overhead::begin(
             instruments,

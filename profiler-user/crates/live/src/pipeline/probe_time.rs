@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use sgxprof_core::addr::{Addr, find_in_ranges};
-use sgxprof_core::sampler::Head;
+use sgxprof_core::sampler::CaptureHeader;
 use sgxprof_os::kernel::KernelSymbols;
 
 use crate::events::Watcher;
@@ -32,8 +32,8 @@ impl ProbeCode {
     }
 
     /// Whether the capture is a tick in a probe. `kernel` are its kernel frames.
-    pub fn has(&self, head: &Head, kernel: &[Addr], watcher: &Watcher) -> bool {
-        head.trapped_at.is_some_and(|at| watcher.has_breakpoint(head.task.pid, at))
+    pub fn has(&self, header: &CaptureHeader, kernel: &[Addr], watcher: &Watcher) -> bool {
+        header.trapped_at.is_some_and(|at| watcher.has_breakpoint(header.task.pid, at))
             || kernel.iter().any(|at| find_in_ranges(&self.0, *at, Range::clone).is_some())
     }
 }

@@ -89,7 +89,7 @@ impl Supervisor {
             if change == Plugged::In(cpu) {
                 let sideband = Sideband::open(cpu, self.is_prompt)?;
                 self.readers
-                    .add(probes, cpu, |feed| collector.add(Arrival { cpu, sideband, feed }))?;
+                    .add(probes, cpu, |queue| collector.add(Arrival { cpu, sideband, queue }))?;
                 self.notices.post(Topic::NewCpu, new_cpu(cpu));
             }
             Ok(())

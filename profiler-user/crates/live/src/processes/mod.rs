@@ -305,7 +305,7 @@ impl Process {
             generation,
             runtime,
             code: self.space.ready_code(),
-            label: self.labelling.recipe.clone(),
+            label: self.labelling.plan.clone(),
             memory: self.memory.clone()?,
         })
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use sgxprof_core::addr::Addr;
 use sgxprof_core::ids::Time;
-use sgxprof_core::image::Placed;
+use sgxprof_core::image::MappedImage;
 use sgxprof_core::mapping::{Backing, Mapping};
 use sgxprof_core::memory::{Memory, ReadError};
 use sgxprof_core::sampler::Generation;
@@ -16,7 +16,7 @@ use crate::images::Witness;
 /// What a region turned out to hold. Nobody looks until a sample lands in it.
 #[derive(Clone, Debug)]
 pub struct Ready {
-    pub image: Option<Placed>,
+    pub image: Option<MappedImage>,
     pub since: Generation,
     /// Whether the output has this mapping.
     pub announced: bool,
@@ -83,7 +83,7 @@ impl Space {
         self.index_of(address).map(|index| &mut self.regions[index])
     }
 
-    pub fn image_at(&self, address: Addr) -> Option<&Placed> {
+    pub fn image_at(&self, address: Addr) -> Option<&MappedImage> {
         self.at(address)?.ready.as_ref()?.image.as_ref()
     }
 
@@ -150,7 +150,7 @@ impl CodeMap for Space {
 /// Machine code as the images' files have it, which outlasts the process.
 impl Memory for Space {
     fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {
-        let read = |placed: &Placed| placed.image.read(placed.bias().remove(at), into);
+        let read = |placed: &MappedImage| placed.image.read(placed.bias().remove(at), into);
         self.image_at(at).and_then(read).ok_or(ReadError::Unreadable)
     }
 }

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use sgxprof_core::ids::{KernelPid, Pid, Task, ThreadName, Time};
 use sgxprof_core::mapping::{Backing, Mapping};
 use sgxprof_core::runtime::suggests_simulation;
-use sgxprof_core::sampler::{Generation, Head};
+use sgxprof_core::sampler::{CaptureHeader, Generation};
 use sgxprof_os::cgroup::Cgroup;
 use sgxprof_os::target_fs::Rights;
 use sgxprof_os::{clock, procfs};
@@ -264,13 +264,13 @@ impl Table {
     }
 
     /// Follows the process of a sample, if the sample shows it to be a new target.
-    pub fn note_sample(&mut self, head: &Head) {
-        let pid = head.task.pid;
+    pub fn note_sample(&mut self, header: &CaptureHeader) {
+        let pid = header.task.pid;
         // If the report of a start was dropped, the kernel says so only with its next one.
-        if self.followed.get(&pid).is_some_and(|it| it.had_successor(head.time)) {
+        if self.followed.get(&pid).is_some_and(|it| it.had_successor(header.time)) {
             self.unfollow(pid);
         }
-        self.consider(pid, |_| head.aep.is_some());
+        self.consider(pid, |_| header.aep.is_some());
     }
 
     /// Whether the readers have yet to hear of a process, and so cannot read its enclaves.
@@ -280,19 +280,22 @@ impl Table {
 
     /// The process of a sample that has been noted, if it is profiled. A tick then gets its true
     /// period. If not, the kernel is told to spare us its ticks.
-    pub fn of_sample(&mut self, head: &mut Head) -> Option<(&mut Process, &mut Generation)> {
-        let pid = head.task.pid;
+    pub fn of_sample(
+        &mut self,
+        header: &mut CaptureHeader,
+    ) -> Option<(&mut Process, &mut Generation)> {
+        let pid = header.task.pid;
         let process = self.followed.get_mut(&pid);
-        if let (None, Some(key)) = (&process, head.kernel_pid)
+        if let (None, Some(key)) = (&process, header.kernel_pid)
             && !self.departed.contains_key(&pid)
             && self.launching != Some(pid)
         {
             self.filter.ignore(pid, key, self.selection.is_final());
         }
         let process = process?;
-        if head.occurrence.is_none() {
-            let Head { task, time, period: estimate, usage, .. } = *head;
-            (head.period, head.switches) =
+        if header.event.is_none() {
+            let CaptureHeader { task, time, period: estimate, usage, .. } = *header;
+            (header.period, header.switches) =
                 self.accounts.charge(Tick { task, time, estimate, usage });
         }
         Some((process, &mut self.generation))

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use sgxprof_core::ids::nanos;
-use sgxprof_ebpf::tally::{BUCKETS, bucket};
+use sgxprof_ebpf::counters::{BUCKETS, bucket};
 
 /// One reader's totals. Only that reader writes them.
 pub struct Meter {

@@ -3,24 +3,24 @@
 //! A reader runs at real-time priority. It does no disk I/O, allocates nothing, and shares no lock
 //! with an ordinary thread.
 
-mod crew;
-mod drift;
+mod all_cpus;
+mod cpu_reader;
 mod hotplug;
 mod huge_pages;
+mod jitter;
 mod meter;
 mod parking;
 mod period;
 mod priority;
 mod queue;
 mod reader;
-mod station;
 mod view;
 mod watchdog;
 
-pub use crew::{Losses, Readers};
+pub use all_cpus::{Losses, Readers};
+pub use cpu_reader::CaptureQueue;
 pub use hotplug::{Hotplug, Plugged};
 pub use huge_pages::disable_huge_pages;
 pub use meter::{Meter, Reading};
 pub use priority::{Priority, cpus_of, is_realtime};
-pub use station::Feed;
 pub use view::{Publisher, View};

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use sgxprof_core::ids::Cpu;
-use sgxprof_core::sampler::{Escape, Parking};
+use sgxprof_core::sampler::{Parking, WhyUnconfirmed};
 use sgxprof_ebpf::Tick;
 
 use crate::bpf::Shared;
@@ -37,7 +37,7 @@ impl Usage {
     }
 }
 
-pub struct Watch<'a> {
+pub struct ParkCheck<'a> {
     pub shared: &'a Shared,
     pub cpu: Cpu,
     /// The tick of the sample, unless a later one has replaced it.
@@ -51,26 +51,26 @@ pub struct Watch<'a> {
 /// The negative control of the tests believes whatever it reads.
 const CREDULOUS: bool = cfg!(feature = "unparked-control");
 
-impl Parking for Watch<'_> {
+impl Parking for ParkCheck<'_> {
     fn since_the_tick(&self) -> bool {
         CREDULOUS || (self.since_the_tick && self.tick.is_some())
     }
 
-    fn lost(&self) -> Option<Escape> {
+    fn lost(&self) -> Option<WhyUnconfirmed> {
         if CREDULOUS {
             return None;
         }
         // A cpuset or CPU hotplug can take the reader's pin away.
         let on_its_cpu = nix::sched::sched_getcpu() == Ok(self.cpu.0 as usize);
         match self.tick {
-            _ if self.is_realtime => Some(Escape::Realtime),
-            _ if !on_its_cpu => Some(Escape::Elsewhere),
-            None => Some(Escape::Late),
-            Some(tick) => self.shared.migrated_since(&tick).then_some(Escape::Migrated),
+            _ if self.is_realtime => Some(WhyUnconfirmed::Realtime),
+            _ if !on_its_cpu => Some(WhyUnconfirmed::Elsewhere),
+            None => Some(WhyUnconfirmed::Late),
+            Some(tick) => self.shared.migrated_since(&tick).then_some(WhyUnconfirmed::Migrated),
         }
     }
 
-    fn confirm(&mut self) -> Result<(), Escape> {
+    fn confirm(&mut self) -> Result<(), WhyUnconfirmed> {
         if let Some(escape) = self.lost() {
             return Err(escape);
         }
@@ -80,6 +80,6 @@ impl Parking for Watch<'_> {
         }
         self.began = now;
         self.since_the_tick = false;
-        Err(Escape::SwitchedOut)
+        Err(WhyUnconfirmed::SwitchedOut)
     }
 }

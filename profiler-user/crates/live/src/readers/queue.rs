@@ -1,11 +1,11 @@
 //! Carries captures from one reader to the collector, without a lock or an allocation.
 //!
-//! Each variable-length field of a capture has a ring of its own. The head goes last, so that
-//! whoever sees a head finds the rest.
+//! Each variable-length field of a capture has a ring of its own. The header goes last, so that
+//! whoever sees a header finds the rest.
 
 use rtrb::{Consumer, Producer, RingBuffer};
 use sgxprof_core::addr::PAGE;
-use sgxprof_core::sampler::{Capture, Head, Part, StackCopy};
+use sgxprof_core::sampler::{Capture, CaptureHeader, StackCopy, StackPart};
 use sgxprof_core::unwind::Pc;
 use sgxprof_ebpf::events::Poll;
 
@@ -17,12 +17,12 @@ const POLLS: usize = 1024;
 const BYTES: usize = 16 << 20;
 const RELEASED_AT_ONCE: usize = 256 << 10;
 
-/// A head, and the lengths of the other fields.
-type Entry = (Head, [u32; 5]);
+/// A header, and the lengths of the other fields.
+type Entry = (CaptureHeader, [u32; 5]);
 
 pub struct Sender {
-    heads: Producer<Entry>,
-    parts: Producer<Part>,
+    headers: Producer<Entry>,
+    parts: Producer<StackPart>,
     frames: Producer<Pc>,
     copies: Producer<StackCopy>,
     bytes: Producer<u8>,
@@ -30,8 +30,8 @@ pub struct Sender {
 }
 
 pub struct Receiver {
-    heads: Consumer<Entry>,
-    parts: Consumer<Part>,
+    headers: Consumer<Entry>,
+    parts: Consumer<StackPart>,
     frames: Consumer<Pc>,
     copies: Consumer<StackCopy>,
     bytes: Consumer<u8>,
@@ -41,7 +41,7 @@ pub struct Receiver {
 }
 
 pub fn queue() -> (Sender, Receiver) {
-    let heads = RingBuffer::new(CAPTURES);
+    let headers = RingBuffer::new(CAPTURES);
     let parts = RingBuffer::new(3 * CAPTURES);
     let frames = RingBuffer::new(FRAMES);
     let copies = RingBuffer::new(COPIES);
@@ -49,7 +49,7 @@ pub fn queue() -> (Sender, Receiver) {
     let polls = RingBuffer::new(POLLS);
     (
         Sender {
-            heads: heads.0,
+            headers: headers.0,
             parts: parts.0,
             frames: frames.0,
             copies: copies.0,
@@ -57,7 +57,7 @@ pub fn queue() -> (Sender, Receiver) {
             polls: polls.0,
         },
         Receiver {
-            heads: heads.1,
+            headers: headers.1,
             parts: parts.1,
             frames: frames.1,
             copies: copies.1,
@@ -71,7 +71,7 @@ pub fn queue() -> (Sender, Receiver) {
 impl Sender {
     /// Sends all of the capture, or for lack of room none of it.
     pub fn send(&mut self, capture: &Capture) -> bool {
-        let Capture { head, parts, frames, copies, bytes, polls } = capture;
+        let Capture { header, parts, frames, copies, bytes, polls } = capture;
         let lengths = [parts.len(), frames.len(), copies.len(), bytes.len(), polls.len()];
         let room = [
             self.parts.slots(),
@@ -80,14 +80,14 @@ impl Sender {
             self.bytes.slots(),
             self.polls.slots(),
         ];
-        !self.heads.is_full()
+        !self.headers.is_full()
             && lengths.iter().zip(room).all(|(len, room)| *len <= room)
             && self.parts.push_entire_slice(parts).is_ok()
             && self.frames.push_entire_slice(frames).is_ok()
             && self.copies.push_entire_slice(copies).is_ok()
             && self.bytes.push_entire_slice(bytes).is_ok()
             && self.polls.push_entire_slice(polls).is_ok()
-            && self.heads.push((*head, lengths.map(|len| len as u32))).is_ok()
+            && self.headers.push((*header, lengths.map(|len| len as u32))).is_ok()
     }
 
     /// Whether the largest copies of a capture would fit.
@@ -98,23 +98,23 @@ impl Sender {
 
     /// Whether the collector should come before its next round is due.
     pub fn is_filling(&self) -> bool {
-        self.heads.slots() < CAPTURES * 3 / 4
+        self.headers.slots() < CAPTURES * 3 / 4
             || self.frames.slots() < FRAMES * 3 / 4
             || self.bytes.slots() < BYTES * 3 / 4
     }
 }
 
 impl Receiver {
-    pub fn peek(&self) -> Option<&Head> {
-        self.heads.peek().ok().map(|(head, _)| head)
+    pub fn peek(&self) -> Option<&CaptureHeader> {
+        self.headers.peek().ok().map(|(header, _)| header)
     }
 
     /// Moves the oldest capture into `into`, if there is one.
     pub fn receive(&mut self, into: &mut Capture) -> bool {
-        let Ok((head, [parts, frames, copies, bytes, polls])) = self.heads.pop() else {
+        let Ok((header, [parts, frames, copies, bytes, polls])) = self.headers.pop() else {
             return false;
         };
-        into.head = head;
+        into.header = header;
         take(&mut self.parts, parts, &mut into.parts);
         take(&mut self.frames, frames, &mut into.frames);
         take(&mut self.copies, copies, &mut into.copies);
@@ -129,7 +129,7 @@ impl Receiver {
             return;
         }
         let mut chunk =
-            self.bytes.read_chunk(self.spent + len).expect("they are sent before their head");
+            self.bytes.read_chunk(self.spent + len).expect("they are sent before their header");
         let (first, second) = chunk.as_mut_slices();
         into.extend_from_slice(first.get(self.spent..).unwrap_or_default());
         into.extend_from_slice(&second[self.spent.saturating_sub(first.len())..]);
@@ -151,7 +151,7 @@ fn release(bytes: &mut [u8]) {
 }
 
 fn take<T: Copy>(ring: &mut Consumer<T>, len: u32, into: &mut Vec<T>) {
-    let chunk = ring.read_chunk(len as usize).expect("the fields are sent before their head");
+    let chunk = ring.read_chunk(len as usize).expect("the fields are sent before their header");
     let (first, second) = chunk.as_slices();
     into.clear();
     into.extend_from_slice(first);
@@ -184,7 +184,7 @@ mod tests {
     #[test]
     fn a_full_queue_takes_nothing_of_a_capture() {
         let capture = Capture {
-            parts: vec![Part {
+            parts: vec![StackPart {
                 place: sgxprof_core::place::Place::Enclave,
                 frames: 20,
                 end: sgxprof_core::sampler::PartEnd::Whole,

@@ -13,19 +13,21 @@ use sgxprof_core::ids::{Cpu, KernelPid, Time};
 use sgxprof_core::memory::Memory;
 use sgxprof_core::place::CallGraph;
 use sgxprof_core::sampler::record::{Sample, TimerRecord};
-use sgxprof_core::sampler::{Boundary, Head, Hidden, Parking, Process, Sampler, Throttle};
-use sgxprof_ebpf::tally::Kind;
-use sgxprof_ebpf::thread::{State, Whereabouts};
+use sgxprof_core::sampler::{
+    Boundary, CaptureHeader, Parking, Process, Sampler, SamplingLimits, WhyUnread,
+};
+use sgxprof_ebpf::counters::Kind;
+use sgxprof_ebpf::thread::{State, ThreadState};
 use sgxprof_os::clock;
 
-use super::drift::Drift;
+use super::jitter::Jitter;
 use super::meter::{Charge, Meter};
-use super::parking::{Usage, Watch};
+use super::parking::{ParkCheck, Usage};
 use super::period::Periods;
 use super::priority::Policies;
 use super::queue::Sender;
 use super::view::Views;
-use super::watchdog::Leash;
+use super::watchdog::ReaderScheduling;
 use crate::bpf::{Event, Ring, Shared};
 
 /// Tells the request to stop from the timer.
@@ -36,11 +38,11 @@ const MAX_HANDOVER: Duration = Duration::from_millis(20);
 
 /// What all readers are given.
 #[derive(Clone)]
-pub struct Kit {
+pub struct ReaderContext {
     pub shared: Arc<Shared>,
     pub views: Arc<ArcSwap<Views>>,
-    pub doorbell: Arc<EventFd>,
-    pub throttle: Arc<Throttle>,
+    pub wakeup: Arc<EventFd>,
+    pub limits: Arc<SamplingLimits>,
     pub call_graph: CallGraph,
 }
 
@@ -68,15 +70,15 @@ pub struct Reader {
     shared: Arc<Shared>,
     views: Arc<ArcSwap<Views>>,
     progress: Arc<Progress>,
-    doorbell: Arc<EventFd>,
+    wakeup: Arc<EventFd>,
     sender: Sender,
     sampler: Sampler,
-    throttle: Arc<Throttle>,
+    limits: Arc<SamplingLimits>,
     meter: Arc<Meter>,
     /// Its CPU time when it took the previous sample up, unless that had to wait for rules.
     metered: Option<Duration>,
     periods: Periods,
-    drift: Drift,
+    jitter: Jitter,
     policies: Policies,
     /// Takes the top of a host stack that the kernel has not copied.
     window: Box<[u8]>,
@@ -92,7 +94,7 @@ impl Reader {
     /// The CPU's timer must have this `interval`, and must not be running yet.
     pub fn new(
         cpu: Cpu,
-        Kit { shared, views, doorbell, throttle, call_graph }: Kit,
+        ReaderContext { shared, views, wakeup, limits, call_graph }: ReaderContext,
         interval: Duration,
         sender: Sender,
         progress: Arc<Progress>,
@@ -104,14 +106,14 @@ impl Reader {
             shared,
             views,
             progress,
-            doorbell,
+            wakeup,
             sender,
-            sampler: Sampler::new(call_graph, Arc::clone(&throttle)),
-            throttle,
+            sampler: Sampler::new(call_graph, Arc::clone(&limits)),
+            limits,
             meter,
             metered: None,
             periods: Periods::new(interval),
-            drift: Drift::new(interval),
+            jitter: Jitter::new(interval),
             policies: Policies::default(),
             window: vec![0; call_graph.host_window_bytes().into()].into(),
             waiting_since: Time::default(),
@@ -124,7 +126,13 @@ impl Reader {
         drop(self.views.load());
     }
 
-    pub fn run(mut self, mut ring: Ring, timer: &Event, leash: &Leash, wakers: &Epoll) {
+    pub fn run(
+        mut self,
+        mut ring: Ring,
+        timer: &Event,
+        scheduling: &ReaderScheduling,
+        wakers: &Epoll,
+    ) {
         let mut woken = [EpollEvent::empty(); 2];
         loop {
             let count = wakers.wait(&mut woken, EpollTimeout::NONE).unwrap_or_else(|_| {
@@ -137,15 +145,16 @@ impl Reader {
                 let ticks = self.shared.latest_tick(self.cpu).count;
                 let Some(oldest) = ring.oldest() else {
                     // Those that we have not seen by now were dropped.
-                    if std::mem::replace(&mut self.ticks_passed, ticks) < ticks && leash.is_pinned()
+                    if std::mem::replace(&mut self.ticks_passed, ticks) < ticks
+                        && scheduling.is_pinned()
                     {
                         self.progress.gaps.fetch_add(1, Ordering::Release);
                     }
                     break;
                 };
-                leash.hold(|now| self.handle(oldest.bytes, leash, now));
+                scheduling.hold(|now| self.handle(oldest.bytes, scheduling, now));
             }
-            if let Some(interval) = self.drift.change(self.throttle.interval())
+            if let Some(interval) = self.jitter.change(self.limits.interval())
                 && timer.set_period(interval).is_ok()
             {
                 self.periods.interval = interval;
@@ -158,7 +167,7 @@ impl Reader {
         }
     }
 
-    fn handle(&mut self, record: &[u8], leash: &Leash, taken_up: Time) {
+    fn handle(&mut self, record: &[u8], scheduling: &ReaderScheduling, taken_up: Time) {
         let progress = &self.progress;
         let mut sample = match TimerRecord::parse(record) {
             Some(TimerRecord::Sample(sample)) => sample,
@@ -177,7 +186,7 @@ impl Reader {
         let is_realtime = self.policies.is_realtime(sample.task.tid, taken_up);
         // A real-time reader that was waiting when the tick came runs before an ordinary thread can.
         let since_the_tick =
-            !is_realtime && sample.time > self.waiting_since.max(leash.parks_since());
+            !is_realtime && sample.time > self.waiting_since.max(scheduling.parks_since());
         // After a drop this number is too low, which only makes the sample seem older.
         self.ticks_passed += 1;
         let tick = self.shared.latest_tick(self.cpu);
@@ -187,27 +196,33 @@ impl Reader {
         let since_the_tick = since_the_tick && is_recent;
         let oldest_usable = if is_recent { tick.same_since } else { tick.count };
         let tick = (self.ticks_passed >= oldest_usable).then_some(tick);
-        let mut parking =
-            Watch { shared: &self.shared, cpu: self.cpu, tick, began, since_the_tick, is_realtime };
+        let mut parking = ParkCheck {
+            shared: &self.shared,
+            cpu: self.cpu,
+            tick,
+            began,
+            since_the_tick,
+            is_realtime,
+        };
 
         let views = self.views.load();
         let view = views.get(&sample.task.pid).map(|view| &**view);
-        let is_pinned = leash.is_pinned();
+        let is_pinned = scheduling.is_pinned();
         if view.is_some() && is_realtime {
             progress.realtime_pid.store(sample.task.pid.0, Ordering::Relaxed);
             progress.realtime_at.store(taken_up.0, Ordering::Relaxed);
         } else if view.is_some() && !is_pinned {
             progress.missed_pid.store(sample.task.pid.0, Ordering::Relaxed);
         }
-        self.sampler.capture.head = Head {
+        self.sampler.capture.header = CaptureHeader {
             time: sample.time,
             cpu: self.cpu,
             task: sample.task,
             kernel_pid: tick.map(|tick| KernelPid(tick.kernel_pid)),
             interval: self.periods.interval,
-            period: match sample.occurrence {
+            period: match sample.event {
                 None if is_pinned && !is_realtime => {
-                    self.drift.count(sample.time, taken_up);
+                    self.jitter.count(sample.time, taken_up);
                     self.periods.next(sample.time, began.cpu_time)
                 }
                 None => self.periods.interval,
@@ -216,19 +231,19 @@ impl Reader {
             // Seen from another CPU, the entry may be half written.
             usage: usage.filter(|_| is_pinned),
             trapped_at: sample.trapped_at(),
-            occurrence: sample.occurrence,
+            event: sample.event,
             generation: view.map(|view| view.generation).unwrap_or_default(),
-            ..Head::default()
+            ..CaptureHeader::default()
         };
         self.sampler.may_copy = self.sender.has_room_for_copies();
         let own_tick = tick.filter(|it| since_the_tick || self.ticks_passed >= it.count);
-        let at = sample.occurrence.map(|it| it.at).or(own_tick.map(|it| it.at)).unwrap_or_default();
+        let at = sample.event.map(|it| it.at).or(own_tick.map(|it| it.at)).unwrap_or_default();
         let memory = view.map(|it| it.memory.for_sample(sample.task.tid, tcs_of(&sample, at)));
         let was_barred = || memory.as_ref().is_some_and(|it| it.was_barred());
         self.sampler.may_read_enclaves = !was_barred();
         self.sampler.capture.polls.clear();
         self.sampler.capture.polls.extend(sample.poll());
-        if let (Some(user), Some(memory), Some(_)) = (&mut sample.user, &memory, sample.occurrence)
+        if let (Some(user), Some(memory), Some(_)) = (&mut sample.user, &memory, sample.event)
             && user.stack.bytes.is_empty()
             && parking.since_the_tick()
         {
@@ -247,7 +262,7 @@ impl Reader {
         if !self.sender.send(&self.sampler.capture) {
             progress.queue_full.fetch_add(1, Ordering::Relaxed);
             progress.gaps.fetch_add(1, Ordering::Release);
-        } else if sample.occurrence.is_none() {
+        } else if sample.event.is_none() {
             progress.ticks_queued.fetch_add(1, Ordering::Relaxed);
         }
         // A thread in the kernel goes on for a while, and so does one that a reader has to wait for.
@@ -258,7 +273,7 @@ impl Reader {
             (!self.sampler.awaits_rules()).then_some(began.cpu_time),
         );
         self.meter.add(Charge {
-            period: sample.occurrence.is_none().then_some(self.sampler.capture.head.period),
+            period: sample.event.is_none().then_some(self.sampler.capture.header.period),
             reading: earlier.map_or(Duration::ZERO, |it| began.cpu_time.saturating_sub(it)),
             handover,
             parked: handover + clock::now().since(taken_up),
@@ -266,21 +281,21 @@ impl Reader {
         progress.seen.fetch_add(1, Ordering::Relaxed);
         progress.done_until.store(sample.time.0, Ordering::Release);
         // After an exec, or with a reused id, the view is that of the process before.
-        let is_stale =
-            self.sampler.capture.head.boundary == Boundary::Hidden(Hidden::State(StateError::Gone));
+        let is_stale = self.sampler.capture.header.boundary
+            == Boundary::Unread(WhyUnread::State(StateError::Gone));
         if memory.as_ref().is_none_or(|it| it.awaits_collector())
             || is_stale
             || self.sampler.awaits_rules()
             || self.sender.is_filling()
         {
             // The counter cannot overflow, and the collector comes by itself in any case.
-            let _ = self.doorbell.write(1);
+            let _ = self.wakeup.write(1);
         }
     }
 }
 
 /// The TCS of the enclave that the thread is in, or whose OCALL it serves.
-fn tcs_of(sample: &Sample, at: Whereabouts) -> Option<Addr> {
+fn tcs_of(sample: &Sample, at: ThreadState) -> Option<Addr> {
     let is_traced = sample.is(Kind::Aex) || sample.is(Kind::Ocall) || at.is(State::InOcall);
     let shown = sample.user.as_ref().and_then(|user| user.aex()).map(|aex| aex.tcs);
     shown.or((is_traced && at.tcs != 0).then_some(Addr(at.tcs)))

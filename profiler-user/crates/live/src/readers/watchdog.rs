@@ -15,9 +15,9 @@ use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFl
 use sgxprof_core::ids::{Cpu, Tid, Time};
 use sgxprof_os::clock;
 
+use super::cpu_reader::Worker;
 use super::priority;
 use super::priority::Priority;
-use super::station::Worker;
 use crate::enclave_memory::ProcessMemory;
 
 /// How long one sample may last. The scheduler may take two more ticks to act on a demotion.
@@ -29,7 +29,7 @@ const ALLOWED_WHILE_SHORT: Range<Duration> = Duration::from_millis(10)..Duration
 ///
 /// A reader keeps pushing an alarm ahead of itself, so the watchdog sleeps while all is well. Each
 /// of its wake-ups would invite an idle CPU to pull a parked thread over.
-pub struct Leash {
+pub struct ReaderScheduling {
     alarm: TimerFd,
     alarm_at: AtomicU64,
     thread: AtomicU32,
@@ -40,7 +40,7 @@ pub struct Leash {
     demoted: AtomicBool,
 }
 
-impl Leash {
+impl ReaderScheduling {
     pub fn new() -> nix::Result<Self> {
         let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
         let alarm = TimerFd::new(ClockId::CLOCK_MONOTONIC, flags)?;
@@ -141,9 +141,9 @@ impl Leash {
 }
 
 /// Starts a watchdog for these readers.
-pub fn watch(leashes: Vec<Arc<Leash>>) -> Result<Worker> {
+pub fn watch(leashes: Vec<Arc<ReaderScheduling>>) -> Result<Worker> {
     let watchdog = Worker::start("sgxprof-watch".into(), move |stop, ready| {
-        let fds = leashes.iter().map(|leash| leash.alarm.as_fd()).chain([stop.as_fd()]);
+        let fds = leashes.iter().map(|scheduling| scheduling.alarm.as_fd()).chain([stop.as_fd()]);
         let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         let is_ready = |fd: &PollFd| fd.any() == Some(true);
         drop(ready);
@@ -151,7 +151,7 @@ pub fn watch(leashes: Vec<Arc<Leash>>) -> Result<Worker> {
             // A signal only causes another round.
             let _ = poll(&mut fds, PollTimeout::NONE);
             let ringing = leashes.iter().zip(&fds).filter(|(_, fd)| is_ready(fd));
-            ringing.for_each(|(leash, _)| leash.check());
+            ringing.for_each(|(scheduling, _)| scheduling.check());
         }
     })?;
     // It has to match readers that are not real-time either.
@@ -166,11 +166,11 @@ mod tests {
 
     #[test]
     fn the_alarm_rings_no_sooner_than_a_sample_may_last() {
-        let leash = Leash::new().unwrap();
-        leash.hold(|_| assert_eq!(leash.parks_since(), Time::FOREVER));
+        let scheduling = ReaderScheduling::new().unwrap();
+        scheduling.hold(|_| assert_eq!(scheduling.parks_since(), Time::FOREVER));
         let began = clock::now();
-        leash.hold(|_| {
-            let mut alarm = [PollFd::new(leash.alarm.as_fd(), PollFlags::POLLIN)];
+        scheduling.hold(|_| {
+            let mut alarm = [PollFd::new(scheduling.alarm.as_fd(), PollFlags::POLLIN)];
             assert_eq!(poll(&mut alarm, PollTimeout::from(60_000u16)), Ok(1));
         });
         assert!(clock::now().since(began) >= ALLOWED.start);

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::{Existing, Invoker};
+use super::{Existing, InvokingUser};
 use crate::target_fs::own_link;
 
 const MAX_SAVED_NAMES: u32 = 100;
@@ -21,7 +21,7 @@ pub struct Displaced {
     pub notice: String,
 }
 
-impl Invoker {
+impl InvokingUser {
     /// `None` if `path` still leads to the open `file`. A deleted file is copied back, under the next
     /// free name if its own is taken, and into the working folder or TMPDIR if its folder is gone.
     pub fn find_again(&self, file: &File, path: &Path) -> Result<Option<Displaced>> {
@@ -88,28 +88,28 @@ mod tests {
 
     #[test]
     fn a_file_that_is_being_written_is_neither_replaced_nor_pushed_out() {
-        let (place, invoker) = (tempfile::tempdir().unwrap(), Invoker::detect());
+        let (place, user) = (tempfile::tempdir().unwrap(), InvokingUser::detect());
         let [path, old] = ["p", "p.old"].map(|it| place.path().join(it));
-        let refusal = |existing| format!("{:#}", invoker.create(&path, existing).unwrap_err());
-        let live = invoker.create(&path, Existing::KeepAsOld).unwrap();
+        let refusal = |existing| format!("{:#}", user.create(&path, existing).unwrap_err());
+        let live = user.create(&path, Existing::KeepAsOld).unwrap();
         for existing in [Existing::KeepAsOld, Existing::Replace] {
             assert!(refusal(existing).contains("still writing it"));
         }
         fs::rename(&path, &old).and_then(|()| fs::write(&path, "later")).unwrap();
         assert!(refusal(Existing::KeepAsOld).contains("still writing p.old"));
         live.unlock().unwrap();
-        invoker.create(&path, Existing::KeepAsOld).unwrap();
+        user.create(&path, Existing::KeepAsOld).unwrap();
         assert_eq!(fs::read(old).unwrap(), b"later");
     }
 
     #[test]
     fn a_moved_file_is_found_and_a_deleted_one_is_saved_over_no_other() {
-        let (place, invoker) = (tempfile::tempdir().unwrap(), Invoker::detect());
+        let (place, user) = (tempfile::tempdir().unwrap(), InvokingUser::detect());
         let [path, moved, saved] =
             ["p", "moved", "p.saved"].map(|it| place.path().canonicalize().unwrap().join(it));
-        let mut file = invoker.create(&path, Existing::Replace).unwrap();
+        let mut file = user.create(&path, Existing::Replace).unwrap();
         file.write_all(b"samples").unwrap();
-        let found = || invoker.find_again(&file, &path).unwrap().map(|it| it.path);
+        let found = || user.find_again(&file, &path).unwrap().map(|it| it.path);
         assert_eq!(found(), None);
         fs::rename(&path, &moved).unwrap();
         assert_eq!(found(), Some(moved.clone()));

@@ -19,7 +19,7 @@ pub use self::folder::{Folder, Missing};
 use crate::target_fs::open_regular;
 
 #[derive(Clone, Debug)]
-pub struct Invoker {
+pub struct InvokingUser {
     /// Set if we run as root for somebody else.
     sudo: Option<(Uid, Gid)>,
     pub home: PathBuf,
@@ -55,7 +55,7 @@ pub fn ensure_not_in_use(path: &Path, existing: Existing) -> Result<()> {
     Ok(())
 }
 
-impl Invoker {
+impl InvokingUser {
     pub fn detect() -> Self {
         let id = |name| std::env::var(name).ok()?.parse().ok();
         let sudo = (id("SUDO_UID").map(Uid::from_raw).zip(id("SUDO_GID").map(Gid::from_raw)))

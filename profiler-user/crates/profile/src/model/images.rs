@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use sgxprof_core::addr::{Addr, Bias, FileOffset};
-use sgxprof_core::image::{BuildId, Extent, Image, Placed};
+use sgxprof_core::image::{BuildId, Extent, Image, MappedImage};
 use sgxprof_os::kernel::Kernel;
 
 use super::source::{Files, most_names};
@@ -119,13 +119,13 @@ impl Images {
     }
 
     /// The image of a mapping that has the file's `offset` at `start`.
-    pub fn place(&self, id: ImageId, start: Addr, offset: FileOffset) -> Option<Placed> {
+    pub fn place(&self, id: ImageId, start: Addr, offset: FileOffset) -> Option<MappedImage> {
         let image = self.image(id)?;
         let bias = match Kernel::is_named(&image.name) {
             true => Bias::between(image.symbol("_text")?.start, start),
             false => image.bias_of_mapping(start, offset)?,
         };
-        Some(Placed::new(Arc::clone(image), bias))
+        Some(MappedImage::new(Arc::clone(image), bias))
     }
 
     /// Drops the recorder's advice to name a file once files are named. [`Self::notes`] then says

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow};
 use sgxprof_core::image::{BuildId, Content, DebugWanted, Digest, Fingerprint, Headers, Image};
 use sgxprof_core::runtime;
 use sgxprof_os::kernel::Kernel;
-use sgxprof_os::sudo::Invoker;
+use sgxprof_os::sudo::InvokingUser;
 use sgxprof_os::target_fs;
 use sgxprof_os::target_fs::{debug_file, open_regular};
 use tempfile::TempDir;
@@ -58,8 +58,10 @@ impl Files {
             file = open_regular(&path).context("the pack has no recording")?;
         }
         let beside = path.with_file_name(MANIFEST).is_file().then(|| path.with_file_name(SYMBOLS));
-        let caches =
-            beside.map(CacheFolder::at).into_iter().chain(CacheFolder::of(&Invoker::detect()).ok());
+        let caches = beside
+            .map(CacheFolder::at)
+            .into_iter()
+            .chain(CacheFolder::of(&InvokingUser::detect()).ok());
         Ok((
             Unchanged::new(file)?,
             Self { _unpacked: unpacked, ..Self::new(caches.collect(), open_regular, images)? },

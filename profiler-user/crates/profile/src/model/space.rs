@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use sgxprof_core::addr::{Addr, FileOffset};
-use sgxprof_core::image::Placed;
+use sgxprof_core::image::MappedImage;
 use sgxprof_core::marker::Marker;
 use sgxprof_core::memory::{Copied, Memory, ReadError};
 use sgxprof_core::place::Place;
@@ -25,7 +25,7 @@ pub struct Region {
     pub is_wanted: bool,
     /// An address of the mapping with its offset in the file.
     anchor: (Addr, FileOffset),
-    placed: OnceCell<Option<Placed>>,
+    placed: OnceCell<Option<MappedImage>>,
 }
 
 impl Region {
@@ -34,7 +34,7 @@ impl Region {
         Self { range, image, place, is_wanted: false, anchor, placed: OnceCell::new() }
     }
 
-    pub fn placed(&self, images: &Images) -> Option<&Placed> {
+    pub fn placed(&self, images: &Images) -> Option<&MappedImage> {
         self.placed.get_or_init(|| images.place(self.image, self.anchor.0, self.anchor.1)).as_ref()
     }
 }
@@ -90,7 +90,7 @@ impl Space {
         let is_inside = self.at(frame.pc.addr()).is_some_and(|it| it.place == Place::Enclave);
         let entry =
             is_inside.then(|| *self.entry.get_or_init(|| self.find_entry(images))).flatten();
-        let (code, mut frames) = (Loaded(self, images), Vec::new());
+        let (code, mut frames) = (MappedRules(self, images), Vec::new());
         let target = Target { map: &code, stack: &stack, code: &code, entry };
         let end = unwinder.walk(&mut frame, 0, &target, &mut frames);
         chain.extend(frames.into_iter().map(Pc::for_lookup));
@@ -111,9 +111,9 @@ impl Space {
     }
 }
 
-struct Loaded<'a>(&'a Space, &'a Images);
+struct MappedRules<'a>(&'a Space, &'a Images);
 
-impl CodeMap for Loaded<'_> {
+impl CodeMap for MappedRules<'_> {
     fn code_at(&self, at: Addr) -> Code<'_> {
         match self.0.at(at) {
             None => Code::Nothing,
@@ -122,7 +122,7 @@ impl CodeMap for Loaded<'_> {
     }
 }
 
-impl Memory for Loaded<'_> {
+impl Memory for MappedRules<'_> {
     fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {
         let placed = self.0.at(at).and_then(|it| it.placed(self.1));
         placed.and_then(|it| it.image.read(it.bias().remove(at), into)).ok_or(ReadError::Unreadable)

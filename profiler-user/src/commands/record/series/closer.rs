@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use sgxprof_core::text::{counted, printable, size};
-use sgxprof_os::sudo::Invoker;
+use sgxprof_os::sudo::InvokingUser;
 use sgxprof_os::terminal;
 use sgxprof_profile::pack;
 use sgxprof_profile::pack::Pack;
@@ -43,7 +43,7 @@ pub struct Closer {
     machine: Machine,
     most: Option<NonZeroUsize>,
     /// For whom to pack.
-    packs_for: Option<Invoker>,
+    packs_for: Option<InvokingUser>,
     kept: VecDeque<Kept>,
     files: Files,
 }
@@ -53,7 +53,7 @@ impl Closer {
         folder: Arc<Folder>,
         machine: Machine,
         most: Option<NonZeroUsize>,
-        packs_for: Option<Invoker>,
+        packs_for: Option<InvokingUser>,
     ) -> Self {
         Self { folder, machine, most, packs_for, kept: VecDeque::new(), files: Files::default() }
     }
@@ -90,7 +90,7 @@ impl Closer {
         if !self.folder.holds(&made) {
             made.name.set_extension("");
             let path = self.folder.path_of(&made.name);
-            let now = self.folder.invoker.find_again(&file, &path)?;
+            let now = self.folder.user.find_again(&file, &path)?;
             now.iter().for_each(|it| self.files.note(it.notice.clone()));
             displaced = Some(now.map_or(path, |it| it.path));
         } else if finished.is_some() {
@@ -109,10 +109,10 @@ impl Closer {
     }
 
     fn pack(&mut self, recording: &mut File, of: &Made) -> Result<Option<Made>> {
-        let Some(invoker) = &self.packs_for else { return Ok(None) };
+        let Some(user) = &self.packs_for else { return Ok(None) };
         let name = pack::default_path(&of.name);
         let (file, mut made) = self.folder.create(&name)?;
-        let pack = Pack::of_open(recording, &file, &self.folder.path_of(&name), invoker)
+        let pack = Pack::of_open(recording, &file, &self.folder.path_of(&name), user)
             .and_then(|pack| self.folder.finish(&mut made).map(|()| pack))
             // The error that led here is the one to report.
             .inspect_err(|_| drop(self.folder.remove(&made)))?;

@@ -16,7 +16,7 @@ use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, RenameFlags, openat, renameat2};
 use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
-use sgxprof_os::sudo::{Invoker, Missing, present_path};
+use sgxprof_os::sudo::{InvokingUser, Missing, present_path};
 use sgxprof_profile::perf_data::UNFINISHED;
 
 const MAX_TRIES: u64 = 1000;
@@ -61,12 +61,12 @@ pub struct Folder {
     handle: File,
     path: PathBuf,
     stem: OsString,
-    pub invoker: Invoker,
+    pub user: InvokingUser,
 }
 
 impl Folder {
     /// The folder in which `-o` names a file.
-    pub fn of(output: &Path, invoker: &Invoker) -> Result<Self> {
+    pub fn of(output: &Path, user: &InvokingUser) -> Result<Self> {
         let is_other = output.metadata().is_ok_and(|it| !it.is_file())
             || output.as_os_str().as_bytes().ends_with(b"/");
         let (Some(path), Some(stem), false) = (output.parent(), output.file_name(), is_other)
@@ -76,11 +76,11 @@ impl Folder {
                 output.display()
             )
         };
-        let handle = invoker
+        let handle = user
             .folder(path, Missing::Refuse)
             .with_context(|| format!("cannot open the folder of {}", output.display()))?;
-        let invoker = invoker.clone();
-        Ok(Self { handle: handle.into(), path: path.into(), stem: stem.into(), invoker })
+        let user = user.clone();
+        Ok(Self { handle: handle.into(), path: path.into(), stem: stem.into(), user })
     }
 
     /// As the user would write it, unless the folder has been moved.
@@ -114,7 +114,7 @@ impl Folder {
         let name = name.with_added_extension(UNFINISHED);
         let flags = OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
         let file = File::from(openat(&self.handle, &name, flags, Mode::S_IRUSR | Mode::S_IWUSR)?);
-        self.invoker.give(&file);
+        self.user.give(&file);
         let identity = identity(&file.metadata()?);
         Ok((file, Made { name, identity }))
     }
@@ -163,7 +163,7 @@ mod tests {
     const LEAP: NameTime = NameTime(170_925_119_999);
 
     fn folder(path: &Path) -> Folder {
-        Folder::of(&path.join("p"), &Invoker::detect()).unwrap()
+        Folder::of(&path.join("p"), &InvokingUser::detect()).unwrap()
     }
 
     #[test]

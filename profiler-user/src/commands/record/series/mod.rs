@@ -21,7 +21,7 @@ use serde::Serialize;
 use sgxprof_core::ids::Time;
 use sgxprof_core::text;
 use sgxprof_core::text::{counted, printable};
-use sgxprof_os::sudo::{Existing, Invoker, Missing};
+use sgxprof_os::sudo::{Existing, InvokingUser, Missing};
 use sgxprof_os::{clock, terminal};
 use sgxprof_profile::perf_data::{Finished, Machine, Stored, Writer};
 use tokio::signal::unix::{SignalKind, signal};
@@ -165,7 +165,7 @@ impl Files {
 
 /// Where the writer's records go.
 pub enum Output {
-    One { path: PathBuf, file: File, has_pack: bool, invoker: Invoker, machine: Machine },
+    One { path: PathBuf, file: File, has_pack: bool, user: InvokingUser, machine: Machine },
     Series(Series),
 }
 
@@ -189,7 +189,7 @@ impl Output {
     /// Creates the first file. `new_writer` begins each one.
     pub fn create(
         options: &RecordOptions,
-        invoker: &Invoker,
+        user: &InvokingUser,
         machine: Machine,
         request: Request,
         new_writer: impl Fn(File) -> io::Result<Writer> + Send + 'static,
@@ -202,19 +202,19 @@ impl Output {
         };
         let Some(rule) = options.switch_output else {
             let had_file = options.output.is_file();
-            let file = invoker.create(&options.output, Existing::KeepAsOld)?;
+            let file = user.create(&options.output, Existing::KeepAsOld)?;
             let writer = (file.try_clone().and_then(new_writer))
-                .inspect_err(|_| drop(take_back(&options.output, had_file, invoker)));
-            let (path, invoker) = (options.output.clone(), invoker.clone());
-            let output = Self::One { path, file, has_pack: options.pack, invoker, machine };
+                .inspect_err(|_| drop(take_back(&options.output, had_file, user)));
+            let (path, user) = (options.output.clone(), user.clone());
+            let output = Self::One { path, file, has_pack: options.pack, user, machine };
             return Ok((output, writer.map_err(cannot_write)?));
         };
-        let folder = Arc::new(Folder::of(&options.output, invoker)?);
+        let folder = Arc::new(Folder::of(&options.output, user)?);
         let mut named = NameTime::default().next(Duration::ZERO);
         let open = folder.create_at(&mut named)?;
         let writer = open.0.try_clone().and_then(&new_writer);
         let writer = writer.inspect_err(|_| drop(folder.remove(&open.1))).map_err(cannot_write)?;
-        let packs_for = options.pack.then(|| invoker.clone());
+        let packs_for = options.pack.then(|| user.clone());
         let closer = Closer::new(Arc::clone(&folder), machine, options.switch_max_files, packs_for);
         let (full, waiting) = mpsc::sync_channel(MAX_WAITING);
         let thread = thread::Builder::new().name("sgxprof-close".into());
@@ -278,10 +278,10 @@ impl Output {
     /// Closes the last file, whose names must be in the cache by now.
     pub fn finish(self, writer: Writer) -> Result<Files> {
         match self {
-            Self::One { mut path, file, has_pack, invoker, machine } => {
+            Self::One { mut path, file, has_pack, user, machine } => {
                 let (samples, mut files) = (writer.samples(), Files::default());
                 files.only = files.count(writer, &machine)?;
-                if let Some(now) = invoker.find_again(&file, &path)? {
+                if let Some(now) = user.find_again(&file, &path)? {
                     files.only.iter_mut().zip(now.copy).for_each(|(it, copy)| it.move_to(copy));
                     files.note(now.notice);
                     path = now.path;
@@ -321,8 +321,8 @@ impl Series {
 }
 
 /// Removes a file that could not begin. The next try would keep it in place of a recording.
-fn take_back(path: &Path, had_file: bool, invoker: &Invoker) -> Result<()> {
-    let folder = invoker.folder(path.parent().unwrap_or(path), Missing::Refuse)?;
+fn take_back(path: &Path, had_file: bool, user: &InvokingUser) -> Result<()> {
+    let folder = user.folder(path.parent().unwrap_or(path), Missing::Refuse)?;
     let path = folder.path_of(path.file_name().unwrap_or_default());
     match had_file {
         true => fs::rename(path.with_added_extension("old"), path)?,

@@ -8,7 +8,7 @@ use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
 use super::file::unsuffixed;
 use super::{Calls, Linked, call};
 use crate::addr::{Addr, Bias, ElfAddr};
-use crate::image::{Extent, Image, Placed};
+use crate::image::{Extent, Image, MappedImage};
 use crate::runtime::boundary::{Kind, instructions};
 
 /// The most of an image that is searched.
@@ -118,12 +118,12 @@ pub fn branch_target(instruction: &Instruction) -> Option<u64> {
 }
 
 /// The instructions of the function of this name, at their addresses in the process.
-pub fn function(placed: &Placed, name: &str) -> Option<Vec<Instruction>> {
+pub fn function(placed: &MappedImage, name: &str) -> Option<Vec<Instruction>> {
     Some(instructions(&placed.image, &placed.image.symbol(name)?, placed.bias()))
 }
 
 /// The start of a function and each `ret` that ends it, also in the functions that it jumps to.
-pub fn start_and_returns(placed: &Placed, name: &str) -> Option<(Addr, Vec<Addr>)> {
+pub fn start_and_returns(placed: &MappedImage, name: &str) -> Option<(Addr, Vec<Addr>)> {
     let (image, bias) = (&placed.image, placed.bias());
     let mut functions: Vec<Range<ElfAddr>> = vec![image.symbol(name)?];
     let (mut done, mut returns) = (0, Vec::new());

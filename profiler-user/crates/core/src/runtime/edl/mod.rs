@@ -16,7 +16,7 @@ use super::boundary::{CallNames, Callee, Kind};
 use super::{Host, ListedImage};
 use crate::addr::{Addr, PAGE};
 use crate::enclave::Tcs;
-use crate::image::{InMemory, Placed};
+use crate::image::{InMemory, MappedImage};
 use crate::mapping::Backing;
 use crate::memory::Memory;
 
@@ -108,7 +108,7 @@ fn add_from_file(calls: &mut Calls, of_file: Option<Calls>) {
 }
 
 /// The mapped files that import or export a name that begins with `name`.
-pub fn users_of(host: &Host, name: &str, except: impl Fn(&Path) -> bool) -> Vec<Placed> {
+pub fn users_of(host: &Host, name: &str, except: impl Fn(&Path) -> bool) -> Vec<MappedImage> {
     let mut files = BTreeMap::new();
     for (mapping, _) in &host.mappings {
         if let Backing::File { path, zero, .. } = &mapping.backing

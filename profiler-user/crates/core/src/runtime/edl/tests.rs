@@ -100,7 +100,7 @@ fn a_bridge_that_serves_two_calls_names_neither() {
 
 #[test]
 fn a_function_ends_where_those_that_it_jumps_to_return() {
-    let placed = Placed::new(linked(PROXIES, true).into(), Bias::default());
+    let placed = MappedImage::new(linked(PROXIES, true).into(), Bias::default());
     let range = |name| placed.bias().apply_range(&placed.image.symbol(name).unwrap());
     let expected = (range("first").start, vec![range("target").end.minus(1)]);
     assert_eq!(code::start_and_returns(&placed, "first"), Some(expected));

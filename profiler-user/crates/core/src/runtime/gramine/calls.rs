@@ -5,7 +5,7 @@
 use iced_x86::{Instruction, Mnemonic, Register as Named};
 
 use crate::addr::{Addr, EnclaveOffset};
-use crate::image::Placed;
+use crate::image::MappedImage;
 use crate::memory::Memory;
 use crate::runtime::boundary::{
     CallNames, Callee, Convention, Gates, HostFrame, Kind, Match, Role, Suspended, Switchless,
@@ -38,7 +38,7 @@ pub fn direct_gates() -> Gates {
     Gates { no_ecalls: why, no_ocalls: why, ..Gates::new(Convention::UNKNOWN) }
 }
 
-pub fn gates(loader: &Placed) -> Option<Gates> {
+pub fn gates(loader: &MappedImage) -> Option<Gates> {
     let code = sgx_ecall(loader)?;
     let enter = code.iter().find(|it| it.mnemonic() == Mnemonic::Enclu)?;
     let label_in = |register| {
@@ -62,7 +62,7 @@ pub fn gates(loader: &Placed) -> Option<Gates> {
     })
 }
 
-fn sgx_ecall(loader: &Placed) -> Option<Vec<Instruction>> {
+fn sgx_ecall(loader: &MappedImage) -> Option<Vec<Instruction>> {
     let image = &loader.image;
     let text = image.headers.code().next()?;
     let mut code = vec![0; text.len.min(MAX_CODE_BYTES) as usize];
@@ -73,14 +73,14 @@ fn sgx_ecall(loader: &Placed) -> Option<Vec<Instruction>> {
 }
 
 /// The threads that serve exitless calls make no other call through a register.
-fn exitless(loader: &Placed) -> Vec<Switchless> {
+fn exitless(loader: &MappedImage) -> Vec<Switchless> {
     let function = loader.image.symbol("rpc_thread_loop").unwrap_or_default();
     let code = boundary::instructions(&loader.image, &function, loader.bias());
     code.iter().filter_map(Switchless::served_by).collect()
 }
 
 /// The numbers differ between releases, so the names are those of the handlers in `ocall_table`.
-pub fn names(host: &Host, loader: &Placed) -> Option<CallNames> {
+pub fn names(host: &Host, loader: &MappedImage) -> Option<CallNames> {
     let (image, bias) = (&loader.image, loader.bias());
     let table = image.symbol("ocall_table")?;
     let mut handlers = vec![[0; 8]; (table.end.above(table.start)? / 8).min(MAX_OCALLS) as usize];

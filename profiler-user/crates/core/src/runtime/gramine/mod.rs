@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use super::boundary::{CallNames, Gates, Suspended};
 use super::{Corrections, Hints, Host, ListedEnclave, ListedImage, Runtime};
 use crate::addr::Addr;
-use crate::image::{Image, Placed};
+use crate::image::{Image, MappedImage};
 use crate::mapping::{Backing, Mapping};
 use crate::memory::Memory;
 
@@ -106,7 +106,7 @@ impl Runtime for Gramine {
     }
 }
 
-fn loader(host: &Host) -> Option<Placed> {
+fn loader(host: &Host) -> Option<MappedImage> {
     host.image(|path| Some(path) == host.program.as_deref())
 }
 

@@ -6,7 +6,7 @@ use iced_x86::{Instruction, Mnemonic, Register as Named};
 
 use super::names::ocall_tables;
 use crate::addr::{Addr, ElfAddr};
-use crate::image::Placed;
+use crate::image::MappedImage;
 use crate::runtime::boundary::{
     Convention, Gates, Kind, Match, Operand, Role, Switchless, instructions,
 };
@@ -40,7 +40,7 @@ pub fn switchless_number(table: Addr, index: u64) -> u64 {
 }
 
 /// For a process whose uRTS is `urts`.
-pub fn gates(host: &Host, urts: &Placed, is_urts: impl Fn(&Path) -> bool) -> Option<Gates> {
+pub fn gates(host: &Host, urts: &MappedImage, is_urts: impl Fn(&Path) -> bool) -> Option<Gates> {
     let bytes = Bytes::of_all(&urts.image);
     let own = own_sites(urts, &bytes)?;
     // The simulator has the name too, and no ENCLU.
@@ -58,7 +58,7 @@ pub fn gates(host: &Host, urts: &Placed, is_urts: impl Fn(&Path) -> bool) -> Opt
 
 /// Under AEX-Notify a signal handler turns the AEP's ERESUME into an EENTER, from which the thread
 /// goes on inside. So that is a resumption too.
-pub fn own_sites(urts: &Placed, bytes: &Bytes) -> Option<Vec<(Addr, Role)>> {
+pub fn own_sites(urts: &MappedImage, bytes: &Bytes) -> Option<Vec<(Addr, Role)>> {
     bytes.find_all(&LEAF).take(MAX_CANDIDATES).find_map(|leaf| {
         let start = ElfAddr(leaf.0.checked_sub(LEAF.len() as u64)?);
         let code = instructions(&urts.image, &(start..start.plus(ENTRY_BYTES)), urts.bias());
@@ -77,7 +77,7 @@ pub fn own_sites(urts: &Placed, bytes: &Bytes) -> Option<Vec<(Addr, Role)>> {
 
 /// The switchless library is linked into the program. Ordinary ECALLs return where switchless ones
 /// do, so a process that makes none of those gets no probe there.
-fn switchless(host: &Host, urts: &Placed, is_urts: impl Fn(&Path) -> bool) -> Vec<Switchless> {
+fn switchless(host: &Host, urts: &MappedImage, is_urts: impl Fn(&Path) -> bool) -> Vec<Switchless> {
     let workers = edl::users_of(host, "sgx_set_switchless_itf", &is_urts).into_iter();
     let workers = workers.filter_map(|it| code::function(&it, "process_switchless_call"));
     let ocalls = workers.filter_map(|it| it.iter().find_map(Switchless::served_by));
@@ -100,7 +100,7 @@ fn switchless(host: &Host, urts: &Placed, is_urts: impl Fn(&Path) -> bool) -> Ve
 ///
 /// That place knows only the call's index. But an enclave's first ECALL has started the workers by
 /// then, with an entry that would make it look like an ordinary one.
-pub fn sole_handover(callers: &[Placed]) -> Option<(Addr, Addr)> {
+pub fn sole_handover(callers: &[MappedImage]) -> Option<(Addr, Addr)> {
     let [caller] = callers else { return None };
     let handover = caller.image.symbol("sl_uswitchless_do_switchless_ecall")?;
     let file = Linked::read(&caller.image)?;

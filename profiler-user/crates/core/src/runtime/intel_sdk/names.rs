@@ -7,7 +7,7 @@ use iced_x86::Register;
 use super::gates::SWITCHLESS_ECALL;
 use super::{gates, list};
 use crate::addr::{Addr, ElfAddr};
-use crate::image::Placed;
+use crate::image::MappedImage;
 use crate::runtime::Host;
 use crate::runtime::boundary::{CallNames, Kind};
 use crate::runtime::edl::code::Bytes;
@@ -32,7 +32,7 @@ const OCALL_TABLE: &str = "ocall_table_";
 /// `users` are the files that may make ECALLs.
 pub fn call_names(
     host: &Host,
-    users: &[Placed],
+    users: &[MappedImage],
     holds_urts: impl Fn(&Path) -> bool,
 ) -> Vec<CallNames> {
     let of_users: Vec<_> = users.iter().map(edls).collect();
@@ -62,7 +62,7 @@ pub fn ocall_tables<'a>(file: &'a Linked) -> impl Iterator<Item = Defined<'a>> {
 }
 
 /// `None` if the file is stripped, and so may have any.
-fn edls(placed: &Placed) -> Option<Vec<Edl>> {
+fn edls(placed: &MappedImage) -> Option<Vec<Edl>> {
     let file = Linked::read(&placed.image)?;
     let mut code = None;
     let edl = |table: Defined| {

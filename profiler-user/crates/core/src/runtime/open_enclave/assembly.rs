@@ -126,7 +126,7 @@ mod tests {
     use crate::memory::fake::FakeMemory;
     use crate::runtime::routine::fake::{assemble, caller, stored, value};
     use crate::unwind::{
-        CodeRange, Cut, EhFrame, End, Frame, Loaded, Method, Pc, Rules, Target, Unwinder,
+        CodeRange, Cut, EhFrame, End, Frame, MappedRules, Method, Pc, Rules, Target, Unwinder,
     };
 
     const ENCLAVE: &str = r"
@@ -162,7 +162,7 @@ mod tests {
             image.read(ElfAddr(entry.0), &mut code).unwrap();
             memory.put(entry, &code);
         }
-        let loaded = Loaded { rules: image.rules.clone(), bias: Bias::default() };
+        let loaded = MappedRules { rules: image.rules.clone(), bias: Bias::default() };
         let map = [CodeRange { range: Addr(0)..Addr(1 << 20), image: Some(loaded) }];
         let frame = Frame::new(Pc::Interrupted(at(image, label)));
         let mut frame = frame.with(Register::RSP, 0x20_0000).with(Register::RBP, 0x20_0020);
@@ -212,7 +212,7 @@ mod tests {
         let mut vdso = Rules::new(EhFrame::default(), Vec::new(), ElfAddr(0));
         vdso.is_vdso = true;
         let map = [(0, image.rules.clone()), (0x50_0000, vdso.into())].map(|(start, rules)| {
-            let image = Some(Loaded { rules, bias: Bias::default() });
+            let image = Some(MappedRules { rules, bias: Bias::default() });
             CodeRange { range: Addr(start)..Addr(start + (1 << 20)), image }
         });
         let frame = Frame::new(Pc::Interrupted(at(&image, "in_main"))).with(Register::RBX, tcs);

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::addr::{Addr, ElfAddr};
-use crate::image::Placed;
+use crate::image::MappedImage;
 use crate::mapping::Backing;
 use crate::memory::Memory;
 use crate::runtime::boundary::{
@@ -51,17 +51,17 @@ const DISPATCHER: &str = "oe_handle_call_host_function";
 
 /// The file that the host library is linked into.
 pub struct Library {
-    pub placed: Placed,
+    pub placed: MappedImage,
     code: Bytes,
 }
 
 impl Library {
-    fn is_in(Placed { image, .. }: &Placed) -> bool {
+    fn is_in(MappedImage { image, .. }: &MappedImage) -> bool {
         image.search_once(DIRECT.0, || !Bytes::of_code(image).find(DIRECT.0).is_empty())
     }
 
     /// The process's program, if the library is linked into it.
-    pub fn program_with_it(host: &Host) -> Option<Placed> {
+    pub fn program_with_it(host: &Host) -> Option<MappedImage> {
         host.image(|it| Some(it) == host.program.as_deref()).filter(Self::is_in)
     }
 
@@ -94,7 +94,7 @@ impl Library {
 
     /// It has decided before it maps an enclave. Before 0.18 it does not know the vDSO.
     fn uses_vdso(&self, host: &Host) -> bool {
-        let Placed { image, .. } = &self.placed;
+        let MappedImage { image, .. } = &self.placed;
         let mut decided = [0];
         match image.symbol("oe_sgx_is_vdso_enabled").map(|it| self.placed.bias().apply(it.start)) {
             Some(flag) if host.read(flag, &mut decided).is_ok() => decided != [0],
@@ -145,7 +145,7 @@ impl Library {
 }
 
 /// The files that may hold the library or an EDL.
-pub fn users(host: &Host) -> Vec<Placed> {
+pub fn users(host: &Host) -> Vec<MappedImage> {
     let is_program = |path: &Path| Some(path) == host.program.as_deref();
     host.image(is_program)
         .into_iter()

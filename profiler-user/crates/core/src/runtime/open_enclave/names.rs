@@ -4,7 +4,7 @@ use std::iter;
 
 use super::{gates, list};
 use crate::addr::Addr;
-use crate::image::Placed;
+use crate::image::MappedImage;
 use crate::memory::Memory;
 use crate::runtime::boundary::{CallNames, INDIRECT, Kind};
 use crate::runtime::edl::{Calls, Declared, Defined, Edl, Enclave, Linked, MAX_EDLS, call};
@@ -62,7 +62,7 @@ pub fn call_names(host: &Host) -> Vec<CallNames> {
     Declared { built_in, edls, is_complete, enclaves }.names(host, of_enclave)
 }
 
-pub fn has_one_edl(placed: &Placed) -> bool {
+pub fn has_one_edl(placed: &MappedImage) -> bool {
     Linked::read(&placed.image).is_some_and(|file| ocall_tables(&file).count() == 1)
 }
 
@@ -71,7 +71,7 @@ fn ocall_tables<'a>(file: &'a Linked) -> impl Iterator<Item = Defined<'a>> {
 }
 
 /// `None` if the file is stripped, and so may have any.
-fn edls(placed: &Placed) -> Option<Vec<Edl>> {
+fn edls(placed: &MappedImage) -> Option<Vec<Edl>> {
     let (file, bias) = (Linked::read(&placed.image)?, placed.bias());
     let edl = |table: Defined| {
         let (mut calls, mut switchless) = (Calls::new(), Calls::new());

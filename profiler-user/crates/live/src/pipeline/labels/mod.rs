@@ -1,4 +1,4 @@
-//! The collector's part of `--label`: keeps the readers' recipes right, vouches for what they have
+//! The collector's part of `--label`: keeps the readers' plans right, vouches for what they have
 //! read.
 
 mod shares;
@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use sgxprof_core::addr::Addr;
 use sgxprof_core::enclave::StateError;
 use sgxprof_core::ids::Time;
-use sgxprof_core::image::{Image, Placed, thread_local};
-use sgxprof_core::label::{Enclave, Finder, Label, Missing, Recipe, Route, Value, Wanted};
+use sgxprof_core::image::{Image, MappedImage, thread_local};
+use sgxprof_core::label::{Enclave, Finder, Label, LabelPlan, Missing, Route, Value, Wanted};
 use sgxprof_core::memory::Memory;
-use sgxprof_core::sampler::{Boundary, Generation, Head, Hidden, Ocall};
+use sgxprof_core::sampler::{Boundary, CaptureHeader, Generation, Ocall, WhyUnread};
 use sgxprof_os::clock;
 pub use shares::LabelSummary;
 
@@ -37,7 +37,7 @@ const MANY_PROGRAMS: &str = "occlum";
 /// What is kept of one process.
 #[derive(Debug, Default)]
 pub struct Labelling {
-    pub recipe: Recipe,
+    pub plan: LabelPlan,
     /// A reader with an older view has read no label.
     told_from: Generation,
     /// A reader with an older view has gone by a route that has since been given up.
@@ -64,7 +64,7 @@ impl Labeller {
 
     /// Makes the readers read labels in this process.
     pub fn prepare(process: &mut Process, generation: &mut Generation) {
-        if !std::mem::replace(&mut process.labelling.recipe.is_on, true) {
+        if !std::mem::replace(&mut process.labelling.plan.is_on, true) {
             process.labelling.told_from = generation.advance();
         }
     }
@@ -72,16 +72,16 @@ impl Labeller {
     /// The label of a sample, which is counted too. Assembling its chain has shown any new code.
     pub fn label(
         &mut self,
-        head: &Head,
+        header: &CaptureHeader,
         chain: &Chain,
         process: &mut Process,
         discovery: &mut Discovery,
         generation: &mut Generation,
     ) -> Option<Value> {
         Self::prepare(process, generation);
-        let value = as_read(head, chain, process)
-            .and_then(|label| self.vouch(label, head, process, discovery, generation));
-        self.shares.add(value, head.occurrence.is_none().then_some(head.period));
+        let value = as_read(header, chain, process)
+            .and_then(|label| self.vouch(label, header, process, discovery, generation));
+        self.shares.add(value, header.event.is_none().then_some(header.period));
         value.ok()
     }
 
@@ -89,20 +89,20 @@ impl Labeller {
     fn vouch(
         &mut self,
         Label { entry, value }: Label,
-        head: &Head,
+        header: &CaptureHeader,
         process: &mut Process,
         discovery: &mut Discovery,
         generation: &mut Generation,
     ) -> Result<Value, Missing> {
         let state = &process.labelling;
         let is_settled = matches!(value, Ok(_) | Err(Missing::NotSet | Missing::Unreadable));
-        let is_new = state.recipe.route(entry) == Err(Missing::NotReady);
-        if is_new || (!is_settled && head.time >= state.next_search) {
+        let is_new = state.plan.route(entry) == Err(Missing::NotReady);
+        if is_new || (!is_settled && header.time >= state.next_search) {
             let (began, loaded) = (Instant::now(), process.findings.latest);
             drop_replaced(process, generation, |_| true);
             discovery.preload_listed(process, began + LOAD_TIME, generation);
-            if let Boundary::Inside { geometry, .. } = head.boundary {
-                discovery.resolve(process, entry, geometry.base, head.time, generation);
+            if let Boundary::Inside { geometry, .. } = header.boundary {
+                discovery.resolve(process, entry, geometry.base, header.time, generation);
             }
             self.update(entry, process, generation);
             let state = &mut process.labelling;
@@ -117,23 +117,23 @@ impl Labeller {
             // More images are likely to follow.
             process.labelling.pause = Duration::ZERO;
         }
-        let is_current = head.generation >= process.labelling.valid_from;
+        let is_current = header.generation >= process.labelling.valid_from;
         value.and_then(|value| is_current.then_some(value).ok_or(Missing::NotReady))
     }
 
     /// Works out the routes of this enclave and of the process's others.
     fn update(&mut self, entry: Addr, process: &mut Process, generation: &mut Generation) {
         drop_replaced(process, generation, thread_local::has_variables);
-        let others = process.labelling.recipe.entries().filter(|it| *it != entry);
+        let others = process.labelling.plan.entries().filter(|it| *it != entry);
         for entry in others.chain([entry]).collect::<Vec<_>>() {
             let route = self.route(entry, process);
-            let had_route = process.labelling.recipe.route(entry).is_ok();
+            let had_route = process.labelling.plan.route(entry).is_ok();
             // The last samples of an enclave that is gone were read by a good route.
             if had_route && process.memory.as_deref().word(entry).is_err() {
                 continue;
             }
             let state = &mut process.labelling;
-            if state.recipe.set(entry, route) {
+            if state.plan.set(entry, route) {
                 let now = generation.advance();
                 state.valid_from = if had_route { now } else { state.valid_from };
             }
@@ -154,19 +154,19 @@ impl Labeller {
     }
 }
 
-fn as_read(head: &Head, chain: &Chain, process: &Process) -> Result<Label, Missing> {
-    match head.boundary {
+fn as_read(header: &CaptureHeader, chain: &Chain, process: &Process) -> Result<Label, Missing> {
+    match header.boundary {
         _ if process.findings.is_simulated() => Err(Missing::Simulated),
         _ if chain.is_others_ocall => Err(Missing::Outside),
         Boundary::Inside { entry, .. } | Boundary::InOcall(Ocall { entry: Ok(entry), .. }) => {
             // The reader had not been told yet, or the runtime has saved no FS base.
-            let is_told = head.generation >= process.labelling.told_from;
-            let unread = process.labelling.recipe.route(entry).err().unwrap_or(Missing::NoStorage);
+            let is_told = header.generation >= process.labelling.told_from;
+            let unread = process.labelling.plan.route(entry).err().unwrap_or(Missing::NoStorage);
             let unread = if is_told { unread } else { Missing::NotReady };
-            Ok(head.label.unwrap_or(Label { entry, value: Err(unread) }))
+            Ok(header.label.unwrap_or(Label { entry, value: Err(unread) }))
         }
-        Boundary::Hidden(why) | Boundary::InOcall(Ocall { entry: Err(why), .. }) => {
-            let is_production = why == Hidden::State(StateError::Production);
+        Boundary::Unread(why) | Boundary::InOcall(Ocall { entry: Err(why), .. }) => {
+            let is_production = why == WhyUnread::State(StateError::Production);
             Err(if is_production { Missing::Production } else { Missing::Unconfirmed })
         }
         Boundary::Outside | Boundary::Exiting => Err(Missing::Outside),
@@ -185,7 +185,7 @@ fn drop_replaced(process: &mut Process, generation: &mut Generation, suspect: fn
 }
 
 /// Of an enclave that no runtime lists, only the image with the entry point is known to be its own.
-fn images_of(entry: Addr, process: &Process) -> Vec<Placed> {
+fn images_of(entry: Addr, process: &Process) -> Vec<MappedImage> {
     let hints = process.findings.hints.as_ref();
     let enclaves = hints.iter().flat_map(|hints| &hints.enclaves);
     let own = enclaves.clone().filter(|it| it.base <= entry).max_by_key(|it| it.base);
@@ -208,7 +208,7 @@ fn images_of(entry: Addr, process: &Process) -> Vec<Placed> {
                 .then(|| placed.clone())
         })
         .collect();
-    images.sort_by_key(Placed::start);
+    images.sort_by_key(MappedImage::start);
     images.dedup_by_key(|it| (it.start(), it.image.rules.id));
     images
 }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 pub use cost::Cost;
 use sgxprof_core::event::Durations;
 use sgxprof_core::ids::{Time, nanos};
-use sgxprof_core::sampler::Throttle;
+use sgxprof_core::sampler::SamplingLimits;
 use sgxprof_os::{clock, procfs};
 
 use self::cost::Parked;
@@ -65,7 +65,7 @@ impl SharedUsage {
 /// What it takes to know the cost.
 pub struct Instruments {
     pub meters: Vec<Arc<Meter>>,
-    pub throttle: Arc<Throttle>,
+    pub limits: Arc<SamplingLimits>,
     pub counters: Option<Arc<Counters>>,
     /// What one timer interrupt takes, and one hit of a breakpoint.
     pub interrupt: Duration,
@@ -184,7 +184,7 @@ impl Overhead {
         notice: RateNotice,
     ) -> Self {
         let (first, intervals) =
-            (instruments.totals(probes), [instruments.throttle.interval(), stack_interval]);
+            (instruments.totals(probes), [instruments.limits.interval(), stack_interval]);
         let governor = Governor::new(
             max_overhead.map(|it| it / 100.0),
             MAX_INTERVAL.div_duration_f64(intervals[0].min(intervals[1])),
@@ -218,17 +218,17 @@ impl Overhead {
         }
         let now = self.instruments.totals(probes);
         let (cost, period) = self.instruments.cost(&self.reviewed, &now, None);
-        let Instruments { throttle, counters, .. } = &self.instruments;
+        let Instruments { limits, counters, .. } = &self.instruments;
         let intervals_per_sample = cost.readers_nanos as f64
             / cost.samples.max(1) as f64
             / nanos(self.intervals[0]) as f64;
         let reason = self.governor.review(Period {
-            words: throttle.take_most_words(),
+            words: limits.take_most_words(),
             intervals_per_sample,
             ..period
         });
         let (stretch, asked) = (self.governor.stretch, self.intervals[0]);
-        throttle.set_interval(asked.mul_f64(stretch).min(MAX_INTERVAL).max(asked));
+        limits.set_interval(asked.mul_f64(stretch).min(MAX_INTERVAL).max(asked));
         counters.iter().for_each(|it| it.set_stretch(stretch.ceil() as u64));
         (self.reviewed, self.greatest_stretch) = (now, self.greatest_stretch.max(stretch));
         if let Some(reason) = reason {

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 
 use sgxprof_core::image::{BuildId, Digest, Digests, Headers, Image};
-use sgxprof_os::sudo::{Folder, Invoker, Missing};
+use sgxprof_os::sudo::{Folder, InvokingUser, Missing};
 use sgxprof_os::target_fs::open_regular;
 
 use super::claims::Claims;
@@ -40,9 +40,9 @@ pub fn choose(
 
 /// Whether only root and the invoking user can have written the image's files. Anybody else could
 /// take the id of a library, and so give their names to the recordings that perf makes later.
-pub fn is_trusted(image: &Image, invoker: &Invoker) -> bool {
+pub fn is_trusted(image: &Image, user: &InvokingUser) -> bool {
     let is_safe = |file: &File| {
-        file.metadata().is_ok_and(|it| invoker.trusts(it.uid()) && it.mode() & 0o002 == 0)
+        file.metadata().is_ok_and(|it| user.trusts(it.uid()) && it.mode() & 0o002 == 0)
     };
     image.content.file().into_iter().chain(&image.debug_file).all(is_safe)
 }

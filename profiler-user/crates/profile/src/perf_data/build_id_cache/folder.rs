@@ -8,7 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::Result;
 use sgxprof_core::image::{BuildId, Content, Digest, Headers};
 use sgxprof_os::kernel::{Kernel, KernelSymbols};
-use sgxprof_os::sudo::Invoker;
+use sgxprof_os::sudo::InvokingUser;
 use sgxprof_os::target_fs::open_regular;
 
 use super::claims;
@@ -44,9 +44,9 @@ impl NamesFile {
 }
 
 impl CacheFolder {
-    pub fn of(invoker: &Invoker) -> Result<Self> {
+    pub fn of(user: &InvokingUser) -> Result<Self> {
         let named = std::env::var_os("PERF_BUILDID_DIR").filter(|it| !it.is_empty());
-        let default = invoker.home.join(".debug");
+        let default = user.home.join(".debug");
         let root = std::path::absolute(named.as_deref().unwrap_or(default.as_ref()))?;
         Ok(Self { is_default: root == default, root })
     }

@@ -22,7 +22,7 @@ use anyhow::{Context, Result, anyhow};
 use sgxprof_core::image::{BuildId, Digests, Image};
 use sgxprof_os::stuck;
 use sgxprof_os::stuck::Progress;
-use sgxprof_os::sudo::{Invoker, Missing};
+use sgxprof_os::sudo::{InvokingUser, Missing};
 
 use self::budget::Limits;
 use self::claims::Claims;
@@ -75,7 +75,7 @@ pub struct Kept {
 /// Stores on a thread of its own, with the invoking user's rights.
 pub struct BuildIdCache {
     root: PathBuf,
-    invoker: Invoker,
+    user: InvokingUser,
     chosen: HashMap<Digests, Option<BuildId>>,
     /// The ids of this file of the recording, and those of them that it has described.
     queued: HashSet<(BuildId, PathBuf)>,
@@ -87,17 +87,17 @@ pub struct BuildIdCache {
 }
 
 impl BuildIdCache {
-    pub fn open(folder: &CacheFolder, invoker: &Invoker) -> Result<Self> {
-        Self::with_limits(folder, invoker, Limits::USUAL)
+    pub fn open(folder: &CacheFolder, user: &InvokingUser) -> Result<Self> {
+        Self::with_limits(folder, user, Limits::USUAL)
     }
 
-    fn with_limits(folder: &CacheFolder, invoker: &Invoker, limits: Limits) -> Result<Self> {
+    fn with_limits(folder: &CacheFolder, user: &InvokingUser, limits: Limits) -> Result<Self> {
         let (jobs, todo) = mpsc::channel();
-        let (root, user) = (folder.root.clone(), invoker.clone());
+        let (root, owner) = (folder.root.clone(), user.clone());
         let worker = thread::Builder::new().name("sgxprof-cache".into()).spawn(move || {
-            user.act_on_files();
-            let mut store = Store::new(user.clone(), limits);
-            let root = || user.folder(&root, Missing::Make);
+            owner.act_on_files();
+            let mut store = Store::new(owner.clone(), limits);
+            let root = || owner.folder(&root, Missing::Make);
             let run = |job| match job {
                 Job::Image(wanted) => store.image(&root()?, &wanted),
                 Job::Kernel(symbols, id) => store.kernel(&root()?, &id, symbols),
@@ -107,8 +107,8 @@ impl BuildIdCache {
             todo.into_iter().map(run).fold(Ok(()), Result::and).map(|()| store.budget.notice())
         })?;
         let (chosen, queued, described) = Default::default();
-        let (root, invoker) = (folder.root.clone(), invoker.clone());
-        Ok(Self { root, invoker, chosen, queued, described, jobs, worker, is_open: Arc::new(()) })
+        let (root, user) = (folder.root.clone(), user.clone());
+        Ok(Self { root, user, chosen, queued, described, jobs, worker, is_open: Arc::new(()) })
     }
 
     /// Stores an image, and says how its mappings are to name it.
@@ -150,12 +150,12 @@ impl BuildIdCache {
         if let Some(id) = self.chosen.get(digests) {
             return id.clone();
         }
-        let Self { root, invoker, .. } = &*self;
+        let Self { root, user, .. } = &*self;
         let is_intact = image.fingerprint().is_some_and(|it| it.code.is_some());
         let may_claim =
-            is_intact && self.chosen.len() < MAX_CLAIMS && choice::is_trusted(image, invoker);
-        let id = invoker.with_own_rights(|| {
-            let root = invoker.folder(root, Missing::Make).ok();
+            is_intact && self.chosen.len() < MAX_CLAIMS && choice::is_trusted(image, user);
+        let id = user.with_own_rights(|| {
+            let root = user.folder(root, Missing::Make).ok();
             choice::choose(root.as_ref(), image, digests, may_claim)
         });
         self.chosen.entry(digests.clone()).or_insert(id.ok().flatten()).clone()
@@ -170,7 +170,7 @@ impl BuildIdCache {
     ) {
         let digests = description.and_then(|it| it.fingerprint.digests.clone());
         let is_refused = |digests| {
-            let root = self.invoker.folder(&self.root, Missing::Make);
+            let root = self.user.folder(&self.root, Missing::Make);
             root.and_then(|it| Claims::open(&it)).is_ok_and(|it| !it.claim(id, digests))
         };
         if image.build_id.as_ref() == Some(id) && digests.as_ref().is_some_and(is_refused) {

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use nix::sys::statvfs::statvfs;
 use sgxprof_core::image::{BuildId, Content, Digest, Digests, Headers, Image, VDSO, stub};
 use sgxprof_os::kernel::Kernel;
-use sgxprof_os::sudo::{Folder, Invoker, Missing};
+use sgxprof_os::sudo::{Folder, InvokingUser, Missing};
 use sgxprof_os::target_fs::{open_regular, solid_len};
 use tempfile::NamedTempFile;
 
@@ -38,14 +38,14 @@ pub struct Wanted {
 }
 
 pub struct Store {
-    invoker: Invoker,
+    user: InvokingUser,
     pub budget: Budget,
     locks: Option<Locks>,
 }
 
 impl Store {
-    pub fn new(invoker: Invoker, limits: Limits) -> Self {
-        Self { invoker, budget: Budget::new(limits), locks: None }
+    pub fn new(user: InvokingUser, limits: Limits) -> Self {
+        Self { user, budget: Budget::new(limits), locks: None }
     }
 
     /// `symbols` are the running kernel's, if they have been read already.
@@ -95,7 +95,7 @@ impl Store {
     fn owner(&self, image: &Image) -> Owner {
         let files = image.content.file().into_iter().chain(&image.debug_file);
         let mut owners = files.filter_map(|it| Some(it.metadata().ok()?.uid()));
-        match owners.find(|it| !self.invoker.trusts(*it)) {
+        match owners.find(|it| !self.user.trusts(*it)) {
             Some(user) => Owner::User(user),
             None if image.content.file().is_some() => Owner::Trusted,
             None => Owner::Unknown,

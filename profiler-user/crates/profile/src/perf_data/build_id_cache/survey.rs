@@ -8,7 +8,7 @@ use std::{fs, io};
 
 use anyhow::{Context, Result};
 use sgxprof_core::image::{BuildId, Digest, Digests};
-use sgxprof_os::sudo::{Folder, Invoker, Missing};
+use sgxprof_os::sudo::{Folder, InvokingUser, Missing};
 use sgxprof_os::target_fs::open_regular;
 use walkdir::WalkDir;
 
@@ -38,11 +38,11 @@ pub struct Survey {
 
 impl Survey {
     /// Only a folder that has a link in `.build-id` counts, so nothing else is ever removed.
-    pub fn of(cache: &CacheFolder, invoker: &Invoker) -> Result<Self> {
+    pub fn of(cache: &CacheFolder, user: &InvokingUser) -> Result<Self> {
         if !cache.root.try_exists()? {
             return Ok(Self { root: None, entries: Vec::new() });
         }
-        let root = invoker.folder(&cache.root, Missing::Refuse)?;
+        let root = user.folder(&cache.root, Missing::Refuse)?;
         let (top, mut folders) = (root.path_of(""), HashMap::<_, Vec<_>>::new());
         fs::read_dir(&top)?;
         let all = WalkDir::new(&top).min_depth(2).sort_by_file_name().into_iter();

@@ -46,7 +46,7 @@ impl Machine {
     }
 
     fn begin(&self, limits: Limits) -> BuildIdCache {
-        BuildIdCache::with_limits(&self.folder(), &Invoker::detect(), limits).unwrap()
+        BuildIdCache::with_limits(&self.folder(), &InvokingUser::detect(), limits).unwrap()
     }
 
     fn record(&self, image: &Arc<Image>) -> Kept {
@@ -77,7 +77,7 @@ impl Machine {
 
     /// Returns how many entries were removed.
     fn prune(&self) -> usize {
-        let survey = Survey::of(&self.folder(), &Invoker::detect()).unwrap();
+        let survey = Survey::of(&self.folder(), &InvokingUser::detect()).unwrap();
         survey.entries.iter().filter(|it| it.is_ours && survey.remove(it).unwrap()).count()
     }
 
@@ -203,7 +203,7 @@ fn past_the_limits_an_image_gets_its_names_and_then_nothing() {
         [machine.in_perf(&nothing), machine.in_report(&nothing)],
         [None, Some("third".into())]
     );
-    let survey = Survey::of(&machine.folder(), &Invoker::detect()).unwrap();
+    let survey = Survey::of(&machine.folder(), &InvokingUser::detect()).unwrap();
     assert!(survey.entries.iter().map(|it| it.bytes).sum::<u64>() < 105_000);
 }
 

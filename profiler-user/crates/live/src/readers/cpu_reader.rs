@@ -17,8 +17,8 @@ use super::meter::Meter;
 use super::priority;
 use super::priority::Priority;
 use super::queue::{Receiver, queue};
-use super::reader::{Kit, Progress, Reader, STOP};
-use super::watchdog::Leash;
+use super::reader::{Progress, Reader, ReaderContext, STOP};
+use super::watchdog::ReaderScheduling;
 use crate::bpf::{Event, Probes, RingGauge, TimerOptions};
 
 /// A reader stays away from its CPU for this long after it has seen a real-time thread there.
@@ -90,18 +90,18 @@ impl Worker {
 }
 
 /// The collector's end of one reader.
-pub struct Feed {
+pub struct CaptureQueue {
     pub captures: Receiver,
     /// No capture is older.
     pub began: Time,
     ring: RingGauge,
     progress: Arc<Progress>,
-    leash: Arc<Leash>,
+    scheduling: Arc<ReaderScheduling>,
     /// The reader's count of gaps when it was last looked at.
     gaps: u64,
 }
 
-impl Feed {
+impl CaptureQueue {
     /// Whether samples have been lost since the previous call.
     pub fn has_new_gap(&mut self) -> bool {
         let gaps = self.progress.gaps.load(Ordering::Acquire);
@@ -119,16 +119,16 @@ impl Feed {
 
     /// Whether its reader is gone, and all that it sent has been taken.
     pub fn is_spent(&self) -> bool {
-        let is_alone = Arc::strong_count(&self.leash) == 1;
+        let is_alone = Arc::strong_count(&self.scheduling) == 1;
         std::sync::atomic::fence(Ordering::Acquire);
         is_alone && self.captures.peek().is_none()
     }
 }
 
-pub struct Station {
+pub struct CpuReader {
     cpu: Cpu,
     pub timer: Arc<Event>,
-    pub leash: Arc<Leash>,
+    pub scheduling: Arc<ReaderScheduling>,
     pub worker: Worker,
     progress: Arc<Progress>,
     ring: RingGauge,
@@ -138,46 +138,49 @@ pub struct Station {
     is_exiled: bool,
 }
 
-impl Station {
+impl CpuReader {
     /// Its timer is still off. `spare` is as in [`TimerOptions`].
     pub fn start(
         probes: &mut Probes,
         cpu: Cpu,
-        kit: &Kit,
+        context: &ReaderContext,
         spare: usize,
         progress: &Arc<Progress>,
         meter: &Arc<Meter>,
-    ) -> Result<(Self, Feed)> {
-        let (period, stack_bytes) = (kit.throttle.interval(), kit.call_graph.host_window_bytes());
+    ) -> Result<(Self, CaptureQueue)> {
+        let (period, stack_bytes) =
+            (context.limits.interval(), context.call_graph.host_window_bytes());
         let ((sender, captures), began) = (queue(), clock::now());
-        let reader = Reader::new(cpu, kit.clone(), period, sender, progress.clone(), meter.clone());
+        let reader =
+            Reader::new(cpu, context.clone(), period, sender, progress.clone(), meter.clone());
         let (timer, ring) = probes.open_timer(cpu, TimerOptions { period, stack_bytes, spare })?;
-        let (timer, leash, gauge) = (Arc::new(timer), Arc::new(Leash::new()?), ring.gauge());
+        let (timer, scheduling, gauge) =
+            (Arc::new(timer), Arc::new(ReaderScheduling::new()?), ring.gauge());
         let wakers = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         wakers.add(timer.as_fd(), EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
         let worker = Worker::start(format!("sgxprof-cpu{cpu}"), {
-            let (timer, leash) = (Arc::clone(&timer), Arc::clone(&leash));
+            let (timer, scheduling) = (Arc::clone(&timer), Arc::clone(&scheduling));
             move |stop, ready| {
                 let stop = wakers.add(stop, EpollEvent::new(EpollFlags::EPOLLIN, STOP));
                 stop.expect("a second descriptor fits into an epoll set");
-                leash.put_on(Tid(nix::unistd::gettid().as_raw() as u32));
+                scheduling.put_on(Tid(nix::unistd::gettid().as_raw() as u32));
                 reader.warm_up();
                 drop(ready);
-                reader.run(ring, &timer, &leash, &wakers);
+                reader.run(ring, &timer, &scheduling, &wakers);
             }
         })?;
-        leash.settle(cpu);
+        scheduling.settle(cpu);
         let (ring, progress) = (gauge, Arc::clone(progress));
-        let feed = Feed {
+        let queue = CaptureQueue {
             captures,
             began,
             ring: ring.clone(),
             progress: Arc::clone(&progress),
-            leash: Arc::clone(&leash),
+            scheduling: Arc::clone(&scheduling),
             gaps: progress.gaps.load(Ordering::Acquire),
         };
         let (waiting, is_exiled) = (None, false);
-        Ok((Self { cpu, timer, leash, worker, progress, ring, waiting, is_exiled }, feed))
+        Ok((Self { cpu, timer, scheduling, worker, progress, ring, waiting, is_exiled }, queue))
     }
 
     /// Moves a reader that starves behind a real-time thread to where it can at least empty its
@@ -189,18 +192,18 @@ impl Station {
         let last_realtime = Time(self.progress.realtime_at.load(Ordering::Relaxed));
         // An ordinary reader also waits for its quota, or for its turn.
         let has_met_realtime = last_realtime != Time::default();
-        let is_outranked = has_met_realtime || self.leash.parks_since() != Time::FOREVER;
-        if is_starving && is_outranked && self.leash.is_pinned() {
-            self.leash.release(self.cpu);
+        let is_outranked = has_met_realtime || self.scheduling.parks_since() != Time::FOREVER;
+        if is_starving && is_outranked && self.scheduling.is_pinned() {
+            self.scheduling.release(self.cpu);
             self.is_exiled = true;
         } else if !(self.is_exiled && (is_starving || clock::now().since(last_realtime) < EXILE)) {
-            self.leash.settle(self.cpu);
+            self.scheduling.settle(self.cpu);
             self.is_exiled = false;
         }
     }
 
     /// Whether our cpuset lacks its CPU.
     pub fn is_shut_out(&self) -> bool {
-        !self.leash.is_pinned() && !self.is_exiled
+        !self.scheduling.is_pinned() && !self.is_exiled
     }
 }

@@ -13,7 +13,7 @@ const SPREAD: f64 = 0.5 / TICKS as f64;
 /// It is also kept for this long, since each change puts the next tick off by one reading.
 const LEAST_TIME: Duration = Duration::from_millis(30);
 
-pub struct Drift {
+pub struct Jitter {
     /// What the intervals come to on average.
     mean: Duration,
     /// The tick that ended the previous interval's use, and the number since.
@@ -22,7 +22,7 @@ pub struct Drift {
     is_due: bool,
 }
 
-impl Drift {
+impl Jitter {
     pub fn new(mean: Duration) -> Self {
         Self { mean, since: Time::default(), ticks: 0, is_due: false }
     }
@@ -61,10 +61,10 @@ mod tests {
 
     /// The ticks of a timer whose reader comes after `delay`.
     fn ticks(first: Time, mean: Duration, delay: Duration) -> impl Iterator<Item = Time> {
-        let (mut drift, mut interval) = (Drift::new(mean), mean);
+        let (mut jitter, mut interval) = (Jitter::new(mean), mean);
         std::iter::successors(Some(first), move |tick| {
-            drift.count(*tick, tick.plus(delay));
-            interval = drift.change(mean).unwrap_or(interval);
+            jitter.count(*tick, tick.plus(delay));
+            interval = jitter.change(mean).unwrap_or(interval);
             Some(tick.plus(interval))
         })
     }
@@ -104,8 +104,8 @@ mod tests {
 
     #[test]
     fn a_new_rate_is_taken_at_once() {
-        let mut drift = Drift::new(MEAN);
-        let changes = [MEAN, MEAN * 3, MEAN * 3].map(|it| drift.change(it));
+        let mut jitter = Jitter::new(MEAN);
+        let changes = [MEAN, MEAN * 3, MEAN * 3].map(|it| jitter.change(it));
         assert_eq!(changes, [None, Some(MEAN * 3), None]);
     }
 }

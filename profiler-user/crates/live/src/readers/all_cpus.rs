@@ -12,11 +12,11 @@ use nix::sys::eventfd::EventFd;
 use sgxprof_core::event::EventSet;
 use sgxprof_core::ids::{Cpu, Pid};
 use sgxprof_core::place::CallGraph;
-use sgxprof_core::sampler::Throttle;
+use sgxprof_core::sampler::SamplingLimits;
 
+use super::cpu_reader::{CaptureQueue, CpuReader, Worker};
 use super::meter::Meter;
-use super::reader::{Kit, Progress};
-use super::station::{Feed, Station, Worker};
+use super::reader::{Progress, ReaderContext};
 use super::view::Publisher;
 use super::watchdog::watch;
 use crate::bpf::Probes;
@@ -48,9 +48,9 @@ pub struct Losses {
 }
 
 pub struct Readers {
-    kit: Kit,
+    context: ReaderContext,
     spare: usize,
-    stations: BTreeMap<Cpu, Station>,
+    by_cpu: BTreeMap<Cpu, CpuReader>,
     watchdog: Option<Worker>,
     /// Like the meters, one for each CPU that could ever be online.
     progress: Vec<Arc<Progress>>,
@@ -61,85 +61,90 @@ pub struct Readers {
 }
 
 impl Readers {
-    /// Starts the readers, with their timers still off. They ring `doorbell` when the collector
+    /// Starts the readers, with their timers still off. They ring `wakeup` when the collector
     /// should not wait for its next round.
     pub fn start(
         probes: &mut Probes,
         cpus: &[Cpu],
-        throttle: &Arc<Throttle>,
+        limits: &Arc<SamplingLimits>,
         events: EventSet,
         call_graph: CallGraph,
         publisher: &Publisher,
-        doorbell: &Arc<EventFd>,
-    ) -> Result<(Self, Vec<Feed>)> {
+        wakeup: &Arc<EventFd>,
+    ) -> Result<(Self, Vec<CaptureQueue>)> {
         // If it cannot be read, the samples that wait for it are counted as unconfirmed.
         let _ = cache_own_code();
         let possible =
             aya::util::nr_cpus().map_err(|(path, error)| anyhow!(error).context(path))?;
         let mut readers = Self {
-            kit: Kit {
+            context: ReaderContext {
                 shared: Arc::clone(&probes.shared),
                 views: Arc::clone(&publisher.current),
-                doorbell: Arc::clone(doorbell),
-                throttle: Arc::clone(throttle),
+                wakeup: Arc::clone(wakeup),
+                limits: Arc::clone(limits),
                 call_graph,
             },
             spare: if events == EventSet::CPU { 0 } else { SPARE_RECORDS },
-            stations: BTreeMap::new(),
+            by_cpu: BTreeMap::new(),
             watchdog: None,
             progress: (0..possible).map(|_| Arc::default()).collect(),
             meters: (0..possible).map(|_| Arc::default()).collect(),
             unpinned: Vec::new(),
             realtime_refused: false,
         };
-        let feeds = cpus.iter().map(|cpu| readers.open(probes, *cpu)).collect::<Result<_>>()?;
+        let queues = cpus.iter().map(|cpu| readers.open(probes, *cpu)).collect::<Result<_>>()?;
         readers.renew_watchdog()?;
         readers.tend();
-        Ok((readers, feeds))
+        Ok((readers, queues))
     }
 
-    fn open(&mut self, probes: &mut Probes, cpu: Cpu) -> Result<Feed> {
+    fn open(&mut self, probes: &mut Probes, cpu: Cpu) -> Result<CaptureQueue> {
         let own = self.progress.iter().zip(&self.meters).nth(cpu.0 as usize);
         let (progress, meter) = own.with_context(|| format!("the kernel has no CPU {cpu}"))?;
-        let (station, feed) = Station::start(probes, cpu, &self.kit, self.spare, progress, meter)?;
-        self.stations.insert(cpu, station);
-        Ok(feed)
+        let (cpu_reader, queue) =
+            CpuReader::start(probes, cpu, &self.context, self.spare, progress, meter)?;
+        self.by_cpu.insert(cpu, cpu_reader);
+        Ok(queue)
     }
 
     /// The old one goes only when the new one is there.
     fn renew_watchdog(&mut self) -> Result<()> {
-        let new = watch(self.stations.values().map(|it| Arc::clone(&it.leash)).collect())?;
+        let new = watch(self.by_cpu.values().map(|it| Arc::clone(&it.scheduling)).collect())?;
         Worker::stop_all(self.watchdog.replace(new)).map(drop)
     }
 
     pub fn enable(&self) -> Result<()> {
-        self.stations
-            .values()
-            .try_for_each(|it| it.timer.enable())
-            .context("cannot start the timer")
+        self.by_cpu.values().try_for_each(|it| it.timer.enable()).context("cannot start the timer")
     }
 
-    /// Starts the reader of a CPU that has come online, and once `deliver` has its feed, the timer.
-    pub fn add(&mut self, probes: &mut Probes, cpu: Cpu, deliver: impl FnOnce(Feed)) -> Result<()> {
+    /// Starts the reader of a CPU that has come online, and once `deliver` has its queue, the timer.
+    pub fn add(
+        &mut self,
+        probes: &mut Probes,
+        cpu: Cpu,
+        deliver: impl FnOnce(CaptureQueue),
+    ) -> Result<()> {
         deliver(self.open(probes, cpu)?);
         self.renew_watchdog()?;
-        self.stations[&cpu].timer.enable().context("cannot start the timer")
+        self.by_cpu[&cpu].timer.enable().context("cannot start the timer")
     }
 
     /// Ends the reader of a CPU that has gone offline, which is the end of its timer.
     pub fn remove(&mut self, cpu: Cpu) -> Result<()> {
-        let Some(station) = self.stations.remove(&cpu) else { return Ok(()) };
-        let _ = station.timer.disable();
-        Worker::stop_all([station.worker]).map(drop)
+        let Some(cpu_reader) = self.by_cpu.remove(&cpu) else { return Ok(()) };
+        let _ = cpu_reader.timer.disable();
+        Worker::stop_all([cpu_reader.worker]).map(drop)
     }
 
     /// Keeps each reader where it does most good. Two calls must be far enough apart for a sample.
     pub fn tend(&mut self) {
-        self.stations.values_mut().for_each(Station::tend);
-        let shut_out = self.stations.iter().filter(|(_, it)| it.is_shut_out());
+        self.by_cpu.values_mut().for_each(CpuReader::tend);
+        let shut_out = self.by_cpu.iter().filter(|(_, it)| it.is_shut_out());
         self.unpinned = shut_out.map(|(cpu, _)| *cpu).collect();
-        self.realtime_refused =
-            self.stations.values().any(|it| it.leash.is_pinned() && !it.leash.is_realtime());
+        self.realtime_refused = self
+            .by_cpu
+            .values()
+            .any(|it| it.scheduling.is_pinned() && !it.scheduling.is_realtime());
     }
 
     /// One that has been sampled with a real-time thread.
@@ -155,14 +160,14 @@ impl Readers {
 
     /// Stops the timers, and waits until the readers have queued all that they got.
     pub fn stop(self) -> Result<Losses> {
-        for station in self.stations.values() {
-            station.timer.disable().context("cannot stop the timer")?;
+        for cpu_reader in self.by_cpu.values() {
+            cpu_reader.timer.disable().context("cannot stop the timer")?;
         }
-        let stuck_readers = Worker::stop_all(self.stations.into_values().map(|it| it.worker))?;
+        let stuck_readers = Worker::stop_all(self.by_cpu.into_values().map(|it| it.worker))?;
         Worker::stop_all(self.watchdog)?;
         let mut losses = Losses { stuck_readers, ..Losses::default() };
         for (cpu, progress) in (0..).map(Cpu).zip(&self.progress) {
-            let accepted = self.kit.shared.latest_tick(cpu);
+            let accepted = self.context.shared.latest_tick(cpu);
             losses.ring_full += accepted.count.saturating_sub(progress.seen.load(Relaxed));
             losses.ticks +=
                 accepted.timer_count.saturating_sub(progress.ticks_queued.load(Relaxed));

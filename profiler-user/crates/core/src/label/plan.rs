@@ -48,12 +48,12 @@ pub struct Route {
 
 /// The routes of one process, by the entry points of its enclaves. The default reads nothing.
 #[derive(Clone, Debug, Default)]
-pub struct Recipe {
+pub struct LabelPlan {
     pub is_on: bool,
     routes: Vec<(Addr, Result<Route, Missing>)>,
 }
 
-impl Recipe {
+impl LabelPlan {
     /// For a thread that stands still. `None` if no label is wanted.
     pub fn read(&self, fs_base: Addr, entry: Addr, memory: &impl Memory) -> Option<Label> {
         let value = || self.route(entry)?.follow(fs_base, memory);

@@ -19,7 +19,7 @@ const BURST: Duration = Duration::from_millis(500);
 const ACCOUNTS: usize = 1024;
 
 /// What all readers share.
-pub struct Throttle {
+pub struct SamplingLimits {
     /// The time between two ticks that is wanted now.
     interval: AtomicU64,
     accounts: Box<[Account]>,
@@ -34,7 +34,7 @@ pub struct Account {
     words: AtomicU64,
 }
 
-impl Throttle {
+impl SamplingLimits {
     pub fn new(interval: Duration) -> Self {
         Self {
             interval: nanos(interval).into(),
@@ -79,13 +79,13 @@ mod tests {
 
     #[test]
     fn a_greedy_enclave_gets_its_allowance_and_costs_no_other_anything() {
-        let throttle = Throttle::new(Duration::from_millis(1));
+        let limits = SamplingLimits::new(Duration::from_millis(1));
         for now in (0..10_000).map(|it| Time(it * 1_000_000)) {
-            throttle.account(Pid(1), Addr(0x1000), now).iter().for_each(|it| it.charge(8000, now));
-            assert!(throttle.account(Pid(2), Addr(0x1000), now).is_some());
+            limits.account(Pid(1), Addr(0x1000), now).iter().for_each(|it| it.charge(8000, now));
+            assert!(limits.account(Pid(2), Addr(0x1000), now).is_some());
         }
         let allowed = MAX_WORDS_PER_SECOND * 21 / 2;
-        assert!(throttle.take_most_words().abs_diff(allowed) < 10_000);
-        assert_eq!(throttle.take_most_words(), 0);
+        assert!(limits.take_most_words().abs_diff(allowed) < 10_000);
+        assert_eq!(limits.take_most_words(), 0);
     }
 }

@@ -21,7 +21,7 @@ const MAX_NANOS: u64 = 1 << 40;
 /// One event on one CPU.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Pacer {
+pub struct StackSelector {
     batch_began: u64,
     /// The usual duration of late.
     mean: u64,
@@ -34,7 +34,7 @@ pub struct Pacer {
     shift: u32,
 }
 
-impl Pacer {
+impl StackSelector {
     /// How many events this one stands for, or 0 if it is not taken. A batch should last `window`.
     #[inline(always)]
     pub fn weigh(
@@ -104,13 +104,13 @@ mod tests {
     const WINDOW: u64 = BATCH as u64 * SECOND / 500;
 
     /// The samples of `events` that come `gap` apart, with their weighted count and time.
-    fn sampled(pacer: &mut Pacer, start: u64, events: u64, gap: u64) -> [u64; 3] {
+    fn sampled(selector: &mut StackSelector, start: u64, events: u64, gap: u64) -> [u64; 3] {
         let mut random = fastrand::Rng::with_seed(4);
         let mut sums = [0; 3];
         for event in 0..events {
             let (now, nanos) =
                 (start + event * gap, if event % 1000 == 0 { 999_000 } else { 1000 });
-            let weight = pacer.weigh(now, nanos, WINDOW, || random.u32(..));
+            let weight = selector.weigh(now, nanos, WINDOW, || random.u32(..));
             sums = [sums[0] + weight.min(1), sums[1] + weight, sums[2] + weight * nanos];
         }
         sums
@@ -118,7 +118,7 @@ mod tests {
 
     #[test]
     fn a_flood_costs_few_samples_whose_weights_add_up() {
-        let [samples, count, time] = sampled(&mut Pacer::default(), 0, 2_000_000, 5000);
+        let [samples, count, time] = sampled(&mut StackSelector::default(), 0, 2_000_000, 5000);
         assert!((2000..6000).contains(&samples), "{samples}");
         assert!(count.abs_diff(2_000_000) < 40_000, "{count}");
         assert!(time.abs_diff(3_996_000_000) < 120_000_000, "{time}");
@@ -126,15 +126,15 @@ mod tests {
 
     #[test]
     fn a_trickle_is_taken_whole_even_after_a_flood() {
-        let mut pacer = Pacer::default();
-        sampled(&mut pacer, 0, 200_000, 5000);
-        assert_eq!(sampled(&mut pacer, 1000 * SECOND, 100, SECOND / 100)[..2], [100, 100]);
+        let mut selector = StackSelector::default();
+        sampled(&mut selector, 0, 200_000, 5000);
+        assert_eq!(sampled(&mut selector, 1000 * SECOND, 100, SECOND / 100)[..2], [100, 100]);
     }
 
     #[test]
     fn slow_events_are_kept_up_to_a_rate() {
-        let mut pacer = Pacer::default();
-        let kept = (0..3000).filter(|event| pacer.admits_slow(SECOND + event * SECOND / 1000));
+        let mut selector = StackSelector::default();
+        let kept = (0..3000).filter(|event| selector.admits_slow(SECOND + event * SECOND / 1000));
         assert_eq!(kept.count() as u32, 3 * SLOW_PER_SECOND);
     }
 }

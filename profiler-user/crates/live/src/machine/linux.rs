@@ -1,0 +1,109 @@
+//! The machine that we run on, as `/proc` shows it.
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+use std::{fs, io};
+
+use nix::time::ClockId;
+use sgxprof_core::addr::Addr;
+use sgxprof_core::ids::{KernelPid, Pid, Task, ThreadName, Tid, Time};
+use sgxprof_core::image::Image;
+use sgxprof_core::mapping::{Mapping, Permissions};
+use sgxprof_os::cgroup::{Cgroup, container_of};
+use sgxprof_os::target_fs::Root;
+use sgxprof_os::{clock, procfs, vdso};
+
+use super::{Birth, Machine, Origin};
+use crate::enclave_memory::{Mirror, ProcessMemory};
+
+pub struct Linux;
+
+impl Machine for Linux {
+    fn now(&self) -> Time {
+        clock::now()
+    }
+
+    fn own_pid(&self) -> Pid {
+        procfs::own_pid()
+    }
+
+    fn vdso(&self) -> Option<Arc<Image>> {
+        vdso::own_vdso()
+    }
+
+    fn processes(&self) -> Vec<Pid> {
+        procfs::all_processes().collect()
+    }
+
+    fn kernel_pid(&self, pid: Pid) -> Option<KernelPid> {
+        static IS_THE_SAME: LazyLock<bool> = LazyLock::new(procfs::in_initial_pid_namespace);
+        IS_THE_SAME.then_some(KernelPid(pid.0))
+    }
+
+    fn origin(&self, pid: Pid) -> Option<Origin> {
+        // The fields follow the process's name, which may hold anything.
+        let stat = fs::read(procfs::entry(pid, "stat")).ok()?;
+        let mut fields = str::from_utf8(stat.rsplit(|byte| *byte == b')').next()?).ok()?.split(' ');
+        let parent = Pid(fields.nth(2)?.parse().ok()?);
+        // This counts from the boot, at 100 ticks a second.
+        let ticks = fields.nth(17)?.parse().ok()?;
+        let uptime = Duration::from(ClockId::CLOCK_BOOTTIME.now().ok()?);
+        let born = clock::now().minus(uptime.saturating_sub(Duration::from_millis(ticks * 10)));
+        Some(Origin { parent, birth: Birth(ticks), born })
+    }
+
+    fn threads(&self, pid: Pid) -> Vec<(Tid, ThreadName)> {
+        let named = |tid| Some((tid, procfs::thread_name(Task { pid, tid })?));
+        procfs::threads(pid).filter_map(named).collect()
+    }
+
+    fn has_main_thread_ended(&self, pid: Pid) -> bool {
+        procfs::live_thread(pid) != pid.main_thread()
+    }
+
+    fn cpu_time(&self, pid: Pid) -> Option<Duration> {
+        procfs::cpu_time(pid)
+    }
+
+    fn is_in_cgroup(&self, pid: Pid, cgroup: &Cgroup) -> bool {
+        cgroup.holds(pid)
+    }
+
+    fn container(&self, pid: Pid) -> Option<String> {
+        container_of(pid)
+    }
+
+    fn is_mirror(&self, pid: Pid) -> bool {
+        Mirror::is(pid)
+    }
+
+    fn mappings(&self, pid: Pid) -> Vec<(Mapping, Permissions)> {
+        procfs::mappings(pid)
+    }
+
+    fn open_memory(&self, pid: Pid) -> Option<Arc<ProcessMemory>> {
+        ProcessMemory::open(pid).ok().map(Arc::new)
+    }
+
+    fn program(&self, pid: Pid) -> Option<PathBuf> {
+        fs::read_link(procfs::live_entry(pid, "exe")).ok()
+    }
+
+    fn command_line(&self, pid: Pid) -> Vec<PathBuf> {
+        procfs::command_line(pid)
+    }
+
+    fn root(&self, pid: Pid) -> io::Result<Root> {
+        Root::of(pid)
+    }
+
+    fn mapped_file(&self, pid: Pid, mapping: &Range<Addr>) -> PathBuf {
+        procfs::live_entry(pid, &format!("map_files/{:x}-{:x}", mapping.start.0, mapping.end.0))
+    }
+
+    fn open_files(&self, pid: Pid, most: usize) -> Vec<PathBuf> {
+        procfs::open_files(pid, most).collect()
+    }
+}
