@@ -1,4 +1,4 @@
-# The commands of docs/testing.md. No job needs SGX or KVM.
+# The commands of docs/contributing.md. No job needs SGX or KVM.
 name: CI
 
 on:

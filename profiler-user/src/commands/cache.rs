@@ -1,4 +1,4 @@
-//! `sgxprof cache`: shows and prunes perf's build-id cache. docs/cache.md describes it.
+//! `sgxprof cache`: shows and prunes perf's build-id cache. docs/commands.md describes it.
 
 use std::cmp::Reverse;
 use std::process::ExitCode;

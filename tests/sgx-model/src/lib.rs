@@ -1,4 +1,4 @@
-//! A QEMU plugin that adds SGX1 to the emulated x86-64 CPU. `docs/emulated-machine.md` says what it
+//! A QEMU plugin that adds SGX1 to the emulated x86-64 CPU. `docs/contributing.md` says what it
 //! covers.
 //!
 //! - [`arch`] has the registers, page tables and data structures of the Intel SDM, volume 3.

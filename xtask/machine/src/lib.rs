@@ -1,5 +1,5 @@
 //! The emulated SGX machine, and the Debian packages that it is made of.
-//! `docs/emulated-machine.md` says what it models.
+//! `docs/contributing.md` says what it models.
 //!
 //! ```no_run
 //! let outcome = machine::Vm::new().cpus(1).run(["ls", "/dev/sgx_enclave"])?.success()?;

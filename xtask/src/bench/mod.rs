@@ -1,4 +1,4 @@
-//! `cargo xtask bench`: measures each target of docs/performance.md, and says which are met.
+//! `cargo xtask bench`: measures each target of docs/measurements.md, and says which are met.
 
 mod cost;
 mod host;

@@ -1,5 +1,5 @@
 //! `sgxprof doctor`: what this machine can record, and the fix for what it cannot.
-//! docs/doctor.md describes the output.
+//! docs/commands.md describes the output.
 //!
 //! `machine` reads settings and `trials` tries things. `judge` touches nothing.
 

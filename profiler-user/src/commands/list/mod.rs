@@ -1,4 +1,4 @@
-//! `sgxprof list`: the enclaves that exist now. docs/list.md describes the output.
+//! `sgxprof list`: the enclaves that exist now. docs/commands.md describes the output.
 
 mod table;
 

@@ -1,4 +1,4 @@
-//! The closing summary, for a person and as JSON. docs/recording.md describes the JSON.
+//! The closing summary, for a person and as JSON. docs/formats.md describes the JSON.
 
 use std::collections::BTreeMap;
 use std::io;

@@ -1,4 +1,4 @@
-//! `sgxprof repair`. docs/recovery.md describes it.
+//! `sgxprof repair`. docs/commands.md describes it.
 
 mod names;
 mod place;

@@ -1,4 +1,4 @@
-//! `sgxprof top`: a live view of the enclaves. docs/top.md describes it.
+//! `sgxprof top`: a live view of the enclaves. docs/commands.md describes it.
 //!
 //! The [`monitor`] is the sink of `record`'s pipeline. It sends [`snapshot`]s to this thread, which
 //! prints them as [`text`], or keeps the latest in a [`view`] and [`draw`]s that on the [`screen`].

@@ -1,4 +1,4 @@
-//! `--label`: a thread-local variable of an enclave, read with each sample. docs/labels.md has
+//! `--label`: a thread-local variable of an enclave, read with each sample. docs/find-the-cause.md has
 //! the rules.
 //!
 //! The collector works out where the variable lies, and a reader follows that [`LabelPlan`].

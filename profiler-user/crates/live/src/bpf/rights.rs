@@ -1,5 +1,5 @@
 //! What this process is allowed, as far as the kernel says so before anything is tried.
-//! docs/privileges.md has the smallest set.
+//! docs/containers.md has the smallest set.
 
 use std::{fmt, fs};
 

@@ -1,4 +1,4 @@
-//! The events of `record -e`. docs/events.md describes them.
+//! The events of `record -e`. docs/find-the-cause.md describes them.
 //!
 //! The kernel programs count each one exactly, and choose a few for a reader to take their stacks.
 

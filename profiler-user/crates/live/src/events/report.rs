@@ -1,4 +1,4 @@
-//! The events' part of the closing summary. docs/events.md describes its JSON.
+//! The events' part of the closing summary. docs/formats.md describes its JSON.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;

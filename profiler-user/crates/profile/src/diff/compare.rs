@@ -1,4 +1,4 @@
-//! Every figure of a comparison. Its JSON is part of the interface; docs/diff.md describes it.
+//! Every figure of a comparison. Its JSON is part of the interface; docs/formats.md describes it.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! `sgxprof diff`. docs/diff.md describes it.
+//! `sgxprof diff`. docs/commands.md describes it.
 
 mod amounts;
 mod basis;

@@ -1,4 +1,4 @@
-//! The usual ways in which an enclave is slow. docs/report.md states the thresholds.
+//! The usual ways in which an enclave is slow. docs/commands.md states the thresholds.
 
 use serde::Serialize;
 use sgxprof_core::addr::PAGE;

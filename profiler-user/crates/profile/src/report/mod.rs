@@ -1,4 +1,4 @@
-//! `sgxprof report`. docs/report.md describes it.
+//! `sgxprof report`. docs/commands.md describes it.
 
 mod blame;
 mod events;

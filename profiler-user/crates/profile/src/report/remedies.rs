@@ -1,4 +1,4 @@
-//! What each finding advises. docs/report.md gives the sources.
+//! What each finding advises. docs/commands.md gives the sources.
 //!
 //! Nothing here may weaken an enclave without saying so. Gramine's exitless mode is left out for that
 //! reason: its manual calls it insecure.

@@ -1,4 +1,4 @@
-//! Recording without root, with the capabilities of docs/privileges.md.
+//! Recording without root, with the capabilities of docs/containers.md.
 
 use e2e::counted;
 

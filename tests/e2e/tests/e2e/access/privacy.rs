@@ -1,4 +1,4 @@
-//! What docs/privacy.md says of the files.
+//! What docs/safety.md says of the files.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;

@@ -95,7 +95,7 @@ pub fn host_ecall(caller: &mut Caller, rounds: u64) -> Result<u64> {
         match caller.call.request {
             RETURNED => return Ok(rounds - caller.call.rounds),
             NO_SUCH_WORKLOAD => {
-                bail!("the enclave has no workload {:?}; see docs/testing.md", caller.workload)
+                bail!("the enclave has no workload {:?}; see docs/contributing.md", caller.workload)
             }
             OCALL_WORK => host_ocall_work(caller.call.argument),
             OCALL_FRESH_PAGES => {

@@ -1,4 +1,4 @@
-//! The recorder's own cost, as the summary shows it. docs/performance.md describes it.
+//! The recorder's own cost, as the summary shows it. docs/measurements.md describes it.
 
 use std::collections::BTreeSet;
 

@@ -1,7 +1,7 @@
 //! perf's build-id cache, from which it takes names when a path has gone or never existed.
 //!
 //! An entry is `<cache>/<name>/<id>/<file>`, found through the link `<cache>/.build-id/ab/cdef…`.
-//! perf keeps its own entries in the same folder. docs/cache.md describes the rules.
+//! perf keeps its own entries in the same folder. docs/formats.md describes the rules.
 
 mod budget;
 mod choice;

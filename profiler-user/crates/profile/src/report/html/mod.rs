@@ -1,4 +1,4 @@
-//! The report as one page. docs/html.md describes it.
+//! The report as one page. docs/share.md describes it.
 
 mod data;
 mod packed;

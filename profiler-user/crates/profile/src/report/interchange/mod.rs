@@ -1,4 +1,4 @@
-//! The formats that other programs read. docs/exports.md describes them.
+//! The formats that other programs read. docs/formats.md describes them.
 
 pub mod flame;
 mod folded;
