@@ -4,6 +4,7 @@
 //! parameters, so the same code serves a live enclave, a recording and a test.
 
 pub mod addr;
+pub mod address_map;
 pub mod cause;
 pub mod enclave;
 pub mod event;

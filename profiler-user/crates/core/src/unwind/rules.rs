@@ -1,11 +1,11 @@
 //! All that the unwinder knows of one image, and of where images lie in a process.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use crate::addr::{Addr, Bias, ElfAddr, find_in_ranges};
+use crate::address_map::AddressMap;
 use crate::memory::Memory;
 use crate::unwind::derived::{Derived, MAX_FUNCTION_BYTES};
 use crate::unwind::eh_frame::{EhFrame, Interpreter};
@@ -34,8 +34,7 @@ pub struct Rules {
     /// The ELF entry point.
     pub entry: ElfAddr,
     pub is_vdso: bool,
-    /// Sorted, and without overlaps.
-    corrections: Box<[(Range<ElfAddr>, Correction)]>,
+    corrections: AddressMap<ElfAddr, Correction>,
 }
 
 impl Rules {
@@ -49,34 +48,19 @@ impl Rules {
             plain: plain.into_iter().map(|function| (function, OnceLock::new())).collect(),
             entry,
             is_vdso: false,
-            corrections: Box::default(),
+            corrections: AddressMap::default(),
         }
     }
 
-    /// Where they overlap, the first holds.
+    /// Where corrections overlap, the first one holds.
     pub fn correct(&mut self, corrections: Vec<(Range<ElfAddr>, Correction)>) {
-        // By start: the ends of what is corrected so far, merged so that each is passed once.
-        let mut taken: BTreeMap<ElfAddr, ElfAddr> = BTreeMap::new();
-        let mut kept = Vec::with_capacity(corrections.len());
-        for (range, correction) in corrections.into_iter().filter(|(range, _)| !range.is_empty()) {
-            let (mut merged, mut free) = (range.clone(), range.clone());
-            while let Some((&start, &end)) = taken.range(..=range.end).next_back()
-                && end >= range.start
-            {
-                kept.extend((end < free.end).then_some((end..free.end, correction)));
-                free.end = start;
-                merged = merged.start.min(start)..merged.end.max(end);
-                taken.remove(&start);
-            }
-            kept.extend((!free.is_empty()).then_some((free, correction)));
-            taken.insert(merged.start, merged.end);
-        }
-        kept.sort_unstable_by_key(|(range, _)| range.start);
-        self.corrections = kept.into();
+        self.corrections = corrections.into_iter().rev().collect();
     }
 
     pub fn heap_bytes(&self) -> usize {
-        self.eh_frame.heap_bytes() + size_of_val(&*self.plain) + size_of_val(&*self.corrections)
+        let corrections =
+            self.corrections.iter().count() * size_of::<(Range<ElfAddr>, Correction)>();
+        self.eh_frame.heap_bytes() + size_of_val(&*self.plain) + corrections
     }
 
     /// `None` if nothing covers `at`.
@@ -86,8 +70,7 @@ impl Rules {
         interpreter: &mut Interpreter,
     ) -> Option<Result<Rule, Cut>> {
         let stated = self.eh_frame.rule_at(at, interpreter);
-        let correction = find_in_ranges(&self.corrections, at, |(range, _)| range.clone());
-        correction.map(|(_, correction)| correction.apply(stated)).or(stated)
+        self.corrections.get(at).map(|(_, correction)| correction.apply(stated)).or(stated)
     }
 
     pub fn plain_function_at(&self, at: ElfAddr) -> Option<&PlainFunction> {
@@ -167,9 +150,9 @@ mod tests {
             let mut rules = Rules::new(EhFrame::default(), Vec::new(), ElfAddr(0));
             rules.correct(given.clone());
             for at in (0..20).map(ElfAddr) {
-                let found = find_in_ranges(&rules.corrections, at, |(range, _)| range.clone());
+                let found = rules.corrections.get(at).map(|(_, correction)| correction);
                 let first = given.iter().find(|(range, _)| range.contains(&at));
-                assert_eq!(found.map(|it| it.1), first.map(|it| it.1), "{at:?} in {given:?}");
+                assert_eq!(found, first.map(|(_, correction)| correction), "{at:?} in {given:?}");
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Turns a sample's addresses into a stack of named frames.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use rustc_hash::FxHashMap;
@@ -85,7 +86,7 @@ impl Namer {
             Producer::Gramine if self.images.name(image) != GRAMINE_LOADER => Place::Enclave,
             _ => Place::Host,
         };
-        let mut region = Region::new(mapping.range.clone(), mapping.offset, image, place);
+        let mut region = Region::new(mapping.range.start, mapping.offset, image, place);
         if let Some(wanted) = self.wanted.as_ref().filter(|_| place == Place::Enclave) {
             let base = totals.and_then(|it| it.enclave_at(mapping.pid, mapping.range.start));
             region.is_wanted = match wanted {
@@ -97,8 +98,8 @@ impl Namer {
             };
         }
         match place {
-            Place::Kernel => self.kernel.map(region),
-            _ => self.spaces.entry(mapping.pid).or_default().map(region),
+            Place::Kernel => self.kernel.map(mapping.range.clone(), region),
+            _ => self.spaces.entry(mapping.pid).or_default().map(mapping.range.clone(), region),
         }
         Ok(())
     }
@@ -133,13 +134,13 @@ impl Namer {
             return None;
         }
         let mut stack = StackId::default();
-        let mut region: Option<&Region> = None;
+        let mut latest: Option<(&Range<Addr>, &Region)> = None;
         for &at in self.chain.iter().rev().filter(|at| !NamedMarkers::is_at(**at)) {
             let is_kernel = (at.0 as i64) < 0;
-            if region.is_none_or(|it| !it.range.contains(&at)) {
-                region = if is_kernel { &self.kernel } else { &*space }.at(at);
+            if latest.is_none_or(|(range, _)| !range.contains(&at)) {
+                latest = if is_kernel { &self.kernel } else { &*space }.with_range_at(at);
             }
-            if let Some(region) = region {
+            if let Some((_, region)) = latest {
                 let frames = self.frames.at(region, at, &self.images, &mut self.stacks);
                 stack =
                     frames.iter().fold(stack, |callers, frame| self.stacks.push(callers, *frame));

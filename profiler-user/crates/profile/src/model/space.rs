@@ -1,10 +1,10 @@
 //! The code of one recorded process, and the unwinding of its raw stacks.
 
 use std::cell::OnceCell;
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use sgxprof_core::addr::{Addr, FileOffset};
+use sgxprof_core::address_map::AddressMap;
 use sgxprof_core::image::MappedImage;
 use sgxprof_core::marker::Marker;
 use sgxprof_core::memory::{Copied, Memory, ReadError};
@@ -18,7 +18,6 @@ const ENTRY_SYMBOL: &str = "enclave_entry";
 
 #[derive(Clone, Debug)]
 pub struct Region {
-    pub range: Range<Addr>,
     pub image: ImageId,
     pub place: Place,
     /// Whether it belongs to the enclave that the filter asks for.
@@ -29,9 +28,9 @@ pub struct Region {
 }
 
 impl Region {
-    pub fn new(range: Range<Addr>, offset: FileOffset, image: ImageId, place: Place) -> Self {
-        let anchor = (range.start, offset);
-        Self { range, image, place, is_wanted: false, anchor, placed: OnceCell::new() }
+    pub fn new(start: Addr, offset: FileOffset, image: ImageId, place: Place) -> Self {
+        let anchor = (start, offset);
+        Self { image, place, is_wanted: false, anchor, placed: OnceCell::new() }
     }
 
     pub fn placed(&self, images: &Images) -> Option<&MappedImage> {
@@ -41,41 +40,28 @@ impl Region {
 
 #[derive(Debug, Default)]
 pub struct Space {
-    /// By their ends.
-    regions: BTreeMap<Addr, Region>,
+    regions: AddressMap<Addr, Region>,
     entry: OnceCell<Option<Addr>>,
 }
 
 impl Space {
-    /// It replaces what lay there.
-    pub fn map(&mut self, new: Region) {
-        if new.range.is_empty() {
-            return;
-        }
-        while let Some(old) =
-            self.first_above(new.range.start).filter(|it| it.range.start < new.range.end).cloned()
-        {
-            self.regions.remove(&old.range.end);
-            for range in [old.range.start..new.range.start, new.range.end..old.range.end] {
-                self.regions.extend(
-                    (!range.is_empty()).then(|| (range.end, Region { range, ..old.clone() })),
-                );
-            }
-        }
-        self.regions.insert(new.range.end, new);
+    /// Puts `region` over whatever lay in `range`.
+    pub fn map(&mut self, range: Range<Addr>, region: Region) {
+        self.regions.insert(range, region);
         self.entry.take();
     }
 
-    fn first_above(&self, at: Addr) -> Option<&Region> {
-        Some(self.regions.range(Addr(at.0.checked_add(1)?)..).next()?.1)
+    pub fn at(&self, at: Addr) -> Option<&Region> {
+        self.regions.get(at).map(|(_, region)| region)
     }
 
-    pub fn at(&self, at: Addr) -> Option<&Region> {
-        self.first_above(at).filter(|it| it.range.start <= at)
+    /// The region at `at`, with the addresses that it still covers.
+    pub fn with_range_at(&self, at: Addr) -> Option<(&Range<Addr>, &Region)> {
+        self.regions.get(at)
     }
 
     pub fn regions(&self) -> impl Iterator<Item = &Region> + Clone {
-        self.regions.values()
+        self.regions.iter().map(|(_, region)| region)
     }
 
     /// Appends the frames of a copied stack, from the leaf on, and a marker if it is not whole.
