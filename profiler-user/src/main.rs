@@ -2,19 +2,24 @@
 
 mod cli;
 mod commands;
+mod container_id;
 mod error_traces;
 mod memory_cap;
+mod output;
+mod read_args;
+mod target;
+mod value_parsers;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use sgxprof_core::text::printable;
 use sgxprof_live::enclave_memory::Mirror;
 use sgxprof_os::terminal;
-use sgxprof_profile::{diff, report};
 
 use crate::cli::{Cli, Command};
-use crate::commands::{cache, completions, doctor, list, pack, record, repair, top};
+use crate::commands::{cache, completions, diff, doctor, list, pack, record, repair, report, top};
+use crate::target::CannotRun;
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("sgxprof runs on x86-64 Linux only");
@@ -39,13 +44,13 @@ fn main() -> ExitCode {
         Command::Diff(options) => diff::run(&options),
         Command::Top(options) => top::run(&options),
         Command::Doctor(options) => doctor::run(&options),
-        Command::Completions(options) => completions::run(&options),
+        Command::Completions(options) => completions::run(&options, Cli::command()),
         Command::Repair(options) => repair::run(&options),
         Command::Cache(options) => cache::run(&options),
         Command::Pack(options) => pack::run(&options),
     };
     result.unwrap_or_else(|error| {
         terminal::say(format!("sgxprof: {}", printable(&format!("{error:#}"))));
-        error.downcast_ref().map_or(ExitCode::FAILURE, record::CannotRun::exit_code)
+        error.downcast_ref().map_or(ExitCode::FAILURE, CannotRun::exit_code)
     })
 }

@@ -4,13 +4,11 @@ use std::io;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Command, CommandFactory, ValueEnum};
+use clap::{Command, ValueEnum};
 use clap_complete::Shell;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, roman};
 use sgxprof_os::terminal;
-
-use crate::cli::Cli;
 
 const CLOSING: &str = r".SH ENVIRONMENT
 .TP
@@ -50,29 +48,30 @@ enum Reader {
     Man,
 }
 
-pub fn run(options: &Options) -> Result<ExitCode> {
+/// `program` is the definition of the whole command line.
+pub fn run(options: &Options, program: Command) -> Result<ExitCode> {
     let text = match options.reader {
-        Reader::Bash => completions(Shell::Bash),
-        Reader::Zsh => completions(Shell::Zsh),
-        Reader::Fish => completions(Shell::Fish),
-        Reader::Elvish => completions(Shell::Elvish),
-        Reader::Man => man_page()?,
+        Reader::Bash => completions(program, Shell::Bash),
+        Reader::Zsh => completions(program, Shell::Zsh),
+        Reader::Fish => completions(program, Shell::Fish),
+        Reader::Elvish => completions(program, Shell::Elvish),
+        Reader::Man => man_page(program)?,
     };
     terminal::print(&text)?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn completions(shell: Shell) -> String {
+fn completions(mut program: Command, shell: Shell) -> String {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "sgxprof", &mut script);
+    clap_complete::generate(shell, &mut program, "sgxprof", &mut script);
     String::from_utf8_lossy(&script).into_owned()
 }
 
 type Part = fn(&Man, &mut dyn io::Write) -> io::Result<()>;
 
 /// One page, with a section for each subcommand.
-fn man_page() -> Result<String> {
-    let mut program = Cli::command().disable_help_subcommand(true);
+fn man_page(program: Command) -> Result<String> {
+    let mut program = program.disable_help_subcommand(true);
     program.build();
     let mut page = format!(".TH SGXPROF 1 \"\" \"sgxprof {}\"\n", env!("CARGO_PKG_VERSION"));
     page += &Roff::new().render();

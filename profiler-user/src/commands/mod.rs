@@ -2,9 +2,11 @@
 
 pub mod cache;
 pub mod completions;
+pub mod diff;
 pub mod doctor;
 pub mod list;
 pub mod pack;
 pub mod record;
 pub mod repair;
+pub mod report;
 pub mod top;

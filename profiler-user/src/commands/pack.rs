@@ -1,5 +1,6 @@
 //! `sgxprof pack`: puts a recording and the files of its names into one archive.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -8,9 +9,28 @@ use sgxprof_os::sudo::InvokingUser;
 use sgxprof_os::terminal;
 use sgxprof_profile::pack::{Pack, default_path};
 
-use crate::cli::PackOptions;
+use crate::value_parsers::file_name;
 
-pub fn run(options: &PackOptions) -> Result<ExitCode> {
+/// Put a recording and the files that name its functions into one .tar.gz, to read elsewhere
+#[derive(clap::Args, Debug)]
+#[command(
+    args_override_self = true,
+    after_help = "\
+Examples:
+  sgxprof pack                           perf.data into perf.data.tar.gz
+  sgxprof pack slow.data -o slow.tar.gz  another recording, under another name"
+)]
+pub struct Options {
+    /// The recording
+    #[arg(value_name = "FILE", default_value = "perf.data")]
+    input: PathBuf,
+
+    /// The file to write, by default FILE.tar.gz. One that exists is kept as PACK.old
+    #[arg(short, long, value_name = "PACK", value_parser = file_name())]
+    output: Option<PathBuf>,
+}
+
+pub fn run(options: &Options) -> Result<ExitCode> {
     Limits::raise();
     let output = options.output.clone().unwrap_or_else(|| default_path(&options.input));
     terminal::say(Pack::write(&options.input, &output, &InvokingUser::detect())?.text());

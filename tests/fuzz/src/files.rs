@@ -21,7 +21,7 @@ fn read(bytes: &[u8]) -> Option<Profile> {
 fn reported(bytes: &[u8]) -> Option<Profile> {
     static SOUND: LazyLock<Profile> = LazyLock::new(|| read(&recordings()[0]).unwrap());
     let profile = read(bytes)?;
-    sgxprof_profile::report::write_every_format(&profile);
+    sgxprof_profile::export::write_every_format(&profile);
     sgxprof_profile::diff::write_every_format([&profile, &SOUND]);
     sgxprof_profile::diff::write_every_format([&SOUND, &profile]);
     Some(profile)

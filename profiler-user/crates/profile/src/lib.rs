@@ -2,7 +2,11 @@
 //! exports that are made from it.
 
 pub mod diff;
+pub mod export;
 pub mod model;
 pub mod pack;
 pub mod perf_data;
 pub mod report;
+#[cfg(test)]
+mod tests;
+pub mod text_width;

@@ -1,8 +1,8 @@
 //! The diagnosis for a person. That of a self-test leaves out most checks that are ok.
 
-use sgxprof_core::text::counted;
+use sgxprof_core::text::{counted, printable};
 use sgxprof_os::terminal::Screen;
-use sgxprof_profile::report::section::Section;
+use sgxprof_profile::text_width::wrapped;
 
 use super::Diagnosis;
 use super::check::{Check, Status};
@@ -55,13 +55,8 @@ fn tally(checks: &[Check]) -> String {
 }
 
 impl Page {
-    fn wrapped(&self, indent: usize, text: &str) -> Vec<String> {
-        let screen = Screen { width: self.screen.width.saturating_sub(indent), has_colour: false };
-        Section::text(&[Section::new(text, &[])], screen).lines().map(Into::into).collect()
-    }
-
     fn paragraph(&mut self, indent: usize, text: &str) {
-        let lines = self.wrapped(indent, text);
+        let lines = wrapped(&printable(text), self.screen.width.saturating_sub(indent));
         self.lines.extend(lines.iter().map(|line| " ".repeat(indent) + line));
     }
 

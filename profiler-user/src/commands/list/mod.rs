@@ -3,6 +3,7 @@
 mod table;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -15,10 +16,27 @@ use sgxprof_live::processes::has_enclave;
 use sgxprof_os::limits::Limits;
 use sgxprof_os::{procfs, terminal};
 
-pub use self::table::SHORT_ID_CHARS;
-use crate::cli::ListOptions;
-
 const FORMAT_VERSION: u32 = 1;
+
+/// Show the enclaves that are running
+#[derive(clap::Args, Debug)]
+#[command(
+    args_override_self = true,
+    after_help = "\
+Examples:
+  sudo sgxprof list                      every enclave, with its size and runtime
+  sudo sgxprof list --json               the same and its images, for a script
+  sudo sgxprof list --image enclave.so   with a file that is not found by itself"
+)]
+pub struct Options {
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+
+    /// An ELF file that an enclave may have loaded, or a folder of them. May be repeated
+    #[arg(long, value_name = "PATH")]
+    image: Vec<PathBuf>,
+}
 
 #[derive(Serialize)]
 struct Listing {
@@ -27,7 +45,7 @@ struct Listing {
     notices: Vec<String>,
 }
 
-pub fn run(options: &ListOptions) -> Result<ExitCode> {
+pub fn run(options: &Options) -> Result<ExitCode> {
     procfs::check_view()?;
     Limits::raise();
     let mut discovery = Discovery::new(&options.image)?;

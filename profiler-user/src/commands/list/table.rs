@@ -5,14 +5,13 @@ use std::fmt::Write;
 use sgxprof_core::text::{memory_size, printable};
 use sgxprof_live::inventory::Listed;
 
+use crate::container_id;
+
 const HEADINGS: [&str; 9] =
     ["PID", "PROCESS", "CONTAINER", "RUNTIME", "BASE", "SIZE", "IN EPC", "MODE", "THREADS"];
 
 const UNKNOWN: &str = "?";
 const NONE: &str = "-";
-
-/// As `docker ps` shows it.
-pub const SHORT_ID_CHARS: usize = 12;
 
 pub fn text(enclaves: &[Listed]) -> String {
     let headings = HEADINGS.map(String::from);
@@ -52,7 +51,7 @@ fn row(enclave: &Listed) -> [String; HEADINGS.len()] {
     [
         owner.pid.to_string(),
         printable(&owner.process),
-        owner.container.as_deref().unwrap_or(NONE).chars().take(SHORT_ID_CHARS).collect(),
+        container_id::short(owner.container.as_deref().unwrap_or(NONE)),
         owner.runtime.unwrap_or(UNKNOWN).into(),
         known(enclave.base.map(|base| base.to_string())),
         known(enclave.size.map(memory_size)),

@@ -2,11 +2,11 @@
 
 mod announce;
 mod label_names;
+mod options;
 mod recording;
 mod series;
 mod summary;
 mod tally;
-mod target;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -15,7 +15,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal;
-pub use series::SwitchRule;
 use sgxprof_core::text;
 use sgxprof_core::text::counted;
 use sgxprof_live::events::{Reports, Watcher};
@@ -32,13 +31,12 @@ use sgxprof_os::{clock, procfs, terminal};
 use sgxprof_profile::pack;
 use sgxprof_profile::pack::Pack;
 use sgxprof_profile::perf_data::{BuildIdCache, CacheFolder, Format, Machine, Writer};
-pub use tally::UNKNOWN;
-pub use target::{CannotRun, Target};
 
+pub use self::options::RecordOptions;
 use self::recording::{Progress, Recording};
 use self::series::{Output, Request};
 use self::summary::Summary;
-use crate::cli::RecordOptions;
+use crate::target::Target;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -53,7 +51,7 @@ pub fn run(options: &RecordOptions) -> Result<ExitCode> {
 async fn record(options: &RecordOptions) -> Result<ExitCode> {
     let request = Request::listen(options)?;
     // All that can be refused comes first, while an earlier recording is still in its place.
-    let mut target = Target::new(options)?;
+    let mut target = options.target()?;
     let discovery = Discovery::new(&options.image)?;
     ensure!(
         options.summary.as_ref() != Some(&options.output),

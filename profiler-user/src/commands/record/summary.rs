@@ -19,10 +19,10 @@ use sgxprof_os::sudo::InvokingUser;
 use sgxprof_profile::model::totals::{TOTALS_VERSION, missing_time};
 use sgxprof_profile::perf_data::CacheFolder;
 
+use super::RecordOptions;
 use super::recording::Outcome;
 use super::series::{Disk, Files};
 use super::tally::{EnclaveFacts, Tally, TopFunction};
-use crate::cli::RecordOptions;
 
 const FORMAT_VERSION: u32 = 1;
 

@@ -16,6 +16,7 @@ use sgxprof_profile::perf_data::{CacheFolder, Salvage};
 
 use self::names::Needed;
 use self::place::Place;
+use crate::value_parsers::file_name;
 
 /// Finish a recording that was killed, cut or damaged
 #[derive(clap::Args, Debug)]
@@ -37,7 +38,7 @@ pub struct Options {
     files: Vec<PathBuf>,
 
     /// Write to this new file, and leave the original in its place
-    #[arg(short, long, value_name = "NEW", value_parser = crate::cli::file_name())]
+    #[arg(short, long, value_name = "NEW", value_parser = file_name())]
     output: Option<PathBuf>,
 
     /// An ELF file that was recorded or that has its symbols, or a folder of them. May be repeated

@@ -6,7 +6,7 @@ use sgxprof_core::text::{grouped, memory_size, printable};
 
 use super::snapshot;
 use super::snapshot::{Figure, Row, Snapshot};
-use crate::commands::list::SHORT_ID_CHARS;
+use crate::container_id;
 
 pub const NOT_MEASURED: &str = "-";
 
@@ -88,9 +88,7 @@ impl Column {
             (Process, _) => {
                 row.id.part.map_or_else(|| printable(&row.process), |it| format!(" {it}"))
             }
-            (Container, _) => {
-                row.container.iter().flat_map(|it| it.chars()).take(SHORT_ID_CHARS).collect()
-            }
+            (Container, _) => row.container.as_deref().map(container_id::short).unwrap_or_default(),
             (Runtime, _) => row.runtime.unwrap_or("?").into(),
             (_, None) => mode(row.mode).into(),
         }

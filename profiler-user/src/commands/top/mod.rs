@@ -23,6 +23,7 @@ use anyhow::{Context, Result, ensure};
 use sgxprof_core::event::{Event, EventSet};
 use sgxprof_core::place::CallGraph;
 use sgxprof_core::text::counted;
+use sgxprof_core::units::{Pids, duration, pids};
 use sgxprof_core::unwind::Method;
 use sgxprof_live::images::Discovery;
 use sgxprof_live::pipeline::{Pipeline, Settings, Signals, Stopped};
@@ -36,9 +37,8 @@ use self::monitor::{Monitor, Pace};
 use self::screen::Screen;
 use self::snapshot::Snapshot;
 use self::view::View;
-use crate::cli;
-use crate::cli::Pids;
-use crate::commands::record::Target;
+use crate::target::Target;
+use crate::value_parsers::frequency;
 
 /// The collector's rounds are no shorter.
 const MIN_DELAY: Duration = Duration::from_millis(100);
@@ -64,7 +64,7 @@ A figure that is not measured shows as -, with the reason below the table."
 )]
 pub struct Options {
     /// Show only the enclaves of these processes and their children
-    #[arg(short, long, value_name = "PID[,PID]", value_parser = cli::pids)]
+    #[arg(short, long, value_name = "PID[,PID]", value_parser = pids)]
     pid: Vec<Pids>,
 
     /// The time between two refreshes: seconds, or a number with ms, s, m or h
@@ -72,7 +72,7 @@ pub struct Options {
     delay: Duration,
 
     /// Samples per second of CPU time, from 1 to 10000
-    #[arg(short = 'F', long = "freq", value_name = "HZ", default_value = "499", value_parser = cli::frequency)]
+    #[arg(short = 'F', long = "freq", value_name = "HZ", default_value = "499", value_parser = frequency)]
     frequency: u32,
 
     /// What to count besides cpu: any of ocall, ecall, aex (asynchronous exits) and epc (page-ins).
@@ -102,7 +102,7 @@ pub struct Options {
 }
 
 fn delay(text: &str) -> Result<Duration, String> {
-    let delay = Some(cli::duration(text)?).filter(|it| *it >= MIN_DELAY);
+    let delay = Some(duration(text)?).filter(|it| *it >= MIN_DELAY);
     delay.ok_or_else(|| format!("give at least {} seconds", MIN_DELAY.as_secs_f64()))
 }
 

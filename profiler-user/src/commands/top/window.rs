@@ -11,9 +11,9 @@ use sgxprof_core::ids::Time;
 use sgxprof_core::image::{Identity, Image, MappedImage, Shown, distinct_names};
 use sgxprof_core::place::Place;
 use sgxprof_core::unwind::RulesId;
+use sgxprof_profile::model::UNKNOWN;
 
 use super::snapshot::{Function, Hot, Share};
-use crate::commands::record::UNKNOWN;
 
 /// The window moves on in steps of this part of its length.
 const SLICES: u32 = 10;

@@ -7,8 +7,8 @@ use sgxprof_core::event::Event;
 use super::basis::Basis;
 use super::names::paired;
 use super::noise::{Amount, Change, Exposure, Scale, Test};
+use crate::export::tree::{Builder, Name, NodeId, Tree};
 use crate::model::{EventProfile, Function, Profile, Row};
-use crate::report::interchange::tree::{Builder, Name, NodeId, Tree};
 
 pub fn measured(profile: &Profile, event: Event) -> Option<&EventProfile> {
     profile.events.get(&event).filter(|it| !it.is_unmeasured)

@@ -11,8 +11,8 @@ use sgxprof_core::text::counted;
 use super::amounts::{Sampled, count_of, gaps, measured, scale, seconds, time_of};
 use super::basis::{Basis, Kind};
 use super::noise::{Amount, Change, FALSE_ALARMS, LEAST_CHANGE, Scale, Test};
+use crate::export::tree::NodeId;
 use crate::model::{EventProfile, Profile, Row, Unit};
-use crate::report::interchange::tree::NodeId;
 
 const VERSION: u32 = 1;
 

@@ -2,9 +2,9 @@
 
 use std::io::{self, Write};
 
-use crate::report::html::head;
-use crate::report::interchange::flame;
-use crate::report::interchange::flame::xml;
+use crate::export::flame;
+use crate::export::flame::xml;
+use crate::export::html::head;
 use crate::report::section::{Kind, Section};
 
 /// Those of the recordings and of the events' totals.

@@ -9,10 +9,10 @@ use sgxprof_core::event::Event;
 use super::amounts::{Pair, Sampled, measured};
 use super::basis::{Basis, Kind};
 use super::noise::{Change, Test, Verdict};
+use crate::export::flame::{Colour, Graph, Picture};
+use crate::export::place_name;
+use crate::export::tree::NodeId;
 use crate::model::Profile;
-use crate::report::interchange::flame::{Colour, Graph, Picture};
-use crate::report::interchange::place_name;
-use crate::report::interchange::tree::NodeId;
 
 const GREW: Colour = Colour([0xf2, 0x72, 0x62]);
 const NEW: Colour = Colour([0xf7, 0xb9, 0x3e]);

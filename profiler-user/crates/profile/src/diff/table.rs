@@ -8,8 +8,8 @@ use super::basis::{Basis, Kind};
 use super::compare::{Comparison, EventChange, FunctionChange, Presence, RowChange, State};
 use super::noise::{Change, FALSE_ALARMS, LEAST_CHANGE};
 use super::words::ABSENT;
+use crate::export::place_name;
 use crate::model::Unit;
-use crate::report::interchange::place_name;
 use crate::report::section::{Column, Section};
 
 const fn headed(old: &'static str, name: &'static str) -> [Column; 4] {

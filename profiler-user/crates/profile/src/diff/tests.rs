@@ -38,13 +38,12 @@ fn compared(old: &Profile, new: &Profile) -> (Value, String) {
 }
 
 fn compared_per(old: &Profile, new: &Profile, per: Option<&str>) -> (Value, String) {
-    let basis = Basis::new([old, new], per.map(|it| it.parse().unwrap()).as_ref()).unwrap();
-    let events = chosen([old, new], EventSet::default()).unwrap();
-    let comparison = Comparison::new([old, new], &basis, events);
-    let text = Section::text(&table::sections(&comparison, TABLE_ROWS), Screen::PLAIN);
+    let per = per.map(|text| text.parse().unwrap());
+    let diff = Diff::new([old, new], EventSet::default(), per.as_ref()).unwrap();
+    let text = Section::text(&diff.sections(None), Screen::PLAIN);
     println!("{text}");
     let words = text.split(' ').filter(|it| !it.is_empty());
-    (serde_json::to_value(comparison).unwrap(), Vec::from_iter(words).join(" "))
+    (serde_json::to_value(diff.json(None)).unwrap(), Vec::from_iter(words).join(" "))
 }
 
 fn named<'a>(list: &'a Value, name: &str) -> &'a Value {
@@ -174,8 +173,9 @@ fn whole_runs_show_the_function_that_got_faster_and_not_the_other() {
     assert_eq!(verdicts(&json), json!(["per_run", "shrank", "shrank", "noise"]));
     assert!(text.contains("Whole runs are compared") && text.contains("by function, per run"));
     assert!(text.contains("750.0 ms 150.0 ms -80% sort"));
-    let picture = picture([&old, &new], &Basis::usual([&old, &new]), EventSet::CPU);
-    assert!(picture.unwrap().unwrap().contains("405.0 ms per run"));
+    let (diff, mut picture) = (Diff::new([&old, &new], EventSet::CPU, None).unwrap(), Vec::new());
+    diff.write_svg(Event::Cpu, &mut picture).unwrap();
+    assert!(String::from_utf8(picture).unwrap().contains("405.0 ms per run"));
 
     let per_second = json!(["per_second", "noise", "shrank", "grew"]);
     assert_eq!(verdicts(&compared_per(&old, &new, Some("second")).0), per_second);
@@ -231,11 +231,8 @@ fn an_estimated_count_of_requests_proves_less_than_an_exact_one() {
 #[test]
 fn the_page_has_the_tables_and_the_picture_and_keeps_names_as_text() {
     let [old, new] = [300, 100].map(|samples| job(&[(&["</svg><b>&"], samples)]));
-    let (profiles, mut page) = ([&old, &new], Vec::new());
-    let basis = Basis::usual(profiles);
-    let sections = table::sections(&Comparison::new(profiles, &basis, EventSet::CPU), TABLE_ROWS);
-    let picture = picture(profiles, &basis, EventSet::CPU).unwrap();
-    html::write(&sections, picture.as_deref(), &mut page).unwrap();
+    let mut page = Vec::new();
+    Diff::new([&old, &new], EventSet::CPU, None).unwrap().write_html(None, &mut page).unwrap();
     let page = String::from_utf8(page).unwrap();
     assert!(page.starts_with("<!DOCTYPE html>") && !page.contains("<?xml"));
     assert!(page.contains(r#"-67%</td><td class="text">&lt;/svg&gt;&lt;b&gt;&amp;</td>"#));

@@ -25,7 +25,7 @@ mod whole_run;
 
 pub use images::UNKNOWN;
 pub use model::{Cell, EventProfile, Origin, Profile, Thread, ThreadId, Timeline, Unit, Weight};
-pub use options::ReadOptions;
+pub use options::{Filter, ReadOptions, Span, WantedEnclave};
 pub use sgxprof_core::event::Row;
 pub use source::{Files, open_recording};
 pub use stacks::{Frame, FrameId, Function, FunctionId, SourceLine, StackId, Stacks};

@@ -12,49 +12,26 @@ use sgxprof_core::units::Pids;
 
 use super::Thread;
 
-/// The options of every command that reads recordings.
-#[derive(clap::Args, Clone, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct ReadOptions {
-    /// Read no DWARF, and so show no lines and no inlined functions
-    #[arg(long)]
+    /// No DWARF is read, so frames have no lines and no inlined functions.
     pub no_inline: bool,
-
-    /// An ELF file that the recording names or that has its symbols, or a folder of them. May be repeated
-    #[arg(long, value_name = "PATH")]
+    /// ELF files, or folders of them, to search in addition to the build-id cache.
     pub image: Vec<PathBuf>,
-
-    #[command(flatten)]
     pub filter: Filter,
 }
 
-#[derive(clap::Args, Clone, Debug, Default)]
+/// Which samples count. An empty field lets all of them through.
+#[derive(Clone, Debug, Default)]
 pub struct Filter {
-    /// Only these processes
-    #[arg(short, long, value_name = "PID[,PID]", value_parser = units::pids, help_heading = FILTERS)]
-    pid: Vec<Pids>,
-
-    /// Only these threads
-    #[arg(short, long, value_name = "TID[,TID]", value_parser = units::pids, help_heading = FILTERS)]
-    tid: Vec<Pids>,
-
-    /// Only the threads or processes of this name. May be repeated
-    #[arg(long, value_name = "NAME", help_heading = FILTERS)]
-    comm: Vec<String>,
-
-    /// Only stacks that pass through this enclave: its base address, or the name of one of its images
-    #[arg(long, value_name = "BASE|IMAGE", help_heading = FILTERS)]
+    pub pid: Vec<Pids>,
+    pub tid: Vec<Pids>,
+    /// Names of threads or processes.
+    pub comm: Vec<String>,
     pub enclave: Option<WantedEnclave>,
-
-    /// Only samples with this value of `record --label`. May be repeated
-    #[arg(long, value_name = "VALUE", allow_negative_numbers = true, help_heading = FILTERS)]
-    label: Vec<String>,
-
-    /// Only this time after the recording's start, as in 5,20 or 500ms-2s. Either end may be left out
-    #[arg(long, value_name = "FROM,TO", allow_hyphen_values = true, help_heading = FILTERS)]
+    pub label: Vec<String>,
     pub time: Option<Span>,
 }
-
-const FILTERS: &str = "Filters";
 
 impl Filter {
     pub fn takes(&self, thread: &Thread, process_name: Option<&str>) -> bool {

@@ -3,25 +3,35 @@
 use std::fs;
 use std::time::Duration;
 
-use clap::Parser;
 use sgxprof_core::event::Event;
 use sgxprof_core::place::{CallGraph, Place};
+use sgxprof_core::units::pids;
 use sgxprof_core::unwind::Method;
 
 use super::*;
-use crate::perf_data::example::{CALL_GRAPHS, NOTES, TOTALS, machine, recording, write, written};
+use crate::perf_data::example::{NOTES, TOTALS, machine, recording, write, written};
 use crate::perf_data::{Format, Writer};
 
 fn read(bytes: &[u8], options: &str) -> anyhow::Result<Profile> {
-    #[derive(Parser)]
-    struct Line {
-        #[command(flatten)]
-        options: ReadOptions,
+    let mut filter = Filter::default();
+    for pair in Vec::from_iter(options.split_whitespace()).chunks(2) {
+        match *pair {
+            ["-p", value] => filter.pid.push(pids(value).unwrap()),
+            ["-t", value] => filter.tid.push(pids(value).unwrap()),
+            ["--comm", value] => filter.comm.push(value.into()),
+            ["--label", value] => filter.label.push(value.into()),
+            ["--enclave", value] => filter.enclave = Some(value.parse().unwrap()),
+            ["--time", value] => filter.time = Some(value.parse().unwrap()),
+            _ => panic!("{pair:?} is no filter"),
+        }
     }
     let file = tempfile::NamedTempFile::new()?;
     fs::write(&file, bytes)?;
-    let line = Line::parse_from(["report"].into_iter().chain(options.split_whitespace()));
-    Profile::read(file.path(), &line.options, Split { by_thread: true, by_time: true })
+    Profile::read(
+        file.path(),
+        &ReadOptions { filter, ..ReadOptions::default() },
+        Split { by_thread: true, by_time: true },
+    )
 }
 
 #[test]
@@ -76,28 +86,6 @@ fn a_cut_file_gives_what_came_before_and_says_so() {
         "{:?}",
         profile.notes
     );
-}
-
-#[test]
-fn a_damaged_file_gives_a_profile_or_an_error() {
-    let mut random = fastrand::Rng::with_seed(5);
-    for call_graph in CALL_GRAPHS {
-        let whole = recording(call_graph);
-        let sound = read(&whole, "").unwrap();
-        let accepted = (0..150).filter(|_| {
-            let mut bytes = whole.clone();
-            for _ in 0..random.usize(1..12) {
-                bytes[random.usize(..whole.len())] = [0, 0xff, random.u8(..)][random.usize(..3)];
-            }
-            bytes.truncate(random.usize(..4 * whole.len()));
-            let Ok(profile) = read(&bytes, "") else { return false };
-            assert!(profile.events.values().map(|it| it.total.samples).sum::<u64>() <= 30);
-            crate::report::write_every_format(&profile);
-            crate::diff::write_every_format([&profile, &sound]);
-            true
-        });
-        assert!((75..150).contains(&accepted.count()));
-    }
 }
 
 /// A file with no samples, as `-e cpu,ocall` leaves it.

@@ -11,7 +11,7 @@ use sgxprof_core::text::{counted, grouped, memory_size, percent, time};
 use super::blame::Blame;
 use super::functions::{Entry, value};
 use super::section::{Column, Section};
-use super::{Limits, Order, blame};
+use super::{Order, TableOptions, blame};
 use crate::model::totals::{EventTotals, Paging};
 use crate::model::{EventProfile, Profile, Row, Thread, Unit, Weight};
 
@@ -58,7 +58,12 @@ struct ThreadShare<'a> {
 }
 
 impl<'a> EventReport<'a> {
-    pub fn new(event: Event, profile: &'a Profile, blame: &Blame<'a>, limits: Limits) -> Self {
+    pub fn new(
+        event: Event,
+        profile: &'a Profile,
+        blame: &Blame<'a>,
+        limits: TableOptions,
+    ) -> Self {
         let (it, stacks) = (&profile.events[&event], &profile.stacks);
         let totals = profile.totals.as_ref().and_then(|it| it.events.get(event::name(event)));
         let has_rows = event != Event::Cpu && !it.is_unmeasured;

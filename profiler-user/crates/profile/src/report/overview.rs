@@ -8,7 +8,7 @@ use sgxprof_core::event;
 use sgxprof_core::event::Event;
 use sgxprof_core::text::counted;
 
-use super::Limits;
+use super::TableOptions;
 use super::blame::Blame;
 use super::events::EventReport;
 use super::findings::Finding;
@@ -29,7 +29,7 @@ pub struct Overview<'a> {
     #[serde(skip)]
     shown: Event,
     #[serde(skip)]
-    limits: Limits,
+    limits: TableOptions,
     version: u32,
     recording: &'a Origin,
     duration_seconds: Option<f64>,
@@ -49,7 +49,7 @@ impl<'a> Overview<'a> {
         profile: &'a Profile,
         shown: Event,
         views: &[(View, &str)],
-        limits: Limits,
+        limits: TableOptions,
     ) -> Result<Self> {
         let (time, blame) = (Times::of(profile), Blame::new(&profile.stacks));
         let report = |event: &Event| {
@@ -107,7 +107,7 @@ impl<'a> Overview<'a> {
 
     /// The page has a table of functions of its own.
     pub fn tables(&self, with_functions: bool) -> Vec<Section> {
-        let Limits { rows, short_rows, .. } = self.limits;
+        let TableOptions { rows, short_rows, .. } = self.limits;
         let mut sections = vec![self.time.section(self.profile)];
         let shown = &self.events[event::name(self.shown)];
         if with_functions && !shown.functions.is_empty() {

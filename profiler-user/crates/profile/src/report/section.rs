@@ -5,7 +5,9 @@ use std::fmt::Write;
 use serde::Serialize;
 use sgxprof_core::text::printable;
 use sgxprof_os::terminal::Screen;
-use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+use unicode_width::UnicodeWidthStr;
+
+use crate::text_width::{shortened, wrapped};
 
 /// A column of text is cut to no less than this.
 const MIN_TEXT_WIDTH: usize = 16;
@@ -130,32 +132,6 @@ impl Section {
         }
         widths
     }
-}
-
-/// Takes the middle out, since both ends of a qualified name or a path tell something.
-pub fn shortened(text: &str, width: usize) -> String {
-    fn take(chars: impl Iterator<Item = char>, mut room: usize) -> Vec<char> {
-        let fits =
-            |c: &char| room.checked_sub(c.width().unwrap_or(0)).map(|it| room = it).is_some();
-        chars.take_while(fits).collect()
-    }
-    if text.width() <= width {
-        return text.to_owned();
-    }
-    let head = width.saturating_sub(1) / 3;
-    let tail = take(text.chars().rev(), width.saturating_sub(head + 1));
-    take(text.chars(), head).into_iter().chain(['…']).chain(tail.into_iter().rev()).collect()
-}
-
-fn wrapped(text: &str, width: usize) -> Vec<String> {
-    let mut lines: Vec<String> = Vec::new();
-    for word in text.split(' ').map(|word| shortened(word, width)) {
-        match lines.last_mut().filter(|line| line.width() + word.width() < width) {
-            Some(line) => *line += &format!(" {word}"),
-            None => lines.push(word),
-        }
-    }
-    lines
 }
 
 #[cfg(test)]

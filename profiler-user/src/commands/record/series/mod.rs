@@ -30,7 +30,7 @@ use self::closer::{Closer, Full};
 use self::disk::is_shortage;
 use self::folder::{Folder, Made, NameTime};
 use self::rule::Schedule;
-use crate::cli::RecordOptions;
+use super::RecordOptions;
 
 /// With more files than this waiting to be closed, the collector waits too.
 const MAX_WAITING: usize = 16;

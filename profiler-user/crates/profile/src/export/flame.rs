@@ -7,7 +7,7 @@ use sgxprof_core::text::{counted, printable};
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::tree::{NodeId, Tree};
-use crate::report::section::shortened;
+use crate::text_width::shortened;
 
 pub const STYLE: &str = include_str!("flame.css");
 pub const SCRIPT: &str = include_str!("flame.js");

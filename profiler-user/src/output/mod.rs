@@ -1,5 +1,7 @@
 //! Where a result goes: to standard output, or to the file of `-o`.
 
+mod format;
+
 use std::io::{self, BufWriter, ErrorKind, IsTerminal, Write};
 use std::path::Path;
 
@@ -11,7 +13,16 @@ use sgxprof_os::sudo::{Existing, InvokingUser};
 use sgxprof_os::terminal;
 use sgxprof_os::terminal::Screen;
 
-use super::format::Format;
+pub use self::format::Format;
+
+/// The most rows that `-n` allows, or `None` for each table's usual length. JSON has all by default.
+pub fn row_limit(asked: Option<usize>, format: Format) -> Option<usize> {
+    match asked {
+        Some(0) => Some(usize::MAX),
+        None if format == Format::Json => Some(usize::MAX),
+        other => other,
+    }
+}
 
 pub struct Output<'a>(Option<&'a Path>);
 
@@ -33,6 +44,17 @@ impl<'a> Output<'a> {
 
     pub fn screen(&self) -> Screen {
         if self.0.is_some() { Screen::PLAIN } else { Screen::of_stdout() }
+    }
+
+    pub fn write_text(&self, text: &str) -> Result<()> {
+        self.write(Format::Table, |out| out.write_all(text.as_bytes()))
+    }
+
+    pub fn write_json(&self, value: &impl serde::Serialize) -> Result<()> {
+        self.write(Format::Json, |out| {
+            serde_json::to_writer_pretty(&mut *out, value)?;
+            writeln!(out)
+        })
     }
 
     /// A reader that has seen enough, as `head` does, is no error. A file whose name promises gzip

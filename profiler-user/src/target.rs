@@ -15,6 +15,7 @@ use nix::unistd::{AccessFlags, access};
 use sgxprof_core::ids::Pid;
 use sgxprof_core::text;
 use sgxprof_core::text::counted;
+use sgxprof_core::units::Pids;
 use sgxprof_live::pipeline::{Signals, watch};
 use sgxprof_live::processes::Selection;
 use sgxprof_os::cgroup::Cgroup;
@@ -23,8 +24,6 @@ use sgxprof_os::sudo::InvokingUser;
 use sgxprof_os::{procfs, terminal};
 use tokio::io::unix::AsyncFd;
 use tokio::process::{Child, Command};
-
-use crate::cli::{Pids, RecordOptions};
 
 /// How long a command gets to end once it has been asked to. It is never killed.
 const GRACE: Duration = Duration::from_secs(10);
@@ -70,22 +69,11 @@ pub enum Target {
 }
 
 impl Target {
-    pub fn new(options: &RecordOptions) -> Result<Self> {
-        if let Some(program) = options.command.first().map(Path::new) {
-            check_program(program).map_err(|cause| CannotRun { program: program.into(), cause })?;
-            return Ok(Self::Command {
-                words: options.command.clone(),
-                child: None,
-                asked_by: Vec::new(),
-            });
-        }
-        let cgroup = options.cgroup.as_deref().map(Cgroup::named);
-        if let Some(cgroup) =
-            cgroup.or_else(|| options.container.as_deref().map(Cgroup::of_container))
-        {
-            return cgroup.map(Self::Cgroup);
-        }
-        Self::of_pids(&options.pid)
+    /// `words` are the program and its arguments.
+    pub fn of_command(words: &[OsString]) -> Result<Self> {
+        let program = Path::new(words.first().context("no command was given")?);
+        check_program(program).map_err(|cause| CannotRun { program: program.into(), cause })?;
+        Ok(Self::Command { words: words.into(), child: None, asked_by: Vec::new() })
     }
 
     /// The values of `-p`. With none, it is every enclave.

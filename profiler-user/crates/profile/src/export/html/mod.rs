@@ -13,8 +13,8 @@ use sha2::{Digest, Sha256};
 
 use self::data::Data;
 use self::packed::base64;
-use super::section::Section;
 use crate::model::Profile;
+use crate::report::section::Section;
 
 const STYLE: &str = concat!(include_str!("page/theme.css"), include_str!("page/layout.css"));
 const BODY: &str = include_str!("page/body.html");

@@ -1,0 +1,103 @@
+//! `sgxprof diff`: reads two recordings, and writes their comparison in one of the formats.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use sgxprof_core::event::EventSet;
+use sgxprof_profile::diff::{Diff, Per};
+use sgxprof_profile::model::{Profile, Split};
+use sgxprof_profile::report::section::Section;
+
+use crate::output::{Format, Output, row_limit};
+use crate::read_args::ReadArgs;
+
+const FORMATS: [Format; 4] = [Format::Table, Format::Json, Format::Svg, Format::Html];
+
+/// Show what grew and shrank between two recordings
+#[derive(clap::Args, Debug)]
+#[command(
+    args_override_self = true,
+    after_help = "\
+Examples:
+  sgxprof diff old.data new.data                   by function and by event
+  sgxprof diff old.data new.data --per 467,5982    for each request, of 467 and of 5,982 served
+  sgxprof diff old.data new.data --per ocall:recv  the same, where a request is one such OCALL
+  sgxprof diff old.data new.data -e ocall -n 30    only OCALLs, in longer tables
+  sgxprof diff old.data new.data -o diff.svg       a differential flame graph
+  sgxprof diff old.data new.data -o diff.html      the tables and that graph, in one page
+  sgxprof diff old.data new.data --format json     every figure, for a script
+
+Whole runs are compared if both files hold a command from its start to its end. Otherwise
+figures are per second. Functions and calls are matched by name, so the program may have been
+rebuilt. A change that is within noise is marked with ~."
+)]
+pub struct Options {
+    /// The recording from before the change
+    #[arg(value_name = "OLD")]
+    old: PathBuf,
+
+    /// The recording from after it
+    #[arg(value_name = "NEW")]
+    new: PathBuf,
+
+    /// What figures are divided by: nothing (run), the length (second), the work that each
+    /// recording did (A,B), or the count of one call, exit or fault (EVENT:NAME)
+    #[arg(long, value_name = "run|second|A,B|EVENT:NAME")]
+    per: Option<Per>,
+
+    /// What to write. The default is what the ending of -o says, or else a table
+    #[arg(long, ignore_case = true, value_parser = one_format())]
+    format: Option<Format>,
+
+    /// The file to write, instead of standard output
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+
+    /// The events to compare. The default is all, and for svg the first that both files have
+    #[arg(short, long, value_name = "EVENT[,EVENT]")]
+    event: Vec<EventSet>,
+
+    /// The most rows in each list, or 0 for all. The default is 15 for a table, and all for JSON
+    #[arg(short = 'n', long, value_name = "N")]
+    rows: Option<usize>,
+
+    #[command(flatten)]
+    read: ReadArgs,
+}
+
+fn one_format() -> impl TypedValueParser<Value = Format> {
+    PossibleValuesParser::new(FORMATS.iter().filter_map(Format::to_possible_value))
+        .try_map(|name| Format::from_str(&name, true))
+}
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    let path = options.output.as_deref();
+    let output = Output::new(path, &[&options.old, &options.new])?;
+    let format = options.format.map_or_else(|| Format::of_file(path, &FORMATS), Ok)?;
+    // The finer the cells, the more is known of how the samples' weights differ.
+    let split = Split { by_thread: true, by_time: true };
+    let read_options = options.read.to_options();
+    let old = Profile::read(&options.old, &read_options, split)?;
+    let new = Profile::read(&options.new, &read_options, split)?;
+    let asked: EventSet = options.event.iter().flat_map(|set| set.iter()).collect();
+    let diff = Diff::new([&old, &new], asked, options.per.as_ref())?;
+    let rows = row_limit(options.rows, format);
+    match format {
+        Format::Json => output.write_json(&diff.json(rows)),
+        Format::Svg => {
+            ensure!(asked.iter().count() <= 1, "a flame graph shows one event; give -e only one");
+            ensure!(!output.is_terminal(), "a picture is not for a terminal; add -o diff.svg");
+            let event = diff.drawable_event()?;
+            output.write(format, |out| diff.write_svg(event, out))
+        }
+        Format::Html => {
+            ensure!(!output.is_terminal(), "a page is not for a terminal; add -o diff.html");
+            output.write(format, |out| diff.write_html(rows, out))
+        }
+        _ => output.write_text(&Section::text(&diff.sections(rows), output.screen())),
+    }?;
+    Ok(ExitCode::SUCCESS)
+}

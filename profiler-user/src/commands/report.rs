@@ -1,0 +1,187 @@
+//! `sgxprof report`: reads a recording, and writes it in one of the formats.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::ValueEnum;
+use sgxprof_core::event::{Event, EventSet, name};
+use sgxprof_core::text::printable;
+use sgxprof_os::terminal;
+use sgxprof_profile::export;
+use sgxprof_profile::model::{Profile, Split};
+use sgxprof_profile::report::section::Section;
+use sgxprof_profile::report::{Order, Overview, TableOptions, View};
+
+use crate::output::{Format, Output, row_limit};
+use crate::read_args::ReadArgs;
+
+/// Show where a recording's time went, and why
+#[derive(clap::Args, Debug)]
+#[command(
+    args_override_self = true,
+    after_help = "\
+Examples:
+  sgxprof report                             time, findings, functions and events of perf.data
+  sgxprof report -o profile.html             a flame graph and a timeline, in one page
+  sgxprof report -f parse_request            the callers, callees and hot lines of one function
+  sgxprof report -e ocall --sort total       the functions whose OCALLs take longest
+  sgxprof report -p 1234 --time 10,20        one process, from second 10 to 20
+  sgxprof report -i sgx-perf-77-1700.data    a file of Gramine's own profiler"
+)]
+pub struct Options {
+    /// The recording, or its pack. The default is perf.data
+    #[arg(short, long, value_name = "FILE")]
+    input: Option<PathBuf>,
+
+    /// The same as -i
+    #[arg(value_name = "FILE", conflicts_with = "input")]
+    file: Option<PathBuf>,
+
+    /// The event whose functions are shown. The default is cpu, or else the first that has samples
+    #[arg(short, long, value_parser = one_event)]
+    event: Option<Event>,
+
+    /// The default goes by the ending of -o, and is otherwise table
+    #[arg(long, ignore_case = true)]
+    format: Option<Format>,
+
+    /// Write to this file, and not to standard output
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+
+    /// How many rows each table has; 0 for all. The default is 20 functions, and all in JSON
+    #[arg(short = 'n', long, value_name = "N")]
+    rows: Option<usize>,
+
+    /// The order of the functions
+    #[arg(short, long, default_value = "self", ignore_case = true)]
+    sort: Sort,
+
+    /// Show its callers, callees and hot lines. A part of the name will do
+    #[arg(short, long, value_name = "NAME", help_heading = ONE_FUNCTION)]
+    function: Option<String>,
+
+    /// Show only its callers
+    #[arg(long, value_name = "NAME", help_heading = ONE_FUNCTION)]
+    callers: Option<String>,
+
+    /// Show only its callees
+    #[arg(long, value_name = "NAME", help_heading = ONE_FUNCTION)]
+    callees: Option<String>,
+
+    /// Show only its hot lines
+    #[arg(long, value_name = "NAME", help_heading = ONE_FUNCTION)]
+    lines: Option<String>,
+
+    /// Accepted as in perf
+    #[arg(long, hide = true)]
+    stdio: bool,
+
+    #[command(flatten)]
+    read: ReadArgs,
+}
+
+const ONE_FUNCTION: &str = "One function";
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Sort {
+    #[value(name = "self")]
+    Own,
+    Total,
+}
+
+fn one_event(text: &str) -> Result<Event, String> {
+    match Vec::from_iter(text.parse::<EventSet>()?.iter())[..] {
+        [only] => Ok(only),
+        _ => Err("give one event; every report has the tables of all".into()),
+    }
+}
+
+impl Options {
+    fn views(&self) -> Vec<(View, &str)> {
+        let given = [
+            (View::Callers, &self.callers),
+            (View::Callees, &self.callees),
+            (View::Lines, &self.lines),
+        ];
+        given
+            .into_iter()
+            .filter_map(|(view, name)| Some((view, name.as_deref().or(self.function.as_deref())?)))
+            .collect()
+    }
+
+    fn tables(&self, format: Format) -> TableOptions {
+        let order = match self.sort {
+            Sort::Own => Order::Own,
+            Sort::Total => Order::Total,
+        };
+        TableOptions::new(order, row_limit(self.rows, format))
+    }
+
+    fn event(&self, profile: &Profile) -> Result<Event> {
+        let recorded = profile.events.keys().copied();
+        let first =
+            || recorded.clone().min_by_key(|event| profile.events[event].total.samples == 0);
+        let event = self.event.or_else(first).context("it has no event")?;
+        ensure!(
+            profile.events.contains_key(&event),
+            "{} was not recorded, only {}; record it with -e",
+            name(event),
+            EventSet::from_iter(recorded)
+        );
+        Ok(event)
+    }
+}
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    let input =
+        options.input.as_deref().or(options.file.as_deref()).unwrap_or("perf.data".as_ref());
+    let path = options.output.as_deref();
+    let (output, views) = (Output::new(path, &[input])?, options.views());
+    let implied = || Format::of_file(path, Format::value_variants());
+    let format = options.format.map_or_else(implied, Ok)?;
+    let is_table = matches!(format, Format::Table | Format::Json);
+    ensure!(views.is_empty() || is_table, "only the formats table and json show one function");
+    ensure!(
+        !matches!(format, Format::Svg | Format::Html | Format::Pprof) || !output.is_terminal(),
+        "this format is not for a terminal; name a file with -o"
+    );
+    let split = Split { by_thread: format == Format::Pprof, by_time: format == Format::Html };
+    let profile = Profile::read(input, &options.read.to_options(), split)?;
+    let event = options.event(&profile)?;
+    if let Some(filter) = profile
+        .filter
+        .as_ref()
+        .filter(|_| profile.events.values().all(|event| event.total.samples == 0))
+    {
+        bail!("no sample is of {filter}; a report without the filter lists the threads or labels");
+    }
+    if !is_table && format != Format::Html {
+        let shown = &profile.events[&event];
+        ensure!(
+            !shown.is_unmeasured,
+            "{} was not measured: {}",
+            name(event),
+            shown.not_measured.join("; ")
+        );
+        for note in &profile.notes {
+            terminal::say(format!("Note: {}", printable(note)));
+        }
+    }
+    let overview = || Overview::new(&profile, event, &views, options.tables(format));
+    match format {
+        Format::Table => {
+            output.write_text(&Section::text(&overview()?.all_sections(), output.screen()))
+        }
+        Format::Json => output.write_json(&overview()?),
+        Format::Folded => output.write(format, |out| export::folded(&profile, event, out)),
+        Format::Svg => output.write(format, |out| export::svg(&profile, event, out)),
+        Format::Pprof => output.write(format, |out| export::pprof(&profile, event, out)),
+        Format::Html => {
+            let overview = overview()?;
+            output.write(format, |out| export::html(&profile, event, &overview, out))
+        }
+    }?;
+    Ok(ExitCode::SUCCESS)
+}
