@@ -10,3 +10,4 @@ pub mod machine;
 pub mod pipeline;
 pub mod processes;
 pub mod readers;
+mod snapshot;

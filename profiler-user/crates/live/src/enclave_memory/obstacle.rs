@@ -30,6 +30,14 @@ pub struct Obstacle {
 static LATEST: Mutex<Option<(Pid, NoMirror)>> = Mutex::new(None);
 
 impl NoMirror {
+    pub(super) fn notice(self, pid: Pid) -> String {
+        let Obstacle { cause, fix } = self.obstacle();
+        format!(
+            "An enclave of process {pid} is not read, and its samples stay [enclave]. Its pages may have \
+             been evicted, so only a second mapping of it is safe to read, but {cause}. {fix}"
+        )
+    }
+
     fn obstacle(self) -> Obstacle {
         let (cause, fix) = match self {
             Self::Closed => (
@@ -101,7 +109,7 @@ fn lack_of_preemption(sees_reclaimer: bool, is_dynamic: bool) -> Obstacle {
 
 /// What keeps enclaves from being read while the EPC is short, if the kernel does not preempt now.
 pub fn of_preemption() -> Option<Obstacle> {
-    (!pressure::kernel_preempts()).then(without_preemption)
+    (!pressure::find_out_preemption()).then(without_preemption)
 }
 
 /// What would keep enclaves from getting the mirrors that they need once the EPC has been short.
@@ -117,11 +125,7 @@ pub fn notice() -> Option<String> {
         return Some(format!("Some samples stay [enclave]: {cause}. {fix}"));
     }
     let (pid, why) = (*LATEST.lock().unwrap_or_else(PoisonError::into_inner))?;
-    let Obstacle { cause, fix } = why.obstacle();
-    Some(format!(
-        "An enclave of process {pid} is not read, and its samples stay [enclave]. Its pages may have \
-         been evicted, so only a second mapping of it is safe to read, but {cause}. {fix}"
-    ))
+    Some(why.notice(pid))
 }
 
 #[cfg(test)]

@@ -22,7 +22,7 @@ use super::haste::Haste;
 use super::interpreter::Interpreter;
 use super::overhead::{SharedUsage, Usage};
 use crate::bpf::{Event, ReapedProcesses, Ring, parse_change};
-use crate::enclave_memory::ProcessMemory;
+use crate::enclave_memory;
 use crate::events::Watcher;
 use crate::processes::{Change, Process, Table};
 use crate::readers::{CaptureQueue, Priority, Publisher};
@@ -262,7 +262,7 @@ impl<S: Sink> Collector<S> {
             let Some((_, queue)) = oldest else { return Ok(()) };
             queue.captures.receive(capture);
             let lag = clock::now().since(capture.header.time);
-            if let Some(priority) = haste.change(lag, ProcessMemory::epc_has_been_short()) {
+            if let Some(priority) = haste.change(lag, enclave_memory::has_paged_since_start()) {
                 let _ = priority.take();
             }
             self.table.note_sample(&capture.header);
@@ -274,7 +274,7 @@ impl<S: Sink> Collector<S> {
                 continue;
             };
             // The images of its frames could not be looked at.
-            if ProcessMemory::bars_enclaves() {
+            if process.memory.as_ref().is_some_and(|memory| memory.bars_enclaves()) {
                 capture.hide_enclave(WhyUnread::State(StateError::Paging));
             }
             let before = *generation;

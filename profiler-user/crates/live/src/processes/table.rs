@@ -312,7 +312,7 @@ impl Table {
 
     /// Keeps up the readers' ways into each enclave.
     pub fn tend_memory(&self) {
-        self.memories().for_each(|it| it.tend());
+        self.memories().for_each(|it| it.maintain());
     }
 
     /// Starts the mirrors that are needed, and waits for them together.

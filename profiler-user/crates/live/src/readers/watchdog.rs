@@ -18,7 +18,7 @@ use sgxprof_os::clock;
 use super::cpu_reader::Worker;
 use super::priority;
 use super::priority::Priority;
-use crate::enclave_memory::ProcessMemory;
+use crate::enclave_memory;
 
 /// How long one sample may last. The scheduler may take two more ticks to act on a demotion.
 const ALLOWED: Range<Duration> = Duration::from_millis(18)..Duration::from_millis(38);
@@ -107,7 +107,7 @@ impl ReaderScheduling {
     pub fn hold(&self, work: impl FnOnce(Time)) {
         let now = clock::now();
         let allowed =
-            if ProcessMemory::epc_has_been_short() { ALLOWED_WHILE_SHORT } else { ALLOWED };
+            if enclave_memory::has_paged_since_start() { ALLOWED_WHILE_SHORT } else { ALLOWED };
         if Time(self.alarm_at.load(Ordering::Relaxed)) < now.plus(allowed.start) {
             // It fails only for a bad argument.
             let _ =

@@ -29,9 +29,9 @@ fn own_shared_bytes() -> Option<u64> {
 }
 
 /// Whether a mirror outside the target's cgroup still does no harm.
-pub fn may_stay() -> bool {
+pub fn may_stay_in_own_cgroup() -> bool {
     let is_charged = || match pressure::is_visible() {
-        true => pressure::has_been_short_of_late(),
+        true => pressure::has_paged_since_start(),
         false => (FIRST_SHARED_BYTES.zip(own_shared_bytes()))
             .is_none_or(|(first, now)| now > first + TOLERATED_BYTES),
     };

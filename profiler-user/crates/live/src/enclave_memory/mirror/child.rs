@@ -12,8 +12,8 @@ use sgxprof_os::procfs;
 use sgxprof_os::procfs::device;
 
 use super::{NAME, charge};
-use crate::enclave_memory::Spans;
 use crate::enclave_memory::obstacle::NoMirror;
+use crate::enclave_memory::spans::Spans;
 
 /// The one byte that a mirror writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

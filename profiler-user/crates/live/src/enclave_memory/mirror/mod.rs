@@ -7,7 +7,7 @@
 
 mod charge;
 mod child;
-mod keeper;
+mod manager;
 
 use std::io::Read;
 use std::os::fd::{AsFd, RawFd};
@@ -23,11 +23,12 @@ use sgxprof_core::ids::{Pid, Task, Time};
 use sgxprof_os::procfs::device;
 use sgxprof_os::{clock, procfs};
 
-pub use self::charge::is_kept_out_of_cgroups;
+pub use self::charge::{is_kept_out_of_cgroups, may_stay_in_own_cgroup};
 use self::child::Answer;
-pub use self::keeper::Keeper;
+pub use self::manager::MirrorManager;
+use super::access::{Mapped, MirrorProcess};
+use super::linux::LinuxMirrorMemory;
 use super::obstacle::NoMirror;
-use super::{MemoryFile, Spans};
 
 /// Holds the target's id, and makes sgxprof its mirror.
 const VARIABLE: &str = "SGXPROF_MIRROR_OF";
@@ -48,16 +49,9 @@ pub struct Mirror {
     descriptors: Vec<RawFd>,
 }
 
-/// What can be read in a mirror.
-#[derive(Debug)]
-pub struct MirrorMemory {
-    pub spans: Spans,
-    pub file: MemoryFile,
-}
-
 impl Mirror {
     /// Returns at once. Mapping takes the driver a time that grows with the enclave.
-    fn start(of: Pid) -> Result<Self, NoMirror> {
+    pub(super) fn start(of: Pid) -> Result<Self, NoMirror> {
         let descriptors = device::descriptors(of);
         if device::is_isgx() {
             return Err(NoMirror::Isgx);
@@ -66,44 +60,11 @@ impl Mirror {
         }
         let mut command = Command::new("/proc/self/exe");
         command.env(VARIABLE, of.to_string()).stdin(Stdio::piped()).stdout(Stdio::piped());
-        command.envs(charge::may_stay().then_some((MAY_STAY, "")));
+        command.envs(may_stay_in_own_cgroup().then_some((MAY_STAY, "")));
         // Ctrl-C is not for it: we still read after that.
         let mut child = command.stderr(Stdio::null()).process_group(0).spawn().map_err(failed)?;
         let (pid, answer) = (Pid(child.id()), child.stdout.take().ok_or(NoMirror::Failed)?);
         Ok(Self { child: Some(child), pid, answer, began: clock::now(), of, descriptors })
-    }
-
-    /// Whether its answer is there. It waits for that until the mirror is `patience` old.
-    fn has_answered(&self, patience: Duration) -> bool {
-        let left = self.began.plus(patience).since(clock::now());
-        let mut answer = [PollFd::new(self.answer.as_fd(), PollFlags::POLLIN)];
-        poll(&mut answer, PollTimeout::try_from(left).unwrap_or(PollTimeout::MAX)) == Ok(1)
-    }
-
-    /// Its memory, and whether it has had to stay in our own cgroup.
-    fn open(&mut self) -> Result<(Arc<MirrorMemory>, bool), NoMirror> {
-        let mut byte = [0];
-        self.answer.read_exact(&mut byte).map_err(failed)?;
-        let has_stayed = match Answer::decode(byte[0]) {
-            Answer::Mapped { has_stayed } => has_stayed,
-            Answer::Refused(why) => return Err(why),
-        };
-        let file = MemoryFile::open(self.pid).map_err(failed)?;
-        Ok((Arc::new(MirrorMemory { spans: Spans::of(self.pid), file }), has_stayed))
-    }
-
-    /// Whether each of its descriptors is still the same open file as the target's.
-    fn has_targets_enclaves(&self) -> bool {
-        const KCMP_FILE: libc::c_int = 0;
-        let (target, own) = (procfs::live_thread(self.of), device::descriptors(self.pid));
-        let is_same = |(its, ours): (&RawFd, &RawFd)| {
-            let [its, ours] = [its, ours].map(|it| *it as libc::c_ulong);
-            // SAFETY: the call takes no pointer.
-            unsafe {
-                libc::syscall(libc::SYS_kcmp, target.0, self.pid.0, KCMP_FILE, its, ours) == 0
-            }
-        };
-        own.len() == self.descriptors.len() && self.descriptors.iter().zip(&own).all(is_same)
     }
 
     /// Whether a process is a mirror, of this sgxprof or of another. A name alone proves nothing.
@@ -123,6 +84,46 @@ impl Mirror {
         let of = Pid(std::env::var(VARIABLE).ok()?.parse().ok()?);
         let result = child::serve(of, std::env::var_os(MAY_STAY).is_some());
         Some(result.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS))
+    }
+}
+
+impl MirrorProcess for Mirror {
+    fn has_answered(&self, patience: Duration) -> bool {
+        let left = self.began.plus(patience).since(clock::now());
+        let mut answer = [PollFd::new(self.answer.as_fd(), PollFlags::POLLIN)];
+        poll(&mut answer, PollTimeout::try_from(left).unwrap_or(PollTimeout::MAX)) == Ok(1)
+    }
+
+    fn take_answer(&mut self) -> Result<Mapped, NoMirror> {
+        let mut byte = [0];
+        self.answer.read_exact(&mut byte).map_err(failed)?;
+        let is_in_own_cgroup = match Answer::decode(byte[0]) {
+            Answer::Mapped { has_stayed } => has_stayed,
+            Answer::Refused(why) => return Err(why),
+        };
+        let memory = Arc::new(LinuxMirrorMemory::open(self.pid).map_err(failed)?);
+        Ok(Mapped { memory, is_in_own_cgroup })
+    }
+
+    fn has_targets_enclaves(&self) -> bool {
+        const KCMP_FILE: libc::c_int = 0;
+        let (target, own) = (procfs::live_thread(self.of), device::descriptors(self.pid));
+        let is_same = |(its, ours): (&RawFd, &RawFd)| {
+            let [its, ours] = [its, ours].map(|it| *it as libc::c_ulong);
+            // SAFETY: the call takes no pointer.
+            unsafe {
+                libc::syscall(libc::SYS_kcmp, target.0, self.pid.0, KCMP_FILE, its, ours) == 0
+            }
+        };
+        own.len() == self.descriptors.len() && self.descriptors.iter().zip(&own).all(is_same)
+    }
+
+    fn descriptors(&self) -> &[RawFd] {
+        &self.descriptors
+    }
+
+    fn is_in_targets_cgroup(&self) -> bool {
+        charge::have_one_cgroup(self.pid, self.of)
     }
 }
 

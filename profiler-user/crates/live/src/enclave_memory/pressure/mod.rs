@@ -28,8 +28,8 @@ const CALM: Duration = Duration::from_millis(250);
 /// It sleeps when it is made, and again when it has cleared the EPC.
 const SLEEPS_AT_BOOT: u64 = 2;
 
-static HAS_BEEN_SHORT: AtomicBool = AtomicBool::new(false);
-static HAS_BEEN_SHORT_OF_LATE: AtomicBool = AtomicBool::new(false);
+static HAS_PAGED_SINCE_BOOT: AtomicBool = AtomicBool::new(false);
+static HAS_PAGED_SINCE_START: AtomicBool = AtomicBool::new(false);
 static PREEMPTION: OnceLock<Preemption> = OnceLock::new();
 
 static RECLAIMER: LazyLock<Option<Reclaimer>> = LazyLock::new(|| {
@@ -43,7 +43,7 @@ static RECLAIMER: LazyLock<Option<Reclaimer>> = LazyLock::new(|| {
     }
     let is_unused =
         |pid| procfs::is_asleep(pid) && sleeps(pid).is_some_and(|it| it <= SLEEPS_AT_BOOT);
-    HAS_BEEN_SHORT.fetch_or(!pid.is_some_and(is_unused), Relaxed);
+    HAS_PAGED_SINCE_BOOT.fetch_or(!pid.is_some_and(is_unused), Relaxed);
     found
 });
 
@@ -117,34 +117,34 @@ fn sleeps(pid: Pid) -> Option<u64> {
 }
 
 fn note_shortage() {
-    HAS_BEEN_SHORT_OF_LATE.store(true, Relaxed);
-    HAS_BEEN_SHORT.store(true, Relaxed);
+    HAS_PAGED_SINCE_START.store(true, Relaxed);
+    HAS_PAGED_SINCE_BOOT.store(true, Relaxed);
 }
 
 /// Since the machine started, as far as anybody has noticed. Until then, no page has been evicted.
 #[inline]
-pub fn has_been_short() -> bool {
-    HAS_BEEN_SHORT.load(Relaxed)
+pub fn has_paged_since_boot() -> bool {
+    HAS_PAGED_SINCE_BOOT.load(Relaxed)
 }
 
 /// The same since we started.
 #[inline]
-pub fn has_been_short_of_late() -> bool {
-    HAS_BEEN_SHORT_OF_LATE.load(Relaxed)
+pub fn has_paged_since_start() -> bool {
+    HAS_PAGED_SINCE_START.load(Relaxed)
 }
 
 /// Notices if ksgxd has run. It takes one system call, and no reader may be the first to ask.
 #[inline]
-pub fn glance() {
-    if !has_been_short_of_late() {
+pub fn check_for_paging() {
+    if !has_paged_since_start() {
         RECLAIMER.iter().for_each(Reclaimer::check_clock);
     }
 }
 
 /// Also notices if it is waiting to run, as it may be behind a thread that reads many pages.
-pub fn look() {
-    glance();
-    if !has_been_short_of_late() {
+pub fn check_for_imminent_paging() {
+    check_for_paging();
+    if !has_paged_since_start() {
         RECLAIMER.iter().for_each(Reclaimer::check_state);
     }
 }
@@ -155,7 +155,7 @@ pub fn is_visible() -> bool {
 }
 
 /// Whether a thread that spins in the driver can lose its CPU to ksgxd. The first call takes a while.
-pub fn kernel_preempts() -> bool {
+pub fn find_out_preemption() -> bool {
     let find_out = || {
         let preemption = Preemption::find_out();
         if !preemption.is_on() {
@@ -168,21 +168,25 @@ pub fn kernel_preempts() -> bool {
 
 /// Of the time before we started, nothing tells whether it was calm.
 fn await_first_verdict() {
-    look();
-    if !has_been_short_of_late() {
+    check_for_imminent_paging();
+    if !has_paged_since_start() {
         std::thread::sleep(CALM);
     }
 }
 
-/// Whether a read of an enclave could now keep its CPU for good. Readers may ask.
+/// Whether the kernel preempts now. It is false until [`find_out_preemption`] has returned.
 #[inline]
-pub fn bars_reads() -> bool {
-    has_been_short()
-        && !PREEMPTION.get().is_some_and(Preemption::is_on)
-        && !RECLAIMER.as_ref().is_some_and(Reclaimer::is_calm)
+pub fn is_known_to_preempt() -> bool {
+    PREEMPTION.get().is_some_and(Preemption::is_on)
+}
+
+/// Whether ksgxd has slept for long enough. It is never true where ksgxd cannot be seen.
+#[inline]
+pub fn is_paging_over() -> bool {
+    RECLAIMER.as_ref().is_some_and(Reclaimer::is_calm)
 }
 
 /// Whether reads have been barred, or would have been.
 pub fn has_barred_reads() -> bool {
-    has_been_short_of_late() && PREEMPTION.get().is_some_and(Preemption::has_been_off)
+    has_paged_since_start() && PREEMPTION.get().is_some_and(Preemption::has_been_off)
 }
