@@ -87,6 +87,11 @@ impl Memory for Copied<'_> {
 }
 
 #[cfg(any(test, feature = "testing"))]
+#[expect(
+    clippy::disallowed_types,
+    clippy::disallowed_methods,
+    reason = "tests read their own process"
+)]
 pub mod fake {
     use std::cell::Cell;
     use std::collections::BTreeMap;

@@ -10,8 +10,10 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use nix::unistd::geteuid;
 use serde::Serialize;
-use sgxprof_core::image::{BuildId, Content, Digest, FileVersion, Headers};
+use sgxprof_core::image::{BuildId, Content, Digest};
 use sgxprof_core::text::{counted, printable, shell_word, size};
+use sgxprof_os::image_file;
+use sgxprof_os::image_file::DiskFile;
 use sgxprof_os::sudo::{Existing, InvokingUser};
 use sgxprof_os::target_fs::{Rights, Root, open_regular};
 
@@ -195,8 +197,8 @@ impl<'a> Archive<'a> {
         id: &BuildId,
         digest: Option<&Digest>,
     ) -> Result<()> {
-        let (version, len) = (FileVersion::of(file)?, file.metadata()?.len());
-        if Headers::read(file)?.build_id_of_file(file).as_ref() == Some(id) {
+        let (version, len) = (image_file::version(file)?, file.metadata()?.len());
+        if image_file::build_id(file)?.as_ref() == Some(id) {
             self.add(name, len, file)?;
         } else {
             let mut copy = tempfile::tempfile().context("cannot make a file in TMPDIR")?;
@@ -204,8 +206,12 @@ impl<'a> Archive<'a> {
             copy.rewind()?;
             self.add(name, copy.metadata()?.len(), copy)?;
         }
-        let is_same = || digest.is_none_or(|it| Digest::of_original(file).as_ref() == Some(it));
-        ensure!(version.holds_for(file, is_same), "an image was overwritten meanwhile; try again");
+        let is_same =
+            || digest.is_none_or(|it| Digest::of_original(&DiskFile(file)).as_ref() == Some(it));
+        ensure!(
+            version.holds_for(&DiskFile(file), is_same),
+            "an image was overwritten meanwhile; try again"
+        );
         Ok(())
     }
 
@@ -224,7 +230,9 @@ impl<'a> Archive<'a> {
                 false => digests.map(|it| &it.file),
             };
             match found.content {
-                Content::File(file) => self.add_file(&place, &file, id, digest)?,
+                Content::File(file) => {
+                    self.add_file(&place, &image_file::duplicate(&*file)?, id, digest)?
+                }
                 Content::Generated(bytes) => self.add(&place, bytes.len() as u64, &*bytes)?,
                 Content::Missing(_) => continue,
             }

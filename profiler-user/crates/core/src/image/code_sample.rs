@@ -5,7 +5,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::elf::{Extent, Headers, Source};
+use super::Source;
+use super::elf::{Extent, Headers};
 use super::exports::has_relocated_code;
 
 const PIECES: u64 = 64;

@@ -1,13 +1,9 @@
 //! Reads the parts of an ELF image that we need, from a file or from memory, within stated limits.
-//!
-//! Nothing is mapped: a mapped file that the target truncates would kill us with SIGBUS.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use goblin::container::Ctx;
@@ -17,44 +13,12 @@ use goblin::elf::program_header::{
 };
 use goblin::elf::section_header::{SHT_NOBITS, SectionHeader};
 
-use super::BuildId;
+use super::{BuildId, Source};
 use crate::addr::{ElfAddr, FileOffset};
 
 const MAX_SEGMENTS: usize = 256;
 pub(super) const MAX_NOTE_BYTES: u64 = 4096;
 const MAX_SECTION_NAME_BYTES: u64 = 4 << 20;
-/// The largest symbol, string or unwind table. Chromium's are below 200 MiB.
-pub const MAX_TABLE_BYTES: u64 = 1 << 30;
-
-/// The bytes of an ELF file, wherever they are.
-pub trait Source {
-    fn read_at(&self, offset: FileOffset, into: &mut [u8]) -> Result<()>;
-
-    fn bytes(&self, offset: FileOffset, len: u64) -> Result<Vec<u8>> {
-        ensure!(len <= MAX_TABLE_BYTES, "a table of {len} bytes is above the limit of 1 GiB");
-        // The end first, so that a false length is found out before it is allocated.
-        if len > 4096 {
-            self.read_at(offset.plus(len - 1), &mut [0])?;
-        }
-        let mut bytes = vec![0; len as usize];
-        self.read_at(offset, &mut bytes)?;
-        Ok(bytes)
-    }
-}
-
-impl Source for File {
-    fn read_at(&self, offset: FileOffset, into: &mut [u8]) -> Result<()> {
-        self.read_exact_at(into, offset.0).context("the file is cut short or unreadable")
-    }
-}
-
-impl Source for Vec<u8> {
-    fn read_at(&self, offset: FileOffset, into: &mut [u8]) -> Result<()> {
-        let bytes = self.get(offset.0 as usize..).and_then(|rest| rest.get(..into.len()));
-        into.copy_from_slice(bytes.context("the image is cut short")?);
-        Ok(())
-    }
-}
 
 /// A piece of the file, and where it is loaded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

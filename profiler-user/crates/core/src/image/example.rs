@@ -1,6 +1,6 @@
 //! Small images for tests.
 
-use std::fs::File;
+use std::path::Path;
 use std::sync::Arc;
 
 use super::{BuildId, Content, Extent, Image, stub};
@@ -15,12 +15,18 @@ pub fn small_elf() -> Vec<u8> {
     stub::names_only(&BuildId::derived(&names), code, &functions)
 }
 
-pub fn file_with(bytes: &[u8]) -> File {
+#[expect(clippy::disallowed_types, reason = "the crates above test with real files")]
+pub fn file_with(bytes: &[u8]) -> std::fs::File {
     let mut file = tempfile::tempfile().unwrap();
     std::io::Write::write_all(&mut file, bytes).unwrap();
     file
 }
 
 pub fn loaded_file(name: &str, bytes: &[u8]) -> Arc<Image> {
-    Image::load(name.into(), Content::File(file_with(bytes)), |_| None).unwrap().into()
+    Image::load(name.into(), Content::File(Box::new(bytes.to_vec())), |_| None).unwrap().into()
+}
+
+#[expect(clippy::disallowed_methods, reason = "tests read what a real compiler has made")]
+pub fn read_file(path: &Path) -> Content {
+    Content::File(Box::new(std::fs::read(path).unwrap()))
 }

@@ -6,9 +6,9 @@ use goblin::elf::dynamic::{
 };
 use goblin::elf::sym::{Sym, Symtab};
 
-use super::elf::{Headers, Source, string_at};
+use super::elf::{Headers, string_at};
 use super::stub::Named;
-use super::{BuildId, stub};
+use super::{BuildId, Source, stub};
 use crate::addr::{Addr, Bias, ElfAddr};
 
 /// The most of each table that is read, at one EDBGRD for each 8 bytes.

@@ -2,16 +2,14 @@
 //! and anybody can write any id into a file.
 
 use std::fmt;
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
 use super::code_sample::CodeSample;
-use super::elf::{Headers, Source};
-use super::{BuildId, Image, stub};
+use super::elf::Headers;
+use super::{BuildId, Image, ImageFile, Source, stub};
 use crate::addr::FileOffset;
 
 /// A file of up to this many pieces is hashed whole. Of a larger one, this many are spread over
@@ -37,8 +35,8 @@ impl fmt::Display for Digest {
 }
 
 impl Digest {
-    pub fn of(file: &File) -> Result<Self> {
-        let len = file.metadata()?.len();
+    pub fn of(file: &dyn ImageFile) -> Result<Self> {
+        let len = file.size()?;
         let stride = len.div_ceil(MAX_PIECES).max(PIECE_BYTES);
         let mut parts = Vec::from_iter(
             (0..len).step_by(stride as usize).map(|at| at..len.min(at + PIECE_BYTES)),
@@ -55,33 +53,33 @@ impl Digest {
         for part in parts {
             for at in part.clone().step_by(buffer.len()) {
                 let piece = &mut buffer[..PIECE_BYTES.min(part.end - at) as usize];
-                Source::read_at(file, FileOffset(at), piece)?;
+                file.read_at(FileOffset(at), piece)?;
                 hasher.update(piece);
             }
         }
         Ok(Self(BuildId::new(&hasher.finalize())))
     }
 
-    pub fn is_of(&self, file: &File) -> bool {
+    pub fn is_of(&self, file: &dyn ImageFile) -> bool {
         Self::of(file).is_ok_and(|it| it == *self)
     }
 
     /// The digest that a copy of ours states for its original, if it differs from that.
-    pub fn stated_in(copy: &File) -> Option<Self> {
+    pub fn stated_in(copy: &dyn ImageFile) -> Option<Self> {
         let mut end = [0; BuildId::MAX_LEN + COPY_MAGIC.len()];
-        let at = copy.metadata().ok()?.len().checked_sub(end.len() as u64)?;
-        copy.read_exact_at(&mut end, at).ok()?;
+        let at = copy.size().ok()?.checked_sub(end.len() as u64)?;
+        copy.read_at(FileOffset(at), &mut end).ok()?;
         Some(Self(BuildId::new(end.strip_suffix(COPY_MAGIC)?)))
     }
 
     /// The digest of the file that `copy` was made from. Only a cache or a pack is believed in that.
-    pub fn of_original(copy: &File) -> Option<Self> {
+    pub fn of_original(copy: &dyn ImageFile) -> Option<Self> {
         Self::stated_in(copy).or_else(|| Self::of(copy).ok())
     }
 
-    /// Makes `copy` state that this is its original's digest.
-    pub fn state_in(&self, copy: &File) -> Result<()> {
-        Ok(copy.write_all_at(&[self.0.bytes(), COPY_MAGIC].concat(), copy.metadata()?.len())?)
+    /// The bytes at the end of a copy that state this as its original's digest.
+    pub fn trailer(&self) -> Vec<u8> {
+        [self.0.bytes(), COPY_MAGIC].concat()
     }
 }
 
@@ -116,7 +114,7 @@ impl Fingerprint {
     pub(super) fn of_file(image: &Image) -> Option<Self> {
         let file = image.content.file()?;
         let read = || {
-            let debug = image.debug_file.as_ref().map(Digest::of).transpose().ok()?;
+            let debug = image.debug_file.as_deref().map(Digest::of).transpose().ok()?;
             let digests = Digests { file: Digest::of(file).ok()?, debug };
             let code = CodeSample::of(file, &image.headers);
             image.is_unchanged().then_some((digests, Some(code)))
@@ -131,7 +129,7 @@ impl Fingerprint {
     }
 
     /// Whether `file` holds the same program, with or without its symbols.
-    pub fn has_code_of(&self, file: &File) -> bool {
+    pub fn has_code_of(&self, file: &dyn Source) -> bool {
         Headers::read(file).is_ok_and(|headers| {
             headers.build_id_of_file(file) == self.build_id
                 && self.code.as_ref().is_none_or(|code| code.matches(file, &headers))
@@ -142,19 +140,19 @@ impl Fingerprint {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::image::example::{file_with, small_elf};
+    use crate::image::example::small_elf;
 
     #[test]
     fn a_changed_name_shows_in_the_digest_of_a_file_of_any_size() {
-        let name_at = memchr::memmem::find(&small_elf(), b"[cut]").unwrap() as u64;
-        for len in [small_elf().len() as u64, 40 << 20] {
-            let file = file_with(&small_elf());
-            file.set_len(len).unwrap();
+        let name_at = memchr::memmem::find(&small_elf(), b"seven").unwrap();
+        for len in [small_elf().len(), 40 << 20] {
+            let mut file = small_elf();
+            file.resize(len, 0);
             let before = Digest::of(&file).unwrap();
             assert!(before.is_of(&file));
-            file.write_all_at(b"C", name_at + 1).unwrap();
+            file[name_at + 1] = b'C';
             assert!(!before.is_of(&file));
-            before.state_in(&file).unwrap();
+            file.extend(before.trailer());
             assert!(!before.is_of(&file) && Digest::of_original(&file) == Some(before));
         }
     }

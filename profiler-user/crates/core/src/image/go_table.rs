@@ -1,15 +1,11 @@
 //! The table of functions that Go's linker writes for Go's own runtime, from Go 1.18 on. Stripping
 //! leaves it, and Go code has no `.eh_frame`.
 
-use std::fs::File;
-use std::io::Write;
 use std::ops::Range;
 
-use nix::sys::memfd::{MFdFlags, memfd_create};
-
-use super::elf::{Extent, Headers, Sections, Source, string_at};
+use super::elf::{Extent, Headers, Sections, string_at};
 use super::stub::Named;
-use super::{BuildId, Symbols, stub};
+use super::{BuildId, Source, Symbols, stub};
 use crate::addr::ElfAddr;
 
 /// Follows the first byte, which is the version: padding, the instruction quantum and word size.
@@ -72,7 +68,12 @@ impl GoTable {
     }
 
     /// A debug file for a stripped program, with Go's functions and the `exported` ones.
-    pub fn names_file(&self, id: &BuildId, headers: &Headers, exported: &Symbols) -> Option<File> {
+    pub fn names_file(
+        &self,
+        id: &BuildId,
+        headers: &Headers,
+        exported: &Symbols,
+    ) -> Option<Vec<u8>> {
         let code = headers.code().find(|code| code.addresses().contains(&self.text))?;
         let own = self.functions().map(|it| (it.name, it.range));
         let exported = exported.iter().map(|it| (exported.raw_name(it), it.range()));
@@ -85,8 +86,7 @@ impl GoTable {
                 name_bytes <= MAX_NAME_BYTES
             })
             .collect();
-        let mut file = File::from(memfd_create(c"go-names", MFdFlags::MFD_CLOEXEC).ok()?);
-        file.write_all(&stub::names_only(id, code, &functions)).ok().map(|()| file)
+        Some(stub::names_only(id, code, &functions))
     }
 
     fn function(&self, index: usize) -> Option<GoFunction<'_>> {

@@ -9,8 +9,8 @@ use anyhow::{Context, Result, anyhow};
 use goblin::elf::header::ELFMAG;
 
 use super::code_sample::CodeSample;
-use super::elf::{Extent, Headers, Source};
-use super::{BuildId, Content, Fingerprint, Image, Symbols, exports, read_eh_frame};
+use super::elf::{Extent, Headers};
+use super::{BuildId, Content, Fingerprint, Image, Source, Symbols, exports, read_eh_frame};
 use crate::addr::{Addr, Bias, ElfAddr, FileOffset, PAGE};
 use crate::memory::{Memory, ReadError};
 use crate::unwind::Rules;

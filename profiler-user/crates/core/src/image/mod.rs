@@ -7,6 +7,7 @@ mod elf;
 pub mod example;
 mod exports;
 mod facts;
+mod file;
 mod fingerprint;
 mod go_table;
 mod identity;
@@ -17,25 +18,23 @@ mod symbols;
 #[cfg(test)]
 mod tests;
 pub mod thread_local;
-mod version;
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 pub use build_id::BuildId;
-pub use elf::{DebugLink, Extent, Headers, MAX_TABLE_BYTES, Sections, Source};
+pub use elf::{DebugLink, Extent, Headers, Sections};
 pub use facts::ImageFacts;
+pub use file::{FileVersion, ImageFile, MAX_TABLE_BYTES, Source};
 pub use fingerprint::{Digest, Digests, Fingerprint};
 pub use go_table::{GoFunction, GoTable};
 use goblin::elf::program_header::{PT_LOAD, ProgramHeader};
 pub use identity::{Identity, Shown, distinct_names};
 pub use loaded::InMemory;
 pub use symbols::{Symbols, is_rust};
-pub use version::FileVersion;
 
 use self::code_sample::CodeSample;
 use crate::addr::{Addr, Bias, ElfAddr, FileOffset};
@@ -48,7 +47,7 @@ pub const VDSO: &str = "[vdso]";
 /// What perf can be given for an image's names.
 #[derive(Debug)]
 pub enum Content {
-    File(File),
+    File(Box<dyn ImageFile>),
     /// An image that no file holds, such as the vDSO.
     Generated(Vec<u8>),
     /// An image that is only in an enclave's memory, with a file of its exported names if it has any.
@@ -56,14 +55,14 @@ pub enum Content {
 }
 
 impl Content {
-    pub fn file(&self) -> Option<&File> {
-        if let Self::File(file) = self { Some(file) } else { None }
+    pub fn file(&self) -> Option<&dyn ImageFile> {
+        if let Self::File(file) = self { Some(&**file) } else { None }
     }
 
     /// The image's own bytes.
     pub fn source(&self) -> Option<&dyn Source> {
         match self {
-            Self::File(file) => Some(file),
+            Self::File(file) => Some(&**file),
             Self::Generated(bytes) => Some(bytes),
             Self::Missing(_) => None,
         }
@@ -79,7 +78,7 @@ pub struct DebugWanted<'a> {
 
 impl DebugWanted<'_> {
     /// Whether `file` has the stripped file's sections of code, and the same in them if it has anything.
-    pub fn fits(&self, file: &File, headers: &Headers, sections: &Sections) -> bool {
+    pub fn fits(&self, file: &dyn Source, headers: &Headers, sections: &Sections) -> bool {
         let (source, own_headers, own) = self.stripped;
         (own.headers.is_empty() || own.code().eq(sections.code()))
             && (sections.named(".text").is_none()
@@ -95,7 +94,7 @@ pub struct Image {
     /// Those of its file and of its debug file, from before they were read.
     versions: [Option<FileVersion>; 2],
     /// Where the symbols of a stripped file came from.
-    pub debug_file: Option<File>,
+    pub debug_file: Option<Box<dyn ImageFile>>,
     pub headers: Headers,
     pub build_id: Option<BuildId>,
     /// What perf can find its names by: the build id, or else one that we give to our copy. The
@@ -117,10 +116,10 @@ impl Image {
     pub fn load(
         name: PathBuf,
         content: Content,
-        find_debug_file: impl FnOnce(DebugWanted) -> Option<File>,
+        find_debug_file: impl FnOnce(DebugWanted) -> Option<Box<dyn ImageFile>>,
     ) -> Result<Self> {
         let version = match &content {
-            Content::File(file) => Some(FileVersion::of(file)?),
+            Content::File(file) => Some(file.version()?),
             _ => None,
         };
         let source = content.source().context("it has no content")?;
@@ -138,9 +137,9 @@ impl Image {
         };
         let is_stripped = sections.named(".symtab").is_none();
         let debug_file = is_stripped.then(wanted).and_then(find_debug_file);
-        let debug_version = debug_file.as_ref().and_then(|it| FileVersion::of(it).ok());
+        let debug_version = debug_file.as_ref().and_then(|file| file.version().ok());
         let separate =
-            debug_file.and_then(|file| Some((Symbols::read(&file, &eh_frame).ok()?, file)));
+            debug_file.and_then(|file| Some((Symbols::read(&*file, &eh_frame).ok()?, file)));
         let debug_version = debug_version.filter(|_| separate.iter().any(|it| !it.0.is_empty()));
         let (symbols, debug_file) = match separate.filter(|(symbols, _)| !symbols.is_empty()) {
             Some((symbols, file)) => (symbols, Some(file)),
@@ -148,15 +147,16 @@ impl Image {
         };
 
         let can_take_an_id = headers.ctx.is_big() && !sections.headers.is_empty();
-        let derived =
-            |it: FileVersion| BuildId::derived(&[it.lasting.map(u64::to_le_bytes).as_flattened()]);
+        let derived = |it: FileVersion| {
+            BuildId::derived(&[it.lasting().map(u64::to_le_bytes).as_flattened()])
+        };
         let perf_id = build_id.clone().or(version.filter(|_| can_take_an_id).map(derived));
         let from_go =
             perf_id.as_ref().filter(|_| is_stripped && debug_file.is_none()).and_then(|_| {
                 // The same program must always give the same file. Its copy gets the right id.
                 let id = build_id.clone().unwrap_or_else(|| BuildId::derived(&[]));
                 let file = GoTable::read(source, &headers)?.names_file(&id, &headers, &symbols)?;
-                Some((Symbols::read(&file, &eh_frame).ok()?, Some(file)))
+                Some((Symbols::read(&file, &eh_frame).ok()?, Some(Box::new(file) as _)))
             });
         let (symbols, debug_file) = from_go.unwrap_or((symbols, debug_file));
         let plain = plain_functions(source, &headers, &symbols, &eh_frame);
@@ -187,6 +187,11 @@ impl Image {
         self.fingerprint.get_or_init(|| Fingerprint::of_file(self)).as_ref()
     }
 
+    /// Its own file and its debug file, as far as it has them.
+    pub fn files(&self) -> impl Iterator<Item = &dyn ImageFile> {
+        self.content.file().into_iter().chain(self.debug_file.as_deref())
+    }
+
     /// Whether its files still hold what they did when it was loaded.
     pub fn is_unchanged(&self) -> bool {
         let has_same_symbols = || {
@@ -194,7 +199,8 @@ impl Image {
                 self.symbol_source().and_then(|it| Symbols::read(it, &self.rules.eh_frame).ok());
             now.unwrap_or_default() == self.symbols
         };
-        let files = [self.content.file(), self.debug_file.as_ref()].into_iter().zip(self.versions);
+        let files =
+            [self.content.file(), self.debug_file.as_deref()].into_iter().zip(self.versions);
         files
             .filter_map(|(file, version)| file.zip(version))
             .all(|(file, version)| version.holds_for(file, has_same_symbols))
@@ -223,7 +229,7 @@ impl Image {
     }
 
     fn symbol_source(&self) -> Option<&dyn Source> {
-        self.debug_file.as_ref().map(|file| file as &dyn Source).or(self.content.source())
+        self.debug_file.as_deref().map(|file| file as &dyn Source).or(self.content.source())
     }
 
     /// Whether a file would give it more names. A library OS's vDSO has none, and needs none.
@@ -260,6 +266,8 @@ impl Image {
 
     pub fn heap_bytes(&self) -> usize {
         let names = if let Content::Missing(Some(file)) = &self.content { file.len() } else { 0 };
+        let go_names = self.debug_file.as_ref().and_then(|file| file.handle().downcast_ref());
+        let names = names + go_names.map_or(0, Vec::<u8>::len);
         let excerpt = self.excerpt.as_ref().map_or(0, |(_, bytes)| bytes.len());
         self.symbols.heap_bytes() + self.rules.heap_bytes() + names + excerpt
     }

@@ -1,14 +1,11 @@
 //! Writes the ELF files that perf needs where no real one will do.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
-
 use anyhow::{Context, Result, ensure};
 use object::write::elf::{FileHeader, ProgramHeader, SectionHeader, Sym, Writer};
 use object::{Endianness, elf};
 
-use super::elf::{Extent, Headers, MAX_NOTE_BYTES, Source};
-use super::{BuildId, Image};
+use super::elf::{Extent, Headers, MAX_NOTE_BYTES};
+use super::{BuildId, Image, ImageFile};
 use crate::addr::{ElfAddr, FileOffset};
 
 const NOTE_SECTION: &[u8] = b".note.gnu.build-id";
@@ -127,11 +124,15 @@ pub fn names_of(image: &Image, id: &BuildId) -> Vec<u8> {
     names_only(id, code, &functions.collect::<Vec<_>>())
 }
 
-/// Gives our copy of a file this build id, so that perf can tell it from any other version. One that
-/// it has already must be of the same length.
-pub fn set_build_id(file: &File, id: &BuildId) -> Result<()> {
+/// Gives `file` this build id, by telling `write` which bytes to put where. An id that it has
+/// already must be of the same length.
+pub fn set_build_id(
+    file: &dyn ImageFile,
+    id: &BuildId,
+    mut write: impl FnMut(FileOffset, &[u8]) -> Result<()>,
+) -> Result<()> {
     let headers = Headers::read(file)?;
-    let Some(old) = headers.build_id_of_file(file) else { return add_build_id(file, id) };
+    let Some(old) = headers.build_id_of_file(file) else { return add_build_id(file, id, write) };
     ensure!(old.bytes().len() == id.bytes().len(), "its build id has another length");
     let sections = headers.sections(file).unwrap_or_default();
     let in_segments = headers.program.iter().filter(|it| it.p_type == elf::PT_NOTE);
@@ -142,7 +143,7 @@ pub fn set_build_id(file: &File, id: &BuildId) -> Result<()> {
     for (offset, len) in notes {
         let bytes = file.bytes(FileOffset(offset), len.min(MAX_NOTE_BYTES)).unwrap_or_default();
         for at in memchr::memmem::find_iter(&bytes, &named) {
-            file.write_all_at(id.bytes(), offset + at as u64 + 4)?;
+            write(FileOffset(offset).plus(at as u64 + 4), id.bytes())?;
         }
     }
     let new = headers.build_id_of_file(file).filter(|it| it == id);
@@ -150,7 +151,11 @@ pub fn set_build_id(file: &File, id: &BuildId) -> Result<()> {
 }
 
 /// A note, longer section names and a longer section table go after the end of a 64-bit file.
-fn add_build_id(file: &File, id: &BuildId) -> Result<()> {
+fn add_build_id(
+    file: &dyn ImageFile,
+    id: &BuildId,
+    mut write: impl FnMut(FileOffset, &[u8]) -> Result<()>,
+) -> Result<()> {
     const ENTRY_LEN: usize = 64;
     let headers = Headers::read(file)?;
     let (table, names_index) = headers.section_table();
@@ -161,7 +166,7 @@ fn add_build_id(file: &File, id: &BuildId) -> Result<()> {
     let names = [&file.bytes(old_names.offset, old_names.len)?, NOTE_SECTION, b"\0"].concat();
 
     let note = note(id);
-    let note_at = file.metadata()?.len().next_multiple_of(8);
+    let note_at = file.size()?.next_multiple_of(8);
     let names_at = note_at + note.len() as u64;
     let table_at = (names_at + names.len() as u64).next_multiple_of(8);
     let place = [names_at, names.len() as u64].map(u64::to_le_bytes);
@@ -179,5 +184,8 @@ fn add_build_id(file: &File, id: &BuildId) -> Result<()> {
         (&e_shoff, 40),
         (&e_shnum, 60),
     ];
-    Ok(pieces.iter().try_for_each(|(bytes, at)| file.write_all_at(bytes, *at))?)
+    for (bytes, at) in pieces {
+        write(FileOffset(at), bytes)?;
+    }
+    Ok(())
 }

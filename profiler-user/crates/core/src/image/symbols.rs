@@ -10,7 +10,8 @@ use goblin::elf::sym::{
     STB_GLOBAL, STB_LOCAL, STT_FILE, STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE, STV_DEFAULT, Sym, Symtab,
 };
 
-use super::elf::{Extent, Headers, Source, is_string_at, string_at};
+use super::Source;
+use super::elf::{Extent, Headers, is_string_at, string_at};
 use super::identity::Identity;
 use super::statics::{Listed, Units, whole_of};
 use crate::addr::{ElfAddr, find_in_ranges};

@@ -21,9 +21,7 @@ fn a_running_function_has_its_name_and_rules() {
     let mut mappings = own_mappings().into_iter();
     let mapping = mappings.find(|it| it.range.contains(&address)).unwrap();
     let crate::mapping::Backing::File { path, zero, .. } = mapping.backing else { panic!() };
-    let image =
-        Image::load(path.to_path_buf(), Content::File(File::open(&path).unwrap()), |_| None)
-            .unwrap();
+    let image = Image::load(path.to_path_buf(), read_file(&path), |_| None).unwrap();
     let offset = FileOffset(mapping.range.start.above(zero).unwrap());
     let stated = image.bias_of_mapping(mapping.range.start, offset).unwrap().remove(address);
 

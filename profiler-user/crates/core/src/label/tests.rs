@@ -1,7 +1,12 @@
 //! Routes in this very process, through its real loader, and readers on generated memory.
 
+#![expect(
+    clippy::disallowed_types,
+    clippy::disallowed_methods,
+    reason = "these tests build and run real libraries"
+)]
+
 use std::ffi::{CStr, CString};
-use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::Command;
@@ -12,7 +17,7 @@ use super::plan::{Guard, Storage};
 use super::wanted::Type;
 use super::*;
 use crate::addr::Bias;
-use crate::image::{Content, Image, MappedImage};
+use crate::image::{Image, MappedImage};
 use crate::mapping::Backing;
 use crate::memory::Memory;
 use crate::memory::fake::{FakeMemory, OwnMemory, own_mappings};
@@ -78,7 +83,7 @@ impl Library {
                 && zero == mapping.range.start
                 && is_wanted(&path)
             {
-                let file = Content::File(File::open(&path).unwrap());
+                let file = crate::image::example::read_file(&path);
                 let image = Image::load(path.to_path_buf(), file, |_| None).unwrap();
                 let bias = Bias::between(image.headers.header_address().unwrap(), zero);
                 images.push(MappedImage::new(image.into(), bias));

@@ -158,7 +158,7 @@ mod tests {
         let source = image.content.source().unwrap();
         let table = image.headers.sections(source).unwrap().named(".gopclntab").unwrap();
         let Content::File(file) = &image.content else { panic!() };
-        let whole = source.bytes(Default::default(), file.metadata().unwrap().len()).unwrap();
+        let whole = source.bytes(Default::default(), file.size().unwrap()).unwrap();
         let (count, mut random) = (Go.corrections(&image).len(), fastrand::Rng::with_seed(19));
         let as_many = (0..1000).filter(|_| {
             let mut bytes = whole.clone();

@@ -124,12 +124,9 @@ impl Pattern {
 #[cfg(any(test, feature = "testing"))]
 #[cfg_attr(not(test), expect(dead_code, reason = "other crates only assemble"))]
 pub mod fake {
-    use std::fs::File;
-    use std::process::Command;
-
     use super::*;
     use crate::addr::{Addr, Bias};
-    use crate::image::Content;
+    use crate::image::example::read_file;
     use crate::memory::{Memory, ReadError};
     use crate::unwind::{CodeRange, End, Frame, MappedRules, Method, Pc, Target, Unwinder};
 
@@ -144,14 +141,19 @@ pub mod fake {
     ";
 
     /// A library with every runtime's corrections. Unless it has `symbols`, only exports are named.
+    #[expect(
+        clippy::disallowed_types,
+        clippy::disallowed_methods,
+        reason = "it runs a real assembler"
+    )]
     pub fn assemble(source: &str, symbols: bool) -> Image {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("a.s"), [MACROS, source, "\n"].concat()).unwrap();
-        let mut cc = Command::new("cc");
+        let mut cc = std::process::Command::new("cc");
         cc.args(["-shared", "-nostdlib", "-Wl,--eh-frame-hdr", "-o", "a.so", "a.s"])
             .args((!symbols).then_some("-s"));
         assert!(cc.current_dir(&folder).status().unwrap().success());
-        let file = Content::File(File::open(folder.path().join("a.so")).unwrap());
+        let file = read_file(&folder.path().join("a.so"));
         Image::load("a.so".into(), file, |_| None).unwrap().corrected(crate::runtime::corrections)
     }
 

@@ -10,6 +10,7 @@ use sgxprof_core::ids::Time;
 use sgxprof_core::image::{Headers, Image, InMemory};
 use sgxprof_core::mapping::{Backing, former_path};
 use sgxprof_core::memory::Memory;
+use sgxprof_os::image_file::DiskFile;
 use sgxprof_os::target_fs::{MAX_FOLDER_ENTRIES, Root, open_held, open_regular};
 use sgxprof_os::{clock, procfs};
 
@@ -41,7 +42,7 @@ impl Index {
             *self = Self { layouts: HashMap::new(), since: clock::now() };
         }
         paths.filter_map(move |path| {
-            let read = || Some(Headers::read(&open(&path)?).ok()?.layout());
+            let read = || Some(Headers::read(&DiskFile(open(&path)?)).ok()?.layout());
             let known = *self.layouts.entry(path.clone()).or_insert_with(read);
             let file = (known == Some(layout)).then(|| open(&path))??;
             Some((path, file))
@@ -58,7 +59,7 @@ pub fn find(
     listed: Option<&Path>,
 ) -> Option<Arc<Image>> {
     let (pid, layout) = (process.pid, found.headers.layout());
-    let matches = |(_, file): &(PathBuf, File)| found.came_from(file);
+    let matches = |(_, file): &(PathBuf, File)| found.came_from(&DiskFile(file));
     let given = library.given.iter().cloned();
     let given =
         library.given_index.select(given, layout, |path| open_regular(path).ok()).find(matches);

@@ -9,10 +9,11 @@ use std::sync::Arc;
 use anyhow::Result;
 use nix::fcntl::open;
 use nix::sys::stat::Mode;
-use sgxprof_core::image::{Content, FileVersion, Image};
+use sgxprof_core::image::Image;
 use sgxprof_core::mapping::Inode;
 use sgxprof_core::runtime;
 use sgxprof_core::runtime::Files;
+use sgxprof_os::image_file;
 use sgxprof_os::target_fs::{HANDLE, Root, debug_file, given_files, has_inode, solid_len};
 
 use super::files;
@@ -35,7 +36,7 @@ impl Library {
     pub fn load(&self, path: &Path, file: File, root: Option<&Root>) -> Result<Arc<Image>> {
         self.store.borrow_mut().get_or_load(file, |file| {
             solid_len(&file)?;
-            let image = Image::load(path.to_owned(), Content::File(file), |wanted| {
+            let image = Image::load(path.to_owned(), image_file::content(file), |wanted| {
                 debug_file::find(&wanted, path, root, &self.given)
             });
             Ok(image?.corrected(runtime::corrections))
@@ -46,7 +47,7 @@ impl Library {
     /// not opened, which on a network's file system would wait for the server.
     pub fn loaded(&self, path: &Path, inode: Inode) -> Option<Arc<Image>> {
         let handle = open(path, HANDLE, Mode::empty()).ok().map(File::from)?;
-        let version = FileVersion::of(&handle).ok().filter(|_| has_inode(&handle, inode))?;
+        let version = image_file::version(&handle).ok().filter(|_| has_inode(&handle, inode))?;
         self.store.borrow_mut().get(version)
     }
 

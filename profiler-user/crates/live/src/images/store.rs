@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use sgxprof_core::image::{FileVersion, Image};
+use sgxprof_os::image_file;
 
 /// What the tables of all images may take before unused ones are dropped. Those that a running
 /// process has sampled stay.
@@ -40,7 +41,7 @@ impl Store {
         file: File,
         load: impl FnOnce(File) -> Result<Image>,
     ) -> Result<Arc<Image>> {
-        let version = FileVersion::of(&file)?;
+        let version = image_file::version(&file)?;
         if let Some(image) = self.get(version) {
             return Ok(image);
         }
@@ -69,7 +70,7 @@ impl Store {
 
 #[cfg(test)]
 mod tests {
-    use sgxprof_core::image::Content;
+
     use sgxprof_core::image::example::{file_with, small_elf};
 
     use super::*;
@@ -81,7 +82,7 @@ mod tests {
         let mut get = |index: usize| {
             let load = |file| {
                 loads += 1;
-                Image::load("x".into(), Content::File(file), |_| None)
+                Image::load("x".into(), image_file::content(file), |_| None)
             };
             (store.get_or_load(files[index].try_clone().unwrap(), load).unwrap(), loads)
         };

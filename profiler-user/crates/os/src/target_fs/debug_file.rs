@@ -4,8 +4,10 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek};
 use std::path::{Path, PathBuf};
 
-use sgxprof_core::image::{DebugWanted, Headers};
+use sgxprof_core::image::{DebugWanted, Headers, ImageFile};
 
+use crate::image_file;
+use crate::image_file::DiskFile;
 use crate::target_fs::{Rights, Root, open_regular, solid_len};
 
 const DEBUG_FOLDER: &str = "/usr/lib/debug";
@@ -22,8 +24,11 @@ pub fn find(
     image: &Path,
     root: Option<&Root>,
     given: &[PathBuf],
-) -> Option<File> {
-    in_usual_places(wanted, image, root).next().or_else(|| among(wanted, given).next())
+) -> Option<Box<dyn ImageFile>> {
+    in_usual_places(wanted, image, root)
+        .next()
+        .or_else(|| among(wanted, given).next())
+        .map(image_file::boxed)
 }
 
 pub fn in_usual_places<'a>(
@@ -66,12 +71,13 @@ fn has_checksum(wanted: &DebugWanted, file: &File) -> bool {
 }
 
 fn belongs(wanted: &DebugWanted, file: &File) -> bool {
-    let Ok(headers) = Headers::read(file) else { return false };
-    let Ok(sections) = headers.sections(file) else { return false };
+    let elf = &DiskFile(file);
+    let Ok(headers) = Headers::read(elf) else { return false };
+    let Ok(sections) = headers.sections(elf) else { return false };
     let is_it = || match wanted.build_id {
         Some(id) => {
-            headers.build_id_of_file(file).as_ref() == Some(id)
-                && wanted.fits(file, &headers, &sections)
+            headers.build_id_of_file(elf).as_ref() == Some(id)
+                && wanted.fits(elf, &headers, &sections)
         }
         None => has_checksum(wanted, file),
     };

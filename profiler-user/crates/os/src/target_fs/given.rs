@@ -7,6 +7,7 @@ use sgxprof_core::image::Headers;
 use walkdir::WalkDir;
 
 use super::open_regular;
+use crate::image_file::DiskFile;
 
 /// The most entries of one folder, with its subfolders.
 pub const MAX_FOLDER_ENTRIES: usize = 100_000;
@@ -23,7 +24,7 @@ pub fn given_files(given: &[PathBuf]) -> Result<Vec<PathBuf>> {
 fn add(path: &Path, files: &mut Vec<PathBuf>) -> Result<()> {
     let path = path.canonicalize()?;
     if !path.is_dir() {
-        Headers::read(&open_regular(&path)?).context("give the enclave's ELF file")?;
+        Headers::read(&DiskFile(open_regular(&path)?)).context("give the enclave's ELF file")?;
     }
     for (count, entry) in WalkDir::new(path).sort_by_file_name().into_iter().enumerate() {
         ensure!(

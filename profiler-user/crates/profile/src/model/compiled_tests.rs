@@ -7,8 +7,9 @@ use std::process::Command;
 use sgxprof_core::addr::{Addr, ElfAddr};
 use sgxprof_core::event::{Event, EventSet};
 use sgxprof_core::ids::{Cpu, Pid, Task, Tid, Time};
-use sgxprof_core::image::{Content, Image};
+use sgxprof_core::image::Image;
 use sgxprof_core::place::CallGraph;
+use sgxprof_os::image_file;
 use tempfile::TempDir;
 
 use super::dwarf::Dwarf;
@@ -36,7 +37,10 @@ impl Program {
         shell.env("CC", "cc -O1 -fPIC -shared -nostdlib -Wl,--build-id -o app");
         assert!(shell.status().unwrap().success(), "{script}");
         let file = File::open(folder.path().join("app")).unwrap();
-        Self { image: Image::load("app".into(), Content::File(file), |_| None).unwrap(), folder }
+        Self {
+            image: Image::load("app".into(), image_file::content(file), |_| None).unwrap(),
+            folder,
+        }
     }
 
     fn path(&self) -> PathBuf {

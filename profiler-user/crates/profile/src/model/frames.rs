@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use sgxprof_core::addr::{Addr, ElfAddr};
 use sgxprof_core::image::{Identity, Image, is_rust};
 use sgxprof_core::place::Place;
+use sgxprof_os::image_file;
 
 use super::dwarf::{Declaration, Dwarf, Scope};
 use super::images::{ImageId, Images, UNKNOWN};
@@ -68,7 +69,7 @@ impl Frames {
 }
 
 fn read_dwarf(image: &Image) -> Result<Option<Dwarf>> {
-    let dwarf = image.debug_file.as_ref().or(image.content.file()).map_or(Ok(None), Dwarf::read);
+    let dwarf = image.files().last().and_then(image_file::on_disk).map_or(Ok(None), Dwarf::read);
     ensure!(image.is_unchanged(), OVERWRITTEN);
     dwarf
 }

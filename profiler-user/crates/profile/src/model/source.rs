@@ -10,10 +10,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use sgxprof_core::image::{BuildId, Content, DebugWanted, Digest, Fingerprint, Headers, Image};
 use sgxprof_core::runtime;
+use sgxprof_os::image_file::DiskFile;
 use sgxprof_os::kernel::Kernel;
 use sgxprof_os::sudo::InvokingUser;
-use sgxprof_os::target_fs;
 use sgxprof_os::target_fs::{debug_file, open_regular};
+use sgxprof_os::{image_file, target_fs};
 use tempfile::TempDir;
 
 use super::unpack::unpack;
@@ -72,9 +73,7 @@ impl Files {
         let given = target_fs::given_files(images)?;
         let mut given_by_id: HashMap<_, Vec<_>> = HashMap::new();
         for path in &given {
-            let id = open_regular(path)
-                .ok()
-                .and_then(|it| Headers::read(&it).ok()?.build_id_of_file(&it));
+            let id = open_regular(path).ok().and_then(|it| image_file::build_id(&it).ok()?);
             id.into_iter().for_each(|id| given_by_id.entry(id).or_default().push(path.clone()));
         }
         Ok(Self { caches, open, given, given_by_id, _unpacked: None })
@@ -101,13 +100,13 @@ impl Files {
         let by_id_alone = Fingerprint { build_id: Some(id.clone()), ..Fingerprint::default() };
         let (fingerprint, path) =
             description.map_or((&by_id_alone, path), |it| (&it.fingerprint, &it.path));
-        let debug = debug.iter().find_map(|it| it.content.file());
+        let debug = debug.iter().find_map(|it| it.content.file().and_then(image_file::on_disk));
         let load = |content| self.load(path, content, Some(fingerprint), debug);
         let digest = fingerprint.digests.as_ref().map(|it| &it.file);
-        let is_recorded = |file: &File| digest.is_some_and(|it| it.is_of(file));
+        let is_recorded = |file: &File| digest.is_some_and(|it| it.is_of(&DiskFile(file)));
         let (same, similar): (Vec<_>, Vec<_>) =
             self.given_with_code(fingerprint).partition(is_recorded);
-        let recorded = same.into_iter().map(Content::File).chain(own).find_map(load);
+        let recorded = same.into_iter().map(image_file::content).chain(own).find_map(load);
         // Another file of the same program is of use only if it adds names. What the recorder made
         // from an enclave's memory has the exported ones alone.
         let is_whole = |image: &Image| {
@@ -118,14 +117,16 @@ impl Files {
             return recorded;
         }
         most_names(
-            recorded.into_iter().chain(similar.into_iter().map(Content::File).filter_map(load)),
+            recorded
+                .into_iter()
+                .chain(similar.into_iter().map(image_file::content).filter_map(load)),
         )
     }
 
     /// The images of `--image` that have this build id.
     pub fn given_with_id(&self, id: &BuildId, path: &Path) -> Vec<Image> {
         let fingerprint = Fingerprint { build_id: Some(id.clone()), ..Fingerprint::default() };
-        let files = self.given_with_code(&fingerprint).map(Content::File);
+        let files = self.given_with_code(&fingerprint).map(image_file::content);
         files.filter_map(|it| self.load(path, it, None, None)).collect()
     }
 
@@ -136,17 +137,19 @@ impl Files {
             None if fingerprint.code.is_some() => &self.given,
             None => &[],
         };
-        let has_code =
-            |file: &File| Headers::read(file).is_ok_and(|it| it.code().any(|it| it.len > 0));
+        let has_code = |file: &File| {
+            Headers::read(&DiskFile(file)).is_ok_and(|it| it.code().any(|it| it.len > 0))
+        };
         let files = paths.iter().filter_map(|it| open_regular(it).ok());
-        files.filter(move |it| has_code(it) && fingerprint.has_code_of(it))
+        files.filter(move |it| has_code(it) && fingerprint.has_code_of(&DiskFile(it)))
     }
 
     /// The files that may be the one that was recorded as `path`, without an id.
     pub fn by_name<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = Image> {
         let given = self.given.iter().filter(move |it| it.file_name() == path.file_name());
         let paths = given.map(|it| (&**it, open_regular as Open)).chain([(path, self.open)]);
-        paths.filter_map(|(it, open)| self.load(it, Content::File(open(it).ok()?), None, None))
+        paths
+            .filter_map(|(it, open)| self.load(it, image_file::content(open(it).ok()?), None, None))
     }
 
     /// `debug` is the debug file that a cache has for it.
@@ -165,12 +168,13 @@ impl Files {
                 wanted.build_id = fingerprint?.build_id.as_ref();
             }
             let recorded: Option<&Digest> = digests.and_then(|it| it.debug.as_ref());
-            let is_recorded = |file: &File| recorded.is_none_or(|it| it.is_of(file));
+            let is_recorded = |file: &File| recorded.is_none_or(|it| it.is_of(&DiskFile(file)));
             let given = || debug_file::among(&wanted, &self.given);
             (debug.and_then(|it| it.try_clone().ok()))
                 .or_else(|| debug_file::in_usual_places(&wanted, path, None).find(is_recorded))
                 .or_else(|| given().find(is_recorded))
                 .or_else(|| given().next())
+                .map(image_file::boxed)
         };
         Some(Image::load(path.into(), content, find).ok()?.corrected(runtime::corrections))
     }

@@ -5,6 +5,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 
 use sgxprof_core::image::FileVersion;
+use sgxprof_os::image_file;
 
 use super::read::Header;
 use super::writer::HEADER_LEN;
@@ -21,7 +22,7 @@ pub struct Unchanged {
 
 impl Unchanged {
     pub fn new(mut file: File) -> io::Result<Self> {
-        let version = FileVersion::of(&file)?;
+        let version = image_file::version(&file)?;
         let growing = Header::read(&mut file).ok().filter(|it| !it.is_finished());
         let len = file.metadata()?.len().min(growing.map_or(u64::MAX, |it| it.data.end));
         let read = |start: u64| {
@@ -36,7 +37,7 @@ impl Unchanged {
     }
 
     fn check(&mut self) -> io::Result<()> {
-        let version = FileVersion::of(&self.file)?;
+        let version = image_file::version(&self.file)?;
         let is_there = |(at, known): &(u64, Vec<u8>)| {
             let mut bytes = vec![0; known.len()];
             self.file.read_exact_at(&mut bytes, *at).is_ok() && bytes == *known

@@ -39,7 +39,7 @@ impl<'a> Linked<'a> {
             Headers::read(file).ok()?.sections(file).ok()?.named(name)?.read(file).ok()
         };
         let own = image.content.source().filter(|_| image.headers.ctx.is_big())?;
-        let named = image.debug_file.as_ref().map_or(own, |file| file);
+        let named = image.debug_file.as_deref().map_or(own, |file| file);
         Some(Self {
             image,
             symbols: section(named, ".symtab")?,

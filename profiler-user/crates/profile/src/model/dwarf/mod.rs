@@ -19,6 +19,7 @@ use gimli::{AttributeValue, DebugInfoOffset, Reader, UnitOffset};
 use rustc_hash::FxHashMap;
 use sgxprof_core::addr::ElfAddr;
 use sgxprof_core::image::Headers;
+use sgxprof_os::image_file::DiskFile;
 
 use self::functions::InlinedCalls;
 use self::lines::{Lines, file_path};
@@ -79,8 +80,8 @@ impl Dwarf {
     /// `None` if the file has none.
     pub fn read(file: &File) -> Result<Option<Self>> {
         let debug_file = Rc::new(DebugFile::new(file)?);
-        let headers = Headers::read(file)?;
-        let table = headers.sections(file).unwrap_or_default();
+        let headers = Headers::read(&DiskFile(file))?;
+        let table = headers.sections(&DiskFile(file)).unwrap_or_default();
         if table.header(".debug_info").is_none() {
             return Ok(None);
         }

@@ -18,6 +18,8 @@ use goblin::container::Ctx;
 use goblin::elf::compression_header::{CompressionHeader, ELFCOMPRESS_ZLIB};
 use goblin::elf::section_header::{SHF_COMPRESSED, SectionHeader};
 use sgxprof_core::image::{Extent, FileVersion, MAX_TABLE_BYTES, Source};
+use sgxprof_os::image_file;
+use sgxprof_os::image_file::DiskFile;
 
 const BLOCK_BYTES: usize = 16 << 10;
 /// Of each section. A block's number decides its place among them.
@@ -35,7 +37,7 @@ pub struct DebugFile {
 
 impl DebugFile {
     pub fn new(file: &File) -> Result<Self> {
-        let (file, version) = (file.try_clone()?, FileVersion::of(file)?);
+        let (file, version) = (file.try_clone()?, image_file::version(file)?);
         Ok(Self { links: file.metadata()?.nlink(), file, version, has_changed: Cell::new(false) })
     }
 
@@ -45,9 +47,9 @@ impl DebugFile {
 
     /// A write sets the file's time before it changes a byte, so the check comes after the read.
     fn read(&self, extent: Extent) -> Result<Vec<u8>> {
-        let bytes = extent.read(&self.file);
+        let bytes = extent.read(&DiskFile(&self.file));
         let was_only_linked = || self.file.metadata().is_ok_and(|it| it.nlink() != self.links);
-        if !self.version.holds_for(&self.file, was_only_linked) {
+        if !self.version.holds_for(&DiskFile(&self.file), was_only_linked) {
             self.has_changed.set(true);
         }
         ensure!(!self.has_changed(), "it changed while it was read");
@@ -103,7 +105,7 @@ impl Section {
         if header.sh_flags & u64::from(SHF_COMPRESSED) != 0 {
             return unpack(&file.read(extent)?, ctx).map(Self::unpacked);
         }
-        file.file.read_at(extent.offset.plus(extent.len - 1), &mut [0])?;
+        DiskFile(&file.file).read_at(extent.offset.plus(extent.len - 1), &mut [0])?;
         let blocks = RefCell::new(Vec::from_iter((0..KEPT_BLOCKS).map(|_| None)));
         let bytes = Rc::new(Bytes::InFile { file: Rc::clone(file), extent, blocks });
         Ok(Self { bytes, range: 0..extent.len as usize })

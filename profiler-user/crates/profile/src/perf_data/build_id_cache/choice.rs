@@ -4,7 +4,9 @@
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 
-use sgxprof_core::image::{BuildId, Digest, Digests, Headers, Image};
+use sgxprof_core::image::{BuildId, Digest, Digests, Image};
+use sgxprof_os::image_file;
+use sgxprof_os::image_file::DiskFile;
 use sgxprof_os::sudo::{Folder, InvokingUser, Missing};
 use sgxprof_os::target_fs::open_regular;
 
@@ -44,7 +46,7 @@ pub fn is_trusted(image: &Image, user: &InvokingUser) -> bool {
     let is_safe = |file: &File| {
         file.metadata().is_ok_and(|it| user.trusts(it.uid()) && it.mode() & 0o002 == 0)
     };
-    image.content.file().into_iter().chain(&image.debug_file).all(is_safe)
+    image.files().all(|file| image_file::on_disk(file).is_some_and(is_safe))
 }
 
 /// Whether the entry holds nothing but these files, and would not get a name more by them.
@@ -53,11 +55,10 @@ fn agrees(entry: &Folder, digests: &Digests, is_claimed: bool) -> bool {
         return true;
     }
     let open = |name| open_regular(&entry.path_of(name)).ok();
-    let is_copy = |file: &File, of: Option<&Digest>| Digest::of_original(file).as_ref() == of;
-    let has_symbols = |file: &File| {
-        let sections = Headers::read(file).and_then(|it| it.sections(file));
-        sections.is_ok_and(|it| it.named(".symtab").is_some())
-    };
+    let is_copy =
+        |file: &File, of: Option<&Digest>| Digest::of_original(&DiskFile(file)).as_ref() == of;
+    let has_symbols =
+        |file: &File| image_file::sections(file).is_ok_and(|it| it.named(".symtab").is_some());
     let (elf, wanted) = (open(ELF_FILE), digests.debug.as_ref());
     let debug_agrees = match open(DEBUG_FILE) {
         Some(debug) => elf.as_ref().is_some_and(has_symbols) || is_copy(&debug, wanted),

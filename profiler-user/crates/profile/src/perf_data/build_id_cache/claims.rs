@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use nix::fcntl::{FcntlArg, fcntl};
 use sgxprof_core::image::{BuildId, Digest, Digests};
+use sgxprof_os::image_file::DiskFile;
 use sgxprof_os::sudo::{Folder, Missing};
 
 const FOLDER: &str = ".sgxprof";
@@ -54,7 +55,8 @@ fn text_of(Digests { file, debug }: &Digests) -> String {
 /// Whether the cache at `root` knows that the id stands for another file than this.
 pub fn is_for_another(root: &Path, id: &BuildId, file: &File) -> bool {
     fs::read_link(root.join(FOLDER).join(id.to_string())).is_ok_and(|text| {
-        !Digest::of(file).is_ok_and(|it| text.to_string_lossy().starts_with(&it.to_string()))
+        !Digest::of(&DiskFile(file))
+            .is_ok_and(|it| text.to_string_lossy().starts_with(&it.to_string()))
     })
 }
 

@@ -6,7 +6,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::Result;
-use sgxprof_core::image::{BuildId, Content, Digest, Headers};
+use sgxprof_core::image::{BuildId, Content, Digest};
+use sgxprof_os::image_file;
+use sgxprof_os::image_file::DiskFile;
 use sgxprof_os::kernel::{Kernel, KernelSymbols};
 use sgxprof_os::sudo::InvokingUser;
 use sgxprof_os::target_fs::open_regular;
@@ -85,21 +87,19 @@ impl CacheFolder {
         if Kernel::is_named(path) {
             let list = kept(KERNEL_FILE).and_then(|file| io::read_to_string(file).ok());
             let elf = list.and_then(|list| KernelSymbols(list).as_elf(id)).map(Content::Generated);
-            let elf = elf.or_else(|| kept(ELF_FILE).map(Content::File));
+            let elf = elf.or_else(|| kept(ELF_FILE).map(image_file::content));
             return Vec::from_iter(elf.map(|elf| placed(ELF_FILE, elf)));
         }
         // perf itself fills the cache with hard links, whose content can change.
-        let has_id = |file: &File| {
-            let headers = Headers::read(file);
-            headers.is_ok_and(|it| it.build_id_of_file(file).as_ref() == Some(id))
-        };
+        let has_id =
+            |file: &File| image_file::build_id(file).is_ok_and(|own| own.as_ref() == Some(id));
         let digests = description.and_then(|it| Some((it.fingerprint.digests.as_ref()?, &it.path)));
         let files = match digests {
             Some((digests, path)) => {
                 let copy = |name, of: &Digest| {
-                    kept(name).filter(|it| Digest::of_original(it).as_ref() == Some(of))
+                    kept(name).filter(|it| Digest::of_original(&DiskFile(it)).as_ref() == Some(of))
                 };
-                let original = || open(path).ok().filter(|it| digests.file.is_of(it));
+                let original = || open(path).ok().filter(|it| digests.file.is_of(&DiskFile(it)));
                 let elf = match copy(ELF_FILE, &digests.file) {
                     Some(names) if has_only_names(&names) => original().or(Some(names)),
                     whole => whole.or_else(original),
@@ -114,15 +114,16 @@ impl CacheFolder {
                 others.into_iter().chain([(ELF_FILE, elf)]).collect()
             }
         };
-        let found = |(name, file): (_, Option<File>)| Some(placed(name, Content::File(file?)));
+        let found =
+            |(name, file): (_, Option<File>)| Some(placed(name, image_file::content(file?)));
         files.into_iter().filter_map(found).collect()
     }
 }
 
 /// Whether we wrote the file in place of a copy, with the names of functions and no code.
 pub fn has_only_names(file: &File) -> bool {
-    let sections = || Headers::read(file).and_then(|it| it.sections(file));
-    Digest::stated_in(file).is_some() && sections().is_ok_and(|it| it.named(".text").is_none())
+    Digest::stated_in(&DiskFile(file)).is_some()
+        && image_file::sections(file).is_ok_and(|it| it.named(".text").is_none())
 }
 
 /// Whether sgxprof made all that an entry holds. Our files are private, which perf's copies are not,

@@ -9,7 +9,9 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use nix::sys::statvfs::statvfs;
-use sgxprof_core::image::{BuildId, Content, Digest, Digests, Headers, Image, VDSO, stub};
+use sgxprof_core::image::{BuildId, Content, Digest, Digests, Image, VDSO, stub};
+use sgxprof_os::image_file;
+use sgxprof_os::image_file::DiskFile;
 use sgxprof_os::kernel::Kernel;
 use sgxprof_os::sudo::{Folder, InvokingUser, Missing};
 use sgxprof_os::target_fs::{open_regular, solid_len};
@@ -76,7 +78,7 @@ impl Store {
         let folder = self.entry(root, &image.name, id)?;
         let main = folder.path_of(if image.name == Path::new(VDSO) { VDSO_FILE } else { ELF_FILE });
         match &image.content {
-            Content::File(file) => self.files(&folder, file, wanted)?,
+            Content::File(file) => self.files(&folder, &image_file::duplicate(&**file)?, wanted)?,
             Content::Generated(bytes) | Content::Missing(Some(bytes)) => {
                 add(&main, |mut to| Ok(to.write_all(bytes)?))?
             }
@@ -93,7 +95,7 @@ impl Store {
     }
 
     fn owner(&self, image: &Image) -> Owner {
-        let files = image.content.file().into_iter().chain(&image.debug_file);
+        let files = image.files().filter_map(image_file::on_disk);
         let mut owners = files.filter_map(|it| Some(it.metadata().ok()?.uid()));
         match owners.find(|it| !self.user.trusts(*it)) {
             Some(user) => Owner::User(user),
@@ -113,10 +115,11 @@ impl Store {
         };
         let needs_main = kept.as_ref().is_none_or(|it| has_only_names(it) || can_change(it));
         let digests = digests.as_ref();
-        let debug_file = image.debug_file.as_ref().filter(|_| !debug.exists());
+        let debug_file = image.debug_file.as_deref().filter(|_| !debug.exists());
+        let debug_file = debug_file.map(image_file::duplicate).transpose()?;
         // The main file comes last, since it is what marks an entry as complete.
         let copies = [
-            debug_file.map(|it| (it, &debug, digests.and_then(|it| it.debug.as_ref()))),
+            debug_file.as_ref().map(|it| (it, &debug, digests.and_then(|it| it.debug.as_ref()))),
             needs_main.then(|| (file, &main, digests.map(|it| &it.file))),
         ];
         let copies = Vec::from_iter(copies.into_iter().flatten());
@@ -155,7 +158,7 @@ impl Store {
         }
         add(&main, |mut to| {
             to.write_all(&names)?;
-            digests.map_or(Ok(()), |it| it.file.state_in(to))
+            digests.map_or(Ok(()), |it| image_file::state_digest(to, &it.file))
         })
     }
 
@@ -203,15 +206,15 @@ pub fn copy(
 ) -> Result<()> {
     from.rewind()?;
     io::copy(&mut from.take(len), &mut to)?;
-    let has_id = Headers::read(to)?.build_id_of_file(to).as_ref() == Some(id);
+    let has_id = image_file::build_id(to)?.as_ref() == Some(id);
     if !has_id {
-        stub::set_build_id(to, id)?;
+        image_file::set_build_id(to, id)?;
     }
-    let is_known = |digest: &Digest| match Digest::stated_in(to) {
+    let is_known = |digest: &Digest| match Digest::stated_in(&DiskFile(to)) {
         Some(stated) => stated == *digest,
         None => has_id && is_recorded,
     };
-    digest.filter(|it| !is_known(it)).map_or(Ok(()), |it| it.state_in(to))
+    digest.filter(|it| !is_known(it)).map_or(Ok(()), |it| image_file::state_digest(to, it))
 }
 
 /// A file that is to become `path`. Only its owner can read it, since it may hold kernel addresses,

@@ -8,6 +8,7 @@ use std::{fs, io};
 
 use anyhow::{Context, Result};
 use sgxprof_core::image::{BuildId, Digest, Digests};
+use sgxprof_os::image_file::DiskFile;
 use sgxprof_os::sudo::{Folder, InvokingUser, Missing};
 use sgxprof_os::target_fs::open_regular;
 use walkdir::WalkDir;
@@ -115,8 +116,9 @@ impl Entry {
     /// `None` if it is no plain copy. Then its id follows from its content, or is claimed already.
     fn digests(&self, root: &Folder) -> Option<Digests> {
         let folder = root.beneath(&link_to(&self.id), Missing::Refuse).ok()?;
-        let open = |name| open_regular(&folder.path_of(name)).ok();
-        let is_plain = |file: &_| self.name.has_root() && Digest::stated_in(file).is_none();
+        let open = |name| open_regular(&folder.path_of(name)).ok().map(DiskFile);
+        let is_plain =
+            |file: &DiskFile<_>| self.name.has_root() && Digest::stated_in(file).is_none();
         let file = Digest::of(&open(ELF_FILE).filter(is_plain)?).ok()?;
         Some(Digests { file, debug: open(DEBUG_FILE).and_then(|it| Digest::of(&it).ok()) })
     }

@@ -4,7 +4,8 @@ use std::fs::{self, File};
 use std::os::unix::fs::{PermissionsExt, symlink};
 
 use sgxprof_core::addr::{ElfAddr, FileOffset};
-use sgxprof_core::image::{Content, Extent, stub};
+use sgxprof_core::image::{Extent, stub};
+use sgxprof_os::image_file;
 use sgxprof_os::target_fs::open_regular;
 use tempfile::TempDir;
 
@@ -24,7 +25,7 @@ fn program(function: &str) -> Vec<u8> {
 }
 
 fn function_in(file: File) -> (BuildId, String) {
-    let image = Image::load("x".into(), Content::File(file), |_| None).unwrap();
+    let image = Image::load("x".into(), image_file::content(file), |_| None).unwrap();
     let name = image.symbols.name(image.symbols.at(ElfAddr(0x100)).unwrap());
     (image.build_id.unwrap(), name)
 }
@@ -41,7 +42,7 @@ impl Machine {
     fn install(&self, name: &str, bytes: &[u8]) -> Arc<Image> {
         let path = self.0.path().join(name);
         fs::write(&path, bytes).unwrap();
-        let file = Content::File(File::open(&path).unwrap());
+        let file = image_file::content(File::open(&path).unwrap());
         Image::load(path, file, |_| None).unwrap().into()
     }
 
@@ -67,7 +68,7 @@ impl Machine {
         let mapped = (kept.id.as_ref()?, &*kept.path);
         let found =
             self.folder().files_of(mapped, kept.description.as_ref(), open_regular).pop()?;
-        Some(function_in(found.content.file()?.try_clone().unwrap()).1)
+        Some(function_in(image_file::duplicate(found.content.file()?).unwrap()).1)
     }
 
     #[track_caller]
