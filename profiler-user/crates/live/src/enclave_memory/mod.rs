@@ -21,6 +21,8 @@ mod sample;
 pub mod scripted;
 mod spans;
 mod stack_gap;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::ops::Range;
