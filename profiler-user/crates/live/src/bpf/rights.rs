@@ -5,7 +5,7 @@ use std::{fmt, fs};
 
 use nix::sys::resource::{Resource, getrlimit};
 use sgxprof_os::procfs;
-use sgxprof_os::procfs::Namespace;
+use sgxprof_os::procfs::{Namespace, Status};
 
 /// By Linux's numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,16 +84,15 @@ impl Rights {
         let setting = |name: &str| {
             fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
         };
-        let capabilities = procfs::own_status("CapEff:");
+        let status = Status::own();
         let memlock = getrlimit(Resource::RLIMIT_MEMLOCK).ok().map(|(soft, _)| soft);
         Self {
             is_root: nix::unistd::geteuid().is_root(),
-            capabilities: capabilities
-                .and_then(|it| u64::from_str_radix(&it, 16).ok())
-                .unwrap_or(0),
+            capabilities: status.as_ref().and_then(Status::capabilities).unwrap_or(0),
             in_user_namespace: Namespace::User.unless_initial().is_some(),
             in_pid_namespace: Namespace::Pid.unless_initial().is_some(),
-            has_seccomp: procfs::own_status("Seccomp:").is_some_and(|mode| mode != "0"),
+            has_seccomp: status
+                .is_some_and(|status| status.field("Seccomp").is_some_and(|mode| mode != "0")),
             memlock_bytes: memlock.filter(|bytes| *bytes != libc::RLIM_INFINITY),
             perf_event_paranoid: setting("perf_event_paranoid"),
             kptr_restrict: setting("kptr_restrict"),

@@ -1,7 +1,8 @@
 //! What `/proc` tells of a process. Any of them can end at any moment, so most answers are optional.
 
 pub mod device;
-mod view;
+mod namespaces;
+mod status;
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -9,15 +10,14 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 use std::time::Duration;
 
 use sgxprof_core::ids::{Pid, Task, ThreadName, Tid};
 use sgxprof_core::mapping::{Mapping, Permissions, RawMapping};
 
 use self::device::Recognizer;
-pub use self::view::{Namespace, TO_SEE_ALL, check_view, own_status, unless_hidden};
-use crate::procfs;
+pub use self::namespaces::{Namespace, TO_SEE_ALL, check_view, unless_hidden};
+pub use self::status::{Stat, Status};
 
 const MAX_COMMAND_LINE_BYTES: u64 = 256 << 10;
 
@@ -61,27 +61,13 @@ pub fn thread_name(task: Task) -> Option<ThreadName> {
     Some(ThreadName::new(name.strip_suffix(b"\n").unwrap_or(&name)))
 }
 
-/// The first word of a line of `status`.
-fn status_field<T: FromStr>(pid: Pid, name: &str) -> Option<T> {
-    let status = fs::read(entry(pid, "status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    let value = status.lines().find_map(|line| line.strip_prefix(name))?;
-    value.split_whitespace().next()?.parse().ok()
-}
-
-/// The bytes that a line of our own `status` states.
+/// Returns in bytes what a line of our own `status` states, such as `VmRSS:`.
 pub fn own_memory(line: &str) -> Option<u64> {
-    status_field(procfs::own_pid(), line).map(|kibibytes: u64| kibibytes << 10)
-}
-
-pub fn is_asleep(pid: Pid) -> bool {
-    // The name before it, in brackets, may hold anything.
-    let stat = fs::read(entry(pid, "stat")).unwrap_or_default();
-    stat.rsplit(|byte| *byte == b')').next().is_some_and(|rest| rest.starts_with(b" S"))
+    Status::own()?.number(line.trim_end_matches(':')).map(|kibibytes: u64| kibibytes << 10)
 }
 
 pub fn parent(pid: Pid) -> Option<Pid> {
-    status_field(pid, "PPid:").map(Pid)
+    Stat::of(pid).map(|stat| stat.parent)
 }
 
 pub fn kernel_thread(name: &str) -> Option<Pid> {
@@ -98,7 +84,7 @@ pub fn cpu_time(pid: Pid) -> Option<Duration> {
 
 /// The process that `id` is, or is a thread of.
 pub fn process_of(id: Pid) -> Option<Pid> {
-    status_field(id, "Tgid:").map(Pid)
+    Status::of(id)?.number("Tgid").map(Pid)
 }
 
 /// Shows `visit` each mapping in order, and whether it is an enclave's.

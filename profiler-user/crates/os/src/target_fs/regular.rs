@@ -10,6 +10,8 @@ use nix::fcntl::{OFlag, open};
 use nix::sys::stat::Mode;
 use nix::sys::statfs::{self, FsType, fstatfs};
 
+use crate::procfs::Status;
+
 /// A descriptor that names a file without opening it.
 pub const HANDLE: OFlag = OFlag::O_PATH.union(OFlag::O_CLOEXEC);
 
@@ -60,15 +62,14 @@ pub fn open_held(link: &Path) -> Option<File> {
     fs::metadata(own_link(&handle)).ok().filter(fs::Metadata::is_file)?;
     let [theirs, ours] = [link, &own_link(&handle)].map(descriptor_info);
     let (theirs, ours) = (theirs?, ours?);
-    let field = |info: &str, name| {
-        info.lines().find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
-    };
-    let flags = i32::from_str_radix(&field(&theirs, "flags:")?, 8).ok()?;
+    let has_lease = theirs.contains("LEASE");
+    let [theirs, ours] = [theirs, ours].map(|info| Status::new(info.as_bytes()));
+    let flags = i32::from_str_radix(theirs.field("flags")?, 8).ok()?;
     let is_readable = flags & libc::O_PATH == 0
         && matches!(flags & libc::O_ACCMODE, libc::O_RDONLY | libc::O_RDWR);
     // The number may have come to mean another file meanwhile.
-    let is_same = ["mnt_id:", "ino:"].into_iter().all(|it| field(&theirs, it) == field(&ours, it));
-    (is_readable && is_same && !theirs.contains("LEASE")).then(|| reopen_regular(handle).ok())?
+    let is_same = ["mnt_id", "ino"].into_iter().all(|name| theirs.field(name) == ours.field(name));
+    (is_readable && is_same && !has_lease).then(|| reopen_regular(handle).ok())?
 }
 
 fn descriptor_info(link: &Path) -> Option<String> {

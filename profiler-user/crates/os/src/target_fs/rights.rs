@@ -9,7 +9,7 @@ use std::os::unix::fs::MetadataExt;
 
 use sgxprof_core::ids::Pid;
 
-use crate::procfs;
+use crate::procfs::{self, Status};
 
 /// `CAP_DAC_OVERRIDE` and `CAP_DAC_READ_SEARCH`.
 const OVERRIDING: u64 = 0b110;
@@ -28,24 +28,20 @@ pub struct Rights {
 
 impl Rights {
     pub fn of(pid: Pid) -> Option<Self> {
-        let read = |name| {
-            Some(String::from_utf8_lossy(&fs::read(procfs::live_entry(pid, name)).ok()?).into())
-        };
-        Self::parse(read)
+        let status = Status::read(&procfs::live_entry(pid, "status"))?;
+        Self::parse(&status, |name| fs::read_to_string(procfs::live_entry(pid, name)).ok())
     }
 
-    fn parse(read: impl Fn(&'static str) -> Option<String>) -> Option<Self> {
-        let status = read("status")?;
-        let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
+    fn parse(status: &Status, read_map: impl Fn(&'static str) -> Option<String>) -> Option<Self> {
         // The fourth id is the one for files.
-        let for_files = |name| numbers(field(name)?).nth(3);
-        let groups = numbers(field("Groups:")?).chain([for_files("Gid:")?]).collect();
-        let capabilities = u64::from_str_radix(field("CapEff:")?.trim(), 16).ok()?;
+        let for_files = |name| numbers(status.field(name)?).nth(3);
+        let groups = numbers(status.field("Groups")?).chain([for_files("Gid")?]).collect();
+        let capabilities = status.capabilities()?;
         // A kernel without user namespaces has no such files.
-        let ids = |name| read(name).map_or(vec![ALL_IDS], |map| mapped_ids(&map));
+        let ids = |name| read_map(name).map_or(vec![ALL_IDS], |map| mapped_ids(&map));
         let overridden = (capabilities & OVERRIDING != 0).then(|| ["uid_map", "gid_map"].map(ids));
         let overridden = overridden.unwrap_or_default();
-        Some(Self { user: Some(for_files("Uid:")?), groups, overridden })
+        Some(Self { user: Some(for_files("Uid")?), groups, overridden })
     }
 
     pub fn are_unlimited(&self) -> bool {
@@ -92,8 +88,7 @@ mod tests {
             "Name:\tUid: 0 0 0 0\nUid:\t1\t2\t3\t1000\nGid:\t1\t2\t3\t100\nGroups:\t7 8 \n\
              CapEff:\t{capabilities}\n"
         );
-        Rights::parse(|name| Some(if name == "status" { status.clone() } else { map.into() }))
-            .unwrap()
+        Rights::parse(&Status::new(status.as_bytes()), |_| Some(map.into())).unwrap()
     }
 
     #[test]

@@ -5,7 +5,7 @@
 
 mod preemption;
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use nix::time::{ClockId, clock_getcpuclockid};
 use sgxprof_core::ids::{Pid, Time, nanos};
-use sgxprof_os::procfs::device;
+use sgxprof_os::procfs::{Stat, Status, device};
 use sgxprof_os::{clock, procfs};
 
 use self::preemption::Preemption;
@@ -41,9 +41,7 @@ static RECLAIMER: LazyLock<Option<Reclaimer>> = LazyLock::new(|| {
     if found.is_none() {
         note_shortage();
     }
-    let is_unused =
-        |pid| procfs::is_asleep(pid) && sleeps(pid).is_some_and(|it| it <= SLEEPS_AT_BOOT);
-    HAS_PAGED_SINCE_BOOT.fetch_or(!pid.is_some_and(is_unused), Relaxed);
+    HAS_PAGED_SINCE_BOOT.fetch_or(!pid.is_some_and(has_never_worked), Relaxed);
     found
 });
 
@@ -111,9 +109,11 @@ impl Reclaimer {
     }
 }
 
-fn sleeps(pid: Pid) -> Option<u64> {
-    let status = fs::read_to_string(procfs::entry(pid, "status")).ok()?;
-    status.lines().find_map(|it| it.strip_prefix("voluntary_ctxt_switches:"))?.trim().parse().ok()
+/// Whether ksgxd has done nothing since it cleared the EPC at boot.
+fn has_never_worked(pid: Pid) -> bool {
+    let sleeps = || Status::of(pid)?.number::<u64>("voluntary_ctxt_switches");
+    Stat::of(pid).is_some_and(|stat| stat.is_asleep)
+        && sleeps().is_some_and(|sleeps| sleeps <= SLEEPS_AT_BOOT)
 }
 
 fn note_shortage() {

@@ -5,6 +5,8 @@ use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Result, ensure};
 
+use super::Status;
+
 pub const TO_SEE_ALL: &str = "To see all, run sgxprof on the host, or give its container --pid=host (hostPID in Kubernetes).";
 
 #[derive(Clone, Copy, Debug)]
@@ -26,20 +28,14 @@ impl Namespace {
     }
 }
 
-/// The rest of a line of our own `status`, whatever `/proc` calls us.
-pub fn own_status(name: &str) -> Option<String> {
-    let status = fs::read("/proc/self/status").ok()?;
-    let status = String::from_utf8_lossy(&status);
-    Some(status.lines().find_map(|line| line.strip_prefix(name))?.trim().into())
-}
-
 /// Fails unless `/proc` numbers processes as system calls and perf events do. If it did not, we
 /// would read one process for another.
 pub fn check_view() -> Result<()> {
     // This has our id in each namespace from that of /proc down to ours. A kernel may have no namespaces.
-    let ids = own_status("NSpid:").or_else(|| own_status("Pid:"));
+    let status = Status::own();
+    let ids = status.as_ref().and_then(|status| status.field("NSpid").or(status.field("Pid")));
     ensure!(
-        ids == Some(std::process::id().to_string()),
+        ids == Some(&std::process::id().to_string()),
         "/proc is missing, or is that of another PID namespace. Mount this one's, as \
          `unshare --mount-proc` and `nsenter --mount` do"
     );
