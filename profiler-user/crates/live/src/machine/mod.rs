@@ -3,6 +3,8 @@
 //! A process can end at any moment, so most answers are optional or may be empty.
 
 mod linux;
+#[cfg(any(test, feature = "testing"))]
+pub mod scripted;
 
 use std::io;
 use std::ops::Range;

@@ -41,7 +41,8 @@ impl Root {
         Self::at("/".as_ref(), rights)
     }
 
-    fn at(path: &Path, rights: Rights) -> io::Result<Self> {
+    /// The folder at `path` as a root, for somebody with these rights.
+    pub fn at(path: &Path, rights: Rights) -> io::Result<Self> {
         let handle = File::from(open(path, HANDLE, Mode::empty())?);
         let prefix = fs::read_link(own_link(&handle))?;
         Ok(Self { handle, prefix, working_folder: "/".into(), working_handle: None, rights })
