@@ -6,15 +6,15 @@ use sgxprof_core::event::Event;
 
 use super::basis::Basis;
 use super::names::paired;
-use super::noise::{Amount, Change, Exposure, Scale, Test};
-use crate::export::tree::{Builder, Name, NodeId, Tree};
-use crate::model::{EventProfile, Function, Profile, Row};
+use super::noise::{Amount, Change, Exposure, NoiseTest, Scale};
+use crate::export::call_tree::{CallTree, FrameName, NodeSums};
+use crate::model::{EventProfile, Frame, Profile, Row};
 
 pub fn measured(profile: &Profile, event: Event) -> Option<&EventProfile> {
     profile.events.get(&event).filter(|it| !it.is_unmeasured)
 }
 
-/// Why all or a part of a recorded event is missing.
+/// Returns the reasons why all or a part of a recorded event is missing.
 pub fn gaps(profile: &Profile, event: Event) -> Vec<String> {
     profile.events.get(&event).map(|it| it.not_measured.clone()).unwrap_or_default()
 }
@@ -23,7 +23,8 @@ pub fn seconds(profile: &Profile) -> Option<f64> {
     profile.duration.map(|it| it.as_secs_f64()).filter(|it| *it > 0.0)
 }
 
-/// For the amounts of one side, which come to `total`. They are estimates if `is_sampled`.
+/// Returns the scale for the amounts of one side, which add up to `total`. They are estimates if
+/// `is_sampled`.
 pub fn scale(
     profiles: [&Profile; 2],
     basis: &Basis,
@@ -43,9 +44,9 @@ pub fn scale(
 
 /// The old amount and the new.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Pair(pub [Amount; 2]);
+pub struct AmountPair(pub [Amount; 2]);
 
-impl AddAssign for Pair {
+impl AddAssign for AmountPair {
     fn add_assign(&mut self, other: Self) {
         self.0[0] += other.0[0];
         self.0[1] += other.0[1];
@@ -53,63 +54,68 @@ impl AddAssign for Pair {
 }
 
 /// The stacks of both recordings, matched by the names and places of their functions.
-pub struct Sampled {
-    pub tree: Tree<Pair>,
-    /// Absent for a recording in which the event was not measured.
+pub struct MergedStacks {
+    pub tree: CallTree<FrameName>,
+    pub sums: NodeSums<AmountPair>,
+    /// A recording in which the event was not measured has none.
     pub scales: [Option<Scale>; 2],
 }
 
-impl Sampled {
+impl MergedStacks {
     pub fn new(profiles: [&Profile; 2], basis: &Basis, event: Event) -> Self {
         let names = paired(profiles);
         // The timer's periods are nearly equal. Other weights depend on the odds and the duration.
         let amount = if event == Event::Cpu { Amount::even } else { Amount::uneven };
-        let mut tree = Builder::new();
+        let (mut tree, mut weights) = (CallTree::new(FrameName::root()), Vec::new());
         for (side, profile) in profiles.into_iter().enumerate() {
-            let cells = measured(profile, event).into_iter().flat_map(|it| &it.cells);
-            let weights = cells.map(|cell| {
-                let mut pair = Pair::default();
+            let cells = measured(profile, event).map_or(&[][..], |measured| &measured.cells);
+            let name_of = |frame: &Frame| {
+                let function = &profile.stacks[frame.function];
+                FrameName::new(&names[side][function], function)
+            };
+            let ends = tree.add(&profile.stacks, cells.iter().map(|cell| cell.stack), name_of);
+            weights.push(ends.into_iter().zip(cells).map(move |(node, cell)| {
+                let mut pair = AmountPair::default();
                 pair.0[side] = amount(cell.weight.value, cell.weight.samples);
-                (cell.stack, pair)
-            });
-            let name_of = |function: &Function| Name::new(&names[side][function], function);
-            tree = tree.add(&profile.stacks, name_of, weights);
+                (node, pair)
+            }));
         }
         let scales = [0, 1].map(|side| {
             let total = measured(profiles[side], event)?.total.value as f64;
             scale(profiles, basis, side, event, total, true)
         });
-        Self { tree: tree.finish(), scales }
+        Self { sums: tree.sums(weights.into_iter().flatten()), tree, scales }
     }
 
-    pub fn compare(&self, test: Test, pair: Pair) -> Change {
+    pub fn compare(&self, test: NoiseTest, pair: AmountPair) -> Change {
         test.compare([0, 1].map(|side| Some((pair.0[side], self.scales[side]?))))
     }
 
-    /// Each name with its own amount and its total, in which recursion counts once.
-    pub fn by_function(&self, event: Event) -> Vec<(&Name, Pair, Pair)> {
+    /// Returns each name with its own amount and its total, in which recursion counts once.
+    pub fn by_function(&self, event: Event) -> Vec<(&FrameName, AmountPair, AmountPair)> {
         let tree = &self.tree;
-        let mut all =
-            Vec::from_iter(tree.names().iter().map(|it| (it, Pair::default(), Pair::default())));
-        let mut open = vec![0_u32; all.len()];
-        // The names from the root on, each with the one that owns what ends in it.
+        let mut all = Vec::from_iter(
+            tree.labels().map(|name| (name, AmountPair::default(), AmountPair::default())),
+        );
+        let mut times_on_path = vec![0_u32; all.len()];
+        // The path holds the names from the root on, each with the name that gets its own amount.
         let mut path: Vec<(usize, usize)> = Vec::new();
-        let mut pending = tree.children(NodeId::ROOT).to_vec();
-        while let Some(id) = pending.pop() {
-            let (node, name) = (&tree[id], tree[id].name.index());
-            path.drain(node.depth as usize - 1..).for_each(|(left, _)| open[left] -= 1);
-            // The markers that end another event's stacks only repeat its rows.
-            let is_passed_on = event != Event::Cpu && tree.name(id).is_marker;
-            let owner = path.last().filter(|_| is_passed_on).map_or(name, |(_, owner)| *owner);
-            all[owner].1 += node.own;
-            if open[name] == 0 {
-                all[name].2 += node.total;
+        for node in tree.preorder() {
+            let Some(name) = tree.label_id(node).map(|label| label.index()) else { continue };
+            for (left, _) in path.drain(tree.depth(node) as usize - 1..) {
+                times_on_path[left] -= 1;
             }
-            open[name] += 1;
+            // The markers that end another event's stacks only repeat its rows.
+            let is_passed_on = event != Event::Cpu && tree.label(node).is_marker;
+            let owner = path.last().filter(|_| is_passed_on).map_or(name, |(_, owner)| *owner);
+            all[owner].1 += self.sums[node].own;
+            if times_on_path[name] == 0 {
+                all[name].2 += self.sums[node].total;
+            }
+            times_on_path[name] += 1;
             path.push((name, owner));
-            pending.extend(tree.children(id));
         }
-        all.split_off(1)
+        all
     }
 }
 

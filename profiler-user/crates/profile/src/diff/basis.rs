@@ -56,22 +56,22 @@ impl FromStr for Per {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Kind {
+pub enum BasisKind {
     PerRun,
     PerSecond,
     PerUnit,
-    /// Of the event's total, where a length is not known.
+    /// Figures are shares of the event's total, because a recording's length is not known.
     Share,
 }
 
 #[derive(Clone, Debug)]
 pub struct Basis {
-    pub kind: Kind,
-    /// Those that follow a figure, such as `per second`.
+    pub kind: BasisKind,
+    /// The words that follow a figure, such as `per second`.
     pub words: String,
     /// A sentence that says what is compared, and why.
     pub reason: String,
-    /// The old and the new. Shares have none.
+    /// The divisors of the old and the new recording. Shares have none.
     pub exposures: Option<[Exposure; 2]>,
 }
 
@@ -92,7 +92,7 @@ impl Basis {
 
     /// A job that gets faster is as busy in each second as before, so only its whole runs show the
     /// gain. A part of a run has a length that the user chose, which says nothing of the program.
-    pub fn usual(profiles: [&Profile; 2]) -> Self {
+    fn usual(profiles: [&Profile; 2]) -> Self {
         let partial = match profiles.map(|it| it.is_whole_run) {
             [true, true] => {
                 return Self::per_run(
@@ -111,7 +111,7 @@ impl Basis {
             ),
         };
         Self::per_second(profiles, &why).unwrap_or_else(|| Self {
-            kind: Kind::Share,
+            kind: BasisKind::Share,
             words: "as shares of the total".into(),
             reason: "Without both lengths nothing is per second: figures are shares of their \
                      event's total, and totals are not compared."
@@ -122,12 +122,12 @@ impl Basis {
 
     fn per_run(reason: &str) -> Self {
         let exposures = Some([Exposure::exact(1.0); 2]);
-        Self { kind: Kind::PerRun, words: "per run".into(), reason: reason.into(), exposures }
+        Self { kind: BasisKind::PerRun, words: "per run".into(), reason: reason.into(), exposures }
     }
 
     fn per_second([old, new]: [&Profile; 2], why: &str) -> Option<Self> {
         Some(Self {
-            kind: Kind::PerSecond,
+            kind: BasisKind::PerSecond,
             words: "per second".into(),
             reason: format!("Figures are per second, {why}."),
             exposures: Some([seconds(old)?, seconds(new)?].map(Exposure::exact)),
@@ -138,7 +138,7 @@ impl Basis {
         let [old, new] = exposures
             .map(|it| format!("{}{}", if it.error > 0.0 { "about " } else { "" }, it.size));
         Self {
-            kind: Kind::PerUnit,
+            kind: BasisKind::PerUnit,
             words: format!("per {unit}"),
             reason: format!("Figures are per {unit}, of which old has {old} and new has {new}."),
             exposures: Some(exposures),
@@ -146,7 +146,7 @@ impl Basis {
     }
 }
 
-/// How often the recording has the row of that name. A call counts whether it was switchless or not.
+/// Counts how often the row of that name occurs. A call counts whether it was switchless or not.
 fn occurrences(profile: &Profile, event: Event, name: &str) -> Result<Exposure> {
     let (path, event_name) = (profile.origin.path.display(), event::name(event));
     let Some(all) = profile.events.get(&event) else {
@@ -156,9 +156,11 @@ fn occurrences(profile: &Profile, event: Event, name: &str) -> Result<Exposure> 
         format!("{event_name} was not measured in {path}: {}", all.not_measured.join("; "))
     })?;
     let rows = it.rows.iter().filter(|row| !row.kind.is_apart());
-    let is_it = |row: &&Row| row.name == name || row.short_title(event) == name;
+    let is_wanted = |row: &&Row| row.name == name || row.short_title(event) == name;
     let mut count = Amount::default();
-    rows.clone().filter(is_it).filter_map(count_of).for_each(|it| count += it);
+    for amount in rows.clone().filter(is_wanted).filter_map(count_of) {
+        count += amount;
+    }
     let others = Vec::from_iter(rows.take(SUGGESTIONS).map(|row| &*row.name));
     ensure!(
         count.value > 0.0,

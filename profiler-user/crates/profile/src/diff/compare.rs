@@ -8,10 +8,10 @@ use sgxprof_core::event::{Event, EventSet, Group};
 use sgxprof_core::place::Place;
 use sgxprof_core::text::counted;
 
-use super::amounts::{Sampled, count_of, gaps, measured, scale, seconds, time_of};
-use super::basis::{Basis, Kind};
-use super::noise::{Amount, Change, FALSE_ALARMS, LEAST_CHANGE, Scale, Test};
-use crate::export::tree::NodeId;
+use super::amounts::{MergedStacks, count_of, gaps, measured, scale, seconds, time_of};
+use super::basis::{Basis, BasisKind};
+use super::noise::{Amount, Change, FALSE_ALARM_RATE, MIN_CHANGE, NoiseTest, Scale};
+use crate::export::call_tree::NodeId;
 use crate::model::{EventProfile, Profile, Row, Unit};
 
 const VERSION: u32 = 1;
@@ -19,8 +19,8 @@ const VERSION: u32 = 1;
 #[derive(Debug, Serialize)]
 pub struct Comparison {
     version: u32,
-    pub old: Recording,
-    pub new: Recording,
+    pub old: ComparedRecording,
+    pub new: ComparedRecording,
     #[serde(flatten, serialize_with = "described")]
     pub basis: Basis,
     false_alarms: f64,
@@ -30,7 +30,7 @@ pub struct Comparison {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Recording {
+pub struct ComparedRecording {
     pub path: String,
     pub duration_seconds: Option<f64>,
     whole_run: bool,
@@ -44,7 +44,7 @@ pub struct Recording {
 pub struct EventChange {
     pub old: Presence,
     pub new: Presence,
-    /// Of the functions' figures.
+    /// The unit of the functions' figures.
     pub unit: Unit,
     pub count: Change,
     pub nanos: Change,
@@ -56,14 +56,14 @@ pub struct EventChange {
 /// What one recording has of an event.
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Presence {
-    pub state: State,
+    pub state: Coverage,
     pub samples: Option<u64>,
     pub not_measured: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+pub enum Coverage {
     Exact,
     Sampled,
     NotMeasured,
@@ -76,12 +76,12 @@ pub struct RowChange {
     pub name: String,
     pub count: Change,
     pub nanos: Change,
-    pub p50_nanos: Durations,
-    pub p99_nanos: Durations,
+    pub p50_nanos: DurationPair,
+    pub p99_nanos: DurationPair,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub struct Durations {
+pub struct DurationPair {
     pub old: Option<u64>,
     pub new: Option<u64>,
 }
@@ -104,7 +104,7 @@ fn described<S: Serializer>(basis: &Basis, to: S) -> Result<S::Ok, S::Error> {
     serde_json::json!({"basis": basis.kind, "basis_reason": basis.reason}).serialize(to)
 }
 
-/// A file's notes, and one on its lost samples: each would have added to a figure.
+/// Returns a file's notes, and one more if it lost samples, which would have added to the figures.
 fn notes(profile: &Profile) -> Vec<String> {
     let lost = profile.totals.iter().flat_map(|it| it.lost.values());
     let lost = lost.copied().fold(0, u64::saturating_add);
@@ -117,7 +117,7 @@ impl Comparison {
     pub fn new(profiles: [&Profile; 2], basis: &Basis, events: EventSet) -> Self {
         let [old, new] = [0, 1].map(|side| {
             let it = profiles[side];
-            Recording {
+            ComparedRecording {
                 path: it.origin.path.display().to_string(),
                 duration_seconds: seconds(it),
                 whole_run: it.is_whole_run,
@@ -131,8 +131,8 @@ impl Comparison {
             old,
             new,
             basis: basis.clone(),
-            false_alarms: FALSE_ALARMS,
-            least_change: LEAST_CHANGE,
+            false_alarms: FALSE_ALARM_RATE,
+            least_change: MIN_CHANGE,
             events: events.iter().map(|it| (it, EventChange::new(profiles, basis, it))).collect(),
         }
     }
@@ -148,10 +148,10 @@ impl Comparison {
 impl Presence {
     fn new(profile: &Profile, event: Event) -> Self {
         let state = match profile.events.get(&event) {
-            None => State::NotRecorded,
-            Some(_) if measured(profile, event).is_none() => State::NotMeasured,
-            Some(it) if it.is_exact && event != Event::Cpu => State::Exact,
-            Some(_) => State::Sampled,
+            None => Coverage::NotRecorded,
+            Some(_) if measured(profile, event).is_none() => Coverage::NotMeasured,
+            Some(it) if it.is_exact && event != Event::Cpu => Coverage::Exact,
+            Some(_) => Coverage::Sampled,
         };
         let samples = measured(profile, event).map(|it| it.total.samples);
         Self { state, samples, not_measured: gaps(profile, event) }
@@ -164,31 +164,31 @@ impl EventChange {
     }
 
     fn new(profiles: [&Profile; 2], basis: &Basis, event: Event) -> Self {
-        let sampled = Sampled::new(profiles, basis, event);
-        let functions = sampled.by_function(event);
+        let merged = MergedStacks::new(profiles, basis, event);
+        let functions = merged.by_function(event);
         let mut matched = BTreeMap::<_, [Option<&Row>; 2]>::new();
         for (side, profile) in profiles.into_iter().enumerate() {
             for row in measured(profile, event).into_iter().flat_map(|it| &it.rows) {
                 matched.entry((row.kind, &row.name)).or_default()[side] = Some(row);
             }
         }
-        let test = Test::among(2 * (functions.len() + matched.len()));
+        let test = NoiseTest::among(2 * (functions.len() + matched.len()));
 
         let functions = functions.into_iter().map(|(name, own, total)| FunctionChange {
             name: name.text.clone(),
             place: name.place,
             is_marker: name.is_marker,
-            own: sampled.compare(test, own),
-            total: sampled.compare(test, total),
+            own: merged.compare(test, own),
+            total: merged.compare(test, total),
         });
         let mut functions: Vec<_> = functions.collect();
         sort(&mut functions, |it| [it.own, it.total]);
 
-        let counts = Measure::new(profiles, basis, event, test, count_of);
+        let counts = RowMeasure::new(profiles, basis, event, test, count_of);
         let times =
-            (event != Event::Aex).then(|| Measure::new(profiles, basis, event, test, time_of));
+            (event != Event::Aex).then(|| RowMeasure::new(profiles, basis, event, test, time_of));
         let rows = matched.into_iter().map(|((kind, name), rows)| {
-            let both = |of: fn(&Row) -> _| Durations {
+            let both = |of: fn(&Row) -> _| DurationPair {
                 old: rows[0].and_then(of),
                 new: rows[1].and_then(of),
             };
@@ -207,10 +207,10 @@ impl EventChange {
 
         let (count, nanos) = match event {
             // The whole is always the same share of itself.
-            _ if basis.kind == Kind::Share => Default::default(),
+            _ if basis.kind == BasisKind::Share => Default::default(),
             Event::Cpu => {
-                let all = sampled.tree[NodeId::ROOT].total;
-                (Change::default(), sampled.compare(Test::of_totals(), all))
+                let all = merged.sums[NodeId::ROOT].total;
+                (Change::default(), merged.compare(NoiseTest::of_totals(), all))
             }
             _ => (counts.all(), times.map(|it| it.all()).unwrap_or_default()),
         };
@@ -220,11 +220,11 @@ impl EventChange {
     }
 }
 
-/// By the first change that is beyond noise, and then by the changes' sizes.
+/// Sorts by the first change that is beyond noise, and then by the changes' sizes.
 fn sort<T>(items: &mut [T], changes: impl Fn(&T) -> [Change; 2]) {
     let key = |item: &T| {
         let [first, second] = changes(item);
-        let real = [first, second].map(|it| if it.is_real() { it.size() } else { 0.0 });
+        let real = [first, second].map(|it| if it.is_significant() { it.size() } else { 0.0 });
         // Floats that are not negative have the order of their bits.
         [real[0], real[1], first.size(), second.size()].map(f64::to_bits)
     };
@@ -232,19 +232,19 @@ fn sort<T>(items: &mut [T], changes: impl Fn(&T) -> [Change; 2]) {
 }
 
 /// The counts or the times of one event's rows.
-struct Measure<'a> {
-    test: Test,
+struct RowMeasure<'a> {
+    test: NoiseTest,
     of: fn(&Row) -> Option<Amount>,
-    /// Absent where the event was not measured, or its rows lack this measure.
+    /// A side is absent if the event was not measured, or its rows lack this measure.
     sides: [Option<(&'a EventProfile, Amount, Scale)>; 2],
 }
 
-impl<'a> Measure<'a> {
+impl<'a> RowMeasure<'a> {
     fn new(
         profiles: [&'a Profile; 2],
         basis: &Basis,
         event: Event,
-        test: Test,
+        test: NoiseTest,
         of: fn(&Row) -> Option<Amount>,
     ) -> Self {
         let sides = [0, 1].map(|side| {
@@ -258,7 +258,7 @@ impl<'a> Measure<'a> {
     }
 
     fn all(&self) -> Change {
-        Test::of_totals()
+        NoiseTest::of_totals()
             .compare(self.sides.map(|side| side.map(|(_, total, scale)| (total, scale))))
     }
 

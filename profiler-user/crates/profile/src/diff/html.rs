@@ -3,11 +3,11 @@
 use std::io::{self, Write};
 
 use crate::export::flame;
-use crate::export::flame::xml;
+use crate::export::flame::escape_xml;
 use crate::export::html::head;
 use crate::report::section::{Kind, Section};
 
-/// Those of the recordings and of the events' totals.
+/// The tables of the recordings and of the events' totals come before the flame graph.
 const SECTIONS_ABOVE: usize = 2;
 
 /// `picture` is the text of an SVG file. Its element goes into the page with its style and script.
@@ -21,11 +21,15 @@ pub fn write(sections: &[Section], picture: Option<&str>, out: &mut dyn Write) -
 "#
     )?;
     let (above, below) = sections.split_at(SECTIONS_ABOVE.min(sections.len()));
-    above.iter().try_for_each(|it| write_section(it, out))?;
+    for section in above {
+        write_section(section, out)?;
+    }
     if let Some(element) = picture.and_then(|it| it.get(it.find("<svg")?..)) {
         writeln!(out, r#"<section class="card picture">{element}</section>"#)?;
     }
-    below.iter().try_for_each(|it| write_section(it, out))?;
+    for section in below {
+        write_section(section, out)?;
+    }
     writeln!(out, "</main>\n</body>\n</html>")
 }
 
@@ -39,11 +43,11 @@ fn write_section(section: &Section, out: &mut dyn Write) -> io::Result<()> {
                 Kind::Text => "text",
                 Kind::Extra => "extra",
             };
-            format!(r#"<{tag} class="{class}">{}</{tag}>"#, xml(text))
+            format!(r#"<{tag} class="{class}">{}</{tag}>"#, escape_xml(text))
         });
         format!("<tr>{}</tr>", String::from_iter(cells))
     };
-    writeln!(out, r#"<section class="card"><h2>{}</h2>"#, xml(title))?;
+    writeln!(out, r#"<section class="card"><h2>{}</h2>"#, escape_xml(title))?;
     if !rows.is_empty() {
         let head = line("th", columns.iter().map(|it| it.heading).collect());
         writeln!(out, r#"<div class="scroll"><table><thead>{head}</thead><tbody>"#)?;
@@ -52,6 +56,8 @@ fn write_section(section: &Section, out: &mut dyn Write) -> io::Result<()> {
         }
         writeln!(out, "</tbody></table></div>")?;
     }
-    notes.iter().try_for_each(|it| writeln!(out, r#"<p class="note">{}</p>"#, xml(it)))?;
+    for note in notes {
+        writeln!(out, r#"<p class="note">{}</p>"#, escape_xml(note))?;
+    }
     writeln!(out, "</section>")
 }

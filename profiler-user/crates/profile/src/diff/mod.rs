@@ -55,7 +55,7 @@ impl<'a> Diff<'a> {
         table::sections(&comparison, rows.unwrap_or(TABLE_ROWS))
     }
 
-    /// The first event that was measured in both files.
+    /// Returns the first event that was measured in both files.
     pub fn drawable_event(&self) -> Result<Event> {
         drawable(self.profiles, self.events)
     }
@@ -75,7 +75,7 @@ impl<'a> Diff<'a> {
     }
 }
 
-/// Those of `asked`, or of all if it is empty, that either file has.
+/// Returns the events of `asked` that either file has. If it is empty, all events count as asked.
 fn chosen(profiles: [&Profile; 2], asked: EventSet) -> Result<EventSet> {
     let recorded: EventSet = profiles.iter().flat_map(|it| it.events.keys().copied()).collect();
     if asked == EventSet::default() {
@@ -89,7 +89,7 @@ fn chosen(profiles: [&Profile; 2], asked: EventSet) -> Result<EventSet> {
     Ok(found)
 }
 
-/// The first of `events` that was measured in both files.
+/// Returns the first of `events` that was measured in both files.
 fn drawable(profiles: [&Profile; 2], events: EventSet) -> Result<Event> {
     let lacking = |event| profiles.into_iter().find(|it| amounts::measured(it, event).is_none());
     let event = events.iter().find(|it| lacking(*it).is_none()).or(events.iter().next());

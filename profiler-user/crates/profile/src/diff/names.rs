@@ -19,7 +19,7 @@ const NUMBERED: [&str; 9] = [
 ];
 const BARE: [&str; 5] = [".cold", ".localalias", ".constprop", ".isra", ".argprom"];
 
-/// For each recording, the name that each of its functions has in the comparison.
+/// Returns, for each recording, the name that each of its functions has in the comparison.
 pub fn paired(profiles: [&Profile; 2]) -> [FxHashMap<&Function, String>; 2] {
     let functions = profiles.map(|it| it.stacks.functions());
     let shown = [0, 1].into_iter().flat_map(|side| {
@@ -31,7 +31,7 @@ pub fn paired(profiles: [&Profile; 2]) -> [FxHashMap<&Function, String>; 2] {
     functions.map(|all| all.iter().zip(&mut names).collect())
 }
 
-/// The part of a name that a rebuild leaves alone.
+/// Returns the part of a name that a rebuild leaves alone.
 fn stable(mut name: &str) -> &str {
     while let Some(shorter) = without_suffix(name).filter(|it| !it.is_empty()) {
         name = shorter;

@@ -11,9 +11,10 @@ use std::ops::AddAssign;
 use serde::Serialize;
 
 /// The chance that any of one event's comparisons is taken for a change when there is none.
-pub const FALSE_ALARMS: f64 = 0.01;
-/// Runs differ by this part for reasons other than chance, which enough samples would prove.
-pub const LEAST_CHANGE: f64 = 0.02;
+pub const FALSE_ALARM_RATE: f64 = 0.01;
+/// A smaller change counts as noise, since equal runs differ by this much for reasons other than
+/// chance.
+pub const MIN_CHANGE: f64 = 0.02;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Amount {
@@ -23,13 +24,13 @@ pub struct Amount {
 }
 
 impl Amount {
-    /// Of `samples` equal weights.
+    /// The sum of `samples` equal weights.
     pub fn even(value: u64, samples: u64) -> Self {
         Self { value: value as f64, squares: (value as f64).powi(2) / samples.max(1) as f64 }
     }
 
-    /// Of weights that are not known singly. It takes them to vary as much as their mean, like an
-    /// exponential distribution, but to be at least 1 each.
+    /// The sum of weights that are not known singly. They are taken to vary as much as their mean,
+    /// as in an exponential distribution, and to be at least 1 each.
     pub fn uneven(value: u64, samples: u64) -> Self {
         let others = samples.saturating_sub(1);
         let most = (value.saturating_sub(others) as f64).powi(2) + others as f64;
@@ -54,7 +55,7 @@ impl AddAssign for Amount {
 #[derive(Clone, Copy, Debug)]
 pub struct Exposure {
     pub size: f64,
-    /// Its variance over its square, where it is an estimate itself.
+    /// If the size is an estimate itself, this is its variance over its square.
     pub error: f64,
 }
 
@@ -70,7 +71,7 @@ pub struct Scale {
     pub exposure: Exposure,
     /// The weight of a usual sample. Less than that can go unseen.
     pub usual_weight: f64,
-    /// Whether it misses a part that the other recording has, so that nothing found is not 0.
+    /// Whether it misses a part that the other recording has, so that finding nothing does not mean 0.
     pub is_partial: bool,
 }
 
@@ -93,7 +94,7 @@ pub struct Change {
 }
 
 impl Change {
-    pub fn is_real(&self) -> bool {
+    pub fn is_significant(&self) -> bool {
         self.verdict.is_some_and(|it| it != Verdict::Noise)
     }
 
@@ -104,11 +105,11 @@ impl Change {
 
 /// One test for a number of comparisons, which share the chance of a false alarm.
 #[derive(Clone, Copy, Debug)]
-pub struct Test {
+pub struct NoiseTest {
     threshold: f64,
 }
 
-impl Test {
+impl NoiseTest {
     /// An event's two totals have half of that chance, and all its other figures share the rest. So
     /// a program with many functions needs no more evidence for its total than one with few.
     pub fn of_totals() -> Self {
@@ -116,7 +117,7 @@ impl Test {
     }
 
     pub fn among(comparisons: usize) -> Self {
-        let each = FALSE_ALARMS / 2.0 / comparisons.max(1) as f64;
+        let each = FALSE_ALARM_RATE / 2.0 / comparisons.max(1) as f64;
         Self { threshold: 2.0 * (2.0 / each).ln() }
     }
 
@@ -127,7 +128,7 @@ impl Test {
         let sides = sides.map(|side| side.filter(is_known));
         let [old, new] = sides.map(|side| side.map(|(it, scale)| it.value / scale.exposure.size));
         let verdict = sides[0].zip(sides[1]).zip(old.zip(new)).map(|(sides, (old, new))| {
-            let is_slight = (new - old).abs() <= LEAST_CHANGE * old;
+            let is_slight = (new - old).abs() <= MIN_CHANGE * old;
             match () {
                 () if is_slight || likelihood_ratio(sides.into()) <= self.threshold => {
                     Verdict::Noise
@@ -142,7 +143,7 @@ impl Test {
     }
 }
 
-/// G, against one rate for both sides. One of them must have a value.
+/// Returns G for the hypothesis that both sides have one rate. One of them must have a value.
 fn likelihood_ratio(sides: [(Amount, Scale); 2]) -> f64 {
     // A few small weights do not show that there are no large ones, so the coarser grain holds.
     // The error of a divisor adds to that of the amount, as a coarser grain would.
@@ -167,7 +168,7 @@ mod tests {
             let scale = Scale { exposure, usual_weight: period as f64, is_partial: false };
             Some((Amount::even(samples * period, samples), scale))
         };
-        Test::among(comparisons).compare(sides.map(side)).verdict.unwrap()
+        NoiseTest::among(comparisons).compare(sides.map(side)).verdict.unwrap()
     }
 
     #[test]
@@ -213,13 +214,13 @@ mod tests {
                     let exposure = Exposure::exact(exposure);
                     Some((amount, Scale { exposure, usual_weight: 1000.0, is_partial: false }))
                 });
-                Test::among(FUNCTIONS).compare(sides).is_real()
+                NoiseTest::among(FUNCTIONS).compare(sides).is_significant()
             };
             let mut alarms = || (1..=FUNCTIONS).any(|rank| differs([200.0 / rank as f64; 2]));
             let false_alarms = (0..DIFFS).filter(|_| alarms()).count();
             let found = (0..DIFFS).filter(|_| differs([200.0, 400.0])).count();
             println!("of {DIFFS} diffs: {false_alarms} false alarms, {found} doublings found");
-            assert!(false_alarms as f64 <= FALSE_ALARMS * DIFFS as f64, "{false_alarms}");
+            assert!(false_alarms as f64 <= FALSE_ALARM_RATE * DIFFS as f64, "{false_alarms}");
             assert!(found >= DIFFS * 9 / 10, "{found}");
         }
     }

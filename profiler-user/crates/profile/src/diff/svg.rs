@@ -1,17 +1,16 @@
-//! A differential flame graph. One that shows only the new recording has no room for what has
-//! vanished, so the old one is drawn too.
+//! A differential flame graph. A graph of the new recording alone has no room for what has
+//! vanished, so the old recording is drawn too.
 
 use std::io::{self, Write};
 
 use sgxprof_core::event;
 use sgxprof_core::event::Event;
 
-use super::amounts::{Pair, Sampled, measured};
-use super::basis::{Basis, Kind};
-use super::noise::{Change, Test, Verdict};
-use crate::export::flame::{Colour, Graph, Picture};
-use crate::export::place_name;
-use crate::export::tree::NodeId;
+use super::amounts::{MergedStacks, measured};
+use super::basis::{Basis, BasisKind};
+use super::noise::{Change, NoiseTest, Verdict};
+use crate::export::call_tree::NodeId;
+use crate::export::flame::{Colour, FlameGraphSvg, Graph};
 use crate::model::Profile;
 
 const GREW: Colour = Colour([0xf2, 0x72, 0x62]);
@@ -28,33 +27,34 @@ pub fn write(
     event: Event,
     out: &mut dyn Write,
 ) -> io::Result<()> {
-    let sampled = Sampled::new(profiles, basis, event);
-    let (tree, test) = (&sampled.tree, Test::among(2 * sampled.tree.ids().len()));
+    let merged = MergedStacks::new(profiles, basis, event);
+    let MergedStacks { tree, sums, .. } = &merged;
+    let test = NoiseTest::among(2 * tree.nodes().len());
     let unit = measured(profiles[1], event).map(|it| it.unit).unwrap_or_default();
     let describe = |node: NodeId| {
-        let of_total = if node == NodeId::ROOT { Test::of_totals() } else { test };
-        let total = sampled.compare(of_total, tree[node].total);
-        let own = sampled.compare(test, tree[node].own);
+        let of_total = if node == NodeId::ROOT { NoiseTest::of_totals() } else { test };
+        let total = merged.compare(of_total, sums[node].total);
+        let own = merged.compare(test, sums[node].own);
         let words = |change| {
             let [old, new, change] = basis.cells(change, unit);
             format!("{old} → {new} {change}").trim_end().to_owned()
         };
-        let name = tree.name(node);
-        let place =
-            if name.is_marker { String::new() } else { format!("{}, ", place_name(name.place)) };
+        let place = tree.label(node).place_prefix();
         (colour(total), format!("{place}total {}, self {}", words(total), words(own)))
     };
     let [old, new] = [0, 1].map(|side| {
-        let exposure = sampled.scales[side].map(|it| it.exposure.size).filter(|it| *it > 0.0);
-        move |pair: &Pair| exposure.map_or(0.0, |it| pair.0[side].value / it)
+        let exposure = merged.scales[side].map(|it| it.exposure.size).filter(|it| *it > 0.0);
+        move |node: NodeId| exposure.map_or(0.0, |it| sums[node].total.0[side].value / it)
     });
     let caption = |side: &str, profile: &Profile, all: f64| {
         let (path, all) = (profile.origin.path.display(), basis.figure(Some(all), unit));
-        let rate =
-            if basis.kind == Kind::Share { "".into() } else { format!(", {all} {}", basis.words) };
+        let rate = if basis.kind == BasisKind::Share {
+            "".into()
+        } else {
+            format!(", {all} {}", basis.words)
+        };
         format!("{side}: {path}{rate}")
     };
-    let all = &tree[NodeId::ROOT].total;
     let mut notes = vec![format!(
         "Widths are {}, to one scale. A frame's colour is the change of its total.",
         basis.words
@@ -66,11 +66,12 @@ pub fn write(
         notes.extend(gaps.map(|why| format!("Not measured in {side}: {why}.")));
     }
     let graphs = [
-        Graph { caption: caption("Old", profiles[0], old(all)), size: &old },
-        Graph { caption: caption("New", profiles[1], new(all)), size: &new },
+        Graph { caption: caption("Old", profiles[0], old(NodeId::ROOT)), size: &old },
+        Graph { caption: caption("New", profiles[1], new(NodeId::ROOT)), size: &new },
     ];
     let title = format!("What changed in {}", event::name(event));
-    Picture { title, notes, legend: &LEGEND, tree, graphs: &graphs, describe: &describe }.write(out)
+    FlameGraphSvg { title, notes, legend: &LEGEND, tree, graphs: &graphs, describe: &describe }
+        .write(out)
 }
 
 /// The larger the change, the stronger the colour, up to a factor of two.

@@ -4,9 +4,9 @@ use sgxprof_core::event;
 use sgxprof_core::event::{Event, Group};
 use sgxprof_core::text::{counted, grouped, time};
 
-use super::basis::{Basis, Kind};
-use super::compare::{Comparison, EventChange, FunctionChange, Presence, RowChange, State};
-use super::noise::{Change, FALSE_ALARMS, LEAST_CHANGE};
+use super::basis::{Basis, BasisKind};
+use super::compare::{Comparison, Coverage, EventChange, FunctionChange, Presence, RowChange};
+use super::noise::{Change, FALSE_ALARM_RATE, MIN_CHANGE};
 use super::words::ABSENT;
 use crate::export::place_name;
 use crate::model::Unit;
@@ -16,7 +16,7 @@ const fn headed(old: &'static str, name: &'static str) -> [Column; 4] {
     [Column::figure(old), Column::figure("new"), Column::figure("change"), Column::text(name)]
 }
 
-/// Two changes and a name.
+/// Returns the columns for two changes and a name.
 fn columns(first: &'static str, second: &'static str, name: &'static str) -> Vec<Column> {
     [&headed(first, name)[..3], &headed(second, name)].concat()
 }
@@ -24,7 +24,7 @@ fn columns(first: &'static str, second: &'static str, name: &'static str) -> Vec
 pub fn sections(comparison: &Comparison, limit: usize) -> Vec<Section> {
     let mut all = vec![recordings(comparison), totals(comparison)];
     for (&event, change) in comparison.events.iter().filter(|(_, it)| it.is_in_both()) {
-        let tables = Tables { event, change, basis: &comparison.basis, limit };
+        let tables = EventTables { event, change, basis: &comparison.basis, limit };
         all.extend([tables.rows(), tables.durations(), tables.functions()]);
     }
     all.retain(|it| !it.rows.is_empty() || !it.notes.is_empty());
@@ -45,7 +45,7 @@ fn recordings(comparison: &Comparison) -> Section {
 }
 
 fn totals(comparison: &Comparison) -> Section {
-    let (basis, has_totals) = (&comparison.basis, comparison.basis.kind != Kind::Share);
+    let (basis, has_totals) = (&comparison.basis, comparison.basis.kind != BasisKind::Share);
     let title = if has_totals { format!("Events, {}", basis.words) } else { "Events".into() };
     let mut section = Section::new(title, &columns("old count", "old time", "event"));
     let mut has_changed = false;
@@ -62,10 +62,10 @@ fn totals(comparison: &Comparison) -> Section {
                 .notes
                 .extend(gap(name, "old", &it.old).into_iter().chain(gap(name, "new", &it.new)));
         }
-        has_changed |= it.count.is_real()
-            || it.nanos.is_real()
-            || it.rows.iter().any(RowChange::is_real)
-            || it.functions.iter().any(FunctionChange::is_real);
+        has_changed |= it.count.is_significant()
+            || it.nanos.is_significant()
+            || it.rows.iter().any(RowChange::is_significant)
+            || it.functions.iter().any(FunctionChange::is_significant);
     }
     section.notes.push(match has_changed {
         _ if !comparison.events.values().any(EventChange::is_in_both) => {
@@ -77,20 +77,20 @@ fn totals(comparison: &Comparison) -> Section {
     section.notes.push(format!(
         "~ marks a change within noise: chance explains it (at {}% for all of an event's figures \
          together), or it is under {}%.",
-        FALSE_ALARMS * 100.0,
-        LEAST_CHANGE * 100.0
+        FALSE_ALARM_RATE * 100.0,
+        MIN_CHANGE * 100.0
     ));
     section
 }
 
-/// Why figures are missing, or are less than exact.
+/// Says why figures are missing, or are less than exact.
 fn gap(event: &str, side: &str, presence: &Presence) -> Option<String> {
     let why = presence.not_measured.join("; ");
     match presence.state {
-        State::NotRecorded => Some(format!("{event} was not recorded in {side}.")),
-        State::NotMeasured => Some(format!("{event} was not measured in {side}: {why}.")),
+        Coverage::NotRecorded => Some(format!("{event} was not recorded in {side}.")),
+        Coverage::NotMeasured => Some(format!("{event} was not measured in {side}: {why}.")),
         _ if !why.is_empty() => Some(format!("Part of {event} was not measured in {side}: {why}.")),
-        State::Sampled if event != event::name(Event::Cpu) => {
+        Coverage::Sampled if event != event::name(Event::Cpu) => {
             let samples = counted(presence.samples?, "sample");
             Some(format!("{event} in {side} is estimated from {samples}."))
         }
@@ -107,26 +107,26 @@ fn count_and_time(basis: &Basis, changes: [Change; 2], name: String) -> Vec<Stri
 }
 
 impl RowChange {
-    fn is_real(&self) -> bool {
-        self.kind != Group::Profiler && (self.count.is_real() || self.nanos.is_real())
+    fn is_significant(&self) -> bool {
+        self.kind != Group::Profiler && (self.count.is_significant() || self.nanos.is_significant())
     }
 }
 
 impl FunctionChange {
-    fn is_real(&self) -> bool {
-        self.own.is_real() || self.total.is_real()
+    fn is_significant(&self) -> bool {
+        self.own.is_significant() || self.total.is_significant()
     }
 }
 
-/// Those of one event.
-struct Tables<'a> {
+/// Makes the tables of one event.
+struct EventTables<'a> {
     event: Event,
     change: &'a EventChange,
     basis: &'a Basis,
     limit: usize,
 }
 
-impl Tables<'_> {
+impl EventTables<'_> {
     fn section(&self, what: &str, columns: &[Column]) -> Section {
         Section::new(format!("{}: {what}", event::name(self.event)), columns)
     }
@@ -142,7 +142,7 @@ impl Tables<'_> {
         let line =
             |it: &RowChange| count_and_time(self.basis, [it.count, it.nanos], self.title(it));
         section.rows = self.change.rows.iter().take(self.limit).map(line).collect();
-        section.notes.extend(self.rest(self.change.rows.iter().map(RowChange::is_real)));
+        section.notes.extend(self.rest(self.change.rows.iter().map(RowChange::is_significant)));
         section
     }
 
@@ -159,25 +159,25 @@ impl Tables<'_> {
         section
     }
 
-    /// Beside the rows of another event than `cpu`, only functions that have changed are of interest.
+    /// An event other than `cpu` has a table of rows too, so this lists only functions that changed.
     fn functions(&self) -> Section {
         let what = format!("by function, {}", self.basis.words);
         let mut columns = columns("old self", "old total", "function");
         columns.push(Column::extra("place"));
         let mut section = self.section(&what, &columns);
         let is_wanted =
-            |it: &&FunctionChange| self.event == Event::Cpu || it.is_real() && !it.is_marker;
+            |it: &&FunctionChange| self.event == Event::Cpu || it.is_significant() && !it.is_marker;
         let wanted = self.change.functions.iter().filter(is_wanted);
         for it in wanted.clone().take(self.limit) {
             let cells = [it.own, it.total].map(|change| self.basis.cells(change, self.change.unit));
-            let place = if it.is_marker { "" } else { place_name(it.place) };
+            let place = place_name(it.place);
             section.rows.push([cells.as_flattened(), &[it.name.clone(), place.into()]].concat());
         }
-        section.notes.extend(self.rest(wanted.map(FunctionChange::is_real)));
+        section.notes.extend(self.rest(wanted.map(FunctionChange::is_significant)));
         section
     }
 
-    /// What the limit leaves out of a list, given whether each item is beyond noise.
+    /// Says what the limit leaves out of a list, given whether each item is beyond noise.
     fn rest(&self, all: impl Iterator<Item = bool>) -> Option<String> {
         let (count, real) =
             all.skip(self.limit).fold((0, 0), |(n, real), it| (n + 1, real + u64::from(it)));

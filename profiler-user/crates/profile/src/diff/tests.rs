@@ -4,10 +4,13 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use sgxprof_core::event::Group;
+use sgxprof_core::image::Identity;
+use sgxprof_core::place::Place;
 use sgxprof_os::terminal::Screen;
 
 use super::*;
-use crate::model::Row;
+use crate::model::{Frame, Function, Row, StackId};
+use crate::report::{Order, Overview, TableOptions};
 
 fn cpu(stacks: &[(&[&str], u64)]) -> Profile {
     Profile::example(Event::Cpu, stacks)
@@ -63,6 +66,28 @@ fn functions_are_matched_by_name_and_place_and_compared_per_second() {
     assert_eq!(named(functions, "main")["total"]["verdict"], "grew");
     assert!(text.contains("200.0 ms 600.0 ms +200% 200.0 ms 600.0 ms +200% f enclave"));
     assert!(text.contains("300.0 ms 305.0 ms ~+2% f host"));
+}
+
+#[test]
+fn a_marker_has_the_place_that_the_report_gives_it() {
+    let mut profile = cpu(&[(&["main"], 100)]);
+    let marker = Function::new(Identity::of_symbol("[sgxprof]"), Place::Profiler, "".into());
+    let function = profile.stacks.function(Function { is_marker: true, ..marker });
+    let frame = profile.stacks.frame(Frame { function, source: None, is_inlined: false });
+    let stack = profile.stacks.push(StackId::default(), frame);
+    profile.events.get_mut(&Event::Cpu).unwrap().cells[0].stack = stack;
+
+    let place_in = |sections: Vec<Section>| {
+        let has_marker = |row: &&Vec<String>| row.iter().any(|cell| cell == "[sgxprof]");
+        sections.iter().find_map(|section| {
+            let column = section.columns.iter().position(|column| column.heading == "place")?;
+            Some(section.rows.iter().find(has_marker)?[column].clone())
+        })
+    };
+    let report = Overview::new(&profile, Event::Cpu, &[], TableOptions::new(Order::Own, None));
+    let diff = Diff::new([&profile; 2], EventSet::CPU, None).unwrap();
+    assert_eq!(place_in(report.unwrap().all_sections()).as_deref(), Some("profiler"));
+    assert_eq!(place_in(diff.sections(None)).as_deref(), Some("profiler"));
 }
 
 #[test]
@@ -146,7 +171,7 @@ fn the_flame_graph_shows_what_came_and_what_went() {
     let old = cpu(&[(&["main", "went"], 300), (&["main", "stayed"], 300)]);
     let new = cpu(&[(&["main", "came"], 300), (&["main", "stayed"], 310)]);
     let mut out = Vec::new();
-    svg::write([&old, &new], &Basis::usual([&old, &new]), Event::Cpu, &mut out).unwrap();
+    Diff::new([&old, &new], EventSet::CPU, None).unwrap().write_svg(Event::Cpu, &mut out).unwrap();
     let picture = String::from_utf8(out).unwrap();
     let (before, after) = picture.split_once("New: ").unwrap();
     assert!(before.contains("went\nhost, total 300.0 ms → 0 gone") && !before.contains("came\n"));

@@ -2,7 +2,7 @@
 
 use sgxprof_core::text::{grouped, time};
 
-use super::basis::{Basis, Kind};
+use super::basis::{Basis, BasisKind};
 use super::noise::{Change, Verdict};
 use crate::model::Unit;
 
@@ -10,15 +10,15 @@ use crate::model::Unit;
 pub const ABSENT: &str = "-";
 
 impl Basis {
-    /// Only nothing reads as 0.
+    /// A small figure is never rounded to 0.
     pub fn figure(&self, value: Option<f64>, unit: Unit) -> String {
         match (value, self.kind, unit) {
             (None, ..) => ABSENT.into(),
             (Some(0.0), ..) => "0".into(),
-            (Some(..0.0005), Kind::Share, _) => "<0.1%".into(),
-            (Some(share), Kind::Share, _) => format!("{:.1}%", share * 100.0),
+            (Some(..0.0005), BasisKind::Share, _) => "<0.1%".into(),
+            (Some(share), BasisKind::Share, _) => format!("{:.1}%", share * 100.0),
             (Some(nanos), _, Unit::Nanoseconds) => time(nanos.ceil() as u64),
-            (Some(count), Kind::PerRun, _) => grouped(count.round() as u64),
+            (Some(count), BasisKind::PerRun, _) => grouped(count.round() as u64),
             (Some(..0.0005), ..) => "<0.001".into(),
             (Some(count @ ..0.9995), ..) => format!("{count:.3}"),
             (Some(count @ ..99.95), ..) => format!("{count:.1}"),
@@ -26,14 +26,14 @@ impl Basis {
         }
     }
 
-    /// The old figure, the new one and the change.
+    /// Returns the old figure, the new one and the change.
     pub fn cells(&self, change: Change, unit: Unit) -> [String; 3] {
         [self.figure(change.old, unit), self.figure(change.new, unit), change.words()]
     }
 }
 
 impl Change {
-    /// Such as `+25%`, `x12` or `gone`, after `~` if it is within noise.
+    /// Returns a text such as `+25%`, `x12` or `gone`, after `~` if it is within noise.
     pub fn words(&self) -> String {
         let (Some(old), Some(new), Some(verdict)) = (self.old, self.new, self.verdict) else {
             return String::new();

@@ -6,23 +6,26 @@ use sgxprof_core::event::Event;
 use sgxprof_core::place::Place;
 use sgxprof_core::text::printable;
 
-use super::tree::{Builder, Name, NodeId};
+use super::call_tree::{FrameName, NodeId};
 use crate::model::{Function, Profile};
 
 /// The lines come in the order of their bytes.
 pub fn folded(profile: &Profile, event: Event, out: &mut dyn Write) -> io::Result<()> {
-    let values = super::cells(profile, event).0.iter().map(|it| (it.stack, it.weight.value));
-    let tree = Builder::new().add(&profile.stacks, frame, values).finish();
-    // What can follow a line's first `at` bytes: the end of a line, or a frame with more after it.
+    let (tree, sums) = super::merged_stacks(profile, event, frame_name);
+    let children = tree.children_by(|node| node);
+    // This lists what can follow a line's first `at` bytes: a last frame with its value, or a frame
+    // that has callees.
     let endings = |node: NodeId, at: usize| {
         let mut all = Vec::new();
-        if node == NodeId::ROOT && tree[node].own > 0 {
-            all.push((format!("[no stack] {}\n", tree[node].own), at, None));
+        if node == NodeId::ROOT && sums[node].own.value > 0 {
+            all.push((format!("[no stack] {}\n", sums[node].own.value), at, None));
         }
-        for &child in tree.children(node) {
-            let (name, own) = (&tree.name(child).text, tree[child].own);
+        for &child in children.of(node) {
+            let (name, own) = (&tree.label(child).text, sums[child].own.value);
             all.extend((own > 0).then(|| (format!("{name} {own}\n"), at, None)));
-            all.extend((tree[child].total > own).then(|| (format!("{name};"), at, Some(child))));
+            all.extend(
+                (sums[child].total.value > own).then(|| (format!("{name};"), at, Some(child))),
+            );
         }
         all.sort_unstable_by(|a, b| b.cmp(a));
         all
@@ -39,7 +42,7 @@ pub fn folded(profile: &Profile, event: Event, out: &mut dyn Write) -> io::Resul
 }
 
 /// The text holds the place, so frames merge exactly if they read the same.
-fn frame(function: &Function) -> Name {
+fn frame_name(function: &Function) -> FrameName {
     let mut text = printable(function.name.trim()).replace(';', ":");
     // Readers take `name 12 34` for a stack with two values, and `# name` for a comment.
     let is_number = |word: &str| word.bytes().all(|it| it.is_ascii_digit() || it == b'.');
@@ -57,7 +60,7 @@ fn frame(function: &Function) -> Name {
         Place::Host if text.ends_with("_[e]") || text.ends_with("_[k]") => "_",
         Place::Host | Place::Profiler => "",
     };
-    Name { text, place: Place::Host, is_marker: false }
+    FrameName { text, place: Place::Host, is_marker: false }
 }
 
 #[cfg(test)]

@@ -8,9 +8,8 @@ use sgxprof_core::ids::nanos;
 use sgxprof_core::place::Place;
 use sgxprof_core::text::{counted, grouped, percent, time};
 
-use super::flame::{Colour, Graph, Picture};
-use super::place_name;
-use super::tree::{Builder, Name, NodeId};
+use super::call_tree::{FrameName, NodeId};
+use super::flame::{Colour, FlameGraphSvg, Graph};
 use crate::model::{Function, Profile, Unit, Weight};
 
 const ENCLAVE: Colour = Colour([0x5c, 0xc2, 0x9a]);
@@ -19,39 +18,33 @@ const KERNEL: Colour = Colour([0xf5, 0xa8, 0x55]);
 const MARKER: Colour = Colour([0xc8, 0xcc, 0xd2]);
 
 pub fn svg(profile: &Profile, event: Event, out: &mut dyn Write) -> io::Result<()> {
-    let (cells, unit) = super::cells(profile, event);
-    let weights = cells.iter().map(|it| (it.stack, it.weight));
-    let name_of = |function: &Function| Name::new(&*function.name, function);
-    let tree = Builder::new().add(&profile.stacks, name_of, weights).finish();
-    let all = tree[NodeId::ROOT].total;
+    let unit = super::cells(profile, event).1;
+    let name_of = |function: &Function| FrameName::new(&*function.name, function);
+    let (tree, sums) = super::merged_stacks(profile, event, name_of);
+    let all = sums[NodeId::ROOT].total;
     let amount = |it: Weight| if unit == Unit::Count { grouped(it.value) } else { time(it.value) };
     let describe = |node: NodeId| {
-        let (name, total) = (tree.name(node), tree[node].total);
-        let place =
-            if name.is_marker { String::new() } else { format!("{}, ", place_name(name.place)) };
+        let (name, total) = (tree.label(node), sums[node].total);
+        let place = name.place_prefix();
         let (share, samples) = (percent(total.value, all.value), counted(total.samples, "sample"));
-        let own = amount(tree[node].own);
+        let own = amount(sums[node].own);
         (colour(name), format!("{place}{share}, total {}, self {own}, {samples}", amount(total)))
     };
     let length = profile.duration.map_or(String::new(), |it| format!(" in {}", time(nanos(it))));
     let caption = format!("{}{length}, from {}", amount(all), counted(all.samples, "sample"));
-    let gaps = profile.events.get(&event).into_iter().flat_map(|it| &it.not_measured);
-    let notes = (profile.reliability().into_iter())
-        .chain(profile.filter.iter().map(|it| format!("Filter: {it}")))
-        .chain(gaps.map(|why| format!("Not measured: {why}.")));
-    let picture = Picture {
+    let picture = FlameGraphSvg {
         title: format!("{} in {}", event::name(event), profile.origin.path.display()),
-        notes: notes.collect(),
+        notes: super::caveats(profile, event),
         legend: &[(ENCLAVE, "enclave"), (HOST, "host"), (KERNEL, "kernel"), (MARKER, "[marker]")],
         tree: &tree,
-        graphs: &[Graph { caption, size: &|it: &Weight| it.value as f64 }],
+        graphs: &[Graph { caption, size: &|node| sums[node].total.value as f64 }],
         describe: &describe,
     };
     picture.write(out)
 }
 
 /// The shade follows the name, so that neighbours differ and a function is the same everywhere.
-fn colour(name: &Name) -> Colour {
+fn colour(name: &FrameName) -> Colour {
     let base = match name.place {
         Place::Enclave if !name.is_marker || name.text == "[enclave]" => ENCLAVE,
         _ if name.is_marker => return MARKER,

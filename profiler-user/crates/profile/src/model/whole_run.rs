@@ -34,6 +34,10 @@ fn limit_of_command(command_line: &[String]) -> Option<Option<Duration>> {
             },
             (None, None) => return Some(limit),
         };
+        // No file of a series holds a whole run, and this option may come without a value.
+        if name == "switch-output" {
+            return None;
+        }
         let value = if value.is_empty() { words.next()? } else { value.trim_start_matches('=') };
         if matches!(name, "d" | "duration") {
             limit = Some(duration(value).ok()?);
@@ -64,6 +68,61 @@ mod tests {
             ("", false),
         ] {
             assert_eq!(is_whole(r#""version": 1"#, line), expected, "{line}");
+        }
+    }
+
+    /// The outer `None` says that no command was started.
+    fn limit_in_millis(arguments: &str) -> Option<Option<u128>> {
+        let line = format!("sgxprof record {arguments}");
+        let limit = limit_of_command(&Vec::from_iter(line.split(' ').map(String::from)))?;
+        Some(limit.map(|limit| limit.as_millis()))
+    }
+
+    #[test]
+    fn no_option_of_the_first_version_is_taken_for_a_command() {
+        let with_values = "-p --pid --cgroup --container -e --event --slow -F --freq \
+            --max-overhead -o --output --call-graph --image --label --summary";
+        let mut options = Vec::from_iter(
+            ["-a", "--all", "-g", "-v", "--verbose", "--pack", "-gv", "-gF99"].map(String::from),
+        );
+        for name in with_values.split_whitespace() {
+            options.extend([format!("{name} record"), format!("{name}=d5")]);
+        }
+        for option in options {
+            assert_eq!(limit_in_millis(&option), None, "{option}");
+            assert_eq!(limit_in_millis(&format!("{option} --")), None, "{option}");
+            assert_eq!(limit_in_millis(&format!("{option} job -d 9")), Some(None), "{option}");
+            assert_eq!(
+                limit_in_millis(&format!("{option} -d 2 job")),
+                Some(Some(2000)),
+                "{option}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_time_limit_is_found_in_each_of_its_spellings() {
+        for option in [
+            "-d 1.5",
+            "-d1.5s",
+            "-d=1500ms",
+            "-gd 1.5sec",
+            "--duration 0.025min",
+            "--duration=1500000us",
+            "-d 1h -d 1.5",
+        ] {
+            assert_eq!(limit_in_millis(&format!("{option} -- job")), Some(Some(1500)), "{option}");
+        }
+        assert_eq!(limit_in_millis("-- -d 5"), Some(None));
+        assert_eq!(["-d soon job", "-d"].map(limit_in_millis), [None; 2]);
+    }
+
+    #[test]
+    fn a_series_is_no_whole_run() {
+        for arguments in
+            ["--switch-output -p 7", "--switch-output -d 5 job", "--switch-output=1G job"]
+        {
+            assert_eq!(limit_in_millis(arguments), None, "{arguments}");
         }
     }
 

@@ -1,35 +1,36 @@
-//! What the page is told, as JSON.
+//! The data that the page's script reads, as JSON.
 
 use std::hash::Hash;
 use std::io;
 
-use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 use sgxprof_core::event;
 use sgxprof_core::event::{Event, Group, Row};
 use sgxprof_core::text::printable;
 
-use super::packed::Packed;
-use super::tree::Tree;
+use super::packed::PackedNumbers;
+use super::page_tree::PageTree;
+use crate::export::Interner;
 use crate::model::{FrameId, FunctionId, Profile, Stacks};
 use crate::report::section::Section;
 use crate::report::time::sees_paging;
 
-pub struct Data(pub Value);
+pub struct PageData(Value);
 
-impl Data {
+impl PageData {
     pub fn new(
         profile: &Profile,
         shown: Event,
         findings: &[String],
         sections: &[Section],
     ) -> io::Result<Self> {
-        let mut frames = Numbering::default();
+        let mut frames = Interner::default();
         let (mut events, mut trees) = (Vec::new(), Vec::new());
         for (event, it) in &profile.events {
-            let tree = Tree::new(it, &profile.stacks, *event == Event::Cpu && sees_paging(profile));
+            let tree =
+                PageTree::new(it, &profile.stacks, *event == Event::Cpu && sees_paging(profile));
             trees.push(pack_tree(&tree, &mut frames).text()?);
-            // The figure that heads the event's table.
+            // This figure heads the event's table.
             let (count, nanos) = Row::total(*event, &it.rows);
             let headline =
                 if *event == Event::Cpu { it.total.value } else { nanos.unwrap_or(count) };
@@ -60,7 +61,7 @@ impl Data {
             "findings": findings,
             "sections": sections,
         });
-        let frames = name_frames(&frames.items, &profile.stacks, &mut data).text()?;
+        let frames = name_frames(&frames, &profile.stacks, &mut data).text()?;
         make_visible(&mut data);
         data["frames"] = frames.into();
         data["trees"] = trees.into();
@@ -73,34 +74,18 @@ impl Data {
     }
 }
 
-/// Numbers things from 1 on, as they turn up. The page takes 0 for none.
-struct Numbering<T> {
-    items: Vec<T>,
-    numbers: FxHashMap<T, u64>,
-}
-
-impl<T> Default for Numbering<T> {
-    fn default() -> Self {
-        Self { items: Vec::new(), numbers: FxHashMap::default() }
-    }
-}
-
-impl<T: Copy + Eq + Hash> Numbering<T> {
-    fn of(&mut self, item: T) -> u64 {
-        let next = self.items.len() as u64 + 1;
-        let number = *self.numbers.entry(item).or_insert(next);
-        self.items.extend((number == next).then_some(item));
-        number
-    }
+/// Numbers items from 1 on, as they turn up. The page takes 0 for none.
+fn number_of<T: Eq + Hash>(item: T, known: &mut Interner<T>) -> u64 {
+    known.insert_full(item).0 as u64 + 1
 }
 
 /// `readTree` in the page reads it.
-fn pack_tree(tree: &Tree, frames: &mut Numbering<FrameId>) -> Packed {
-    let mut packed = Packed::default();
+fn pack_tree(tree: &PageTree, frames: &mut Interner<FrameId>) -> PackedNumbers {
+    let mut packed = PackedNumbers::default();
     packed.push(&[tree.nodes.len() as u64, tree.leaves.len() as u64]);
     for (before, node) in tree.nodes.iter().zip(&tree.nodes[1..]) {
         let returns = before.depth + 1 - node.depth;
-        packed.push(&[returns.into(), node.frame.map_or(0, |it| frames.of(it))]);
+        packed.push(&[returns.into(), node.frame.map_or(0, |it| number_of(it, frames))]);
     }
     let mut before = 0;
     for leaf in &tree.leaves {
@@ -112,21 +97,25 @@ fn pack_tree(tree: &Tree, frames: &mut Numbering<FrameId>) -> Packed {
 }
 
 /// Adds the functions and files of `frames` to `data`. `readFrames` in the page reads the result.
-fn name_frames(frames: &[FrameId], stacks: &Stacks, data: &mut Value) -> Packed {
-    let (mut functions, mut files) = (Numbering::default(), Numbering::default());
-    let mut packed = Packed::default();
+fn name_frames(frames: &Interner<FrameId>, stacks: &Stacks, data: &mut Value) -> PackedNumbers {
+    let (mut functions, mut files) = (Interner::default(), Interner::default());
+    let mut packed = PackedNumbers::default();
     packed.push(&[frames.len() as u64]);
     for frame in frames.iter().map(|it| &stacks[*it]) {
         let source = frame.source.as_ref();
-        let (file, line) = source.map_or((0, 0), |it| (files.of(&*it.file), it.line));
-        packed.push(&[functions.of((frame.function, frame.is_inlined)), file, line.into()]);
+        let (file, line) = source.map_or((0, 0), |it| (number_of(&*it.file, &mut files), it.line));
+        packed.push(&[
+            number_of((frame.function, frame.is_inlined), &mut functions),
+            file,
+            line.into(),
+        ]);
     }
     let function = |(id, is_inlined): &(FunctionId, bool)| {
         let it = &stacks[*id];
         json!([&*it.name, it.place, &*it.image, it.is_marker, is_inlined])
     };
-    data["functions"] = functions.items.iter().map(function).collect();
-    data["files"] = files.items.into();
+    data["functions"] = functions.iter().map(function).collect();
+    data["files"] = files.into_iter().collect();
     packed
 }
 
@@ -141,8 +130,16 @@ fn make_visible(value: &mut Value) {
                 }
             }
         }
-        Value::Array(items) => items.iter_mut().for_each(make_visible),
-        Value::Object(fields) => fields.values_mut().for_each(make_visible),
+        Value::Array(items) => {
+            for item in items {
+                make_visible(item);
+            }
+        }
+        Value::Object(fields) => {
+            for field in fields.values_mut() {
+                make_visible(field);
+            }
+        }
         _ => {}
     }
 }

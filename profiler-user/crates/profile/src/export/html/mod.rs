@@ -2,23 +2,23 @@
 
 mod data;
 mod packed;
+mod page_tree;
 #[cfg(test)]
 mod tests;
-mod tree;
 
 use std::io::{self, Write};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use sgxprof_core::event::Event;
 use sha2::{Digest, Sha256};
 
-use self::data::Data;
-use self::packed::base64;
+use self::data::PageData;
 use crate::model::Profile;
 use crate::report::section::Section;
 
 const STYLE: &str = concat!(include_str!("page/theme.css"), include_str!("page/layout.css"));
 const BODY: &str = include_str!("page/body.html");
-/// One module, in which each file may use what those before it declare.
+/// The files form one module, in which each file may use what those before it declare.
 const SCRIPT: &str = concat!(
     include_str!("page/text.js"),
     include_str!("page/samples.js"),
@@ -32,9 +32,9 @@ const SCRIPT: &str = concat!(
     include_str!("page/main.js"),
 );
 
-/// It allows a page these styles and this script, and nothing else.
+/// Returns a content security policy that allows these styles and this script, and nothing else.
 fn content_policy(styles: &[&str], script: &str) -> String {
-    let source = |text: &&str| format!("'sha256-{}'", base64(&Sha256::digest(text)));
+    let source = |text: &&str| format!("'sha256-{}'", BASE64_STANDARD.encode(Sha256::digest(text)));
     let (styles, script) = (Vec::from_iter(styles.iter().map(source)).join(" "), source(&script));
     format!(
         "default-src 'none'; style-src {styles}; script-src {script}; base-uri 'none'; \
@@ -42,7 +42,7 @@ fn content_policy(styles: &[&str], script: &str) -> String {
     )
 }
 
-/// The start of a page that may have these further styles and this script in its body.
+/// Returns the start of a page that may have these further styles and this script in its body.
 pub fn head(title: &str, styles: &[&str], script: &str) -> String {
     let policy = content_policy(&[&[STYLE], styles].concat(), script);
     format!(
@@ -59,7 +59,7 @@ pub fn head(title: &str, styles: &[&str], script: &str) -> String {
     )
 }
 
-/// `profile` is split by time. `shown` is the event that the page opens with.
+/// `profile` must be split by time. `shown` is the event that the page opens with.
 pub fn write(
     profile: &Profile,
     shown: Event,
@@ -67,7 +67,7 @@ pub fn write(
     sections: &[Section],
     out: &mut dyn Write,
 ) -> io::Result<()> {
-    let data = Data::new(profile, shown, findings, sections)?.for_a_script_element()?;
+    let data = PageData::new(profile, shown, findings, sections)?.for_a_script_element()?;
     let head = head("sgxprof", &[], SCRIPT);
     write!(
         out,

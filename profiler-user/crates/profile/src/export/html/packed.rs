@@ -2,39 +2,24 @@
 
 use std::io::{self, Write};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use flate2::Compression;
 use flate2::write::ZlibEncoder;
 
 #[derive(Default)]
-pub struct Packed(Vec<u8>);
+pub struct PackedNumbers(Vec<u8>);
 
-impl Packed {
+impl PackedNumbers {
     pub fn push(&mut self, numbers: &[u64]) {
-        for mut number in numbers.iter().copied() {
-            while number >= 0x80 {
-                self.0.push(number as u8 | 0x80);
-                number >>= 7;
-            }
-            self.0.push(number as u8);
+        for &number in numbers {
+            // Protocol buffers write a length as LEB128.
+            prost::encode_length_delimiter(number as usize, &mut self.0).expect("a Vec has room");
         }
     }
 
     pub fn text(&self) -> io::Result<String> {
         let mut zlib = ZlibEncoder::new(Vec::new(), Compression::new(3));
         zlib.write_all(&self.0)?;
-        Ok(base64(&zlib.finish()?))
+        Ok(BASE64_STANDARD.encode(zlib.finish()?))
     }
-}
-
-pub fn base64(bytes: &[u8]) -> String {
-    const DIGITS: &[u8; 64] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-    let mut text = String::with_capacity(bytes.len().div_ceil(3) * 4);
-    for chunk in bytes.chunks(3) {
-        let bits = (0..3).fold(0, |bits, at| bits << 8 | usize::from(*chunk.get(at).unwrap_or(&0)));
-        text.extend((0..4).map(|at| match at <= chunk.len() {
-            true => char::from(DIGITS[bits >> (18 - 6 * at) & 63]),
-            false => '=',
-        }));
-    }
-    text
 }

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::tree::Tree;
+use super::page_tree::PageTree;
 use super::*;
 use crate::model::example::PERIOD;
 use crate::model::{Cell, Frame, FrameId, SourceLine, StackId, ThreadId, Timeline, Weight};
@@ -22,7 +22,7 @@ fn a_node_is_followed_by_its_callees_and_other_events_are_left_out() {
     let stacks: [(&[&str], _); 4] =
         [(&["main", "a"], 1), (&["other"], 2), (&["main", "b", "a"], 3), (&[], 4)];
     let profile = Profile::example(Event::Cpu, &stacks).with(Event::Aex, &[(&["main", "c"], 5)]);
-    let tree = Tree::new(&profile.events[&Event::Cpu], &profile.stacks, true);
+    let tree = PageTree::new(&profile.events[&Event::Cpu], &profile.stacks, true);
     let name = |frame: FrameId| &*profile.stacks[profile.stacks[frame].function].name;
     let nodes = Vec::from_iter(tree.nodes.iter().map(|it| (it.depth, it.frame.map_or("", name))));
     assert_eq!(nodes, [(0, ""), (1, "main"), (2, "a"), (2, "b"), (3, "a"), (1, "other")]);
@@ -42,7 +42,7 @@ fn the_lines_of_a_function_are_merged_under_the_heaviest() {
         let weight = Weight { samples, value: samples * PERIOD };
         event.cells.push(Cell { stack, thread: ThreadId(0), slot, weight });
     }
-    let tree = Tree::new(event, &profile.stacks, true);
+    let tree = PageTree::new(event, &profile.stacks, true);
     assert_eq!(tree.nodes.len(), 2);
     assert_eq!(profile.stacks[tree.nodes[1].frame.unwrap()].source.as_ref().unwrap().line, 20);
     let leaves = Vec::from_iter(tree.leaves.iter().map(|it| (it.slot, it.weight.samples)));
@@ -66,10 +66,12 @@ fn no_text_can_leave_its_element_or_disturb_its_neighbours() {
 }
 
 #[test]
-fn base64_has_the_padding_of_its_standard() {
-    let texts = ["", "f", "fo", "foo", "foob"].map(|it| base64(it.as_bytes()));
-    assert_eq!(texts, ["", "Zg==", "Zm8=", "Zm9v", "Zm9vYg=="]);
-    assert_eq!(base64(&[0xfb, 0xff, 0xfe]), "+//+");
+fn numbers_are_packed_as_the_page_reads_them() {
+    let mut packed = packed::PackedNumbers::default();
+    packed.push(&[0, 127, 300, u64::MAX]);
+    let mut bytes = flate2::write::ZlibDecoder::new(Vec::new());
+    bytes.write_all(&BASE64_STANDARD.decode(packed.text().unwrap()).unwrap()).unwrap();
+    assert_eq!(bytes.finish().unwrap(), [&[0, 127, 0xac, 2][..], &[0xff; 9], &[1]].concat());
 }
 
 /// 300,000 stacks of 20,000 functions, in no order over time, and one that is 2,000 frames deep.
@@ -100,7 +102,9 @@ fn a_million_samples() -> Profile {
         cells.push(Cell { stack, thread: ThreadId(0), slot, weight });
     }
     let event = profile.events.get_mut(&Event::Cpu).unwrap();
-    cells.iter().for_each(|it| event.total += it.weight);
+    for cell in &cells {
+        event.total += cell.weight;
+    }
     event.cells.extend(cells);
     event.cells.sort_by_key(|it| (it.stack, it.slot));
     let slot = Duration::from_millis(250);

@@ -2,21 +2,21 @@
 
 use prost::Message;
 
-/// An index into [`Profile::string_table`].
-pub type Text = i64;
+/// An index into [`ProtoProfile::string_table`].
+pub type StringIndex = i64;
 
 #[derive(Message)]
-pub struct Profile {
+pub struct ProtoProfile {
     #[prost(message, repeated, tag = "1")]
     pub sample_type: Vec<ValueType>,
     #[prost(message, repeated, tag = "2")]
-    pub sample: Vec<Sample>,
+    pub sample: Vec<ProtoSample>,
     #[prost(message, repeated, tag = "3")]
-    pub mapping: Vec<Mapping>,
+    pub mapping: Vec<ProtoMapping>,
     #[prost(message, repeated, tag = "4")]
-    pub location: Vec<Location>,
+    pub location: Vec<ProtoLocation>,
     #[prost(message, repeated, tag = "5")]
-    pub function: Vec<Function>,
+    pub function: Vec<ProtoFunction>,
     #[prost(string, repeated, tag = "6")]
     pub string_table: Vec<String>,
     #[prost(int64, tag = "10")]
@@ -26,42 +26,42 @@ pub struct Profile {
     #[prost(int64, tag = "12")]
     pub period: i64,
     #[prost(int64, repeated, tag = "13")]
-    pub comment: Vec<Text>,
+    pub comment: Vec<StringIndex>,
 }
 
 #[derive(Clone, Copy, Message)]
 pub struct ValueType {
     #[prost(int64, tag = "1")]
-    pub kind: Text,
+    pub kind: StringIndex,
     #[prost(int64, tag = "2")]
-    pub unit: Text,
+    pub unit: StringIndex,
 }
 
 #[derive(Message)]
-pub struct Sample {
-    /// From the leaf to the root.
+pub struct ProtoSample {
+    /// They go from the leaf to the root.
     #[prost(uint64, repeated, tag = "1")]
     pub location_id: Vec<u64>,
     #[prost(int64, repeated, tag = "2")]
     pub value: Vec<i64>,
     #[prost(message, repeated, tag = "3")]
-    pub label: Vec<Label>,
+    pub label: Vec<ProtoLabel>,
 }
 
 #[derive(Message)]
-pub struct Label {
+pub struct ProtoLabel {
     #[prost(int64, tag = "1")]
-    pub key: Text,
+    pub key: StringIndex,
     #[prost(int64, tag = "2")]
-    pub text: Text,
+    pub text: StringIndex,
 }
 
 #[derive(Message)]
-pub struct Mapping {
+pub struct ProtoMapping {
     #[prost(uint64, tag = "1")]
     pub id: u64,
     #[prost(int64, tag = "5")]
-    pub filename: Text,
+    pub filename: StringIndex,
     #[prost(bool, tag = "7")]
     pub has_functions: bool,
     #[prost(bool, tag = "8")]
@@ -73,18 +73,18 @@ pub struct Mapping {
 }
 
 #[derive(Message)]
-pub struct Location {
+pub struct ProtoLocation {
     #[prost(uint64, tag = "1")]
     pub id: u64,
     #[prost(uint64, tag = "2")]
     pub mapping_id: u64,
     /// The last is the function into which the others were inlined.
     #[prost(message, repeated, tag = "4")]
-    pub line: Vec<Line>,
+    pub line: Vec<ProtoLine>,
 }
 
 #[derive(Message)]
-pub struct Line {
+pub struct ProtoLine {
     #[prost(uint64, tag = "1")]
     pub function_id: u64,
     #[prost(int64, tag = "2")]
@@ -93,11 +93,11 @@ pub struct Line {
 
 /// It has no `system_name`, since pprof would then strip `<...>` and `(...)` from the name.
 #[derive(Message)]
-pub struct Function {
+pub struct ProtoFunction {
     #[prost(uint64, tag = "1")]
     pub id: u64,
     #[prost(int64, tag = "2")]
-    pub name: Text,
+    pub name: StringIndex,
     #[prost(int64, tag = "4")]
-    pub filename: Text,
+    pub filename: StringIndex,
 }

@@ -15,34 +15,34 @@ use sgxprof_core::ids::nanos;
 use sgxprof_core::place::Place;
 use sgxprof_core::text::printable;
 
-use self::message::{Label, Line, Location, Mapping, Sample, Text, ValueType};
-use super::place_name;
+use self::message::{
+    ProtoFunction, ProtoLabel, ProtoLine, ProtoLocation, ProtoMapping, ProtoProfile, ProtoSample,
+    StringIndex, ValueType,
+};
+use super::{Interner, caveats, place_name};
 use crate::model::{Cell, FrameId, FunctionId, Profile, Unit, Weight};
 
-/// `profile` is split by thread.
+/// `profile` must be split by thread.
 pub fn pprof(profile: &Profile, event: Event, out: &mut dyn Write) -> io::Result<()> {
     let (cells, unit) = super::cells(profile, event);
     let mut out = BufWriter::new(GzEncoder::new(out, Compression::fast()));
-    let (mut tables, mut all) = (Tables::new(profile), Weight::default());
+    let (mut tables, mut all) = (ProtoTables::new(profile), Weight::default());
     // Messages that follow each other read as one, so no more than a sample is held at a time.
     for cell in cells {
         all += cell.weight;
-        let part = message::Profile { sample: vec![tables.sample(cell)], ..Default::default() };
+        let part = ProtoProfile { sample: vec![tables.sample(cell)], ..Default::default() };
         out.write_all(&part.encode_to_vec())?;
     }
     let unit = if unit == Unit::Count { "count" } else { "nanoseconds" };
     let types = [("samples", "count"), (event::name(event), unit)]
         .map(|(kind, unit)| ValueType { kind: tables.text(kind), unit: tables.text(unit) });
-    let gaps = profile.events.get(&event).into_iter().flat_map(|it| &it.not_measured);
-    let comments = (profile.reliability().into_iter())
-        .chain(profile.filter.iter().map(|it| format!("Filter: {it}")))
-        .chain(gaps.map(|why| format!("Not measured: {why}.")));
-    let rest = message::Profile {
+    let rest = ProtoProfile {
         sample_type: types.into(),
         duration_nanos: profile.duration.map_or(0, |it| signed(nanos(it))),
         period_type: Some(types[1]),
         period: signed(all.value / all.samples.max(1)),
-        comment: comments.map(|it| tables.text(&it)).collect(),
+        comment: caveats(profile, event).iter().map(|note| tables.text(note)).collect(),
+        string_table: tables.texts.iter().map(|text| printable(text)).collect(),
         ..tables.message
     };
     out.write_all(&rest.encode_to_vec())?;
@@ -53,17 +53,17 @@ fn signed(number: u64) -> i64 {
     number.try_into().unwrap_or(i64::MAX)
 }
 
-/// What samples refer to, each kept once.
-struct Tables<'a> {
+/// The strings, mappings, functions and locations that samples refer to, each kept once.
+struct ProtoTables<'a> {
     profile: &'a Profile,
-    message: message::Profile,
-    texts: FxHashMap<String, Text>,
+    message: ProtoProfile,
+    texts: Interner<String>,
     mappings: BTreeMap<(Place, &'a str), u64>,
-    functions: FxHashMap<(FunctionId, Text), u64>,
+    functions: FxHashMap<(FunctionId, StringIndex), u64>,
     locations: FxHashMap<Vec<FrameId>, u64>,
 }
 
-impl<'a> Tables<'a> {
+impl<'a> ProtoTables<'a> {
     fn new(profile: &'a Profile) -> Self {
         let (message, texts, mappings, functions, locations) = Default::default();
         let mut tables = Self { profile, message, texts, mappings, functions, locations };
@@ -75,7 +75,7 @@ impl<'a> Tables<'a> {
             let filename = tables.text(if is_marker { "[sgxprof]" } else { image });
             tables.mappings.insert((place, image), id);
             // The flags keep pprof from looking for the file.
-            tables.message.mapping.push(Mapping {
+            tables.message.mapping.push(ProtoMapping {
                 id,
                 filename,
                 has_functions: true,
@@ -87,17 +87,12 @@ impl<'a> Tables<'a> {
         tables
     }
 
-    fn text(&mut self, text: &str) -> Text {
-        if let Some(known) = self.texts.get(text) {
-            return *known;
-        }
-        let index = self.texts.len() as Text;
-        self.texts.insert(text.into(), index);
-        self.message.string_table.push(printable(text));
-        index
+    fn text(&mut self, text: &str) -> StringIndex {
+        let known = self.texts.get_index_of(text);
+        known.unwrap_or_else(|| self.texts.insert_full(text.into()).0) as StringIndex
     }
 
-    fn sample(&mut self, cell: &Cell) -> Sample {
+    fn sample(&mut self, cell: &Cell) -> ProtoSample {
         let Profile { stacks, threads, .. } = self.profile;
         let frames = Vec::from_iter(stacks.walk(cell.stack));
         let groups = frames.split_inclusive(|it| !stacks[*it].is_inlined);
@@ -110,9 +105,10 @@ impl<'a> Tables<'a> {
         }
         let leaf = stacks.calls(cell.stack).next();
         tags.extend(leaf.map(|it| ("place", place_name(stacks[it].place).into())));
-        let tag = |(key, text): (_, String)| Label { key: self.text(key), text: self.text(&text) };
+        let tag =
+            |(key, text): (_, String)| ProtoLabel { key: self.text(key), text: self.text(&text) };
         let value = vec![signed(cell.weight.samples), signed(cell.weight.value)];
-        Sample { location_id, value, label: tags.into_iter().map(tag).collect() }
+        ProtoSample { location_id, value, label: tags.into_iter().map(tag).collect() }
     }
 
     /// `frames` are those that were inlined, and then the one that holds them.
@@ -124,22 +120,22 @@ impl<'a> Tables<'a> {
         let holder = &stacks[stacks[frames[frames.len() - 1]].function];
         let mapping_id = self.mappings[&(holder.place, &*holder.image)];
         let line = frames.iter().map(|it| self.line(*it)).collect();
-        self.message.location.push(Location { id, mapping_id, line });
+        self.message.location.push(ProtoLocation { id, mapping_id, line });
         self.locations.insert(frames.into(), id);
         id
     }
 
-    fn line(&mut self, frame: FrameId) -> Line {
+    fn line(&mut self, frame: FrameId) -> ProtoLine {
         let stacks = &self.profile.stacks;
         let (function, source) = (stacks[frame].function, stacks[frame].source.as_ref());
         let name = self.text(&stacks[function].name);
         let filename = self.text(source.map_or("", |it| &it.file));
         let function_id = *self.functions.entry((function, filename)).or_insert_with(|| {
             let id = self.message.function.len() as u64 + 1;
-            self.message.function.push(message::Function { id, name, filename });
+            self.message.function.push(ProtoFunction { id, name, filename });
             id
         });
-        Line { function_id, line: source.map_or(0, |it| it.line.into()) }
+        ProtoLine { function_id, line: source.map_or(0, |it| it.line.into()) }
     }
 }
 
@@ -150,11 +146,11 @@ mod tests {
     use super::*;
     use crate::model::{Frame, SourceLine, StackId};
 
-    fn written(profile: &Profile, event: Event) -> message::Profile {
+    fn written(profile: &Profile, event: Event) -> ProtoProfile {
         let (mut packed, mut bytes) = (Vec::new(), Vec::new());
         pprof(profile, event, &mut packed).unwrap();
         flate2::read::GzDecoder::new(&packed[..]).read_to_end(&mut bytes).unwrap();
-        message::Profile::decode(&bytes[..]).unwrap()
+        ProtoProfile::decode(&bytes[..]).unwrap()
     }
 
     #[test]
@@ -168,8 +164,8 @@ mod tests {
         });
         profile.events.get_mut(&Event::Cpu).unwrap().cells[0].stack = stack;
         let it = written(&profile, Event::Cpu);
-        let text = |index: Text| &it.string_table[index as usize];
-        let line = |line: &Line| {
+        let text = |index: StringIndex| &it.string_table[index as usize];
+        let line = |line: &ProtoLine| {
             let function = &it.function[line.function_id as usize - 1];
             format!("{} {}:{}", text(function.name), text(function.filename), line.line)
         };
@@ -191,7 +187,9 @@ mod tests {
         let mut profile = Profile::example(Event::Aex, &[(&["e:f"], 1)]);
         profile.threads[0].label = Some("tenant".into());
         let it = written(&profile, Event::Aex);
-        let pair = |a: Text, b: Text| [a, b].map(|at| &*it.string_table[at as usize]).join("=");
+        let pair = |a: StringIndex, b: StringIndex| {
+            [a, b].map(|at| &*it.string_table[at as usize]).join("=")
+        };
         assert_eq!(pair(it.sample_type[1].kind, it.sample_type[1].unit), "aex=count");
         let tags = Vec::from_iter(it.sample[0].label.iter().map(|it| pair(it.key, it.text)));
         assert_eq!(tags, ["pid=7", "tid=7", "thread=app", "label=tenant", "place=enclave"]);
