@@ -11,16 +11,16 @@ use crate::export::call_tree::{CallTree, FrameName, NodeSums};
 use crate::model::{EventProfile, Frame, Profile, Row};
 
 pub fn measured(profile: &Profile, event: Event) -> Option<&EventProfile> {
-    profile.events.get(&event).filter(|it| !it.is_unmeasured)
+    profile.events.get(&event).filter(|recorded| !recorded.is_unmeasured)
 }
 
 /// Returns the reasons why all or a part of a recorded event is missing.
 pub fn gaps(profile: &Profile, event: Event) -> Vec<String> {
-    profile.events.get(&event).map(|it| it.not_measured.clone()).unwrap_or_default()
+    profile.events.get(&event).map(|recorded| recorded.not_measured.clone()).unwrap_or_default()
 }
 
 pub fn seconds(profile: &Profile) -> Option<f64> {
-    profile.duration.map(|it| it.as_secs_f64()).filter(|it| *it > 0.0)
+    profile.duration.map(|duration| duration.as_secs_f64()).filter(|seconds| *seconds > 0.0)
 }
 
 /// Returns the scale for the amounts of one side, which add up to `total`. They are estimates if
@@ -34,9 +34,9 @@ pub fn scale(
     is_sampled: bool,
 ) -> Option<Scale> {
     let (own, other) = (measured(profiles[side], event)?, measured(profiles[1 - side], event));
-    let is_shared = |why| other.is_some_and(|it| it.not_measured.contains(why));
+    let is_shared = |why| other.is_some_and(|other| other.not_measured.contains(why));
     Some(Scale {
-        exposure: basis.exposures.map_or(Exposure::exact(total), |it| it[side]),
+        exposure: basis.exposures.map_or(Exposure::exact(total), |exposures| exposures[side]),
         usual_weight: if is_sampled { total / own.total.samples.max(1) as f64 } else { 0.0 },
         is_partial: !own.not_measured.iter().all(is_shared),
     })

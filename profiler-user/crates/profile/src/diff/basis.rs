@@ -40,7 +40,7 @@ impl FromStr for Per {
         }
         let work = |text: &str| {
             let number = text.trim().replace('_', "").parse::<f64>().ok();
-            number.filter(|it| (1e-9..1e18).contains(it))
+            number.filter(|number| (1e-9..1e18).contains(number))
         };
         match (&*text.trim().to_ascii_lowercase(), text.split_once(',')) {
             ("run", _) => Ok(Self::Run),
@@ -84,7 +84,7 @@ impl Basis {
                 .context("a recording does not tell its length; use --per run")?,
             Some(Per::Work(work)) => Self::per_unit("unit of work", work.map(Exposure::exact)),
             Some(Per::Row(event, name)) => {
-                let [old, new] = profiles.map(|it| occurrences(it, *event, name));
+                let [old, new] = profiles.map(|profile| occurrences(profile, *event, name));
                 Self::per_unit(&format!("{} {name}", event::name(*event)), [old?, new?])
             }
         })
@@ -93,7 +93,7 @@ impl Basis {
     /// A job that gets faster is as busy in each second as before, so only its whole runs show the
     /// gain. A part of a run has a length that the user chose, which says nothing of the program.
     fn usual(profiles: [&Profile; 2]) -> Self {
-        let partial = match profiles.map(|it| it.is_whole_run) {
+        let partial = match profiles.map(|profile| profile.is_whole_run) {
             [true, true] => {
                 return Self::per_run(
                     "Whole runs are compared, since both files hold a command from its start to its end.",
@@ -103,7 +103,7 @@ impl Basis {
             [true, false] => "the new file does not hold",
             [false, false] => "neither file holds",
         };
-        let why = match profiles.iter().any(|it| it.is_cut_by_filter) {
+        let why = match profiles.iter().any(|profile| profile.is_cut_by_filter) {
             true => "since --time takes a part of a recording".into(),
             false => format!(
                 "since {partial} a command from its start to its end. If they did different \
@@ -135,8 +135,9 @@ impl Basis {
     }
 
     fn per_unit(unit: &str, exposures: [Exposure; 2]) -> Self {
-        let [old, new] = exposures
-            .map(|it| format!("{}{}", if it.error > 0.0 { "about " } else { "" }, it.size));
+        let [old, new] = exposures.map(|exposure| {
+            format!("{}{}", if exposure.error > 0.0 { "about " } else { "" }, exposure.size)
+        });
         Self {
             kind: BasisKind::PerUnit,
             words: format!("per {unit}"),
@@ -152,10 +153,10 @@ fn occurrences(profile: &Profile, event: Event, name: &str) -> Result<Exposure> 
     let Some(all) = profile.events.get(&event) else {
         bail!("{path} has no {event_name} to count; record it with -e cpu,{event_name}");
     };
-    let it = measured(profile, event).with_context(|| {
+    let recorded = measured(profile, event).with_context(|| {
         format!("{event_name} was not measured in {path}: {}", all.not_measured.join("; "))
     })?;
-    let rows = it.rows.iter().filter(|row| !row.kind.is_apart());
+    let rows = recorded.rows.iter().filter(|row| !row.kind.is_apart());
     let is_wanted = |row: &&Row| row.name == name || row.short_title(event) == name;
     let mut count = Amount::default();
     for amount in rows.clone().filter(is_wanted).filter_map(count_of) {
@@ -167,7 +168,7 @@ fn occurrences(profile: &Profile, event: Event, name: &str) -> Result<Exposure> 
         "{path} has no {event_name} `{name}`; it has {}",
         if others.is_empty() { "none at all".into() } else { others.join(", ") }
     );
-    let error = if it.is_exact { 0.0 } else { count.squares / count.value.powi(2) };
+    let error = if recorded.is_exact { 0.0 } else { count.squares / count.value.powi(2) };
     Ok(Exposure { size: count.value, error })
 }
 

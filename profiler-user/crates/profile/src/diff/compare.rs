@@ -97,7 +97,7 @@ pub struct FunctionChange {
 }
 
 fn by_name<S: Serializer>(all: &BTreeMap<Event, EventChange>, to: S) -> Result<S::Ok, S::Error> {
-    to.collect_map(all.iter().map(|(event, it)| (event::name(*event), it)))
+    to.collect_map(all.iter().map(|(event, change)| (event::name(*event), change)))
 }
 
 fn described<S: Serializer>(basis: &Basis, to: S) -> Result<S::Ok, S::Error> {
@@ -106,7 +106,7 @@ fn described<S: Serializer>(basis: &Basis, to: S) -> Result<S::Ok, S::Error> {
 
 /// Returns a file's notes, and one more if it lost samples, which would have added to the figures.
 fn notes(profile: &Profile) -> Vec<String> {
-    let lost = profile.totals.iter().flat_map(|it| it.lost.values());
+    let lost = profile.totals.iter().flat_map(|totals| totals.lost.values());
     let lost = lost.copied().fold(0, u64::saturating_add);
     let lost = (lost > 0)
         .then(|| format!("It lost {}, so sampled figures are too low.", counted(lost, "sample")));
@@ -116,14 +116,14 @@ fn notes(profile: &Profile) -> Vec<String> {
 impl Comparison {
     pub fn new(profiles: [&Profile; 2], basis: &Basis, events: EventSet) -> Self {
         let [old, new] = [0, 1].map(|side| {
-            let it = profiles[side];
+            let profile = profiles[side];
             ComparedRecording {
-                path: it.origin.path.display().to_string(),
-                duration_seconds: seconds(it),
-                whole_run: it.is_whole_run,
-                divisor: basis.exposures.map(|it| it[side].size),
-                filter: it.filter.clone(),
-                notes: notes(it),
+                path: profile.origin.path.display().to_string(),
+                duration_seconds: seconds(profile),
+                whole_run: profile.is_whole_run,
+                divisor: basis.exposures.map(|exposures| exposures[side].size),
+                filter: profile.filter.clone(),
+                notes: notes(profile),
             }
         });
         Self {
@@ -133,7 +133,10 @@ impl Comparison {
             basis: basis.clone(),
             false_alarms: FALSE_ALARM_RATE,
             least_change: MIN_CHANGE,
-            events: events.iter().map(|it| (it, EventChange::new(profiles, basis, it))).collect(),
+            events: events
+                .iter()
+                .map(|event| (event, EventChange::new(profiles, basis, event)))
+                .collect(),
         }
     }
 
@@ -150,10 +153,10 @@ impl Presence {
         let state = match profile.events.get(&event) {
             None => Coverage::NotRecorded,
             Some(_) if measured(profile, event).is_none() => Coverage::NotMeasured,
-            Some(it) if it.is_exact && event != Event::Cpu => Coverage::Exact,
+            Some(recorded) if recorded.is_exact && event != Event::Cpu => Coverage::Exact,
             Some(_) => Coverage::Sampled,
         };
-        let samples = measured(profile, event).map(|it| it.total.samples);
+        let samples = measured(profile, event).map(|recorded| recorded.total.samples);
         Self { state, samples, not_measured: gaps(profile, event) }
     }
 }
@@ -168,7 +171,7 @@ impl EventChange {
         let functions = merged.by_function(event);
         let mut matched = BTreeMap::<_, [Option<&Row>; 2]>::new();
         for (side, profile) in profiles.into_iter().enumerate() {
-            for row in measured(profile, event).into_iter().flat_map(|it| &it.rows) {
+            for row in measured(profile, event).into_iter().flat_map(|recorded| &recorded.rows) {
                 matched.entry((row.kind, &row.name)).or_default()[side] = Some(row);
             }
         }
@@ -182,7 +185,7 @@ impl EventChange {
             total: merged.compare(test, total),
         });
         let mut functions: Vec<_> = functions.collect();
-        sort(&mut functions, |it| [it.own, it.total]);
+        sort(&mut functions, |function| [function.own, function.total]);
 
         let counts = RowMeasure::new(profiles, basis, event, test, count_of);
         let times =
@@ -196,14 +199,14 @@ impl EventChange {
                 kind,
                 name: name.clone(),
                 count: counts.row(rows),
-                nanos: times.as_ref().map(|it| it.row(rows)).unwrap_or_default(),
-                p50_nanos: both(|it| it.p50_nanos),
-                p99_nanos: both(|it| it.p99_nanos),
+                nanos: times.as_ref().map(|times| times.row(rows)).unwrap_or_default(),
+                p50_nanos: both(|row| row.p50_nanos),
+                p99_nanos: both(|row| row.p99_nanos),
             }
         });
         let mut rows: Vec<_> = rows.collect();
-        sort(&mut rows, |it| [it.nanos, it.count]);
-        rows.sort_by_key(|it| it.kind == Group::Profiler);
+        sort(&mut rows, |row| [row.nanos, row.count]);
+        rows.sort_by_key(|row| row.kind == Group::Profiler);
 
         let (count, nanos) = match event {
             // The whole is always the same share of itself.
@@ -212,10 +215,13 @@ impl EventChange {
                 let all = merged.sums[NodeId::ROOT].total;
                 (Change::default(), merged.compare(NoiseTest::of_totals(), all))
             }
-            _ => (counts.all(), times.map(|it| it.all()).unwrap_or_default()),
+            _ => (counts.all(), times.map(|times| times.all()).unwrap_or_default()),
         };
-        let [old, new] = profiles.map(|it| Presence::new(it, event));
-        let unit = profiles.iter().find_map(|it| measured(it, event)).map(|it| it.unit);
+        let [old, new] = profiles.map(|profile| Presence::new(profile, event));
+        let unit = profiles
+            .iter()
+            .find_map(|profile| measured(profile, event))
+            .map(|recorded| recorded.unit);
         Self { old, new, unit: unit.unwrap_or_default(), count, nanos, rows, functions }
     }
 }
@@ -224,11 +230,12 @@ impl EventChange {
 fn sort<T>(items: &mut [T], changes: impl Fn(&T) -> [Change; 2]) {
     let key = |item: &T| {
         let [first, second] = changes(item);
-        let real = [first, second].map(|it| if it.is_significant() { it.size() } else { 0.0 });
+        let real =
+            [first, second].map(|change| if change.is_significant() { change.size() } else { 0.0 });
         // Floats that are not negative have the order of their bits.
         [real[0], real[1], first.size(), second.size()].map(f64::to_bits)
     };
-    items.sort_by_key(|it| std::cmp::Reverse(key(it)));
+    items.sort_by_key(|item| std::cmp::Reverse(key(item)));
 }
 
 /// The counts or the times of one event's rows.
@@ -248,11 +255,15 @@ impl<'a> RowMeasure<'a> {
         of: fn(&Row) -> Option<Amount>,
     ) -> Self {
         let sides = [0, 1].map(|side| {
-            let (it, mut total) = (measured(profiles[side], event)?, Amount::default());
-            for row in it.rows.iter().filter(|it| !it.kind.is_apart()) {
+            let (recorded, mut total) = (measured(profiles[side], event)?, Amount::default());
+            for row in recorded.rows.iter().filter(|row| !row.kind.is_apart()) {
                 total += of(row)?;
             }
-            Some((it, total, scale(profiles, basis, side, event, total.value, !it.is_exact)?))
+            Some((
+                recorded,
+                total,
+                scale(profiles, basis, side, event, total.value, !recorded.is_exact)?,
+            ))
         });
         Self { test, of, sides }
     }
@@ -263,7 +274,7 @@ impl<'a> RowMeasure<'a> {
     }
 
     fn row(&self, rows: [Option<&Row>; 2]) -> Change {
-        let is_apart = rows.iter().flatten().any(|it| it.kind.is_apart());
+        let is_apart = rows.iter().flatten().any(|row| row.kind.is_apart());
         self.test.compare([0, 1].map(|side| {
             let (event, _, scale) = self.sides[side]?;
             // Rows that are counted apart have no samples to be estimated from.

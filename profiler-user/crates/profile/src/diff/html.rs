@@ -24,7 +24,7 @@ pub fn write(sections: &[Section], picture: Option<&str>, out: &mut dyn Write) -
     for section in above {
         write_section(section, out)?;
     }
-    if let Some(element) = picture.and_then(|it| it.get(it.find("<svg")?..)) {
+    if let Some(element) = picture.and_then(|svg| svg.get(svg.find("<svg")?..)) {
         writeln!(out, r#"<section class="card picture">{element}</section>"#)?;
     }
     for section in below {
@@ -49,7 +49,7 @@ fn write_section(section: &Section, out: &mut dyn Write) -> io::Result<()> {
     };
     writeln!(out, r#"<section class="card"><h2>{}</h2>"#, escape_xml(title))?;
     if !rows.is_empty() {
-        let head = line("th", columns.iter().map(|it| it.heading).collect());
+        let head = line("th", columns.iter().map(|column| column.heading).collect());
         writeln!(out, r#"<div class="scroll"><table><thead>{head}</thead><tbody>"#)?;
         for row in rows {
             writeln!(out, "{}", line("td", row.iter().map(String::as_str).collect()))?;

@@ -77,11 +77,12 @@ impl<'a> Diff<'a> {
 
 /// Returns the events of `asked` that either file has. If it is empty, all events count as asked.
 fn chosen(profiles: [&Profile; 2], asked: EventSet) -> Result<EventSet> {
-    let recorded: EventSet = profiles.iter().flat_map(|it| it.events.keys().copied()).collect();
+    let recorded: EventSet =
+        profiles.iter().flat_map(|profile| profile.events.keys().copied()).collect();
     if asked == EventSet::default() {
         return Ok(recorded);
     }
-    let found: EventSet = asked.iter().filter(|it| recorded.has(*it)).collect();
+    let found: EventSet = asked.iter().filter(|event| recorded.has(*event)).collect();
     ensure!(
         found != EventSet::default(),
         "neither recording has {asked}, only {recorded}; record both with -e {asked}"
@@ -91,8 +92,9 @@ fn chosen(profiles: [&Profile; 2], asked: EventSet) -> Result<EventSet> {
 
 /// Returns the first of `events` that was measured in both files.
 fn drawable(profiles: [&Profile; 2], events: EventSet) -> Result<Event> {
-    let lacking = |event| profiles.into_iter().find(|it| amounts::measured(it, event).is_none());
-    let event = events.iter().find(|it| lacking(*it).is_none()).or(events.iter().next());
+    let lacking =
+        |event| profiles.into_iter().find(|profile| amounts::measured(profile, event).is_none());
+    let event = events.iter().find(|event| lacking(*event).is_none()).or(events.iter().next());
     let event = event.context("neither recording has an event")?;
     if let Some(profile) = lacking(event) {
         let (name, path) = (event::name(event), profile.origin.path.display());

@@ -21,11 +21,12 @@ const BARE: [&str; 5] = [".cold", ".localalias", ".constprop", ".isra", ".argpro
 
 /// Returns, for each recording, the name that each of its functions has in the comparison.
 pub fn paired(profiles: [&Profile; 2]) -> [FxHashMap<&Function, String>; 2] {
-    let functions = profiles.map(|it| it.stacks.functions());
+    let functions = profiles.map(|profile| profile.stacks.functions());
     let shown = [0, 1].into_iter().flat_map(|side| {
-        functions[side]
-            .iter()
-            .map(move |it| Shown { name: stable(&it.identity.name), ..it.shown(side) })
+        functions[side].iter().map(move |function| Shown {
+            name: stable(&function.identity.name),
+            ..function.shown(side)
+        })
     });
     let mut names = distinct_names(&Vec::from_iter(shown)).into_iter();
     functions.map(|all| all.iter().zip(&mut names).collect())
@@ -33,7 +34,7 @@ pub fn paired(profiles: [&Profile; 2]) -> [FxHashMap<&Function, String>; 2] {
 
 /// Returns the part of a name that a rebuild leaves alone.
 fn stable(mut name: &str) -> &str {
-    while let Some(shorter) = without_suffix(name).filter(|it| !it.is_empty()) {
+    while let Some(shorter) = without_suffix(name).filter(|rest| !rest.is_empty()) {
         name = shorter;
     }
     name
@@ -42,11 +43,11 @@ fn stable(mut name: &str) -> &str {
 /// A number alone is no suffix: Go's `main.run.func1.2` is a function of its own.
 fn without_suffix(name: &str) -> Option<&str> {
     let clone = || Some(name.strip_suffix(']')?.rsplit_once(" [clone .")?.0);
-    let bare = || BARE.iter().find_map(|it| name.strip_suffix(it));
+    let bare = || BARE.iter().find_map(|suffix| name.strip_suffix(suffix));
     let numbered = || {
         let (rest, number) = name.rsplit_once('.')?;
         let (rest, word) = rest.rsplit_once('.')?;
-        let is_number = !number.is_empty() && number.bytes().all(|it| it.is_ascii_hexdigit());
+        let is_number = !number.is_empty() && number.bytes().all(|byte| byte.is_ascii_hexdigit());
         (is_number && NUMBERED.contains(&word)).then_some(rest)
     };
     let version = || Some(name.split_once("@@")?.0);

@@ -95,7 +95,7 @@ pub struct Change {
 
 impl Change {
     pub fn is_significant(&self) -> bool {
-        self.verdict.is_some_and(|it| it != Verdict::Noise)
+        self.verdict.is_some_and(|verdict| verdict != Verdict::Noise)
     }
 
     pub fn size(&self) -> f64 {
@@ -122,11 +122,12 @@ impl NoiseTest {
     }
 
     pub fn compare(self, sides: [Option<(Amount, Scale)>; 2]) -> Change {
-        let is_known = |(it, scale): &(Amount, Scale)| {
-            scale.exposure.size > 0.0 && (it.value > 0.0 || !scale.is_partial)
+        let is_known = |(amount, scale): &(Amount, Scale)| {
+            scale.exposure.size > 0.0 && (amount.value > 0.0 || !scale.is_partial)
         };
         let sides = sides.map(|side| side.filter(is_known));
-        let [old, new] = sides.map(|side| side.map(|(it, scale)| it.value / scale.exposure.size));
+        let [old, new] =
+            sides.map(|side| side.map(|(amount, scale)| amount.value / scale.exposure.size));
         let verdict = sides[0].zip(sides[1]).zip(old.zip(new)).map(|(sides, (old, new))| {
             let is_slight = (new - old).abs() <= MIN_CHANGE * old;
             match () {

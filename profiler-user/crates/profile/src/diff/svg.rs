@@ -30,7 +30,7 @@ pub fn write(
     let merged = MergedStacks::new(profiles, basis, event);
     let MergedStacks { tree, sums, .. } = &merged;
     let test = NoiseTest::among(2 * tree.nodes().len());
-    let unit = measured(profiles[1], event).map(|it| it.unit).unwrap_or_default();
+    let unit = measured(profiles[1], event).map(|recorded| recorded.unit).unwrap_or_default();
     let describe = |node: NodeId| {
         let of_total = if node == NodeId::ROOT { NoiseTest::of_totals() } else { test };
         let total = merged.compare(of_total, sums[node].total);
@@ -43,8 +43,9 @@ pub fn write(
         (colour(total), format!("{place}total {}, self {}", words(total), words(own)))
     };
     let [old, new] = [0, 1].map(|side| {
-        let exposure = merged.scales[side].map(|it| it.exposure.size).filter(|it| *it > 0.0);
-        move |node: NodeId| exposure.map_or(0.0, |it| sums[node].total.0[side].value / it)
+        let exposure =
+            merged.scales[side].map(|scale| scale.exposure.size).filter(|size| *size > 0.0);
+        move |node: NodeId| exposure.map_or(0.0, |size| sums[node].total.0[side].value / size)
     });
     let caption = |side: &str, profile: &Profile, all: f64| {
         let (path, all) = (profile.origin.path.display(), basis.figure(Some(all), unit));
@@ -59,10 +60,10 @@ pub fn write(
         "Widths are {}, to one scale. A frame's colour is the change of its total.",
         basis.words
     )];
-    notes.extend(basis.reason.split_inclusive(". ").map(|it| it.trim_end().to_owned()));
-    notes.extend(profiles[1].filter.iter().map(|it| format!("Filter: {it}")));
+    notes.extend(basis.reason.split_inclusive(". ").map(|sentence| sentence.trim_end().to_owned()));
+    notes.extend(profiles[1].filter.iter().map(|filter| format!("Filter: {filter}")));
     for (side, profile) in ["old", "new"].into_iter().zip(profiles) {
-        let gaps = measured(profile, event).into_iter().flat_map(|it| &it.not_measured);
+        let gaps = measured(profile, event).into_iter().flat_map(|recorded| &recorded.not_measured);
         notes.extend(gaps.map(|why| format!("Not measured in {side}: {why}.")));
     }
     let graphs = [

@@ -23,23 +23,25 @@ fn columns(first: &'static str, second: &'static str, name: &'static str) -> Vec
 
 pub fn sections(comparison: &Comparison, limit: usize) -> Vec<Section> {
     let mut all = vec![recordings(comparison), totals(comparison)];
-    for (&event, change) in comparison.events.iter().filter(|(_, it)| it.is_in_both()) {
+    for (&event, change) in comparison.events.iter().filter(|(_, change)| change.is_in_both()) {
         let tables = EventTables { event, change, basis: &comparison.basis, limit };
         all.extend([tables.rows(), tables.durations(), tables.functions()]);
     }
-    all.retain(|it| !it.rows.is_empty() || !it.notes.is_empty());
+    all.retain(|section| !section.rows.is_empty() || !section.notes.is_empty());
     all
 }
 
 fn recordings(comparison: &Comparison) -> Section {
     let columns = [Column::text(""), Column::figure("length"), Column::text("file")];
     let mut section = Section::new("Recordings", &columns);
-    for (side, it) in [("old", &comparison.old), ("new", &comparison.new)] {
-        let length = it.duration_seconds.map_or("unknown".into(), |it| time((it * 1e9) as u64));
-        section.rows.push(vec![side.into(), length, it.path.clone()]);
-        section.notes.extend(it.notes.iter().map(|note| format!("In {side}: {note}")));
+    for (side, recording) in [("old", &comparison.old), ("new", &comparison.new)] {
+        let length = recording
+            .duration_seconds
+            .map_or("unknown".into(), |seconds| time((seconds * 1e9) as u64));
+        section.rows.push(vec![side.into(), length, recording.path.clone()]);
+        section.notes.extend(recording.notes.iter().map(|note| format!("In {side}: {note}")));
     }
-    section.notes.extend(comparison.new.filter.iter().map(|it| format!("Filter: {it}")));
+    section.notes.extend(comparison.new.filter.iter().map(|filter| format!("Filter: {filter}")));
     section.notes.push(comparison.basis.reason.clone());
     section
 }
@@ -49,23 +51,25 @@ fn totals(comparison: &Comparison) -> Section {
     let title = if has_totals { format!("Events, {}", basis.words) } else { "Events".into() };
     let mut section = Section::new(title, &columns("old count", "old time", "event"));
     let mut has_changed = false;
-    for (event, it) in &comparison.events {
+    for (event, change) in &comparison.events {
         let name = event::name(*event);
-        let is_anywhere = it.old.samples.or(it.new.samples).is_some();
+        let is_anywhere = change.old.samples.or(change.new.samples).is_some();
         if has_totals && is_anywhere {
-            section.rows.push(count_and_time(basis, [it.count, it.nanos], name.into()));
+            section.rows.push(count_and_time(basis, [change.count, change.nanos], name.into()));
         }
-        if it.old == it.new {
-            section.notes.extend(gap(name, "old and in new", &it.old));
+        if change.old == change.new {
+            section.notes.extend(gap(name, "old and in new", &change.old));
         } else {
-            section
-                .notes
-                .extend(gap(name, "old", &it.old).into_iter().chain(gap(name, "new", &it.new)));
+            section.notes.extend(gap(name, "old", &change.old).into_iter().chain(gap(
+                name,
+                "new",
+                &change.new,
+            )));
         }
-        has_changed |= it.count.is_significant()
-            || it.nanos.is_significant()
-            || it.rows.iter().any(RowChange::is_significant)
-            || it.functions.iter().any(FunctionChange::is_significant);
+        has_changed |= change.count.is_significant()
+            || change.nanos.is_significant()
+            || change.rows.iter().any(RowChange::is_significant)
+            || change.functions.iter().any(FunctionChange::is_significant);
     }
     section.notes.push(match has_changed {
         _ if !comparison.events.values().any(EventChange::is_in_both) => {
@@ -100,9 +104,10 @@ fn gap(event: &str, side: &str, presence: &Presence) -> Option<String> {
 
 /// A measure that neither recording has is left blank.
 fn count_and_time(basis: &Basis, changes: [Change; 2], name: String) -> Vec<String> {
-    let cells = changes.into_iter().zip([Unit::Count, Unit::Nanoseconds]).flat_map(|(it, unit)| {
-        if it == Change::default() { Default::default() } else { basis.cells(it, unit) }
-    });
+    let cells =
+        changes.into_iter().zip([Unit::Count, Unit::Nanoseconds]).flat_map(|(change, unit)| {
+            if change == Change::default() { Default::default() } else { basis.cells(change, unit) }
+        });
     cells.chain([name]).collect()
 }
 
@@ -140,7 +145,7 @@ impl EventTables<'_> {
         let what = format!("by name, {}", self.basis.words);
         let mut section = self.section(&what, &columns("old count", "old time", "name"));
         let line =
-            |it: &RowChange| count_and_time(self.basis, [it.count, it.nanos], self.title(it));
+            |row: &RowChange| count_and_time(self.basis, [row.count, row.nanos], self.title(row));
         section.rows = self.change.rows.iter().take(self.limit).map(line).collect();
         section.notes.extend(self.rest(self.change.rows.iter().map(RowChange::is_significant)));
         section
@@ -150,10 +155,11 @@ impl EventTables<'_> {
         let figures = ["old p50", "new", "old p99", "new"].map(Column::figure);
         let mut section =
             self.section("one call", &[&figures[..], &[Column::text("name")]].concat());
-        let is_call = |it: &&RowChange| matches!(it.kind, Group::Call | Group::Switchless);
+        let is_call = |row: &&RowChange| matches!(row.kind, Group::Call | Group::Switchless);
         for row in self.change.rows.iter().take(self.limit).filter(is_call) {
-            let times = [row.p50_nanos, row.p99_nanos].into_iter().flat_map(|it| [it.old, it.new]);
-            let cells = times.map(|it| it.map_or(ABSENT.into(), time));
+            let times =
+                [row.p50_nanos, row.p99_nanos].into_iter().flat_map(|pair| [pair.old, pair.new]);
+            let cells = times.map(|nanos| nanos.map_or(ABSENT.into(), time));
             section.rows.push(cells.chain([self.title(row)]).collect());
         }
         section
@@ -165,13 +171,17 @@ impl EventTables<'_> {
         let mut columns = columns("old self", "old total", "function");
         columns.push(Column::extra("place"));
         let mut section = self.section(&what, &columns);
-        let is_wanted =
-            |it: &&FunctionChange| self.event == Event::Cpu || it.is_significant() && !it.is_marker;
+        let is_wanted = |function: &&FunctionChange| {
+            self.event == Event::Cpu || function.is_significant() && !function.is_marker
+        };
         let wanted = self.change.functions.iter().filter(is_wanted);
-        for it in wanted.clone().take(self.limit) {
-            let cells = [it.own, it.total].map(|change| self.basis.cells(change, self.change.unit));
-            let place = place_name(it.place);
-            section.rows.push([cells.as_flattened(), &[it.name.clone(), place.into()]].concat());
+        for function in wanted.clone().take(self.limit) {
+            let cells = [function.own, function.total]
+                .map(|change| self.basis.cells(change, self.change.unit));
+            let place = place_name(function.place);
+            section
+                .rows
+                .push([cells.as_flattened(), &[function.name.clone(), place.into()]].concat());
         }
         section.notes.extend(self.rest(wanted.map(FunctionChange::is_significant)));
         section
@@ -179,8 +189,9 @@ impl EventTables<'_> {
 
     /// Says what the limit leaves out of a list, given whether each item is beyond noise.
     fn rest(&self, all: impl Iterator<Item = bool>) -> Option<String> {
-        let (count, real) =
-            all.skip(self.limit).fold((0, 0), |(n, real), it| (n + 1, real + u64::from(it)));
+        let (count, real) = all
+            .skip(self.limit)
+            .fold((0, 0), |(n, real), is_significant| (n + 1, real + u64::from(is_significant)));
         let real = if real == 0 { "none".into() } else { grouped(real) };
         (count > 0)
             .then(|| format!("{} more, {real} beyond noise; -n 0 shows all.", grouped(count)))

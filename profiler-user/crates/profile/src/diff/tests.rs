@@ -20,7 +20,7 @@ fn cpu(stacks: &[(&[&str], u64)]) -> Profile {
 fn calls(rows: &[(&str, u64, u64, Option<u64>)]) -> Profile {
     let mut profile = cpu(&[]).with(Event::Ocall, &[]);
     let event = profile.events.get_mut(&Event::Ocall).unwrap();
-    event.is_exact = rows.iter().all(|it| it.3.is_none());
+    event.is_exact = rows.iter().all(|row| row.3.is_none());
     event.rows.extend(rows.iter().map(|&(name, count, each, samples)| Row {
         kind: Group::Call,
         name: name.into(),
@@ -45,12 +45,12 @@ fn compared_per(old: &Profile, new: &Profile, per: Option<&str>) -> (Value, Stri
     let diff = Diff::new([old, new], EventSet::default(), per.as_ref()).unwrap();
     let text = Section::text(&diff.sections(None), Screen::PLAIN);
     println!("{text}");
-    let words = text.split(' ').filter(|it| !it.is_empty());
+    let words = text.split(' ').filter(|word| !word.is_empty());
     (serde_json::to_value(diff.json(None)).unwrap(), Vec::from_iter(words).join(" "))
 }
 
 fn named<'a>(list: &'a Value, name: &str) -> &'a Value {
-    list.as_array().unwrap().iter().find(|it| it["name"] == name).unwrap()
+    list.as_array().unwrap().iter().find(|item| item["name"] == name).unwrap()
 }
 
 #[test]
@@ -103,7 +103,8 @@ fn calls_are_compared_by_count_and_time_with_their_percentiles() {
     let new = calls(&[("read", 5050, 1000, None), ("write", 5000, 4000, None), ("x", 99, 9, None)]);
     let (json, text) = compared(&old, &new);
     let event = &json["events"]["ocall"];
-    let verdicts = |name| ["count", "nanos"].map(|it| &named(&event["rows"], name)[it]["verdict"]);
+    let verdicts =
+        |name| ["count", "nanos"].map(|measure| &named(&event["rows"], name)[measure]["verdict"]);
     assert_eq!(verdicts("read"), ["noise", "noise"]);
     assert_eq!(verdicts("write"), ["noise", "grew"]);
     assert_eq!(verdicts("x"), ["new", "new"]);
@@ -176,12 +177,12 @@ fn the_flame_graph_shows_what_came_and_what_went() {
     let (before, after) = picture.split_once("New: ").unwrap();
     assert!(before.contains("went\nhost, total 300.0 ms → 0 gone") && !before.contains("came\n"));
     assert!(after.contains("came\nhost, total 0 → 300.0 ms new") && !after.contains("went\n"));
-    assert!([before, after].iter().all(|it| it.contains("300.0 ms → 310.0 ms ~+3%")));
+    assert!([before, after].iter().all(|graph| graph.contains("300.0 ms → 310.0 ms ~+3%")));
 }
 
 /// One thread that is busy from its start to its end.
 fn job(stacks: &[(&[&str], u64)]) -> Profile {
-    let duration = Some(Duration::from_millis(stacks.iter().map(|it| it.1).sum()));
+    let duration = Some(Duration::from_millis(stacks.iter().map(|stack| stack.1).sum()));
     Profile { is_whole_run: true, duration, ..cpu(stacks) }
 }
 
@@ -191,7 +192,7 @@ fn whole_runs_show_the_function_that_got_faster_and_not_the_other() {
     let mut new = job(&[(&["main", "sort"], 150), (&["main", "hash"], 255)]);
     let verdicts = |json: &Value| {
         let cpu = &json["events"]["cpu"];
-        let [sort, hash] = ["sort", "hash"].map(|it| &named(&cpu["functions"], it)["self"]);
+        let [sort, hash] = ["sort", "hash"].map(|name| &named(&cpu["functions"], name)["self"]);
         json!([json["basis"], cpu["nanos"]["verdict"], sort["verdict"], hash["verdict"]])
     };
     let (json, text) = compared(&old, &new);

@@ -79,12 +79,12 @@ struct GraphLayout {
 
 impl FlameGraphSvg<'_> {
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
-        let sizes = self.graphs.iter().map(|it| (it.size)(NodeId::ROOT));
+        let sizes = self.graphs.iter().map(|graph| (graph.size)(NodeId::ROOT));
         let scale = INNER_WIDTH / sizes.fold(f64::MIN_POSITIVE.sqrt(), f64::max);
         let children = self.tree.children_by(|node| self.tree.label(node));
         let layouts =
-            Vec::from_iter(self.graphs.iter().map(|it| self.layout(it, &children, scale)));
-        let rows: u32 = layouts.iter().map(|it| it.rows).sum();
+            Vec::from_iter(self.graphs.iter().map(|graph| self.layout(graph, &children, scale)));
+        let rows: u32 = layouts.iter().map(|layout| layout.rows).sum();
         let row = ROW_HEIGHT.min(MAX_HEIGHT / f64::from(rows.max(1)));
         let legend_at = 46.0 + LINE_HEIGHT * self.notes.len() as f64;
         let graphs = f64::from(rows) * row + 2.0 * LINE_HEIGHT * layouts.len() as f64;
@@ -125,7 +125,8 @@ impl FlameGraphSvg<'_> {
     fn layout(&self, graph: &Graph, children: &Children, scale: f64) -> GraphLayout {
         let tree = self.tree;
         let width = |node: NodeId| (graph.size)(node) * scale;
-        let mut kept: Vec<_> = tree.nodes().filter(|it| width(*it) >= MIN_FRAME_WIDTH).collect();
+        let mut kept: Vec<_> =
+            tree.nodes().filter(|node| width(*node) >= MIN_FRAME_WIDTH).collect();
         if kept.len() > MAX_FRAMES {
             // A caller is at least as wide as its callee, so it comes first in this order.
             kept.select_nth_unstable_by(MAX_FRAMES, |a, b| {
@@ -145,8 +146,8 @@ impl FlameGraphSvg<'_> {
                 }
             }
         }
-        let rows = frames.iter().map(|it| tree.depth(it.node) + 1).max().unwrap_or(0);
-        let left_out = tree.nodes().filter(|it| width(*it) > 0.0).count() - frames.len();
+        let rows = frames.iter().map(|frame| tree.depth(frame.node) + 1).max().unwrap_or(0);
+        let left_out = tree.nodes().filter(|node| width(*node) > 0.0).count() - frames.len();
         GraphLayout { frames, rows, left_out }
     }
 

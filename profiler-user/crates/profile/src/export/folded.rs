@@ -45,8 +45,9 @@ pub fn folded(profile: &Profile, event: Event, out: &mut dyn Write) -> io::Resul
 fn frame_name(function: &Function) -> FrameName {
     let mut text = printable(function.name.trim()).replace(';', ":");
     // Readers take `name 12 34` for a stack with two values, and `# name` for a comment.
-    let is_number = |word: &str| word.bytes().all(|it| it.is_ascii_digit() || it == b'.');
-    if let Some((head, number)) = text.rsplit_once(char::is_whitespace).filter(|it| is_number(it.1))
+    let is_number = |word: &str| word.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+    if let Some((head, number)) =
+        text.rsplit_once(char::is_whitespace).filter(|parts| is_number(parts.1))
     {
         text = format!("{head}_{number}");
     }
@@ -70,7 +71,7 @@ mod tests {
     fn lines(stacks: &[(&[&str], u64)]) -> Vec<String> {
         let mut out = Vec::new();
         folded(&Profile::example(Event::Cpu, stacks), Event::Cpu, &mut out).unwrap();
-        String::from_utf8(out).unwrap().lines().map(|it| it.replace("000000", "M")).collect()
+        String::from_utf8(out).unwrap().lines().map(|line| line.replace("000000", "M")).collect()
     }
 
     #[test]

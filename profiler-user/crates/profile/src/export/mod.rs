@@ -34,7 +34,10 @@ pub(crate) fn place_name(place: Place) -> &'static str {
 
 /// An event that was not recorded has no cells.
 fn cells(profile: &Profile, event: Event) -> (&[Cell], Unit) {
-    profile.events.get(&event).map_or((&[], Unit::default()), |it| (&it.cells, it.unit))
+    profile
+        .events
+        .get(&event)
+        .map_or((&[], Unit::default()), |recorded| (&recorded.cells, recorded.unit))
 }
 
 /// Merges the stacks of an event by the names that `name_of` gives to their functions.

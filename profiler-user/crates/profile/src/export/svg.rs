@@ -22,7 +22,9 @@ pub fn svg(profile: &Profile, event: Event, out: &mut dyn Write) -> io::Result<(
     let name_of = |function: &Function| FrameName::new(&*function.name, function);
     let (tree, sums) = super::merged_stacks(profile, event, name_of);
     let all = sums[NodeId::ROOT].total;
-    let amount = |it: Weight| if unit == Unit::Count { grouped(it.value) } else { time(it.value) };
+    let amount = |weight: Weight| {
+        if unit == Unit::Count { grouped(weight.value) } else { time(weight.value) }
+    };
     let describe = |node: NodeId| {
         let (name, total) = (tree.label(node), sums[node].total);
         let place = name.place_prefix();
@@ -30,7 +32,8 @@ pub fn svg(profile: &Profile, event: Event, out: &mut dyn Write) -> io::Result<(
         let own = amount(sums[node].own);
         (colour(name), format!("{place}{share}, total {}, self {own}, {samples}", amount(total)))
     };
-    let length = profile.duration.map_or(String::new(), |it| format!(" in {}", time(nanos(it))));
+    let length =
+        profile.duration.map_or(String::new(), |duration| format!(" in {}", time(nanos(duration))));
     let caption = format!("{}{length}, from {}", amount(all), counted(all.samples, "sample"));
     let picture = FlameGraphSvg {
         title: format!("{} in {}", event::name(event), profile.origin.path.display()),
@@ -74,7 +77,7 @@ mod tests {
     #[test]
     fn a_frame_is_as_wide_as_its_share_and_stands_on_its_caller() {
         let picture = drawn(&[(&["main", "k:b"], 1), (&["main", "e:a"], 2), (&["main"], 1)]);
-        let frame = |name| ["x", "y", "width"].map(|it| number(&picture, name, it));
+        let frame = |name| ["x", "y", "width"].map(|attribute| number(&picture, name, attribute));
         let [main, a, b] = ["<title>main\n", "<title>a\n", "<title>b\n"].map(frame);
         assert_eq!((a[2], b[2]), (main[2] / 2.0, main[2] / 4.0));
         assert_eq!((a[0], b[0]), (main[0], main[0] + a[2]));
@@ -99,8 +102,8 @@ mod tests {
     #[test]
     fn a_huge_profile_loses_its_narrowest_frames_and_says_so() {
         let names = Vec::from_iter((0..5000).map(|n| format!("{n}{}", "x".repeat(1000))));
-        let stacks = Vec::from_iter(names.iter().map(|it| [&**it; 10]));
-        let mut stacks = Vec::from_iter(stacks.iter().map(|it| (&it[..], 1)));
+        let stacks = Vec::from_iter(names.iter().map(|name| [&**name; 10]));
+        let mut stacks = Vec::from_iter(stacks.iter().map(|stack| (&stack[..], 1)));
         stacks.push((&["wide", "leaf"], 2));
         let picture = drawn(&stacks);
         assert!(picture.len() < 5_000_000, "{}", picture.len());

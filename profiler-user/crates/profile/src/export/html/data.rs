@@ -26,33 +26,37 @@ impl PageData {
     ) -> io::Result<Self> {
         let mut frames = Interner::default();
         let (mut events, mut trees) = (Vec::new(), Vec::new());
-        for (event, it) in &profile.events {
-            let tree =
-                PageTree::new(it, &profile.stacks, *event == Event::Cpu && sees_paging(profile));
+        for (event, recorded) in &profile.events {
+            let tree = PageTree::new(
+                recorded,
+                &profile.stacks,
+                *event == Event::Cpu && sees_paging(profile),
+            );
             trees.push(pack_tree(&tree, &mut frames).text()?);
             // This figure heads the event's table.
-            let (count, nanos) = Row::total(*event, &it.rows);
+            let (count, nanos) = Row::total(*event, &recorded.rows);
             let headline =
-                if *event == Event::Cpu { it.total.value } else { nanos.unwrap_or(count) };
+                if *event == Event::Cpu { recorded.total.value } else { nanos.unwrap_or(count) };
             events.push(json!({
                 "name": event::name(*event),
-                "unit": it.unit,
-                "total": it.total,
+                "unit": recorded.unit,
+                "total": recorded.total,
                 "headline": headline,
-                "isEstimate": *event != Event::Cpu && !it.is_exact,
-                "hasBuilding": it.rows.iter().any(|row| row.kind == Group::Building),
-                "isUnmeasured": it.is_unmeasured,
-                "notMeasured": it.not_measured,
+                "isEstimate": *event != Event::Cpu && !recorded.is_exact,
+                "hasBuilding": recorded.rows.iter().any(|row| row.kind == Group::Building),
+                "isUnmeasured": recorded.is_unmeasured,
+                "notMeasured": recorded.not_measured,
             }));
         }
-        let is_in_no_section = |note: &&String| !sections.iter().any(|it| it.notes.contains(note));
+        let is_in_no_section =
+            |note: &&String| !sections.iter().any(|section| section.notes.contains(note));
         let mut data = json!({
             "origin": profile.origin,
-            "duration": profile.duration.map(|it| it.as_nanos() as f64),
-            "timeline": profile.timeline.map(|it| json!({
-                "start": it.start.as_nanos() as f64,
-                "slot": it.slot.as_nanos() as f64,
-                "slots": it.slots,
+            "duration": profile.duration.map(|duration| duration.as_nanos() as f64),
+            "timeline": profile.timeline.map(|timeline| json!({
+                "start": timeline.start.as_nanos() as f64,
+                "slot": timeline.slot.as_nanos() as f64,
+                "slots": timeline.slots,
             })),
             "filter": profile.filter,
             "notes": Vec::from_iter(profile.reliability().iter().chain(&profile.notes).filter(is_in_no_section)),
@@ -85,7 +89,7 @@ fn pack_tree(tree: &PageTree, frames: &mut Interner<FrameId>) -> PackedNumbers {
     packed.push(&[tree.nodes.len() as u64, tree.leaves.len() as u64]);
     for (before, node) in tree.nodes.iter().zip(&tree.nodes[1..]) {
         let returns = before.depth + 1 - node.depth;
-        packed.push(&[returns.into(), node.frame.map_or(0, |it| number_of(it, frames))]);
+        packed.push(&[returns.into(), node.frame.map_or(0, |frame| number_of(frame, frames))]);
     }
     let mut before = 0;
     for leaf in &tree.leaves {
@@ -101,9 +105,10 @@ fn name_frames(frames: &Interner<FrameId>, stacks: &Stacks, data: &mut Value) ->
     let (mut functions, mut files) = (Interner::default(), Interner::default());
     let mut packed = PackedNumbers::default();
     packed.push(&[frames.len() as u64]);
-    for frame in frames.iter().map(|it| &stacks[*it]) {
+    for frame in frames.iter().map(|id| &stacks[*id]) {
         let source = frame.source.as_ref();
-        let (file, line) = source.map_or((0, 0), |it| (number_of(&*it.file, &mut files), it.line));
+        let (file, line) =
+            source.map_or((0, 0), |source| (number_of(&*source.file, &mut files), source.line));
         packed.push(&[
             number_of((frame.function, frame.is_inlined), &mut functions),
             file,
@@ -111,8 +116,8 @@ fn name_frames(frames: &Interner<FrameId>, stacks: &Stacks, data: &mut Value) ->
         ]);
     }
     let function = |(id, is_inlined): &(FunctionId, bool)| {
-        let it = &stacks[*id];
-        json!([&*it.name, it.place, &*it.image, it.is_marker, is_inlined])
+        let function = &stacks[*id];
+        json!([&*function.name, function.place, &*function.image, function.is_marker, is_inlined])
     };
     data["functions"] = functions.iter().map(function).collect();
     data["files"] = files.into_iter().collect();

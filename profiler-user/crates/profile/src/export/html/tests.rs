@@ -24,9 +24,10 @@ fn a_node_is_followed_by_its_callees_and_other_events_are_left_out() {
     let profile = Profile::example(Event::Cpu, &stacks).with(Event::Aex, &[(&["main", "c"], 5)]);
     let tree = PageTree::new(&profile.events[&Event::Cpu], &profile.stacks, true);
     let name = |frame: FrameId| &*profile.stacks[profile.stacks[frame].function].name;
-    let nodes = Vec::from_iter(tree.nodes.iter().map(|it| (it.depth, it.frame.map_or("", name))));
+    let nodes =
+        Vec::from_iter(tree.nodes.iter().map(|node| (node.depth, node.frame.map_or("", name))));
     assert_eq!(nodes, [(0, ""), (1, "main"), (2, "a"), (2, "b"), (3, "a"), (1, "other")]);
-    let leaves = Vec::from_iter(tree.leaves.iter().map(|it| (it.node, it.weight.samples)));
+    let leaves = Vec::from_iter(tree.leaves.iter().map(|leaf| (leaf.node, leaf.weight.samples)));
     assert_eq!(leaves, [(0, 4), (2, 1), (4, 3), (5, 2)]);
 }
 
@@ -45,7 +46,7 @@ fn the_lines_of_a_function_are_merged_under_the_heaviest() {
     let tree = PageTree::new(event, &profile.stacks, true);
     assert_eq!(tree.nodes.len(), 2);
     assert_eq!(profile.stacks[tree.nodes[1].frame.unwrap()].source.as_ref().unwrap().line, 20);
-    let leaves = Vec::from_iter(tree.leaves.iter().map(|it| (it.slot, it.weight.samples)));
+    let leaves = Vec::from_iter(tree.leaves.iter().map(|leaf| (leaf.slot, leaf.weight.samples)));
     assert_eq!(leaves, [(0, 8), (1, 8)]);
 }
 
@@ -106,7 +107,7 @@ fn a_million_samples() -> Profile {
         event.total += cell.weight;
     }
     event.cells.extend(cells);
-    event.cells.sort_by_key(|it| (it.stack, it.slot));
+    event.cells.sort_by_key(|cell| (cell.stack, cell.slot));
     let slot = Duration::from_millis(250);
     profile.timeline = Some(Timeline { start: Duration::ZERO, slot, slots: 400 });
     profile.duration = Some(slot * 400);

@@ -38,7 +38,7 @@ pub fn pprof(profile: &Profile, event: Event, out: &mut dyn Write) -> io::Result
         .map(|(kind, unit)| ValueType { kind: tables.text(kind), unit: tables.text(unit) });
     let rest = ProtoProfile {
         sample_type: types.into(),
-        duration_nanos: profile.duration.map_or(0, |it| signed(nanos(it))),
+        duration_nanos: profile.duration.map_or(0, |duration| signed(nanos(duration))),
         period_type: Some(types[1]),
         period: signed(all.value / all.samples.max(1)),
         comment: caveats(profile, event).iter().map(|note| tables.text(note)).collect(),
@@ -69,8 +69,11 @@ impl<'a> ProtoTables<'a> {
         let mut tables = Self { profile, message, texts, mappings, functions, locations };
         tables.text("");
         // pprof takes the first for the program, so the enclave's files lead and markers follow.
-        let files =
-            profile.stacks.functions().iter().map(|it| (it.is_marker, it.place, &*it.image));
+        let files = profile
+            .stacks
+            .functions()
+            .iter()
+            .map(|function| (function.is_marker, function.place, &*function.image));
         for (id, (is_marker, place, image)) in (1..).zip(BTreeSet::from_iter(files)) {
             let filename = tables.text(if is_marker { "[sgxprof]" } else { image });
             tables.mappings.insert((place, image), id);
@@ -95,16 +98,16 @@ impl<'a> ProtoTables<'a> {
     fn sample(&mut self, cell: &Cell) -> ProtoSample {
         let Profile { stacks, threads, .. } = self.profile;
         let frames = Vec::from_iter(stacks.walk(cell.stack));
-        let groups = frames.split_inclusive(|it| !stacks[*it].is_inlined);
+        let groups = frames.split_inclusive(|frame| !stacks[*frame].is_inlined);
         let location_id = groups.map(|group| self.location(group)).collect();
         let mut tags = Vec::new();
         if let Some(thread) = threads.get(cell.thread.0 as usize) {
             tags.extend([("pid", thread.pid.to_string()), ("tid", thread.tid.to_string())]);
             tags.push(("thread", thread.name.clone()));
-            tags.extend(thread.label.clone().map(|it| ("label", it)));
+            tags.extend(thread.label.clone().map(|label| ("label", label)));
         }
         let leaf = stacks.calls(cell.stack).next();
-        tags.extend(leaf.map(|it| ("place", place_name(stacks[it].place).into())));
+        tags.extend(leaf.map(|function| ("place", place_name(stacks[function].place).into())));
         let tag =
             |(key, text): (_, String)| ProtoLabel { key: self.text(key), text: self.text(&text) };
         let value = vec![signed(cell.weight.samples), signed(cell.weight.value)];
@@ -119,7 +122,7 @@ impl<'a> ProtoTables<'a> {
         let (id, stacks) = (self.locations.len() as u64 + 1, &self.profile.stacks);
         let holder = &stacks[stacks[frames[frames.len() - 1]].function];
         let mapping_id = self.mappings[&(holder.place, &*holder.image)];
-        let line = frames.iter().map(|it| self.line(*it)).collect();
+        let line = frames.iter().map(|frame| self.line(*frame)).collect();
         self.message.location.push(ProtoLocation { id, mapping_id, line });
         self.locations.insert(frames.into(), id);
         id
@@ -129,13 +132,13 @@ impl<'a> ProtoTables<'a> {
         let stacks = &self.profile.stacks;
         let (function, source) = (stacks[frame].function, stacks[frame].source.as_ref());
         let name = self.text(&stacks[function].name);
-        let filename = self.text(source.map_or("", |it| &it.file));
+        let filename = self.text(source.map_or("", |source| &source.file));
         let function_id = *self.functions.entry((function, filename)).or_insert_with(|| {
             let id = self.message.function.len() as u64 + 1;
             self.message.function.push(ProtoFunction { id, name, filename });
             id
         });
-        ProtoLine { function_id, line: source.map_or(0, |it| it.line.into()) }
+        ProtoLine { function_id, line: source.map_or(0, |source| source.line.into()) }
     }
 }
 
@@ -163,21 +166,21 @@ mod tests {
             profile.stacks.push(callers, frame)
         });
         profile.events.get_mut(&Event::Cpu).unwrap().cells[0].stack = stack;
-        let it = written(&profile, Event::Cpu);
-        let text = |index: StringIndex| &it.string_table[index as usize];
+        let decoded = written(&profile, Event::Cpu);
+        let text = |index: StringIndex| &decoded.string_table[index as usize];
         let line = |line: &ProtoLine| {
-            let function = &it.function[line.function_id as usize - 1];
+            let function = &decoded.function[line.function_id as usize - 1];
             format!("{} {}:{}", text(function.name), text(function.filename), line.line)
         };
         let location = |id: &u64| {
-            let location = &it.location[*id as usize - 1];
-            let file = text(it.mapping[location.mapping_id as usize - 1].filename);
+            let location = &decoded.location[*id as usize - 1];
+            let file = text(decoded.mapping[location.mapping_id as usize - 1].filename);
             format!("{file}: {}", Vec::from_iter(location.line.iter().map(line)).join(", "))
         };
-        let found = Vec::from_iter(it.sample[0].location_id.iter().map(location));
+        let found = Vec::from_iter(decoded.sample[0].location_id.iter().map(location));
         assert_eq!(found, ["enclave.so: inner a.c:12, outer a.c:11", "app: main a.c:10"]);
         assert_eq!(
-            (&it.sample[0].value[..], it.duration_nanos),
+            (&decoded.sample[0].value[..], decoded.duration_nanos),
             (&[3, 3_000_000][..], 1_000_000_000)
         );
     }
@@ -186,12 +189,13 @@ mod tests {
     fn exits_are_counts_and_samples_carry_their_thread_and_label() {
         let mut profile = Profile::example(Event::Aex, &[(&["e:f"], 1)]);
         profile.threads[0].label = Some("tenant".into());
-        let it = written(&profile, Event::Aex);
+        let decoded = written(&profile, Event::Aex);
         let pair = |a: StringIndex, b: StringIndex| {
-            [a, b].map(|at| &*it.string_table[at as usize]).join("=")
+            [a, b].map(|at| &*decoded.string_table[at as usize]).join("=")
         };
-        assert_eq!(pair(it.sample_type[1].kind, it.sample_type[1].unit), "aex=count");
-        let tags = Vec::from_iter(it.sample[0].label.iter().map(|it| pair(it.key, it.text)));
+        assert_eq!(pair(decoded.sample_type[1].kind, decoded.sample_type[1].unit), "aex=count");
+        let tags =
+            Vec::from_iter(decoded.sample[0].label.iter().map(|label| pair(label.key, label.text)));
         assert_eq!(tags, ["pid=7", "tid=7", "thread=app", "label=tenant", "place=enclave"]);
     }
 }
