@@ -18,7 +18,7 @@ const MAX_CGROUPS: usize = 200_000;
 pub struct Cgroup(pub PathBuf);
 
 impl Cgroup {
-    /// Takes its folder under `/sys/fs/cgroup`, or its path as `/proc/pid/cgroup` shows it.
+    /// Finds a cgroup by its folder under `/sys/fs/cgroup`, or its path as `/proc/pid/cgroup` shows it.
     pub fn named(path: &Path) -> Result<Self> {
         let text = path.to_string_lossy();
         let path = text.trim().strip_prefix("0::").map_or(path, Path::new);
@@ -40,7 +40,7 @@ impl Cgroup {
         }
         ensure!(
             hierarchies().iter().any(|hierarchy| hierarchy.join(within).is_dir()),
-            "there is no cgroup {}; `cat /proc/PID/cgroup` shows that of a process{}",
+            "there is no cgroup {}; `cat /proc/PID/cgroup` shows a process's cgroup{}",
             folder.display(),
             procfs::unless_hidden()
         );
@@ -57,11 +57,12 @@ impl Cgroup {
         let within = hierarchies().iter().find_map(|hierarchy| folder.strip_prefix(hierarchy).ok());
         Ok(Self(
             Path::new("/")
-                .join(within.with_context(|| format!("{} is no cgroup", folder.display()))?),
+                .join(within.with_context(|| format!("{} is not a cgroup", folder.display()))?),
         ))
     }
 
-    /// Takes a container's id, its start, or either as Kubernetes shows it (`containerd://…`).
+    /// Finds a container's cgroup by its id or the start of that, with or without Kubernetes's prefix
+    /// (`containerd://`).
     pub fn of_container(id: &str) -> Result<Self> {
         let id = id.trim().rsplit("://").next().unwrap_or_default().to_ascii_lowercase();
         ensure!(
@@ -70,7 +71,7 @@ impl Cgroup {
         );
         let named = |path: &Path| {
             container_id(path.file_name()?.to_str()?)
-                .filter(|it| it.starts_with(&id))
+                .filter(|full| full.starts_with(&id))
                 .map(String::from)
         };
         // The processes tell even where our /sys/fs/cgroup shows only our own container.
@@ -87,7 +88,7 @@ impl Cgroup {
         }
         ensure!(
             found.len() < 2,
-            "the ids of {} containers begin with {id}; give more of it",
+            "the ids of {} containers begin with {id}; give more digits of the id",
             found.len()
         );
         found.into_values().next().with_context(|| {
@@ -109,14 +110,15 @@ impl Cgroup {
 }
 
 fn folders_below(top: &Path) -> impl Iterator<Item = PathBuf> {
-    let folders = walkdir::WalkDir::new(top).into_iter().filter_entry(|it| it.file_type().is_dir());
+    let folders =
+        walkdir::WalkDir::new(top).into_iter().filter_entry(|entry| entry.file_type().is_dir());
     folders.take(MAX_CGROUPS).flatten().map(walkdir::DirEntry::into_path)
 }
 
 /// Cgroup v2 lists a process outside our PID namespace as 0.
 fn has_only_hidden_members(folder: &Path) -> bool {
-    let lists =
-        folders_below(folder).filter_map(|it| fs::read_to_string(it.join("cgroup.procs")).ok());
+    let lists = folders_below(folder)
+        .filter_map(|folder| fs::read_to_string(folder.join("cgroup.procs")).ok());
     let lists: String = lists.collect();
     !lists.is_empty() && lists.lines().all(|pid| pid == "0")
 }
@@ -141,7 +143,7 @@ fn mounts_match_paths(mountinfo: &str) -> bool {
     !roots.is_empty() && roots.values().all(|root| *root == "/")
 }
 
-/// The one hierarchy of cgroup v2, or those of v1.
+/// Returns the one hierarchy of cgroup v2, or all hierarchies of v1.
 fn hierarchies() -> Vec<PathBuf> {
     if Path::new(MOUNT).join("cgroup.procs").exists() {
         return vec![MOUNT.into()];
@@ -149,7 +151,7 @@ fn hierarchies() -> Vec<PathBuf> {
     fs::read_dir(MOUNT).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
 }
 
-/// It has a line `ID:CONTROLLERS:PATH` for each hierarchy.
+/// Returns text that has a line `ID:CONTROLLERS:PATH` for each hierarchy.
 fn membership(pid: Pid) -> String {
     String::from_utf8_lossy(&fs::read(procfs::live_entry(pid, "cgroup")).unwrap_or_default()).into()
 }
@@ -173,8 +175,9 @@ impl MemoryCgroup {
     fn parse(membership: &str) -> Option<Self> {
         let path_with = |wanted: &str| {
             let mut lines =
-                membership.lines().filter_map(|it| it.split_once(':')?.1.split_once(':'));
-            let (_, path) = lines.find(|(all, _)| all.split(',').any(|it| it == wanted))?;
+                membership.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+            let (_, path) =
+                lines.find(|(all, _)| all.split(',').any(|controller| controller == wanted))?;
             Some(Self { is_v1: !wanted.is_empty(), path: path.into() })
         };
         path_with("memory").or_else(|| path_with(""))
@@ -188,13 +191,13 @@ impl MemoryCgroup {
         Path::new(MOUNT).join(if self.is_v1 { "memory" } else { "" })
     }
 
-    /// Absent if the mount does not show it where its path says.
+    /// Returns `None` if the mount does not show the cgroup where its path says.
     pub fn folder(&self) -> Option<PathBuf> {
-        let within = self.path.strip_prefix("/").ok().filter(|it| !it.starts_with(".."))?;
+        let within = self.path.strip_prefix("/").ok().filter(|within| !within.starts_with(".."))?;
         folders_match_paths().then(|| self.mount().join(within))
     }
 
-    /// A container may have just its own cgroup mounted.
+    /// Returns the folder of our own memory cgroup. In a container that may be the mount itself.
     pub fn own_folder() -> Option<PathBuf> {
         Self::of(procfs::own_pid()).map(|own| own.folder().unwrap_or_else(|| own.mount()))
     }
@@ -203,11 +206,12 @@ impl MemoryCgroup {
 /// The id of the innermost container that holds the process.
 pub fn container_of(pid: Pid) -> Option<String> {
     cgroups_of(pid).iter().find_map(|path| {
-        path.iter().rev().find_map(|it| container_id(it.to_str()?)).map(String::from)
+        path.iter().rev().find_map(|name| container_id(name.to_str()?)).map(String::from)
     })
 }
 
-/// The id in the name of a container's cgroup. That of its monitor has the id too.
+/// Finds the id in the name of a container's cgroup. The cgroup of its monitor, conmon, has the id
+/// in its name too, but does not count.
 fn container_id(name: &str) -> Option<&str> {
     let id = name.strip_suffix(".scope").unwrap_or(name).rsplit(['-', ':']).next()?;
     let is_id = id.len() == CONTAINER_ID_LEN && id.bytes().all(|byte| byte.is_ascii_hexdigit());
@@ -230,7 +234,7 @@ mod tests {
 
     #[test]
     fn memory_is_charged_in_its_own_hierarchy_or_else_in_the_unified_one() {
-        let parsed = |text| MemoryCgroup::parse(text).map(|it| (it.is_v1, it.path));
+        let parsed = |text| MemoryCgroup::parse(text).map(|cgroup| (cgroup.is_v1, cgroup.path));
         assert_eq!(parsed("5:cpu:/a\n4:pids,memory:/b:c\n0::/d\n"), Some((true, "/b:c".into())));
         assert_eq!(parsed("1:name=systemd:/a\n0::/d\n"), Some((false, "/d".into())));
         assert_eq!(parsed("5:cpu:/a\n"), None);

@@ -8,7 +8,9 @@ pub fn epc_bytes() -> Option<u64> {
     // A leaf that the CPU lacks answers with another's values.
     let has_sgx = __cpuid(0).eax >= 7 && __cpuid_count(7, 0).ebx >> 2 & 1 != 0;
     let sections = (2..66).filter(|_| has_sgx).map(|section| __cpuid_count(0x12, section));
-    let sizes = sections.take_while(|it| it.eax & 0xf == 1);
-    let bytes = sizes.map(|it| (u64::from(it.edx) << 32 | u64::from(it.ecx)) & SIZE_BITS).sum();
+    let sizes = sections.take_while(|section| section.eax & 0xf == 1);
+    let bytes = sizes
+        .map(|section| (u64::from(section.edx) << 32 | u64::from(section.ecx)) & SIZE_BITS)
+        .sum();
     (bytes > 0).then_some(bytes)
 }

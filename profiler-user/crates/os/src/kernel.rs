@@ -21,20 +21,21 @@ impl Kernel {
         path.as_os_str().as_encoded_bytes().starts_with(Self::NAME.as_bytes())
     }
 
-    /// `None` if the kernel hides its addresses.
+    /// Returns `None` if the kernel hides its addresses.
     pub fn running() -> Option<Self> {
         let lines =
             BufReader::new(File::open("/proc/kallsyms").ok()?).lines().map_while(Result::ok);
         let is_start = |line: &String| line.ends_with(" _text");
         let text = parse(&lines.into_iter().find(is_start)?)?.0;
-        let build_id = fs::read("/sys/kernel/notes").ok().and_then(|it| BuildId::in_notes(&it, 4));
+        let build_id =
+            fs::read("/sys/kernel/notes").ok().and_then(|notes| BuildId::in_notes(&notes, 4));
         (text.0 != 0).then_some(Self { text, build_id })
     }
 
-    /// The names of the running kernel, if that has this id.
+    /// Returns the running kernel's symbols as an ELF file, if the kernel has this build id.
     pub fn running_as_elf(id: &BuildId) -> Option<Vec<u8>> {
         Self::running()
-            .filter(|it| it.build_id.as_ref() == Some(id))
+            .filter(|kernel| kernel.build_id.as_ref() == Some(id))
             .and_then(|_| Self::symbols().as_elf(id))
     }
 
@@ -49,7 +50,7 @@ impl Kernel {
     }
 }
 
-/// In the format of `/proc/kallsyms`, sorted by address.
+/// The lines are in the format of `/proc/kallsyms`, and sorted by address.
 #[derive(Default)]
 pub struct KernelSymbols(pub String);
 
@@ -73,14 +74,14 @@ impl KernelSymbols {
         while let Some(line) = lines.next() {
             if line.rsplit(' ').next().is_some_and(&is_wanted) {
                 let symbols =
-                    parse(line).filter(is_code).zip(lines.peek().and_then(|it| parse(it)));
+                    parse(line).filter(is_code).zip(lines.peek().and_then(|next| parse(next)));
                 ranges.extend(symbols.map(|((start, ..), (end, ..))| start..end));
             }
         }
         ranges
     }
 
-    /// The same names as an ELF file, which perf takes for the kernel's own. perf 7.3 ignores a
+    /// Returns the same names as an ELF file, which perf takes for the kernel's own. perf 7.3 ignores a
     /// cached list, and would name the addresses by whichever kernel it runs on.
     pub fn as_elf(&self, id: &BuildId) -> Option<Vec<u8>> {
         let symbols: Vec<_> = self.0.lines().filter_map(parse).collect();

@@ -23,8 +23,11 @@ impl Limits {
     }
 
     pub fn restore(self) -> nix::Result<()> {
-        self.0.into_iter().try_for_each(|(resource, before)| {
-            before.map_or(Ok(()), |(soft, hard)| setrlimit(resource, soft, hard))
-        })
+        for (resource, before) in self.0 {
+            if let Some((soft, hard)) = before {
+                setrlimit(resource, soft, hard)?;
+            }
+        }
+        Ok(())
     }
 }

@@ -13,9 +13,9 @@ pub const PATIENCE: Duration = Duration::from_secs(3);
 /// What shows that a thread is not stuck.
 #[derive(Clone, Copy, Debug)]
 pub enum Progress {
-    /// For one that spends long in the kernel, as in copying a file.
+    /// This suits a thread that spends long in the kernel, as in copying a file.
     CpuTime,
-    /// For one that reads enclaves, since the SGX driver spins.
+    /// This suits a thread that reads enclaves, since the SGX driver spins in the kernel.
     UserTime,
 }
 
@@ -49,7 +49,7 @@ impl Stall {
     }
 }
 
-/// The thread's result, or `None` if it has shown no progress for `patience`. It is then left
+/// Returns the thread's result, or `None` if it has shown no progress for `patience`. It is then left
 /// behind, and ends with the process.
 pub fn join<T>(
     thread: JoinHandle<T>,

@@ -18,13 +18,13 @@ pub struct Screen {
 }
 
 impl Screen {
-    /// A file or a pipe, in which no name is cut.
+    /// This suits a file or a pipe, in which no name is cut.
     pub const PLAIN: Self = Self { width: usize::MAX, has_colour: false };
 
     pub fn of_stdout() -> Self {
-        let asked = std::env::var("COLUMNS").ok().and_then(|it| it.trim().parse().ok());
-        let actual = terminal_size::terminal_size_of(std::io::stdout()).map(|it| it.0.0.into());
-        let width = asked.filter(|it| *it > 0).or(actual).unwrap_or(Self::PLAIN.width);
+        let asked = std::env::var("COLUMNS").ok().and_then(|text| text.trim().parse().ok());
+        let actual = terminal_size::terminal_size_of(std::io::stdout()).map(|size| size.0.0.into());
+        let width = asked.filter(|width| *width > 0).or(actual).unwrap_or(Self::PLAIN.width);
         Self { width, has_colour: wants_colour() && std::io::stdout().is_terminal() }
     }
 
@@ -43,11 +43,11 @@ impl Screen {
 }
 
 pub fn wants_colour() -> bool {
-    !is_dumb() && std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty())
+    !is_dumb() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
 }
 
 fn is_dumb() -> bool {
-    std::env::var_os("TERM").is_some_and(|it| it == "dumb")
+    std::env::var_os("TERM").is_some_and(|terminal| terminal == "dumb")
 }
 
 /// Prints lines, in which control characters from the target stay text.

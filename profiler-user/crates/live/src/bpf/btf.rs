@@ -10,20 +10,20 @@ const MAX_DEPTH: u32 = 16;
 
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
-/// A typedef, `volatile`, `const` and `restrict`.
+/// These kinds are a typedef, `volatile`, `const` and `restrict`.
 const ALIASES: std::ops::RangeInclusive<u32> = 8..=11;
 
 type Word = [u8; 4];
 
-pub struct Btf<'a> {
-    /// Each type's words. Its id is its index plus one.
-    types: Vec<Type<'a>>,
+pub struct BtfIndex<'a> {
+    /// A type's id is its index here plus one.
+    types: Vec<BtfType<'a>>,
     strings: &'a [u8],
 }
 
-/// A name, a word of flags, a size or another type's id, and what its kind adds to those.
+/// The words of a type are a name, flags, a size or another type's id, and what its kind adds.
 #[derive(Clone, Copy)]
-struct Type<'a>(&'a [Word]);
+struct BtfType<'a>(&'a [Word]);
 
 fn word(words: &[Word], index: usize) -> Option<u32> {
     words.get(index).copied().map(u32::from_le_bytes)
@@ -48,43 +48,45 @@ fn length(words: &[Word]) -> Option<usize> {
     Some(3 + more)
 }
 
-impl<'a> Btf<'a> {
+impl<'a> BtfIndex<'a> {
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         let header = bytes.as_chunks().0;
-        word(header, 0).filter(|it| it & 0xffff == MAGIC)?;
+        word(header, 0).filter(|first| first & 0xffff == MAGIC)?;
         let section = |field| {
             let sections = bytes.get(word(header, 1)? as usize..)?;
             sections.get(word(header, field)? as usize..)?.get(..word(header, field + 1)? as usize)
         };
         let mut rest = section(2)?.as_chunks().0;
-        let types = std::iter::from_fn(|| rest.split_off(..length(rest)?).map(Type));
+        let types = std::iter::from_fn(|| rest.split_off(..length(rest)?).map(BtfType));
         Some(Self { types: types.collect(), strings: section(4)? })
     }
 
     /// The offset in bytes of a member of `struct name`. The path may have dots, as in `ns.inum`.
     pub fn offset(&self, name: &str, path: &str) -> Option<u32> {
-        let is_it = |it: &&Type| {
-            word(it.0, 1).map(kind) == Some(STRUCT) && self.is_named(word(it.0, 0), name)
+        let is_wanted = |candidate: &&BtfType| {
+            word(candidate.0, 1).map(kind) == Some(STRUCT)
+                && self.is_named(word(candidate.0, 0), name)
         };
-        let step = |(bits, of): (u32, Type<'a>), member| {
+        let step = |(bits, of): (u32, BtfType<'a>), member| {
             let (offset, inner) = self.member(of, member, MAX_DEPTH)?;
             Some((bits.checked_add(offset)?, inner))
         };
-        let (bits, _) = path.split('.').try_fold((0, *self.types.iter().find(is_it)?), step)?;
+        let (bits, _) = path.split('.').try_fold((0, *self.types.iter().find(is_wanted)?), step)?;
         bits.is_multiple_of(8).then_some(bits / 8)
     }
 
     fn is_named(&self, string: Option<u32>, name: &str) -> bool {
         let text = string.and_then(|at| self.strings.get(at as usize..));
-        text.and_then(|it| it.strip_prefix(name.as_bytes())).is_some_and(|it| it.starts_with(&[0]))
+        text.and_then(|text| text.strip_prefix(name.as_bytes()))
+            .is_some_and(|rest| rest.starts_with(&[0]))
     }
 
-    fn by_id(&self, id: u32) -> Option<Type<'a>> {
+    fn by_id(&self, id: u32) -> Option<BtfType<'a>> {
         self.types.get((id as usize).checked_sub(1)?).copied()
     }
 
-    /// A member's offset in bits, and its type. It may lie in a member that has no name.
-    fn member(&self, of: Type<'a>, name: &str, depth: u32) -> Option<(u32, Type<'a>)> {
+    /// Returns a member's offset in bits, and its type. It may lie in a member that has no name.
+    fn member(&self, of: BtfType<'a>, name: &str, depth: u32) -> Option<(u32, BtfType<'a>)> {
         let (flags, depth) = (word(of.0, 1)?, depth.checked_sub(1)?);
         if ALIASES.contains(&kind(flags)) {
             return self.member(self.by_id(word(of.0, 2)?)?, name, depth);
@@ -129,9 +131,9 @@ mod tests {
     #[test]
     fn members_are_found_through_unnamed_ones_and_typedefs() {
         let bytes = example();
-        let btf = Btf::parse(&bytes).unwrap();
+        let btf = BtfIndex::parse(&bytes).unwrap();
         let offsets =
-            ["pid", "a", "se.time", "pi", "pid.a", "flag"].map(|it| btf.offset("task", it));
+            ["pid", "a", "se.time", "pi", "pid.a", "flag"].map(|path| btf.offset("task", path));
         assert_eq!(offsets, [Some(0), Some(8), Some(12), None, None, None]);
         assert_eq!(btf.offset("tas", "pid"), None);
     }
@@ -139,12 +141,17 @@ mod tests {
     #[test]
     fn damaged_types_never_panic_or_loop() {
         let (whole, mut random) = (example(), fastrand::Rng::with_seed(1));
-        assert!((0..whole.len()).all(|len| Btf::parse(&whole[..len]).is_none()));
+        assert!((0..whole.len()).all(|len| BtfIndex::parse(&whole[..len]).is_none()));
         let mut found = 0;
         for _ in 0..20_000 {
             let mut bytes = whole.clone();
-            (0..3).for_each(|_| bytes[random.usize(..whole.len())] = random.u8(..) % 9);
-            found += Btf::parse(&bytes).and_then(|it| it.offset("task", "se.time")).iter().count();
+            for _ in 0..3 {
+                bytes[random.usize(..whole.len())] = random.u8(..) % 9;
+            }
+            found += BtfIndex::parse(&bytes)
+                .and_then(|btf| btf.offset("task", "se.time"))
+                .iter()
+                .count();
         }
         assert!((1..20_000).contains(&found));
     }

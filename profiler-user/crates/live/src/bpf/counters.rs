@@ -1,4 +1,4 @@
-//! The programs' exact counts, as plain memory.
+//! Reads the programs' exact counts, which are mapped into our memory.
 
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -41,9 +41,9 @@ impl Counters {
         }
     }
 
-    /// Those that have counted anything. A spare row gets a key with no process and no number.
+    /// Returns the rows that have counted anything. A spare row gets a key with no process and no number.
     pub fn rows(&self) -> impl Iterator<Item = (RowIndex, Row)> {
-        let count = |index: &u32| word(&self.rows, start(*index) + offset_of!(Row, count));
+        let count = |index: &u32| word(&self.rows, row_offset(*index) + offset_of!(Row, count));
         (0..ROWS).filter(move |index| count(index).load(Ordering::Acquire) > 0).map(|index| {
             // SAFETY: the array holds `Row`s, which are plain integers.
             let mut row: Row = unsafe { element(&self.rows, index) };
@@ -56,15 +56,15 @@ impl Counters {
 
     pub const NO_NUMBER: u64 = u64::MAX - 2;
 
-    /// Nothing must count in the row any more. Its tag comes first, and so is cleared last.
+    /// Clears a row in which nothing counts any more. The tag is its first word, and is cleared last.
     pub fn free(&self, RowIndex(index): RowIndex) {
-        for at in (start(index)..start(index + 1)).step_by(8).rev() {
+        for at in (row_offset(index)..row_offset(index + 1)).step_by(8).rev() {
             word(&self.rows, at).store(0, Ordering::Release);
         }
     }
 }
 
-fn start(row: u32) -> usize {
+fn row_offset(row: u32) -> usize {
     row as usize * size_of::<Row>()
 }
 

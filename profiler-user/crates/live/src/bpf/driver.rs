@@ -21,8 +21,9 @@ pub struct DriverEnclave {
     pub base: Addr,
     pub size: u64,
     pub debug: bool,
-    /// The bytes of all its pages, and of those that are in the EPC now.
+    /// The bytes of all its pages.
     pub committed: u64,
+    /// The bytes of the pages that are in the EPC now.
     pub resident: u64,
 }
 
@@ -58,14 +59,10 @@ impl Driver {
     }
 }
 
-/// This also tells the programs of `ebpf` whose each enclave is.
-pub(super) fn visit_mappings(
-    ebpf: &mut Ebpf,
-    btf: &[u8],
-    visit: impl FnMut(Pid, Addr, DriverEnclave),
-) -> Result<()> {
+/// Runs the iterator once, which tells the other programs which process owns each enclave.
+pub(super) fn register_owners(ebpf: &mut Ebpf, btf: &[u8]) -> Result<()> {
     load_iterator(ebpf, btf)?;
-    iterate(ebpf, visit)
+    iterate(ebpf, |_, _, _| {})
 }
 
 fn iterator(ebpf: &mut Ebpf) -> Result<&mut Iter> {
@@ -75,7 +72,7 @@ fn iterator(ebpf: &mut Ebpf) -> Result<&mut Iter> {
 fn load_iterator(ebpf: &mut Ebpf, btf: &[u8]) -> Result<()> {
     iterator(ebpf)?.load("task_vma", &Btf::parse(btf, Endianness::default())?).map_err(|error| {
         log::info!("on_mapping: {error}");
-        anyhow!("that takes Linux 5.12 or later, without confidentiality lockdown")
+        anyhow!("asking the SGX driver needs Linux 5.12 or later, without confidentiality lockdown")
     })
 }
 
@@ -90,14 +87,14 @@ fn iterate(ebpf: &mut Ebpf, mut visit: impl FnMut(Pid, Addr, DriverEnclave)) -> 
             other => other?,
         }
         // SAFETY: the struct is nothing but integers, so any bytes are one.
-        let it: MappedEnclave = unsafe { std::mem::transmute(bytes) };
+        let mapped: MappedEnclave = unsafe { std::mem::transmute(bytes) };
         let enclave = DriverEnclave {
-            base: Addr(it.base),
-            size: it.size,
-            debug: it.attributes & ATTRIBUTE_DEBUG != 0,
-            committed: it.pages.saturating_sub(1) * PAGE,
-            resident: it.resident_pages * PAGE,
+            base: Addr(mapped.base),
+            size: mapped.size,
+            debug: mapped.attributes & ATTRIBUTE_DEBUG != 0,
+            committed: mapped.pages.saturating_sub(1) * PAGE,
+            resident: mapped.resident_pages * PAGE,
         };
-        visit(Pid(it.pid as u32), Addr(it.mapped_at), enclave);
+        visit(Pid(mapped.pid as u32), Addr(mapped.mapped_at), enclave);
     }
 }

@@ -20,13 +20,13 @@ use super::{Capability, Refusal, Rights, Ring};
 const RING_TIME: Duration = Duration::from_millis(50);
 const MAX_RING_BYTES: usize = 8 << 20;
 
-/// Room for about 2,000 records.
-const SIDEBAND_BYTES: usize = 256 << 10;
+/// This is room for about 2,000 records.
+const CHANGE_RING_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct TimerOptions {
     pub period: Duration,
-    /// How much of the user stack the kernel copies into each sample. A multiple of 8.
+    /// How much of the user stack the kernel copies into each sample. It must be a multiple of 8.
     pub stack_bytes: u16,
     /// How many records of other events the ring needs room for.
     pub spare: usize,
@@ -35,7 +35,7 @@ pub struct TimerOptions {
 pub struct Event(OwnedFd);
 
 impl Event {
-    /// A `cpu-clock` event whose samples [`super::record::Sample`] parses. It needs no PMU, and
+    /// Opens a `cpu-clock` event that takes samples. It needs no PMU, and
     /// unlike the hardware counters it keeps running inside an enclave.
     pub(super) fn timer(
         cpu: Cpu,
@@ -50,18 +50,18 @@ impl Event {
         let samples = RING_TIME.div_duration_f64(options.period) as usize + 4 + options.spare;
         let bytes = samples * (usize::from(options.stack_bytes) + 1024);
         let (event, ring) = Self::with_ring(attr, cpu, bytes.min(MAX_RING_BYTES))?;
-        Ok((event.running(filter)?, ring))
+        Ok((event.with_program(filter)?, ring))
     }
 
-    /// One that interrupts the present CPU, and records nothing. One for our thread would make every
-    /// context switch of the machine slower for a second.
+    /// Opens a timer that interrupts the present CPU, and records nothing. A timer for our thread
+    /// would make every context switch of the machine slower for a second.
     pub(super) fn own_timer(period: Duration) -> Result<Self> {
         let mut attr = software(sys::PERF_COUNT_SW_CPU_CLOCK);
         attr.sample_period = nanos(period);
         Self::open(attr, -1, nix::sched::sched_getcpu()? as i32)
     }
 
-    /// The event by which our programs write records of the same form to this timer's ring.
+    /// Opens the event by which our programs write records of the same form to this timer's ring.
     pub(super) fn output(&self, cpu: Cpu, options: TimerOptions) -> Result<Self> {
         let mut attr = sampling(sys::PERF_COUNT_SW_BPF_OUTPUT, options);
         attr.sample_period = 1;
@@ -80,7 +80,7 @@ impl Event {
         attr.set_inherit(1);
         attr.set_inherit_thread(1);
         attr.set_remove_on_exec(1);
-        Self::open(attr, thread.0 as i32, -1)?.running(program)
+        Self::open(attr, thread.0 as i32, -1)?.with_program(program)
     }
 
     pub(super) fn uprobe(
@@ -96,32 +96,32 @@ impl Event {
         let opened = Self::open(attr, thread.0 as i32, -1).map_err(|error| {
             // The timers have opened, so this is the rule that some kernels have for uprobes alone.
             match Rights::read().lacks(&[Capability::SysAdmin]).filter(|_| error.is::<Refusal>()) {
-                Some(name) => anyhow!("on this kernel that takes {name}"),
+                Some(name) => anyhow!("on this kernel, uprobes need {name}"),
                 None => error,
             }
         });
-        opened.context("cannot set a uprobe")?.running(program)
+        opened.context("cannot set a uprobe")?.with_program(program)
     }
 
     /// Runs `program` at the end of each page fault that needed no disk.
     pub(super) fn minor_faults(cpu: Cpu, program: BorrowedFd<'_>) -> Result<Self> {
         let attr = trigger(sys::PERF_TYPE_SOFTWARE, sys::PERF_COUNT_SW_PAGE_FAULTS_MIN);
-        Self::open(attr, -1, cpu.0 as i32)?.running(program)
+        Self::open(attr, -1, cpu.0 as i32)?.with_program(program)
     }
 
-    fn running(self, program: BorrowedFd<'_>) -> Result<Self> {
+    fn with_program(self, program: BorrowedFd<'_>) -> Result<Self> {
         // SAFETY: both descriptors are open, and the ioctl takes no pointer.
         check(unsafe { ioctls::SET_BPF(self.0.as_raw_fd(), program.as_raw_fd() as u32) })
             .context("cannot attach the eBPF program")?;
         Ok(self)
     }
 
-    /// An event without samples that reports forks, exits, names and new code mappings. It is
+    /// Opens an event without samples that reports forks, exits, names and new code mappings. It is
     /// running on return. Unless it is `prompt`, it wakes its reader only when a quarter of the ring
     /// is full.
     pub fn sideband(cpu: Cpu, prompt: bool) -> Result<(Self, Ring)> {
         let mut attr = software(sys::PERF_COUNT_SW_DUMMY);
-        attr.wakeup_watermark = if prompt { 1 } else { SIDEBAND_BYTES as u32 / 4 };
+        attr.wakeup_watermark = if prompt { 1 } else { CHANGE_RING_BYTES as u32 / 4 };
         attr.set_watermark(1);
         attr.set_sample_id_all(1);
         attr.set_task(1);
@@ -129,8 +129,8 @@ impl Event {
         attr.set_comm_exec(1);
         attr.set_mmap(1);
         attr.set_mmap2(1);
-        Self::with_ring(attr, cpu, SIDEBAND_BYTES)
-            .with_context(|| format!("cannot follow the processes on CPU {cpu}"))
+        Self::with_ring(attr, cpu, CHANGE_RING_BYTES)
+            .with_context(|| format!("cannot watch processes start and end on CPU {cpu}"))
     }
 
     /// `thread` or `cpu` is -1 for any.
@@ -147,7 +147,7 @@ impl Event {
         let event = Self::open(attr, -1, cpu.0 as i32)?;
         let ring = Ring::map(event.as_fd(), ring_bytes.next_power_of_two())
             .map_err(|error| explain(error, Refusal::of_ring))
-            .context("cannot map its ring")?;
+            .context("cannot map the perf event's ring buffer")?;
         Ok((event, ring))
     }
 
@@ -189,7 +189,7 @@ fn software(config: u32) -> perf_event_attr {
     attr
 }
 
-/// An event whose records [`super::record::Sample`] parses.
+/// Describes an event whose records are samples, in the form that the readers parse.
 fn sampling(config: u32, options: TimerOptions) -> perf_event_attr {
     let mut attr = software(config);
     attr.sample_type |= u64::from(
@@ -206,7 +206,7 @@ fn sampling(config: u32, options: TimerOptions) -> perf_event_attr {
     attr
 }
 
-/// An event that only runs a program.
+/// Describes an event that only runs a program.
 fn trigger(kind: u32, config: u32) -> perf_event_attr {
     let mut attr = perf_event_attr { type_: kind, ..software(config) };
     attr.sample_period = 1;
@@ -218,6 +218,7 @@ fn check(result: i32) -> io::Result<i32> {
 }
 
 fn explain(error: io::Error, judge: fn(&Rights, Errno) -> Option<Refusal>) -> anyhow::Error {
-    let refusal = error.raw_os_error().and_then(|it| judge(&Rights::read(), Errno::from_raw(it)));
+    let refusal =
+        error.raw_os_error().and_then(|number| judge(&Rights::read(), Errno::from_raw(number)));
     refusal.map_or_else(|| anyhow!(error), Into::into)
 }

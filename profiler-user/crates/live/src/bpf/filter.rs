@@ -8,7 +8,7 @@ use sgxprof_core::ids::{KernelPid, Pid, Time};
 use sgxprof_os::clock;
 
 /// How long a process is ignored if we would not learn that it has ended, or has become a target.
-const A_WHILE: Duration = Duration::from_secs(1);
+const IGNORE_BRIEFLY: Duration = Duration::from_secs(1);
 
 /// A failed update is not reported: the map then lets through a tick that is dropped later.
 pub struct Filter {
@@ -21,13 +21,16 @@ impl Filter {
         Self { ignored, keys: HashMap::new() }
     }
 
-    /// Drops the process's ticks until [`Self::forget`], or if that is not `for_good`, for a while.
-    pub fn ignore(&mut self, pid: Pid, key: KernelPid, for_good: bool) {
+    /// Drops the process's ticks: `permanently` until [`Self::forget`] is called, and else briefly.
+    pub fn ignore(&mut self, pid: Pid, key: KernelPid, permanently: bool) {
         if pid.is_real() {
             self.keys.insert(pid, key);
         }
-        let until =
-            if for_good && pid.is_real() { Time::FOREVER } else { clock::now().plus(A_WHILE) };
+        let until = if permanently && pid.is_real() {
+            Time::FOREVER
+        } else {
+            clock::now().plus(IGNORE_BRIEFLY)
+        };
         let _ = self.ignored.insert(key.0, until.0, 0);
     }
 

@@ -43,7 +43,7 @@ pub struct Probe {
     pub at: Addr,
     pub role: Role,
     pub number: Operand,
-    /// With this it is a uprobe, and else a breakpoint.
+    /// A probe with a place in a file is a uprobe. Any other is a hardware breakpoint.
     pub in_file: Option<(PathBuf, FileOffset)>,
 }
 
@@ -104,16 +104,17 @@ impl GateProbes {
         probes: &[Probe],
     ) -> Result<Attachment> {
         let threads = || procfs::threads(pid).collect::<BTreeSet<_>>();
-        let mut it = Attachment::default();
+        let mut attachment = Attachment::default();
         for _ in 0..TRIES {
-            it.events.clear();
+            attachment.events.clear();
             let before = threads();
             for &thread in &before {
-                self.set_breakpoints(thread, probes, &mut it.events)?;
+                self.set_breakpoints(thread, probes, &mut attachment.events)?;
             }
-            it.is_doubtful = !threads().is_subset(&before);
-            it.threads = if it.events.is_empty() { BTreeSet::new() } else { before };
-            if !it.is_doubtful {
+            attachment.is_doubtful = !threads().is_subset(&before);
+            attachment.threads =
+                if attachment.events.is_empty() { BTreeSet::new() } else { before };
+            if !attachment.is_doubtful {
                 break;
             }
         }
@@ -123,10 +124,10 @@ impl GateProbes {
             Event::uprobe(procfs::live_thread(pid), &file, *offset, self.on_switchless.as_fd())
         };
         match in_files.map(uprobe).collect::<Result<Vec<_>>>() {
-            Ok(uprobes) => it.events.extend(uprobes),
-            Err(error) => it.no_uprobes = Some(error),
+            Ok(uprobes) => attachment.events.extend(uprobes),
+            Err(error) => attachment.no_uprobes = Some(error),
         }
-        self.describe(pid, convention, probes, it)
+        self.register_sites(pid, convention, probes, attachment)
     }
 
     fn set_breakpoints(
@@ -150,30 +151,31 @@ impl GateProbes {
         Ok(())
     }
 
-    /// A hit counts only from here on.
-    fn describe(
+    /// Tells the programs what each probe means. A hit counts only from here on.
+    fn register_sites(
         &mut self,
         pid: Pid,
         convention: Convention,
         probes: &[Probe],
-        mut it: Attachment,
+        mut attachment: Attachment,
     ) -> Result<Attachment> {
         self.attachments += 1;
         for &Probe { at, role, number, .. } in probes {
             let key = [pid.0.into(), at.0];
             let site = Site { convention, number, role, attachment: self.attachments };
             if let Err(error) = self.sites.insert(key, Plain(site), 0) {
-                self.detach(it);
-                return Err(anyhow!(error).context("too many processes have probes"));
+                self.detach(attachment);
+                return Err(anyhow!(error)
+                    .context("sgxprof cannot probe any more processes; record fewer at once"));
             }
-            it.sites.push(key);
+            attachment.sites.push(key);
         }
-        Ok(it)
+        Ok(attachment)
     }
 
     pub fn detach(&mut self, attachment: Attachment) {
         for key in &attachment.sites {
-            // It can only be gone already.
+            // This fails only if the entry is gone already.
             let _ = self.sites.remove(key);
         }
     }
@@ -184,14 +186,15 @@ impl GateProbes {
         let start = Addr(empty_ocall as *const () as u64);
         let probes = [(0, Role::Ocall), (1, Role::Enter)]
             .map(|(offset, role)| Probe::breakpoint(start.plus(offset), role));
-        let mut it = Attachment::default();
+        let mut attachment = Attachment::default();
         std::thread::scope(|scope| {
             let work = |time_switch: &dyn Fn() -> Duration| {
                 let plain_switch = time_switch();
                 let thread = Tid(nix::unistd::gettid().as_raw() as u32);
-                self.set_breakpoints(thread, &probes, &mut it.events)?;
+                self.set_breakpoints(thread, &probes, &mut attachment.events)?;
                 let convention = Convention { numbers_are_fixed: 1, ..Convention::UNKNOWN };
-                let it = self.describe(procfs::own_pid(), convention, &probes, it)?;
+                let attachment =
+                    self.register_sites(procfs::own_pid(), convention, &probes, attachment)?;
                 let mut times = [(); EMPTY_CALLS + 1].map(|()| {
                     let began = Instant::now();
                     empty_ocall(0);
@@ -199,17 +202,21 @@ impl GateProbes {
                 });
                 self.hit_time = *times.select_nth_unstable(EMPTY_CALLS / 2).1 / probes.len() as u32;
                 self.switch_time = time_switch().saturating_sub(plain_switch);
-                // The first had no TCS yet, and would count as a call that never ended.
+                // The first call had no TCS yet, and would count as a call that never ended.
                 let _ = self.calls.remove(&[self.attachments.into(), 0]);
-                Ok(it)
+                Ok(attachment)
             };
             scope.spawn(|| with_switch_timer(work)).join().ok().context("a thread has crashed")?
         })
     }
 
-    /// Whether each call that has not ended is an OCALL.
+    /// Tells for each call that has not ended whether it is an OCALL.
     pub fn unfinished(&self) -> Vec<bool> {
-        self.calls.iter().flatten().flat_map(|(_, it)| Vec::from_iter(it.0.unfinished())).collect()
+        self.calls
+            .iter()
+            .flatten()
+            .flat_map(|(_, calls)| Vec::from_iter(calls.0.unfinished()))
+            .collect()
     }
 }
 

@@ -50,7 +50,7 @@ pub use shared::Shared;
 pub use timing::{ProgramTimes, interrupt_time};
 pub use tracers::Tracers;
 
-/// Built from `profiler-ebpf` by `cargo xtask ebpf`.
+/// `cargo xtask ebpf` builds this from `profiler-ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../ebpf/sgxprof.bpf.o");
 
 pub type Logger = EbpfLogger<&'static dyn log::Log>;
@@ -78,11 +78,11 @@ pub struct Request<'a> {
 pub struct LoadedPrograms {
     pub probes: Probes,
     pub filter: Filter,
-    /// Absent where the programs cannot read the scheduler's account of CPU time.
+    /// This is `None` where the programs cannot read the scheduler's account of CPU time.
     pub reaped: Option<ReapedProcesses>,
     /// It exists only if the log level asks for one.
     pub logger: Option<Logger>,
-    /// `None` if `cpu` is the only event.
+    /// This is `None` if `cpu` is the only event.
     pub tracers: Option<Result<Tracers>>,
 }
 
@@ -171,7 +171,9 @@ impl Probes {
         let (timer, ring) =
             opened.with_context(|| format!("cannot open the timer of CPU {cpu}"))?;
         if let Some((array, events)) = &mut self.outputs {
-            let output = timer.output(cpu, options).context("cannot open the events' output")?;
+            let output = timer.output(cpu, options).context(
+                "cannot open the perf event that carries the stacks of calls, faults and waits",
+            )?;
             array.set(cpu.0, output.as_fd().as_raw_fd(), 0)?;
             events.insert(cpu, output);
         }
@@ -184,7 +186,7 @@ pub fn online_cpus() -> Result<Vec<Cpu>> {
     Ok(cpus.into_iter().map(Cpu).collect())
 }
 
-/// The kernel's BTF and what it says. In a PID namespace every event but `cpu` needs it.
+/// Reads the kernel's BTF, and the offsets in it. In a PID namespace every event but `cpu` needs them.
 fn layout(is_nested: bool) -> Result<(Vec<u8>, KernelLayout)> {
     let btf = offsets::read_btf()?;
     let layout = KernelLayout::of(&btf)?;

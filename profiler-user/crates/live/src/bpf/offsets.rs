@@ -6,7 +6,7 @@ use std::ops::Range;
 use anyhow::{Context, Result, bail, ensure};
 use sgxprof_ebpf::kernel::{Field, MISSING, Offsets};
 
-use super::btf::Btf;
+use super::btf::BtfIndex;
 
 const BTF: &str = "/sys/kernel/btf/vmlinux";
 
@@ -29,11 +29,11 @@ impl KernelLayout {
 
     pub fn of(btf: &[u8]) -> Result<Self> {
         check_lockdown()?;
-        let btf = Btf::parse(btf).with_context(|| format!("cannot parse {BTF}"))?;
+        let btf = BtfIndex::parse(btf).with_context(|| format!("cannot parse {BTF}"))?;
         Ok(Self(Field::NAMES.map(|(of, name)| btf.offset(of, name).unwrap_or(MISSING))))
     }
 
-    /// Fails unless it has all that is read of the SGX driver.
+    /// Fails unless the programs can read the SGX driver's structs.
     pub fn check_driver(&self) -> Result<()> {
         self.check(Field::OF_DRIVER)
     }

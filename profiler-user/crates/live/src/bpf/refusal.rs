@@ -7,15 +7,16 @@ use sgxprof_core::text::memory_size;
 
 use super::rights::{Capability, Rights};
 
-/// A cause, whose text ends with its fix.
+/// Why the kernel has refused. Its text names the cause, and then the fix.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Refusal {
     OrdinaryUser,
     UserNamespace,
-    /// With their names.
+    /// These capabilities are missing.
     Capabilities(String),
-    /// With the limit, like the next.
+    /// The eBPF maps exceed this limit on locked memory, in bytes.
     MapsDoNotFit(u64),
+    /// The ring buffers exceed this limit on locked memory, in bytes.
     RingsDoNotFit(u64),
     Paranoid(i32),
     Forbidden(Call),
@@ -44,28 +45,31 @@ impl Refusal {
         Self::judge_programs(&Rights::read(), errno, answer.err())
     }
 
-    /// `to_nonsense` is the answer to a command that does not exist: EINVAL, if the call gets through.
+    /// `errno_of_invalid_command` is EINVAL if nothing keeps the system call from reaching the kernel.
     fn judge_programs(
         rights: &Rights,
         errno: Option<Errno>,
-        to_nonsense: Option<Errno>,
+        errno_of_invalid_command: Option<Errno>,
     ) -> Option<Self> {
-        Self::of_identity(rights).or(match (errno, to_nonsense, rights.memlock_bytes) {
-            (_, Some(Errno::ENOSYS), _) => Some(Self::NoSuchCall(Call::Bpf)),
-            (Some(Errno::EPERM), Some(Errno::EINVAL), Some(limit)) => {
-                Some(Self::MapsDoNotFit(limit))
-            }
-            (Some(Errno::EPERM), ..) | (_, Some(Errno::EPERM | Errno::EACCES), _) => {
-                Some(Self::Forbidden(Call::Bpf))
-            }
-            _ => None,
-        })
+        Self::of_identity(rights).or(
+            match (errno, errno_of_invalid_command, rights.memlock_bytes) {
+                (_, Some(Errno::ENOSYS), _) => Some(Self::NoSuchCall(Call::Bpf)),
+                (Some(Errno::EPERM), Some(Errno::EINVAL), Some(limit)) => {
+                    Some(Self::MapsDoNotFit(limit))
+                }
+                (Some(Errno::EPERM), ..) | (_, Some(Errno::EPERM | Errno::EACCES), _) => {
+                    Some(Self::Forbidden(Call::Bpf))
+                }
+                _ => None,
+            },
+        )
     }
 
     pub(super) fn of_perf_event(rights: &Rights, errno: Errno) -> Option<Self> {
         // The levels above 2 are a patch of Debian's and Ubuntu's, which asks for CAP_SYS_ADMIN.
-        let paranoid =
-            rights.perf_event_paranoid.filter(|it| *it > 2 && !rights.has(Capability::SysAdmin));
+        let paranoid = rights
+            .perf_event_paranoid
+            .filter(|level| *level > 2 && !rights.has(Capability::SysAdmin));
         match (errno, paranoid) {
             (Errno::ENOSYS, _) => Some(Self::NoSuchCall(Call::PerfEventOpen)),
             (Errno::EACCES, Some(level)) => {
@@ -82,7 +86,7 @@ impl Refusal {
         rights.memlock_bytes.filter(|_| errno == Errno::EPERM).map(Self::RingsDoNotFit)
     }
 
-    /// What rules out any recording by this process.
+    /// Finds what rules out any recording by this process.
     pub(super) fn of_identity(rights: &Rights) -> Option<Self> {
         if rights.in_user_namespace {
             Some(Self::UserNamespace)
@@ -99,13 +103,15 @@ impl Refusal {
             Self::UserNamespace => {
                 "in a user namespace, not even root may load eBPF programs".into()
             }
-            Self::Capabilities(names) => format!("without {names}, no eBPF program loads"),
+            Self::Capabilities(names) => {
+                format!("sgxprof lacks {names}, and so cannot load eBPF programs")
+            }
             Self::MapsDoNotFit(limit) => format!(
-                "the eBPF maps do not fit in {} of locked memory, as which this kernel counts them",
+                "the eBPF maps do not fit in {} of locked memory, which is the limit for them on this kernel",
                 memory_size(*limit)
             ),
             Self::RingsDoNotFit(limit) => {
-                format!("the rings do not fit in {} of locked memory", memory_size(*limit))
+                format!("the sample buffers do not fit in {} of locked memory", memory_size(*limit))
             }
             Self::Paranoid(level) => format!(
                 "perf_event_paranoid is {level}, at which this kernel does not accept CAP_PERFMON"
@@ -129,16 +135,16 @@ impl Refusal {
                 "Run it as the host's root, outside any rootless container".into()
             }
             Self::Capabilities(_) => {
-                "Grant that, in a container with --cap-add or --privileged".into()
+                "Grant what is missing; for a container, use --cap-add or --privileged".into()
             }
             Self::MapsDoNotFit(_) => {
-                format!("Raise `ulimit -l`, or give it {}", Capability::SysResource)
+                format!("Raise `ulimit -l`, or give sgxprof {}", Capability::SysResource)
             }
             Self::RingsDoNotFit(_) => {
-                format!("Raise `ulimit -l`, give it {}, or lower -F", Capability::IpcLock)
+                format!("Raise `ulimit -l`, give sgxprof {}, or lower -F", Capability::IpcLock)
             }
             Self::Paranoid(_) => format!(
-                "Run `sysctl kernel.perf_event_paranoid=2` as root, or give it {}",
+                "Run `sysctl kernel.perf_event_paranoid=2` as root, or give sgxprof {}",
                 Capability::SysAdmin
             ),
             Self::Forbidden(_) => {
@@ -167,7 +173,7 @@ mod tests {
 
     fn with(capabilities: &[Capability]) -> Rights {
         Rights {
-            capabilities: capabilities.iter().map(|it| 1 << *it as u32).sum(),
+            capabilities: capabilities.iter().map(|capability| 1 << *capability as u32).sum(),
             memlock_bytes: Some(4096),
             perf_event_paranoid: Some(3),
             ..Rights::default()
@@ -176,8 +182,8 @@ mod tests {
 
     #[test]
     fn one_error_number_is_put_down_to_each_of_its_causes() {
-        let judge = |rights: &Rights, errno, to_nonsense| {
-            Refusal::judge_programs(rights, Some(errno), Some(to_nonsense))
+        let judge = |rights: &Rights, errno, errno_of_invalid_command| {
+            Refusal::judge_programs(rights, Some(errno), Some(errno_of_invalid_command))
         };
         let enough = with(&Capability::TO_SAMPLE);
         assert_eq!(judge(&with(&[]), EPERM, EINVAL), Some(Refusal::OrdinaryUser));

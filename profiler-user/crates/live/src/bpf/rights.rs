@@ -7,7 +7,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use sgxprof_os::procfs;
 use sgxprof_os::procfs::{Namespace, Status};
 
-/// By Linux's numbers.
+/// Each has the number that Linux gives it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Capability {
     DacOverride = 1,
@@ -27,7 +27,7 @@ impl Capability {
     pub const TO_SAMPLE: [Self; 2] = [Self::Bpf, Self::Perfmon];
     /// Without these, no other user's memory or files open.
     pub const TO_READ: [Self; 2] = [Self::SysPtrace, Self::DacReadSearch];
-    /// All of those, and what confirms more stacks and names the kernel's frames.
+    /// These add the capabilities that confirm more stacks and name the kernel's frames.
     pub const USUAL: [Self; 6] = [
         Self::Bpf,
         Self::Perfmon,
@@ -37,8 +37,8 @@ impl Capability {
         Self::Syslog,
     ];
 
-    /// A wider one that the kernel takes in its place.
-    fn stand_in(self) -> Self {
+    /// Returns the wider capability that the kernel accepts in its place.
+    fn substitute(self) -> Self {
         match self {
             Self::Bpf | Self::Perfmon => Self::SysAdmin,
             Self::DacReadSearch => Self::DacOverride,
@@ -64,16 +64,16 @@ impl fmt::Display for Capability {
     }
 }
 
-/// A setting that cannot be read is `None`.
+/// What this process is allowed. A setting that cannot be read is `None`.
 #[derive(Clone, Debug, Default)]
 pub struct Rights {
     pub is_root: bool,
-    /// The effective ones, a bit each.
+    /// This has a bit for each effective capability.
     pub capabilities: u64,
     pub in_user_namespace: bool,
     pub in_pid_namespace: bool,
     pub has_seccomp: bool,
-    /// `None` is no limit.
+    /// `None` means that there is no limit.
     pub memlock_bytes: Option<u64>,
     pub perf_event_paranoid: Option<i32>,
     pub kptr_restrict: Option<i32>,
@@ -100,28 +100,29 @@ impl Rights {
     }
 
     pub fn has(&self, capability: Capability) -> bool {
-        [capability, capability.stand_in()]
+        [capability, capability.substitute()]
             .iter()
-            .any(|it| self.capabilities >> *it as u32 & 1 != 0)
+            .any(|enough| self.capabilities >> *enough as u32 & 1 != 0)
     }
 
-    /// The names of those that are missing, if any are.
+    /// Returns the names of the wanted capabilities that are missing, if any are.
     pub fn lacks(&self, wanted: &[Capability]) -> Option<String> {
-        let missing = wanted.iter().filter(|it| !self.has(**it)).map(ToString::to_string);
+        let missing =
+            wanted.iter().filter(|capability| !self.has(**capability)).map(ToString::to_string);
         Some(Vec::from_iter(missing).join(", ")).filter(|names| !names.is_empty())
     }
 
     /// Whether nobody has set out to let this process record.
     pub fn are_ordinary(&self) -> bool {
-        !self.is_root && !Capability::TO_SAMPLE.iter().any(|it| self.has(*it))
+        !self.is_root && !Capability::TO_SAMPLE.iter().any(|needed| self.has(*needed))
     }
 
     /// Why some processes cannot be read, or not even seen.
     pub fn blind_spots(&self) -> impl Iterator<Item = String> + use<> {
         let unreadable = self.lacks(&Capability::TO_READ).map(|names| {
             format!(
-                "Without {names}, only this user's own processes can be read: others' get no \
-                 stacks or names, and their enclaves may be missed. Grant that, or use sudo."
+                "Without {names}, only this user's own processes can be read. Other users' processes \
+                 get no stacks or names, and their enclaves may be missed. Grant what is missing, or use sudo."
             )
         });
         let unseen = self.in_pid_namespace.then(|| {

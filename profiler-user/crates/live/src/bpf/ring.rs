@@ -11,9 +11,9 @@ use perf_event_open_sys::bindings::perf_event_mmap_page;
 use sgxprof_core::addr::PAGE;
 
 /// The control page, and the data after it.
-struct Mapping(MmapRaw);
+struct RingMapping(MmapRaw);
 
-impl Mapping {
+impl RingMapping {
     fn counter(&self, offset: usize) -> &AtomicU64 {
         // SAFETY: both callers name an aligned word of the control page, which is mapped for as
         // long as `self` lives, and which the kernel too accesses atomically.
@@ -36,7 +36,7 @@ impl Mapping {
 
 /// Lets another thread see whether a ring's reader has work left.
 #[derive(Clone)]
-pub struct RingGauge(Arc<Mapping>);
+pub struct RingGauge(Arc<RingMapping>);
 
 impl RingGauge {
     pub fn is_empty(&self) -> bool {
@@ -50,16 +50,16 @@ impl RingGauge {
 }
 
 pub struct Ring {
-    mapping: Arc<Mapping>,
+    mapping: Arc<RingMapping>,
     size: usize,
-    /// Holds a record that wraps round the end of the ring.
+    /// A record is copied here if it wraps round the end of the ring.
     joined: Vec<u8>,
 }
 
 /// The oldest record of a ring. Dropping it gives its space back to the kernel.
-pub struct Oldest<'a> {
+pub struct OldestRecord<'a> {
     pub bytes: &'a [u8],
-    mapping: &'a Mapping,
+    mapping: &'a RingMapping,
 }
 
 impl Ring {
@@ -67,21 +67,21 @@ impl Ring {
     pub(super) fn map(event: BorrowedFd<'_>, size: usize) -> io::Result<Self> {
         let mapping = MmapOptions::new().len(PAGE as usize + size).map_raw(event.as_raw_fd())?;
         let joined = Vec::with_capacity(u16::MAX.into());
-        Ok(Self { mapping: Arc::new(Mapping(mapping)), size, joined })
+        Ok(Self { mapping: Arc::new(RingMapping(mapping)), size, joined })
     }
 
     pub fn gauge(&self) -> RingGauge {
         RingGauge(Arc::clone(&self.mapping))
     }
 
-    pub fn oldest(&mut self) -> Option<Oldest<'_>> {
+    pub fn oldest(&mut self) -> Option<OldestRecord<'_>> {
         let (mapping, size) = (&*self.mapping, self.size);
         if mapping.unread() == 0 {
             return None;
         }
         let start = mapping.tail().load(Ordering::Relaxed) as usize % size;
         // SAFETY: every range below lies in the data area and between tail and head, where the
-        // kernel does not write until the tail has moved on. Only dropping `Oldest` moves it.
+        // kernel does not write until the tail has moved on. Only dropping `OldestRecord` moves it.
         let data = |start: usize, len: usize| unsafe {
             std::slice::from_raw_parts(mapping.0.as_ptr().add(PAGE as usize + start), len)
         };
@@ -96,11 +96,11 @@ impl Ring {
             self.joined.extend_from_slice(data(0, start + len - size));
             &self.joined
         };
-        Some(Oldest { bytes, mapping })
+        Some(OldestRecord { bytes, mapping })
     }
 }
 
-impl Drop for Oldest<'_> {
+impl Drop for OldestRecord<'_> {
     fn drop(&mut self) {
         self.mapping.tail().fetch_add(self.bytes.len() as u64, Ordering::Release);
     }

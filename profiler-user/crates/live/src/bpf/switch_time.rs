@@ -1,5 +1,5 @@
 //! Times a thread's context switches. Breakpoints make them slower, since the kernel takes a thread's
-//! out of the CPU when it leaves, and puts them back when it returns.
+//! breakpoints out of the CPU when it leaves, and puts them back when it returns.
 
 use std::sync::mpsc;
 use std::thread;

@@ -4,9 +4,10 @@ use std::time::{Duration, Instant};
 
 use super::{Event, Probes};
 
-/// Those that run for `cpu` alone, and those that a breakpoint or a uprobe sets off.
-const OF_TIMER: [&str; 2] = ["on_tick", "on_migrate"];
-const OF_TRAPS: [&str; 2] = ["on_gate", "on_switchless"];
+/// These programs run even if `cpu` is the only event.
+const TIMER_PROGRAMS: [&str; 2] = ["on_tick", "on_migrate"];
+/// A breakpoint or a uprobe sets these programs off.
+const TRAP_PROGRAMS: [&str; 2] = ["on_gate", "on_switchless"];
 
 const TRIAL_INTERVAL: Duration = Duration::from_micros(250);
 const TRIAL_TICKS: u32 = 12;
@@ -15,20 +16,20 @@ const TRIAL_TICKS: u32 = 12;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ProgramTimes {
     pub timer: Duration,
-    /// Without the programs of the traps, each of which takes far longer than its program.
+    /// This leaves out breakpoints and uprobes, whose traps take far longer than their programs.
     pub events: Duration,
     pub traps: u64,
 }
 
 impl Probes {
-    /// `None` if the kernel does not time them.
+    /// Returns `None` if the kernel does not time the programs.
     pub fn program_times(&self) -> Option<ProgramTimes> {
         self.timing.as_ref()?;
         let mut times = ProgramTimes::default();
         for (name, info) in
-            self.ebpf.programs().filter_map(|(name, it)| Some((name, it.info().ok()?)))
+            self.ebpf.programs().filter_map(|(name, program)| Some((name, program.info().ok()?)))
         {
-            match (OF_TIMER.contains(&name), OF_TRAPS.contains(&name)) {
+            match (TIMER_PROGRAMS.contains(&name), TRAP_PROGRAMS.contains(&name)) {
                 (true, _) => times.timer += info.run_time(),
                 (_, true) => times.traps += info.run_count(),
                 _ => times.events += info.run_time(),
@@ -38,7 +39,7 @@ impl Probes {
     }
 }
 
-/// What a tick that nobody takes costs a thread: the usual gap that it leaves in a loop.
+/// Measures what a tick that takes no sample costs a thread, as the usual gap that it leaves in a loop.
 pub fn interrupt_time() -> anyhow::Result<Duration> {
     let _timer = Event::own_timer(TRIAL_INTERVAL)?;
     let (start, mut gaps) = (Instant::now(), Vec::with_capacity(TRIAL_TICKS as usize));
@@ -55,6 +56,6 @@ pub fn interrupt_time() -> anyhow::Result<Duration> {
     Ok(gaps
         .get(gaps.len().saturating_sub(1) / 2)
         .copied()
-        .filter(|it| *it < TRIAL_INTERVAL)
+        .filter(|gap| *gap < TRIAL_INTERVAL)
         .unwrap_or_default())
 }

@@ -27,9 +27,10 @@ unsafe impl Pod for Plain<Settings> {}
 // SAFETY: the same.
 unsafe impl Pod for Plain<Wait> {}
 
-const TOO_OLD: &str = "the kernel refuses the program, which takes Linux 5.15 or later with BTF";
+const TOO_OLD: &str =
+    "the kernel refuses the eBPF program, which needs Linux 5.15 or later with BTF";
 
-/// The first is on every kernel that has the others.
+/// These tracepoints show an interrupt. Every kernel that has any of them has the first.
 const INTERRUPTS: [&str; 8] = [
     "irq_handler_entry",
     "reschedule_entry",
@@ -41,7 +42,7 @@ const INTERRUPTS: [&str; 8] = [
     "nmi_handler",
 ];
 
-/// Programs, and the kernel's functions that they go on.
+/// Each pair is a program, and the kernel function that it is attached to.
 const DRIVER_PROBES: [(&str, &str); 5] = [
     ("on_fault", "sgx_vma_fault"),
     ("on_load", "sgx_encl_eldu"),
@@ -50,7 +51,7 @@ const DRIVER_PROBES: [(&str, &str); 5] = [
     ("on_request", "sgx_ioctl"),
 ];
 
-/// The programs that run within one fault and one wait.
+/// These programs run within one fault, and the next ones within one wait.
 const IN_A_FAULT: [&str; 5] = ["on_fault", "on_load", "on_resident", "on_mapped", "on_fault_end"];
 const IN_A_WAIT: [&str; 3] = ["on_switch", "on_wakeup", "on_switch"];
 
@@ -62,18 +63,18 @@ pub struct Tracers {
     pub causes: Result<()>,
     /// Whether a poll's arguments can be read.
     pub polls: Result<()>,
-    pub paging: Result<Paging>,
-    pub waits: Result<Waits>,
+    pub paging: Result<PagingProbes>,
+    pub waits: Result<WaitProbes>,
 }
 
-pub struct Paging {
+pub struct PagingProbes {
     on_fault_end: ProgramFd,
     fault_ends: BTreeMap<Cpu, Event>,
     pub evictions: Result<()>,
     reclaimer: Option<(Pid, Duration)>,
 }
 
-pub struct Waits {
+pub struct WaitProbes {
     pub targets: HashMap<MapData, u32, u8>,
     open: HashMap<MapData, u64, Plain<Wait>>,
 }
@@ -128,8 +129,9 @@ impl Probes {
     }
 }
 
-impl Paging {
-    /// A CPU that comes online has no probe, even if it had one before. Two would count twice.
+impl PagingProbes {
+    /// Sets the probe on a CPU that has come online. An earlier one is removed first, since two
+    /// would count each fault twice.
     pub fn follow(&mut self, cpu: Cpu) -> Result<()> {
         self.fault_ends.remove(&cpu);
         self.fault_ends.insert(cpu, Event::minor_faults(cpu, self.on_fault_end.as_fd())?);
@@ -143,7 +145,7 @@ impl Paging {
     }
 }
 
-impl Waits {
+impl WaitProbes {
     /// The threads that have no CPU now, and since when.
     pub fn unfinished(&self) -> impl Iterator<Item = (Task, Time)> {
         let waits = self.open.iter().flatten().map(|(_, wait)| wait.0);
@@ -154,7 +156,7 @@ impl Waits {
     }
 }
 
-/// The verifier's long answer goes to the log.
+/// Logs the verifier's long answer, and returns a short one.
 fn refused(name: &str, error: impl std::fmt::Display) -> anyhow::Error {
     log::info!("{name}: {error}");
     anyhow!(TOO_OLD)
@@ -168,7 +170,7 @@ macro_rules! load {
     }};
 }
 
-/// Only the first of the tracepoints has to exist.
+/// Attaches a program to tracepoints, of which only the first has to exist.
 pub(super) fn trace(ebpf: &mut Ebpf, program: &'static str, tracepoints: &[&str]) -> Result<()> {
     let program = load!(ebpf, RawTracePoint, program);
     for (index, name) in tracepoints.iter().enumerate() {
@@ -178,13 +180,11 @@ pub(super) fn trace(ebpf: &mut Ebpf, program: &'static str, tracepoints: &[&str]
     Ok(())
 }
 
-/// The first of `functions` that the kernel has will do.
-fn probe(ebpf: &mut Ebpf, program: &'static str, functions: &[&str]) -> Result<()> {
+fn attach_kprobe(ebpf: &mut Ebpf, program: &'static str, function: &str) -> Result<()> {
     let program = load!(ebpf, KProbe, program);
-    let attaches = |name: &&str| {
-        program.attach(name, 0).inspect_err(|error| log::info!("{name}: {error:?}")).is_ok()
-    };
-    ensure!(functions.iter().any(attaches), "the kernel allows no kprobe on {}", functions[0]);
+    let attached =
+        program.attach(function, 0).inspect_err(|error| log::info!("{function}: {error:?}"));
+    ensure!(attached.is_ok(), "the kernel allows no kprobe on {function}");
     Ok(())
 }
 
@@ -210,7 +210,7 @@ fn paging(
     ebpf: &mut Ebpf,
     layout: Result<(Vec<u8>, KernelLayout)>,
     cpus: &[Cpu],
-) -> Result<Paging> {
+) -> Result<PagingProbes> {
     ensure!(
         Path::new("/sys/class/misc/sgx_enclave").exists(),
         "Linux's own SGX driver is not running"
@@ -219,25 +219,28 @@ fn paging(
     layout.check_driver()?;
     trace(ebpf, "on_request_end", &["sys_exit"])?;
     for (program, function) in DRIVER_PROBES {
-        probe(ebpf, program, &[function])?;
+        attach_kprobe(ebpf, program, function)?;
     }
     let on_fault_end = load!(ebpf, PerfEvent, "on_fault_end").fd()?.try_clone()?;
-    let evictions = probe(ebpf, "on_evict", &["sgx_encl_alloc_backing"]);
-    driver::visit_mappings(ebpf, &btf, |_, _, _| {})?;
+    let evictions = attach_kprobe(ebpf, "on_evict", "sgx_encl_alloc_backing");
+    driver::register_owners(ebpf, &btf)?;
     let reclaimer =
         procfs::kernel_thread("ksgxd").and_then(|pid| Some((pid, procfs::cpu_time(pid)?)));
-    let mut paging = Paging { on_fault_end, fault_ends: BTreeMap::new(), evictions, reclaimer };
-    cpus.iter().try_for_each(|cpu| paging.follow(*cpu))?;
+    let mut paging =
+        PagingProbes { on_fault_end, fault_ends: BTreeMap::new(), evictions, reclaimer };
+    for cpu in cpus {
+        paging.follow(*cpu)?;
+    }
     Ok(paging)
 }
 
-/// The one that can leave a trace in a map comes last.
-fn waits(ebpf: &mut Ebpf) -> Result<Waits> {
+/// `on_switch` is attached last, since only it adds entries to a map, which the others must clear.
+fn waits(ebpf: &mut Ebpf) -> Result<WaitProbes> {
     trace(ebpf, "on_poll_end", &["sys_exit"])?;
     trace(ebpf, "on_new_task", &["task_newtask"])?;
     trace(ebpf, "on_wakeup", &["sched_wakeup"])?;
     trace(ebpf, "on_switch", &["sched_switch"])?;
-    Ok(Waits {
+    Ok(WaitProbes {
         targets: ebpf.take_map("TARGETS").context("TARGETS")?.try_into()?,
         open: ebpf.take_map("WAITS").context("WAITS")?.try_into()?,
     })

@@ -77,7 +77,7 @@ pub trait ProcessAccess: Debug + Send + Sync {
 pub trait MirrorProcess: Debug + Send {
     /// Whether its answer has arrived. It waits for that until the mirror is `patience` old.
     fn has_answered(&self, patience: Duration) -> bool;
-    fn take_answer(&mut self) -> Result<Mapped, NoMirror>;
+    fn take_answer(&mut self) -> Result<MappedMirror, NoMirror>;
     /// The target's descriptors of the SGX device at the time when the mirror started.
     fn descriptors(&self) -> &[RawFd];
     /// Whether each of its descriptors is still the same open file as the target's.
@@ -87,7 +87,7 @@ pub trait MirrorProcess: Debug + Send {
 
 /// The answer of a mirror that has mapped the enclaves.
 #[derive(Debug)]
-pub struct Mapped {
+pub struct MappedMirror {
     pub memory: Arc<AnyMirrorMemory>,
     /// Whether it has had to stay in our own memory cgroup, while the target is in another.
     pub is_in_own_cgroup: bool,

@@ -153,7 +153,7 @@ impl MirrorMemory for LinuxMirrorMemory {
     }
 }
 
-/// `/proc/pid/mem`, opened for reading only. In an enclave's pages the kernel turns each word
+/// This is `/proc/pid/mem`, opened for reading only. In an enclave's pages the kernel turns each word
 /// into an EDBGRD; no other interface reaches them. It reaches a device's registers too.
 ///
 /// Read only addresses that are mapped. For any other, Linux 6.4 and later take the process's

@@ -39,7 +39,7 @@ pub(super) struct Maintenance {
 /// What other threads may know of the [`Maintenance`] without its lock. Only the holder of the lock
 /// writes to it.
 #[derive(Debug)]
-pub(super) struct Schedule {
+pub(super) struct MaintenanceSchedule {
     regular_review: AtomicU64,
     /// When the spans may be read again, if a read has failed.
     earliest_review: AtomicU64,
@@ -50,7 +50,7 @@ pub(super) struct Schedule {
     has_unreported_refusal: AtomicBool,
 }
 
-impl Default for Schedule {
+impl Default for MaintenanceSchedule {
     fn default() -> Self {
         let never = || AtomicU64::new(Time::FOREVER.0);
         Self {
@@ -63,7 +63,7 @@ impl Default for Schedule {
     }
 }
 
-impl Schedule {
+impl MaintenanceSchedule {
     /// Whether the present spans have a mirror, or are known to get none.
     #[inline]
     pub(super) fn is_mirror_settled(&self) -> bool {

@@ -1,4 +1,4 @@
-//! `/proc/pid/maps` for a reader, which has little time and may not allocate.
+//! Reads `/proc/pid/maps` for a reader, which has little time and may not allocate.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -21,7 +21,8 @@ pub fn find_in_mappings<T>(
     mut visit: impl FnMut(RawMapping) -> Option<T>,
 ) -> Result<Option<T>, TooManyMappings> {
     let path = format_args!("/proc/{thread}/maps");
-    let Some(mut maps) = device::with_path(path, OsStr::new(""), |it| File::open(it).ok()) else {
+    let Some(mut maps) = device::with_path(path, OsStr::new(""), |path| File::open(path).ok())
+    else {
         return Ok(None);
     };
     // The kernel gives whole lines, and at most a page of them unless one is longer.

@@ -37,7 +37,7 @@ use sgxprof_core::memory::{Memory, ReadError};
 
 use self::access::*;
 use self::linux::LinuxAccess;
-use self::maintenance::{Maintenance, Schedule, USUAL_MIRROR_START};
+use self::maintenance::{Maintenance, MaintenanceSchedule, USUAL_MIRROR_START};
 pub use self::mirror::Mirror;
 pub(crate) use self::pressure::has_paged_since_start;
 pub use self::sample::SampleMemory;
@@ -62,7 +62,7 @@ pub struct ProcessMemory {
     has_failed_read: AtomicBool,
     barred_reads: AtomicU64,
     maintenance: Mutex<Maintenance>,
-    schedule: Schedule,
+    schedule: MaintenanceSchedule,
 }
 
 enum EnclaveReadError {
@@ -94,7 +94,7 @@ impl ProcessMemory {
             has_failed_read: AtomicBool::new(false),
             barred_reads: AtomicU64::new(0),
             maintenance: Mutex::default(),
-            schedule: Schedule::default(),
+            schedule: MaintenanceSchedule::default(),
         }
     }
 

@@ -1,4 +1,4 @@
-//! Why enclaves go unread, and what would help. `record`, `top`, `list` and `doctor` all ask here.
+//! Tells the user why enclaves go unread, and what would help.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -33,8 +33,9 @@ impl NoMirror {
     pub(super) fn notice(self, pid: Pid) -> String {
         let Obstacle { cause, fix } = self.obstacle();
         format!(
-            "An enclave of process {pid} is not read, and its samples stay [enclave]. Its pages may have \
-             been evicted, so only a second mapping of it is safe to read, but {cause}. {fix}"
+            "An enclave of process {pid} is not read, so its samples show only [enclave]. This machine \
+             may have evicted enclave pages, and a direct read could then hang it. sgxprof would read \
+             the enclave through a helper process instead, but {cause}. {fix}"
         )
     }
 
@@ -42,33 +43,37 @@ impl NoMirror {
         let (cause, fix) = match self {
             Self::Closed => (
                 "the process has closed its descriptor of the SGX device",
-                "Have it keep that open, or record on a machine that has not paged since it started.",
+                "Make the program keep that descriptor open, or record on a machine that has not evicted \
+                 an enclave page since it booted.",
             ),
             Self::Forbidden => (
                 "sgxprof may not borrow the process's descriptor of the SGX device",
-                "Give it CAP_SYS_PTRACE, and allow the system call pidfd_getfd.",
+                "Give sgxprof CAP_SYS_PTRACE, and allow the system call pidfd_getfd.",
             ),
             Self::MainThreadGone => (
-                "the process's main thread has ended, and this kernel lends only that one's descriptors",
+                "the process's main thread has ended, and this kernel lets sgxprof borrow no other thread's \
+                 descriptor of the SGX device",
                 "Use Linux 6.9 or later.",
             ),
             Self::Cgroup => (
                 "sgxprof cannot enter a target's memory cgroup, and would be charged for its evicted pages",
-                "That takes root or CAP_DAC_OVERRIDE, and in a container --cgroupns=host and a \
-                 writable /sys/fs/cgroup.",
+                "Run sgxprof as root or with CAP_DAC_OVERRIDE. In a container, it also needs \
+                 --cgroupns=host and a writable /sys/fs/cgroup.",
             ),
             Self::Isgx => (
                 "the driver isgx lets no second process map an enclave",
                 "Use the driver in Linux 5.11 or later.",
             ),
-            Self::AddressTaken => {
-                ("the enclave lies where sgxprof's own code does", "Turn address randomisation on.")
-            }
+            Self::AddressTaken => (
+                "the enclave's addresses overlap sgxprof's own code",
+                "Turn address randomisation on.",
+            ),
             Self::Slow => (
                 "mapping the enclave has taken over 10 s so far",
-                "A recording reads it as soon as that is done; a paused container has to run first.",
+                "A recording starts to read the enclave once it is mapped. If its container is paused, \
+                 resume it.",
             ),
-            Self::Failed => ("the process that was to map it has failed", "-v shows more."),
+            Self::Failed => ("the helper process has failed", "Run sgxprof with -v to see why."),
         };
         Obstacle { cause: cause.into(), fix: fix.into() }
     }
@@ -79,15 +84,19 @@ pub(super) fn note(pid: Pid, why: NoMirror) {
 }
 
 fn without_preemption() -> Obstacle {
-    let build = nix::sys::utsname::uname().map(|it| it.version().to_string_lossy().into_owned());
-    lack_of_preemption(pressure::is_visible(), build.is_ok_and(|it| it.contains("PREEMPT_DYNAMIC")))
+    let build =
+        nix::sys::utsname::uname().map(|kernel| kernel.version().to_string_lossy().into_owned());
+    lack_of_preemption(
+        pressure::can_see_paging(),
+        build.is_ok_and(|build| build.contains("PREEMPT_DYNAMIC")),
+    )
 }
 
 fn lack_of_preemption(sees_reclaimer: bool, is_dynamic: bool) -> Obstacle {
-    let (when, or) = match sees_reclaimer {
+    let (when, alternative) = match sees_reclaimer {
         true => ("while the EPC is short", ""),
         false => (
-            "at all, since nothing here tells when the EPC is short",
+            "at all, since sgxprof cannot see from here when the EPC is short",
             " Or run sgxprof in the host's PID namespace.",
         ),
     };
@@ -103,7 +112,7 @@ fn lack_of_preemption(sees_reclaimer: bool, is_dynamic: bool) -> Obstacle {
         cause: format!(
             "this kernel does not preempt, so a read could hang the machine, and enclaves are not read {when}"
         ),
-        fix: format!("{fix}{or}"),
+        fix: format!("{fix}{alternative}"),
     }
 }
 
@@ -118,11 +127,11 @@ pub fn of_mirrors() -> Option<Obstacle> {
     device::is_isgx().then_some(NoMirror::Isgx).or_else(cgroup).map(NoMirror::obstacle)
 }
 
-/// If some enclave has had to go unread, why, and what would help.
+/// If some enclave has had to go unread, this says why, and what would help.
 pub fn notice() -> Option<String> {
-    if pressure::has_barred_reads() {
+    if pressure::has_paged_without_preemption() {
         let Obstacle { cause, fix } = without_preemption();
-        return Some(format!("Some samples stay [enclave]: {cause}. {fix}"));
+        return Some(format!("Some samples show only [enclave]: {cause}. {fix}"));
     }
     let (pid, why) = (*LATEST.lock().unwrap_or_else(PoisonError::into_inner))?;
     Some(why.notice(pid))

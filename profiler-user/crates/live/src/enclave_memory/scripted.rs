@@ -13,7 +13,7 @@ use sgxprof_core::ids::{Pid, Tid, Time};
 use sgxprof_core::memory::ReadError;
 
 use super::ProcessMemory;
-use super::access::{Mapped, MirrorMemory, MirrorProcess, ProcessAccess};
+use super::access::{MappedMirror, MirrorMemory, MirrorProcess, ProcessAccess};
 use super::maps::TooManyMappings;
 pub use super::obstacle::NoMirror;
 use super::spans::Spans;
@@ -305,7 +305,7 @@ impl MirrorProcess for ScriptedMirror {
         self.conditions.mirror_delay <= patience.max(self.target.now().since(self.began))
     }
 
-    fn take_answer(&mut self) -> Result<Mapped, NoMirror> {
+    fn take_answer(&mut self) -> Result<MappedMirror, NoMirror> {
         let is_in_own_cgroup = self.conditions.mirror_stays_in_own_cgroup;
         if let Some(why) = self.conditions.mirror_refusal {
             return Err(why);
@@ -315,7 +315,7 @@ impl MirrorProcess for ScriptedMirror {
         let (enclaves, spans) = self.enclaves.iter().cloned().unzip();
         let (target, life) = (self.target.clone(), Arc::downgrade(&self.life));
         let memory = ScriptedMirrorMemory { target, enclaves, spans: Spans(spans), life };
-        Ok(Mapped { memory: Arc::new(memory), is_in_own_cgroup })
+        Ok(MappedMirror { memory: Arc::new(memory), is_in_own_cgroup })
     }
 
     fn descriptors(&self) -> &[RawFd] {

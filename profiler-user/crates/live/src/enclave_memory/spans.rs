@@ -14,7 +14,7 @@ use sgxprof_os::procfs::device::Recognizer;
 
 use super::maps::{TooManyMappings, find_in_mappings};
 
-/// They are sorted.
+/// The spans of one process, in the order of their addresses.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Spans(pub Vec<Range<Addr>>);
 
@@ -23,9 +23,9 @@ impl Spans {
         Self::visiting_mappings(pid, |_| {})
     }
 
-    /// Also shows each mapping of the device to `visit`.
+    /// Reads the spans, and shows each mapping of the SGX device to `visit`.
     pub fn visiting_mappings(pid: Pid, mut visit: impl FnMut(Range<Addr>)) -> Self {
-        let (mut spans, mut joiner) = (Vec::new(), Joiner::default());
+        let (mut spans, mut joiner) = (Vec::new(), SpanJoiner::default());
         if device::has_driver() {
             procfs::for_each_mapping(pid, |mapping, is_enclave| {
                 spans.extend(joiner.add(&mapping, is_enclave));
@@ -54,34 +54,33 @@ impl Spans {
 
 /// Joins mappings, which come in order, into spans.
 #[derive(Default)]
-struct Joiner {
+struct SpanJoiner {
     span: Option<Range<Addr>>,
-    /// The end of the reserved addresses after it.
-    reach: Addr,
+    previous_end: Addr,
 }
 
-impl Joiner {
+impl SpanJoiner {
     /// Returns the span that has ended before this mapping.
     fn add(&mut self, mapping: &RawMapping, is_enclave: bool) -> Option<Range<Addr>> {
         let Range { start, end } = mapping.range;
-        let goes_on = start == self.reach && (is_enclave || mapping.is_reservation());
-        let ended = self.span.take_if(|_| !goes_on);
+        let continues_span = start == self.previous_end && (is_enclave || mapping.is_reservation());
+        let ended = self.span.take_if(|_| !continues_span);
         if is_enclave {
             self.span.get_or_insert(start..end).end = end;
         }
-        self.reach = end;
+        self.previous_end = end;
         ended
     }
 }
 
-/// The span that holds `address` now. It allocates nothing.
+/// Finds the span that holds `address` now. It allocates nothing.
 #[cold]
 pub fn look_up(thread: Tid, address: Addr) -> Result<Option<Range<Addr>>, TooManyMappings> {
-    let (mut joiner, mut recognizer) = (Joiner::default(), Recognizer::new(thread));
+    let (mut joiner, mut recognizer) = (SpanJoiner::default(), Recognizer::new(thread));
     let ended = find_in_mappings(thread, |mapping| {
-        joiner.add(&mapping, recognizer.is_enclave(&mapping)).filter(|it| it.end > address)
+        joiner.add(&mapping, recognizer.is_enclave(&mapping)).filter(|span| span.end > address)
     })?;
-    Ok(ended.or(joiner.span).filter(|it| it.contains(&address)))
+    Ok(ended.or(joiner.span).filter(|span| span.contains(&address)))
 }
 
 #[cfg(test)]
@@ -89,13 +88,13 @@ mod tests {
     use super::*;
 
     fn spans(lines: &[&str]) -> Vec<Range<u64>> {
-        let mut joiner = Joiner::default();
+        let mut joiner = SpanJoiner::default();
         let add = |line: &&str| {
             joiner.add(&RawMapping::parse(line.as_bytes()).unwrap(), line.ends_with("sgx"))
         };
         let mut spans = Vec::from_iter(lines.iter().filter_map(add));
         spans.extend(joiner.span);
-        spans.iter().map(|it| it.start.0..it.end.0).collect()
+        spans.iter().map(|span| span.start.0..span.end.0).collect()
     }
 
     #[test]

@@ -22,7 +22,7 @@ pub struct StackGap {
 }
 
 impl Default for StackGap {
-    /// It could be anywhere, so the first read looks for it.
+    /// The gap could be anywhere, so the first read looks for it.
     fn default() -> Self {
         Self { start: AtomicU64::new(0), end: AtomicU64::new(u64::MAX) }
     }
@@ -39,10 +39,10 @@ impl StackGap {
 
     #[cold]
     fn look_up(&self, thread: Tid) -> Option<Range<Addr>> {
-        let mut finder = Finder::default();
+        let mut finder = GapFinder::default();
         let gap = match find_in_mappings(thread, |mapping| finder.add(&mapping)) {
             // The thread has ended, and another can still tell.
-            Ok(None) if finder.reach == Addr(0) => return None,
+            Ok(None) if finder.previous_end == Addr(0) => return None,
             Ok(found) => found.unwrap_or_default(),
             Err(TooManyMappings) => Range::default(),
         };
@@ -55,18 +55,17 @@ impl StackGap {
 /// Goes through mappings, which come in order. `mprotect` can split the stack, and only one of its
 /// parts has the name, so the gap is the last one before that part.
 #[derive(Default)]
-struct Finder {
+struct GapFinder {
     last_gap: Range<Addr>,
-    /// The end of the previous mapping.
-    reach: Addr,
+    previous_end: Addr,
 }
 
-impl Finder {
+impl GapFinder {
     fn add(&mut self, mapping: &RawMapping) -> Option<Range<Addr>> {
-        if self.reach < mapping.range.start {
-            self.last_gap = self.reach..mapping.range.start;
+        if self.previous_end < mapping.range.start {
+            self.last_gap = self.previous_end..mapping.range.start;
         }
-        self.reach = mapping.range.end;
+        self.previous_end = mapping.range.end;
         (mapping.name == "[stack]").then(|| self.last_gap.clone())
     }
 }
@@ -84,8 +83,8 @@ mod tests {
             "9-b rw-p 0 00:00 0 [stack]",
             "d-e r-xp 0 00:00 0 [vdso]",
         ];
-        let mut finder = Finder::default();
-        let gap = lines.iter().find_map(|it| finder.add(&RawMapping::parse(it.as_bytes())?));
+        let mut finder = GapFinder::default();
+        let gap = lines.iter().find_map(|line| finder.add(&RawMapping::parse(line.as_bytes())?));
         assert_eq!(gap, Some(Addr(5)..Addr(8)));
     }
 

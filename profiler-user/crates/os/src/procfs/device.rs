@@ -18,10 +18,10 @@ use crate::procfs;
 /// The major number of every device in `/proc/misc`.
 const MISC_MAJOR: u32 = 10;
 
-/// The first out-of-tree driver, in `/proc/misc`.
+/// This is the name of Intel's first out-of-tree driver in `/proc/misc`.
 const ISGX: &str = "isgx";
 
-/// Each driver's name in `/proc/misc` and its usual node: Linux's own, DCAP's and the first one.
+/// Each pair is a driver's name in `/proc/misc` and its usual node: Linux's own, DCAP's, and isgx.
 const DRIVERS: [(&str, &str); 3] =
     [("sgx_enclave", "/dev/sgx_enclave"), ("enclave", "/dev/sgx/enclave"), (ISGX, "/dev/isgx")];
 
@@ -31,7 +31,8 @@ const MAX_DESCRIPTORS: usize = 1 << 20;
 static DEVICES: LazyLock<Devices> = LazyLock::new(|| {
     let mut devices = Devices::listed_in(&fs::read_to_string("/proc/misc").unwrap_or_default());
     let nodes = DRIVERS.iter().filter_map(|(_, node)| status(node.as_ref()));
-    devices.own_nodes = nodes.filter(|it| devices.has(it)).map(|it| inode_of(&it)).collect();
+    devices.own_nodes =
+        nodes.filter(|node| devices.has(node)).map(|node| inode_of(&node)).collect();
     devices
 });
 
@@ -62,7 +63,7 @@ impl Devices {
     }
 }
 
-/// It asks no server, so a file system that has stopped answering does not hold it up.
+/// Describes a file. It asks no server, so a file system that has stopped answering does not hold it up.
 fn status(path: &Path) -> Option<Statx> {
     let flags = AtFlags::STATX_DONT_SYNC | AtFlags::NO_AUTOMOUNT;
     statx(CWD, path, flags, StatxFlags::TYPE | StatxFlags::INO).ok()
@@ -91,7 +92,7 @@ pub fn has_driver() -> bool {
     !DEVICES.minors.is_empty()
 }
 
-/// That driver ties an enclave to the address space that has made it.
+/// Whether the driver is isgx, which ties an enclave to the address space that has made it.
 pub fn is_isgx() -> bool {
     DEVICES.has_isgx
 }
@@ -99,7 +100,7 @@ pub fn is_isgx() -> bool {
 /// The descriptors by which a process has the device open. Each is one enclave.
 pub fn descriptors(pid: Pid) -> Vec<RawFd> {
     let links = procfs::open_files(pid, MAX_DESCRIPTORS);
-    let devices = links.filter(|link| status(link).is_some_and(|it| DEVICES.has(&it)));
+    let devices = links.filter(|link| status(link).is_some_and(|node| DEVICES.has(&node)));
     devices.filter_map(|link| link.file_name()?.to_str()?.parse().ok()).collect()
 }
 
@@ -122,18 +123,19 @@ impl Recognizer {
             return answer;
         }
         let answer = DEVICES.own_nodes.contains(&mapping.inode)
-            || self.node_of(mapping).is_some_and(|it| DEVICES.has(&it));
+            || self.node_of(mapping).is_some_and(|node| DEVICES.has(&node));
         self.latest = Some((mapping.inode, answer));
         answer
     }
 
-    /// The mapping's own link takes CAP_SYS_ADMIN or CAP_CHECKPOINT_RESTORE, and its present range.
+    /// Finds the mapped file. The link in `map_files` works only with CAP_SYS_ADMIN or
+    /// CAP_CHECKPOINT_RESTORE, and only while the range is unchanged, so the path is tried as well.
     fn node_of(&self, RawMapping { range, inode, name, .. }: &RawMapping) -> Option<Statx> {
         let (thread, start, end) = (self.thread, range.start.0, range.end.0);
         let link = format_args!("/proc/{thread}/map_files/{start:x}-{end:x}");
-        let by_path = |path: &Path| status(path).filter(|it| inode_of(it) == *inode);
+        let by_path = |path: &Path| status(path).filter(|node| inode_of(node) == *inode);
         with_path(link, OsStr::new(""), status)
-            .filter(|it| it.stx_ino == inode.number)
+            .filter(|node| node.stx_ino == inode.number)
             .or_else(|| with_path(format_args!("/proc/{thread}/root"), name, by_path))
             .or_else(|| with_path(format_args!(""), name, by_path))
     }

@@ -25,7 +25,7 @@ pub fn entry(pid: Pid, name: &str) -> PathBuf {
     format!("/proc/{pid}/{name}").into()
 }
 
-/// The main thread, or if that has ended before the others, one of those.
+/// Returns the main thread, or another one if the main thread has ended.
 pub fn live_thread(pid: Pid) -> Tid {
     let is_live = |tid: &Tid| !has_exited(Task { pid, tid: *tid });
     let main = pid.main_thread();
@@ -38,7 +38,8 @@ pub fn has_exited(Task { pid, tid }: Task) -> bool {
     program.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
 }
 
-/// An entry that is empty for a thread that has exited, such as `maps`, `fd` or `root`.
+/// Returns the path of an entry through a live thread. Some entries, such as `maps`, `fd` and `root`,
+/// are empty for a thread that has exited.
 pub fn live_entry(pid: Pid, name: &str) -> PathBuf {
     format!("/proc/{}/{name}", live_thread(pid)).into()
 }
@@ -73,7 +74,7 @@ pub fn parent(pid: Pid) -> Option<Pid> {
 pub fn kernel_thread(name: &str) -> Option<Pid> {
     const KTHREADD: Pid = Pid(2);
     let name_of = |pid: Pid| thread_name(Task { pid, tid: pid.main_thread() });
-    let is_named = |pid| name_of(pid).is_some_and(|it| it.bytes() == name.as_bytes());
+    let is_named = |pid| name_of(pid).is_some_and(|found| found.bytes() == name.as_bytes());
     all_processes().find(|pid| is_named(*pid) && parent(*pid) == Some(KTHREADD))
 }
 
@@ -104,9 +105,9 @@ pub fn for_each_mapping(pid: Pid, mut visit: impl FnMut(RawMapping, bool)) {
 
 pub fn mappings(pid: Pid) -> Vec<(Mapping, Permissions)> {
     let mut all = Vec::new();
-    for_each_mapping(pid, |it, is_enclave| {
-        let permissions = it.permissions;
-        all.push((it.into_mapping(is_enclave), permissions));
+    for_each_mapping(pid, |mapping, is_enclave| {
+        let permissions = mapping.permissions;
+        all.push((mapping.into_mapping(is_enclave), permissions));
     });
     all
 }
@@ -121,7 +122,7 @@ pub fn command_line(pid: Pid) -> Vec<PathBuf> {
     words.map(|word| OsStr::from_bytes(word).into()).collect()
 }
 
-/// Paths that open the first of the process's own open files.
+/// Returns paths that lead to the process's open files, up to `most` of them.
 pub fn open_files(pid: Pid, most: usize) -> impl Iterator<Item = PathBuf> {
     let folder = live_entry(pid, "fd");
     numbers_in(&folder).take(most).map(move |fd| folder.join(fd.to_string()))
@@ -136,7 +137,7 @@ pub fn pidfd(pid: Pid) -> io::Result<OwnedFd> {
     open_pidfd(pid.main_thread(), 0)
 }
 
-/// Any thread but the main one takes Linux 6.9.
+/// Opens a pidfd for a thread that lives. Any thread but the main one needs Linux 6.9.
 pub fn pidfd_of_live_thread(pid: Pid) -> io::Result<OwnedFd> {
     const PIDFD_THREAD: libc::c_int = libc::O_EXCL;
     let thread = live_thread(pid);

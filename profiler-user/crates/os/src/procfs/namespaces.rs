@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 
 use super::Status;
 
-pub const TO_SEE_ALL: &str = "To see all, run sgxprof on the host, or give its container --pid=host (hostPID in Kubernetes).";
+pub const TO_SEE_ALL: &str = "To see all processes, run sgxprof on the host, or give its container --pid=host (hostPID in Kubernetes).";
 
 #[derive(Clone, Copy, Debug)]
 pub enum Namespace {
@@ -17,7 +17,8 @@ pub enum Namespace {
 }
 
 impl Namespace {
-    /// The inode of ours. Those of the initial ones are fixed, in Linux's `proc_ns.h`.
+    /// Returns the inode of our namespace of this kind, unless it is the initial one. The inodes of the
+    /// initial namespaces are fixed in Linux's `proc_ns.h`.
     pub fn unless_initial(self) -> Option<u32> {
         let (link, initial) = match self {
             Self::Pid => ("/proc/self/ns/pid", 0xefff_fffc),
@@ -36,13 +37,13 @@ pub fn check_view() -> Result<()> {
     let ids = status.as_ref().and_then(|status| status.field("NSpid").or(status.field("Pid")));
     ensure!(
         ids == Some(&std::process::id().to_string()),
-        "/proc is missing, or is that of another PID namespace. Mount this one's, as \
+        "/proc is missing, or belongs to another PID namespace. Mount this namespace's /proc, as \
          `unshare --mount-proc` and `nsenter --mount` do"
     );
     Ok(())
 }
 
-/// Words to follow a message that something does not exist, if it may only be out of our sight.
+/// Returns words to follow a message that something does not exist, if it may only be out of our sight.
 pub fn unless_hidden() -> String {
     let note = |_| format!(". Or it is outside sgxprof's PID namespace. {TO_SEE_ALL}");
     Namespace::Pid.unless_initial().map(note).unwrap_or_default()

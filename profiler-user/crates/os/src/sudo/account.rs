@@ -48,7 +48,7 @@ mod tests {
     #[test]
     fn an_account_is_found_by_its_user_id_alone() {
         let lines = b"+\nsvc:x:10:1:::\napp:x:1:10:\xff:/srv/app:/bin/sh\n";
-        let home = |uid| Account::among(lines, Uid::from_raw(uid)).map(|it| it.home);
+        let home = |uid| Account::among(lines, Uid::from_raw(uid)).map(|account| account.home);
         assert_eq!([home(1), home(0)], [Some("/srv/app".into()), None]);
     }
 }

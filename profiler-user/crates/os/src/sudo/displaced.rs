@@ -22,8 +22,8 @@ pub struct Displaced {
 }
 
 impl InvokingUser {
-    /// `None` if `path` still leads to the open `file`. A deleted file is copied back, under the next
-    /// free name if its own is taken, and into the working folder or TMPDIR if its folder is gone.
+    /// Returns `None` if `path` still leads to the open `file`. A deleted file is copied back, under
+    /// the next free name if its own is taken, and into the working folder or TMPDIR if its folder is gone.
     pub fn find_again(&self, file: &File, path: &Path) -> Result<Option<Displaced>> {
         let now = present_path(file, path);
         if now.as_deref() == Some(path) {
@@ -69,13 +69,13 @@ impl InvokingUser {
     }
 }
 
-/// A path to the open file or folder, which is `path` if that still leads to it.
+/// Returns a path to the open file or folder, which is `path` if that still leads to it.
 pub fn present_path(file: &File, path: &Path) -> Option<PathBuf> {
     let ours = file.metadata().ok()?;
     let leads_to_it = |path: &PathBuf| {
         // An empty path is the working folder.
         let found = fs::metadata(Path::new(".").join(path));
-        found.is_ok_and(|it| (it.dev(), it.ino()) == (ours.dev(), ours.ino()))
+        found.is_ok_and(|found| (found.dev(), found.ino()) == (ours.dev(), ours.ino()))
     };
     [path.into()].into_iter().chain(fs::read_link(own_link(file))).find(leads_to_it)
 }
@@ -89,7 +89,7 @@ mod tests {
     #[test]
     fn a_file_that_is_being_written_is_neither_replaced_nor_pushed_out() {
         let (place, user) = (tempfile::tempdir().unwrap(), InvokingUser::detect());
-        let [path, old] = ["p", "p.old"].map(|it| place.path().join(it));
+        let [path, old] = ["p", "p.old"].map(|name| place.path().join(name));
         let refusal = |existing| format!("{:#}", user.create(&path, existing).unwrap_err());
         let live = user.create(&path, Existing::KeepAsOld).unwrap();
         for existing in [Existing::KeepAsOld, Existing::Replace] {
@@ -106,15 +106,18 @@ mod tests {
     fn a_moved_file_is_found_and_a_deleted_one_is_saved_over_no_other() {
         let (place, user) = (tempfile::tempdir().unwrap(), InvokingUser::detect());
         let [path, moved, saved] =
-            ["p", "moved", "p.saved"].map(|it| place.path().canonicalize().unwrap().join(it));
+            ["p", "moved", "p.saved"].map(|name| place.path().canonicalize().unwrap().join(name));
         let mut file = user.create(&path, Existing::Replace).unwrap();
         file.write_all(b"samples").unwrap();
-        let found = || user.find_again(&file, &path).unwrap().map(|it| it.path);
+        let found = || user.find_again(&file, &path).unwrap().map(|displaced| displaced.path);
         assert_eq!(found(), None);
         fs::rename(&path, &moved).unwrap();
         assert_eq!(found(), Some(moved.clone()));
         fs::remove_file(moved).and_then(|()| fs::write(&path, "theirs")).unwrap();
         assert_eq!(found(), Some(saved.clone()));
-        assert_eq!([path, saved].map(|it| fs::read_to_string(it).unwrap()), ["theirs", "samples"]);
+        assert_eq!(
+            [path, saved].map(|path| fs::read_to_string(path).unwrap()),
+            ["theirs", "samples"]
+        );
     }
 }

@@ -13,7 +13,7 @@ use nix::sys::statfs::{PROC_SUPER_MAGIC, fstatfs};
 
 use crate::target_fs::{HANDLE, own_link};
 
-/// The kernel's own limit.
+/// The kernel follows no more links than this either.
 const MAX_LINKS: u32 = 40;
 
 pub struct Folder(File);
@@ -40,14 +40,14 @@ impl Folder {
         links: &mut u32,
     ) -> Result<Self> {
         path.iter().try_fold(self, |folder, name| {
-            let look =
+            let open_entry =
                 |flags| openat(&folder.0, name, HANDLE | flags, Mode::empty()).map(File::from);
-            let next = match look(OFlag::O_NOFOLLOW) {
+            let next = match open_entry(OFlag::O_NOFOLLOW) {
                 Err(Errno::ENOENT) if missing == Missing::Refuse => {
                     bail!("its folder does not exist")
                 }
                 Err(Errno::ENOENT) => {
-                    folder.make(name.as_ref()).map(|()| look(OFlag::O_NOFOLLOW))?
+                    folder.make(name.as_ref()).map(|()| open_entry(OFlag::O_NOFOLLOW))?
                 }
                 found => found,
             };
@@ -56,12 +56,12 @@ impl Folder {
             if !metadata.is_symlink() {
                 // Only a lookup that asks for a folder sets off an automount.
                 return Ok(Self(
-                    look(OFlag::O_NOFOLLOW | OFlag::O_DIRECTORY).map_err(io::Error::from)?,
+                    open_entry(OFlag::O_NOFOLLOW | OFlag::O_DIRECTORY).map_err(io::Error::from)?,
                 ));
             }
-            // Those of /proc are the kernel's, and their text may be no path of ours.
-            if fstatfs(&next).is_ok_and(|it| it.filesystem_type() == PROC_SUPER_MAGIC) {
-                return Ok(Self(look(OFlag::O_DIRECTORY).map_err(io::Error::from)?));
+            // The links of /proc are the kernel's, and their text may be no path of ours.
+            if fstatfs(&next).is_ok_and(|mount| mount.filesystem_type() == PROC_SUPER_MAGIC) {
+                return Ok(Self(open_entry(OFlag::O_DIRECTORY).map_err(io::Error::from)?));
             }
             ensure!(
                 trusted.contains(&metadata.uid()),
@@ -75,14 +75,14 @@ impl Folder {
         })
     }
 
-    /// A folder within this one. No link leads out, whoever has made it.
+    /// Opens a folder within this one. No link leads out, whoever has made it.
     pub fn beneath(&self, path: &Path, missing: Missing) -> Result<Self> {
         let how = OpenHow::new().flags(HANDLE | OFlag::O_DIRECTORY);
         let how = how.resolve(ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_MAGICLINKS);
         let path_from_here = Path::new(".").join(path);
         // The kernel asks for another try if anything was renamed while it followed a `..`.
         let mut tries = (0..MAX_LINKS).map(|_| openat2(&self.0, &path_from_here, how));
-        let found = tries.find(|it| !matches!(it, Err(Errno::EAGAIN)));
+        let found = tries.find(|result| !matches!(result, Err(Errno::EAGAIN)));
         match (found.unwrap_or(Err(Errno::EAGAIN)), path.parent().zip(path.file_name())) {
             (Err(Errno::EXDEV), _) => {
                 bail!("a symbolic link in {} leads out of it", path.display())
@@ -92,7 +92,7 @@ impl Folder {
                 self.beneath(path, Missing::Refuse)
             }
             (found, _) => found
-                .map(|it| Self(it.into()))
+                .map(|handle| Self(handle.into()))
                 .map_err(io::Error::from)
                 .with_context(|| format!("cannot open {}", path.display())),
         }
@@ -105,7 +105,7 @@ impl Folder {
         }
     }
 
-    /// A path to one of its entries, which holds for as long as this lives.
+    /// Returns a path to one of its entries, which is valid for as long as this lives.
     pub fn path_of(&self, name: impl AsRef<Path>) -> PathBuf {
         own_link(&self.0).join(name)
     }

@@ -20,7 +20,7 @@ use crate::target_fs::open_regular;
 
 #[derive(Clone, Debug)]
 pub struct InvokingUser {
-    /// Set if we run as root for somebody else.
+    /// This is set if we run as root for somebody else.
     sudo: Option<(Uid, Gid)>,
     pub home: PathBuf,
 }
@@ -39,11 +39,11 @@ pub fn is_being_written(file: &File) -> bool {
     matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock))
 }
 
-/// Fails if `existing` would cost a file that another sgxprof is writing its name.
+/// Fails if creating `path` would replace or rename a file that another sgxprof is writing.
 pub fn ensure_not_in_use(path: &Path, existing: Existing) -> Result<()> {
-    const REMEDY: &str = "name another file, or wait until that ends";
+    const REMEDY: &str = "name another file, or wait until that sgxprof ends";
     let is_in_use = |path: &Path| {
-        !path.is_symlink() && open_regular(path).is_ok_and(|it| is_being_written(&it))
+        !path.is_symlink() && open_regular(path).is_ok_and(|file| is_being_written(&file))
     };
     ensure!(!is_in_use(path), "a running sgxprof is still writing it; {REMEDY}");
     let old = path.with_added_extension("old");
@@ -62,7 +62,7 @@ impl InvokingUser {
             .filter(|(uid, _)| geteuid().is_root() && !uid.is_root());
         // sudo usually sets HOME to root's.
         let home_of = |uid| Account::of(uid).map(|account| account.home);
-        let named = || std::env::var_os("HOME").filter(|it| !it.is_empty()).map(PathBuf::from);
+        let named = || std::env::var_os("HOME").filter(|home| !home.is_empty()).map(PathBuf::from);
         let home = sudo.and_then(|(uid, _)| home_of(uid)).or_else(named);
         Self { sudo, home: home.or_else(|| home_of(geteuid())).unwrap_or_default() }
     }
@@ -71,7 +71,7 @@ impl InvokingUser {
         self.sudo.is_some()
     }
 
-    /// Under sudo, the user as the value of its `-u`.
+    /// Under sudo, this returns the user in the form that `sudo -u` takes.
     pub fn sudo_user(&self) -> Option<String> {
         let (uid, _) = self.sudo?;
         Some(Account::of(uid).map_or(format!("#{uid}"), |user| user.name))
@@ -108,14 +108,14 @@ impl InvokingUser {
         Folder::open(path, missing, &self.trusted())
     }
 
-    /// Whether this is root or the user.
+    /// Whether the id is that of root or of this user.
     pub fn trusts(&self, uid: u32) -> bool {
         self.trusted().contains(&uid)
     }
 
     fn trusted(&self) -> [u32; 3] {
         // In a user namespace, the machine's root has another number.
-        [0, fs::metadata("/").map_or(0, |it| it.uid()), self.uid().as_raw()]
+        [0, fs::metadata("/").map_or(0, |root| root.uid()), self.uid().as_raw()]
     }
 
     fn uid(&self) -> Uid {

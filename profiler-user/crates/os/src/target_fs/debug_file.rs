@@ -15,10 +15,11 @@ const DEBUG_FOLDER: &str = "/usr/lib/debug";
 /// The largest file whose checksum is computed.
 const MAX_CHECKED_BYTES: u64 = 4 << 30;
 
-/// The largest one whose checksum is computed although it has the right build id.
+/// A file up to this size has its checksum computed although it has the right build id.
 const MAX_RECHECKED_BYTES: u64 = 256 << 20;
 
-/// A `root` is searched first, and then our own for a build id. Without one, the image is ours.
+/// Searches the target's `root` first, and then our own by the build id. Without a `root`, the image's
+/// path is one of ours.
 pub fn find(
     wanted: &DebugWanted,
     image: &Path,
@@ -48,7 +49,7 @@ pub fn in_usual_places<'a>(
         move |path: PathBuf| root.map_or_else(|| open_regular(&path), |root| root.open(&path)).ok();
     // A later build with the same id puts its debug file in the same place.
     let is_linked = |file: &File| {
-        let is_large = file.metadata().is_ok_and(|it| it.len() > MAX_RECHECKED_BYTES);
+        let is_large = file.metadata().is_ok_and(|metadata| metadata.len() > MAX_RECHECKED_BYTES);
         wanted.build_id.is_none() || is_large || has_checksum(wanted, file)
     };
     let theirs = by_id.clone().into_iter().filter_map(open);
@@ -58,11 +59,12 @@ pub fn in_usual_places<'a>(
     theirs.chain(public).filter(|file| belongs(wanted, file))
 }
 
-/// Those of the files of `--image` that have the wanted symbols.
+/// Opens the files of `--image` that have the wanted symbols.
 pub fn among<'a>(wanted: &'a DebugWanted, given: &'a [PathBuf]) -> impl Iterator<Item = File> + 'a {
     let link = wanted.link.as_ref().map(|link| &*link.name);
     // Without a build id, only the name says which files are worth a checksum.
-    let given = given.iter().filter(move |it| wanted.build_id.is_some() || it.file_name() == link);
+    let given =
+        given.iter().filter(move |path| wanted.build_id.is_some() || path.file_name() == link);
     given.flat_map(|path| open_regular(path)).filter(|file| belongs(wanted, file))
 }
 
@@ -74,14 +76,14 @@ fn belongs(wanted: &DebugWanted, file: &File) -> bool {
     let elf = &DiskFile(file);
     let Ok(headers) = Headers::read(elf) else { return false };
     let Ok(sections) = headers.sections(elf) else { return false };
-    let is_it = || match wanted.build_id {
+    let is_match = || match wanted.build_id {
         Some(id) => {
             headers.build_id_of_file(elf).as_ref() == Some(id)
                 && wanted.fits(elf, &headers, &sections)
         }
         None => has_checksum(wanted, file),
     };
-    sections.named(".symtab").is_some() && solid_len(file).is_ok() && is_it()
+    sections.named(".symtab").is_some() && solid_len(file).is_ok() && is_match()
 }
 
 fn checksum(mut file: &File) -> io::Result<u32> {

@@ -8,7 +8,7 @@ use nix::unistd::{Whence, lseek};
 /// A file system that compresses makes holes of an image's zeroed data too.
 const MAX_HOLE_BYTES: u64 = 64 << 20;
 
-/// The length of a file that is not largely holes. This moves its position.
+/// Returns a file's length, unless it is largely holes. This moves the file's position.
 pub fn solid_len(file: &File) -> Result<u64> {
     let len = file.metadata()?.len();
     let next =

@@ -12,7 +12,7 @@ use nix::sys::statfs::{self, FsType, fstatfs};
 
 use crate::procfs::Status;
 
-/// A descriptor that names a file without opening it.
+/// These flags give a descriptor that names a file without opening it.
 pub const HANDLE: OFlag = OFlag::O_PATH.union(OFlag::O_CLOEXEC);
 
 /// File systems that may state no size, and still hold real files. The last two are ramfs and 9p.
@@ -25,10 +25,10 @@ const SIZELESS: [FsType; 6] = [
     FsType(0x0102_1997),
 ];
 
-/// A file may have any number of locks.
+/// A descriptor's `fdinfo` lists each lock on its file, and there can be any number of those.
 const MAX_INFO_BYTES: u64 = 64 << 10;
 
-/// A path to what `fd` names.
+/// Returns a path to the file that our descriptor `fd` names.
 pub fn own_link(fd: &impl AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
 }
@@ -47,7 +47,7 @@ pub(super) fn reopen_regular(handle: OwnedFd) -> io::Result<File> {
     // A read of /proc/kmsg, for one, takes lines from the kernel's log and then waits for more.
     if metadata.blocks() == 0
         && fstatfs(&handle)
-            .is_ok_and(|it| it.blocks() == 0 && !SIZELESS.contains(&it.filesystem_type()))
+            .is_ok_and(|mount| mount.blocks() == 0 && !SIZELESS.contains(&mount.filesystem_type()))
     {
         return Err(io::Error::other("it is an interface of the kernel, not a stored file"));
     }

@@ -11,10 +11,10 @@ use sgxprof_core::ids::Pid;
 
 use crate::procfs::{self, Status};
 
-/// `CAP_DAC_OVERRIDE` and `CAP_DAC_READ_SEARCH`.
+/// These are the bits of `CAP_DAC_OVERRIDE` and `CAP_DAC_READ_SEARCH`.
 const OVERRIDING: u64 = 0b110;
 
-/// Every id but -1, as in the initial user namespace.
+/// The initial user namespace has every id but -1.
 const ALL_IDS: Range<u64> = 0..u32::MAX as u64;
 
 /// The default is the rights that everybody has.
@@ -60,7 +60,7 @@ impl Rights {
             () => 0,
         };
         let holds =
-            |(ids, id): (&Vec<Range<u64>>, u32)| ids.iter().any(|it| it.contains(&id.into()));
+            |(ids, id): (&Vec<Range<u64>>, u32)| ids.iter().any(|range| range.contains(&id.into()));
         (mode >> shift) & bit != 0 || self.overridden.iter().zip(owners).all(holds)
     }
 }
@@ -69,7 +69,7 @@ fn numbers(text: &str) -> impl Iterator<Item = u32> {
     text.split_whitespace().map_while(|word| word.parse().ok())
 }
 
-/// Each line has the first id inside the namespace, the same as we see it, and a count.
+/// Each line has the first id inside the namespace, the same id as we see it, and a count.
 fn mapped_ids(map: &str) -> Vec<Range<u64>> {
     let range = |line| {
         let mut fields = numbers(line).skip(1).map(u64::from);

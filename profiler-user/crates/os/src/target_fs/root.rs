@@ -18,7 +18,7 @@ use crate::procfs;
 /// a symbolic link leads out of its root.
 pub struct Root {
     handle: File,
-    /// The root's path to us: `/`, unless the process has used `chroot`.
+    /// This is the root's path as we see it: `/`, unless the process has used `chroot`.
     prefix: PathBuf,
     working_folder: PathBuf,
     /// A process may work in a folder that it could not reach from its root.
@@ -36,7 +36,7 @@ impl Root {
         Ok(root)
     }
 
-    /// Our own, as somebody with these rights has it.
+    /// Opens our own root for somebody with these rights.
     pub fn own(rights: Rights) -> io::Result<Self> {
         Self::at("/".as_ref(), rights)
     }
@@ -48,12 +48,12 @@ impl Root {
         Ok(Self { handle, prefix, working_folder: "/".into(), working_handle: None, rights })
     }
 
-    /// The process's rights, if its root is ours.
+    /// Returns the process's rights, if its root is ours.
     pub fn rights_in_ours(self) -> Option<Rights> {
         is_same(&self.handle.metadata().ok()?, &fs::metadata("/").ok()?).then_some(self.rights)
     }
 
-    /// A path from `/proc`, as the process would write it.
+    /// Turns a path from `/proc` into the one that the process would write.
     pub fn inside(&self, path: &Path) -> PathBuf {
         Path::new("/").join(path.strip_prefix(&self.prefix).unwrap_or(path))
     }
@@ -71,7 +71,7 @@ impl Root {
     pub fn open(&self, path: &Path) -> io::Result<File> {
         let handle = self.handle(path)?;
         if !self.rights.are_unlimited() && !self.could_read(&handle)? {
-            log::info!("{} is passed over: the process may not read it", path.display());
+            log::info!("{} is skipped, because the process may not read it", path.display());
             return Err(io::ErrorKind::PermissionDenied.into());
         }
         reopen_regular(handle)
@@ -80,16 +80,17 @@ impl Root {
     fn could_read(&self, file: &OwnedFd) -> io::Result<bool> {
         let link = own_link(file);
         let (path, file) = (self.inside(&fs::read_link(&link)?), fs::metadata(&link)?);
-        let working = self.working_handle.as_ref().map(|it| (it, &*self.working_folder));
+        let working = self.working_handle.as_ref().map(|handle| (handle, &*self.working_folder));
         Ok([(&self.handle, Path::new("/"))].into_iter().chain(working).any(|(start, its_path)| {
-            let reached = path.strip_prefix(its_path).ok().and_then(|it| self.descend(start, it));
-            reached.is_some_and(|it| is_same(&it, &file))
+            let reached =
+                path.strip_prefix(its_path).ok().and_then(|rest| self.descend(start, rest));
+            reached.is_some_and(|reached| is_same(&reached, &file))
         }))
     }
 
     /// Takes the steps of a path that has no links, for as long as the rights allow.
     fn descend(&self, start: &File, path: &Path) -> Option<Metadata> {
-        let allowed = |it: &File| it.metadata().ok().filter(|it| self.rights.allow(it));
+        let allowed = |entry: &File| entry.metadata().ok().filter(|entry| self.rights.allow(entry));
         let last = path.iter().try_fold(start.try_clone().ok()?, |folder, name| {
             allowed(&folder)?;
             openat(&folder, name, HANDLE | OFlag::O_NOFOLLOW, Mode::empty()).ok().map(File::from)
@@ -97,7 +98,7 @@ impl Root {
         allowed(&last)
     }
 
-    /// `path` itself, or if it is a folder the files below it. Each entry is taken from `budget`.
+    /// Returns `path` itself, or if it is a folder the files below it. Each entry is taken from `budget`.
     pub fn expand(&self, path: &Path, budget: &mut usize) -> Vec<PathBuf> {
         let Ok(handle) = self.handle(path) else { return Vec::new() };
         let ours = own_link(&handle);
@@ -161,7 +162,7 @@ mod tests {
         symlink("closed/open/file", path("link")).unwrap();
         let opened = |root: &Root| {
             ["/public", "/private", "/closed/open/file", "/link"]
-                .map(|it| root.open(it.as_ref()).is_ok())
+                .map(|path| root.open(path.as_ref()).is_ok())
         };
         let mut root = Root::at(folder.path(), Rights::default()).unwrap();
         assert_eq!(opened(&root), [true, false, false, false]);

@@ -30,7 +30,7 @@ fn own_shared_bytes() -> Option<u64> {
 
 /// Whether a mirror outside the target's cgroup still does no harm.
 pub fn may_stay_in_own_cgroup() -> bool {
-    let is_charged = || match pressure::is_visible() {
+    let is_charged = || match pressure::can_see_paging() {
         true => pressure::has_paged_since_start(),
         false => (FIRST_SHARED_BYTES.zip(own_shared_bytes()))
             .is_none_or(|(first, now)| now > first + TOLERATED_BYTES),
@@ -41,28 +41,28 @@ pub fn may_stay_in_own_cgroup() -> bool {
     !HAS_BEEN_CHARGED.load(Relaxed)
 }
 
-pub fn have_one_cgroup(a: Pid, b: Pid) -> bool {
+pub fn share_cgroup(a: Pid, b: Pid) -> bool {
     MemoryCgroup::of(a) == MemoryCgroup::of(b)
 }
 
-fn members_of(cgroup: &MemoryCgroup) -> Option<File> {
+fn open_member_list(cgroup: &MemoryCgroup) -> Option<File> {
     File::options().write(true).open(cgroup.folder()?.join("cgroup.procs")).ok()
 }
 
 /// Moves this process to the target's memory cgroup, and returns whether it is there.
 pub fn join_cgroup_of(target: Pid) -> bool {
-    if !have_one_cgroup(procfs::own_pid(), target)
-        && let Some(mut members) = MemoryCgroup::of(target).as_ref().and_then(members_of)
+    if !share_cgroup(procfs::own_pid(), target)
+        && let Some(mut members) = MemoryCgroup::of(target).as_ref().and_then(open_member_list)
     {
         // The comparison below tells whether it has worked.
         let _ = members.write_all(b"0");
     }
-    have_one_cgroup(procfs::own_pid(), target)
+    share_cgroup(procfs::own_pid(), target)
 }
 
 /// Whether mirrors could not enter the cgroups of other services. It changes nothing.
 pub fn is_kept_out_of_cgroups() -> bool {
     MemoryCgroup::of(procfs::own_pid()).is_some_and(|own| {
-        Namespace::Cgroup.unless_initial().is_some() || members_of(&own.root()).is_none()
+        Namespace::Cgroup.unless_initial().is_some() || open_member_list(&own.root()).is_none()
     })
 }

@@ -17,15 +17,15 @@ use crate::enclave_memory::spans::Spans;
 
 /// The one byte that a mirror writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Answer {
-    Mapped { has_stayed: bool },
+pub enum MirrorAnswer {
+    Mapped { is_in_own_cgroup: bool },
     Refused(NoMirror),
 }
 
-impl Answer {
+impl MirrorAnswer {
     const ALL: [Self; 7] = [
-        Self::Mapped { has_stayed: false },
-        Self::Mapped { has_stayed: true },
+        Self::Mapped { is_in_own_cgroup: false },
+        Self::Mapped { is_in_own_cgroup: true },
         Self::Refused(NoMirror::Closed),
         Self::Refused(NoMirror::Forbidden),
         Self::Refused(NoMirror::MainThreadGone),
@@ -34,7 +34,7 @@ impl Answer {
     ];
 
     fn encode(self) -> u8 {
-        Self::ALL.iter().position(|it| *it == self).map_or(u8::MAX, |it| it as u8)
+        Self::ALL.iter().position(|answer| *answer == self).map_or(u8::MAX, |index| index as u8)
     }
 
     pub fn decode(byte: u8) -> Self {
@@ -42,32 +42,32 @@ impl Answer {
     }
 }
 
-pub fn serve(of: Pid, may_stay: bool) -> io::Result<()> {
+pub fn serve(target: Pid, may_stay: bool) -> io::Result<()> {
     nix::sys::prctl::set_name(NAME)?;
-    let (target, input, mut output) = (procfs::pidfd(of)?, io::stdin(), io::stdout());
-    let (answer, _devices) = match map_enclaves(of, may_stay) {
-        Ok((has_stayed, devices)) => (Answer::Mapped { has_stayed }, devices),
-        Err(why) => (Answer::Refused(why), Vec::new()),
+    let (target_fd, input, mut output) = (procfs::pidfd(target)?, io::stdin(), io::stdout());
+    let (answer, _devices) = match map_enclaves(target, may_stay) {
+        Ok((is_in_own_cgroup, devices)) => (MirrorAnswer::Mapped { is_in_own_cgroup }, devices),
+        Err(why) => (MirrorAnswer::Refused(why), Vec::new()),
     };
     output.write_all(&[answer.encode()]).and_then(|()| output.flush())?;
     // A cgroup cannot be removed while we are in it, so we leave with the target.
-    let mut ends = [input.as_fd(), target.as_fd()].map(|it| PollFd::new(it, PollFlags::POLLIN));
+    let mut ends = [input.as_fd(), target_fd.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
     while poll(&mut ends, PollTimeout::NONE) == Err(Errno::EINTR) {}
     Ok(())
 }
 
-/// Returns whether we are still outside the target's cgroup, and the descriptors.
-fn map_enclaves(of: Pid, may_stay: bool) -> Result<(bool, Vec<OwnedFd>), NoMirror> {
-    let devices = borrow_devices(of)?;
+/// Returns whether we are still outside the target's cgroup, and the descriptors that we hold.
+fn map_enclaves(target: Pid, may_stay: bool) -> Result<(bool, Vec<OwnedFd>), NoMirror> {
+    let devices = borrow_devices(target)?;
     let mut mappings = Vec::new();
-    let spans = Spans::visiting_mappings(of, |range| mappings.push(range));
-    let has_stayed = !charge::join_cgroup_of(of);
-    if has_stayed && !may_stay {
+    let spans = Spans::visiting_mappings(target, |range| mappings.push(range));
+    let is_in_own_cgroup = !charge::join_cgroup_of(target);
+    if is_in_own_cgroup && !may_stay {
         return Err(NoMirror::Cgroup);
     }
-    let enclaves = Vec::from_iter(devices.iter().map(Enclave::new));
+    let enclaves = Vec::from_iter(devices.iter().map(EnclaveDescriptor::new));
     for span in &spans.0 {
-        let index = |at| mappings.partition_point(|it: &Range<Addr>| it.start < at);
+        let index = |at| mappings.partition_point(|mapping: &Range<Addr>| mapping.start < at);
         let mappings = &mappings[index(span.start)..index(span.end)];
         let mut owners = Vec::new();
         for enclave in &enclaves {
@@ -79,16 +79,16 @@ fn map_enclaves(of: Pid, may_stay: bool) -> Result<(bool, Vec<OwnedFd>), NoMirro
         for (number, (extent, enclave)) in owners.iter().enumerate() {
             let end = owners.get(number + 1).map_or(span.end, |(next, _)| next.start);
             let mut tries = [start..end, extent.clone()].into_iter();
-            let mapped = tries.find(|it| enclave.map(it, libc::PROT_NONE).is_ok());
+            let mapped = tries.find(|range| enclave.map(range, libc::PROT_NONE).is_ok());
             start = mapped.ok_or(NoMirror::AddressTaken)?.end;
         }
     }
-    Ok((has_stayed, devices))
+    Ok((is_in_own_cgroup, devices))
 }
 
-/// Opening the device anew would make another enclave.
-fn borrow_devices(of: Pid) -> Result<Vec<OwnedFd>, NoMirror> {
-    let thread = procfs::pidfd_of_live_thread(of).map_err(|_| NoMirror::MainThreadGone)?;
+/// Copies the target's descriptors of the SGX device. Opening the device would make a new enclave.
+fn borrow_devices(target: Pid) -> Result<Vec<OwnedFd>, NoMirror> {
+    let thread = procfs::pidfd_of_live_thread(target).map_err(|_| NoMirror::MainThreadGone)?;
     let borrow = |number: RawFd| {
         // SAFETY: the call takes no pointer.
         match unsafe { libc::syscall(libc::SYS_pidfd_getfd, thread.as_raw_fd(), number, 0) } {
@@ -99,25 +99,27 @@ fn borrow_devices(of: Pid) -> Result<Vec<OwnedFd>, NoMirror> {
         }
     };
     let devices: Vec<_> =
-        device::descriptors(of).into_iter().filter_map(borrow).collect::<Result<_, _>>()?;
+        device::descriptors(target).into_iter().filter_map(borrow).collect::<Result<_, _>>()?;
     if devices.is_empty() { Err(NoMirror::Closed) } else { Ok(devices) }
 }
 
 /// One descriptor of the device. Nothing says where its enclave lies, and a read could spin, so we
 /// go by which mappings the driver refuses.
-struct Enclave<'a> {
+struct EnclaveDescriptor<'a> {
     device: &'a OwnedFd,
-    /// Whether it can be mapped only within its own range, as an initialised one from Linux 6.0 on.
+    /// Whether it can be mapped only within its own range, as an initialised enclave can from
+    /// Linux 6.0 on.
     is_bounded: bool,
 }
 
-impl<'a> Enclave<'a> {
+impl<'a> EnclaveDescriptor<'a> {
     fn new(device: &'a OwnedFd) -> Self {
         // No enclave is so large that it holds both of these.
         const FAR_APART: [Addr; 2] = [Addr(1 << 44), Addr(1 << 46)];
-        let mut it = Self { device, is_bounded: false };
-        it.is_bounded = FAR_APART.iter().any(|at| it.can_map(*at, libc::PROT_NONE) == Ok(false));
-        it
+        let mut enclave = Self { device, is_bounded: false };
+        enclave.is_bounded =
+            FAR_APART.iter().any(|at| enclave.can_map(*at, libc::PROT_NONE) == Ok(false));
+        enclave
     }
 
     fn map(&self, range: &Range<Addr>, protection: libc::c_int) -> nix::Result<()> {
@@ -137,16 +139,19 @@ impl<'a> Enclave<'a> {
         }
     }
 
-    /// The driver refuses more rights than a page was added with, and a TCS is never executable.
+    /// Whether the page is certainly this enclave's. The driver refuses to map a page with more
+    /// rights than it was added with, and a TCS is never executable.
     fn is_known_to_have(&self, page: Addr) -> Result<bool, NoMirror> {
         const ALL: libc::c_int = libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC;
         Ok(self.can_map(page, libc::PROT_NONE)? && (self.is_bounded || !self.can_map(page, ALL)?))
     }
 
-    /// From the first to the last of these mappings that are known to be its own.
+    /// Returns the range from the first to the last of these mappings that are known to be its own.
     fn extent_in(&self, mappings: &[Range<Addr>]) -> Result<Option<Range<Addr>>, NoMirror> {
-        let own = |it: &Range<Addr>| {
-            self.is_known_to_have(it.start).map(|is| is.then(|| it.clone())).transpose()
+        let own = |mapping: &Range<Addr>| {
+            self.is_known_to_have(mapping.start)
+                .map(|is_own| is_own.then(|| mapping.clone()))
+                .transpose()
         };
         let Some(first) = mappings.iter().find_map(own).transpose()? else { return Ok(None) };
         Ok(mappings.iter().rev().find_map(own).transpose()?.map(|last| first.start..last.end))
@@ -159,8 +164,9 @@ mod tests {
 
     #[test]
     fn every_answer_arrives_as_it_was_given() {
-        for answer in Answer::ALL.into_iter().chain([Answer::Refused(NoMirror::Failed)]) {
-            assert_eq!(Answer::decode(answer.encode()), answer);
+        for answer in MirrorAnswer::ALL.into_iter().chain([MirrorAnswer::Refused(NoMirror::Failed)])
+        {
+            assert_eq!(MirrorAnswer::decode(answer.encode()), answer);
         }
     }
 }

@@ -18,7 +18,7 @@ const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(250);
 #[derive(Debug)]
 struct ReadyMirror {
     process: Box<dyn MirrorProcess>,
-    mapped: Mapped,
+    mapped: MappedMirror,
 }
 
 #[derive(Debug, Default)]

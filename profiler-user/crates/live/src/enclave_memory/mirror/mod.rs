@@ -24,65 +24,68 @@ use sgxprof_os::procfs::device;
 use sgxprof_os::{clock, procfs};
 
 pub use self::charge::{is_kept_out_of_cgroups, may_stay_in_own_cgroup};
-use self::child::Answer;
+use self::child::MirrorAnswer;
 pub use self::manager::MirrorManager;
-use super::access::{Mapped, MirrorProcess};
+use super::access::{MappedMirror, MirrorProcess};
 use super::linux::LinuxMirrorMemory;
 use super::obstacle::NoMirror;
 
-/// Holds the target's id, and makes sgxprof its mirror.
-const VARIABLE: &str = "SGXPROF_MIRROR_OF";
-/// Set if it may map the enclaves from our own cgroup.
-const MAY_STAY: &str = "SGXPROF_MIRROR_MAY_STAY";
+/// This variable holds the target's id, and makes sgxprof run as its mirror.
+const TARGET_VARIABLE: &str = "SGXPROF_MIRROR_OF";
+/// This variable is set if the mirror may map the enclaves from our own cgroup.
+const MAY_STAY_VARIABLE: &str = "SGXPROF_MIRROR_MAY_STAY";
 const NAME: &std::ffi::CStr = c"sgxprof-mirror";
 
-/// It ends when this is dropped, when the target ends, or when we die.
+/// A running mirror. It ends when this is dropped, when the target ends, or when we die.
 #[derive(Debug)]
 pub struct Mirror {
-    /// Absent only while it is dropped.
+    /// This is `None` only while the mirror is dropped.
     child: Option<Child>,
     pid: Pid,
     answer: ChildStdout,
     began: Time,
-    of: Pid,
-    /// The target's descriptors of the device when it began.
+    target: Pid,
     descriptors: Vec<RawFd>,
 }
 
 impl Mirror {
-    /// Returns at once. Mapping takes the driver a time that grows with the enclave.
-    pub(super) fn start(of: Pid) -> Result<Self, NoMirror> {
-        let descriptors = device::descriptors(of);
+    pub(super) fn start(target: Pid) -> Result<Self, NoMirror> {
+        let descriptors = device::descriptors(target);
         if device::is_isgx() {
             return Err(NoMirror::Isgx);
         } else if descriptors.is_empty() {
             return Err(NoMirror::Closed);
         }
         let mut command = Command::new("/proc/self/exe");
-        command.env(VARIABLE, of.to_string()).stdin(Stdio::piped()).stdout(Stdio::piped());
-        command.envs(may_stay_in_own_cgroup().then_some((MAY_STAY, "")));
-        // Ctrl-C is not for it: we still read after that.
-        let mut child = command.stderr(Stdio::null()).process_group(0).spawn().map_err(failed)?;
+        command
+            .env(TARGET_VARIABLE, target.to_string())
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
+        command.envs(may_stay_in_own_cgroup().then_some((MAY_STAY_VARIABLE, "")));
+        // A process group of its own keeps Ctrl-C from the mirror, since we still read after that.
+        let mut child =
+            command.stderr(Stdio::null()).process_group(0).spawn().map_err(log_failure)?;
         let (pid, answer) = (Pid(child.id()), child.stdout.take().ok_or(NoMirror::Failed)?);
-        Ok(Self { child: Some(child), pid, answer, began: clock::now(), of, descriptors })
+        Ok(Self { child: Some(child), pid, answer, began: clock::now(), target, descriptors })
     }
 
     /// Whether a process is a mirror, of this sgxprof or of another. A name alone proves nothing.
     pub fn is(pid: Pid) -> bool {
         let is_trusted = |owner| owner == 0 || owner == nix::unistd::geteuid().as_raw();
         let has_variable = |all: Vec<u8>| {
-            all.split(|byte| *byte == 0).any(|it| it.starts_with(VARIABLE.as_bytes()))
+            all.split(|byte| *byte == 0)
+                .any(|variable| variable.starts_with(TARGET_VARIABLE.as_bytes()))
         };
         procfs::thread_name(Task { pid, tid: pid.main_thread() })
-            .is_some_and(|it| it.bytes() == NAME.to_bytes())
-            && fs::metadata(procfs::entry(pid, "")).is_ok_and(|it| is_trusted(it.uid()))
+            .is_some_and(|name| name.bytes() == NAME.to_bytes())
+            && fs::metadata(procfs::entry(pid, "")).is_ok_and(|folder| is_trusted(folder.uid()))
             && fs::read(procfs::entry(pid, "environ")).is_ok_and(has_variable)
     }
 
     /// Does a mirror's job, if this process was started as one.
     pub fn serve() -> Option<ExitCode> {
-        let of = Pid(std::env::var(VARIABLE).ok()?.parse().ok()?);
-        let result = child::serve(of, std::env::var_os(MAY_STAY).is_some());
+        let target = Pid(std::env::var(TARGET_VARIABLE).ok()?.parse().ok()?);
+        let result = child::serve(target, std::env::var_os(MAY_STAY_VARIABLE).is_some());
         Some(result.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS))
     }
 }
@@ -94,25 +97,25 @@ impl MirrorProcess for Mirror {
         poll(&mut answer, PollTimeout::try_from(left).unwrap_or(PollTimeout::MAX)) == Ok(1)
     }
 
-    fn take_answer(&mut self) -> Result<Mapped, NoMirror> {
+    fn take_answer(&mut self) -> Result<MappedMirror, NoMirror> {
         let mut byte = [0];
-        self.answer.read_exact(&mut byte).map_err(failed)?;
-        let is_in_own_cgroup = match Answer::decode(byte[0]) {
-            Answer::Mapped { has_stayed } => has_stayed,
-            Answer::Refused(why) => return Err(why),
+        self.answer.read_exact(&mut byte).map_err(log_failure)?;
+        let is_in_own_cgroup = match MirrorAnswer::decode(byte[0]) {
+            MirrorAnswer::Mapped { is_in_own_cgroup } => is_in_own_cgroup,
+            MirrorAnswer::Refused(why) => return Err(why),
         };
-        let memory = Arc::new(LinuxMirrorMemory::open(self.pid).map_err(failed)?);
-        Ok(Mapped { memory, is_in_own_cgroup })
+        let memory = Arc::new(LinuxMirrorMemory::open(self.pid).map_err(log_failure)?);
+        Ok(MappedMirror { memory, is_in_own_cgroup })
     }
 
     fn has_targets_enclaves(&self) -> bool {
         const KCMP_FILE: libc::c_int = 0;
-        let (target, own) = (procfs::live_thread(self.of), device::descriptors(self.pid));
-        let is_same = |(its, ours): (&RawFd, &RawFd)| {
-            let [its, ours] = [its, ours].map(|it| *it as libc::c_ulong);
+        let (target, own) = (procfs::live_thread(self.target), device::descriptors(self.pid));
+        let is_same = |(theirs, ours): (&RawFd, &RawFd)| {
+            let [theirs, ours] = [theirs, ours].map(|fd| *fd as libc::c_ulong);
             // SAFETY: the call takes no pointer.
             unsafe {
-                libc::syscall(libc::SYS_kcmp, target.0, self.pid.0, KCMP_FILE, its, ours) == 0
+                libc::syscall(libc::SYS_kcmp, target.0, self.pid.0, KCMP_FILE, theirs, ours) == 0
             }
         };
         own.len() == self.descriptors.len() && self.descriptors.iter().zip(&own).all(is_same)
@@ -123,18 +126,18 @@ impl MirrorProcess for Mirror {
     }
 
     fn is_in_targets_cgroup(&self) -> bool {
-        charge::have_one_cgroup(self.pid, self.of)
+        charge::share_cgroup(self.pid, self.target)
     }
 }
 
-fn failed(error: std::io::Error) -> NoMirror {
-    log::info!("no mirror: {error}");
+fn log_failure(error: std::io::Error) -> NoMirror {
+    log::info!("the helper process that maps enclaves has failed: {error}");
     NoMirror::Failed
 }
 
 impl Drop for Mirror {
     fn drop(&mut self) {
-        // If it was the last to hold an enclave, its end takes seconds.
+        // If the mirror was the last to hold an enclave, it takes seconds to end, so another thread waits.
         if let Some(mut child) = self.child.take() {
             let _ = child.kill();
             let _ = thread::Builder::new().name("sgxprof-reap".into()).spawn(move || child.wait());

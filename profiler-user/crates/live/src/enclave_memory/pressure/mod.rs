@@ -1,4 +1,4 @@
-//! Whether the EPC runs short, which shows in ksgxd, the thread that evicts pages.
+//! Tells whether the machine pages, by watching ksgxd, the kernel thread that evicts enclave pages.
 //!
 //! The driver spins in a read of a page that is being evicted, or for which no EPC is free. ksgxd
 //! sleeps only while neither can happen.
@@ -20,12 +20,12 @@ use sgxprof_os::{clock, procfs};
 use self::preemption::Preemption;
 
 /// ksgxd is woken with 31 pages left, and paging those in takes longer than this.
-const LOOK_INTERVAL: Duration = Duration::from_micros(200);
+const STATE_CHECK_INTERVAL: Duration = Duration::from_micros(200);
 
 /// Paging is over once ksgxd has slept for this long.
-const CALM: Duration = Duration::from_millis(250);
+const QUIET_AFTER_PAGING: Duration = Duration::from_millis(250);
 
-/// It sleeps when it is made, and again when it has cleared the EPC.
+/// ksgxd sleeps when it is made, and again when it has cleared the EPC.
 const SLEEPS_AT_BOOT: u64 = 2;
 
 static HAS_PAGED_SINCE_BOOT: AtomicBool = AtomicBool::new(false);
@@ -34,12 +34,12 @@ static PREEMPTION: OnceLock<Preemption> = OnceLock::new();
 
 static RECLAIMER: LazyLock<Option<Reclaimer>> = LazyLock::new(|| {
     device::has_driver().then_some(())?;
-    // The first is that of Intel's out-of-tree drivers. Beside them, ksgxd may run for KVM alone.
+    // The first name belongs to Intel's out-of-tree drivers. Beside them, ksgxd may run for KVM alone.
     let pid = ["ksgxswapd", "ksgxd"].into_iter().find_map(procfs::kernel_thread);
     let found = pid.and_then(Reclaimer::new);
-    // From another PID namespace there is no telling.
+    // From another PID namespace ksgxd cannot be seen, so we assume that it works.
     if found.is_none() {
-        note_shortage();
+        note_paging();
     }
     HAS_PAGED_SINCE_BOOT.fetch_or(!pid.is_some_and(has_never_worked), Relaxed);
     found
@@ -49,9 +49,8 @@ struct Reclaimer {
     clock: ClockId,
     stat: File,
     cpu_time: AtomicU64,
-    /// When its state was last read, and when it was last seen at work.
-    looked: AtomicU64,
-    worked: AtomicU64,
+    state_read_at: AtomicU64,
+    worked_at: AtomicU64,
 }
 
 impl Reclaimer {
@@ -61,18 +60,18 @@ impl Reclaimer {
             clock,
             stat: File::open(procfs::entry(pid, "stat")).ok()?,
             cpu_time: nanos(clock.now().ok()?.into()).into(),
-            looked: 0.into(),
-            worked: clock::now().0.into(),
+            state_read_at: 0.into(),
+            worked_at: clock::now().0.into(),
         })
     }
 
     fn note_work(&self) {
-        self.worked.fetch_max(clock::now().0, Relaxed);
-        note_shortage();
+        self.worked_at.fetch_max(clock::now().0, Relaxed);
+        note_paging();
     }
 
     fn check_clock(&self) {
-        if let Ok(now) = self.clock.now().map(|it| nanos(it.into()))
+        if let Ok(now) = self.clock.now().map(|time| nanos(time.into()))
             && now != self.cpu_time.load(Relaxed)
         {
             self.note_work();
@@ -80,12 +79,12 @@ impl Reclaimer {
         }
     }
 
-    /// It may also be waiting for a CPU. A thread that lost its own meanwhile has to look again.
+    /// Notices if ksgxd is waiting for a CPU. A caller that lost its own CPU meanwhile checks again.
     fn check_state(&self) {
-        let mut patience = LOOK_INTERVAL;
+        let mut patience = STATE_CHECK_INTERVAL;
         loop {
             let now = clock::now();
-            if now.since(Time(self.looked.load(Relaxed))) <= patience {
+            if now.since(Time(self.state_read_at.load(Relaxed))) <= patience {
                 return;
             }
             let mut stat = [0; 32];
@@ -94,17 +93,18 @@ impl Reclaimer {
                 self.note_work();
             }
             self.check_clock();
-            self.looked.fetch_max(now.0, Relaxed);
+            self.state_read_at.fetch_max(now.0, Relaxed);
             patience *= 2;
         }
     }
 
-    fn is_calm(&self) -> bool {
-        let seems_calm = || clock::now().since(Time(self.worked.load(Relaxed))) >= CALM;
+    fn is_quiet(&self) -> bool {
+        let seems_quiet =
+            || clock::now().since(Time(self.worked_at.load(Relaxed))) >= QUIET_AFTER_PAGING;
         self.check_clock();
-        seems_calm() && {
+        seems_quiet() && {
             self.check_state();
-            seems_calm()
+            seems_quiet()
         }
     }
 }
@@ -116,18 +116,18 @@ fn has_never_worked(pid: Pid) -> bool {
         && sleeps().is_some_and(|sleeps| sleeps <= SLEEPS_AT_BOOT)
 }
 
-fn note_shortage() {
+fn note_paging() {
     HAS_PAGED_SINCE_START.store(true, Relaxed);
     HAS_PAGED_SINCE_BOOT.store(true, Relaxed);
 }
 
-/// Since the machine started, as far as anybody has noticed. Until then, no page has been evicted.
+/// Whether a page may have been evicted since the machine started, as of the latest check.
 #[inline]
 pub fn has_paged_since_boot() -> bool {
     HAS_PAGED_SINCE_BOOT.load(Relaxed)
 }
 
-/// The same since we started.
+/// Whether a page may have been evicted since sgxprof started, as of the latest check.
 #[inline]
 pub fn has_paged_since_start() -> bool {
     HAS_PAGED_SINCE_START.load(Relaxed)
@@ -136,21 +136,25 @@ pub fn has_paged_since_start() -> bool {
 /// Notices if ksgxd has run. It takes one system call, and no reader may be the first to ask.
 #[inline]
 pub fn check_for_paging() {
-    if !has_paged_since_start() {
-        RECLAIMER.iter().for_each(Reclaimer::check_clock);
+    if !has_paged_since_start()
+        && let Some(reclaimer) = &*RECLAIMER
+    {
+        reclaimer.check_clock();
     }
 }
 
-/// Also notices if it is waiting to run, as it may be behind a thread that reads many pages.
+/// Also notices if ksgxd is waiting to run, as it may be behind a thread that reads many pages.
 pub fn check_for_imminent_paging() {
     check_for_paging();
-    if !has_paged_since_start() {
-        RECLAIMER.iter().for_each(Reclaimer::check_state);
+    if !has_paged_since_start()
+        && let Some(reclaimer) = &*RECLAIMER
+    {
+        reclaimer.check_state();
     }
 }
 
-/// Whether we would notice a shortage.
-pub fn is_visible() -> bool {
+/// Whether we would notice that the machine pages.
+pub fn can_see_paging() -> bool {
     RECLAIMER.is_some() || !device::has_driver()
 }
 
@@ -159,18 +163,18 @@ pub fn find_out_preemption() -> bool {
     let find_out = || {
         let preemption = Preemption::find_out();
         if !preemption.is_on() {
-            await_first_verdict();
+            wait_until_paging_can_be_judged();
         }
         preemption
     };
     PREEMPTION.get_or_init(find_out).is_on()
 }
 
-/// Of the time before we started, nothing tells whether it was calm.
-fn await_first_verdict() {
+/// Nothing tells whether ksgxd worked just before we started, so it has to be watched for a while.
+fn wait_until_paging_can_be_judged() {
     check_for_imminent_paging();
     if !has_paged_since_start() {
-        std::thread::sleep(CALM);
+        std::thread::sleep(QUIET_AFTER_PAGING);
     }
 }
 
@@ -183,10 +187,10 @@ pub fn is_known_to_preempt() -> bool {
 /// Whether ksgxd has slept for long enough. It is never true where ksgxd cannot be seen.
 #[inline]
 pub fn is_paging_over() -> bool {
-    RECLAIMER.as_ref().is_some_and(Reclaimer::is_calm)
+    RECLAIMER.as_ref().is_some_and(Reclaimer::is_quiet)
 }
 
-/// Whether reads have been barred, or would have been.
-pub fn has_barred_reads() -> bool {
+/// Whether reads have been skipped for lack of preemption, or would have been.
+pub fn has_paged_without_preemption() -> bool {
     has_paged_since_start() && PREEMPTION.get().is_some_and(Preemption::has_been_off)
 }

@@ -30,11 +30,11 @@ const DEBUGFS: &str = "/sys/kernel/debug";
 const MODE: &str = "sched/preempt";
 
 /// The mode is read again after this time. A switch patches the kernel's code, which takes longer.
-const MODE_LIFE: Duration = Duration::from_micros(200);
+const MODE_CHECK_INTERVAL: Duration = Duration::from_micros(200);
 
 /// A kernel with `PREEMPT_DYNAMIC` can switch its mode at any time, through a file in debugfs.
 pub struct Preemption {
-    /// Absent if the kernel has none, lockdown has closed it, or we may not mount debugfs.
+    /// That file. It is missing if the kernel has none, lockdown has closed it, or we may not mount debugfs.
     mode: Option<File>,
     is_on: AtomicBool,
     has_been_off: AtomicBool,
@@ -43,25 +43,29 @@ pub struct Preemption {
 
 impl Preemption {
     pub fn find_out() -> Self {
-        let is_mounted = statfs(DEBUGFS).is_ok_and(|it| it.filesystem_type() == DEBUGFS_MAGIC);
+        let is_mounted =
+            statfs(DEBUGFS).is_ok_and(|mount| mount.filesystem_type() == DEBUGFS_MAGIC);
         let mode =
             if is_mounted { File::open(Path::new(DEBUGFS).join(MODE)) } else { open_unmounted() };
         let mode = mode.ok();
-        let tried =
-            || thread::Builder::new().spawn(trial).is_ok_and(|it| it.join().unwrap_or(false));
-        let is_on = mode.as_ref().map_or_else(tried, is_on_by);
+        let tried = || {
+            thread::Builder::new()
+                .spawn(preempts_in_trial)
+                .is_ok_and(|thread| thread.join().unwrap_or(false))
+        };
+        let is_on = mode.as_ref().map_or_else(tried, is_on_according_to);
         log::info!("the kernel {}", if is_on { "preempts" } else { "may not preempt" });
         Self { mode, is_on: is_on.into(), has_been_off: (!is_on).into(), read_at: 0.into() }
     }
 
-    /// Readers may ask.
+    /// Whether the kernel preempts now. It takes no lock, so readers may call it.
     #[inline]
     pub fn is_on(&self) -> bool {
         if let Some(mode) = &self.mode
             && let now = clock::now()
-            && now.since(Time(self.read_at.load(SeqCst))) > MODE_LIFE
+            && now.since(Time(self.read_at.load(SeqCst))) > MODE_CHECK_INTERVAL
         {
-            let is_on = is_on_by(mode);
+            let is_on = is_on_according_to(mode);
             self.is_on.store(is_on, SeqCst);
             self.has_been_off.fetch_or(!is_on, SeqCst);
             self.read_at.fetch_max(now.0, SeqCst);
@@ -75,7 +79,7 @@ impl Preemption {
 }
 
 /// The file lists the modes, with the present one in brackets.
-fn is_on_by(mode: &File) -> bool {
+fn is_on_according_to(mode: &File) -> bool {
     let mut text = [0; 64];
     mode.read_at(&mut text, 0).is_ok()
         && memchr::memchr(b'(', &text).is_some_and(|at| !text[at..].starts_with(b"(none"))
@@ -91,7 +95,7 @@ fn open_unmounted() -> io::Result<File> {
 }
 
 /// Whether a second thread on this CPU gets to run in the middle of a system call.
-fn trial() -> bool {
+fn preempts_in_trial() -> bool {
     let mut only = CpuSet::new();
     let pinned = sched_getcpu().and_then(|cpu| only.set(cpu));
     if pinned.and_then(|()| sched_setaffinity(nix::unistd::Pid::from_raw(0), &only)).is_err() {
@@ -109,8 +113,8 @@ fn trial() -> bool {
     false
 }
 
-/// Reads so many pieces of `/proc/kallsyms` in one call. The kernel takes a mutex for each, and offers
-/// the CPU nowhere else. Returns whether a rival saw the call half done, and its CPU time.
+/// Reads this many pieces of `/proc/kallsyms` in one call. The kernel takes a mutex for each, and offers
+/// the CPU nowhere else. Returns whether another thread saw the call half done, and its CPU time.
 fn watched_call(pieces: usize) -> Option<(bool, Duration)> {
     let file = File::open("/proc/kallsyms").ok()?;
     let [first, last] = [AtomicU8::new(0), AtomicU8::new(0)];
@@ -124,7 +128,7 @@ fn watched_call(pieces: usize) -> Option<(bool, Duration)> {
         }
     };
     thread::scope(|scope| {
-        let rival = thread::Builder::new().spawn_scoped(scope, watch).ok()?;
+        let watcher = thread::Builder::new().spawn_scoped(scope, watch).ok()?;
         let cpu_time = || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(LONG_CALL, Duration::from);
         let began = cpu_time();
         // SAFETY: each part is live memory of its stated length. The other thread sees two single
@@ -133,6 +137,6 @@ fn watched_call(pieces: usize) -> Option<(bool, Duration)> {
         let time = cpu_time().saturating_sub(began);
         is_over.store(true, SeqCst);
         // A call that ended early proves nothing.
-        (last.load(SeqCst) != 0).then_some((rival.join().ok()?, time))
+        (last.load(SeqCst) != 0).then_some((watcher.join().ok()?, time))
     })
 }
