@@ -8,6 +8,7 @@ pub mod address_map;
 pub mod cause;
 pub mod enclave;
 pub mod event;
+mod hash;
 pub mod ids;
 pub mod image;
 pub mod label;

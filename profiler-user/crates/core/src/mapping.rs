@@ -32,6 +32,10 @@ pub enum Backing {
 }
 
 impl Backing {
+    pub fn path(&self) -> Option<&Path> {
+        if let Self::File { path, .. } = self { Some(path) } else { None }
+    }
+
     pub fn is_anonymous(&self) -> bool {
         matches!(self, Self::Anonymous | Self::SharedAnonymous)
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::{Aex, Exited, GprSgx, MAX_NESTED_EXITS, StateError, Tcs};
 use crate::addr::{Addr, EnclaveOffset, PAGE};
+use crate::hash::slot_of;
 use crate::ids::{Pid, Time};
 use crate::memory::Memory;
 
@@ -61,7 +62,7 @@ impl Geometry {
 }
 
 #[derive(Clone, Copy)]
-struct Known {
+struct KnownThread {
     pid: Pid,
     at: Addr,
     tcs: Tcs,
@@ -71,7 +72,7 @@ struct Known {
 /// Remembers each thread's geometry, in a table of fixed size. What it remembers is checked
 /// against every exit, so an enclave may be replaced by another at the same address.
 pub struct Locator {
-    known: Box<[Option<Known>]>,
+    known: Box<[Option<KnownThread>]>,
     failed: [Option<(Pid, Time)>; PAUSED_PROCESSES],
 }
 
@@ -93,8 +94,7 @@ impl Locator {
         if exits > MAX_NESTED_EXITS {
             return Err(StateError::NotFound);
         }
-        let hash = (aex.tcs.0 ^ u64::from(pid.0)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
-        let slot = &mut self.known[hash as usize % REMEMBERED_THREADS];
+        let slot = &mut self.known[slot_of::<REMEMBERED_THREADS>(aex.tcs.0 ^ u64::from(pid.0))];
         if let Some(known) = slot.filter(|known| (known.pid, known.at) == (pid, aex.tcs))
             && let Some(exited) = known.geometry.try_on(aex, &known.tcs, exits, memory)
         {
@@ -111,7 +111,7 @@ impl Locator {
             *oldest.expect("it has places") = Some((pid, now));
             return Err(StateError::NotFound);
         };
-        *slot = Some(Known { pid, at: aex.tcs, tcs, geometry: exited.geometry });
+        *slot = Some(KnownThread { pid, at: aex.tcs, tcs, geometry: exited.geometry });
         Ok(exited)
     }
 }

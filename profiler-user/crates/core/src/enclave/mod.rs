@@ -59,11 +59,31 @@ impl Tcs {
     const OSSA: u64 = 16;
     const CSSA: u64 = 24;
 
-    /// EDBGRD faults past the first 72 bytes of a TCS; this reads up to byte 64.
     pub fn read(at: Addr, memory: &impl Memory) -> Result<Self, ReadError> {
-        let [ssa, _cssa, entry, _aep, fs_base, gs_base] =
+        Ok(Self::with_cssa(at, memory)?.0)
+    }
+
+    /// Reads a TCS whose CSSA is 0. Between an AEX and its ERESUME, a thread that has saved its
+    /// state for an OCALL has yet to leave for it, or has come back.
+    pub(crate) fn read_uninterrupted(at: Addr, memory: &impl Memory) -> Option<Self> {
+        let (tcs, cssa) = Self::with_cssa(at, memory).ok()?;
+        (cssa == 0).then_some(tcs)
+    }
+
+    /// EDBGRD faults past the first 72 bytes of a TCS; this reads up to byte 64.
+    fn with_cssa(at: Addr, memory: &impl Memory) -> Result<(Self, u32), ReadError> {
+        let [ssa, cssa, entry, _aep, fs_base, gs_base] =
             memory.words(at.plus(Self::OSSA))?.map(EnclaveOffset);
-        Ok(Self { ssa, entry, fs_base, gs_base })
+        Ok((Self { ssa, entry, fs_base, gs_base }, cssa.0 as u32))
+    }
+
+    /// The addresses for the TCS at `at`, in a runtime that puts each SSA right after its TCS. That
+    /// gives the base, even where a simulator has moved all offsets alike.
+    pub(crate) fn located_by_ssa(&self, at: Addr) -> TcsAddresses {
+        let base = at.plus(PAGE).minus(self.ssa.0);
+        let [entry, fs_base, gs_base] =
+            [self.entry, self.fs_base, self.gs_base].map(|offset| base.plus(offset.0));
+        TcsAddresses { entry, fs_base, gs_base }
     }
 
     /// CSSA: the number of SSA frames in use. An AEX fills frame CSSA and then counts it.
@@ -78,6 +98,14 @@ impl Tcs {
             (cssa, _) => Ok(cssa),
         }
     }
+}
+
+/// The places in a process that a TCS names.
+pub(crate) struct TcsAddresses {
+    pub entry: Addr,
+    pub fs_base: Addr,
+    /// Every runtime keeps its record of the thread here.
+    pub gs_base: Addr,
 }
 
 /// Whether a page of a debug enclave is a TCS: the one kind of which EDBGRD reads only the start.

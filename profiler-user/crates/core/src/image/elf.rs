@@ -12,6 +12,7 @@ use goblin::elf::program_header::{
     PF_X, PT_DYNAMIC, PT_GNU_EH_FRAME, PT_LOAD, PT_NOTE, ProgramHeader,
 };
 use goblin::elf::section_header::{SHT_NOBITS, SectionHeader};
+use goblin::elf::sym::{Sym, Symtab};
 
 use super::{BuildId, Source};
 use crate::addr::{ElfAddr, FileOffset};
@@ -101,7 +102,9 @@ impl Headers {
     /// A hash of where its segments go, which differs between most images.
     pub fn layout(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
-        self.segments().for_each(|it| (it.extent.address, it.extent.len).hash(&mut hasher));
+        for Segment { extent, .. } in self.segments() {
+            (extent.address, extent.len).hash(&mut hasher);
+        }
         hasher.finish()
     }
 
@@ -143,7 +146,7 @@ impl Headers {
         ElfAddr(self.header.e_entry)
     }
 
-    fn of_type(&self, kind: u32) -> impl Iterator<Item = &ProgramHeader> {
+    pub(super) fn of_type(&self, kind: u32) -> impl Iterator<Item = &ProgramHeader> {
         self.program.iter().filter(move |header| header.p_type == kind)
     }
 
@@ -262,4 +265,9 @@ pub fn is_string_at(table: &[u8], offset: usize, text: &str) -> bool {
 pub fn string_at(table: &[u8], offset: usize) -> &[u8] {
     let rest = table.get(offset..).unwrap_or_default();
     rest[..rest.len().min(4096)].split(|byte| *byte == 0).next().unwrap_or_default()
+}
+
+/// The symbols in the bytes of a `.symtab` or a `.dynsym`.
+pub fn symbol_table(bytes: &[u8], ctx: Ctx) -> Result<Symtab<'_>> {
+    Ok(Symtab::parse(bytes, 0, bytes.len() / Sym::size(ctx.container), ctx)?)
 }

@@ -4,10 +4,8 @@ use goblin::elf::dynamic::{
     DF_TEXTREL, DT_FLAGS, DT_GNU_HASH, DT_HASH, DT_RELA, DT_STRSZ, DT_STRTAB, DT_SYMTAB,
     DT_TEXTREL, DT_VERDEF, DT_VERNEED, DT_VERSYM,
 };
-use goblin::elf::sym::{Sym, Symtab};
 
-use super::elf::{Headers, string_at};
-use super::stub::Named;
+use super::elf::{Headers, string_at, symbol_table};
 use super::{BuildId, Source, stub};
 use crate::addr::{Addr, Bias, ElfAddr};
 
@@ -61,19 +59,14 @@ pub fn names_file(
     let names = source.bytes(names.offset, value(DT_STRSZ)?.min(names.len).min(MAX_BYTES)).ok()?;
 
     let code = headers.code().max_by_key(|code| code.len)?;
-    let count = symbols.len() / Sym::size(headers.ctx.container);
-    let mut name_bytes = 0;
-    let functions: Vec<Named> = (Symtab::parse(&symbols, 0, count, headers.ctx).ok()?.iter())
+
+    let functions = (symbol_table(&symbols, headers.ctx).ok()?.iter())
         .filter(|it| {
             it.is_function() && it.st_size > 0 && code.addresses().contains(&ElfAddr(it.st_value))
         })
         .map(|it| (string_at(&names, it.st_name), ElfAddr(it.st_value), it.st_size))
-        .filter(|(name, ..)| !name.is_empty())
-        .take_while(|(name, ..)| {
-            name_bytes += name.len() as u64;
-            name_bytes <= 2 * MAX_BYTES
-        })
-        .collect();
+        .filter(|(name, ..)| !name.is_empty());
+    let functions = stub::up_to_name_bytes(functions, 2 * MAX_BYTES as usize);
     // Not the image's own id: under that, perf's cache would keep this in place of the real file.
     let id = BuildId::derived(&[&symbols, &names, format!("{code:?}").as_bytes(), of.bytes()]);
     (!functions.is_empty()).then(|| stub::names_only(&id, code, &functions))

@@ -3,8 +3,9 @@
 
 use std::ops::Range;
 
+use gimli::{EndianSlice, LittleEndian, Reader};
+
 use super::elf::{Extent, Headers, Sections, string_at};
-use super::stub::Named;
 use super::{BuildId, Source, Symbols, stub};
 use crate::addr::ElfAddr;
 
@@ -77,16 +78,10 @@ impl GoTable {
         let code = headers.code().find(|code| code.addresses().contains(&self.text))?;
         let own = self.functions().map(|it| (it.name, it.range));
         let exported = exported.iter().map(|it| (exported.raw_name(it), it.range()));
-        let mut name_bytes = 0;
-        let functions: Vec<Named> = (own.chain(exported))
+        let functions = (own.chain(exported))
             .filter(|(name, range)| !name.is_empty() && !range.is_empty())
-            .map(|(name, range)| (name, range.start, range.end.0 - range.start.0))
-            .take_while(|(name, ..)| {
-                name_bytes += name.len();
-                name_bytes <= MAX_NAME_BYTES
-            })
-            .collect();
-        Some(stub::names_only(id, code, &functions))
+            .map(|(name, range)| (name, range.start, range.end.0 - range.start.0));
+        Some(stub::names_only(id, code, &stub::up_to_name_bytes(functions, MAX_NAME_BYTES)))
     }
 
     fn function(&self, index: usize) -> Option<GoFunction<'_>> {
@@ -113,7 +108,8 @@ impl GoTable {
 impl GoFunction<'_> {
     /// How far rsp lies below the return address, for each stretch of its code.
     pub fn depths(&self) -> impl Iterator<Item = (Range<ElfAddr>, i32)> {
-        let (mut rest, mut start, mut depth) = (self.depths, self.range.start, -1_i32);
+        let (mut rest, mut start, mut depth) =
+            (EndianSlice::new(self.depths, LittleEndian), self.range.start, -1_i32);
         std::iter::from_fn(move || {
             let change = varint(&mut rest).filter(|it| *it != 0)?;
             depth = depth.checked_add((change >> 1) as i32 ^ -((change & 1) as i32))?;
@@ -139,8 +135,6 @@ fn half_word(bytes: &[u8], index: usize) -> Option<u32> {
     bytes.as_chunks().0.get(index).copied().map(u32::from_le_bytes)
 }
 
-fn varint(bytes: &mut &[u8]) -> Option<u32> {
-    let len = bytes.iter().take(5).position(|byte| byte & 0x80 == 0)? + 1;
-    let digits = bytes.split_off(..len)?.iter().rev();
-    digits.fold(0, |value, byte| value << 7 | u64::from(byte & 0x7f)).try_into().ok()
+fn varint(bytes: &mut impl Reader) -> Option<u32> {
+    bytes.read_uleb128_u32().ok()
 }

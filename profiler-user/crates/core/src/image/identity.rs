@@ -71,7 +71,7 @@ impl<'a, P> Shown<'a, P> {
 
 /// The facts that can tell namesakes apart, in the order in which they are tried.
 #[derive(Clone, Copy)]
-enum Fact {
+enum Distinction {
     Signature,
     /// The file's name, with this many of its folders.
     File(usize),
@@ -79,7 +79,7 @@ enum Fact {
     Copy,
 }
 
-impl Fact {
+impl Distinction {
     fn of(self, it: &Identity) -> Option<String> {
         match (self, it.file.as_deref()) {
             (Self::Signature, _) => it.signature.as_deref().map(String::from),
@@ -116,18 +116,18 @@ struct Qualifiers {
 }
 
 impl Qualifiers {
-    fn add(&mut self, fact: Fact, value: String, it: &Identity) {
+    fn add(&mut self, fact: Distinction, value: String, it: &Identity) {
         match fact {
-            Fact::Signature => self.signature = value,
-            Fact::File(_) => self.file = value,
-            Fact::Line if self.file.is_empty() => {
-                self.file = format!("{}:{value}", Fact::File(0).of(it).unwrap_or_default());
+            Distinction::Signature => self.signature = value,
+            Distinction::File(_) => self.file = value,
+            Distinction::Line if self.file.is_empty() => {
+                self.file = format!("{}:{value}", Distinction::File(0).of(it).unwrap_or_default());
             }
-            Fact::Line => self.file = format!("{}:{value}", self.file),
-            Fact::Copy if value.starts_with(&self.file) => {
+            Distinction::Line => self.file = format!("{}:{value}", self.file),
+            Distinction::Copy if value.starts_with(&self.file) => {
                 (self.file, self.copy) = (value, "".into())
             }
-            Fact::Copy => self.copy = format!(" in {value}"),
+            Distinction::Copy => self.copy = format!(" in {value}"),
         }
     }
 
@@ -159,8 +159,9 @@ fn qualify<P>(namesakes: &[Shown<P>]) -> Vec<Qualifiers> {
     let identities = with_signatures(namesakes);
     // A line moves with every edit above it, so it cannot pair the functions of two builds.
     let is_one_build = namesakes.iter().all(|it| it.recording == namesakes[0].recording);
-    let facts = [Fact::Signature].into_iter().chain((0..=MAX_FOLDERS).map(Fact::File));
-    let facts = facts.chain(is_one_build.then_some(Fact::Line)).chain([Fact::Copy]);
+    let facts =
+        [Distinction::Signature].into_iter().chain((0..=MAX_FOLDERS).map(Distinction::File));
+    let facts = facts.chain(is_one_build.then_some(Distinction::Line)).chain([Distinction::Copy]);
     let mut found = vec![Qualifiers::default(); namesakes.len()];
     for fact in facts {
         let values = Vec::from_iter(identities.iter().map(|it| fact.of(it)));

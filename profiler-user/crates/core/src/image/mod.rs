@@ -11,7 +11,7 @@ mod file;
 mod fingerprint;
 mod go_table;
 mod identity;
-mod loaded;
+mod in_memory;
 mod statics;
 pub mod stub;
 mod symbols;
@@ -26,14 +26,16 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 pub use build_id::BuildId;
+pub(crate) use elf::symbol_table;
 pub use elf::{DebugLink, Extent, Headers, Sections};
 pub use facts::ImageFacts;
 pub use file::{FileVersion, ImageFile, MAX_TABLE_BYTES, Source};
 pub use fingerprint::{Digest, Digests, Fingerprint};
 pub use go_table::{GoFunction, GoTable};
-use goblin::elf::program_header::{PT_LOAD, ProgramHeader};
+use goblin::elf::program_header::PT_LOAD;
 pub use identity::{Identity, Shown, distinct_names};
-pub use loaded::InMemory;
+pub use in_memory::InMemory;
+pub(crate) use in_memory::begins_image;
 pub use symbols::{Symbols, is_rust};
 
 use self::code_sample::CodeSample;
@@ -140,8 +142,9 @@ impl Image {
         let debug_version = debug_file.as_ref().and_then(|file| file.version().ok());
         let separate =
             debug_file.and_then(|file| Some((Symbols::read(&*file, &eh_frame).ok()?, file)));
-        let debug_version = debug_version.filter(|_| separate.iter().any(|it| !it.0.is_empty()));
-        let (symbols, debug_file) = match separate.filter(|(symbols, _)| !symbols.is_empty()) {
+        let separate = separate.filter(|(symbols, _)| !symbols.is_empty());
+        let debug_version = debug_version.filter(|_| separate.is_some());
+        let (symbols, debug_file) = match separate {
             Some((symbols, file)) => (symbols, Some(file)),
             None => (Symbols::read(source, &eh_frame).unwrap_or_default(), None),
         };
@@ -249,6 +252,12 @@ impl Image {
         self.content.source()?.read_at(extent.offset, into).ok()
     }
 
+    /// The caller must bound `len`.
+    pub(crate) fn bytes(&self, address: ElfAddr, len: u64) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; len as usize];
+        self.read(address, &mut bytes).map(|()| bytes)
+    }
+
     /// All that can be read of an image that has no file.
     pub fn excerpt(&self) -> Option<Extent> {
         self.excerpt.as_ref().map(|(extent, _)| *extent)
@@ -315,6 +324,11 @@ impl MappedImage {
         self.bias().apply(self.image.headers.header_address().unwrap_or_default())
     }
 
+    /// The address of a symbol of any type.
+    pub fn address_of(&self, symbol: &str) -> Option<Addr> {
+        Some(self.bias().apply(self.image.symbol(symbol)?.start))
+    }
+
     pub fn identity_at(&self, at: Addr) -> Option<Identity> {
         let symbols = &self.image.symbols;
         symbols.at(self.bias().remove(at)).map(|symbol| symbols.identity(symbol))
@@ -322,11 +336,10 @@ impl MappedImage {
 
     /// Whether any of its segments, zero-filled data included, reaches into the page.
     pub fn has_page(&self, page: Addr) -> bool {
-        let loaded = self.image.headers.program.iter().filter(|it| it.p_type == PT_LOAD);
-        let start = |it: &ProgramHeader| self.bias().apply(ElfAddr(it.p_vaddr));
-        loaded
-            .into_iter()
-            .any(|it| (start(it).page_start()..start(it).plus(it.p_memsz)).contains(&page))
+        self.image.headers.of_type(PT_LOAD).any(|segment| {
+            let start = self.bias().apply(ElfAddr(segment.p_vaddr));
+            (start.page_start()..start.plus(segment.p_memsz)).contains(&page)
+        })
     }
 
     pub fn bias(&self) -> Bias {

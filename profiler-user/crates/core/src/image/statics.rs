@@ -21,7 +21,7 @@ const RENAMINGS: [&[u8]; 2] = [b".lto_priv.", b".llvm."];
 
 /// A function's symbol. Names are offsets into the string table, in which 0 is the empty one.
 #[derive(Clone, Copy)]
-pub struct Listed {
+pub struct TableSymbol {
     pub start: ElfAddr,
     pub name: u32,
     pub file: u32,
@@ -30,7 +30,7 @@ pub struct Listed {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Unit {
+pub struct SourceUnit {
     start: ElfAddr,
     pub file: u32,
     /// Counts from 1 among the functions with the same name and file. It is 0 if there is no other.
@@ -39,10 +39,10 @@ pub struct Unit {
 
 /// By their functions' starts. Those of which nothing is known are left out.
 #[derive(Debug, Default, PartialEq)]
-pub struct Units(Vec<Unit>);
+pub struct SourceUnits(Vec<SourceUnit>);
 
-impl Units {
-    pub fn new(functions: &[Listed], names: &[u8]) -> Self {
+impl SourceUnits {
+    pub fn new(functions: &[TableSymbol], names: &[u8]) -> Self {
         let text = |at: u32| {
             let rest = names.get(at as usize..).unwrap_or_default();
             string_at(&rest[..rest.len().min(COMPARED_BYTES)], 0)
@@ -61,18 +61,16 @@ impl Units {
                     .is_some_and(|whole| has(0, whole) && !has(it.file, whole));
                 let file = if is_global { 0 } else { it.file };
                 let number = if same.len() > 1 { number } else { 0 };
-                units.extend((file > 0 || number > 0).then_some(Unit {
-                    start: it.start,
-                    file,
-                    number,
-                }));
+                if file > 0 || number > 0 {
+                    units.push(SourceUnit { start: it.start, file, number });
+                }
             }
         }
         units.sort_unstable_by_key(|it| it.start);
         Self(units)
     }
 
-    pub fn of(&self, start: ElfAddr) -> Unit {
+    pub fn of(&self, start: ElfAddr) -> SourceUnit {
         self.0.binary_search_by_key(&start, |it| it.start).map(|at| self.0[at]).unwrap_or_default()
     }
 

@@ -14,7 +14,20 @@ const NOTE_SECTION: &[u8] = b".note.gnu.build-id";
 const MAX_NAME_BYTES: usize = 256 << 20;
 
 /// A function's name, start and size.
-pub type Named<'a> = (&'a [u8], ElfAddr, u64);
+pub type FunctionSymbol<'a> = (&'a [u8], ElfAddr, u64);
+
+/// The first functions, for as long as their names together have at most `limit` bytes.
+pub(super) fn up_to_name_bytes<N: AsRef<[u8]>>(
+    functions: impl Iterator<Item = (N, ElfAddr, u64)>,
+    limit: usize,
+) -> Vec<(N, ElfAddr, u64)> {
+    let mut bytes = 0;
+    let fits = |(name, ..): &(N, _, _)| {
+        bytes += name.as_ref().len();
+        bytes <= limit
+    };
+    functions.take_while(fits).collect()
+}
 
 fn note(id: &BuildId) -> Vec<u8> {
     let head = [4, id.bytes().len() as u32, elf::NT_GNU_BUILD_ID].map(u32::to_le_bytes);
@@ -22,7 +35,7 @@ fn note(id: &BuildId) -> Vec<u8> {
 }
 
 /// A file with nothing but names for the addresses of `code`, as a separate debug file has.
-pub fn names_only(id: &BuildId, code: Extent, functions: &[Named]) -> Vec<u8> {
+pub fn names_only(id: &BuildId, code: Extent, functions: &[FunctionSymbol]) -> Vec<u8> {
     let note = note(id);
     let mut bytes = Vec::new();
     let mut out = Writer::new(Endianness::Little, true, &mut bytes);
@@ -112,15 +125,9 @@ pub fn names_of(image: &Image, id: &BuildId) -> Vec<u8> {
     let nothing = Extent { offset: FileOffset(0), address: ElfAddr(0), len: 0 };
     let code = image.headers.code().next().unwrap_or(nothing);
     let symbols = image.symbols.iter().filter(|it| code.addresses().contains(&it.start));
-    let mut name_bytes = 0;
-    let symbols: Vec<_> = (symbols.map(|it| (image.symbols.name(it), it.range())))
-        .take_while(|(name, _)| {
-            name_bytes += name.len();
-            name_bytes <= MAX_NAME_BYTES
-        })
-        .collect();
-    let functions =
-        symbols.iter().map(|(name, at)| (name.as_bytes(), at.start, at.end.0 - at.start.0));
+    let named = symbols.map(|symbol| (image.symbols.name(symbol), symbol.start, symbol.len.into()));
+    let named = up_to_name_bytes(named, MAX_NAME_BYTES);
+    let functions = named.iter().map(|(name, start, len)| (name.as_bytes(), *start, *len));
     names_only(id, code, &functions.collect::<Vec<_>>())
 }
 

@@ -7,13 +7,13 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use goblin::elf::section_header::{SHT_DYNSYM, SHT_SYMTAB};
 use goblin::elf::sym::{
-    STB_GLOBAL, STB_LOCAL, STT_FILE, STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE, STV_DEFAULT, Sym, Symtab,
+    STB_GLOBAL, STB_LOCAL, STT_FILE, STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE, STV_DEFAULT, Sym,
 };
 
 use super::Source;
-use super::elf::{Extent, Headers, is_string_at, string_at};
+use super::elf::{Extent, Headers, is_string_at, string_at, symbol_table};
 use super::identity::Identity;
-use super::statics::{Listed, Units, whole_of};
+use super::statics::{SourceUnits, TableSymbol, whole_of};
 use crate::addr::{ElfAddr, find_in_ranges};
 use crate::unwind::EhFrame;
 
@@ -26,7 +26,7 @@ const MAX_DEMANGLED_BYTES: usize = 16 << 10;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Symbol {
     pub start: ElfAddr,
-    len: u32,
+    pub(super) len: u32,
     name: u32,
 }
 
@@ -40,7 +40,7 @@ impl Symbol {
 pub struct Symbols {
     /// Sorted, and without aliases.
     functions: Vec<Symbol>,
-    units: Units,
+    units: SourceUnits,
     names: Vec<u8>,
     table: Option<(Extent, goblin::container::Ctx)>,
 }
@@ -57,7 +57,7 @@ impl Symbols {
         let names = sections.headers.get(table.sh_link as usize).context("no symbol names")?;
         let names = Extent::of_section(names).read(source)?;
         let bytes = Extent::of_section(table).read(source)?;
-        let symbols = Symtab::parse(&bytes, 0, bytes.len() / Sym::size(ctx.container), ctx)?;
+        let symbols = symbol_table(&bytes, ctx)?;
 
         let code_end = |symbol: &Sym| {
             let section = sections.headers.get(symbol.st_shndx).filter(|it| it.is_executable())?;
@@ -104,10 +104,10 @@ impl Symbols {
                 (end.above(start).map(u32::try_from), symbol.st_name.try_into())
             {
                 functions.push(Symbol { start, len, name });
-                listed.push(Listed { start, name, file: origin.0, index: origin.1 });
+                listed.push(TableSymbol { start, name, file: origin.0, index: origin.1 });
             }
         }
-        let units = Units::new(&listed, &names);
+        let units = SourceUnits::new(&listed, &names);
         Ok(Self { functions, units, names, table: Some((Extent::of_section(table), ctx)) })
     }
 
@@ -140,7 +140,7 @@ impl Symbols {
     ) -> Option<T> {
         let (table, ctx) = self.table?;
         let bytes = table.read(source).ok()?;
-        let symbols = Symtab::parse(&bytes, 0, bytes.len() / Sym::size(ctx.container), ctx).ok()?;
+        let symbols = symbol_table(&bytes, ctx).ok()?;
         Some(look(&mut symbols.iter().filter(|it| it.st_shndx != 0)))
     }
 
@@ -199,14 +199,14 @@ pub fn signature(raw_name: &str) -> Option<String> {
 
 fn from_cpp(name: &str, options: cpp_demangle::DemangleOptions) -> Option<String> {
     let symbol = name.starts_with("_Z").then(|| cpp_demangle::Symbol::new(name).ok())??;
-    let mut text = Bounded::default();
+    let mut text = BoundedText::default();
     symbol.structured_demangle(&mut text, &options.no_return_type()).ok().map(|()| text.0)
 }
 
 pub fn demangle(name: &str) -> String {
     let name = name.split_once("@@").map_or(name, |(unversioned, _)| unversioned);
     if let Ok(rust) = rustc_demangle::try_demangle(name) {
-        let mut text = Bounded::default();
+        let mut text = BoundedText::default();
         return if write!(text, "{rust:#}").is_ok() { text.0 } else { name.into() };
     }
     let options = cpp_demangle::DemangleOptions::new().no_params();
@@ -214,9 +214,9 @@ pub fn demangle(name: &str) -> String {
 }
 
 #[derive(Default)]
-struct Bounded(String);
+struct BoundedText(String);
 
-impl Write for Bounded {
+impl Write for BoundedText {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         self.0.push_str(text);
         if self.0.len() <= MAX_DEMANGLED_BYTES { Ok(()) } else { Err(fmt::Error) }

@@ -4,9 +4,9 @@ use goblin::elf::dynamic::{DF_1_PIE, DT_DEBUG, DT_FLAGS_1};
 use goblin::elf::program_header::{PT_TLS, ProgramHeader};
 use goblin::elf::reloc::{R_X86_64_DTPMOD64, R_X86_64_TLSDESC, R_X86_64_TPOFF64, RelocSection};
 use goblin::elf::section_header::{SHT_DYNSYM, SHT_RELA};
-use goblin::elf::sym::{STB_LOCAL, STT_TLS, Sym, Symtab};
+use goblin::elf::sym::{STB_LOCAL, STT_TLS, Sym};
 
-use super::elf::string_at;
+use super::elf::{string_at, symbol_table};
 use super::symbols::demangle;
 use super::{Extent, Image, exports};
 use crate::addr::ElfAddr;
@@ -15,7 +15,7 @@ use crate::addr::ElfAddr;
 const MAX_USES: usize = 4096;
 
 #[derive(Debug)]
-pub struct Variable {
+pub struct TlsVariable {
     /// As the linker knows it.
     pub name: Vec<u8>,
     /// Within the image's block.
@@ -26,7 +26,7 @@ pub struct Variable {
 
 /// What a loader writes for a relocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Model {
+pub enum TlsModel {
     /// The distance from the FS base.
     Offset,
     /// The number of the block.
@@ -37,9 +37,9 @@ pub enum Model {
 
 /// A relocation that concerns thread-local storage.
 #[derive(Debug)]
-pub struct Use {
+pub struct TlsRelocation {
     pub at: ElfAddr,
-    pub model: Model,
+    pub model: TlsModel,
     /// Without one, it is about the image's own block.
     pub symbol: Option<Vec<u8>>,
     pub addend: i64,
@@ -55,12 +55,12 @@ pub fn has_variables(image: &Image) -> bool {
 }
 
 /// Those that are called `wanted`, by their raw or their demangled names. Two are enough to know.
-pub fn variables(image: &Image, wanted: &str) -> Vec<Variable> {
+pub fn variables(image: &Image, wanted: &str) -> Vec<TlsVariable> {
     let (Some(block), Some(source)) = (block(image), image.symbol_source()) else {
         return Vec::new();
     };
     let is_inside = |it: &Sym| it.st_value.saturating_add(it.st_size) <= block.p_memsz;
-    let mut found: Vec<Variable> = Vec::new();
+    let mut found: Vec<TlsVariable> = Vec::new();
     image.symbols.for_each_of_type(source, STT_TLS, |symbol, name| {
         // A version follows an @, and a compiler's own additions follow a dot.
         let name = name.split(|byte| *byte == b'@').next().unwrap_or_default();
@@ -71,14 +71,14 @@ pub fn variables(image: &Image, wanted: &str) -> Vec<Variable> {
         if is_it && is_new && is_inside(symbol) {
             let (offset, size) = (symbol.st_value, symbol.st_size);
             let is_global = symbol.st_bind() != STB_LOCAL;
-            found.push(Variable { name: name.into(), offset, size, is_global });
+            found.push(TlsVariable { name: name.into(), offset, size, is_global });
         }
     });
     found
 }
 
 /// The distance from the FS base that the linker has assumed for a variable of a main image.
-pub fn offset_in_main(image: &Image, variable: &Variable) -> Option<i64> {
+pub fn offset_in_main(image: &Image, variable: &TlsVariable) -> Option<i64> {
     let block = block(image)?;
     let end = block.p_vaddr.checked_add(block.p_memsz)?;
     let len = end.checked_next_multiple_of(block.p_align.max(1))? - block.p_vaddr;
@@ -93,13 +93,13 @@ pub fn is_program(image: &Image) -> bool {
     image.headers.has_fixed_addresses() || entries.iter().flatten().any(says_so)
 }
 
-pub fn uses(image: &Image) -> Option<Vec<Use>> {
+pub fn uses(image: &Image) -> Option<Vec<TlsRelocation>> {
     let (source, ctx) = (image.content.source()?, image.headers.ctx);
     let sections = image.headers.sections(source).ok().filter(|_| ctx.is_big())?.headers;
     let read = |index: usize| Extent::of_section(sections.get(index)?).read(source).ok();
     let table = sections.iter().position(|it| it.sh_type == SHT_DYNSYM)?;
     let (symbols, names) = (read(table)?, read(sections[table].sh_link as usize)?);
-    let symbols = Symtab::parse(&symbols, 0, symbols.len() / Sym::size(ctx.container), ctx).ok()?;
+    let symbols = symbol_table(&symbols, ctx).ok()?;
 
     let is_dynamic =
         |at: &usize| sections[*at].sh_type == SHT_RELA && sections[*at].sh_link as usize == table;
@@ -109,16 +109,16 @@ pub fn uses(image: &Image) -> Option<Vec<Use>> {
         let relocations = RelocSection::parse(&bytes, 0, bytes.len(), true, ctx).ok()?;
         let found = relocations.iter().filter_map(|relocation| {
             let model = match relocation.r_type {
-                R_X86_64_TPOFF64 => Model::Offset,
-                R_X86_64_DTPMOD64 => Model::Module,
-                R_X86_64_TLSDESC => Model::Descriptor,
+                R_X86_64_TPOFF64 => TlsModel::Offset,
+                R_X86_64_DTPMOD64 => TlsModel::Module,
+                R_X86_64_TLSDESC => TlsModel::Descriptor,
                 _ => return None,
             };
             let symbol = match relocation.r_sym {
                 0 => None,
                 index => Some(string_at(&names, symbols.get(index)?.st_name).into()),
             };
-            Some(Use {
+            Some(TlsRelocation {
                 at: ElfAddr(relocation.r_offset),
                 model,
                 symbol,

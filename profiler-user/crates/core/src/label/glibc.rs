@@ -1,7 +1,7 @@
 //! glibc's own list of the images that have thread-local storage. Since 2.34, libc exports for
 //! debuggers where the list and its fields are.
 
-use super::plan::{Guard, Storage};
+use super::plan::{Guard, TlsStorage};
 use crate::addr::Addr;
 use crate::image::MappedImage;
 use crate::memory::Memory;
@@ -24,10 +24,9 @@ impl Glibc {
     pub const SYMBOL: &str = LOADER_STATE;
 
     pub fn read(libc: &MappedImage, memory: &impl Memory) -> Option<Self> {
-        let address = |name| Some(libc.bias().apply(libc.image.symbol(name)?.start));
         // A field is described by three 32-bit numbers: its bits, its elements and its offset.
-        let field = |name| Some(memory.word(address(name)?.plus(4)).ok()? >> 32);
-        let state = Addr(memory.word(address(LOADER_STATE)?).ok()?);
+        let field = |name| Some(memory.word(libc.address_of(name)?.plus(4)).ok()? >> 32);
+        let state = Addr(memory.word(libc.address_of(LOADER_STATE)?).ok()?);
         let list = Addr(memory.word(state.plus(field(LIST_FIELD)?)).ok()?);
         Some(Self { list, offset_field: field(OFFSET_FIELD)? })
     }
@@ -39,7 +38,7 @@ impl Glibc {
         library: &MappedImage,
         offset: u64,
         memory: &impl Memory,
-    ) -> Option<(Storage, Guard)> {
+    ) -> Option<(TlsStorage, Guard)> {
         let dynamic = library.bias().apply(library.image.headers.dynamic()?.address);
         let (module, guard, map) = self.slots(memory).zip(0..).find_map(|(at, module)| {
             let [word, map] = memory.words(at).ok().filter(|[_, map]| *map != 0)?;
@@ -47,8 +46,8 @@ impl Glibc {
             (Addr(its_dynamic) == dynamic).then_some((module, Guard { at, word }, Addr(map)))
         })?;
         let storage = match memory.word(map.plus(self.offset_field)).ok()?.cast_signed() {
-            below @ 1.. => Storage::Static(offset.cast_signed().wrapping_sub(below)),
-            _ => Storage::Glibc { module, offset, generation: guard.word },
+            below @ 1.. => TlsStorage::Static(offset.cast_signed().wrapping_sub(below)),
+            _ => TlsStorage::Glibc { module, offset, generation: guard.word },
         };
         Some((storage, guard))
     }

@@ -4,10 +4,10 @@ use std::cell::OnceCell;
 use std::collections::HashMap;
 
 use super::glibc::Glibc;
-use super::plan::{Guard, Storage};
+use super::plan::{Guard, TlsStorage};
 use super::{Missing, Route, Wanted};
 use crate::addr::Addr;
-use crate::image::thread_local::{Model, Use, Variable};
+use crate::image::thread_local::{TlsModel, TlsRelocation, TlsVariable};
 use crate::image::{Image, MappedImage, thread_local};
 use crate::memory::Memory;
 use crate::unwind::RulesId;
@@ -24,17 +24,17 @@ pub struct Enclave<'a> {
 }
 
 /// What one image's file says.
-struct Facts {
-    variables: Vec<Variable>,
+struct TlsFacts {
+    variables: Vec<TlsVariable>,
     /// Whether any symbol has the name.
     has_name: bool,
     is_program: bool,
     is_glibc: bool,
     is_musl: bool,
-    uses: OnceCell<Vec<Use>>,
+    uses: OnceCell<Vec<TlsRelocation>>,
 }
 
-impl Facts {
+impl TlsFacts {
     fn of(image: &Image, name: &str) -> Self {
         Self {
             variables: thread_local::variables(image, name),
@@ -47,11 +47,11 @@ impl Facts {
     }
 }
 
-type Known<'a> = (&'a MappedImage, &'a Facts);
+type ImageWithFacts<'a> = (&'a MappedImage, &'a TlsFacts);
 
 pub struct Finder {
     pub wanted: Wanted,
-    facts: HashMap<RulesId, Facts>,
+    facts: HashMap<RulesId, TlsFacts>,
 }
 
 impl Finder {
@@ -64,16 +64,17 @@ impl Finder {
             self.facts.clear();
         }
         for MappedImage { image, .. } in enclave.images {
-            let read = || Facts::of(image, &self.wanted.symbol);
+            let read = || TlsFacts::of(image, &self.wanted.symbol);
             self.facts.entry(image.rules.id).or_insert_with(read);
         }
         let known = enclave.images.iter().map(|it| (it, &self.facts[&it.image.rules.id]));
-        let known: Vec<Known> = known.collect();
+        let known: Vec<ImageWithFacts> = known.collect();
 
         // A main image's variable hides those of libraries, as it does for the program itself.
-        let is_main = |(placed, facts): &Known| facts.is_program || holds(placed, enclave.entry);
+        let is_main =
+            |(placed, facts): &ImageWithFacts| facts.is_program || holds(placed, enclave.entry);
         let defining = known.iter().filter(|(_, facts)| !facts.variables.is_empty());
-        let (in_main, in_libraries): (Vec<Known>, Vec<Known>) =
+        let (in_main, in_libraries): (Vec<ImageWithFacts>, Vec<ImageWithFacts>) =
             defining.partition(|it| is_main(it));
         let (owner, variable) = match if in_main.is_empty() { &in_libraries[..] } else { &in_main }
         {
@@ -89,7 +90,10 @@ impl Finder {
             // Only one program can own the place below the FS base.
             let rivals = known.iter().filter(|it| it.1.is_program && !holds(it.0, enclave.entry));
             let storage = thread_local::offset_in_main(&owner.image, variable);
-            storage.filter(|_| rivals.count() <= 1).map(Storage::Static).zip(guard(owner, memory))
+            storage
+                .filter(|_| rivals.count() <= 1)
+                .map(TlsStorage::Static)
+                .zip(guard(owner, memory))
         } else if let Some((libc, _)) = glibc {
             Glibc::read(libc, memory).and_then(|it| it.storage(owner, variable.offset, memory))
         } else {
@@ -112,13 +116,13 @@ fn guard(placed: &MappedImage, memory: &impl Memory) -> Option<Guard> {
 
 /// Goes by what the loader has written down for the code that uses the variable.
 fn by_relocations(
-    known: &[Known],
+    known: &[ImageWithFacts],
     owner: &MappedImage,
-    variable: &Variable,
+    variable: &TlsVariable,
     memory: &impl Memory,
-) -> Option<Storage> {
+) -> Option<TlsStorage> {
     let has_musl = known.iter().any(|(_, facts)| facts.is_musl);
-    let by = |placed: &MappedImage, used: &Use| {
+    let by = |placed: &MappedImage, used: &TlsRelocation| {
         // How far the variable lies from what the relocation is about.
         let base = match &used.symbol {
             None if placed.start() == owner.start() => variable.offset,
@@ -128,18 +132,18 @@ fn by_relocations(
         let further = base.cast_signed().wrapping_sub(used.addend);
         let at = placed.bias().apply(used.at);
         let word =
-            memory.word(if used.model == Model::Descriptor { at.plus(8) } else { at }).ok()?;
+            memory.word(if used.model == TlsModel::Descriptor { at.plus(8) } else { at }).ok()?;
         let module = match (used.model, word.cast_signed()) {
-            (Model::Offset | Model::Descriptor, below @ ..=-1) => {
-                return Some(Storage::Static(below.wrapping_add(further)));
+            (TlsModel::Offset | TlsModel::Descriptor, below @ ..=-1) => {
+                return Some(TlsStorage::Static(below.wrapping_add(further)));
             }
-            (Model::Module, 1..) => word,
-            (Model::Descriptor, 1..) => memory.word(Addr(word)).ok()?,
+            (TlsModel::Module, 1..) => word,
+            (TlsModel::Descriptor, 1..) => memory.word(Addr(word)).ok()?,
             _ => return None,
         };
-        has_musl.then_some(Storage::Musl { module, offset: variable.offset })
+        has_musl.then_some(TlsStorage::Musl { module, offset: variable.offset })
     };
-    let (own, others): (Vec<&Known>, Vec<_>) =
+    let (own, others): (Vec<&ImageWithFacts>, Vec<_>) =
         known.iter().partition(|(placed, _)| placed.start() == owner.start());
     own.into_iter().chain(others).find_map(|(placed, facts)| {
         let uses = facts.uses.get_or_init(|| thread_local::uses(&placed.image).unwrap_or_default());

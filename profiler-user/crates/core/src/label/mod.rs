@@ -6,15 +6,15 @@
 mod glibc;
 mod locate;
 mod plan;
+mod spec;
 #[cfg(test)]
 mod tests;
 mod value;
-mod wanted;
 
 pub use locate::{Enclave, Finder};
 pub use plan::{LabelPlan, Route};
+pub use spec::Wanted;
 pub use value::Value;
-pub use wanted::Wanted;
 
 use crate::addr::Addr;
 

@@ -4,8 +4,8 @@
 //! base points to itself, the next one to the thread's vector of blocks (the DTV), and the blocks
 //! of the images that were there from the start lie below.
 
+use super::spec::LabelType;
 use super::value::MAX_TEXT;
-use super::wanted::Type;
 use super::{Label, Missing, Value};
 use crate::addr::Addr;
 use crate::memory::Memory;
@@ -15,7 +15,7 @@ const MAX_ROUTES: usize = 256;
 
 /// How each thread's copy of a variable is found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Storage {
+pub(super) enum TlsStorage {
     /// So many bytes from the FS base.
     Static(i64),
     /// A DTV that is older than `generation` may hold the block of an image that is gone.
@@ -41,8 +41,8 @@ pub(super) struct Guard {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
     pub(super) guard: Guard,
-    pub(super) storage: Storage,
-    pub(super) kind: Type,
+    pub(super) storage: TlsStorage,
+    pub(super) kind: LabelType,
     pub(super) size: u64,
 }
 
@@ -93,13 +93,13 @@ impl Route {
             Ok(u64::from_le_bytes(bytes))
         };
         match self.kind {
-            Type::Unsigned => integer().map(Value::Unsigned),
-            Type::Signed => {
+            LabelType::Unsigned => integer().map(Value::Unsigned),
+            LabelType::Signed => {
                 let unused = 64 - 8 * self.size;
                 integer().map(|it| Value::Signed((it << unused).cast_signed() >> unused))
             }
-            Type::Chars => string(at, self.size, memory),
-            Type::Pointer => match integer()? {
+            LabelType::Chars => string(at, self.size, memory),
+            LabelType::Pointer => match integer()? {
                 0 => Err(Missing::NotSet),
                 target => string(Addr(target), u64::MAX, memory),
             },
@@ -107,7 +107,7 @@ impl Route {
     }
 }
 
-impl Storage {
+impl TlsStorage {
     fn address(self, fs_base: Addr, memory: &impl Memory) -> Option<Addr> {
         // Until a runtime has set the thread up, FS is what the TCS says, which may be anything.
         let [_, vector] = memory.words(fs_base).ok().filter(|[own, _]| *own == fs_base.0)?;

@@ -13,8 +13,8 @@ use std::process::Command;
 use std::sync::mpsc;
 use std::thread;
 
-use super::plan::{Guard, Storage};
-use super::wanted::Type;
+use super::plan::{Guard, TlsStorage};
+use super::spec::LabelType;
 use super::*;
 use crate::addr::Bias;
 use crate::image::{Image, MappedImage};
@@ -161,7 +161,7 @@ fn a_block_of_a_library_that_is_gone_is_never_read() {
 
 const FS_BASE: Addr = Addr(0x8000);
 
-fn generated(storage: Storage, kind: Type, size: u64) -> (Route, FakeMemory) {
+fn generated(storage: TlsStorage, kind: LabelType, size: u64) -> (Route, FakeMemory) {
     let mut memory = FakeMemory::default();
     memory.put_words(FS_BASE, &[FS_BASE.0, FS_BASE.0 + 16]);
     (Route { guard: Guard { at: FS_BASE.plus(0x800), word: 0 }, storage, kind, size }, memory)
@@ -171,18 +171,18 @@ fn generated(storage: Storage, kind: Type, size: u64) -> (Route, FakeMemory) {
 fn a_string_ends_at_its_nul_its_array_or_the_limit() {
     let long = [b'x'; 100];
     for (kind, size, text, expected) in [
-        (Type::Chars, 3, &b"abcd"[..], Ok("abc".to_owned())),
-        (Type::Chars, 100, &long, Ok("x".repeat(64) + "...")),
-        (Type::Chars, 64, &long, Ok("x".repeat(64))),
-        (Type::Pointer, 8, b"ab\0", Ok("ab".into())),
-        (Type::Pointer, 8, b"\0", Err(Missing::NotSet)),
-        (Type::Pointer, 8, b"no end", Err(Missing::Unreadable)),
+        (LabelType::Chars, 3, &b"abcd"[..], Ok("abc".to_owned())),
+        (LabelType::Chars, 100, &long, Ok("x".repeat(64) + "...")),
+        (LabelType::Chars, 64, &long, Ok("x".repeat(64))),
+        (LabelType::Pointer, 8, b"ab\0", Ok("ab".into())),
+        (LabelType::Pointer, 8, b"\0", Err(Missing::NotSet)),
+        (LabelType::Pointer, 8, b"no end", Err(Missing::Unreadable)),
     ] {
         // The text ends with the readable memory.
         let at = Addr(0x3000).minus(text.len() as u64);
-        let variable = if kind == Type::Pointer { FS_BASE.minus(8) } else { at };
+        let variable = if kind == LabelType::Pointer { FS_BASE.minus(8) } else { at };
         let offset = -(FS_BASE.above(variable).unwrap() as i64);
-        let (route, mut memory) = generated(Storage::Static(offset), kind, size);
+        let (route, mut memory) = generated(TlsStorage::Static(offset), kind, size);
         memory.put(at, text);
         memory.put_words(FS_BASE.minus(8), &[at.0]);
         assert_eq!(read(Ok(route), FS_BASE, &memory).map(|it| it.to_string()), expected);
@@ -193,7 +193,8 @@ fn a_string_ends_at_its_nul_its_array_or_the_limit() {
 
 #[test]
 fn a_module_beyond_musls_vector_has_no_value() {
-    let (route, mut memory) = generated(Storage::Musl { module: 2, offset: 8 }, Type::Unsigned, 4);
+    let (route, mut memory) =
+        generated(TlsStorage::Musl { module: 2, offset: 8 }, LabelType::Unsigned, 4);
     memory.put_words(Addr(0x5000), &[1, 42]);
     for (modules, expected) in [(2, Ok(Value::Unsigned(42))), (1, Err(Missing::NoStorage))] {
         memory.put_words(FS_BASE.plus(16), &[modules, 0x4000, 0x5000]);

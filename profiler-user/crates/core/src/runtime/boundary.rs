@@ -7,11 +7,10 @@ use std::ops::Range;
 use iced_x86::{Decoder, DecoderOptions, Instruction, OpKind};
 pub use sgxprof_ebpf::convention::{Convention, INDIRECT, Match, Operand, Role};
 
-use crate::addr::{Addr, Bias, ElfAddr, EnclaveOffset};
-use crate::enclave::Tcs;
+use crate::addr::{Addr, Bias, ElfAddr};
 use crate::image::Image;
 use crate::memory::Memory;
-use crate::unwind::Frame;
+use crate::unwind::{Frame, Register};
 
 /// The most code of one function that is decoded.
 const MAX_FUNCTION_BYTES: u64 = 64 << 10;
@@ -56,10 +55,7 @@ pub struct Switchless {
 impl Switchless {
     /// OCALLs that are served by this indirect call, and numbered by its target.
     pub fn served_by(call: &Instruction) -> Option<Self> {
-        let dwarf = |register: iced_x86::Register| {
-            let mut all = crate::unwind::Register::in_ssa_order();
-            Some(all.nth(register.number()).filter(|_| register.is_gpr64())?.index() as u8)
-        };
+        let dwarf = |register| Some(Register::from_decoded(register)?.index() as u8);
         let number = match call.op0_kind() {
             _ if !call.is_call_near_indirect() || call.has_segment_prefix() => return None,
             OpKind::Register => Operand::register(dwarf(call.op0_register())?),
@@ -82,10 +78,7 @@ impl Switchless {
 /// The instructions of a function, at the addresses that `bias` gives them.
 pub fn instructions(image: &Image, function: &Range<ElfAddr>, bias: Bias) -> Vec<Instruction> {
     let len = function.end.above(function.start).unwrap_or(0).min(MAX_FUNCTION_BYTES);
-    let mut code = vec![0; len as usize];
-    if image.read(function.start, &mut code).is_none() {
-        return Vec::new();
-    }
+    let code = image.bytes(function.start, len).unwrap_or_default();
     let decoder = Decoder::with_ip(64, &code, bias.apply(function.start).0, DecoderOptions::NONE);
     decoder.into_iter().take_while(|it| !it.is_invalid()).collect()
 }
@@ -113,14 +106,6 @@ pub struct CallNames {
     /// that have no TCS: switchless ones, and those with fixed numbers.
     pub enclave: Option<Range<Addr>>,
     pub calls: BTreeMap<(Kind, u64), Callee>,
-}
-
-/// The fields of a TCS whose CSSA is 0. Between an AEX and its ERESUME, a thread that has saved its
-/// state for an OCALL has yet to leave for it, or has come back.
-pub fn uninterrupted(tcs: Addr, memory: &dyn Memory) -> Option<Tcs> {
-    let [ssa, cssa, entry, _aep, fs_base, gs_base] =
-        (&memory).words(tcs.plus(16)).ok()?.map(EnclaveOffset);
-    (cssa.0 as u32 == 0).then_some(Tcs { ssa, entry, fs_base, gs_base })
 }
 
 /// An enclave thread that waits for an OCALL to return.

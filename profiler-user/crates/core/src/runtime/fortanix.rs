@@ -5,10 +5,11 @@
 //! its workers enters with the result.
 
 use super::boundary::{CallNames, Callee, Convention, Gates, HostFrame, Kind, Match, Suspended};
-use super::{Hints, Host, Runtime, boundary};
-use crate::addr::{Addr, PAGE};
+use super::{Hints, Host, Runtime};
+use crate::addr::Addr;
+use crate::enclave::Tcs;
 use crate::memory::Memory;
-use crate::unwind::{Frame, Pc, Register, Slot};
+use crate::unwind::{Frame, Pc, Register};
 
 const NAME: &str = "fortanix-edp";
 
@@ -59,21 +60,15 @@ impl Runtime for Fortanix {
     }
 
     fn suspended(&self, tcs: Addr, memory: &dyn Memory) -> Option<Suspended> {
-        let fields = boundary::uninterrupted(tcs, memory)?;
-        // The SSA follows the TCS.
-        let base = tcs.plus(PAGE).minus(fields.ssa.0);
-        let saved = memory.word(base.plus(fields.gs_base.0).plus(GS_SAVED_RSP)).ok()?;
+        let thread = Tcs::read_uninterrupted(tcs, &memory)?.located_by_ssa(tcs);
+        let saved = memory.word(thread.gs_base.plus(GS_SAVED_RSP)).ok()?;
         let saved = (saved != 0).then_some(Addr(saved))?;
         let returns_by = saved.plus(SAVED_RETURN_ADDRESS);
-        let mut frame = Frame::new(Pc::Return(Addr(memory.word(returns_by).ok()?)))
-            .with(Register::RSP, returns_by.plus(8).0);
-        let kept = [Register::RBX, Register::RBP].into_iter().chain(Register::numbered().skip(4));
-        for (register, word) in kept.zip(1..) {
-            frame.set(register, Slot::SavedAt(saved.plus(word * 8)));
-        }
+        let frame = Frame::new(Pc::Return(Addr(memory.word(returns_by).ok()?)))
+            .with(Register::RSP, returns_by.plus(8).0)
+            .with_saved(Register::callee_saved(), saved.plus(8));
         // Its thread-local variables lie on the heap, and no FS base leads to them.
-        let (entry, fs_base) = (base.plus(fields.entry.0), None);
-        Some(Suspended { frame, entry, fs_base, entered_from: HostFrame::Gone })
+        Some(Suspended { frame, entry: thread.entry, fs_base: None, entered_from: HostFrame::Gone })
     }
 }
 

@@ -25,7 +25,7 @@ use boundary::{CallNames, Gates, Suspended};
 #[cfg(any(test, feature = "testing"))]
 pub use routine::fake::assemble;
 
-use crate::addr::{Addr, Bias, ElfAddr};
+use crate::addr::{Addr, Bias, ElfAddr, PAGE, find_in_ranges};
 use crate::image::{Image, MappedImage};
 use crate::mapping::{Backing, Mapping, Permissions};
 use crate::memory::{Memory, ReadError};
@@ -165,14 +165,47 @@ impl Memory for Host<'_> {
 }
 
 impl Host<'_> {
-    /// The first mapped file whose path is `wanted`, and the address of its ELF header.
-    pub fn mapped_file(&self, wanted: impl Fn(&Path) -> bool) -> Option<(&Path, Addr)> {
-        self.mappings.iter().find_map(|(mapping, _)| match &mapping.backing {
-            Backing::File { path, zero, .. } if *zero == mapping.range.start && wanted(path) => {
-                Some((&**path, *zero))
-            }
+    fn is_program(&self, path: &Path) -> bool {
+        Some(path) == self.program.as_deref()
+    }
+
+    fn program_image(&self) -> Option<MappedImage> {
+        self.image(|path| self.is_program(path))
+    }
+
+    /// The mappings that begin with the first byte of a file.
+    fn file_starts(&self) -> impl Iterator<Item = (&Path, &Range<Addr>)> {
+        self.mappings.iter().filter_map(|(Mapping { range, backing }, _)| match backing {
+            Backing::File { path, zero, .. } if *zero == range.start => Some((&**path, range)),
             _ => None,
         })
+    }
+
+    /// The first mapped file whose path is `wanted`, and the address of its ELF header.
+    pub fn mapped_file(&self, wanted: impl Fn(&Path) -> bool) -> Option<(&Path, Addr)> {
+        self.file_starts().find(|(path, _)| wanted(path)).map(|(path, range)| (path, range.start))
+    }
+
+    /// The words in the first `max_bytes` of `data` that point at anonymous writable memory, as
+    /// pointers into a heap do. They lead to a runtime's list if its head has no symbol.
+    fn heap_pointers(
+        &self,
+        data: impl Iterator<Item = Range<Addr>>,
+        max_bytes: u64,
+    ) -> impl Iterator<Item = Addr> {
+        let is_in_heap = |at: &Addr| {
+            find_in_ranges(&self.mappings, *at, |(mapping, _)| mapping.range.clone()).is_some_and(
+                |(mapping, permissions)| {
+                    permissions.writable && mapping.backing == Backing::Anonymous
+                },
+            )
+        };
+        data.flat_map(|range| (range.start.0..range.end.0).step_by(PAGE as usize))
+            .take((max_bytes / PAGE) as usize)
+            .filter_map(|page| self.words::<{ PAGE as usize / 8 }>(Addr(page)).ok())
+            .flatten()
+            .map(Addr)
+            .filter(is_in_heap)
     }
 
     /// The address of a symbol of the first mapped file whose path is `wanted`.

@@ -7,12 +7,12 @@ use std::path::Path;
 
 use super::boundary::{CallNames, Convention, Gates, Match, Suspended};
 use super::edl::code::Bytes;
-use super::intel_sdk::{gates, is_library};
+use super::intel_sdk::{is_library, sites};
 use super::routine::{NO_CALLER, Stage, by_name, pushed};
 use super::{Corrections, Hints, Host, Runtime, intel_sdk};
 use crate::addr::Addr;
 use crate::image::Image;
-use crate::mapping::{Backing, Mapping};
+use crate::mapping::Mapping;
 use crate::memory::Memory;
 use crate::unwind::{Correction, Recovery, Register};
 
@@ -35,7 +35,7 @@ const INTERRUPT: i32 = -32;
 const CONVENTION: Convention = Convention {
     handles: Match { mask: 0xffff_ffe2, value: INTERRUPT as u32 as u64 },
     signals: Match::int(INTERRUPT),
-    ..gates::CONVENTION
+    ..sites::CONVENTION
 };
 
 pub struct Occlum;
@@ -55,7 +55,7 @@ impl Runtime for Occlum {
     }
 
     fn suggests_simulation(&self, mapping: &Mapping) -> bool {
-        matches!(&mapping.backing, Backing::File { path, .. } if is_library(path, SIMULATOR))
+        mapping.backing.path().is_some_and(|path| is_library(path, SIMULATOR))
     }
 
     /// The LibOS gets the SDK's corrections as any of its enclaves does.
@@ -78,7 +78,7 @@ impl Runtime for Occlum {
     /// Its uRTS never uses the vDSO.
     fn gates(&self, host: &Host) -> Option<Gates> {
         let pal = host.image(is_pal)?;
-        let own = gates::own_sites(&pal, &Bytes::of_code(&pal.image))?;
+        let own = sites::own_sites(&pal, &Bytes::of_code(&pal.image))?;
         Some(Gates { own, ..Gates::new(CONVENTION) })
     }
 

@@ -52,8 +52,7 @@ pub struct Routine {
 impl Routine {
     pub fn read(image: &Image, range: Range<ElfAddr>) -> Option<Self> {
         let len = range.end.above(range.start).filter(|len| *len <= MAX_BYTES)?;
-        let mut bytes = vec![0; len as usize];
-        image.read(range.start, &mut bytes)?;
+        let bytes = image.bytes(range.start, len)?;
         let has_rules = image.rules.eh_frame.function_at(range.start).is_some();
         Some(Self { has_rules, ..Self::new(range.start, &bytes) })
     }
@@ -167,11 +166,14 @@ pub mod fake {
         address + (1 << 40)
     }
 
-    struct Telltale;
+    /// Memory in which each word tells its own address.
+    struct AddressEcho;
 
-    impl Memory for Telltale {
+    impl Memory for AddressEcho {
         fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {
-            into.iter_mut().zip(stored(at.0).to_le_bytes()).for_each(|(to, byte)| *to = byte);
+            for (to, byte) in into.iter_mut().zip(stored(at.0).to_le_bytes()) {
+                *to = byte;
+            }
             Ok(())
         }
     }
@@ -183,10 +185,10 @@ pub mod fake {
         let pc = Pc::Interrupted(loaded_at(image, label));
         let mut frame =
             Register::all().fold(Frame::new(pc), |frame, it| frame.with(it, value(it, 0)));
-        let target = Target { map: &map[..], stack: &Telltale, code: &Telltale, entry: None };
+        let target = Target { map: &map[..], stack: &AddressEcho, code: &AddressEcho, entry: None };
         match Unwinder::new(Method::Auto).walk(&mut frame, 0, &target, &mut Vec::new()) {
             End::NotReady => {
-                Ok([frame.pc.addr().0, frame.value(Register::RBP, &Telltale).unwrap()])
+                Ok([frame.pc.addr().0, frame.value(Register::RBP, &AddressEcho).unwrap()])
             }
             end => Err(end),
         }

@@ -41,7 +41,7 @@ pub enum Correction {
     AtHost(Register),
     /// The function may overwrite the record that rbp points at, once it has a copy in its frame.
     /// Its caller lies in the same image, and has a frame pointer.
-    BackedUp,
+    CopiedRecord,
 }
 
 impl Correction {
@@ -121,8 +121,8 @@ impl Correction {
                 at_host.registers[Register::RBP.index()] = Recovery::Same;
                 Ok(at_host)
             }
-            Self::BackedUp => stated.map(|stated| match stated.cfa {
-                Cfa::Offset(Register::RBP, 16) => Rule { cfa: Cfa::BackedUp, ..stated },
+            Self::CopiedRecord => stated.map(|stated| match stated.cfa {
+                Cfa::Offset(Register::RBP, 16) => Rule { cfa: Cfa::CopiedRecord, ..stated },
                 _ => stated,
             }),
         }

@@ -26,9 +26,9 @@ const RETURN_SLOT: i32 = -8;
 
 /// One function's rules, by offsets into it.
 #[derive(Debug, Default)]
-pub struct Derived(Box<[(Range<u64>, Rule)]>);
+pub struct DerivedRules(Box<[(Range<u64>, Rule)]>);
 
-impl Derived {
+impl DerivedRules {
     /// It has no rules unless all of `code` is understood.
     pub fn from_code(code: &[u8]) -> Self {
         let mut rows: Vec<(Range<u64>, Rule)> = Vec::new();
@@ -48,10 +48,10 @@ impl Derived {
 }
 
 /// For the start of each instruction that can be reached: its end, and the state before it.
-fn follow(code: &[u8]) -> Option<BTreeMap<u64, (u64, State)>> {
+fn follow(code: &[u8]) -> Option<BTreeMap<u64, (u64, RegisterState)>> {
     let mut decoder = Decoder::new(64, code, DecoderOptions::NONE);
     let mut effects = InstructionInfoFactory::new();
-    let mut reached = BTreeMap::from([(0, (0, State::at_entry()))]);
+    let mut reached = BTreeMap::from([(0, (0, RegisterState::at_entry()))]);
     let (mut pending, mut returns) = (BTreeSet::from([0]), false);
     for _ in 0..MAX_STEPS {
         let Some(at) = pending.pop_first() else { return returns.then_some(reached) };
@@ -62,7 +62,9 @@ fn follow(code: &[u8]) -> Option<BTreeMap<u64, (u64, State)>> {
         *end = instruction.next_ip();
         let (next, target) = (Some(*end), Some(instruction.near_branch_target()));
         let successors = match instruction.flow_control() {
-            FlowControl::Return if before.get(Register::RSP) != Value::Frame(RETURN_SLOT) => {
+            FlowControl::Return
+                if before.get(Register::RSP) != RegisterValue::InFrame(RETURN_SLOT) =>
+            {
                 return None;
             }
             FlowControl::Return => {
@@ -88,43 +90,45 @@ fn follow(code: &[u8]) -> Option<BTreeMap<u64, (u64, State)>> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Value {
+enum RegisterValue {
     Unknown,
     /// What the caller had in this register.
     Callers,
     /// The address at this offset from the CFA.
-    Frame(i32),
+    InFrame(i32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct State {
-    values: [Value; Register::COUNT],
+struct RegisterState {
+    values: [RegisterValue; Register::COUNT],
     /// The offset from the CFA at which the caller's value is saved.
     saved: [Option<i32>; Register::COUNT],
 }
 
-impl State {
+impl RegisterState {
     fn at_entry() -> Self {
-        let mut state = Self { values: [Value::Unknown; _], saved: [None; _] };
-        preserved().for_each(|register| state.values[register.index()] = Value::Callers);
-        state.values[Register::RSP.index()] = Value::Frame(RETURN_SLOT);
+        let mut state = Self { values: [RegisterValue::Unknown; _], saved: [None; _] };
+        for register in Register::callee_saved() {
+            state.values[register.index()] = RegisterValue::Callers;
+        }
+        state.values[Register::RSP.index()] = RegisterValue::InFrame(RETURN_SLOT);
         state
     }
 
-    fn get(&self, register: Register) -> Value {
+    fn get(&self, register: Register) -> RegisterValue {
         self.values[register.index()]
     }
 
     /// The offset from the CFA of the address `bytes` above the one in `base`.
     fn offset(&self, base: Register, bytes: i64) -> Option<i32> {
-        let Value::Frame(offset) = self.get(base) else { return None };
+        let RegisterValue::InFrame(offset) = self.get(base) else { return None };
         bytes.checked_add(offset.into())?.try_into().ok()
     }
 
     fn agreed_with(mut self, other: &Self) -> Self {
         for index in 0..Register::COUNT {
             if self.values[index] != other.values[index] {
-                self.values[index] = Value::Unknown;
+                self.values[index] = RegisterValue::Unknown;
             }
             self.saved[index].take_if(|slot| Some(*slot) != other.saved[index]);
         }
@@ -134,25 +138,28 @@ impl State {
     fn after(&self, instruction: &Instruction, effects: &mut InstructionInfoFactory) -> Self {
         let mut after = *self;
         if matches!(instruction.flow_control(), FlowControl::Call | FlowControl::IndirectCall) {
-            let is_lost = |it: &Register| *it != Register::RSP && !preserved().any(|of| of == *it);
-            Register::all().filter(is_lost).for_each(|it| after.point(it, None));
+            for register in Register::all() {
+                if register != Register::RSP && !Register::callee_saved().contains(&register) {
+                    after.point(register, None);
+                }
+            }
             return after;
         }
         for used in effects.info(instruction).used_registers() {
             if !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
-                && let Some(register) = general(used.register().full_register())
+                && let Some(register) = Register::from_decoded(used.register().full_register())
             {
                 after.point(register, None);
             }
         }
 
         let [first, second] = [0, 1].map(|n| {
-            general(instruction.op_register(n))
+            Register::from_decoded(instruction.op_register(n))
                 .filter(|_| instruction.op_kind(n) == OpKind::Register)
         });
         let is_plain = instruction.memory_index() == iced_x86::Register::None
             && !instruction.has_segment_prefix();
-        let operand = general(instruction.memory_base())
+        let operand = Register::from_decoded(instruction.memory_base())
             .filter(|_| is_plain)
             .and_then(|base| self.offset(base, instruction.memory_displacement64() as i64));
         let immediate = instruction.try_immediate(1).ok().map(|it| it as i64);
@@ -161,11 +168,15 @@ impl State {
             (Mnemonic::Push | Mnemonic::Pushfq, ..) => {
                 let slot = sp(instruction.stack_pointer_increment());
                 after.point(Register::RSP, slot);
-                first.into_iter().for_each(|register| after.store(register, slot));
+                if let Some(register) = first {
+                    after.store(register, slot);
+                }
             }
             (Mnemonic::Pop | Mnemonic::Popfq, ..) => {
                 after.point(Register::RSP, sp(instruction.stack_pointer_increment()));
-                first.into_iter().for_each(|register| after.load(register, sp(0)));
+                if let Some(register) = first {
+                    after.load(register, sp(0));
+                }
             }
             (Mnemonic::Mov, Some(to), Some(from)) => after.point(to, self.offset(from, 0)),
             (Mnemonic::Mov, None, Some(from)) => after.store(from, operand),
@@ -188,19 +199,23 @@ impl State {
     }
 
     fn point(&mut self, register: Register, offset: Option<i32>) {
-        self.values[register.index()] = offset.map_or(Value::Unknown, Value::Frame);
+        self.values[register.index()] =
+            offset.map_or(RegisterValue::Unknown, RegisterValue::InFrame);
     }
 
     fn store(&mut self, register: Register, slot: Option<i32>) {
-        self.saved.iter_mut().filter(|saved| **saved == slot).for_each(|saved| *saved = None);
-        if self.get(register) == Value::Callers {
+        for saved in &mut self.saved {
+            saved.take_if(|offset| Some(*offset) == slot);
+        }
+        if self.get(register) == RegisterValue::Callers {
             self.saved[register.index()] = self.saved[register.index()].or(slot);
         }
     }
 
     fn load(&mut self, register: Register, slot: Option<i32>) {
         let restores = self.saved[register.index()].take_if(|it| Some(*it) == slot).is_some();
-        self.values[register.index()] = if restores { Value::Callers } else { Value::Unknown };
+        self.values[register.index()] =
+            if restores { RegisterValue::Callers } else { RegisterValue::Unknown };
     }
 
     fn rule(&self) -> Option<Rule> {
@@ -208,29 +223,19 @@ impl State {
             return None;
         }
         // Any other register would be lost in a call.
-        let mut bases = [Register::RSP].into_iter().chain(preserved());
+        let mut bases = [Register::RSP].into_iter().chain(Register::callee_saved());
         let cfa = bases.find_map(|it| Some(Cfa::Offset(it, self.offset(it, 0)?.checked_neg()?)))?;
         let mut registers = [Recovery::Undefined; Register::COUNT];
         registers[Register::RSP.index()] = Recovery::Same;
-        for register in preserved() {
+        for register in Register::callee_saved() {
             registers[register.index()] = match (self.get(register), self.saved[register.index()]) {
-                (Value::Callers, _) => Recovery::Same,
+                (RegisterValue::Callers, _) => Recovery::Same,
                 (_, slot) => slot.map_or(Recovery::Undefined, Recovery::SavedAtOffset),
             };
         }
         let return_address = Recovery::SavedAtOffset(RETURN_SLOT);
         Some(Rule { cfa, return_address, registers, is_signal_frame: false })
     }
-}
-
-/// The registers that a function keeps for its caller, but for rsp.
-fn preserved() -> impl Iterator<Item = Register> {
-    [Register::RBX, Register::RBP].into_iter().chain(Register::numbered().skip(4))
-}
-
-/// Instructions number the 64-bit registers as an SSA orders them.
-fn general(register: iced_x86::Register) -> Option<Register> {
-    register.is_gpr64().then(|| Register::in_ssa_order().nth(register.number()))?
 }
 
 #[cfg(test)]
@@ -245,7 +250,7 @@ mod tests {
 
     /// Before each instruction: the CFA, and where the caller's rbx is.
     fn rules(instructions: &[&[u8]]) -> Vec<Option<(Cfa, Recovery)>> {
-        let derived = Derived::from_code(&instructions.concat());
+        let derived = DerivedRules::from_code(&instructions.concat());
         let start = |index| instructions[..index].concat().len() as u64;
         let rules = (0..instructions.len()).map(|index| derived.rule_at(start(index)));
         rules.map(|it| it.map(|it| (it.cfa, it.registers[Register::RBX.index()]))).collect()
@@ -307,7 +312,7 @@ mod tests {
         for _ in 0..3000 {
             let mut code: Vec<_> = (0..random.usize(..24)).map(|_| random.u8(..)).collect();
             code.extend([0xc3; 16]);
-            let Derived(rows) = Derived::from_code(&code);
+            let DerivedRules(rows) = DerivedRules::from_code(&code);
             assert!(rows.is_sorted_by_key(|(range, _)| range.start), "{code:x?}");
             assert!(rows.iter().all(|(range, _)| range.end <= code.len() as u64), "{code:x?}");
             with_rules += usize::from(!rows.is_empty());

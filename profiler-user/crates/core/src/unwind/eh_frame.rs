@@ -18,51 +18,51 @@ const MAX_ENTRY_BYTES: usize = 256 << 10;
 /// The longest common part, which is parsed again for each entry. Real ones have some 30 bytes.
 const MAX_COMMON_BYTES: u32 = 256;
 
-type Section<'a> = gimli::EhFrame<EndianSlice<'a, LittleEndian>>;
+type EhFrameSection<'a> = gimli::EhFrame<EndianSlice<'a, LittleEndian>>;
 
 #[derive(Debug, Default)]
 pub struct EhFrame {
     bytes: Box<[u8]>,
     bases: BaseAddresses,
-    functions: Box<[Function]>,
+    functions: Box<[IndexedFde]>,
 }
 
 #[derive(Debug)]
-struct Function {
+struct IndexedFde {
     start: ElfAddr,
     len: u32,
     entry: u32,
 }
 
-impl Function {
+impl IndexedFde {
     fn range(&self) -> Range<ElfAddr> {
         self.start..self.start.plus(self.len.into())
     }
 }
 
 /// Scratch space for running an entry's instructions, so that a lookup allocates nothing.
-pub struct Interpreter {
-    context: UnwindContext<usize, Storage>,
+pub struct CfiContext {
+    context: UnwindContext<usize, RowStorage>,
     /// The length of the entries that it has run since somebody last cleared this.
     pub bytes_run: usize,
 }
 
-struct Storage;
+struct RowStorage;
 
-impl gimli::UnwindContextStorage<usize> for Storage {
+impl gimli::UnwindContextStorage<usize> for RowStorage {
     type Rules = [(gimli::Register, gimli::RegisterRule<usize>); 40];
     type Stack = Box<[UnwindTableRow<usize, Self>; 8]>;
 }
 
-impl Default for Interpreter {
+impl Default for CfiContext {
     fn default() -> Self {
         Self { context: UnwindContext::new_in(), bytes_run: 0 }
     }
 }
 
-impl Interpreter {
+impl CfiContext {
     /// Whether one walk has had its share.
-    pub fn is_spent(&self) -> bool {
+    pub fn is_over_budget(&self) -> bool {
         self.bytes_run > MAX_ENTRY_BYTES
     }
 }
@@ -81,7 +81,7 @@ impl EhFrame {
                 && fde.entry_len() + fde.cie().entry_len() <= MAX_ENTRY_BYTES
                 && let (Ok(len @ 1..), Ok(entry)) = (fde.len().try_into(), fde.offset().try_into())
             {
-                functions.push(Function { start: ElfAddr(fde.initial_address()), len, entry });
+                functions.push(IndexedFde { start: ElfAddr(fde.initial_address()), len, entry });
             }
         }
         functions.sort_unstable_by_key(|function| function.start);
@@ -102,7 +102,7 @@ impl EhFrame {
 
     /// The function with rules that holds `at`.
     pub fn function_at(&self, at: ElfAddr) -> Option<Range<ElfAddr>> {
-        find_in_ranges(&self.functions, at, Function::range).map(Function::range)
+        find_in_ranges(&self.functions, at, IndexedFde::range).map(IndexedFde::range)
     }
 
     /// The stretch without rules that holds `at`, which itself has none.
@@ -117,17 +117,18 @@ impl EhFrame {
     }
 
     /// The rule at `at`, or `None` if no entry covers it.
-    pub fn rule_at(&self, at: ElfAddr, interpreter: &mut Interpreter) -> Option<Result<Rule, Cut>> {
-        let function = find_in_ranges(&self.functions, at, Function::range)?;
-        Some(self.run(function, at, interpreter).ok_or(Cut::BadRules))
+    pub fn rule_at(&self, at: ElfAddr, cfi: &mut CfiContext) -> Option<Result<Rule, Cut>> {
+        let function = find_in_ranges(&self.functions, at, IndexedFde::range)?;
+        Some(self.run(function, at, cfi).ok_or(Cut::BadRules))
     }
 
-    fn run(&self, function: &Function, at: ElfAddr, interpreter: &mut Interpreter) -> Option<Rule> {
+    fn run(&self, function: &IndexedFde, at: ElfAddr, cfi: &mut CfiContext) -> Option<Rule> {
         let section = section(&self.bytes);
         let entry = EhFrameOffset(function.entry as usize);
-        let fde = section.fde_from_offset(&self.bases, entry, Section::cie_from_offset).ok()?;
-        interpreter.bytes_run += fde.entry_len() + fde.cie().entry_len();
-        let mut rows = fde.rows(&section, &self.bases, &mut interpreter.context).ok()?;
+        let fde =
+            section.fde_from_offset(&self.bases, entry, EhFrameSection::cie_from_offset).ok()?;
+        cfi.bytes_run += fde.entry_len() + fde.cie().entry_len();
+        let mut rows = fde.rows(&section, &self.bases, &mut cfi.context).ok()?;
         let mut deepest = 0;
         loop {
             let row = rows.next_row().ok()??;
@@ -153,14 +154,14 @@ impl EhFrame {
     }
 }
 
-fn section(bytes: &[u8]) -> Section<'_> {
-    let mut section = Section::new(bytes, LittleEndian);
+fn section(bytes: &[u8]) -> EhFrameSection<'_> {
+    let mut section = EhFrameSection::new(bytes, LittleEndian);
     section.set_address_size(8);
     section
 }
 
 fn short_common_part<'a>(
-    section: &Section<'a>,
+    section: &EhFrameSection<'a>,
     bases: &BaseAddresses,
     offset: EhFrameOffset,
 ) -> gimli::Result<CommonInformationEntry<EndianSlice<'a, LittleEndian>>> {
@@ -172,7 +173,7 @@ fn short_common_part<'a>(
 }
 
 /// How far rsp lies below the CFA, if the row says so.
-fn depth(row: &UnwindTableRow<usize, Storage>) -> Option<i64> {
+fn depth(row: &UnwindTableRow<usize, RowStorage>) -> Option<i64> {
     match *row.cfa() {
         gimli::CfaRule::RegisterAndOffset { register: X86_64::RSP, offset } => Some(offset),
         _ => None,

@@ -34,6 +34,16 @@ impl Register {
         (8..Self::COUNT as u8).map(Self)
     }
 
+    /// The registers that a function keeps for its caller, apart from rsp: rbx, rbp and r12 to r15.
+    pub(crate) fn callee_saved() -> [Self; 6] {
+        [Self::RBX, Self::RBP, Self(12), Self(13), Self(14), Self::R15]
+    }
+
+    /// Instructions number the 64-bit registers in the same order as an SSA does.
+    pub(crate) fn from_decoded(register: iced_x86::Register) -> Option<Self> {
+        register.is_gpr64().then(|| Self::SSA_ORDER[register.number()])
+    }
+
     /// These, and then r8 to r15.
     const fn all_from(low: [Self; 8]) -> [Self; Self::COUNT] {
         let (mut all, mut index) = ([Self::RAX; _], 0);
@@ -166,6 +176,18 @@ impl Frame {
 
     pub fn with(mut self, register: Register, value: u64) -> Self {
         self.set(register, Slot::Value(value));
+        self
+    }
+
+    /// Says that `registers` are saved side by side, from `at` on.
+    pub(crate) fn with_saved(
+        mut self,
+        registers: impl IntoIterator<Item = Register>,
+        at: Addr,
+    ) -> Self {
+        for (register, word) in registers.into_iter().zip(0..) {
+            self.set(register, Slot::SavedAt(at.plus(8 * word)));
+        }
         self
     }
 

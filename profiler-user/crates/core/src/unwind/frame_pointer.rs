@@ -26,7 +26,7 @@ pub fn frame_setup_len(prologue: &[u8]) -> Option<u64> {
 }
 
 /// The function that a frame is in, as far as symbols tell.
-struct Function {
+struct MappedFunction {
     range: Range<Addr>,
     framed_from: Option<Addr>,
 }
@@ -43,7 +43,7 @@ pub fn caller(
     let function = image.and_then(|MappedRules { rules, bias }| {
         let plain = rules.plain_function_at(bias.remove(at))?;
         let framed_from = plain.framed_from.map(|from| bias.apply(from));
-        Some(Function { range: bias.apply_range(&plain.range), framed_from })
+        Some(MappedFunction { range: bias.apply_range(&plain.range), framed_from })
     });
     let sp = frame.sp(stack)?;
 
@@ -92,7 +92,7 @@ pub fn caller(
 fn unframed_return_slot(
     frame: &mut Frame,
     pc: Addr,
-    function: Option<&Function>,
+    function: Option<&MappedFunction>,
     stack: &impl Memory,
     code: &impl Memory,
 ) -> Result<Option<Addr>, Cut> {

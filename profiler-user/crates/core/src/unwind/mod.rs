@@ -1,18 +1,18 @@
 //! Stack unwinding by `.eh_frame` and frame pointers. A walk of [`Unwinder::for_reader`] does no
 //! I/O and allocates nothing, so that a real-time reader can run it.
 
-mod backup;
 mod cache;
 mod code_range;
+mod copied_record;
 mod correction;
 mod derived;
 mod eh_frame;
 mod frame;
 mod frame_pointer;
-mod quick;
 mod rule;
 mod rules;
 mod search;
+mod simple_rule;
 #[cfg(test)]
 pub mod tests;
 
@@ -99,7 +99,7 @@ pub struct Target<'a, C: ?Sized, S, M> {
 
 /// What the unusual frames of one walk have used up.
 #[derive(Default)]
-struct Spent {
+struct WalkCost {
     stack_switches: u32,
     expression_bytes: u32,
 }
@@ -132,7 +132,7 @@ impl Unwinder {
         chain: &mut Vec<Pc>,
     ) -> End {
         let outermost = target.entry.and_then(|entry| entry_function(entry, target));
-        let mut spent = Spent::default();
+        let mut spent = WalkCost::default();
         self.cache.begin_walk();
         loop {
             let at = frame.pc.for_lookup();
@@ -158,8 +158,8 @@ impl Unwinder {
             }
             let is_plain = self.method == Method::Auto && self.search.is_none();
             if let Some(image) = image.filter(|_| is_plain && !is_outermost)
-                && let Some(quick) = &self.cache.at(at, image).quick
-                && quick.step(frame, target.stack).is_some()
+                && let Some(simple) = &self.cache.at(at, image).simple
+                && simple.step(frame, target.stack).is_some()
             {
                 frame.called_vdso = image.rules.is_vdso;
                 chain.push(shown);
@@ -205,7 +205,7 @@ impl Unwinder {
         frame: &mut Frame,
         image: Option<&MappedRules>,
         target: &Target<impl CodeMap + ?Sized, impl Memory, impl Memory>,
-        spent: &mut Spent,
+        spent: &mut WalkCost,
     ) -> Result<Option<Frame>, Cut> {
         let stack = target.stack;
         let rule = image
@@ -217,8 +217,8 @@ impl Unwinder {
         let caller = match rule {
             _ if spent.expression_bytes > MAX_EXPRESSION_BYTES => return Err(Cut::BadRules),
             Some((Ok(Rule { cfa: Cfa::Host, .. }), _)) if target.entry.is_some() => None,
-            Some((Ok(Rule { cfa: Cfa::BackedUp, .. }), image)) => {
-                Some(backup::caller(frame, image, stack)?)
+            Some((Ok(Rule { cfa: Cfa::CopiedRecord, .. }), image)) => {
+                Some(copied_record::caller(frame, image, stack)?)
             }
             Some((rule, image)) => rule?.caller(frame, &image.rules.eh_frame, stack)?,
             None if image.is_some_and(|image| is_start_stub(frame, image, stack)) => None,

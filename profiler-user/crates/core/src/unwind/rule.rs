@@ -30,7 +30,7 @@ pub enum Cfa {
     /// It is rsp, which is on the host's stack. Only a correction gives it.
     Host,
     /// The frame has to be searched, which [`Rule::caller`] cannot do. Only a correction gives it.
-    BackedUp,
+    CopiedRecord,
     Expression(Expression),
 }
 
@@ -97,7 +97,7 @@ impl Rule {
                 memory.word(Addr(frame.value(base, memory)?).offset(offset.into()))?
             }
             Cfa::Host => frame.sp(memory)?.0,
-            Cfa::BackedUp => return Err(Cut::BadRules),
+            Cfa::CopiedRecord => return Err(Cut::BadRules),
             Cfa::Expression(code) => evaluate(eh_frame.expression(code), None, frame, memory)?,
         });
         let mut recover = |recovery, same: Option<Register>| {
@@ -133,14 +133,14 @@ impl Rule {
     }
 }
 
-type Bytes<'a> = EndianSlice<'a, LittleEndian>;
+type DwarfBytes<'a> = EndianSlice<'a, LittleEndian>;
 
-struct Storage;
+struct ExpressionStorage;
 
-impl<'a> gimli::EvaluationStorage<Bytes<'a>> for Storage {
+impl<'a> gimli::EvaluationStorage<DwarfBytes<'a>> for ExpressionStorage {
     type Stack = [Value; 32];
-    type ExpressionStack = [(Bytes<'a>, Bytes<'a>); 0];
-    type Result = [gimli::Piece<Bytes<'a>>; 1];
+    type ExpressionStack = [(DwarfBytes<'a>, DwarfBytes<'a>); 0];
+    type Result = [gimli::Piece<DwarfBytes<'a>>; 1];
 }
 
 fn evaluate(
@@ -150,7 +150,8 @@ fn evaluate(
     memory: &impl Memory,
 ) -> Result<u64, Cut> {
     let encoding = gimli::Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 4 };
-    let mut evaluation = Evaluation::<_, Storage>::new_in(Bytes::new(code, LittleEndian), encoding);
+    let mut evaluation =
+        Evaluation::<_, ExpressionStorage>::new_in(DwarfBytes::new(code, LittleEndian), encoding);
     // Only one that loops takes more steps than it has bytes.
     evaluation.set_max_iterations(code.len() as u32);
     if let Some(cfa) = cfa {

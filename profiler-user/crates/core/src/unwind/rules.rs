@@ -7,8 +7,8 @@ use std::sync::{Arc, OnceLock};
 use crate::addr::{Addr, Bias, ElfAddr, find_in_ranges};
 use crate::address_map::AddressMap;
 use crate::memory::Memory;
-use crate::unwind::derived::{Derived, MAX_FUNCTION_BYTES};
-use crate::unwind::eh_frame::{EhFrame, Interpreter};
+use crate::unwind::derived::{DerivedRules, MAX_FUNCTION_BYTES};
+use crate::unwind::eh_frame::{CfiContext, EhFrame};
 use crate::unwind::rule::Rule;
 use crate::unwind::{Correction, Cut};
 
@@ -30,7 +30,7 @@ pub struct Rules {
     pub id: RulesId,
     pub eh_frame: EhFrame,
     /// Each with the rules that its code gives, once a walk has needed them.
-    plain: Box<[(PlainFunction, OnceLock<Derived>)]>,
+    plain: Box<[(PlainFunction, OnceLock<DerivedRules>)]>,
     /// The ELF entry point.
     pub entry: ElfAddr,
     pub is_vdso: bool,
@@ -64,12 +64,8 @@ impl Rules {
     }
 
     /// `None` if nothing covers `at`.
-    pub(super) fn rule_at(
-        &self,
-        at: ElfAddr,
-        interpreter: &mut Interpreter,
-    ) -> Option<Result<Rule, Cut>> {
-        let stated = self.eh_frame.rule_at(at, interpreter);
+    pub(super) fn rule_at(&self, at: ElfAddr, cfi: &mut CfiContext) -> Option<Result<Rule, Cut>> {
+        let stated = self.eh_frame.rule_at(at, cfi);
         self.corrections.get(at).map(|(_, correction)| correction.apply(stated)).or(stated)
     }
 
@@ -77,7 +73,7 @@ impl Rules {
         self.plain_at(at).map(|(function, _)| function)
     }
 
-    fn plain_at(&self, at: ElfAddr) -> Option<&(PlainFunction, OnceLock<Derived>)> {
+    fn plain_at(&self, at: ElfAddr) -> Option<&(PlainFunction, OnceLock<DerivedRules>)> {
         find_in_ranges(&self.plain, at, |(function, _)| function.range.clone())
     }
 
@@ -96,7 +92,7 @@ pub struct MappedRules {
 
 impl MappedRules {
     /// The plain function at `at`, if it makes no frame.
-    fn frameless(&self, at: Addr) -> Option<(Range<Addr>, &OnceLock<Derived>)> {
+    fn frameless(&self, at: Addr) -> Option<(Range<Addr>, &OnceLock<DerivedRules>)> {
         let (function, derived) = self.rules.plain_at(self.bias.remove(at))?;
         function.framed_from.is_none().then(|| (self.bias.apply_range(&function.range), derived))
     }
@@ -110,7 +106,7 @@ impl MappedRules {
         let derive = || {
             let len = end.above(start).filter(|len| *len <= MAX_FUNCTION_BYTES)?;
             let mut bytes = vec![0; len as usize];
-            code.read(start, &mut bytes).ok().map(|()| Derived::from_code(&bytes))
+            code.read(start, &mut bytes).ok().map(|()| DerivedRules::from_code(&bytes))
         };
         derived.get_or_init(|| derive().unwrap_or_default());
     }

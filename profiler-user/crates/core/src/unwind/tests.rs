@@ -78,7 +78,9 @@ fn eh_frame_bytes() -> Vec<u8> {
             Address::Constant(stated_start(shape).0),
             FUNCTION_LEN as u32,
         );
-        rules.into_iter().for_each(|(at, rule)| fde.add_instruction(at, rule));
+        for (at, rule) in rules {
+            fde.add_instruction(at, rule);
+        }
         let cie = table.add_cie(cie);
         table.add_fde(cie, fde);
     }
@@ -371,7 +373,9 @@ fn walk_by_costly_rules(rules: Vec<Cfi>) -> (usize, End, usize) {
     cie.add_instruction(Cfi::Cfa(X86_64::RSP, 8));
     cie.add_instruction(Cfi::Offset(X86_64::RA, -8));
     let mut fde = FrameDescriptionEntry::new(Address::Constant(0), 0x2000);
-    rules.into_iter().for_each(|rule| fde.add_instruction(0, rule));
+    for rule in rules {
+        fde.add_instruction(0, rule);
+    }
     let (mut table, mut section) =
         (FrameTable::default(), gimli::write::EhFrame(EndianVec::new(LittleEndian)));
     let cie = table.add_cie(cie);

@@ -6,19 +6,17 @@ use std::ffi::CStr;
 use std::ops::Range;
 
 use goblin::elf::reloc::R_X86_64_RELATIVE;
-use goblin::elf::sym::{STB_LOCAL, STT_FILE, Symtab};
+use goblin::elf::sym::{STB_LOCAL, STT_FILE};
 
 use crate::addr::{Addr, Bias, ElfAddr};
-use crate::image::{Headers, Image, Source};
+use crate::image::{Headers, Image, Source, symbol_table};
 use crate::runtime::boundary::Callee;
 
 const MAX_TABLE_WORDS: u64 = 1 << 14;
 const MAX_NAME_BYTES: usize = 512;
 
-const SYMBOL_BYTES: usize = 24;
-
 /// A symbol of any type.
-pub struct Defined<'a> {
+pub struct DefinedSymbol<'a> {
     pub name: &'a str,
     pub range: Range<ElfAddr>,
     /// The source file of a local one, if the linker has kept that.
@@ -48,9 +46,8 @@ impl<'a> Linked<'a> {
         })
     }
 
-    pub fn symbols(&self) -> impl Iterator<Item = Defined<'_>> {
-        let count = self.symbols.len() / SYMBOL_BYTES;
-        let table = Symtab::parse(&self.symbols, 0, count, self.image.headers.ctx);
+    pub fn symbols(&self) -> impl Iterator<Item = DefinedSymbol<'_>> {
+        let table = symbol_table(&self.symbols, self.image.headers.ctx);
         let mut source = None;
         table.unwrap_or_default().iter().filter_map(move |symbol| {
             let name = text(self.names.get(symbol.st_name..)?);
@@ -61,7 +58,7 @@ impl<'a> Linked<'a> {
             let (start, source) =
                 (ElfAddr(symbol.st_value), source.filter(|_| symbol.st_bind() == STB_LOCAL));
             let name = name.filter(|_| symbol.st_shndx != 0)?;
-            Some(Defined { name, range: start..start.plus(symbol.st_size), source })
+            Some(DefinedSymbol { name, range: start..start.plus(symbol.st_size), source })
         })
     }
 
@@ -91,16 +88,16 @@ impl<'a> Linked<'a> {
     /// The C string at `at`.
     pub fn string(&self, at: ElfAddr) -> Option<String> {
         let len = self.image.headers.loaded_from(at)?.len.min(MAX_NAME_BYTES as u64);
-        let mut bytes = vec![0; len as usize];
-        self.image.read(at, &mut bytes)?;
-        text(&bytes).map(String::from)
+        text(&self.image.bytes(at, len)?).map(String::from)
     }
 
     /// The calls that `bridges` serve, by their places there. A bridge has its call's name after
     /// `prefix`. One that the linker has merged with another has only one of their names.
     pub fn served_by(&self, bridges: &[ElfAddr], prefix: &str) -> BTreeMap<u64, String> {
         let mut uses = HashMap::<_, u32>::new();
-        bridges.iter().for_each(|it| *uses.entry(it).or_default() += 1);
+        for bridge in bridges {
+            *uses.entry(bridge).or_default() += 1;
+        }
         let name = |bridge: &ElfAddr| {
             let symbol = self.image.symbols.at(*bridge).filter(|it| it.start == *bridge)?;
             let name = self.image.symbols.name(symbol);

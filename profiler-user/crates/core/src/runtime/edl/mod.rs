@@ -10,13 +10,12 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
 
-pub use file::{Defined, Linked};
+pub use file::{DefinedSymbol, Linked};
 
 use super::boundary::{CallNames, Callee, Kind};
 use super::{Host, ListedImage};
 use crate::addr::{Addr, PAGE};
-use crate::enclave::Tcs;
-use crate::image::{InMemory, MappedImage};
+use crate::image::{InMemory, MappedImage, begins_image};
 use crate::mapping::Backing;
 use crate::memory::Memory;
 
@@ -48,7 +47,7 @@ pub struct Edl {
     pub switchless: Calls,
 }
 
-pub struct Enclave {
+pub struct EdlEnclave {
     pub range: Range<Addr>,
     /// The host's table of its OCALLs, once the runtime has been given that.
     pub table: Option<Addr>,
@@ -56,15 +55,15 @@ pub struct Enclave {
 }
 
 /// What is known of the calls of a process.
-pub struct Declared {
+pub struct HostEdls {
     pub built_in: Calls,
     pub edls: Vec<Edl>,
     /// Whether the host has no EDL but these.
     pub is_complete: bool,
-    pub enclaves: Vec<Enclave>,
+    pub enclaves: Vec<EdlEnclave>,
 }
 
-impl Declared {
+impl HostEdls {
     /// `of_file` gives the names in an enclave's file.
     pub fn names(self, host: &Host, of_file: impl Fn(&Linked) -> Calls) -> Vec<CallNames> {
         let is_sole = |edl: &&Edl| {
@@ -110,12 +109,9 @@ fn add_from_file(calls: &mut Calls, of_file: Option<Calls>) {
 /// The mapped files that import or export a name that begins with `name`.
 pub fn users_of(host: &Host, name: &str, except: impl Fn(&Path) -> bool) -> Vec<MappedImage> {
     let mut files = BTreeMap::new();
-    for (mapping, _) in &host.mappings {
-        if let Backing::File { path, zero, .. } = &mapping.backing
-            && *zero == mapping.range.start
-            && files.len() < MAX_FILES
-        {
-            files.entry(&**path).or_insert(&mapping.range);
+    for (path, range) in host.file_starts() {
+        if files.len() < MAX_FILES {
+            files.entry(path).or_insert(range);
         }
     }
     let users = files.into_iter().filter(|(path, start)| !except(path) && holds(host, start, name));
@@ -124,7 +120,7 @@ pub fn users_of(host: &Host, name: &str, except: impl Fn(&Path) -> bool) -> Vec<
 
 /// Whether `range` is the start of an ELF file, with `text` in it.
 fn holds(host: &Host, range: &Range<Addr>, text: &str) -> bool {
-    if !host.word(range.start).is_ok_and(|it| it.to_le_bytes().starts_with(b"\x7fELF")) {
+    if !begins_image(host, range.start) {
         return false;
     }
     let mut bytes = vec![0; range.end.above(range.start).unwrap_or(0).min(MAX_IMPORTS_BYTES) as _];
@@ -138,22 +134,4 @@ fn holds(host: &Host, range: &Range<Addr>, text: &str) -> bool {
 pub fn vdso_can_enter(host: &Host) -> bool {
     let mut mappings = host.mappings.iter().map(|(it, _)| it);
     mappings.any(|it| it.backing == Backing::Vdso && holds(host, &it.range, VDSO_ENTRY))
-}
-
-/// The places that a TCS names.
-pub struct Thread {
-    pub entry: Addr,
-    pub fs_base: Addr,
-    /// The runtime's record of the thread, at GS.
-    pub data: Addr,
-}
-
-impl Thread {
-    /// The SSA follows its TCS, which gives the base. A simulator may have moved all offsets alike.
-    pub fn of(tcs: Addr, memory: &impl Memory) -> Option<Self> {
-        let Tcs { ssa, entry, fs_base, gs_base } = Tcs::read(tcs, memory).ok()?;
-        let base = tcs.plus(PAGE).minus(ssa.0);
-        let [entry, fs_base, data] = [entry, fs_base, gs_base].map(|it| base.plus(it.0));
-        Some(Self { entry, fs_base, data })
-    }
 }

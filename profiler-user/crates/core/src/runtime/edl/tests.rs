@@ -124,7 +124,9 @@ fn a_damaged_file_gives_names_or_none() {
         let image = Image::load("a.so".into(), Content::Generated(bytes), |_| None).ok()?;
         let file = Linked::read(&image)?;
         let words: Vec<_> = file.symbols().flat_map(|it| file.words(&it.range)).collect();
-        words.iter().for_each(|it| drop(file.string(*it)));
+        for word in &words {
+            file.string(*word);
+        }
         code::proxies(&image, &Bytes::of_all(&image), &words[..words.len().min(8)], Register::RDI);
         file.ocalls(&words, "fir", Bias::default()).pop()
     });

@@ -12,7 +12,7 @@ use crate::unwind::Recovery::{InRegister, IsOffset, SavedAtOffset};
 use crate::unwind::{Correction, Recovery, Register};
 
 /// A symbol, the offsets from it between which its routine lies, and the routine's stages.
-type Entry = (&'static str, (i64, i64), &'static [Stage]);
+type NamedRoutine = (&'static str, (i64, i64), &'static [Stage]);
 
 const fn ssa_context(base: Register, offset: i32) -> Option<Correction> {
     Some(Correction::Handler { base: Some(base), offset })
@@ -44,10 +44,10 @@ const RSP_FROM_GS: &str = "65 48 8b 24 25 .. .. .. ..";
 
 const POPS_R11: &[Stage] = &[("", STATED), ("41 5b", RETURNS_BY_R11), ("eb ..", END)];
 const JUMPS_TO_R11: &[Stage] = &[("", RETURNS_BY_R11), (JMP_R11, RETURNS_BY_R11), (JMP_R11, END)];
-const CT_MEMEQUAL: Entry = ("ct_memequal", (0, 64), &[("", leaf(0)), ("0f 94 c0 c3", END)]);
+const CT_MEMEQUAL: NamedRoutine = ("ct_memequal", (0, 64), &[("", leaf(0)), ("0f 94 c0 c3", END)]);
 
 /// The SGX loader, and the PAL of `gramine-direct`.
-const HOST: &[Entry] = &[
+const HOST: &[NamedRoutine] = &[
     // The enclave lowers the host's rsp by the arguments of each OCALL, and clears rbp. So from the
     // first EENTER on, nothing on the host tells where the frame of `sgx_ecall` is.
     ("sgx_ecall", (0, 80), &[("", STATED), ("41 57", OUTERMOST), (ENCLU, END)]),
@@ -92,7 +92,7 @@ const RESTORE_CONTEXT: &[Stage] = &[
     (JMP_VIA_GS, END),
 ];
 
-const ENCLAVE_PAL: &[Entry] = &[
+const ENCLAVE_PAL: &[NamedRoutine] = &[
     ("sgx_ocall", (0, 448), OCALL),
     ("_restore_sgx_context", (0, 128), RESTORE_CONTEXT),
     ("save_xregs", (0, 8), POPS_R11),
@@ -120,7 +120,7 @@ const RETURN_FROM_SYSCALL: &[Stage] = &[
     ("e8 .. .. .. .. eb ..", END),
 ];
 
-const LIBOS: &[Entry] = &[
+const LIBOS: &[NamedRoutine] = &[
     // It aligns rsp and makes a call, which the linker may turn into a direct one of the same length.
     ("libos_start", (0, 32), &[("", OUTERMOST), ("48 83 e4 f0 .. .. .. .. .. ..", END)]),
     // Only a debug build points r14 at a made-up caller, which is there for gdb.
@@ -144,16 +144,16 @@ const LIBOS: &[Entry] = &[
 
 /// The LibOS starts glibc's loader, patched or not, without clearing rbp. Its `_start` comes just
 /// before this label.
-const DYNAMIC_LOADER: &[Entry] =
+const DYNAMIC_LOADER: &[NamedRoutine] =
     &[("_dl_start_user", (-8, 80), &[("", OUTERMOST), ("41 ff e4", END)])];
 
 /// The rules of `clone` end before its system call, since they are wrong for the child. In Gramine's
 /// glibc that call is a jump to the LibOS, and the child begins after it.
-const PATCHED_LIBC: &[Entry] =
+const PATCHED_LIBC: &[NamedRoutine] =
     &[("__clone", (0, 96), &[("", STATED), ("b8 38 00 00 00", pushed(0)), (JMP_VIA_GS, END)])];
 
 /// Each group has a symbol that tells its image: other runtimes have an `sgx_ocall` too.
-const GROUPS: [(&str, &[Entry]); 5] = [
+const GROUPS: [(&str, &[NamedRoutine]); 5] = [
     ("gramine_raw_syscalls_code_begin", HOST),
     ("_restore_sgx_context", ENCLAVE_PAL),
     ("libos_syscall_entry", LIBOS),
@@ -168,7 +168,7 @@ const EXCEPTION_HANDLER: (&str, Correction) =
     ("_PalExceptionHandler", Correction::AlignedHandler { alignment: 64, offset: -16 });
 
 pub fn corrections(image: &Image) -> Corrections {
-    let groups = GROUPS.into_iter().filter(|(telltale, _)| image.symbol(telltale).is_some());
+    let groups = GROUPS.into_iter().filter(|(mark, _)| image.symbol(mark).is_some());
     let entries = groups.flat_map(|(_, entries)| entries);
     let mut corrections: Corrections =
         entries.filter_map(|entry| correct(image, entry)).flatten().collect();
@@ -179,7 +179,7 @@ pub fn corrections(image: &Image) -> Corrections {
     corrections
 }
 
-fn correct(image: &Image, &(symbol, (from, to), stages): &Entry) -> Option<Corrections> {
+fn correct(image: &Image, &(symbol, (from, to), stages): &NamedRoutine) -> Option<Corrections> {
     let start = ElfAddr(image.symbol(symbol)?.start.0.checked_add_signed(from)?);
     let end = start.plus(image.headers.loaded_from(start)?.len.min(to.abs_diff(from)));
     let mut corrections = Routine::read(image, start..end)?.corrections(stages);

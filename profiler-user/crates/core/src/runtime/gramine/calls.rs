@@ -2,16 +2,17 @@
 //! OCALLs and delivers signals. The enclave leaves to one label for an OCALL, and to the instruction
 //! after the EENTER for anything else.
 
-use iced_x86::{Instruction, Mnemonic, Register as Named};
+use iced_x86::{Instruction, Mnemonic};
 
 use crate::addr::{Addr, EnclaveOffset};
+use crate::enclave::Tcs;
 use crate::image::MappedImage;
 use crate::memory::Memory;
 use crate::runtime::boundary::{
     CallNames, Callee, Convention, Gates, HostFrame, Kind, Match, Role, Suspended, Switchless,
 };
 use crate::runtime::{Host, boundary};
-use crate::unwind::{Frame, Pc, Register, Slot};
+use crate::unwind::{Frame, Pc};
 
 /// An entry has an OCALL's result in rdi, which can be anything. After an AEX it has a `pal_event`,
 /// of which 4 and 5 stand for SIGTERM and SIGCONT.
@@ -52,8 +53,8 @@ pub fn gates(loader: &MappedImage) -> Option<Gates> {
     Some(Gates {
         own: vec![
             (Addr(enter.ip()), Role::Enter),
-            (label_in(Named::RCX)?, Role::Resume),
-            (label_in(Named::RDX)?, Role::Ocall),
+            (label_in(iced_x86::Register::RCX)?, Role::Resume),
+            (label_in(iced_x86::Register::RDX)?, Role::Ocall),
             (Addr(enter.next_ip()), Role::Return),
         ],
         switchless: exitless(loader),
@@ -65,8 +66,7 @@ pub fn gates(loader: &MappedImage) -> Option<Gates> {
 fn sgx_ecall(loader: &MappedImage) -> Option<Vec<Instruction>> {
     let image = &loader.image;
     let text = image.headers.code().next()?;
-    let mut code = vec![0; text.len.min(MAX_CODE_BYTES) as usize];
-    image.read(text.address, &mut code)?;
+    let code = image.bytes(text.address, text.len.min(MAX_CODE_BYTES))?;
     let eenter = text.address.plus(memchr::memmem::find(&code, EENTER)? as u64);
     let function = image.rules.eh_frame.function_at(eenter)?;
     Some(boundary::instructions(image, &function, loader.bias()))
@@ -107,16 +107,13 @@ pub fn names(host: &Host, loader: &MappedImage) -> Option<CallNames> {
 pub fn suspended(tcs: Addr, memory: &dyn Memory) -> Option<Suspended> {
     // The enclave's base is 0.
     let locate = |offset: EnclaveOffset| Addr(offset.0);
-    let fields = boundary::uninterrupted(tcs, memory)?;
+    let fields = Tcs::read_uninterrupted(tcs, &memory)?;
     let [low, high, _, _, _, _, fs_base, context] =
         (&memory).words(locate(fields.gs_base).plus(GS_SIGNAL_STACK)).ok()?;
     let context = (context != 0 && (low..high).contains(&context)).then_some(Addr(context))?;
-    let mut frame = Frame::new(Pc::Return(Addr(memory.word(context.plus(CONTEXT_RIP)).ok()?)));
-    for (register, word) in Register::in_ssa_order().zip(0..) {
-        frame.set(register, Slot::SavedAt(context.plus(word * 8)));
-    }
+    let pc = Pc::Return(Addr(memory.word(context.plus(CONTEXT_RIP)).ok()?));
     Some(Suspended {
-        frame,
+        frame: Frame::saved_as_in_ssa(pc, context),
         entry: locate(fields.entry),
         fs_base: (fs_base != 0).then_some(Addr(fs_base)),
         entered_from: HostFrame::None,
@@ -132,6 +129,7 @@ mod tests {
     use crate::runtime::boundary::Operand;
     use crate::runtime::fake::FakeHost;
     use crate::runtime::{Runtime, assemble};
+    use crate::unwind::Register;
 
     const LOADER: &str = "/usr/lib/gramine/sgx/loader";
     const PAL: &str = "/usr/lib/gramine/sgx/libpal.so";

@@ -4,10 +4,9 @@ use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use goblin::elf::header::ELFMAG;
-
 use super::host_path;
 use crate::addr::Addr;
+use crate::image::begins_image;
 use crate::memory::Memory;
 use crate::runtime::{Host, ListedImage};
 
@@ -28,30 +27,29 @@ pub fn libos(host: &Host, pal: Addr, pal_file: &Path) -> Option<ListedImage> {
 pub fn mapped(host: &Host, libos: &ListedImage) -> Vec<ListedImage> {
     let tree = libos.path.as_ref().and_then(|path| host.files.symbol(path, "vma_tree"));
     let root = tree.and_then(|tree| host.word(libos.header.plus(tree)).ok());
-    let mut areas = root.map_or_else(Vec::new, |root| areas(host, Addr(root)));
-    areas.sort_unstable_by_key(|area| area.start);
+    let mut vmas = root.map_or_else(Vec::new, |root| vmas(host, Addr(root)));
+    vmas.sort_unstable_by_key(|vma| vma.start);
     // The data segment of a small library maps the file's first page once more.
     let mut handles = HashSet::new();
-    let may_begin_image = |area: &&Area| match area.handle {
-        Some(handle) => area.offset == 0 && handles.insert(handle),
-        None => area.is_executable && area.start != libos.header,
+    let may_begin_image = |vma: &&Vma| match vma.handle {
+        Some(handle) => vma.offset == 0 && handles.insert(handle),
+        None => vma.is_executable && vma.start != libos.header,
     };
     let path = |handle: Addr| {
         let uri = host.path_at(Addr(host.word(handle.plus(HANDLE_URI)).ok()?))?;
         host_path(uri.as_os_str().as_bytes())
     };
-    areas
-        .iter()
+    vmas.iter()
         .filter(may_begin_image)
-        .filter(|area| begins_image(host, area.start))
-        .map(|area| ListedImage { header: area.start, path: area.handle.and_then(path) })
+        .filter(|vma| begins_image(host, vma.start))
+        .map(|vma| ListedImage { header: vma.start, path: vma.handle.and_then(path) })
         .collect()
 }
 
 /// The list for gdb, which only a debug build of Gramine fills: name, bias, next. A program that is
 /// not position-independent has bias 0, and is left to the search.
 pub fn in_debug_map(host: &Host) -> Vec<ListedImage> {
-    let head = host.symbol(|path| Some(path) == host.program.as_deref(), "g_debug_map");
+    let head = host.symbol(|path| host.is_program(path), "g_debug_map");
     let mut seen = HashSet::new();
     let mut node = |at: u64| host.words::<3>(Addr(at)).ok().filter(|_| at != 0 && seen.insert(at));
     let first = head.and_then(|head| node(host.word(head).ok()?));
@@ -62,12 +60,8 @@ pub fn in_debug_map(host: &Host) -> Vec<ListedImage> {
         .collect()
 }
 
-fn begins_image(host: &Host, at: Addr) -> bool {
-    host.word(at).is_ok_and(|word| word.to_le_bytes().starts_with(ELFMAG))
-}
-
 /// A `libos_vma`.
-struct Area {
+struct Vma {
     start: Addr,
     is_executable: bool,
     handle: Option<Addr>,
@@ -75,8 +69,8 @@ struct Area {
 }
 
 /// Links point at the node within each `libos_vma`, which follows the fields that we want.
-fn areas(host: &Host, root: Addr) -> Vec<Area> {
-    let (mut areas, mut pending, mut seen) = (Vec::new(), vec![root], HashSet::new());
+fn vmas(host: &Host, root: Addr) -> Vec<Vma> {
+    let (mut vmas, mut pending, mut seen) = (Vec::new(), vec![root], HashSet::new());
     while seen.len() < MAX_ENTRIES
         && let Some(node) = pending.pop()
     {
@@ -93,7 +87,7 @@ fn areas(host: &Host, root: Addr) -> Vec<Area> {
         let start = Addr(if third <= second { first } else { second });
         let is_executable = protection & libc::PROT_EXEC as u64 != 0;
         let handle = (handle != 0).then_some(Addr(handle));
-        areas.push(Area { start, is_executable, handle, offset });
+        vmas.push(Vma { start, is_executable, handle, offset });
     }
-    areas
+    vmas
 }

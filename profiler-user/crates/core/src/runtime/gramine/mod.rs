@@ -17,8 +17,8 @@ use std::path::{Path, PathBuf};
 use super::boundary::{CallNames, Gates, Suspended};
 use super::{Corrections, Hints, Host, ListedEnclave, ListedImage, Runtime};
 use crate::addr::Addr;
-use crate::image::{Image, MappedImage};
-use crate::mapping::{Backing, Mapping};
+use crate::image::Image;
+use crate::mapping::Mapping;
 use crate::memory::Memory;
 
 const NAME: &str = "gramine";
@@ -46,7 +46,7 @@ pub struct Gramine;
 impl Runtime for Gramine {
     fn inspect(&self, host: &Host) -> Option<Hints> {
         let launch = Launch::of(host)?;
-        let enclave = Enclave::of(host);
+        let enclave = DebugInfo::of(host);
         let pal = match &enclave {
             _ if launch.is_direct => host.mapped_file(|path| path.ends_with(PAL)).map(|it| it.1),
             Some(enclave) => enclave.field(host, GS_HEAP_END).map(Addr),
@@ -55,7 +55,7 @@ impl Runtime for Gramine {
 
         let (simulated, has_no_host) = (launch.is_direct, launch.is_direct);
         let mut hints = Hints { runtime: NAME, simulated, has_no_host, ..Hints::default() };
-        hints.enclaves.extend(enclave.as_ref().map(Enclave::listed));
+        hints.enclaves.extend(enclave.as_ref().map(DebugInfo::listed));
         // Without an enclave, the PAL is an ordinary mapped file.
         let copied_pal = pal.filter(|_| !launch.is_direct);
         let path = Some(launch.pal.to_owned());
@@ -74,7 +74,7 @@ impl Runtime for Gramine {
     }
 
     fn suggests_simulation(&self, mapping: &Mapping) -> bool {
-        matches!(&mapping.backing, Backing::File { path, .. } if path.ends_with(PAL))
+        mapping.backing.path().is_some_and(|path| path.ends_with(PAL))
     }
 
     fn corrections(&self, image: &Image) -> Corrections {
@@ -88,12 +88,12 @@ impl Runtime for Gramine {
     fn gates(&self, host: &Host) -> Option<Gates> {
         match Launch::of(host)?.is_direct {
             true => Some(calls::direct_gates()),
-            false => calls::gates(&loader(host)?),
+            false => calls::gates(&host.program_image()?),
         }
     }
 
     fn call_names(&self, host: &Host) -> Vec<CallNames> {
-        loader(host).and_then(|loader| calls::names(host, &loader)).into_iter().collect()
+        host.program_image().and_then(|loader| calls::names(host, &loader)).into_iter().collect()
     }
 
     fn suspended(&self, tcs: Addr, memory: &dyn Memory) -> Option<Suspended> {
@@ -104,10 +104,6 @@ impl Runtime for Gramine {
     fn keeps_entry_frame(&self) -> bool {
         false
     }
-}
-
-fn loader(host: &Host) -> Option<MappedImage> {
-    host.image(|path| Some(path) == host.program.as_deref())
 }
 
 /// The command line: `LOADER PAL init APPLICATION ...`, or after a fork `LOADER PAL child ...`.
@@ -130,7 +126,7 @@ impl<'a> Launch<'a> {
     }
 
     /// The LibOS at its usual place, and what the manifest names.
-    fn likely_files(&self, host: &Host, enclave: Option<&Enclave>) -> Vec<PathBuf> {
+    fn likely_files(&self, host: &Host, enclave: Option<&DebugInfo>) -> Vec<PathBuf> {
         let on_disk = self.application.and_then(|application| {
             let mut path = application.as_os_str().to_owned();
             path.push(if self.is_direct { ".manifest" } else { ".manifest.sgx" });
@@ -150,7 +146,7 @@ fn host_path(uri: &[u8]) -> Option<PathBuf> {
         .map(|it| OsStr::from_bytes(it).into())
 }
 
-struct Enclave {
+struct DebugInfo {
     base: Addr,
     size: u64,
     threads: u32,
@@ -158,7 +154,7 @@ struct Enclave {
     thread_page: Option<Addr>,
 }
 
-impl Enclave {
+impl DebugInfo {
     /// `None` until the enclave is initialised.
     fn of(host: &Host) -> Option<Self> {
         let [_, base, size] = host.words(DBGINFO).ok()?;

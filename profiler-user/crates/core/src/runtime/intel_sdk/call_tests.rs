@@ -1,6 +1,6 @@
 //! Gates, names and suspended threads, in files that are shaped like the SDK's.
 
-use super::gates::switchless_number;
+use super::sites::switchless_number;
 use super::tests::{BASE, with_enclave};
 use super::{IntelSdk, Runtime};
 use crate::addr::Addr;

@@ -8,10 +8,10 @@ use std::iter;
 use std::ops::Range;
 use std::path::Path;
 
-use crate::addr::{Addr, PAGE, find_in_ranges};
+use crate::addr::{Addr, PAGE};
 use crate::mapping::Backing;
 use crate::memory::Memory;
-use crate::runtime::edl::Enclave;
+use crate::runtime::edl::EdlEnclave;
 use crate::runtime::{Hints, Host, ListedEnclave, ListedImage};
 
 const MARKER: u32 = 0x83d0_ce23;
@@ -94,7 +94,8 @@ impl Node {
 fn nodes(host: &Host, holds_urts: impl Fn(&Path) -> bool) -> Vec<Node> {
     let mut seen = BTreeSet::new();
     let mut nodes = Vec::new();
-    for head in candidates(host, holds_urts) {
+    let pointers = host.heap_pointers(data(host, holds_urts), MAX_DATA_BYTES);
+    for head in pointers.filter(|at| at.0.is_multiple_of(8)).take(MAX_CANDIDATES) {
         let mut unseen = |at| seen.insert(at).then(|| Node::read(at, host))?;
         let list = iter::successors(unseen(head), |node| unseen(node.next));
         nodes.extend(list.take(MAX_ENCLAVES - nodes.len()));
@@ -121,9 +122,9 @@ pub fn listed(host: &Host, holds_urts: impl Fn(&Path) -> bool) -> Hints {
 }
 
 /// An enclave gets its table with the program's first ECALL.
-pub fn with_tables(host: &Host, holds_urts: impl Fn(&Path) -> bool) -> Vec<Enclave> {
+pub fn with_tables(host: &Host, holds_urts: impl Fn(&Path) -> bool) -> Vec<EdlEnclave> {
     let enclave = |node: &Node| {
-        Some(Enclave {
+        Some(EdlEnclave {
             range: node.image..node.image.plus(node.image_size(host)?),
             table: host.word(node.table_at).ok().filter(|it| *it != 0).map(Addr),
             image: node.listed_image(host),
@@ -132,30 +133,16 @@ pub fn with_tables(host: &Host, holds_urts: impl Fn(&Path) -> bool) -> Vec<Encla
     nodes(host, holds_urts).iter().filter_map(enclave).collect()
 }
 
-/// The words of the libraries' data that point at anonymous writable memory, as into a heap.
-fn candidates(host: &Host, holds_urts: impl Fn(&Path) -> bool) -> Vec<Addr> {
-    let is_heap = |at: Addr| {
-        find_in_ranges(&host.mappings, at, |(mapping, _)| mapping.range.clone())
-            .is_some_and(|(mapping, may)| may.writable && mapping.backing == Backing::Anonymous)
-    };
-    let pages = data(host, holds_urts)
-        .flat_map(|range| (range.start.0..range.end.0).step_by(PAGE as usize))
-        .take((MAX_DATA_BYTES / PAGE) as usize);
-    let words = pages.filter_map(|page| host.words::<{ PAGE as usize / 8 }>(Addr(page)).ok());
-    let pointers = words.flatten().map(Addr).filter(|at| at.0.is_multiple_of(8) && is_heap(*at));
-    pointers.take(MAX_CANDIDATES).collect()
-}
-
 /// Each library's writable mapping, and the anonymous one after it, where a large `.bss` goes on.
 /// The kernel may have merged that with a neighbour, of which only the start is taken.
 fn data(host: &Host, holds_urts: impl Fn(&Path) -> bool) -> impl Iterator<Item = Range<Addr>> {
-    host.mappings.iter().enumerate().filter_map(move |(index, (mapping, may))| {
-        let Backing::File { path, .. } = &mapping.backing else { return None };
+    host.mappings.iter().enumerate().filter_map(move |(index, (mapping, permissions))| {
+        let path = mapping.backing.path()?;
         let Range { start, end } = mapping.range;
-        let bss = host.mappings.get(index + 1).filter(|(next, may)| {
-            next.range.start == end && may.writable && next.backing == Backing::Anonymous
+        let bss = host.mappings.get(index + 1).filter(|(next, permissions)| {
+            next.range.start == end && permissions.writable && next.backing == Backing::Anonymous
         });
         let end = bss.map_or(end, |(bss, _)| bss.range.end.min(end.plus(MAX_DATA_BYTES / 4)));
-        (may.writable && holds_urts(path)).then_some(start..end)
+        (permissions.writable && holds_urts(path)).then_some(start..end)
     })
 }

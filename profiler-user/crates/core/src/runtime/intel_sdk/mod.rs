@@ -1,28 +1,28 @@
 //! The Intel SGX SDK. Its host library, the uRTS, keeps a list of its enclaves for debuggers.
 
+mod assembly;
 #[cfg(test)]
 pub mod call_tests;
-pub mod gates;
 mod list;
 mod names;
 mod ocall;
-mod routines;
+pub mod sites;
 #[cfg(test)]
 pub mod tests;
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+pub use assembly::of_host;
 pub use list::listed;
 pub use names::call_names;
 pub use ocall::suspended;
-pub use routines::of_host;
 
 use super::boundary::{CallNames, Gates, Suspended};
 use super::{Corrections, Hints, Host, Runtime, edl};
 use crate::addr::Addr;
 use crate::image::Image;
-use crate::mapping::{Backing, Mapping};
+use crate::mapping::Mapping;
 use crate::memory::Memory;
 
 const NAME: &str = "intel-sgx-sdk";
@@ -42,13 +42,13 @@ impl Runtime for IntelSdk {
     }
 
     fn suggests_simulation(&self, mapping: &Mapping) -> bool {
-        matches!(&mapping.backing, Backing::File { path, .. } if is_library(path, SIMULATOR))
+        mapping.backing.path().is_some_and(|path| is_library(path, SIMULATOR))
     }
 
     fn corrections(&self, image: &Image) -> Corrections {
         // Both are exported, so stripping leaves them.
         if image.symbol("g_global_data").is_some() || image.excerpt().is_some() {
-            routines::of_enclave(image)
+            assembly::of_enclave(image)
         } else if image.symbol("sgx_create_enclave").is_some() {
             of_host(image)
         } else {
@@ -63,7 +63,7 @@ impl Runtime for IntelSdk {
     fn gates(&self, host: &Host) -> Option<Gates> {
         let urts =
             host.image(|path| is_library(path, SIMULATOR)).or_else(|| host.image(is_urts))?;
-        gates::gates(host, &urts, is_urts)
+        sites::gates(host, &urts, is_urts)
     }
 
     fn call_names(&self, host: &Host) -> Vec<CallNames> {

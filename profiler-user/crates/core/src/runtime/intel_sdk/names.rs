@@ -4,14 +4,16 @@ use std::path::Path;
 
 use iced_x86::Register;
 
-use super::gates::SWITCHLESS_ECALL;
-use super::{gates, list};
+use super::sites::SWITCHLESS_ECALL;
+use super::{list, sites};
 use crate::addr::{Addr, ElfAddr};
 use crate::image::MappedImage;
 use crate::runtime::Host;
 use crate::runtime::boundary::{CallNames, Kind};
 use crate::runtime::edl::code::Bytes;
-use crate::runtime::edl::{Calls, Declared, Defined, Edl, Linked, MAX_EDLS, call, code, users_of};
+use crate::runtime::edl::{
+    Calls, DefinedSymbol, Edl, HostEdls, Linked, MAX_EDLS, call, code, users_of,
+};
 
 const BUILT_IN: [(Kind, i32, &str); 10] = [
     (Kind::Ecall, -1, "ECMD_INIT_ENCLAVE"),
@@ -41,12 +43,12 @@ pub fn call_names(
     let enclaves = list::with_tables(host, &holds_urts);
     let tables: Vec<_> = enclaves.iter().map(|it| it.table).collect();
     let mut edls: Vec<_> = of_users.into_iter().flatten().flatten().collect();
-    if let Some((_, table)) = gates::sole_handover(&users_of(host, SWITCHLESS_ECALL, holds_urts))
+    if let Some((_, table)) = sites::sole_handover(&users_of(host, SWITCHLESS_ECALL, holds_urts))
         && let Some(edl) = edls.iter_mut().find(|it| it.table == table)
     {
         edl.switchless.extend(switchless_ecalls(Addr(0), &edl.calls));
     }
-    let declared = Declared { built_in: built_in.into(), edls, is_complete, enclaves };
+    let declared = HostEdls { built_in: built_in.into(), edls, is_complete, enclaves };
     let mut names = declared.names(host, of_enclave);
 
     // A stripped host's switchless ECALLs have their names from the enclave.
@@ -57,7 +59,7 @@ pub fn call_names(
     names
 }
 
-pub fn ocall_tables<'a>(file: &'a Linked) -> impl Iterator<Item = Defined<'a>> {
+pub fn ocall_tables<'a>(file: &'a Linked) -> impl Iterator<Item = DefinedSymbol<'a>> {
     file.symbols().filter(|it| it.name.starts_with(OCALL_TABLE)).take(MAX_EDLS)
 }
 
@@ -65,7 +67,7 @@ pub fn ocall_tables<'a>(file: &'a Linked) -> impl Iterator<Item = Defined<'a>> {
 fn edls(placed: &MappedImage) -> Option<Vec<Edl>> {
     let file = Linked::read(&placed.image)?;
     let mut code = None;
-    let edl = |table: Defined| {
+    let edl = |table: DefinedSymbol| {
         let code = code.get_or_insert_with(|| Bytes::of_code(file.image));
         let (start, bias) = (table.range.start, placed.bias());
         // Only proxies can name a table that is local to the generated file.
@@ -89,7 +91,7 @@ fn edls(placed: &MappedImage) -> Option<Vec<Edl>> {
 /// With a `table` of 0, they are numbered by their indices.
 fn switchless_ecalls(table: Addr, calls: &Calls) -> Calls {
     let declared = calls.range((Kind::Ecall, 0)..=(Kind::Ecall, i32::MAX as u64));
-    let numbered = declared.map(|((_, index), it)| (gates::switchless_number(table, *index), it));
+    let numbered = declared.map(|((_, index), it)| (sites::switchless_number(table, *index), it));
     numbered.map(|(number, it)| ((Kind::SwitchlessEcall, number), it.clone())).collect()
 }
 

@@ -1,23 +1,24 @@
 //! The state that `do_ocall` leaves on the enclave's stack: an `ocall_context_t`.
 
 use crate::addr::Addr;
+use crate::enclave::Tcs;
 use crate::memory::Memory;
 use crate::runtime::boundary::{HostFrame, Suspended};
-use crate::runtime::edl::Thread;
-use crate::unwind::{Frame, Pc, Register, Slot};
+use crate::unwind::{Frame, Pc, Register};
 
 /// "OCID"
 const MARKER: u64 = 0x4f43_4944;
 
 const MARKER_AT: u64 = 32;
-const R12_AT: u64 = 80;
+/// r15 comes first, and r14 to r12 follow.
+const R15_AT: u64 = 56;
 const RBP_AT: u64 = 88;
 const RBX_AT: u64 = 112;
 
 pub fn suspended(tcs: Addr, memory: &impl Memory) -> Option<Suspended> {
-    let thread = Thread::of(tcs, memory)?;
-    let [own, context, stack_top] = memory.words(thread.data).ok()?.map(Addr);
-    if own != thread.data || context >= stack_top {
+    let thread = Tcs::read(tcs, memory).ok()?.located_by_ssa(tcs);
+    let [own, context, stack_top] = memory.words(thread.gs_base).ok()?.map(Addr);
+    if own != thread.gs_base || context >= stack_top {
         return None;
     }
     let [marker, _, previous] = memory.words(context.plus(MARKER_AT)).ok()?;
@@ -29,13 +30,13 @@ pub fn suspended(tcs: Addr, memory: &impl Memory) -> Option<Suspended> {
     // URBP will not do, since a nested ECALL leaves its own there.
     let host_pointer = Addr(memory.word(previous.minus(16)).ok()?);
 
+    let [rbx, _, r12, r13, r14, r15] = Register::callee_saved();
     let [rbp, rip] = memory.words(pointer).ok()?;
     let frame = Frame::new(Pc::Return(Addr(rip))).with(Register::RBP, rbp);
-    let mut frame = frame.with(Register::RSP, pointer.plus(16).0);
-    frame.set(Register::RBX, Slot::SavedAt(context.plus(RBX_AT)));
-    for (register, index) in Register::numbered().skip(4).zip(0..) {
-        frame.set(register, Slot::SavedAt(context.plus(R12_AT - 8 * index)));
-    }
+    let frame = frame
+        .with(Register::RSP, pointer.plus(16).0)
+        .with_saved([rbx], context.plus(RBX_AT))
+        .with_saved([r15, r14, r13, r12], context.plus(R15_AT));
     Some(Suspended {
         frame,
         entry: thread.entry,

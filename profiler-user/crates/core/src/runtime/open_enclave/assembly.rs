@@ -92,11 +92,12 @@ pub fn corrections(image: &Image) -> Corrections {
         // The handlers' caller puts the interrupted rip and rbp in its frame, but no rsp.
         (after("oe_exception_dispatcher"), context(None)),
         // During an OCALL, this host function's frame leads into a debug enclave.
-        (named("__oe_host_stack_bridge"), Correction::BackedUp),
+        (named("__oe_host_stack_bridge"), Correction::CopiedRecord),
     ];
     let functions = functions.into_iter().filter_map(|(range, it)| Some((range?, it)));
-    let libc = named("oe_enter").into_iter().flat_map(|_| by_name(image, &LIBC));
-    let libc = libc.filter(|(code, _)| image.rules.eh_frame.function_at(code.start).is_none());
+    let libc = if named("oe_enter").is_some() { by_name(image, &LIBC) } else { Vec::new() };
+    let libc =
+        libc.into_iter().filter(|(code, _)| image.rules.eh_frame.function_at(code.start).is_none());
     routines.flatten().chain(functions).chain(libc).collect()
 }
 

@@ -2,9 +2,8 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
-use std::path::Path;
 
-use crate::addr::{Addr, PAGE, find_in_ranges};
+use crate::addr::{Addr, PAGE};
 use crate::mapping::Backing;
 use crate::memory::Memory;
 use crate::runtime::{Host, ListedEnclave, ListedImage};
@@ -25,24 +24,23 @@ pub const MAX_FOLLOWED: usize = 4096;
 const SSA_OFFSET_AT: u64 = 16;
 
 #[derive(Default)]
-pub struct Listed {
+pub struct DebugList {
     pub enclaves: Vec<ListedEnclave>,
     pub images: Vec<ListedImage>,
     pub simulated: bool,
 }
 
 /// `None` if the process has no such list.
-pub fn read(host: &Host) -> Option<Listed> {
-    let is_program = |path: &Path| Some(path) == host.program.as_deref();
-    let mut next = match host.symbol(is_program, HEAD) {
+pub fn read(host: &Host) -> Option<DebugList> {
+    let mut next = match host.symbol(|path| host.is_program(path), HEAD) {
         Some(head) => host.word(head).ok()?,
-        None => search(host)?,
+        None => search(host)?.0,
     };
     let mut seen = HashSet::new();
     let mut is_new = |node: u64| seen.len() < MAX_NODES && seen.insert(node);
     let image = |header, path| ListedImage { header: Addr(header), path: host.path_at(Addr(path)) };
 
-    let mut listed = Listed::default();
+    let mut listed = DebugList::default();
     // Modules came with version 2.
     while let Ok([ENCLAVE_MAGIC, version, after, path, _, start, size, tcss, threads, flags]) =
         host.words(Addr(next))
@@ -79,19 +77,11 @@ fn base_by_tcs(host: &Host, tcss: Addr) -> Option<Addr> {
 
 /// The first node, for a program that is stripped or has Open Enclave in a library. Nothing else
 /// in static data points at a node.
-fn search(host: &Host) -> Option<u64> {
-    let is_heap = |at: Addr| {
-        find_in_ranges(&host.mappings, at, |(it, _)| it.range.clone())
-            .is_some_and(|(it, rights)| rights.writable && it.backing == Backing::Anonymous)
-    };
-    let pages = static_data(host).flat_map(|it| (it.start.0..it.end.0).step_by(PAGE as usize));
-    pages
-        .take((MAX_SEARCHED_BYTES / PAGE) as usize)
-        .filter_map(|page| host.words::<{ PAGE as usize / 8 }>(Addr(page)).ok())
-        .flatten()
-        .filter(|word| *word != 0 && word.is_multiple_of(16) && is_heap(Addr(*word)))
+fn search(host: &Host) -> Option<Addr> {
+    host.heap_pointers(static_data(host), MAX_SEARCHED_BYTES)
+        .filter(|at| at.0 != 0 && at.0.is_multiple_of(16))
         .take(MAX_FOLLOWED)
-        .find(|word| host.word(Addr(*word)) == Ok(ENCLAVE_MAGIC))
+        .find(|at| host.word(*at) == Ok(ENCLAVE_MAGIC))
 }
 
 /// Each file's `.data`, and the anonymous mapping that continues it with `.bss`. That can be merged

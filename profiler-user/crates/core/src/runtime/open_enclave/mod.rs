@@ -4,10 +4,10 @@
 mod assembly;
 #[cfg(test)]
 mod call_tests;
-mod gates;
 mod list;
 mod names;
 mod ocall;
+mod sites;
 #[cfg(test)]
 mod tests;
 
@@ -15,7 +15,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use gates::Library;
+use sites::HostLibrary;
 
 use super::boundary::{CallNames, Gates, Suspended};
 use super::{Corrections, Hints, Host, Runtime};
@@ -40,8 +40,8 @@ impl Runtime for OpenEnclave {
             return None;
         }
         // A stripped host shows no list until it has a debug enclave.
-        let listed =
-            list::read(host).or_else(|| Library::program_with_it(host).map(|_| <_>::default()))?;
+        let listed = list::read(host)
+            .or_else(|| HostLibrary::program_with_it(host).map(|_| <_>::default()))?;
         let files = ego_files(host);
         let is_ego = !files.is_empty()
             || listed.images.iter().filter_map(|it| it.path.as_deref()).any(is_ego_image);
@@ -69,7 +69,7 @@ impl Runtime for OpenEnclave {
     }
 
     fn gates(&self, host: &Host) -> Option<Gates> {
-        let library = Library::find(host)?;
+        let library = HostLibrary::find(host)?;
         let is_ego = !ego_files(host).is_empty();
         Some(library.gates(host, is_ego, names::has_one_edl(&library.placed)))
     }

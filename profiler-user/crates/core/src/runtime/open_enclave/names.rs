@@ -2,12 +2,14 @@
 
 use std::iter;
 
-use super::{gates, list};
+use super::{list, sites};
 use crate::addr::Addr;
 use crate::image::MappedImage;
 use crate::memory::Memory;
 use crate::runtime::boundary::{CallNames, INDIRECT, Kind};
-use crate::runtime::edl::{Calls, Declared, Defined, Edl, Enclave, Linked, MAX_EDLS, call};
+use crate::runtime::edl::{
+    Calls, DefinedSymbol, Edl, EdlEnclave, HostEdls, Linked, MAX_EDLS, call,
+};
 use crate::runtime::{Host, ListedEnclave, ListedImage, edl};
 
 const BUILT_IN: [(Kind, u64, &str); 8] = [
@@ -38,7 +40,7 @@ const MAX_INSTANCE_BYTES: usize = 66 << 10;
 const MAX_INSTANCES: usize = 256;
 
 pub fn call_names(host: &Host) -> Vec<CallNames> {
-    let users = gates::users(host);
+    let users = sites::users(host);
     let of_users: Vec<_> = users.iter().map(edls).collect();
     let is_complete = of_users.iter().all(Option::is_some);
     let mut edls: Vec<_> = of_users.into_iter().flatten().flatten().collect();
@@ -48,9 +50,7 @@ pub fn call_names(host: &Host) -> Vec<CallNames> {
         sole.switchless.extend(by_index.map(|(it, callee)| ((Kind::SwitchlessOcall, it), callee)));
     }
 
-    let address = |name: &str| {
-        users.iter().find_map(|it| Some(it.bias().apply(it.image.symbol(name)?.start)))
-    };
+    let address = |name: &str| users.iter().find_map(|user| user.address_of(name));
     let mut built_in = Calls::from(BUILT_IN.map(|(kind, number, name)| call(kind, number, name)));
     for ((_, callee), handler) in built_in.range_mut((Kind::Ocall, 0)..).zip(HANDLERS) {
         callee.handler = address(handler);
@@ -59,21 +59,21 @@ pub fn call_names(host: &Host) -> Vec<CallNames> {
         Some(head) => instances(host, head, &edls),
         None => debug_enclaves(host),
     };
-    Declared { built_in, edls, is_complete, enclaves }.names(host, of_enclave)
+    HostEdls { built_in, edls, is_complete, enclaves }.names(host, of_enclave)
 }
 
 pub fn has_one_edl(placed: &MappedImage) -> bool {
     Linked::read(&placed.image).is_some_and(|file| ocall_tables(&file).count() == 1)
 }
 
-fn ocall_tables<'a>(file: &'a Linked) -> impl Iterator<Item = Defined<'a>> {
+fn ocall_tables<'a>(file: &'a Linked) -> impl Iterator<Item = DefinedSymbol<'a>> {
     file.symbols().filter(|it| it.name.contains(OCALL_TABLE)).take(MAX_EDLS)
 }
 
 /// `None` if the file is stripped, and so may have any.
 fn edls(placed: &MappedImage) -> Option<Vec<Edl>> {
     let (file, bias) = (Linked::read(&placed.image)?, placed.bias());
-    let edl = |table: Defined| {
+    let edl = |table: DefinedSymbol| {
         let (mut calls, mut switchless) = (Calls::new(), Calls::new());
         for (index, bridge, callee) in file.ocalls(&file.words(&table.range), "ocall_", bias) {
             switchless.insert((Kind::SwitchlessOcall, bridge.0), callee.clone());
@@ -94,7 +94,7 @@ fn edls(placed: &MappedImage) -> Option<Vec<Edl>> {
 }
 
 /// An entry of the list is the next one, a link back, and the instance.
-fn instances(host: &Host, head: Addr, edls: &[Edl]) -> Vec<Enclave> {
+fn instances(host: &Host, head: Addr, edls: &[Edl]) -> Vec<EdlEnclave> {
     let entry = |at: u64| host.words::<3>(Addr(at)).ok();
     let entries = iter::successors(host.word(head).ok().and_then(entry), |it| entry(it[0]));
     let instance = |[_, _, at]: [u64; 3]| {
@@ -104,7 +104,7 @@ fn instances(host: &Host, head: Addr, edls: &[Edl]) -> Vec<Enclave> {
         let range =
             Some(Addr(start)..Addr(start).plus(size)).filter(|it| it.contains(&Addr(tcs)))?;
         let image = ListedImage { header: Addr(start), path: host.path_at(Addr(path)) };
-        Some(Enclave { range, table: table_of(host, Addr(at), edls), image })
+        Some(EdlEnclave { range, table: table_of(host, Addr(at), edls), image })
     };
     entries.take(MAX_INSTANCES).filter_map(instance).collect()
 }
@@ -119,11 +119,11 @@ fn table_of(host: &Host, instance: Addr, edls: &[Edl]) -> Option<Addr> {
 }
 
 /// All that a stripped host shows.
-fn debug_enclaves(host: &Host) -> Vec<Enclave> {
+fn debug_enclaves(host: &Host) -> Vec<EdlEnclave> {
     let listed = list::read(host).unwrap_or_default();
     let enclave = |it: &ListedEnclave| {
         let image = listed.images.iter().find(|image| image.header == it.base)?.clone();
-        Some(Enclave { range: it.base..it.base.plus(it.size?), table: None, image })
+        Some(EdlEnclave { range: it.base..it.base.plus(it.size?), table: None, image })
     };
     listed.enclaves.iter().filter_map(enclave).collect()
 }

@@ -1,10 +1,10 @@
 //! The state that `oe_ocall` leaves in its thread's data: a `setjmp` buffer.
 
 use crate::addr::{Addr, PAGE};
+use crate::enclave::Tcs;
 use crate::memory::Memory;
 use crate::runtime::boundary::{HostFrame, Suspended};
-use crate::runtime::edl::Thread;
-use crate::unwind::{Frame, Pc, Register, Slot};
+use crate::unwind::{Frame, Pc, Register};
 
 const MAGIC: u64 = 0xc90a_fe90_6c5d_19a3;
 
@@ -24,11 +24,11 @@ const CSSA_AT: u64 = 24;
 const INTO_HOST_FRAME: u64 = 64;
 
 pub fn suspended(tcs: Addr, memory: &impl Memory) -> Option<Suspended> {
-    let thread = Thread::of(tcs, memory)?;
+    let thread = Tcs::read(tcs, memory).ok()?.located_by_ssa(tcs);
     // A nested ECALL is refused before it can make an OCALL.
-    let [MAGIC, 1] = memory.words(thread.data.plus(MAGIC_AT)).ok()? else { return None };
-    let [buffer, simulated] = memory.words(thread.data.plus(BUFFER_AT)).ok()?;
-    let has_left = match memory.words(thread.data.plus(STATE_AT)).ok()? {
+    let [MAGIC, 1] = memory.words(thread.gs_base.plus(MAGIC_AT)).ok()? else { return None };
+    let [buffer, simulated] = memory.words(thread.gs_base.plus(BUFFER_AT)).ok()?;
+    let has_left = match memory.words(thread.gs_base.plus(STATE_AT)).ok()? {
         [EXITED, _] => true,
         // An exit leaves these states alone. A thread that is outside after no AEX has made one.
         [SECOND_HANDLER, _] | [_, FIRST_HANDLER] => {
@@ -43,12 +43,11 @@ pub fn suspended(tcs: Addr, memory: &impl Memory) -> Option<Suspended> {
     };
 
     let [rsp, rbp, rip] = memory.words(Addr(buffer)).ok()?;
-    let mut frame =
-        Frame::new(Pc::Return(Addr(rip))).with(Register::RSP, rsp).with(Register::RBP, rbp);
-    let saved = [Register::RBX].into_iter().chain(Register::numbered().skip(4));
-    for (register, word) in saved.zip(3..) {
-        frame.set(register, Slot::SavedAt(Addr(buffer).plus(8 * word)));
-    }
+    let [rbx, _, r12, r13, r14, r15] = Register::callee_saved();
+    let frame = Frame::new(Pc::Return(Addr(rip)))
+        .with(Register::RSP, rsp)
+        .with(Register::RBP, rbp)
+        .with_saved([rbx, r12, r13, r14, r15], Addr(buffer).plus(24));
     Some(Suspended {
         frame,
         entry: thread.entry,

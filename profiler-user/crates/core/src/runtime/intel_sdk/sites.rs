@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use iced_x86::{Instruction, Mnemonic, Register as Named};
+use iced_x86::{Instruction, Mnemonic};
 
 use super::names::ocall_tables;
 use crate::addr::{Addr, ElfAddr};
@@ -66,7 +66,7 @@ pub fn own_sites(urts: &MappedImage, bytes: &Bytes) -> Option<Vec<(Addr, Role)>>
         let crosses = |it: &&Instruction| it.mnemonic() == Mnemonic::Enclu || it.is_call_near();
         let exit = enters.iter().find(crosses)?.next_ip();
         let is_aep = aep.mnemonic() == Mnemonic::Lea
-            && aep.op0_register() == Named::RCX
+            && aep.op0_register() == iced_x86::Register::RCX
             && aep.is_ip_rel_memory_operand();
         is_aep.then(|| {
             let sites = [enters[0].ip(), exit, aep.ip_rel_memory_address()].map(Addr);
@@ -102,8 +102,8 @@ fn switchless(host: &Host, urts: &MappedImage, is_urts: impl Fn(&Path) -> bool) 
 /// then, with an entry that would make it look like an ordinary one.
 pub fn sole_handover(callers: &[MappedImage]) -> Option<(Addr, Addr)> {
     let [caller] = callers else { return None };
-    let handover = caller.image.symbol("sl_uswitchless_do_switchless_ecall")?;
+    let handover = caller.address_of("sl_uswitchless_do_switchless_ecall")?;
     let file = Linked::read(&caller.image)?;
     let [table] = &Vec::from_iter(ocall_tables(&file))[..] else { return None };
-    Some((caller.bias().apply(handover.start), caller.bias().apply(table.range.start)))
+    Some((handover, caller.bias().apply(table.range.start)))
 }

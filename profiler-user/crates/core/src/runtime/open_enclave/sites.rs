@@ -1,7 +1,5 @@
 //! Where the host library enters an enclave, and where it serves switchless calls.
 
-use std::path::Path;
-
 use crate::addr::{Addr, ElfAddr};
 use crate::image::MappedImage;
 use crate::mapping::Backing;
@@ -36,12 +34,12 @@ const CONVENTION: Convention = Convention {
 };
 
 /// Inline assembly, which is the same from any compiler, and where in it a thread enters and leaves.
-type Entry = (&'static [u8], [u64; 2]);
+type EntryCode = (&'static [u8], [u64; 2]);
 
 /// pushfq; enclu; popfq
-const DIRECT: Entry = (&[0x9c, 0x0f, 0x01, 0xd7, 0x9d], [1, 4]);
+const DIRECT: EntryCode = (&[0x9c, 0x0f, 0x01, 0xd7, 0x9d], [1, 4]);
 /// mov r8, [rbx+72]; jmp r8; popfq
-const SIMULATED: Entry = (&[0x4c, 0x8b, 0x43, 0x48, 0x41, 0xff, 0xe0, 0x9d], [4, 7]);
+const SIMULATED: EntryCode = (&[0x4c, 0x8b, 0x43, 0x48, 0x41, 0xff, 0xe0, 0x9d], [4, 7]);
 /// enclu; ud2
 const AEP: [u8; 5] = [0x0f, 0x01, 0xd7, 0x0f, 0x0b];
 
@@ -50,19 +48,19 @@ const TOO_MANY_ENTRIES: &str = "the host enters enclaves at more places than the
 const DISPATCHER: &str = "oe_handle_call_host_function";
 
 /// The file that the host library is linked into.
-pub struct Library {
+pub struct HostLibrary {
     pub placed: MappedImage,
     code: Bytes,
 }
 
-impl Library {
+impl HostLibrary {
     fn is_in(MappedImage { image, .. }: &MappedImage) -> bool {
         image.search_once(DIRECT.0, || !Bytes::of_code(image).find(DIRECT.0).is_empty())
     }
 
     /// The process's program, if the library is linked into it.
     pub fn program_with_it(host: &Host) -> Option<MappedImage> {
-        host.image(|it| Some(it) == host.program.as_deref()).filter(Self::is_in)
+        host.program_image().filter(Self::is_in)
     }
 
     pub fn find(host: &Host) -> Option<Self> {
@@ -94,18 +92,17 @@ impl Library {
 
     /// It has decided before it maps an enclave. Before 0.18 it does not know the vDSO.
     fn uses_vdso(&self, host: &Host) -> bool {
-        let MappedImage { image, .. } = &self.placed;
         let mut decided = [0];
-        match image.symbol("oe_sgx_is_vdso_enabled").map(|it| self.placed.bias().apply(it.start)) {
+        match self.placed.address_of("oe_sgx_is_vdso_enabled") {
             Some(flag) if host.read(flag, &mut decided).is_ok() => decided != [0],
             _ => {
                 edl::vdso_can_enter(host)
-                    && !Bytes::of_all(image).find(VDSO_ENTRY.as_bytes()).is_empty()
+                    && !Bytes::of_all(&self.placed.image).find(VDSO_ENTRY.as_bytes()).is_empty()
             }
         }
     }
 
-    fn sites(&self, (bytes, [enter, exit]): Entry) -> Vec<(Addr, Role)> {
+    fn sites(&self, (bytes, [enter, exit]): EntryCode) -> Vec<(Addr, Role)> {
         let starts = self.code.find(bytes).into_iter().map(|it| self.placed.bias().apply(it));
         starts.flat_map(|it| [(it.plus(enter), Role::Enter), (it.plus(exit), Role::Exit)]).collect()
     }
@@ -146,9 +143,6 @@ impl Library {
 
 /// The files that may hold the library or an EDL.
 pub fn users(host: &Host) -> Vec<MappedImage> {
-    let is_program = |path: &Path| Some(path) == host.program.as_deref();
-    host.image(is_program)
-        .into_iter()
-        .chain(edl::users_of(host, "oe_create_", is_program))
-        .collect()
+    let libraries = edl::users_of(host, "oe_create_", |path| host.is_program(path));
+    host.program_image().into_iter().chain(libraries).collect()
 }

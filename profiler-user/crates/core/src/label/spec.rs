@@ -6,7 +6,7 @@ use super::Missing;
 
 /// How a variable's bytes are to be taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Type {
+pub enum LabelType {
     Unsigned,
     Signed,
     /// An array that holds a C string.
@@ -18,7 +18,7 @@ pub enum Type {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Wanted {
     pub symbol: String,
-    stated: Option<Type>,
+    stated: Option<LabelType>,
 }
 
 impl FromStr for Wanted {
@@ -28,10 +28,10 @@ impl FromStr for Wanted {
         // A comma may also lie among a template's arguments.
         let parts = text.rsplit_once(',').filter(|(_, after)| !after.contains('>'));
         let stated = parts.map(|(_, word)| match &*word.trim().to_ascii_lowercase() {
-            "unsigned" => Ok(Type::Unsigned),
-            "signed" => Ok(Type::Signed),
-            "chars" => Ok(Type::Chars),
-            "pointer" => Ok(Type::Pointer),
+            "unsigned" => Ok(LabelType::Unsigned),
+            "signed" => Ok(LabelType::Signed),
+            "chars" => Ok(LabelType::Chars),
+            "pointer" => Ok(LabelType::Pointer),
             _ => Err("TYPE is unsigned, signed, chars (a char array) or pointer (a char *)"),
         });
         let symbol = parts.map_or(text, |(symbol, _)| symbol).trim();
@@ -44,13 +44,13 @@ impl FromStr for Wanted {
 
 impl Wanted {
     /// The type of a variable of `size` bytes.
-    pub(super) fn type_of(&self, size: u64) -> Result<Type, Missing> {
+    pub(super) fn type_of(&self, size: u64) -> Result<LabelType, Missing> {
         match (self.stated, size) {
             (_, 0) => Err(Missing::WrongSize),
-            (None | Some(Type::Unsigned), 1 | 2 | 4 | 8) => Ok(Type::Unsigned),
-            (Some(Type::Signed), 1 | 2 | 4 | 8) => Ok(Type::Signed),
-            (Some(Type::Pointer), 8) => Ok(Type::Pointer),
-            (None | Some(Type::Chars), _) => Ok(Type::Chars),
+            (None | Some(LabelType::Unsigned), 1 | 2 | 4 | 8) => Ok(LabelType::Unsigned),
+            (Some(LabelType::Signed), 1 | 2 | 4 | 8) => Ok(LabelType::Signed),
+            (Some(LabelType::Pointer), 8) => Ok(LabelType::Pointer),
+            (None | Some(LabelType::Chars), _) => Ok(LabelType::Chars),
             _ => Err(Missing::WrongSize),
         }
     }

@@ -27,7 +27,7 @@ const MAX_AEP_BYTES: u64 = 64;
 const LABELS: [&str; 2] = [".", "__ct_"];
 
 /// A pattern that tells a routine from all others, and its stages.
-type Known = (&'static str, &'static [Stage]);
+type KnownRoutine = (&'static str, &'static [Stage]);
 
 /// `register` points at an `sgx_exception_info_t`, which begins with the interrupted registers.
 const fn info_in(register: Register) -> Option<Correction> {
@@ -53,7 +53,7 @@ const PUSHED_RBP: Option<Correction> =
 
 const RESUMING: Option<Correction> = Some(Correction::Resuming { rip: -0x88, rbp: -0xb0 });
 
-const ANY_ENCLAVE: &[Known] = &[
+const ANY_ENCLAVE: &[KnownRoutine] = &[
     // __morestack, through which each OCALL goes.
     (
         "55 48 89 e5 48 83 ec 20 e8 .. .. .. .. c9",
@@ -80,7 +80,7 @@ const ANY_ENCLAVE: &[Known] = &[
     ),
 ];
 
-const ON_HARDWARE: &[Known] = &[
+const ON_HARDWARE: &[KnownRoutine] = &[
     // Before 2.25 its rules begin one instruction after the TCS's entry point.
     (ENCLAVE_ENTRY, &[("", Some(Correction::Outermost))]),
     // do_ocall
@@ -131,11 +131,11 @@ const ON_HARDWARE: &[Known] = &[
 ];
 
 /// The simulator's load_regs, on either side.
-const LOAD_REGISTERS: Known =
+const LOAD_REGISTERS: KnownRoutine =
     ("48 8b 6a 30 48 8b 62 38 ff 72 40", &[("", STATED), ("48 8b 6a 30", NO_CALLER)]);
 
 /// There is no TCS to end a simulated stack, so the chain goes on into the host. ENCLU is a call.
-const IN_SIMULATION: &[Known] = &[
+const IN_SIMULATION: &[KnownRoutine] = &[
     (
         ENCLAVE_ENTRY,
         &[
@@ -179,7 +179,7 @@ const DIRECT_ENTRY: &str = "48 8d 0d .. .. .. .. 48 c7 c0 02 00 00 00";
 const ENTRY_EPILOGUE: &str = "4c 8b 7d f0 48 89 ec 5d | c3";
 const STACK_STICKER_EPILOGUE: &str = "48 89 45 08 48 8b 04 24 c9 | c3";
 
-const HOST: &[Known] = &[
+const HOST: &[KnownRoutine] = &[
     (ENTRY_EPILOGUE, &[("", STATED), (ENTRY_EPILOGUE, pushed(0))]),
     (STACK_STICKER_EPILOGUE, &[("", STATED), (STACK_STICKER_EPILOGUE, pushed(0))]),
     // The simulator's ENCLS leaves, through which an enclave is loaded.
@@ -268,8 +268,8 @@ pub fn of_host(image: &Image) -> Corrections {
     corrections
 }
 
-fn correct(routines: &[Routine], known: &[Known]) -> Corrections {
-    let corrections = |&(sign, stages): &Known| {
+fn correct(routines: &[Routine], known: &[KnownRoutine]) -> Corrections {
+    let corrections = |&(sign, stages): &KnownRoutine| {
         let sign = Pattern::new(sign);
         let found = routines.iter().filter(move |routine| routine.has(&sign));
         found.take(MAX_ALIKE).flat_map(move |routine| routine.corrections(stages))
@@ -308,9 +308,7 @@ fn routines_without_rules(image: &Image, code: Extent) -> impl Iterator<Item = R
 /// The functions that call `target` or jump to it.
 fn callers(image: &Image, target: ElfAddr) -> impl Iterator<Item = Range<ElfAddr>> {
     let calls = move |code: Extent| {
-        let code = Extent { len: code.len.min(MAX_CALLERS_BYTES), ..code };
-        let mut bytes = vec![0; code.len as usize];
-        image.read(code.address, &mut bytes)?;
+        let bytes = image.bytes(code.address, code.len.min(MAX_CALLERS_BYTES))?;
         let sites = memchr::memchr2_iter(0xe8, 0xe9, &bytes).filter_map(|at| {
             let distance = i32::from_le_bytes(*bytes[at + 1..].first_chunk()?);
             let site = code.address.plus(at as u64);

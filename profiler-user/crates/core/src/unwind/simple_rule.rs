@@ -10,7 +10,7 @@ const MAX_SAVED: usize = 6;
 
 /// The CFA lies at an offset from a register, and all that is saved at an offset from the CFA.
 #[derive(Clone, Copy, Debug)]
-pub struct Quick {
+pub struct SimpleRule {
     base: Register,
     cfa: i32,
     return_address: i32,
@@ -20,7 +20,7 @@ pub struct Quick {
     saved: [(Register, i16); MAX_SAVED],
 }
 
-impl Quick {
+impl SimpleRule {
     pub fn of(rule: &Rule) -> Option<Self> {
         let (Cfa::Offset(base, cfa), Recovery::SavedAtOffset(return_address), false) =
             (rule.cfa, rule.return_address, rule.is_signal_frame)
@@ -49,7 +49,9 @@ impl Quick {
     #[inline]
     pub fn step(&self, frame: &mut Frame, stack: &impl Memory) -> Option<()> {
         let cfa = Addr(frame.value(self.base, stack).ok()?).offset(self.cfa.into());
-        (cfa > frame.sp(stack).ok()?).then_some(())?;
+        if cfa <= frame.sp(stack).ok()? {
+            return None;
+        }
         let pc = stack.word(cfa.offset(self.return_address.into())).ok().filter(|pc| *pc != 0)?;
         frame.pc = Pc::Return(Addr(pc));
         frame.forget(self.lost);
@@ -94,14 +96,15 @@ mod tests {
                     [Slot::Unknown, Slot::Value(at), Slot::SavedAt(Addr(at))][random.usize(..3)],
                 );
             }
-            let mut quick = frame;
-            let Some(()) = Quick::of(&rule).and_then(|it| it.step(&mut quick, &stack)) else {
+            let mut simple = frame;
+            let Some(()) = SimpleRule::of(&rule).and_then(|it| it.step(&mut simple, &stack)) else {
                 return false;
             };
             let full = rule.caller(&mut frame, &EhFrame::default(), &stack).unwrap().unwrap();
-            assert_eq!(quick.pc, full.pc);
+            assert_eq!(simple.pc, full.pc);
             assert!(
-                Register::all().all(|it| quick.slot(it).read(&stack) == full.slot(it).read(&stack))
+                Register::all()
+                    .all(|it| simple.slot(it).read(&stack) == full.slot(it).read(&stack))
             );
             true
         });

@@ -40,9 +40,9 @@ pub struct InMemory<'a, M> {
 }
 
 /// The start of a loaded image, before its segments are known.
-struct Head<'a, M>(&'a M, Addr);
+struct MemoryFrom<'a, M>(&'a M, Addr);
 
-impl<M: Memory> Source for Head<'_, M> {
+impl<M: Memory> Source for MemoryFrom<'_, M> {
     fn read_at(&self, offset: FileOffset, into: &mut [u8]) -> Result<()> {
         self.0.read(self.1.plus(offset.0), into).map_err(|error| anyhow!("{error:?}"))
     }
@@ -55,7 +55,7 @@ impl<M: Memory> Source for InMemory<'_, M> {
         let extent =
             self.headers.segments().map(|it| it.extent).find(holds).context("not loaded")?;
         let start = self.bias.apply(extent.address);
-        Head(self.memory, start).read_at(FileOffset(offset.0 - extent.offset.0), into)
+        MemoryFrom(self.memory, start).read_at(FileOffset(offset.0 - extent.offset.0), into)
     }
 }
 
@@ -85,7 +85,7 @@ impl<'a, M: Memory> InMemory<'a, M> {
 
     /// The image whose header is at `header_at`.
     pub fn at(header_at: Addr, memory: &'a M) -> Option<Self> {
-        let headers = Headers::read(&Head(memory, header_at)).ok()?;
+        let headers = Headers::read(&MemoryFrom(memory, header_at)).ok()?;
         let bias = Bias::between(headers.header_address()?, header_at);
         let mut image = Self { memory, headers, bias, build_id: None };
         image.build_id = image.headers.build_id(&image);
@@ -183,4 +183,9 @@ impl<'a, M: Memory> InMemory<'a, M> {
         };
         Image { fingerprint: image.lacks_file().then_some(fingerprint).into(), ..image }
     }
+}
+
+/// Whether the memory at `at` begins as an ELF file does.
+pub fn begins_image(memory: &impl Memory, at: Addr) -> bool {
+    memory.word(at).is_ok_and(|word| word.to_le_bytes().starts_with(ELFMAG))
 }
