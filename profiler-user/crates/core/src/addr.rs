@@ -122,7 +122,7 @@ impl std::str::FromStr for Addr {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let digits = text.strip_prefix("0x").or_else(|| text.strip_prefix("0X"));
         digits
-            .and_then(|it| u64::from_str_radix(it, 16).ok())
+            .and_then(|digits| u64::from_str_radix(digits, 16).ok())
             .map(Self)
             .ok_or("it is no address such as 0x7f00")
     }

@@ -78,7 +78,7 @@ impl<'a> RawMapping<'a> {
         let (start, end) = text()?.split_once('-')?;
         let (letters, offset, device, inode) = (text()?, text()?, text()?, text()?);
         let [readable, writable, executable, shared] =
-            [b'r', b'w', b'x', b's'].map(|it| letters.as_bytes().contains(&it));
+            [b'r', b'w', b'x', b's'].map(|letter| letters.as_bytes().contains(&letter));
         let (major, minor) = device.split_once(':')?;
         let device = libc::makedev(hex(major)? as u32, hex(minor)? as u32);
         Some(Self {

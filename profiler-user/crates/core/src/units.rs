@@ -7,9 +7,9 @@ use crate::ids::Pid;
 /// Splits `1.5 h 30m` into its first number, that one's unit, and the rest.
 fn first_amount(text: &str) -> Option<(f64, &str, &str)> {
     let (number, rest) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let (unit, rest) =
-        rest.split_at(rest.find(|it: char| !it.is_alphabetic()).unwrap_or(rest.len()));
-    Some((number.trim().parse().ok().filter(|it| *it >= 0.0)?, unit, rest.trim_start()))
+    let (unit, rest) = rest
+        .split_at(rest.find(|character: char| !character.is_alphabetic()).unwrap_or(rest.len()));
+    Some((number.trim().parse().ok().filter(|number| *number >= 0.0)?, unit, rest.trim_start()))
 }
 
 fn seconds_in(unit: &str) -> Option<f64> {
@@ -33,7 +33,7 @@ pub fn time_with_unit(text: &str) -> Option<Duration> {
     let (mut rest, mut sum, mut larger) = (text.trim(), Duration::ZERO, f64::INFINITY);
     loop {
         let (number, unit, after) = first_amount(rest)?;
-        let scale = seconds_in(unit).filter(|it| *it < larger)?;
+        let scale = seconds_in(unit).filter(|scale| *scale < larger)?;
         sum = sum.checked_add(Duration::try_from_secs_f64(number * scale).ok()?)?;
         (rest, larger) = (after, scale);
         if rest.is_empty() {
@@ -48,13 +48,14 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         let (seconds, ..) = first_amount(text).filter(|(_, unit, _)| unit.is_empty())?;
         Duration::try_from_secs_f64(seconds).ok()
     });
-    time.filter(|it| !it.is_zero())
+    time.filter(|time| !time.is_zero())
         .ok_or_else(|| "give a time above zero, such as 30, 0.5, 500ms, 2m, 1h30m or 1d".into())
 }
 
 /// A size with its unit, in bytes. As in perf, the units are powers of 1,024, and `m` is none.
 pub fn size_with_unit(text: &str) -> Option<u64> {
-    let (number, unit, _) = first_amount(text).filter(|it| it.1 != "m" && it.2.is_empty())?;
+    let (number, unit, _) =
+        first_amount(text).filter(|(_, unit, rest)| *unit != "m" && rest.is_empty())?;
     let power = match &*unit.to_lowercase() {
         "b" => 0,
         "k" | "kb" | "kib" => 1,
@@ -123,6 +124,6 @@ mod tests {
             assert!(!(is_time && is_size), "{text}");
             accepted = [accepted[0] + u32::from(is_time), accepted[1] + u32::from(is_size)];
         }
-        assert!(accepted.iter().all(|it| *it > 100), "{accepted:?}");
+        assert!(accepted.iter().all(|count| *count > 100), "{accepted:?}");
     }
 }

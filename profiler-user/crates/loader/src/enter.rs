@@ -97,7 +97,8 @@ fn in_vdso(name: &str) -> Option<*const u8> {
     // SAFETY: the kernel maps the whole file, which ends with its section table and never changes.
     let file = unsafe { std::slice::from_raw_parts(start, header.e_shoff as usize + table) };
     let elf = Elf::parse(file).ok()?;
-    let symbol = elf.dynsyms.iter().find(|it| elf.dynstrtab.get_at(it.st_name) == Some(name))?;
+    let symbol =
+        elf.dynsyms.iter().find(|symbol| elf.dynstrtab.get_at(symbol.st_name) == Some(name))?;
     // It is linked at address 0.
     file.get(symbol.st_value as usize..).map(<[u8]>::as_ptr)
 }

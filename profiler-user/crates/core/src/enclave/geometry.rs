@@ -107,7 +107,7 @@ impl Locator {
         }
         let tcs = Tcs::read(aex.tcs, memory)?;
         let Some(exited) = search(aex, &tcs, exits, memory) else {
-            let oldest = self.failed.iter_mut().min_by_key(|it| it.map(|(_, at)| at));
+            let oldest = self.failed.iter_mut().min_by_key(|failure| failure.map(|(_, at)| at));
             *oldest.expect("it has places") = Some((pid, now));
             return Err(StateError::NotFound);
         };

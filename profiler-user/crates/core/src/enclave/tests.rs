@@ -38,7 +38,10 @@ impl Thread {
         for (frame, index) in frames.iter().zip(1..) {
             let area = self.at(self.ssa + index * self.geometry.frame_size - 184);
             let saved = [Register::RBX, Register::RSP, Register::RBP];
-            memory.put_words(area.plus(24), &saved.map(|it| frame.known(it).unwrap_or(0)));
+            memory.put_words(
+                area.plus(24),
+                &saved.map(|register| frame.known(register).unwrap_or(0)),
+            );
             memory.put_words(
                 area.plus(136),
                 &[frame.pc.addr().0, host[0], host[1], 0, 0, self.at(gs_base).0],

@@ -48,7 +48,7 @@ impl FromStr for BuildId {
     type Err = &'static str;
 
     fn from_str(hex: &str) -> Result<Self, Self::Err> {
-        let digit = |it: &u8| char::from(*it).to_digit(16).map(|it| it as u8);
+        let digit = |character: &u8| char::from(*character).to_digit(16).map(|digit| digit as u8);
         let (pairs, rest) = hex.as_bytes().as_chunks();
         let bytes = pairs.iter().map(|[high, low]| Some(digit(high)? << 4 | digit(low)?));
         let fits = rest.is_empty() && (2..=Self::MAX_LEN).contains(&pairs.len());

@@ -27,9 +27,10 @@ pub struct CodeSample {
 impl CodeSample {
     pub fn of(source: &dyn Source, headers: &Headers) -> Self {
         let checksum = |part: Extent| Some(crc32fast::hash(&part.read(source).ok()?));
-        let layout = headers.code().flat_map(|it| [it.offset.0, it.address.0, it.len]);
-        let table =
-            headers.eh_frame_hdr().map(|it| Extent { len: it.len.min(MAX_TABLE_BYTES), ..it });
+        let layout = headers.code().flat_map(|code| [code.offset.0, code.address.0, code.len]);
+        let table = headers
+            .eh_frame_hdr()
+            .map(|table| Extent { len: table.len.min(MAX_TABLE_BYTES), ..table });
         Self {
             layout: crc32fast::hash(&Vec::from_iter(layout.flat_map(u64::to_le_bytes))),
             table: table.and_then(checksum),
@@ -42,11 +43,12 @@ impl CodeSample {
         let theirs = Self::of(file, headers);
         let agree = |ours: Option<u32>, theirs| ours.is_none() || ours == theirs;
         // Loaders blank other sections of code, and `strip` rewrites the ELF header.
-        let text = headers.sections(file).ok().and_then(|it| it.named(".text"));
+        let text = headers.sections(file).ok().and_then(|sections| sections.named(".text"));
         let is_relocated = has_relocated_code(file, headers);
         let counts = |piece: &Extent| {
-            let (piece, text) = (piece.addresses(), text.map(|it| it.addresses()));
-            !is_relocated && text.is_none_or(|it| it.start <= piece.start && piece.end <= it.end)
+            let (piece, text) = (piece.addresses(), text.map(|text| text.addresses()));
+            !is_relocated
+                && text.is_none_or(|text| text.start <= piece.start && piece.end <= text.end)
         };
         let mut all = pieces(headers).zip(self.pieces.iter().zip(theirs.pieces));
         self.layout == theirs.layout
@@ -57,7 +59,7 @@ impl CodeSample {
 
 /// They are spread over the largest segment of code, and cover all of a small one.
 fn pieces(headers: &Headers) -> impl Iterator<Item = Extent> {
-    headers.code().max_by_key(|it| it.len).into_iter().flat_map(|code| {
+    headers.code().max_by_key(|code| code.len).into_iter().flat_map(|code| {
         let stride = code.len.div_ceil(PIECES);
         let rests =
             (0..PIECES).filter_map(move |index| code.from(code.address.plus(index * stride)));

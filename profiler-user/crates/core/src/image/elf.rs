@@ -110,17 +110,21 @@ impl Headers {
 
     /// Where the ELF header itself is loaded.
     pub fn header_address(&self) -> Option<ElfAddr> {
-        self.segments().find(|it| it.extent.offset == FileOffset(0)).map(|it| it.extent.address)
+        self.segments()
+            .find(|segment| segment.extent.offset == FileOffset(0))
+            .map(|segment| segment.extent.address)
     }
 
     /// A constant word that is likely to differ in any other image: the end of the build id, or
     /// else of the table of functions.
     pub fn telling_word(&self) -> Option<ElfAddr> {
         // Property notes are aligned to 8 bytes, and a build id begins its segment or follows a tag.
-        let notes = self.of_type(PT_NOTE).find(|it| it.p_align < 8 && it.p_filesz >= 24);
-        let in_notes =
-            notes.map(|it| ElfAddr(it.p_vaddr).plus(if it.p_filesz >= 36 { 28 } else { 16 }));
-        in_notes.or_else(|| self.eh_frame_hdr().map(|it| it.address.plus(it.len.saturating_sub(8))))
+        let notes = self.of_type(PT_NOTE).find(|notes| notes.p_align < 8 && notes.p_filesz >= 24);
+        let in_notes = notes
+            .map(|notes| ElfAddr(notes.p_vaddr).plus(if notes.p_filesz >= 36 { 28 } else { 16 }));
+        in_notes.or_else(|| {
+            self.eh_frame_hdr().map(|table| table.address.plus(table.len.saturating_sub(8)))
+        })
     }
 
     pub fn dynamic(&self) -> Option<Extent> {
@@ -223,12 +227,13 @@ pub struct DebugLink {
 impl Sections {
     /// Go's linker leaves it out of the note segment. perf goes by the section.
     pub fn build_id(&self, source: &(impl Source + ?Sized)) -> Option<BuildId> {
-        let note = self.named(".note.gnu.build-id").filter(|it| it.len <= MAX_NOTE_BYTES)?;
+        let note = self.named(".note.gnu.build-id").filter(|note| note.len <= MAX_NOTE_BYTES)?;
         BuildId::in_notes(&note.read(source).ok()?, 4)
     }
 
     pub fn debug_link(&self, source: &(impl Source + ?Sized)) -> Option<DebugLink> {
-        let link = self.named(".gnu_debuglink").filter(|it| it.len <= 4096)?.read(source).ok()?;
+        let link =
+            self.named(".gnu_debuglink").filter(|link| link.len <= 4096)?.read(source).ok()?;
         let name =
             Some(string_at(&link, 0)).filter(|name| !name.is_empty() && !name.contains(&b'/'))?;
         Some(DebugLink {
@@ -239,8 +244,9 @@ impl Sections {
 
     /// The addresses of its sections of code, which a separate debug file has too.
     pub fn code(&self) -> impl Iterator<Item = Range<ElfAddr>> {
-        let code = self.headers.iter().filter(|it| it.is_executable() && it.sh_size > 0);
-        code.map(|it| Extent::of_section(it).addresses())
+        let code =
+            self.headers.iter().filter(|header| header.is_executable() && header.sh_size > 0);
+        code.map(|header| Extent::of_section(header).addresses())
     }
 
     pub fn named(&self, name: &str) -> Option<Extent> {
@@ -257,7 +263,7 @@ impl Sections {
 
 /// Unlike [`string_at`], this never looks further than the length of `text`.
 pub fn is_string_at(table: &[u8], offset: usize, text: &str) -> bool {
-    let rest = table.get(offset..).and_then(|it| it.strip_prefix(text.as_bytes()));
+    let rest = table.get(offset..).and_then(|rest| rest.strip_prefix(text.as_bytes()));
     rest.is_some_and(|rest| rest.first().is_none_or(|byte| *byte == 0))
 }
 

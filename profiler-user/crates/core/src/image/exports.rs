@@ -61,10 +61,12 @@ pub fn names_file(
     let code = headers.code().max_by_key(|code| code.len)?;
 
     let functions = (symbol_table(&symbols, headers.ctx).ok()?.iter())
-        .filter(|it| {
-            it.is_function() && it.st_size > 0 && code.addresses().contains(&ElfAddr(it.st_value))
+        .filter(|symbol| {
+            symbol.is_function()
+                && symbol.st_size > 0
+                && code.addresses().contains(&ElfAddr(symbol.st_value))
         })
-        .map(|it| (string_at(&names, it.st_name), ElfAddr(it.st_value), it.st_size))
+        .map(|symbol| (string_at(&names, symbol.st_name), ElfAddr(symbol.st_value), symbol.st_size))
         .filter(|(name, ..)| !name.is_empty());
     let functions = stub::up_to_name_bytes(functions, 2 * MAX_BYTES as usize);
     // Not the image's own id: under that, perf's cache would keep this in place of the real file.

@@ -44,7 +44,9 @@ impl Digest {
         if stride > PIECE_BYTES {
             let sections = Headers::read(file)?.sections(file).unwrap_or_default();
             let tables = NAME_SECTIONS.iter().filter_map(|name| sections.named(name));
-            let ends = tables.map(|it| [it.offset, it.offset.plus(it.len)].map(|it| len.min(it.0)));
+            let ends = tables.map(|table| {
+                [table.offset, table.offset.plus(table.len)].map(|edge| len.min(edge.0))
+            });
             // The section headers come last.
             parts.extend(ends.chain([[len - PIECE_BYTES, len]]).map(|[start, end]| start..end));
         }
@@ -61,7 +63,7 @@ impl Digest {
     }
 
     pub fn is_of(&self, file: &dyn ImageFile) -> bool {
-        Self::of(file).is_ok_and(|it| it == *self)
+        Self::of(file).is_ok_and(|digest| digest == *self)
     }
 
     /// The digest that a copy of ours states for its original, if it differs from that.
@@ -94,7 +96,7 @@ pub struct Digests {
 impl Digests {
     /// One id for both.
     pub fn joined(&self) -> BuildId {
-        let debug = self.debug.as_ref().map_or(&[][..], |it| it.0.bytes());
+        let debug = self.debug.as_ref().map_or(&[][..], |debug| debug.0.bytes());
         BuildId::derived(&[self.file.0.bytes(), debug])
     }
 }

@@ -53,7 +53,7 @@ impl GoTable {
             [SINCE_1_18, SINCE_1_20].contains(version) && *rest == SIGNATURE
         };
         bytes.drain(..8 * bytes.as_chunks().0.iter().position(is_header)?);
-        let stated = word(&bytes, 3).filter(|it| *it != 0).map(ElfAddr);
+        let stated = word(&bytes, 3).filter(|address| *address != 0).map(ElfAddr);
         Some(Self { text: stated.or_else(text)?, bytes })
     }
 
@@ -76,8 +76,8 @@ impl GoTable {
         exported: &Symbols,
     ) -> Option<Vec<u8>> {
         let code = headers.code().find(|code| code.addresses().contains(&self.text))?;
-        let own = self.functions().map(|it| (it.name, it.range));
-        let exported = exported.iter().map(|it| (exported.raw_name(it), it.range()));
+        let own = self.functions().map(|function| (function.name, function.range));
+        let exported = exported.iter().map(|symbol| (exported.raw_name(symbol), symbol.range()));
         let functions = (own.chain(exported))
             .filter(|(name, range)| !name.is_empty() && !range.is_empty())
             .map(|(name, range)| (name, range.start, range.end.0 - range.start.0));
@@ -111,7 +111,7 @@ impl GoFunction<'_> {
         let (mut rest, mut start, mut depth) =
             (EndianSlice::new(self.depths, LittleEndian), self.range.start, -1_i32);
         std::iter::from_fn(move || {
-            let change = varint(&mut rest).filter(|it| *it != 0)?;
+            let change = varint(&mut rest).filter(|change| *change != 0)?;
             depth = depth.checked_add((change >> 1) as i32 ^ -((change & 1) as i32))?;
             let end = start.plus(varint(&mut rest)?.into());
             let stretch = std::mem::replace(&mut start, end)..end;
@@ -124,7 +124,7 @@ impl GoFunction<'_> {
 fn text_in_module(source: &dyn Source, sections: &Sections) -> Option<ElfAddr> {
     let module = sections.named(".go.module")?;
     let field = Extent { len: 8, ..module.from(module.address.plus(MODULE_TEXT_AT))? };
-    word(&field.read(source).ok()?, 0).filter(|it| *it != 0).map(ElfAddr)
+    word(&field.read(source).ok()?, 0).filter(|address| *address != 0).map(ElfAddr)
 }
 
 fn word(bytes: &[u8], index: usize) -> Option<u64> {

@@ -36,7 +36,7 @@ impl Identity {
     }
 
     pub fn is_cpp(&self) -> bool {
-        self.signature.as_ref().is_some_and(|it| !it.is_empty())
+        self.signature.as_ref().is_some_and(|signature| !signature.is_empty())
     }
 
     /// Takes from `other`, which is the same function, what it does not know itself.
@@ -80,13 +80,13 @@ enum Distinction {
 }
 
 impl Distinction {
-    fn of(self, it: &Identity) -> Option<String> {
-        match (self, it.file.as_deref()) {
-            (Self::Signature, _) => it.signature.as_deref().map(String::from),
+    fn of(self, identity: &Identity) -> Option<String> {
+        match (self, identity.file.as_deref()) {
+            (Self::Signature, _) => identity.signature.as_deref().map(String::from),
             (Self::File(0), None) => Some(String::new()),
             (Self::File(folders), path) => last_parts(path?, folders + 1),
-            (Self::Line, _) => it.line.map(|it| it.to_string()),
-            (Self::Copy, _) => it.copy.as_deref().map(String::from),
+            (Self::Line, _) => identity.line.map(|line| line.to_string()),
+            (Self::Copy, _) => identity.copy.as_deref().map(String::from),
         }
     }
 
@@ -99,7 +99,7 @@ impl Distinction {
 /// One unit may know a header as `src/../util.h`, and another as `util.h`.
 fn last_parts(path: &str, count: usize) -> Option<String> {
     let mut parts = Vec::new();
-    for part in path.split('/').filter(|it| !matches!(*it, "" | ".")) {
+    for part in path.split('/').filter(|part| !matches!(*part, "" | ".")) {
         if part != ".." || parts.pop().is_none() {
             parts.push(part);
         }
@@ -116,12 +116,13 @@ struct Qualifiers {
 }
 
 impl Qualifiers {
-    fn add(&mut self, fact: Distinction, value: String, it: &Identity) {
+    fn add(&mut self, fact: Distinction, value: String, identity: &Identity) {
         match fact {
             Distinction::Signature => self.signature = value,
             Distinction::File(_) => self.file = value,
             Distinction::Line if self.file.is_empty() => {
-                self.file = format!("{}:{value}", Distinction::File(0).of(it).unwrap_or_default());
+                self.file =
+                    format!("{}:{value}", Distinction::File(0).of(identity).unwrap_or_default());
             }
             Distinction::Line => self.file = format!("{}:{value}", self.file),
             Distinction::Copy if value.starts_with(&self.file) => {
@@ -142,11 +143,11 @@ impl Qualifiers {
 
 /// A name for each. Two get the same only if nothing that is known of them differs.
 pub fn distinct_names<P: Copy + Ord>(all: &[Shown<P>]) -> Vec<String> {
-    let mut names = Vec::from_iter(all.iter().map(|it| it.name.to_owned()));
+    let mut names = Vec::from_iter(all.iter().map(|function| function.name.to_owned()));
     let mut order = Vec::from_iter(0..all.len());
     let key = |at: &usize| (all[*at].name, all[*at].place);
     order.sort_by_key(key);
-    for group in order.chunk_by(|a, b| key(a) == key(b)).filter(|it| it.len() > 1) {
+    for group in order.chunk_by(|a, b| key(a) == key(b)).filter(|group| group.len() > 1) {
         let namesakes = Vec::from_iter(group.iter().map(|at| all[*at]));
         for (at, qualifiers) in group.iter().zip(qualify(&namesakes)) {
             names[*at] = qualifiers.name(all[*at].name);
@@ -158,24 +159,29 @@ pub fn distinct_names<P: Copy + Ord>(all: &[Shown<P>]) -> Vec<String> {
 fn qualify<P>(namesakes: &[Shown<P>]) -> Vec<Qualifiers> {
     let identities = with_signatures(namesakes);
     // A line moves with every edit above it, so it cannot pair the functions of two builds.
-    let is_one_build = namesakes.iter().all(|it| it.recording == namesakes[0].recording);
+    let is_one_build =
+        namesakes.iter().all(|function| function.recording == namesakes[0].recording);
     let facts =
         [Distinction::Signature].into_iter().chain((0..=MAX_FOLDERS).map(Distinction::File));
     let facts = facts.chain(is_one_build.then_some(Distinction::Line)).chain([Distinction::Copy]);
     let mut found = vec![Qualifiers::default(); namesakes.len()];
     for fact in facts {
-        let values = Vec::from_iter(identities.iter().map(|it| fact.of(it)));
+        let values = Vec::from_iter(identities.iter().map(|identity| fact.of(identity)));
         // Those that still have one name need the fact if a recording has two values of it.
         let (mut seen, mut needed) = (BTreeMap::new(), BTreeSet::new());
-        for ((it, so_far), value) in namesakes.iter().zip(&found).zip(&values) {
-            let scope = (so_far, it.recording, (!fact.holds_across_images()).then_some(it.image));
+        for ((function, so_far), value) in namesakes.iter().zip(&found).zip(&values) {
+            let scope = (
+                so_far,
+                function.recording,
+                (!fact.holds_across_images()).then_some(function.image),
+            );
             if value.as_ref().is_some_and(|value| *seen.entry(scope).or_insert(value) != value) {
                 needed.insert(so_far.clone());
             }
         }
-        for ((so_far, value), it) in found.iter_mut().zip(values).zip(&identities) {
+        for ((so_far, value), identity) in found.iter_mut().zip(values).zip(&identities) {
             if let Some(value) = value.filter(|_| needed.contains(so_far)) {
-                so_far.add(fact, value, it);
+                so_far.add(fact, value, identity);
             }
         }
     }
@@ -184,15 +190,18 @@ fn qualify<P>(namesakes: &[Shown<P>]) -> Vec<Qualifiers> {
 
 /// An inlined function may lack the signature that its symbol has. Its line leads to that.
 fn with_signatures<P>(namesakes: &[Shown<P>]) -> Vec<Identity> {
-    let line = |it: &Shown<P>| {
-        let Identity { file, line, .. } = it.identity;
-        Some((it.recording, file.clone()?, (*line)?))
+    let line = |function: &Shown<P>| {
+        let Identity { file, line, .. } = function.identity;
+        Some((function.recording, file.clone()?, (*line)?))
     };
-    let known = namesakes.iter().filter_map(|it| line(it).zip(it.identity.signature.clone()));
+    let known = namesakes
+        .iter()
+        .filter_map(|function| line(function).zip(function.identity.signature.clone()));
     let known = BTreeMap::from_iter(known);
-    let completed = |it: &Shown<P>| {
-        let signature = it.identity.signature.as_ref().or_else(|| known.get(&line(it)?));
-        Identity { signature: signature.cloned(), ..it.identity.clone() }
+    let completed = |function: &Shown<P>| {
+        let signature =
+            function.identity.signature.as_ref().or_else(|| known.get(&line(function)?));
+        Identity { signature: signature.cloned(), ..function.identity.clone() }
     };
     namesakes.iter().map(completed).collect()
 }
@@ -222,7 +231,8 @@ mod tests {
 
     #[test]
     fn a_name_gets_no_more_than_it_takes() {
-        let symbols = |all: &[&str]| Vec::from_iter(all.iter().map(|it| Identity::of_symbol(it)));
+        let symbols =
+            |all: &[&str]| Vec::from_iter(all.iter().map(|name| Identity::of_symbol(name)));
         let header = |unit| local("/src/a/../x.h", 3, unit);
         for (functions, expected) in [
             (symbols(&["_Z1fi", "_Z1fi.cold", "_Z1gi"]), &["f", "f", "g"][..]),
@@ -242,7 +252,7 @@ mod tests {
         let old = [local("/old/a/u.c", 1, None), local("/old/b/u.c", 1, None)];
         let new = [local("/new/b/u.c", 7, None)];
         assert_eq!(names(&[&old, &new]), ["f (a/u.c)", "f (b/u.c)", "f (b/u.c)"]);
-        let [old, new] = ["_Z1fi", "_Z1fl"].map(|it| [Identity::of_symbol(it)]);
+        let [old, new] = ["_Z1fi", "_Z1fl"].map(|name| [Identity::of_symbol(name)]);
         assert_eq!(names(&[&old, &new]), ["f", "f"]);
     }
 }

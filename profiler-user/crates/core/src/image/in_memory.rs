@@ -52,8 +52,12 @@ impl<M: Memory> Source for InMemory<'_, M> {
     fn read_at(&self, offset: FileOffset, into: &mut [u8]) -> Result<()> {
         let holds =
             |extent: &Extent| extent.offset <= offset && offset < extent.offset.plus(extent.len);
-        let extent =
-            self.headers.segments().map(|it| it.extent).find(holds).context("not loaded")?;
+        let extent = self
+            .headers
+            .segments()
+            .map(|segment| segment.extent)
+            .find(holds)
+            .context("not loaded")?;
         let start = self.bias.apply(extent.address);
         MemoryFrom(self.memory, start).read_at(FileOffset(offset.0 - extent.offset.0), into)
     }
@@ -68,8 +72,9 @@ impl<'a, M: Memory> InMemory<'a, M> {
 
     /// The pages from that of `pc` down to `floor` that begin as an ELF file does.
     pub fn headers_below(pc: Addr, floor: Addr, memory: &'a M) -> impl Iterator<Item = Addr> {
-        let pages =
-            successors(Some(pc.page_start()), move |it| (*it > floor).then(|| it.minus(PAGE)));
+        let pages = successors(Some(pc.page_start()), move |page| {
+            (*page > floor).then(|| page.minus(PAGE))
+        });
         let words = pages.map(|page| (page, memory.word(page)));
         let words = words.take_while(|(_, word)| *word != Err(ReadError::Gone));
         words
@@ -125,7 +130,8 @@ impl<'a, M: Memory> InMemory<'a, M> {
         // Loaders patch data, and Fortanix's blanks a code section too, but none touches `.text`.
         let text = headers.sections(file).ok().and_then(|sections| sections.named(".text"));
         let Some(code) = text.or_else(|| headers.code().next()) else { return false };
-        let table = headers.eh_frame_hdr().map(|it| (it.offset, it.len.min(COMPARED_TABLE_BYTES)));
+        let table =
+            headers.eh_frame_hdr().map(|table| (table.offset, table.len.min(COMPARED_TABLE_BYTES)));
         let stride = (code.len / COMPARED_PIECES).max(PIECE_BYTES);
         let pieces = (0..code.len)
             .step_by(stride as usize)
@@ -137,7 +143,7 @@ impl<'a, M: Memory> InMemory<'a, M> {
         let is_relocated = id_agrees && exports::has_relocated_code(file, &headers);
         pieces.filter(|_| !is_relocated).chain(table).all(|(offset, len)| {
             // Its loader may still be at work.
-            let is_there = |loaded: &Vec<u8>| !id_agrees || loaded.iter().any(|it| *it != 0);
+            let is_there = |loaded: &Vec<u8>| !id_agrees || loaded.iter().any(|byte| *byte != 0);
             let Some(loaded) = self.bytes(offset, len).ok().filter(is_there) else {
                 return id_agrees;
             };
@@ -156,7 +162,7 @@ impl<'a, M: Memory> InMemory<'a, M> {
     /// The image as far as its memory tells, for when no file matches.
     pub fn into_image(self, path: Option<&Path>) -> Image {
         let extent = self.headers.eh_frame(&self);
-        let extent = extent.map(|it| Extent { len: it.len.min(MAX_EH_FRAME_BYTES), ..it });
+        let extent = extent.map(|whole| Extent { len: whole.len.min(MAX_EH_FRAME_BYTES), ..whole });
         let eh_frame = read_eh_frame(&self, &self.headers, extent);
         let code = Some(CodeSample::of(&self, &self.headers));
         let fingerprint = Fingerprint { build_id: self.build_id.clone(), digests: None, code };
@@ -176,7 +182,7 @@ impl<'a, M: Memory> InMemory<'a, M> {
                 .and_then(|file| Symbols::read(file, &eh_frame).ok())
                 .unwrap_or_default(),
             content: Content::Missing(names),
-            excerpt: self.code_at_entry().and_then(|it| Some((it, it.read(&self).ok()?))),
+            excerpt: self.code_at_entry().and_then(|code| Some((code, code.read(&self).ok()?))),
             rules: Arc::new(Rules::new(eh_frame, Vec::new(), self.headers.entry())),
             headers: self.headers,
             build_id: self.build_id,

@@ -150,8 +150,8 @@ impl Image {
         };
 
         let can_take_an_id = headers.ctx.is_big() && !sections.headers.is_empty();
-        let derived = |it: FileVersion| {
-            BuildId::derived(&[it.lasting().map(u64::to_le_bytes).as_flattened()])
+        let derived = |version: FileVersion| {
+            BuildId::derived(&[version.lasting().map(u64::to_le_bytes).as_flattened()])
         };
         let perf_id = build_id.clone().or(version.filter(|_| can_take_an_id).map(derived));
         let from_go =
@@ -198,8 +198,9 @@ impl Image {
     /// Whether its files still hold what they did when it was loaded.
     pub fn is_unchanged(&self) -> bool {
         let has_same_symbols = || {
-            let now =
-                self.symbol_source().and_then(|it| Symbols::read(it, &self.rules.eh_frame).ok());
+            let now = self
+                .symbol_source()
+                .and_then(|source| Symbols::read(source, &self.rules.eh_frame).ok());
             now.unwrap_or_default() == self.symbols
         };
         let files =
@@ -248,7 +249,8 @@ impl Image {
         if let Some((extent, bytes)) = &self.excerpt {
             return bytes.read_at(FileOffset(address.above(extent.address)?), into).ok();
         }
-        let extent = self.headers.loaded_from(address).filter(|it| it.len >= into.len() as u64)?;
+        let extent =
+            self.headers.loaded_from(address).filter(|rest| rest.len >= into.len() as u64)?;
         self.content.source()?.read_at(extent.offset, into).ok()
     }
 

@@ -48,30 +48,35 @@ impl SourceUnits {
             string_at(&rest[..rest.len().min(COMPARED_BYTES)], 0)
         };
         let key = |file, name: &[u8]| FxBuildHasher.hash_one((text(file), original(name)));
-        let mut keyed =
-            Vec::from_iter(functions.iter().map(|it| (key(it.file, text(it.name)), it)));
-        keyed.sort_unstable_by_key(|(key, it)| (*key, it.index));
-        let has = |file, name| keyed.binary_search_by_key(&key(file, name), |it| it.0).is_ok();
+        let mut keyed = Vec::from_iter(
+            functions.iter().map(|symbol| (key(symbol.file, text(symbol.name)), symbol)),
+        );
+        keyed.sort_unstable_by_key(|(key, symbol)| (*key, symbol.index));
+        let has =
+            |file, name| keyed.binary_search_by_key(&key(file, name), |entry| entry.0).is_ok();
 
         let mut units = Vec::new();
         for same in keyed.chunk_by(|a, b| a.0 == b.0) {
-            for (number, (_, it)) in (1..).zip(same) {
+            for (number, (_, symbol)) in (1..).zip(same) {
                 // The pieces of a global function are local, but they are no namesakes of it.
-                let is_global = whole_of(text(it.name))
-                    .is_some_and(|whole| has(0, whole) && !has(it.file, whole));
-                let file = if is_global { 0 } else { it.file };
+                let is_global = whole_of(text(symbol.name))
+                    .is_some_and(|whole| has(0, whole) && !has(symbol.file, whole));
+                let file = if is_global { 0 } else { symbol.file };
                 let number = if same.len() > 1 { number } else { 0 };
                 if file > 0 || number > 0 {
-                    units.push(SourceUnit { start: it.start, file, number });
+                    units.push(SourceUnit { start: symbol.start, file, number });
                 }
             }
         }
-        units.sort_unstable_by_key(|it| it.start);
+        units.sort_unstable_by_key(|unit| unit.start);
         Self(units)
     }
 
     pub fn of(&self, start: ElfAddr) -> SourceUnit {
-        self.0.binary_search_by_key(&start, |it| it.start).map(|at| self.0[at]).unwrap_or_default()
+        self.0
+            .binary_search_by_key(&start, |unit| unit.start)
+            .map(|at| self.0[at])
+            .unwrap_or_default()
     }
 
     pub fn heap_bytes(&self) -> usize {
@@ -81,12 +86,12 @@ impl SourceUnits {
 
 /// The function that a symbol is a piece of, if it is one.
 pub fn whole_of(name: &[u8]) -> Option<&[u8]> {
-    let mut parts = name.split(|it| *it == b'.');
-    parts.next().filter(|_| parts.any(|it| PIECES.contains(&it)))
+    let mut parts = name.split(|byte| *byte == b'.');
+    parts.next().filter(|_| parts.any(|part| PIECES.contains(&part)))
 }
 
 fn original(name: &[u8]) -> &[u8] {
     let Some(dot) = memchr::memchr(b'.', name) else { return name };
-    let is_renamed = RENAMINGS.iter().any(|it| name[dot..].starts_with(it));
+    let is_renamed = RENAMINGS.iter().any(|suffix| name[dot..].starts_with(suffix));
     if is_renamed && whole_of(name).is_none() { &name[..dot] } else { name }
 }

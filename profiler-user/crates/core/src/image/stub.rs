@@ -124,7 +124,7 @@ pub fn names_only(id: &BuildId, code: Extent, functions: &[FunctionSymbol]) -> V
 pub fn names_of(image: &Image, id: &BuildId) -> Vec<u8> {
     let nothing = Extent { offset: FileOffset(0), address: ElfAddr(0), len: 0 };
     let code = image.headers.code().next().unwrap_or(nothing);
-    let symbols = image.symbols.iter().filter(|it| code.addresses().contains(&it.start));
+    let symbols = image.symbols.iter().filter(|symbol| code.addresses().contains(&symbol.start));
     let named = symbols.map(|symbol| (image.symbols.name(symbol), symbol.start, symbol.len.into()));
     let named = up_to_name_bytes(named, MAX_NAME_BYTES);
     let functions = named.iter().map(|(name, start, len)| (name.as_bytes(), *start, *len));
@@ -142,10 +142,10 @@ pub fn set_build_id(
     let Some(old) = headers.build_id_of_file(file) else { return add_build_id(file, id, write) };
     ensure!(old.bytes().len() == id.bytes().len(), "its build id has another length");
     let sections = headers.sections(file).unwrap_or_default();
-    let in_segments = headers.program.iter().filter(|it| it.p_type == elf::PT_NOTE);
-    let in_sections = sections.headers.iter().filter(|it| it.sh_type == elf::SHT_NOTE);
-    let notes = (in_segments.map(|it| (it.p_offset, it.p_filesz)))
-        .chain(in_sections.map(|it| (it.sh_offset, it.sh_size)));
+    let in_segments = headers.program.iter().filter(|segment| segment.p_type == elf::PT_NOTE);
+    let in_sections = sections.headers.iter().filter(|section| section.sh_type == elf::SHT_NOTE);
+    let notes = (in_segments.map(|segment| (segment.p_offset, segment.p_filesz)))
+        .chain(in_sections.map(|section| (section.sh_offset, section.sh_size)));
     let named = [b"GNU\0", old.bytes()].concat();
     for (offset, len) in notes {
         let bytes = file.bytes(FileOffset(offset), len.min(MAX_NOTE_BYTES)).unwrap_or_default();
@@ -153,7 +153,7 @@ pub fn set_build_id(
             write(FileOffset(offset).plus(at as u64 + 4), id.bytes())?;
         }
     }
-    let new = headers.build_id_of_file(file).filter(|it| it == id);
+    let new = headers.build_id_of_file(file).filter(|new| new == id);
     new.map(drop).context("its build id cannot be changed")
 }
 

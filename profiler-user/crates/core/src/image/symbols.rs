@@ -60,27 +60,35 @@ impl Symbols {
         let symbols = symbol_table(&bytes, ctx)?;
 
         let code_end = |symbol: &Sym| {
-            let section = sections.headers.get(symbol.st_shndx).filter(|it| it.is_executable())?;
+            let section =
+                sections.headers.get(symbol.st_shndx).filter(|section| section.is_executable())?;
             Some(Extent::of_section(section).addresses().end)
         };
         // A hidden function is local too, but the linker has taken it away from its file's symbol.
-        let with_file = |file: &mut usize, (index, it): (u32, Sym)| {
-            *file = if it.st_type() == STT_FILE { it.st_name } else { *file };
-            let is_static = it.st_bind() == STB_LOCAL && it.st_visibility() == STV_DEFAULT;
-            let has_name = names.get(*file).is_some_and(|it| *it != 0);
-            Some((it, (if is_static && has_name { *file as u32 } else { 0 }, index)))
+        let with_file = |file: &mut usize, (index, symbol): (u32, Sym)| {
+            *file = if symbol.st_type() == STT_FILE { symbol.st_name } else { *file };
+            let is_static = symbol.st_bind() == STB_LOCAL && symbol.st_visibility() == STV_DEFAULT;
+            let has_name = names.get(*file).is_some_and(|byte| *byte != 0);
+            Some((symbol, (if is_static && has_name { *file as u32 } else { 0 }, index)))
         };
         let mut found: Vec<_> = ((0..).zip(symbols.iter()).scan(0, with_file))
-            .filter(|(it, _)| {
-                matches!(it.st_type(), STT_FUNC | STT_GNU_IFUNC | STT_NOTYPE) && it.st_name != 0
+            .filter(|(symbol, _)| {
+                matches!(symbol.st_type(), STT_FUNC | STT_GNU_IFUNC | STT_NOTYPE)
+                    && symbol.st_name != 0
             })
             .filter_map(|(symbol, origin)| Some((symbol, code_end(&symbol)?, origin)))
             .take(MAX_FUNCTIONS)
             .collect();
         // Among aliases, prefer one with a size, a global one, and `read` to `__read`.
-        found.sort_unstable_by_key(|(it, ..)| {
-            let is_internal = names.get(it.st_name) == Some(&b'_');
-            (it.st_value, Reverse(it.st_size), it.st_bind() != STB_GLOBAL, is_internal, it.st_name)
+        found.sort_unstable_by_key(|(symbol, ..)| {
+            let is_internal = names.get(symbol.st_name) == Some(&b'_');
+            (
+                symbol.st_value,
+                Reverse(symbol.st_size),
+                symbol.st_bind() != STB_GLOBAL,
+                is_internal,
+                symbol.st_name,
+            )
         });
 
         let (mut functions, mut listed) = (Vec::<Symbol>::new(), Vec::new());
@@ -94,9 +102,9 @@ impl Symbols {
                 start.plus(symbol.st_size).min(*section_end)
             } else {
                 let rest = &found[index..];
-                let next = rest.get(rest.partition_point(|(it, ..)| it.st_value == start.0));
+                let next = rest.get(rest.partition_point(|(alias, ..)| alias.st_value == start.0));
                 let rules = eh_frame.function_at(start).unwrap_or_else(|| eh_frame.gap_at(start));
-                next.map_or(*section_end, |(it, ..)| ElfAddr(it.st_value))
+                next.map_or(*section_end, |(next, ..)| ElfAddr(next.st_value))
                     .min(*section_end)
                     .min(rules.end)
             };
@@ -114,7 +122,7 @@ impl Symbols {
     /// Looks any symbol up in the table of `source`, which is read again only if the name occurs.
     pub(super) fn find(&self, source: &dyn Source, name: &str) -> Option<Range<ElfAddr>> {
         memchr::memmem::find(&self.names, &[name.as_bytes(), b"\0"].concat())?;
-        let is_it = |it: &Sym| is_string_at(&self.names, it.st_name, name);
+        let is_it = |symbol: &Sym| is_string_at(&self.names, symbol.st_name, name);
         let found = self.with_defined(source, |mut all| (&mut all).find(is_it))??;
         Some(ElfAddr(found.st_value)..ElfAddr(found.st_value).plus(found.st_size))
     }
@@ -127,7 +135,7 @@ impl Symbols {
         mut visit: impl FnMut(&Sym, &[u8]),
     ) {
         self.with_defined(source, |all| {
-            for symbol in all.filter(|it| it.st_type() == kind) {
+            for symbol in all.filter(|symbol| symbol.st_type() == kind) {
                 visit(&symbol, string_at(&self.names, symbol.st_name));
             }
         });
@@ -141,7 +149,7 @@ impl Symbols {
         let (table, ctx) = self.table?;
         let bytes = table.read(source).ok()?;
         let symbols = symbol_table(&bytes, ctx).ok()?;
-        Some(look(&mut symbols.iter().filter(|it| it.st_shndx != 0)))
+        Some(look(&mut symbols.iter().filter(|symbol| symbol.st_shndx != 0)))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -176,7 +184,7 @@ impl Symbols {
         // Rust's units are the compiler's own, and change from build to build.
         if !is_rust(&name) {
             let file = (unit.file > 0).then(|| string_at(&self.names, unit.file as usize));
-            identity.file = file.map(|it| String::from_utf8_lossy(it).into());
+            identity.file = file.map(|file| String::from_utf8_lossy(file).into());
             identity.copy = match (&identity.file, unit.number) {
                 (file, 0) => file.clone().filter(|_| whole_of(raw_name).is_none()),
                 (Some(file), number) => Some(format!("{file} #{number}").into()),
@@ -251,7 +259,7 @@ mod tests {
             let digits = "123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ".chars().take(steps);
             format!(
                 "_Z1fI1pIiiE{}Evv",
-                String::from_iter(digits.map(|it| format!("S0_IS{it}_S{it}_E")))
+                String::from_iter(digits.map(|digit| format!("S0_IS{digit}_S{digit}_E")))
             )
         };
         assert_eq!(demangle(&doubling(1)), "f<p<int, int>, p<p<int, int>, p<int, int> > >");

@@ -8,7 +8,7 @@ use crate::memory::fake::{FakeMemory, OwnMemory, own_mappings};
 
 fn loaded(image: &Image) -> FakeMemory {
     let mut memory = FakeMemory::default();
-    for extent in image.headers.segments().map(|it| it.extent) {
+    for extent in image.headers.segments().map(|segment| segment.extent) {
         let bytes = extent.read(image.content.source().unwrap()).unwrap();
         memory.put(Bias::default().apply(extent.address), &bytes);
     }
@@ -19,7 +19,7 @@ fn loaded(image: &Image) -> FakeMemory {
 fn a_running_function_has_its_name_and_rules() {
     let address = Addr(a_running_function_has_its_name_and_rules as *const () as u64);
     let mut mappings = own_mappings().into_iter();
-    let mapping = mappings.find(|it| it.range.contains(&address)).unwrap();
+    let mapping = mappings.find(|mapping| mapping.range.contains(&address)).unwrap();
     let crate::mapping::Backing::File { path, zero, .. } = mapping.backing else { panic!() };
     let image = Image::load(path.to_path_buf(), read_file(&path), |_| None).unwrap();
     let offset = FileOffset(mapping.range.start.above(zero).unwrap());
@@ -37,7 +37,7 @@ fn a_running_function_has_its_name_and_rules() {
 #[test]
 fn an_image_is_found_below_its_code_and_matches_only_its_own_file() {
     let with_id = small_elf();
-    let id_at = with_id.windows(4).position(|it| it == b"GNU\0").unwrap();
+    let id_at = with_id.windows(4).position(|bytes| bytes == b"GNU\0").unwrap();
     let mut without_id = with_id.clone();
     without_id[id_at] = b'X';
     // Makes `.text` a section with content.
@@ -76,16 +76,17 @@ fn damaged_memory_gives_an_image_or_none() {
     let source = ".type f, @function; at f; function; ret; end_function; .size f, . - f";
     let image = crate::runtime::assemble(source, false);
     let (mut random, mut memory) = (fastrand::Rng::with_seed(9), loaded(&image));
-    let extents =
-        Vec::from_iter(image.headers.segments().map(|it| it.extent).filter(|it| it.len > 0));
+    let extents = Vec::from_iter(
+        image.headers.segments().map(|segment| segment.extent).filter(|extent| extent.len > 0),
+    );
     let found = (0..3000).filter(|_| {
         let extent = extents[random.usize(..extents.len())];
         let at = Addr((extent.address.0 + random.u64(..extent.len)) & !7);
         let (old, wild) = (memory.word(at).unwrap(), [u64::MAX, random.u64(..)][random.usize(..2)]);
         memory.put_words(at, &[wild >> [0, random.u32(..64)][random.usize(..2)]]);
-        let found = InMemory::at(Addr(0), &memory).map(|it| {
-            it.came_from(image.content.source().unwrap());
-            assert!(it.into_image(None).heap_bytes() < 1 << 20);
+        let found = InMemory::at(Addr(0), &memory).map(|found| {
+            found.came_from(image.content.source().unwrap());
+            assert!(found.into_image(None).heap_bytes() < 1 << 20);
         });
         memory.put_words(at, &[old]);
         found.is_some()
@@ -103,7 +104,7 @@ fn no_name_reaches_past_its_function_or_its_section() {
     );
     let name = |symbol, offset| {
         let at = image.symbol(symbol).unwrap().start.plus(offset);
-        image.symbols.at(at).map(|it| image.symbols.name(it))
+        image.symbols.at(at).map(|symbol| image.symbols.name(symbol))
     };
     assert_eq!([name("sized", 0), name("last", 0)].map(Option::unwrap), ["sized", "last"]);
     assert_eq!([name("sized", 1), name("last", 1), name("last", 8)], [None, None, None]);
@@ -146,7 +147,7 @@ fn a_damaged_file_gives_an_image_or_an_error() {
         };
         image.bias_of_mapping(Addr(PAGE), FileOffset(0));
         let symbols: Vec<_> =
-            image.symbols.iter().inspect(|it| drop(image.symbols.name(it))).collect();
+            image.symbols.iter().inspect(|symbol| drop(image.symbols.name(symbol))).collect();
         assert!(symbols.is_sorted_by(|a, b| a.range().end <= b.start));
         true
     });

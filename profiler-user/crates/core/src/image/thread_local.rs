@@ -47,7 +47,7 @@ pub struct TlsRelocation {
 
 fn block(image: &Image) -> Option<&ProgramHeader> {
     let headers = &image.headers;
-    headers.program.iter().find(|it| it.p_type == PT_TLS && headers.ctx.is_big())
+    headers.program.iter().find(|header| header.p_type == PT_TLS && headers.ctx.is_big())
 }
 
 pub fn has_variables(image: &Image) -> bool {
@@ -59,7 +59,7 @@ pub fn variables(image: &Image, wanted: &str) -> Vec<TlsVariable> {
     let (Some(block), Some(source)) = (block(image), image.symbol_source()) else {
         return Vec::new();
     };
-    let is_inside = |it: &Sym| it.st_value.saturating_add(it.st_size) <= block.p_memsz;
+    let is_inside = |symbol: &Sym| symbol.st_value.saturating_add(symbol.st_size) <= block.p_memsz;
     let mut found: Vec<TlsVariable> = Vec::new();
     image.symbols.for_each_of_type(source, STT_TLS, |symbol, name| {
         // A version follows an @, and a compiler's own additions follow a dot.
@@ -67,7 +67,7 @@ pub fn variables(image: &Image, wanted: &str) -> Vec<TlsVariable> {
         let text = String::from_utf8_lossy(name);
         let is_it =
             text == wanted || text.split('.').next() == Some(wanted) || demangle(&text) == wanted;
-        let is_new = found.len() < 2 && found.iter().all(|it| it.offset != symbol.st_value);
+        let is_new = found.len() < 2 && found.iter().all(|other| other.offset != symbol.st_value);
         if is_it && is_new && is_inside(symbol) {
             let (offset, size) = (symbol.st_value, symbol.st_size);
             let is_global = symbol.st_bind() != STB_LOCAL;
@@ -87,7 +87,8 @@ pub fn offset_in_main(image: &Image, variable: &TlsVariable) -> Option<i64> {
 
 /// Whether it was linked as a program, and not as a library.
 pub fn is_program(image: &Image) -> bool {
-    let entries = image.content.source().and_then(|it| exports::dynamic(it, &image.headers));
+    let entries =
+        image.content.source().and_then(|source| exports::dynamic(source, &image.headers));
     let says_so =
         |[tag, value]: &[u64; 2]| *tag == DT_DEBUG || (*tag == DT_FLAGS_1 && value & DF_1_PIE != 0);
     image.headers.has_fixed_addresses() || entries.iter().flatten().any(says_so)
@@ -97,7 +98,7 @@ pub fn uses(image: &Image) -> Option<Vec<TlsRelocation>> {
     let (source, ctx) = (image.content.source()?, image.headers.ctx);
     let sections = image.headers.sections(source).ok().filter(|_| ctx.is_big())?.headers;
     let read = |index: usize| Extent::of_section(sections.get(index)?).read(source).ok();
-    let table = sections.iter().position(|it| it.sh_type == SHT_DYNSYM)?;
+    let table = sections.iter().position(|section| section.sh_type == SHT_DYNSYM)?;
     let (symbols, names) = (read(table)?, read(sections[table].sh_link as usize)?);
     let symbols = symbol_table(&symbols, ctx).ok()?;
 

@@ -67,7 +67,8 @@ impl Finder {
             let read = || TlsFacts::of(image, &self.wanted.symbol);
             self.facts.entry(image.rules.id).or_insert_with(read);
         }
-        let known = enclave.images.iter().map(|it| (it, &self.facts[&it.image.rules.id]));
+        let known =
+            enclave.images.iter().map(|placed| (placed, &self.facts[&placed.image.rules.id]));
         let known: Vec<ImageWithFacts> = known.collect();
 
         // A main image's variable hides those of libraries, as it does for the program itself.
@@ -75,10 +76,12 @@ impl Finder {
             |(placed, facts): &ImageWithFacts| facts.is_program || holds(placed, enclave.entry);
         let defining = known.iter().filter(|(_, facts)| !facts.variables.is_empty());
         let (in_main, in_libraries): (Vec<ImageWithFacts>, Vec<ImageWithFacts>) =
-            defining.partition(|it| is_main(it));
+            defining.partition(|entry| is_main(entry));
         let (owner, variable) = match if in_main.is_empty() { &in_libraries[..] } else { &in_main }
         {
-            [] if known.iter().any(|(_, it)| it.has_name) => return Err(Missing::NotThreadLocal),
+            [] if known.iter().any(|(_, facts)| facts.has_name) => {
+                return Err(Missing::NotThreadLocal);
+            }
             [] => return Err(Missing::NotFound),
             [(owner, facts)] if facts.variables.len() == 1 => (*owner, &facts.variables[0]),
             _ => return Err(Missing::Ambiguous),
@@ -88,14 +91,17 @@ impl Finder {
         let glibc = known.iter().find(|(_, facts)| facts.is_glibc);
         let found = if !in_main.is_empty() {
             // Only one program can own the place below the FS base.
-            let rivals = known.iter().filter(|it| it.1.is_program && !holds(it.0, enclave.entry));
+            let rivals = known
+                .iter()
+                .filter(|(placed, facts)| facts.is_program && !holds(placed, enclave.entry));
             let storage = thread_local::offset_in_main(&owner.image, variable);
             storage
                 .filter(|_| rivals.count() <= 1)
                 .map(TlsStorage::Static)
                 .zip(guard(owner, memory))
         } else if let Some((libc, _)) = glibc {
-            Glibc::read(libc, memory).and_then(|it| it.storage(owner, variable.offset, memory))
+            Glibc::read(libc, memory)
+                .and_then(|glibc| glibc.storage(owner, variable.offset, memory))
         } else {
             by_relocations(&known, owner, variable, memory).zip(guard(owner, memory))
         };
@@ -110,7 +116,7 @@ fn holds(placed: &MappedImage, at: Addr) -> bool {
 
 fn guard(placed: &MappedImage, memory: &impl Memory) -> Option<Guard> {
     let at =
-        placed.image.headers.telling_word().map_or(placed.start(), |it| placed.bias().apply(it));
+        placed.image.headers.telling_word().map_or(placed.start(), |at| placed.bias().apply(at));
     Some(Guard { at, word: memory.word(at).ok()? })
 }
 

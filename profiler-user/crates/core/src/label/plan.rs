@@ -96,7 +96,7 @@ impl Route {
             LabelType::Unsigned => integer().map(Value::Unsigned),
             LabelType::Signed => {
                 let unused = 64 - 8 * self.size;
-                integer().map(|it| Value::Signed((it << unused).cast_signed() >> unused))
+                integer().map(|bits| Value::Signed((bits << unused).cast_signed() >> unused))
             }
             LabelType::Chars => string(at, self.size, memory),
             LabelType::Pointer => match integer()? {

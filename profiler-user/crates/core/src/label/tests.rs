@@ -185,7 +185,7 @@ fn a_string_ends_at_its_nul_its_array_or_the_limit() {
         let (route, mut memory) = generated(TlsStorage::Static(offset), kind, size);
         memory.put(at, text);
         memory.put_words(FS_BASE.minus(8), &[at.0]);
-        assert_eq!(read(Ok(route), FS_BASE, &memory).map(|it| it.to_string()), expected);
+        assert_eq!(read(Ok(route), FS_BASE, &memory).map(|value| value.to_string()), expected);
         assert!(memory.reads.get() <= 5);
         assert_eq!(read(Ok(route), FS_BASE.plus(8), &memory), Err(Missing::NoStorage));
     }
@@ -224,8 +224,8 @@ fn json_rounds_no_number() {
 
 #[test]
 fn a_type_follows_the_last_comma() {
-    let symbol = |text: &str| text.parse::<Wanted>().map(|it| it.symbol).ok();
+    let symbol = |text: &str| text.parse::<Wanted>().map(|wanted| wanted.symbol).ok();
     assert_eq!(symbol(" T<a, b>::id ").as_deref(), Some("T<a, b>::id"));
     assert_eq!(symbol("T<a, b>::id,chars").as_deref(), Some("T<a, b>::id"));
-    assert!(["", ",signed", "a,b", "a,string", "a\nb"].iter().all(|it| symbol(it).is_none()));
+    assert!(["", ",signed", "a,b", "a,string", "a\nb"].iter().all(|text| symbol(text).is_none()));
 }

@@ -61,8 +61,10 @@ impl fmt::Display for Value {
 impl Serialize for Value {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match *self {
-            Self::Unsigned(it) if it < INEXACT_IN_JSON => serializer.serialize_u64(it),
-            Self::Signed(it) if it.unsigned_abs() < INEXACT_IN_JSON => serializer.serialize_i64(it),
+            Self::Unsigned(number) if number < INEXACT_IN_JSON => serializer.serialize_u64(number),
+            Self::Signed(number) if number.unsigned_abs() < INEXACT_IN_JSON => {
+                serializer.serialize_i64(number)
+            }
             _ => serializer.serialize_str(&self.written(str::to_owned)),
         }
     }

@@ -9,7 +9,6 @@ pub use sgxprof_ebpf::convention::{Convention, INDIRECT, Match, Operand, Role};
 
 use crate::addr::{Addr, Bias, ElfAddr};
 use crate::image::Image;
-use crate::memory::Memory;
 use crate::unwind::{Frame, Register};
 
 /// The most code of one function that is decoded.
@@ -80,7 +79,7 @@ pub fn instructions(image: &Image, function: &Range<ElfAddr>, bias: Bias) -> Vec
     let len = function.end.above(function.start).unwrap_or(0).min(MAX_FUNCTION_BYTES);
     let code = image.bytes(function.start, len).unwrap_or_default();
     let decoder = Decoder::with_ip(64, &code, bias.apply(function.start).0, DecoderOptions::NONE);
-    decoder.into_iter().take_while(|it| !it.is_invalid()).collect()
+    decoder.into_iter().take_while(|instruction| !instruction.is_invalid()).collect()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -35,12 +35,15 @@ pub struct Fortanix;
 
 impl Runtime for Fortanix {
     fn inspect(&self, host: &Host) -> Option<Hints> {
-        let converted =
-            host.arguments.iter().filter(|it| it.extension().is_some_and(|it| it == "sgxs"));
-        let mut files: Vec<_> = converted.clone().map(|it| it.with_extension("")).collect();
+        let converted = host
+            .arguments
+            .iter()
+            .filter(|path| path.extension().is_some_and(|suffix| suffix == "sgxs"));
+        let mut files: Vec<_> = converted.clone().map(|path| path.with_extension("")).collect();
         // Somebody who converts by hand may keep both under other names, but side by side.
-        files
-            .extend(converted.flat_map(|it| ["elf", "so"].map(|suffix| it.with_extension(suffix))));
+        files.extend(
+            converted.flat_map(|path| ["elf", "so"].map(|suffix| path.with_extension(suffix))),
+        );
         (!files.is_empty()).then(|| Hints { runtime: NAME, files, ..Hints::default() })
     }
 
@@ -127,7 +130,7 @@ mod tests {
         assert_eq!((frame.pc, entry), (Pc::Return(Addr(107)), BASE.plus(0x1234)));
         let saved = [Register::RBX, Register::RBP, Register::R15, Register::RSP];
         let expected = [101, 102, 106, SAVED.0 + 64];
-        assert_eq!(saved.map(|it| frame.value(it, &memory).unwrap()), expected);
+        assert_eq!(saved.map(|register| frame.value(register, &memory).unwrap()), expected);
     }
 
     #[test]

@@ -147,7 +147,7 @@ mod tests {
     #[test]
     fn a_stripped_program_has_its_names() {
         let image = program(true, false);
-        let names: Vec<_> = image.symbols.iter().map(|it| image.symbols.name(it)).collect();
+        let names: Vec<_> = image.symbols.iter().map(|symbol| image.symbols.name(symbol)).collect();
         assert_eq!(names, FUNCTIONS.map(|(name, ..)| name));
         assert!(image.debug_file.is_some());
     }

@@ -106,15 +106,15 @@ pub struct Hints {
 impl Hints {
     /// Whether anonymous code at `address` is a simulated enclave's. A host may generate code too.
     pub fn simulates(&self, address: Addr) -> bool {
-        let holds = |it: &ListedEnclave| {
-            address.above(it.base).zip(it.size).is_some_and(|(at, size)| at < size)
+        let holds = |enclave: &ListedEnclave| {
+            address.above(enclave.base).zip(enclave.size).is_some_and(|(at, size)| at < size)
         };
         self.simulated && (self.has_no_host || self.enclaves.iter().any(holds))
     }
 
     /// The module that knows this runtime's calls.
     pub fn module(&self) -> Option<&'static dyn Runtime> {
-        RUNTIMES.into_iter().find(|it| it.names().contains(&self.runtime))
+        RUNTIMES.into_iter().find(|runtime| runtime.names().contains(&self.runtime))
     }
 }
 
@@ -288,7 +288,7 @@ pub mod fake {
                 mappings: self
                     .maps
                     .iter()
-                    .map(|it| Mapping::parse(it.as_bytes()).unwrap())
+                    .map(|line| Mapping::parse(line.as_bytes()).unwrap())
                     .collect(),
             }
         }

@@ -49,7 +49,8 @@ impl Runtime for Occlum {
         let libraries = listed.images.iter().filter_map(|image| image.path.as_deref());
         let mut instances: Vec<_> = libraries.chain([pal]).filter_map(instance_of).collect();
         instances.dedup();
-        let parts = |instance: &Path| [LIBOS, FOLDERS[0], FOLDERS[1]].map(|it| instance.join(it));
+        let parts =
+            |instance: &Path| [LIBOS, FOLDERS[0], FOLDERS[1]].map(|part| instance.join(part));
         let files = instances.into_iter().take(MAX_INSTANCES).flat_map(parts).collect();
         Some(Hints { runtime: NAME, simulated: is_library(pal, SIMULATOR), files, ..listed })
     }
@@ -215,7 +216,8 @@ mod tests {
         let gates = host.inspect().unwrap().module().unwrap().gates(&host.host()).unwrap();
         assert_eq!((gates.uses_vdso, gates.own), (false, own_sites(&pal)));
         let Convention { handles, signals, .. } = gates.convention;
-        let reasons = [-32, -3, -2, 0].map(|it| (handles.fits(it as u64), signals.fits(it as u64)));
+        let reasons =
+            [-32, -3, -2, 0].map(|rdi| (handles.fits(rdi as u64), signals.fits(rdi as u64)));
         assert_eq!(reasons, [(true, true), (true, false), (false, false), (false, false)]);
     }
 

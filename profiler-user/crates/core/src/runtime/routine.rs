@@ -103,10 +103,11 @@ pub struct Pattern {
 
 impl Pattern {
     pub fn new(text: &'static str) -> Self {
-        let byte = |it| (it != "..").then(|| u8::from_str_radix(it, 16).expect("it is our own"));
-        let bytes: Vec<_> = text.split_whitespace().filter(|it| *it != "|").map(byte).collect();
+        let byte =
+            |word| (word != "..").then(|| u8::from_str_radix(word, 16).expect("it is our own"));
+        let bytes: Vec<_> = text.split_whitespace().filter(|word| *word != "|").map(byte).collect();
         Self {
-            mark: text.split_whitespace().position(|it| it == "|").unwrap_or(bytes.len()),
+            mark: text.split_whitespace().position(|word| word == "|").unwrap_or(bytes.len()),
             bytes,
         }
     }
@@ -114,7 +115,10 @@ impl Pattern {
     /// Where the mark lies in the first match.
     fn find(&self, code: &[u8]) -> Option<usize> {
         let is_at = |start: &usize| {
-            self.bytes.iter().zip(&code[*start..]).all(|(it, byte)| it.is_none_or(|it| it == *byte))
+            self.bytes
+                .iter()
+                .zip(&code[*start..])
+                .all(|(wanted, byte)| wanted.is_none_or(|wanted| wanted == *byte))
         };
         (0..=code.len().checked_sub(self.bytes.len())?).find(is_at).map(|start| start + self.mark)
     }
@@ -183,8 +187,8 @@ pub mod fake {
         let loaded = MappedRules { rules: image.rules.clone(), bias: Bias::default() };
         let map = [CodeRange { range: Addr(0)..Addr(1 << 20), image: Some(loaded) }];
         let pc = Pc::Interrupted(loaded_at(image, label));
-        let mut frame =
-            Register::all().fold(Frame::new(pc), |frame, it| frame.with(it, value(it, 0)));
+        let mut frame = Register::all()
+            .fold(Frame::new(pc), |frame, register| frame.with(register, value(register, 0)));
         let target = Target { map: &map[..], stack: &AddressEcho, code: &AddressEcho, entry: None };
         match Unwinder::new(Method::Auto).walk(&mut frame, 0, &target, &mut Vec::new()) {
             End::NotReady => {
@@ -207,7 +211,9 @@ mod tests {
 
     fn stages(code: &[u8]) -> Vec<(Range<u64>, Option<Correction>)> {
         let corrections = Routine::new(ElfAddr(100), code).corrections(STAGES).into_iter();
-        corrections.map(|(range, it)| (range.start.0..range.end.0, Some(it))).collect()
+        corrections
+            .map(|(range, correction)| (range.start.0..range.end.0, Some(correction)))
+            .collect()
     }
 
     #[test]

@@ -69,8 +69,10 @@ impl RuleCache {
                 *way = CachedRule { rule: Some(Err(Cut::BadRules)), ..CachedRule::default() };
             } else if way.key != key {
                 let rule = image.rules.rule_at(address, &mut self.cfi);
-                let is_open_end =
-                    image.rules.function_at(address).is_some_and(|it| it.end == address.plus(1));
+                let is_open_end = image
+                    .rules
+                    .function_at(address)
+                    .is_some_and(|function| function.end == address.plus(1));
                 let simple = simplified(rule).filter(|_| !is_open_end);
                 *way = CachedRule { key, simple, rule, undeclared: None, is_open_end };
             }

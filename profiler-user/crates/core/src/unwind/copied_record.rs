@@ -15,7 +15,9 @@ const MAX_CALLER_BYTES: u64 = 16 << 10;
 /// just above on the same stack. Where the compiler puts the copy is its own choice.
 pub fn caller(frame: &mut Frame, image: &MappedRules, stack: &impl Memory) -> Result<Frame, Cut> {
     let (sp, fp) = (frame.sp(stack)?, Addr(frame.value(Register::RBP, stack)?));
-    for record in (0..=MAX_WORDS).map(|words| fp.minus(8 * words)).take_while(|it| *it >= sp) {
+    for record in
+        (0..=MAX_WORDS).map(|words| fp.minus(8 * words)).take_while(|record| *record >= sp)
+    {
         let [saved_fp, pc] = stack.words(record)?.map(Addr);
         let stated = image.bias.remove(pc);
         if saved_fp.above(fp).is_some_and(|bytes| (16..MAX_CALLER_BYTES).contains(&bytes))

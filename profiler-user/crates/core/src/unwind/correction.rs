@@ -106,7 +106,8 @@ impl Correction {
                 Ok(Rule { cfa, return_address: pc, registers, is_signal_frame: true })
             }
             Self::Context { base, offset, low } => {
-                let cfa = base.map_or(stated.map(|it| it.cfa), |it| Ok(Cfa::Offset(it, 0)))?;
+                let cfa =
+                    base.map_or(stated.map(|rule| rule.cfa), |base| Ok(Cfa::Offset(base, 0)))?;
                 Ok(saved(cfa, offset, low.into_iter().chain(Register::numbered()), 128))
             }
             Self::Entered { record, pc_at, sp, rbp } => {
@@ -156,7 +157,8 @@ mod tests {
         let mut frame =
             Frame::new(Pc::Interrupted(Addr(1))).with(Register::RSP, 0x1000).with(Register::RBX, 7);
         let mut caller = rule.caller(&mut frame, &EhFrame::default(), &stack).unwrap().unwrap();
-        let [sp, rbx] = [Register::RSP, Register::RBX].map(|it| caller.value(it, &stack).unwrap());
+        let [sp, rbx] =
+            [Register::RSP, Register::RBX].map(|register| caller.value(register, &stack).unwrap());
         (caller.pc, sp, rbx)
     }
 

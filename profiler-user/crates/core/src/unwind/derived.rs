@@ -57,7 +57,7 @@ fn follow(code: &[u8]) -> Option<BTreeMap<u64, (u64, RegisterState)>> {
         let Some(at) = pending.pop_first() else { return returns.then_some(reached) };
         decoder.set_position(at as usize).ok()?;
         decoder.set_ip(at);
-        let instruction = Some(decoder.decode()).filter(|it| !it.is_invalid())?;
+        let instruction = Some(decoder.decode()).filter(|decoded| !decoded.is_invalid())?;
         let (end, before) = reached.get_mut(&at)?;
         *end = instruction.next_ip();
         let (next, target) = (Some(*end), Some(instruction.near_branch_target()));
@@ -77,7 +77,7 @@ fn follow(code: &[u8]) -> Option<BTreeMap<u64, (u64, RegisterState)>> {
             _ => continue,
         };
         let after = before.after(&instruction, &mut effects);
-        for next in successors.into_iter().flatten().filter(|it| *it < code.len() as u64) {
+        for next in successors.into_iter().flatten().filter(|next| *next < code.len() as u64) {
             let (end, old) = reached.entry(next).or_insert((0, after));
             let agreed = old.agreed_with(&after);
             if *end == 0 || agreed != *old {
@@ -162,7 +162,7 @@ impl RegisterState {
         let operand = Register::from_decoded(instruction.memory_base())
             .filter(|_| is_plain)
             .and_then(|base| self.offset(base, instruction.memory_displacement64() as i64));
-        let immediate = instruction.try_immediate(1).ok().map(|it| it as i64);
+        let immediate = instruction.try_immediate(1).ok().map(|value| value as i64);
         let sp = |bytes: i32| self.offset(Register::RSP, bytes.into());
         match (instruction.mnemonic(), first, second) {
             (Mnemonic::Push | Mnemonic::Pushfq, ..) => {
@@ -213,7 +213,8 @@ impl RegisterState {
     }
 
     fn load(&mut self, register: Register, slot: Option<i32>) {
-        let restores = self.saved[register.index()].take_if(|it| Some(*it) == slot).is_some();
+        let restores =
+            self.saved[register.index()].take_if(|offset| Some(*offset) == slot).is_some();
         self.values[register.index()] =
             if restores { RegisterValue::Callers } else { RegisterValue::Unknown };
     }
@@ -224,7 +225,8 @@ impl RegisterState {
         }
         // Any other register would be lost in a call.
         let mut bases = [Register::RSP].into_iter().chain(Register::callee_saved());
-        let cfa = bases.find_map(|it| Some(Cfa::Offset(it, self.offset(it, 0)?.checked_neg()?)))?;
+        let cfa =
+            bases.find_map(|base| Some(Cfa::Offset(base, self.offset(base, 0)?.checked_neg()?)))?;
         let mut registers = [Recovery::Undefined; Register::COUNT];
         registers[Register::RSP.index()] = Recovery::Same;
         for register in Register::callee_saved() {
@@ -253,7 +255,9 @@ mod tests {
         let derived = DerivedRules::from_code(&instructions.concat());
         let start = |index| instructions[..index].concat().len() as u64;
         let rules = (0..instructions.len()).map(|index| derived.rule_at(start(index)));
-        rules.map(|it| it.map(|it| (it.cfa, it.registers[Register::RBX.index()]))).collect()
+        rules
+            .map(|rule| rule.map(|rule| (rule.cfa, rule.registers[Register::RBX.index()])))
+            .collect()
     }
 
     fn by(base: Register, size: i32, rbx: Recovery) -> Option<(Cfa, Recovery)> {
@@ -276,7 +280,7 @@ mod tests {
             (&[0x48, 0x83, 0xc4, 0x60], by(rsp, 104, in_place)), // add rsp, 96
             (RET, by(rsp, 8, in_place)),
         ];
-        assert_eq!(rules(&listing.map(|it| it.0)), listing.map(|it| it.1));
+        assert_eq!(rules(&listing.map(|line| line.0)), listing.map(|line| line.1));
     }
 
     #[test]

@@ -165,7 +165,7 @@ fn short_common_part<'a>(
     bases: &BaseAddresses,
     offset: EhFrameOffset,
 ) -> gimli::Result<CommonInformationEntry<EndianSlice<'a, LittleEndian>>> {
-    let len = section.reader().slice().get(offset.0..).and_then(|it| it.first_chunk());
+    let len = section.reader().slice().get(offset.0..).and_then(|rest| rest.first_chunk());
     match len.is_some_and(|len| u32::from_le_bytes(*len) <= MAX_COMMON_BYTES) {
         true => section.cie_from_offset(bases, offset),
         false => Err(gimli::Error::UnsupportedOffset),

@@ -148,7 +148,7 @@ pub struct Frame {
 impl PartialEq for Frame {
     fn eq(&self, other: &Self) -> bool {
         (self.pc, self.called_vdso) == (other.pc, other.called_vdso)
-            && Register::all().all(|it| self.slot(it) == other.slot(it))
+            && Register::all().all(|register| self.slot(register) == other.slot(register))
     }
 }
 

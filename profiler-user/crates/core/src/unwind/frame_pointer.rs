@@ -75,7 +75,7 @@ pub fn caller(
         // to its caller. The frame is its own only if the call leads into it.
         if function.is_none()
             && let Some(MappedRules { rules, bias }) =
-                image.filter(|it| !it.rules.eh_frame.is_empty())
+                image.filter(|image| !image.rules.eh_frame.is_empty())
             && !matches!(call, Call::To(target)
                 if target <= at && rules.eh_frame.gap_at(bias.remove(at)).contains(&bias.remove(target)))
         {
@@ -100,7 +100,8 @@ fn unframed_return_slot(
     let top = stack.word(sp)?;
     let mut next = [0; 3];
     let next = code.read(pc, &mut next).map(|()| next);
-    let in_prologue = function.is_some_and(|it| it.framed_from.is_some_and(|from| pc < from));
+    let in_prologue =
+        function.is_some_and(|function| function.framed_from.is_some_and(|from| pc < from));
     if in_prologue || next == Ok([0x48, 0x89, 0xe5]) {
         let pushed_rbp = top == frame.value(Register::RBP, stack)?;
         return Ok(Some(if pushed_rbp { sp.plus(8) } else { sp }));

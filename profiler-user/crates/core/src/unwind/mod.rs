@@ -230,7 +230,7 @@ impl Unwinder {
         let Some(mut caller) = caller else { return Ok(None) };
         // Such a record is still there after an EEXIT, when the vDSO's frame is not.
         if let Some((Ok(Rule { cfa: Cfa::Record(..), .. }), _)) = rule
-            && matches!(target.map.code_at(caller.pc.addr()), Code::Image(it) if it.rules.is_vdso)
+            && matches!(target.map.code_at(caller.pc.addr()), Code::Image(code) if code.rules.is_vdso)
         {
             return Err(Cut::NoRules);
         }
@@ -298,7 +298,7 @@ impl Unwinder {
             let Pc::Interrupted(pc) = frame.pc else { return None };
             let is_no_child = frame.known(Register::RAX).is_some_and(|result| result != 0);
             let rule = match self.rule_at(pc.minus(1), image) {
-                Some(rule) => rule.ok().filter(|it| it.is_signal_frame)?,
+                Some(rule) => rule.ok().filter(|rule| rule.is_signal_frame)?,
                 None => self.rule_at(pc.minus(3), image)?.ok().filter(|_| is_no_child)?,
             };
             let mut before = [0; 2];

@@ -27,22 +27,22 @@ impl SimpleRule {
         else {
             return None;
         };
-        let mut it =
+        let mut simple =
             Self { base, cfa, return_address, lost: 0, saved_len: 0, saved: [(base, 0); _] };
         for (register, recovery) in Register::all().zip(rule.registers) {
             match recovery {
                 Recovery::Same => {}
                 _ if register == Register::RSP => return None,
-                Recovery::Undefined => it.lost |= 1 << register.index(),
+                Recovery::Undefined => simple.lost |= 1 << register.index(),
                 Recovery::SavedAtOffset(offset) => {
-                    *it.saved.get_mut(usize::from(it.saved_len))? =
+                    *simple.saved.get_mut(usize::from(simple.saved_len))? =
                         (register, offset.try_into().ok()?);
-                    it.saved_len += 1;
+                    simple.saved_len += 1;
                 }
                 _ => return None,
             }
         }
-        Some(it)
+        Some(simple)
     }
 
     /// Turns `frame` into its caller. If anything is amiss, it leaves that to the full rule.
@@ -97,14 +97,15 @@ mod tests {
                 );
             }
             let mut simple = frame;
-            let Some(()) = SimpleRule::of(&rule).and_then(|it| it.step(&mut simple, &stack)) else {
+            let Some(()) = SimpleRule::of(&rule).and_then(|form| form.step(&mut simple, &stack))
+            else {
                 return false;
             };
             let full = rule.caller(&mut frame, &EhFrame::default(), &stack).unwrap().unwrap();
             assert_eq!(simple.pc, full.pc);
             assert!(
-                Register::all()
-                    .all(|it| simple.slot(it).read(&stack) == full.slot(it).read(&stack))
+                Register::all().all(|register| simple.slot(register).read(&stack)
+                    == full.slot(register).read(&stack))
             );
             true
         });

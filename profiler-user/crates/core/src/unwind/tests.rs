@@ -106,7 +106,7 @@ impl Program {
             let start = stated_start(shape);
             PlainFunction {
                 range: start..start.plus(FUNCTION_LEN),
-                framed_from: setup.map(|it| start.plus(it)),
+                framed_from: setup.map(|len| start.plus(len)),
             }
         });
         let rules = Rules::new(EhFrame::new(eh_frame.into(), ElfAddr(0)), plain.into(), ElfAddr(0));
@@ -399,7 +399,8 @@ fn costly_rules_end_a_walk_early() {
     // DW_OP_breg7 0, DW_OP_deref, DW_OP_drop: 50 times over, or with a DW_OP_skip back.
     let read = [0x77, 0, 0x06, 0x13];
     for code in [read.repeat(50), [&read[..], &[0x2f, 0xf9, 0xff]].concat()] {
-        let rule = |it| Cfi::ValExpression(gimli::Register(it), Expression::raw(code.clone()));
+        let rule =
+            |number| Cfi::ValExpression(gimli::Register(number), Expression::raw(code.clone()));
         let (_, end, reads) = walk_by_costly_rules((0..7).map(rule).collect());
         assert!(end == End::Cut(Cut::BadRules) && reads < 2000, "{end:?} after {reads} reads");
     }

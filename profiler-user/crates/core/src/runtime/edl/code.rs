@@ -28,7 +28,7 @@ impl Bytes {
     }
 
     pub fn of_all(image: &Image) -> Self {
-        Self::of(image, image.headers.segments().map(|it| it.extent))
+        Self::of(image, image.headers.segments().map(|segment| segment.extent))
     }
 
     fn of(image: &Image, extents: impl Iterator<Item = Extent>) -> Self {
@@ -77,14 +77,15 @@ pub fn proxies(
     register: Register,
 ) -> BTreeMap<u64, String> {
     let functions = code.mentions(targets).filter_map(|at| image.symbols.at(at));
-    let functions: BTreeMap<_, _> = functions.take(MAX_PROXIES).map(|it| (it.start, it)).collect();
+    let functions: BTreeMap<_, _> =
+        functions.take(MAX_PROXIES).map(|symbol| (symbol.start, symbol)).collect();
     let mut names = BTreeMap::<u64, Option<String>>::new();
     for function in functions.into_values() {
         let code = instructions(image, &function.range(), Bias::default());
         if let Some(number) = constant_passed(&code, targets, register) {
             let name = Some(unsuffixed(&image.symbols.name(function)));
             let known = names.entry(number).or_insert_with(|| name.clone());
-            *known = name.filter(|it| Some(it) == known.as_ref());
+            *known = name.filter(|name| Some(name) == known.as_ref());
         }
     }
     names.into_iter().filter_map(|(number, name)| Some((number, name?))).collect()
@@ -92,20 +93,22 @@ pub fn proxies(
 
 fn constant_passed(code: &[Instruction], targets: &[ElfAddr], register: Register) -> Option<u64> {
     let (mut constant, mut is_involved) = (None, false);
-    for it in code {
-        let immediate =
-            (it.mnemonic() == Mnemonic::Mov).then(|| it.try_immediate(1).ok()).flatten();
-        let relative = it.is_ip_rel_memory_operand().then(|| it.ip_rel_memory_address());
-        let named = [immediate, relative, branch_target(it)].into_iter().flatten();
-        is_involved |= { named }.any(|it| targets.contains(&ElfAddr(it)));
-        match it.flow_control() {
-            FlowControl::Next if it.op0_register().full_register() == register => {
-                let clears =
-                    it.mnemonic() == Mnemonic::Xor && it.op0_register() == it.op1_register();
+    for instruction in code {
+        let immediate = (instruction.mnemonic() == Mnemonic::Mov)
+            .then(|| instruction.try_immediate(1).ok())
+            .flatten();
+        let relative =
+            instruction.is_ip_rel_memory_operand().then(|| instruction.ip_rel_memory_address());
+        let named = [immediate, relative, branch_target(instruction)].into_iter().flatten();
+        is_involved |= { named }.any(|address| targets.contains(&ElfAddr(address)));
+        match instruction.flow_control() {
+            FlowControl::Next if instruction.op0_register().full_register() == register => {
+                let clears = instruction.mnemonic() == Mnemonic::Xor
+                    && instruction.op0_register() == instruction.op1_register();
                 constant = if clears { Some(0) } else { immediate };
             }
             FlowControl::Next | FlowControl::ConditionalBranch => {}
-            _ if is_involved => return constant.map(|it| it & u64::from(u32::MAX)),
+            _ if is_involved => return constant.map(|value| value & u64::from(u32::MAX)),
             _ => constant = None,
         }
     }
@@ -128,13 +131,13 @@ pub fn start_and_returns(placed: &MappedImage, name: &str) -> Option<(Addr, Vec<
     let mut functions: Vec<Range<ElfAddr>> = vec![image.symbol(name)?];
     let (mut done, mut returns) = (0, Vec::new());
     while let Some(function) = functions.get(done).cloned() {
-        for it in instructions(image, &function, bias) {
-            match it.flow_control() {
-                FlowControl::Return => returns.push(Addr(it.ip())),
+        for instruction in instructions(image, &function, bias) {
+            match instruction.flow_control() {
+                FlowControl::Return => returns.push(Addr(instruction.ip())),
                 FlowControl::IndirectBranch => return None,
                 FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch => {
-                    let target = bias.remove(Addr(branch_target(&it)?));
-                    if !functions.iter().any(|it| it.contains(&target)) {
+                    let target = bias.remove(Addr(branch_target(&instruction)?));
+                    if !functions.iter().any(|known| known.contains(&target)) {
                         let next = image.rules.eh_frame.function_at(target);
                         functions.push(next.filter(|_| functions.len() <= MAX_TAIL_CALLS)?);
                     }
@@ -154,7 +157,7 @@ pub fn ocall_proxies(file: &Linked, functions: [&str; 2], first: u64) -> Calls {
         return Calls::new();
     }
     let targets: Vec<_> =
-        functions.iter().filter_map(|it| Some(file.image.symbol(it)?.start)).collect();
+        functions.iter().filter_map(|name| Some(file.image.symbol(name)?.start)).collect();
     let found = proxies(file.image, &Bytes::of_code(file.image), &targets, Register::RDI);
     // The runtime's own calls have negative indices.
     let declared = found.into_iter().filter(|(index, _)| i32::try_from(*index).is_ok());

@@ -65,7 +65,7 @@ impl<'a> Linked<'a> {
     /// Whether a source file whose name ends so was compiled by itself. If it was optimised together
     /// with its callers, any of those may hold a proxy's code.
     pub fn has_source(&self, ending: &str) -> bool {
-        self.symbols().any(|it| it.source.is_some_and(|it| it.ends_with(ending)))
+        self.symbols().any(|symbol| symbol.source.is_some_and(|source| source.ends_with(ending)))
     }
 
     /// The words of a table, as they are once the image is loaded with no bias.
@@ -77,12 +77,12 @@ impl<'a> Linked<'a> {
         }
         for [place, kind, addend] in self.relocations.as_chunks::<8>().0.as_chunks().0 {
             let offset = ElfAddr(u64::from_le_bytes(*place)).above(table.start);
-            if let Some(word) = offset.and_then(|it| words.get_mut(it as usize / 8)) {
+            if let Some(word) = offset.and_then(|offset| words.get_mut(offset as usize / 8)) {
                 let is_relative = u64::from_le_bytes(*kind) == u64::from(R_X86_64_RELATIVE);
                 *word = if is_relative { *addend } else { [0; 8] };
             }
         }
-        words.into_iter().map(|it| ElfAddr(u64::from_le_bytes(it))).collect()
+        words.into_iter().map(|word| ElfAddr(u64::from_le_bytes(word))).collect()
     }
 
     /// The C string at `at`.
@@ -99,11 +99,11 @@ impl<'a> Linked<'a> {
             *uses.entry(bridge).or_default() += 1;
         }
         let name = |bridge: &ElfAddr| {
-            let symbol = self.image.symbols.at(*bridge).filter(|it| it.start == *bridge)?;
+            let symbol = self.image.symbols.at(*bridge).filter(|symbol| symbol.start == *bridge)?;
             let name = self.image.symbols.name(symbol);
             Some(unsuffixed(name.strip_prefix(prefix).filter(|_| uses[bridge] == 1)?))
         };
-        bridges.iter().zip(0..).filter_map(|(it, index)| Some((index, name(it)?))).collect()
+        bridges.iter().zip(0..).filter_map(|(bridge, index)| Some((index, name(bridge)?))).collect()
     }
 
     /// The same for a host's OCALLs, each with the address of its bridge. A handler is the function
@@ -115,7 +115,7 @@ impl<'a> Linked<'a> {
         bias: Bias,
     ) -> Vec<(u64, Addr, Callee)> {
         let names = self.served_by(bridges, prefix);
-        let mut functions: HashMap<_, _> = names.values().map(|it| (&**it, None)).collect();
+        let mut functions: HashMap<_, _> = names.values().map(|name| (&**name, None)).collect();
         // Local symbols come first, so a global one wins.
         for symbol in self.symbols() {
             if let Some(function) = functions.get_mut(symbol.name) {
@@ -133,7 +133,7 @@ impl<'a> Linked<'a> {
 
 fn text(bytes: &[u8]) -> Option<&str> {
     let text = CStr::from_bytes_until_nul(&bytes[..bytes.len().min(MAX_NAME_BYTES)]).ok()?;
-    text.to_str().ok().filter(|it| !it.is_empty())
+    text.to_str().ok().filter(|text| !text.is_empty())
 }
 
 /// A function's name without what the compiler has added, such as `.part.0`.

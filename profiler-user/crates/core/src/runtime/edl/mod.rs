@@ -14,7 +14,7 @@ pub use file::{DefinedSymbol, Linked};
 
 use super::boundary::{CallNames, Callee, Kind};
 use super::{Host, ListedImage};
-use crate::addr::{Addr, PAGE};
+use crate::addr::Addr;
 use crate::image::{InMemory, MappedImage, begins_image};
 use crate::mapping::Backing;
 use crate::memory::Memory;
@@ -67,17 +67,17 @@ impl HostEdls {
     /// `of_file` gives the names in an enclave's file.
     pub fn names(self, host: &Host, of_file: impl Fn(&Linked) -> Calls) -> Vec<CallNames> {
         let is_sole = |edl: &&Edl| {
-            let tables = self.enclaves.iter().filter_map(|it| it.table);
-            self.is_complete && self.edls.len() == 1 && { tables }.all(|it| it == edl.table)
+            let tables = self.enclaves.iter().filter_map(|enclave| enclave.table);
+            self.is_complete && self.edls.len() == 1 && { tables }.all(|table| table == edl.table)
         };
         let sole = self.edls.first().filter(is_sole);
         let mut anywhere = self.built_in.clone();
-        anywhere.extend(self.edls.iter().flat_map(|it| it.switchless.clone()));
-        anywhere.extend(sole.into_iter().flat_map(|it| it.calls.clone()));
+        anywhere.extend(self.edls.iter().flat_map(|edl| edl.switchless.clone()));
+        anywhere.extend(sole.into_iter().flat_map(|edl| edl.calls.clone()));
 
         let own = self.enclaves.iter().enumerate().map(|(index, enclave)| {
-            let edl = self.edls.iter().find(|it| Some(it.table) == enclave.table).or(sole);
-            let mut calls = edl.map(|it| it.calls.clone()).unwrap_or_default();
+            let edl = self.edls.iter().find(|edl| Some(edl.table) == enclave.table).or(sole);
+            let mut calls = edl.map(|edl| edl.calls.clone()).unwrap_or_default();
             if index < MAX_NAMED_ENCLAVES {
                 add_from_file(&mut calls, in_file(host, &enclave.image, &of_file));
             }
@@ -93,15 +93,18 @@ fn in_file(host: &Host, listed: &ListedImage, of_file: impl Fn(&Linked) -> Calls
     let image = host.files.image(listed.path.as_ref()?)?;
     let source = image.content.source()?;
     let loaded = InMemory::at(listed.header, host);
-    loaded.is_none_or(|it| it.came_from(source)).then(|| Some(of_file(&Linked::read(&image)?)))?
+    loaded
+        .is_none_or(|loaded| loaded.came_from(source))
+        .then(|| Some(of_file(&Linked::read(&image)?)))?
 }
 
 /// The host's proxies can have a prefix. Any other difference shows that the file is not theirs.
 fn add_from_file(calls: &mut Calls, of_file: Option<Calls>) {
-    let agrees =
-        |(key, it): (&_, &Callee)| calls.get(key).is_none_or(|x| x.name.ends_with(&it.name));
-    for (key, callee) in of_file.filter(|it| it.iter().all(agrees)).unwrap_or_default() {
-        let handler = calls.get(&key).and_then(|it| it.handler);
+    let agrees = |(key, callee): (&_, &Callee)| {
+        calls.get(key).is_none_or(|proxy| proxy.name.ends_with(&callee.name))
+    };
+    for (key, callee) in of_file.filter(|of_file| of_file.iter().all(agrees)).unwrap_or_default() {
+        let handler = calls.get(&key).and_then(|callee| callee.handler);
         calls.insert(key, Callee { handler, ..callee });
     }
 }
@@ -115,7 +118,7 @@ pub fn users_of(host: &Host, name: &str, except: impl Fn(&Path) -> bool) -> Vec<
         }
     }
     let users = files.into_iter().filter(|(path, start)| !except(path) && holds(host, start, name));
-    users.filter_map(|(path, _)| host.image(|it| it == path)).collect()
+    users.filter_map(|(path, _)| host.image(|mapped| mapped == path)).collect()
 }
 
 /// Whether `range` is the start of an ELF file, with `text` in it.
@@ -132,6 +135,7 @@ fn holds(host: &Host, range: &Range<Addr>, text: &str) -> bool {
 
 /// Both runtimes enter through the vDSO whenever it has the function.
 pub fn vdso_can_enter(host: &Host) -> bool {
-    let mut mappings = host.mappings.iter().map(|(it, _)| it);
-    mappings.any(|it| it.backing == Backing::Vdso && holds(host, &it.range, VDSO_ENTRY))
+    let mut mappings = host.mappings.iter().map(|(mapping, _)| mapping);
+    mappings
+        .any(|mapping| mapping.backing == Backing::Vdso && holds(host, &mapping.range, VDSO_ENTRY))
 }

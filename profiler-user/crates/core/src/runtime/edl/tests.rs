@@ -57,13 +57,13 @@ pub fn linked(source: &str, symbols: bool) -> Image {
 
 /// The names of one kind in the answer for a TCS, or for calls that have none.
 pub fn named(names: &[CallNames], tcs: Option<Addr>, kind: Kind) -> Vec<(u64, &str)> {
-    let is_for = |it: &&CallNames| match (&it.enclave, tcs) {
+    let is_for = |names: &&CallNames| match (&names.enclave, tcs) {
         (Some(range), Some(tcs)) => range.contains(&tcs),
         (range, tcs) => range.is_none() && tcs.is_none(),
     };
     let calls = names.iter().find(is_for).unwrap().calls.iter().filter(|(key, _)| key.0 == kind);
-    let declared = calls.filter(|(_, it)| !it.name.starts_with(char::is_uppercase));
-    declared.map(|(key, it)| (key.1, &*it.name)).collect()
+    let declared = calls.filter(|(_, callee)| !callee.name.starts_with(char::is_uppercase));
+    declared.map(|(key, callee)| (key.1, &*callee.name)).collect()
 }
 
 const PROXIES: &str = r#"
@@ -123,7 +123,7 @@ fn a_damaged_file_gives_names_or_none() {
         }
         let image = Image::load("a.so".into(), Content::Generated(bytes), |_| None).ok()?;
         let file = Linked::read(&image)?;
-        let words: Vec<_> = file.symbols().flat_map(|it| file.words(&it.range)).collect();
+        let words: Vec<_> = file.symbols().flat_map(|symbol| file.words(&symbol.range)).collect();
         for word in &words {
             file.string(*word);
         }

@@ -41,12 +41,12 @@ pub fn direct_gates() -> Gates {
 
 pub fn gates(loader: &MappedImage) -> Option<Gates> {
     let code = sgx_ecall(loader)?;
-    let enter = code.iter().find(|it| it.mnemonic() == Mnemonic::Enclu)?;
+    let enter = code.iter().find(|instruction| instruction.mnemonic() == Mnemonic::Enclu)?;
     let label_in = |register| {
-        let loads = |it: &&Instruction| {
-            it.mnemonic() == Mnemonic::Lea
-                && it.op0_register() == register
-                && it.is_ip_rel_memory_operand()
+        let loads = |instruction: &&Instruction| {
+            instruction.mnemonic() == Mnemonic::Lea
+                && instruction.op0_register() == register
+                && instruction.is_ip_rel_memory_operand()
         };
         Some(Addr(code.iter().find(loads)?.ip_rel_memory_address()))
     };
@@ -87,7 +87,7 @@ pub fn names(host: &Host, loader: &MappedImage) -> Option<CallNames> {
     host.read(bias.apply(table.start), handlers.as_flattened_mut()).ok()?;
     let callee = |handler: Addr| {
         let at = bias.remove(handler);
-        let symbol = image.symbols.name(image.symbols.at(at).filter(|it| it.start == at)?);
+        let symbol = image.symbols.name(image.symbols.at(at).filter(|symbol| symbol.start == at)?);
         // A compiler may add a suffix, such as `.lto_priv.0`.
         let name = symbol.strip_prefix("sgx_ocall_")?.split('.').next()?.to_owned();
         Some(Callee { name, handler: Some(handler) })
@@ -240,7 +240,7 @@ mod tests {
         memory.put_words(TCS.plus(24), &[2 << 32 | exits, 0x1234, 0, 0, 0x8000]);
         memory.put_words(Addr(0x8000 + 304), &[0x4000, 0x6000]);
         memory.put_words(Addr(0x8000 + 352), &[0x7700, context]);
-        memory.put_words(Addr(context), &std::array::from_fn::<_, 18, _>(|it| 100 + it as u64));
+        memory.put_words(Addr(context), &std::array::from_fn::<_, 18, _>(|word| 100 + word as u64));
         memory
     }
 
@@ -252,7 +252,7 @@ mod tests {
         assert_eq!((frame.pc, entry), (Pc::Return(Addr(117)), Addr(0x1234)));
         assert_eq!(fs_base, Some(Addr(0x7700)));
         let saved = [Register::RSP, Register::RBP, Register::R15];
-        assert_eq!(saved.map(|it| frame.value(it, &memory).unwrap()), [104, 105, 115]);
+        assert_eq!(saved.map(|register| frame.value(register, &memory).unwrap()), [104, 105, 115]);
     }
 
     #[test]

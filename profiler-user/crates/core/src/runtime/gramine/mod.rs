@@ -48,7 +48,9 @@ impl Runtime for Gramine {
         let launch = Launch::of(host)?;
         let enclave = DebugInfo::of(host);
         let pal = match &enclave {
-            _ if launch.is_direct => host.mapped_file(|path| path.ends_with(PAL)).map(|it| it.1),
+            _ if launch.is_direct => {
+                host.mapped_file(|path| path.ends_with(PAL)).map(|(_, header)| header)
+            }
             Some(enclave) => enclave.field(host, GS_HEAP_END).map(Addr),
             None => None,
         };
@@ -62,7 +64,7 @@ impl Runtime for Gramine {
         hints.images.extend(copied_pal.map(|header| ListedImage { header, path }));
 
         let libos = pal.and_then(|pal| images::libos(host, pal, launch.pal));
-        let mut mapped = libos.as_ref().map_or_else(Vec::new, |it| images::mapped(host, it));
+        let mut mapped = libos.as_ref().map_or_else(Vec::new, |libos| images::mapped(host, libos));
         hints.images.extend(libos);
         if mapped.iter().all(|image| image.path.is_none()) {
             // The program is not loaded yet, or the LibOS is stripped or of another version.
@@ -143,7 +145,7 @@ impl<'a> Launch<'a> {
 fn host_path(uri: &[u8]) -> Option<PathBuf> {
     uri.strip_prefix(FILE_URI)
         .filter(|path| !path.is_empty())
-        .map(|it| OsStr::from_bytes(it).into())
+        .map(|path| OsStr::from_bytes(path).into())
 }
 
 struct DebugInfo {
@@ -160,7 +162,8 @@ impl DebugInfo {
         let [_, base, size] = host.words(DBGINFO).ok()?;
         let tcss: [u64; MAX_TCSS] = host.words(DBGINFO.plus(DBGINFO_TCSS)).ok()?;
         let base = Addr(base);
-        let inside = |tcs: &&u64| **tcs != 0 && Addr(**tcs).above(base).is_some_and(|it| it < size);
+        let inside =
+            |tcs: &&u64| **tcs != 0 && Addr(**tcs).above(base).is_some_and(|offset| offset < size);
         let first = Addr(*tcss.first().filter(inside)?);
         let thread_page = host.word(first.plus(TCS_OGSBASE)).ok().map(|offset| base.plus(offset));
         Some(Self { base, size, threads: tcss.iter().filter(inside).count() as u32, thread_page })

@@ -221,7 +221,7 @@ const TLIBC: &[(&str, &[Stage])] = &[
 
 pub fn of_enclave(image: &Image) -> Corrections {
     let sections = image.content.source().and_then(|source| image.headers.sections(source).ok());
-    let assembly = sections.and_then(|it| it.named(".nipx")).or(image.excerpt());
+    let assembly = sections.and_then(|sections| sections.named(".nipx")).or(image.excerpt());
     let Some(assembly) = assembly else { return Vec::new() };
     let routines: Vec<_> =
         routines_in(image, assembly).chain(routines_without_rules(image, assembly)).collect();
@@ -261,7 +261,7 @@ pub fn of_host(image: &Image) -> Corrections {
         .iter()
         .filter(|routine| routine.has(&enters))
         .take(MAX_ALIKE)
-        .map(|it| it.range.end);
+        .map(|routine| routine.range.end);
     corrections.extend(aeps.filter(|aep| eh_frame.function_at(*aep).is_none()).filter_map(|aep| {
         Some((aep..eh_frame.gap_at(aep).end.min(aep.plus(MAX_AEP_BYTES)), FRAMED?))
     }));
@@ -292,16 +292,17 @@ fn routines_in(image: &Image, code: Extent) -> impl Iterator<Item = Routine> {
 /// Before 2.25 most routines have no rules, so only their symbols tell where they are.
 fn routines_without_rules(image: &Image, code: Extent) -> impl Iterator<Item = Routine> {
     let mut ranges: Vec<Range<ElfAddr>> = Vec::new();
-    for symbol in image.symbols.iter().filter(|it| code.addresses().contains(&it.start)) {
+    for symbol in image.symbols.iter().filter(|symbol| code.addresses().contains(&symbol.start)) {
         let name = image.symbols.name(symbol);
         match ranges.last_mut() {
-            Some(last) if LABELS.iter().any(|it| name.starts_with(it)) => {
+            Some(last) if LABELS.iter().any(|prefix| name.starts_with(prefix)) => {
                 last.end = symbol.range().end
             }
             _ => ranges.push(symbol.range()),
         }
     }
-    let bare = ranges.into_iter().filter(|it| image.rules.eh_frame.function_at(it.start).is_none());
+    let bare =
+        ranges.into_iter().filter(|range| image.rules.eh_frame.function_at(range.start).is_none());
     bare.filter_map(|range| Routine::read(image, range))
 }
 

@@ -119,7 +119,7 @@ fn a_sole_edl_has_names_before_its_enclave_is_built() {
     let (mut host, app) = with_host(&untrusted("my_app", ""), true);
     host.maps.drain(..4);
     let names = IntelSdk.call_names(&host.host());
-    assert_eq!([Kind::Ecall, Kind::Ocall].map(|it| named(&names, None, it)), [ECALLS, OCALLS]);
+    assert_eq!([Kind::Ecall, Kind::Ocall].map(|kind| named(&names, None, kind)), [ECALLS, OCALLS]);
     let callee = |kind, number| &names[0].calls[&(kind, number)];
     assert_eq!(callee(Kind::Ocall, 0).handler, Some(app.at("print")));
     assert_eq!(callee(Kind::Ocall, 1).handler, Some(app.at("my_app_wait")));
@@ -155,7 +155,10 @@ fn a_stripped_hosts_names_come_from_the_enclaves_file_unless_that_was_replaced()
     host.memory.put_words(TABLE_AT, &[0x200_4000]);
     host.images.insert(ENCLAVE, linked(TRUSTED, true).into());
     let names = IntelSdk.call_names(&host.host());
-    assert_eq!([Kind::Ecall, Kind::Ocall].map(|it| named(&names, Some(TCS), it)), [ECALLS, OCALLS]);
+    assert_eq!(
+        [Kind::Ecall, Kind::Ocall].map(|kind| named(&names, Some(TCS), kind)),
+        [ECALLS, OCALLS]
+    );
     let first = switchless_number(Addr(0x200_4000), 0);
     assert_eq!(named(&names, None, Kind::SwitchlessEcall), [(first, "seal"), (first + 1, "open")]);
 
@@ -201,7 +204,7 @@ fn a_thread_in_an_ocall_has_the_frames_of_its_innermost_ecall() {
         assert_eq!(found.entered_from, HostFrame::WithFramePointer(Addr(host_frame)));
         assert_eq!((found.frame.pc, found.entry), (Pc::Return(Addr(0x1234)), BASE.plus(0x100)));
         let registers = [Register::RSP, Register::RBP, Register::RBX, Register::R15];
-        let values = registers.map(|it| found.frame.value(it, &memory).unwrap());
+        let values = registers.map(|register| found.frame.value(register, &memory).unwrap());
         assert_eq!(values, [context + 0x210, context + 0x240, 3, 15]);
     }
     // Its ECALL goes on, it has never run, and the context is none.

@@ -126,7 +126,7 @@ pub fn with_tables(host: &Host, holds_urts: impl Fn(&Path) -> bool) -> Vec<EdlEn
     let enclave = |node: &Node| {
         Some(EdlEnclave {
             range: node.image..node.image.plus(node.image_size(host)?),
-            table: host.word(node.table_at).ok().filter(|it| *it != 0).map(Addr),
+            table: host.word(node.table_at).ok().filter(|table| *table != 0).map(Addr),
             image: node.listed_image(host),
         })
     };

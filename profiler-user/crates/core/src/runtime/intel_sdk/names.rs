@@ -41,10 +41,10 @@ pub fn call_names(
     let is_complete = of_users.iter().all(Option::is_some);
     let built_in = BUILT_IN.map(|(kind, number, name)| call(kind, (number as u32).into(), name));
     let enclaves = list::with_tables(host, &holds_urts);
-    let tables: Vec<_> = enclaves.iter().map(|it| it.table).collect();
+    let tables: Vec<_> = enclaves.iter().map(|enclave| enclave.table).collect();
     let mut edls: Vec<_> = of_users.into_iter().flatten().flatten().collect();
     if let Some((_, table)) = sites::sole_handover(&users_of(host, SWITCHLESS_ECALL, holds_urts))
-        && let Some(edl) = edls.iter_mut().find(|it| it.table == table)
+        && let Some(edl) = edls.iter_mut().find(|edl| edl.table == table)
     {
         edl.switchless.extend(switchless_ecalls(Addr(0), &edl.calls));
     }
@@ -60,7 +60,7 @@ pub fn call_names(
 }
 
 pub fn ocall_tables<'a>(file: &'a Linked) -> impl Iterator<Item = DefinedSymbol<'a>> {
-    file.symbols().filter(|it| it.name.starts_with(OCALL_TABLE)).take(MAX_EDLS)
+    file.symbols().filter(|symbol| symbol.name.starts_with(OCALL_TABLE)).take(MAX_EDLS)
 }
 
 /// `None` if the file is stripped, and so may have any.
@@ -71,10 +71,13 @@ fn edls(placed: &MappedImage) -> Option<Vec<Edl>> {
         let code = code.get_or_insert_with(|| Bytes::of_code(file.image));
         let (start, bias) = (table.range.start, placed.bias());
         // Only proxies can name a table that is local to the generated file.
-        let is_apart = table.source.is_some_and(|it| it.ends_with("_u.c"));
+        let is_apart = table.source.is_some_and(|source| source.ends_with("_u.c"));
         let proxies = is_apart.then(|| code::proxies(file.image, code, &[start], Register::RSI));
-        let mut calls: Calls =
-            proxies.into_iter().flatten().map(|(index, it)| call(Kind::Ecall, index, it)).collect();
+        let mut calls: Calls = proxies
+            .into_iter()
+            .flatten()
+            .map(|(index, name)| call(Kind::Ecall, index, name))
+            .collect();
         let mut switchless = switchless_ecalls(bias.apply(start), &calls);
 
         let prefix = table.name[OCALL_TABLE.len()..].split('.').next().unwrap_or_default();
@@ -91,8 +94,9 @@ fn edls(placed: &MappedImage) -> Option<Vec<Edl>> {
 /// With a `table` of 0, they are numbered by their indices.
 fn switchless_ecalls(table: Addr, calls: &Calls) -> Calls {
     let declared = calls.range((Kind::Ecall, 0)..=(Kind::Ecall, i32::MAX as u64));
-    let numbered = declared.map(|((_, index), it)| (sites::switchless_number(table, *index), it));
-    numbered.map(|(number, it)| ((Kind::SwitchlessEcall, number), it.clone())).collect()
+    let numbered =
+        declared.map(|((_, index), callee)| (sites::switchless_number(table, *index), callee));
+    numbered.map(|(number, callee)| ((Kind::SwitchlessEcall, number), callee.clone())).collect()
 }
 
 /// The first word of each entry of a table that begins with their number.
@@ -102,9 +106,11 @@ fn counted(table: &[ElfAddr], entry_words: usize) -> Vec<ElfAddr> {
 }
 
 fn of_enclave(file: &Linked) -> Calls {
-    let table = file.image.symbol("g_ecall_table").map(|it| file.words(&it)).unwrap_or_default();
+    let table =
+        file.image.symbol("g_ecall_table").map(|table| file.words(&table)).unwrap_or_default();
     let ecalls = file.served_by(&counted(&table, 2), "sgx_");
-    let mut calls: Calls = ecalls.into_iter().map(|(at, it)| call(Kind::Ecall, at, it)).collect();
+    let mut calls: Calls =
+        ecalls.into_iter().map(|(at, name)| call(Kind::Ecall, at, name)).collect();
     calls.extend(code::ocall_proxies(file, ["sgx_ocall", "sgx_ocall_switchless"], 0));
     calls
 }

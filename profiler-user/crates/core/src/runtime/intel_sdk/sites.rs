@@ -63,7 +63,9 @@ pub fn own_sites(urts: &MappedImage, bytes: &Bytes) -> Option<Vec<(Addr, Role)>>
         let start = ElfAddr(leaf.0.checked_sub(LEAF.len() as u64)?);
         let code = instructions(&urts.image, &(start..start.plus(ENTRY_BYTES)), urts.bias());
         let [aep, _, enters @ ..] = &code[..] else { return None };
-        let crosses = |it: &&Instruction| it.mnemonic() == Mnemonic::Enclu || it.is_call_near();
+        let crosses = |instruction: &&Instruction| {
+            instruction.mnemonic() == Mnemonic::Enclu || instruction.is_call_near()
+        };
         let exit = enters.iter().find(crosses)?.next_ip();
         let is_aep = aep.mnemonic() == Mnemonic::Lea
             && aep.op0_register() == iced_x86::Register::RCX
@@ -79,13 +81,13 @@ pub fn own_sites(urts: &MappedImage, bytes: &Bytes) -> Option<Vec<(Addr, Role)>>
 /// do, so a process that makes none of those gets no probe there.
 fn switchless(host: &Host, urts: &MappedImage, is_urts: impl Fn(&Path) -> bool) -> Vec<Switchless> {
     let workers = edl::users_of(host, "sgx_set_switchless_itf", &is_urts).into_iter();
-    let workers = workers.filter_map(|it| code::function(&it, "process_switchless_call"));
-    let ocalls = workers.filter_map(|it| it.iter().find_map(Switchless::served_by));
+    let workers = workers.filter_map(|worker| code::function(&worker, "process_switchless_call"));
+    let ocalls = workers.filter_map(|worker| worker.iter().find_map(Switchless::served_by));
 
     let callers = edl::users_of(host, SWITCHLESS_ECALL, &is_urts);
     let in_urts = callers.first().and_then(|_| code::start_and_returns(urts, SWITCHLESS_ECALL));
     let ecalls = in_urts.map(|(start, ends)| {
-        let [base, index] = [Register::RSI, Register::RDX].map(|it| it.index() as u8);
+        let [base, index] = [Register::RSI, Register::RDX].map(|register| register.index() as u8);
         let by_index = Operand::register(base);
         let (begins, number) = match sole_handover(&callers) {
             Some((handover, _)) => (handover, by_index),

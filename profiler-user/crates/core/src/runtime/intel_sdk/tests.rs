@@ -124,7 +124,11 @@ fn a_damaged_node_gives_a_sane_enclave_or_none() {
         }
         let hints = host.inspect().unwrap();
         assert!(
-            hints.enclaves.iter().zip(&hints.images).all(|(it, image)| it.base <= image.header)
+            hints
+                .enclaves
+                .iter()
+                .zip(&hints.images)
+                .all(|(enclave, image)| enclave.base <= image.header)
         );
         !hints.enclaves.is_empty()
     });
@@ -264,7 +268,8 @@ fn an_enclave_without_a_file_is_corrected_from_its_memory() {
 #[test]
 fn the_pushes_around_an_enclu_leaf_are_counted() {
     let image = assemble(ENCLAVE, false);
-    let callers = ["after_leaf", "still_after_leaf", "leaf_done"].map(|it| caller(&image, it));
+    let callers =
+        ["after_leaf", "still_after_leaf", "leaf_done"].map(|label| caller(&image, label));
     assert_eq!(callers, [leaf(24), leaf(24), leaf(0)]);
 }
 

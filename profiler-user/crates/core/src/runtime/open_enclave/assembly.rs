@@ -94,7 +94,8 @@ pub fn corrections(image: &Image) -> Corrections {
         // During an OCALL, this host function's frame leads into a debug enclave.
         (named("__oe_host_stack_bridge"), Correction::CopiedRecord),
     ];
-    let functions = functions.into_iter().filter_map(|(range, it)| Some((range?, it)));
+    let functions =
+        functions.into_iter().filter_map(|(range, correction)| Some((range?, correction)));
     let libc = if named("oe_enter").is_some() { by_name(image, &LIBC) } else { Vec::new() };
     let libc =
         libc.into_iter().filter(|(code, _)| image.rules.eh_frame.function_at(code.start).is_none());
@@ -102,7 +103,7 @@ pub fn corrections(image: &Image) -> Corrections {
 }
 
 fn function_at(image: &Image, start: ElfAddr) -> Option<Range<ElfAddr>> {
-    image.rules.eh_frame.function_at(start).filter(|it| it.start == start)
+    image.rules.eh_frame.function_at(start).filter(|function| function.start == start)
 }
 
 fn pointed_at(image: &Image, variable: &str) -> Option<Range<ElfAddr>> {
@@ -228,7 +229,7 @@ mod tests {
     fn a_handler_leads_to_the_interrupted_code() {
         let image = assemble(ENCLAVE, false);
         let context =
-            |base, offset: i64| Ok([0x88, 0x28].map(|it| stored(value(base, offset + it))));
+            |base, offset: i64| Ok([0x88, 0x28].map(|field| stored(value(base, offset + field))));
         assert_eq!(caller(&image, "handling"), context(Register::RSP, 16));
         assert_eq!(caller(&image, "oe_continue_execution"), context(Register::RDI, 0));
         for label in ["oe_exception_dispatcher", "returning"] {

@@ -45,7 +45,7 @@ fn process(source: &str, symbols: bool, maps: &[&str]) -> (FakeHost, Mapped) {
     let mut host = FakeHost { arguments: vec!["/app/host"], ..FakeHost::default() };
     let image = linked(&[LIBRARY, source].concat(), symbols);
     let program = Mapped::new(&mut host, "/app/host", 0x100_0000, image);
-    host.maps.extend(maps.iter().map(|it| it.to_string()));
+    host.maps.extend(maps.iter().map(|line| line.to_string()));
     (host, program)
 }
 
@@ -95,11 +95,14 @@ fn a_sole_edl_has_names_before_its_enclave_is_built() {
     let handler = |number| names[0].calls[&(Kind::Ocall, number)].handler.unwrap();
     assert_eq!(
         [INDIRECT, 0x8002].map(handler),
-        ["a_print", "HandleThreadWait"].map(|it| program.at(it))
+        ["a_print", "HandleThreadWait"].map(|label| program.at(label))
     );
 
-    let begins: Vec<_> = gates(&host).switchless.iter().map(|it| it.begins).collect();
-    assert_eq!(begins, ["works", "oe_switchless_call_enclave_function"].map(|it| program.at(it)));
+    let begins: Vec<_> = gates(&host).switchless.iter().map(|sites| sites.begins).collect();
+    assert_eq!(
+        begins,
+        ["works", "oe_switchless_call_enclave_function"].map(|label| program.at(label))
+    );
     assert_eq!(named(&names, None, Kind::SwitchlessOcall)[0], (0, "a_print"));
     assert_eq!(named(&names, None, Kind::SwitchlessEcall), [(program.at("a_name").0, "a_seal")]);
 }
@@ -124,7 +127,7 @@ fn of_two_edls_an_enclave_has_that_whose_table_it_was_given() {
     assert_eq!(named(&names, None, Kind::Ocall), []);
 
     assert_eq!(gates(&host).switchless[0].begins, program.at("serves"));
-    let bridges = ["a_print", "b_print"].map(|it| (program.at(&format!("ocall_{it}")).0, it));
+    let bridges = ["a_print", "b_print"].map(|name| (program.at(&format!("ocall_{name}")).0, name));
     assert_eq!(named(&names, None, Kind::SwitchlessOcall), bridges);
 }
 
@@ -163,7 +166,10 @@ fn only_a_thread_that_has_left_for_an_ocall_is_suspended() {
     assert_eq!(found.entered_from, HostFrame::Holding(Addr(0x5040)));
     assert_eq!((found.frame.pc, found.entry), (Pc::Return(Addr(0x1234)), Addr(BASE + 0x100)));
     let registers = [Register::RSP, Register::RBP, Register::RBX, Register::R15];
-    assert_eq!(registers.map(|it| found.frame.value(it, &memory).unwrap()), [1, 2, 3, 15]);
+    assert_eq!(
+        registers.map(|register| found.frame.value(register, &memory).unwrap()),
+        [1, 2, 3, 15]
+    );
 
     for (why, depth, states, cssa, is_suspended) in [
         ("it has returned", 0, [5, 0], 0, false),

@@ -46,7 +46,7 @@ pub fn read(host: &Host) -> Option<DebugList> {
         host.words(Addr(next))
         && is_new(next)
     {
-        let base = base_by_tcs(host, Addr(tcss)).filter(|it| it.0 == 0).unwrap_or(Addr(start));
+        let base = base_by_tcs(host, Addr(tcss)).filter(|base| base.0 == 0).unwrap_or(Addr(start));
         listed.enclaves.push(ListedEnclave {
             base,
             size: (base == Addr(start)).then_some(size),
@@ -88,9 +88,9 @@ fn search(host: &Host) -> Option<Addr> {
 /// with other memory, so only its start counts.
 fn static_data<'a>(host: &'a Host) -> impl Iterator<Item = Range<Addr>> + 'a {
     let mut end_of_data = None;
-    host.mappings.iter().filter(|(_, rights)| rights.writable).filter_map(move |(it, _)| {
-        let Range { start, end } = it.range;
-        match it.backing {
+    host.mappings.iter().filter(|(_, rights)| rights.writable).filter_map(move |(mapping, _)| {
+        let Range { start, end } = mapping.range;
+        match mapping.backing {
             Backing::File { .. } => end_of_data = Some(end),
             Backing::Anonymous if end_of_data == Some(start) => {}
             _ => return None,

@@ -34,9 +34,13 @@ pub struct OpenEnclave;
 
 impl Runtime for OpenEnclave {
     fn inspect(&self, host: &Host) -> Option<Hints> {
-        let mut code = host.mappings.iter().filter(|(_, it)| it.executable).map(|(it, _)| it);
-        let may_simulate = code.clone().any(|it| self.suggests_simulation(it));
-        if !may_simulate && !code.any(|it| it.backing == Backing::Enclave) {
+        let mut code = host
+            .mappings
+            .iter()
+            .filter(|(_, permissions)| permissions.executable)
+            .map(|(mapping, _)| mapping);
+        let may_simulate = code.clone().any(|mapping| self.suggests_simulation(mapping));
+        if !may_simulate && !code.any(|mapping| mapping.backing == Backing::Enclave) {
             return None;
         }
         // A stripped host shows no list until it has a debug enclave.
@@ -44,7 +48,7 @@ impl Runtime for OpenEnclave {
             .or_else(|| HostLibrary::program_with_it(host).map(|_| <_>::default()))?;
         let files = ego_files(host);
         let is_ego = !files.is_empty()
-            || listed.images.iter().filter_map(|it| it.path.as_deref()).any(is_ego_image);
+            || listed.images.iter().filter_map(|image| image.path.as_deref()).any(is_ego_image);
         Some(Hints {
             runtime: if is_ego { EGO } else { NAME },
             // An enclave is listed only once it is loaded, and then only if it is a debug one.
@@ -89,7 +93,8 @@ fn is_ego_image(path: &Path) -> bool {
 
 /// The first argument of EGo's host is `MAIN_IMAGE:GO_PROGRAM`.
 fn ego_files(host: &Host) -> Vec<PathBuf> {
-    let argument = host.arguments.get(1).map_or(&[][..], |it| it.as_os_str().as_bytes());
+    let argument =
+        host.arguments.get(1).map_or(&[][..], |argument| argument.as_os_str().as_bytes());
     let parts = argument.splitn(2, |byte| *byte == b':');
     let files: Vec<PathBuf> = parts.map(|part| OsStr::from_bytes(part).into()).collect();
     if matches!(&files[..], [main, _] if is_ego_image(main)) { files } else { Vec::new() }

@@ -46,8 +46,9 @@ pub fn call_names(host: &Host) -> Vec<CallNames> {
     let mut edls: Vec<_> = of_users.into_iter().flatten().flatten().collect();
     if let [sole] = &mut edls[..] {
         let ocalls = sole.calls.iter().filter(|((kind, _), _)| *kind == Kind::Ocall);
-        let by_index = ocalls.map(|((_, it), callee)| (it - INDIRECT, callee.clone()));
-        sole.switchless.extend(by_index.map(|(it, callee)| ((Kind::SwitchlessOcall, it), callee)));
+        let by_index = ocalls.map(|((_, number), callee)| (number - INDIRECT, callee.clone()));
+        sole.switchless
+            .extend(by_index.map(|(index, callee)| ((Kind::SwitchlessOcall, index), callee)));
     }
 
     let address = |name: &str| users.iter().find_map(|user| user.address_of(name));
@@ -67,7 +68,7 @@ pub fn has_one_edl(placed: &MappedImage) -> bool {
 }
 
 fn ocall_tables<'a>(file: &'a Linked) -> impl Iterator<Item = DefinedSymbol<'a>> {
-    file.symbols().filter(|it| it.name.contains(OCALL_TABLE)).take(MAX_EDLS)
+    file.symbols().filter(|symbol| symbol.name.contains(OCALL_TABLE)).take(MAX_EDLS)
 }
 
 /// `None` if the file is stripped, and so may have any.
@@ -81,7 +82,8 @@ fn edls(placed: &MappedImage) -> Option<Vec<Edl>> {
         }
         // Two EDLs of one name cannot be told apart.
         let wanted = table.name.replace(OCALL_TABLE, ECALL_TABLE);
-        let ecalls: Vec<_> = file.symbols().filter(|it| it.name == wanted).take(2).collect();
+        let ecalls: Vec<_> =
+            file.symbols().filter(|symbol| symbol.name == wanted).take(2).collect();
         let texts = if let [ecalls] = &ecalls[..] { file.words(&ecalls.range) } else { Vec::new() };
         for (text, number) in texts.into_iter().zip(INDIRECT..) {
             let Some(name) = file.string(text) else { continue };
@@ -96,13 +98,14 @@ fn edls(placed: &MappedImage) -> Option<Vec<Edl>> {
 /// An entry of the list is the next one, a link back, and the instance.
 fn instances(host: &Host, head: Addr, edls: &[Edl]) -> Vec<EdlEnclave> {
     let entry = |at: u64| host.words::<3>(Addr(at)).ok();
-    let entries = iter::successors(host.word(head).ok().and_then(entry), |it| entry(it[0]));
+    let entries =
+        iter::successors(host.word(head).ok().and_then(entry), |previous| entry(previous[0]));
     let instance = |[_, _, at]: [u64; 3]| {
         let [INSTANCE_MAGIC, path, _, start, size, tcs] = host.words(Addr(at)).ok()? else {
             return None;
         };
         let range =
-            Some(Addr(start)..Addr(start).plus(size)).filter(|it| it.contains(&Addr(tcs)))?;
+            Some(Addr(start)..Addr(start).plus(size)).filter(|range| range.contains(&Addr(tcs)))?;
         let image = ListedImage { header: Addr(start), path: host.path_at(Addr(path)) };
         Some(EdlEnclave { range, table: table_of(host, Addr(at), edls), image })
     };
@@ -113,25 +116,31 @@ fn instances(host: &Host, head: Addr, edls: &[Edl]) -> Vec<EdlEnclave> {
 fn table_of(host: &Host, instance: Addr, edls: &[Edl]) -> Option<Addr> {
     let mut bytes = vec![0; MAX_INSTANCE_BYTES];
     host.read_until_unreadable(instance.plus(8), &mut bytes);
-    let words = bytes.as_chunks().0.iter().map(|it| u64::from_le_bytes(*it));
-    let mut own = words.take_while(|it| *it != INSTANCE_MAGIC).map(Addr);
-    own.find(|word| edls.iter().any(|it| it.table == *word))
+    let words = bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
+    let mut own = words.take_while(|word| *word != INSTANCE_MAGIC).map(Addr);
+    own.find(|word| edls.iter().any(|edl| edl.table == *word))
 }
 
 /// All that a stripped host shows.
 fn debug_enclaves(host: &Host) -> Vec<EdlEnclave> {
     let listed = list::read(host).unwrap_or_default();
-    let enclave = |it: &ListedEnclave| {
-        let image = listed.images.iter().find(|image| image.header == it.base)?.clone();
-        Some(EdlEnclave { range: it.base..it.base.plus(it.size?), table: None, image })
+    let enclave = |enclave: &ListedEnclave| {
+        let image = listed.images.iter().find(|image| image.header == enclave.base)?.clone();
+        Some(EdlEnclave {
+            range: enclave.base..enclave.base.plus(enclave.size?),
+            table: None,
+            image,
+        })
     };
     listed.enclaves.iter().filter_map(enclave).collect()
 }
 
 fn of_enclave(file: &Linked) -> Calls {
-    let table = file.image.symbol("oe_ecalls_table").map(|it| file.words(&it)).unwrap_or_default();
+    let table =
+        file.image.symbol("oe_ecalls_table").map(|table| file.words(&table)).unwrap_or_default();
     let ecalls = file.served_by(&table, "ecall_").into_iter();
-    let mut calls: Calls = ecalls.map(|(at, it)| call(Kind::Ecall, INDIRECT + at, it)).collect();
+    let mut calls: Calls =
+        ecalls.map(|(at, name)| call(Kind::Ecall, INDIRECT + at, name)).collect();
     let functions = ["oe_call_host_function", "oe_switchless_call_host_function"];
     calls.extend(edl::code::ocall_proxies(file, functions, INDIRECT));
     calls

@@ -71,7 +71,7 @@ impl HostLibrary {
 
     /// EGo never uses the vDSO.
     pub fn gates(&self, host: &Host, is_ego: bool, has_one_edl: bool) -> Gates {
-        let has = |backing| host.mappings.iter().any(|(it, _)| it.backing == backing);
+        let has = |backing| host.mappings.iter().any(|(mapping, _)| mapping.backing == backing);
         let is_real = has(Backing::Enclave);
         let uses_vdso = is_real && !is_ego && self.uses_vdso(host);
         let mut own = if is_real && !uses_vdso { self.direct_sites() } else { Vec::new() };
@@ -103,15 +103,18 @@ impl HostLibrary {
     }
 
     fn sites(&self, (bytes, [enter, exit]): EntryCode) -> Vec<(Addr, Role)> {
-        let starts = self.code.find(bytes).into_iter().map(|it| self.placed.bias().apply(it));
-        starts.flat_map(|it| [(it.plus(enter), Role::Enter), (it.plus(exit), Role::Exit)]).collect()
+        let starts = self.code.find(bytes).into_iter().map(|start| self.placed.bias().apply(start));
+        starts
+            .flat_map(|start| [(start.plus(enter), Role::Enter), (start.plus(exit), Role::Exit)])
+            .collect()
     }
 
     fn direct_sites(&self) -> Vec<(Addr, Role)> {
         let rules = &self.placed.image.rules.eh_frame;
-        let is_function = |at: &ElfAddr| rules.function_at(*at).is_some_and(|it| it.start == *at);
+        let is_function =
+            |at: &ElfAddr| rules.function_at(*at).is_some_and(|function| function.start == *at);
         let aeps = self.code.find(&AEP).into_iter().filter(is_function);
-        let aeps = aeps.map(|it| (self.placed.bias().apply(it), Role::Resume));
+        let aeps = aeps.map(|aep| (self.placed.bias().apply(aep), Role::Resume));
         self.sites(DIRECT).into_iter().chain(aeps).collect()
     }
 
@@ -122,8 +125,9 @@ impl HostLibrary {
         let in_worker = || {
             let start = dispatcher.first()?.ip();
             let worker = code::function(&self.placed, "_switchless_ocall_worker")?;
-            let mut calls = worker.iter().filter(|it| code::branch_target(it) == Some(start));
-            let call = calls.next().filter(|it| it.is_call_near() && calls.next().is_none())?;
+            let mut calls =
+                worker.iter().filter(|instruction| code::branch_target(instruction) == Some(start));
+            let call = calls.next().filter(|call| call.is_call_near() && calls.next().is_none())?;
             let number = Operand { width: 4, ..Operand::register(Register::RDI.index() as u8) };
             let (begins, ends) = (Addr(call.ip()), vec![Addr(call.next_ip())]);
             Some(Switchless { kind: Kind::SwitchlessOcall, begins, number, ends })
