@@ -109,7 +109,7 @@ impl fmt::Debug for Addr {
     }
 }
 
-/// A hexadecimal string, because many JSON readers round large numbers.
+/// An address is written as a hexadecimal string, because many JSON readers round large numbers.
 impl serde::Serialize for Addr {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self)

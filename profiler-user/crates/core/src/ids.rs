@@ -30,8 +30,8 @@ id! {
 }
 
 impl Pid {
-    /// False for the ids that perf events give to a process outside our namespace (0) and to
-    /// one that is already reaped (-1).
+    /// This is false for the ids that perf events give to a process outside our namespace (0) and
+    /// to one that is already reaped (-1).
     pub fn is_real(self) -> bool {
         self.0 != 0 && self.0 != u32::MAX
     }

@@ -115,7 +115,7 @@ impl<'a> RawMapping<'a> {
 
 #[cfg(any(test, feature = "testing"))]
 impl Mapping {
-    /// A line of `/proc/pid/maps` on a machine whose SGX device has its usual path.
+    /// Parses a line of `/proc/pid/maps` on a machine whose SGX device has its usual path.
     pub fn parse(line: &[u8]) -> Option<(Self, Permissions)> {
         let raw = RawMapping::parse(line)?;
         let (permissions, is_enclave) = (raw.permissions, raw.name == "/dev/sgx_enclave");

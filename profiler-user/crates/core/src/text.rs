@@ -25,7 +25,7 @@ pub fn shell_word(path: &Path) -> String {
     }
 }
 
-/// "1 sample", "12,345 samples".
+/// A count with its noun, such as "1 sample" or "12,345 samples".
 pub fn counted(count: u64, noun: &str) -> String {
     let ending = match (count, noun.ends_with('s')) {
         (1, _) => "",
@@ -51,12 +51,12 @@ pub fn time(nanos: u64) -> String {
     }
 }
 
-/// Such as `12.5%`.
+/// A share, such as `12.5%`.
 pub fn percent(part: u64, whole: u64) -> String {
     format!("{:.1}%", part as f64 * 100.0 / whole.max(1) as f64)
 }
 
-/// For serde, which refuses a path that is not UTF-8.
+/// Serializes any path, whereas serde refuses one that is not UTF-8.
 pub fn lossy<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_str(&path.to_string_lossy())
 }

@@ -28,7 +28,7 @@ fn seconds_in(unit: &str) -> Option<f64> {
     })
 }
 
-/// A time with its units, such as `500ms`, `3 days` or `1h30m`. It may be zero.
+/// Parses a time with its units, such as `500ms`, `3 days` or `1h30m`. It may be zero.
 pub fn time_with_unit(text: &str) -> Option<Duration> {
     let (mut rest, mut sum, mut larger) = (text.trim(), Duration::ZERO, f64::INFINITY);
     loop {
@@ -42,7 +42,7 @@ pub fn time_with_unit(text: &str) -> Option<Duration> {
     }
 }
 
-/// A time above zero. A number alone is of seconds.
+/// Parses a time above zero. A number without a unit means seconds.
 pub fn duration(text: &str) -> Result<Duration, String> {
     let time = time_with_unit(text).or_else(|| {
         let (seconds, ..) = first_amount(text).filter(|(_, unit, _)| unit.is_empty())?;
@@ -52,7 +52,8 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "give a time above zero, such as 30, 0.5, 500ms, 2m, 1h30m or 1d".into())
 }
 
-/// A size with its unit, in bytes. As in perf, the units are powers of 1,024, and `m` is none.
+/// Parses a size with its unit, into bytes. As in perf, the units are powers of 1,024, and `m` is
+/// not a unit.
 pub fn size_with_unit(text: &str) -> Option<u64> {
     let (number, unit, _) =
         first_amount(text).filter(|(_, unit, rest)| *unit != "m" && rest.is_empty())?;
@@ -71,7 +72,7 @@ pub fn size_with_unit(text: &str) -> Option<u64> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pids(pub Vec<Pid>);
 
-/// Also takes the output of `pidof` and `pgrep`.
+/// Parses a list of process ids. It also takes the output of `pidof` and `pgrep`.
 pub fn pids(text: &str) -> Result<Pids, String> {
     let words = text.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty());
     let pid = |word: &str| match word.parse() {

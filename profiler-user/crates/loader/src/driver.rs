@@ -21,7 +21,7 @@ const PAGE_MEASURE: u64 = 1;
 pub enum Placement {
     #[default]
     Anywhere,
-    /// At base 0, like Gramine's. Its first page must lie above `vm.mmap_min_addr`.
+    /// The enclave has base 0, like Gramine's. Its first page must lie above `vm.mmap_min_addr`.
     AtZero,
 }
 
@@ -89,7 +89,8 @@ impl Enclave {
         Ok(enclave)
     }
 
-    /// Where no page was added, the driver adds one when it is first touched.
+    /// Maps a part of the enclave. Where no page was added, the driver adds one when it is first
+    /// touched.
     pub fn map(&self, offset: Offset, length: u64, access: Access) -> Result<()> {
         ensure!(offset.0 + length <= self.size, "that lies outside the enclave");
         let (address, device) = (self.address(offset) as *mut _, self.device.as_raw_fd());
@@ -143,7 +144,7 @@ fn add(device: &File, region: &Region) -> io::Result<()> {
 /// # Safety
 /// `argument` is the structure that `request` takes, and the addresses in it are valid for that request.
 unsafe fn ioctl(device: &File, request: libc::Ioctl, argument: &mut [u64]) -> io::Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller has promised that the argument suits the request.
     match unsafe { libc::ioctl(device.as_raw_fd(), request, argument.as_mut_ptr()) } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),

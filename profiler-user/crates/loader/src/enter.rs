@@ -32,11 +32,11 @@ pub enum Exit {
     Exception { vector: u16, error_code: u16, address: u64 },
 }
 
-/// A way into enclaves.
+/// A function that enters enclaves.
 #[derive(Clone, Copy)]
 pub struct Door(unsafe extern "C" fn());
 
-/// `struct sgx_enclave_run`.
+/// This is the kernel's `struct sgx_enclave_run`.
 #[derive(Default)]
 #[repr(C)]
 struct Run {
@@ -103,7 +103,8 @@ fn in_vdso(name: &str) -> Option<*const u8> {
     file.get(symbol.st_value as usize..).map(<[u8]>::as_ptr)
 }
 
-/// Calls a door with `run` as its seventh argument, and saves r12-r15, which a door does not.
+/// Calls an entry function with `run` as its seventh argument, and saves r12 to r15, which that
+/// function does not.
 #[unsafe(naked)]
 #[unsafe(no_mangle)]
 unsafe extern "C" fn call_door(

@@ -6,7 +6,8 @@ use crate::put;
 
 pub const PAGE: u64 = 4096;
 
-/// x87 and SSE. Every CPU with SGX allows this XFRM, and its state fits an SSA frame of one page.
+/// This XFRM has x87 and SSE. Every CPU with SGX allows it, and its state fits an SSA frame of one
+/// page.
 const XFRM: u64 = 0b11;
 const ATTRIBUTE_DEBUG: u64 = 1 << 1;
 const ATTRIBUTE_MODE64BIT: u64 = 1 << 2;
@@ -40,7 +41,8 @@ impl Access {
         }
     }
 
-    /// SECINFO.FLAGS: the page type in bits 8-15, and R, W and X in the bits that mmap has them in.
+    /// SECINFO.FLAGS has the page type in bits 8 to 15, and R, W and X in the bits that mmap has
+    /// them in.
     pub(crate) fn secinfo_flags(self) -> u64 {
         match self {
             Self::Tcs => 1 << 8,
@@ -54,7 +56,7 @@ impl Access {
 pub struct Region {
     pub offset: Offset,
     pub access: Access,
-    /// Whole pages.
+    /// The content, which fills whole pages.
     pub bytes: Vec<u8>,
     /// Whether the content counts towards MRENCLAVE. The pages' place and access always do.
     pub measured: bool,
@@ -112,7 +114,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// SECS.SIZE: a power of two, and at least two pages.
+    /// SECS.SIZE is a power of two, and at least two pages.
     pub fn size(&self) -> u64 {
         let ends = self.regions.iter().map(|region| region.end().0);
         ends.fold(2 * PAGE, u64::max).next_power_of_two()
@@ -124,7 +126,7 @@ impl Plan {
         (u128::from(XFRM) << 64 | u128::from(flags)).to_le_bytes()
     }
 
-    /// MRENCLAVE.
+    /// Computes MRENCLAVE.
     pub fn measurement(&self) -> [u8; 32] {
         let mut hash = Sha256::new();
         let geometry: [&[u8]; 2] =

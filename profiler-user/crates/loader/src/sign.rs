@@ -56,7 +56,7 @@ pub fn sigstruct(plan: &Plan) -> [u8; SIZE] {
     bytes
 }
 
-/// Both leave 2 when divided by 3, as an exponent of 3 needs.
+/// Both primes leave 2 when divided by 3, as an exponent of 3 needs.
 fn primes() -> [BigUint; 2] {
     [7769_u32, 8333].map(|gap| (BigUint::from(1_u32) << (4 * KEY_BYTES)) - gap)
 }

@@ -23,7 +23,7 @@ pub struct Aex {
     pub host_bp: u64,
 }
 
-/// Why the saved state is not to be had.
+/// Why the state that an exit saved cannot be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StateError {
     /// EDBGRD refuses the TCS: this is a production enclave.
@@ -34,7 +34,7 @@ pub enum StateError {
     Resumed,
     /// No SSA frame holds this exit.
     NotFound,
-    /// Too many words have been read from this enclave of late.
+    /// Too many words have been read from this enclave recently.
     ReadLimit,
     /// The EPC is short, and there is no mirror to read the enclave through.
     Paging,
@@ -86,7 +86,8 @@ impl Tcs {
         TcsAddresses { entry, fs_base, gs_base }
     }
 
-    /// CSSA: the number of SSA frames in use. An AEX fills frame CSSA and then counts it.
+    /// Reads CSSA, which is the number of SSA frames in use. An AEX fills frame CSSA and then
+    /// counts it.
     fn frames_in_use(at: Addr, memory: &impl Memory) -> Result<u32, StateError> {
         let word = memory.word(at.plus(Self::CSSA)).map_err(|error| match error {
             ReadError::Gone => StateError::Gone,
@@ -123,7 +124,7 @@ impl GprSgx {
     const FS_BASE: u64 = 168;
     const GS_BASE: u64 = 176;
 
-    /// rip, URSP and URBP, which lie side by side.
+    /// Reads rip, URSP and URBP, which lie side by side.
     fn rip_and_host(self, memory: &impl Memory) -> Result<(Addr, [u64; 2]), ReadError> {
         let [rip, ursp, urbp] = memory.words(self.0.plus(Self::RIP))?;
         Ok((Addr(rip), [ursp, urbp]))
@@ -141,14 +142,15 @@ pub struct Exited {
     pub geometry: Geometry,
     /// Where EENTER starts this thread.
     pub entry: Addr,
-    /// CSSA.
+    /// The number of nested exits, which the TCS calls CSSA.
     pub exits: u32,
     ssa: Addr,
     latest_rip: Addr,
 }
 
 impl Exited {
-    /// That of the code that was first interrupted. An exception handler starts with the TCS's.
+    /// Reads the FS base of the code that was first interrupted. An exception handler starts with
+    /// the FS base that the TCS states.
     pub fn fs_base(&self, memory: &impl Memory) -> Result<Addr, ReadError> {
         memory.word(self.geometry.register_area(self.ssa, 0).0.plus(GprSgx::FS_BASE)).map(Addr)
     }

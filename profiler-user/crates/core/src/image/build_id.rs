@@ -18,7 +18,7 @@ impl BuildId {
         Self(bytes[..bytes.len().min(Self::MAX_LEN)].into())
     }
 
-    /// An id for something that has none.
+    /// Makes an id by hashing `from`, for something that has no id of its own.
     pub fn derived(from: &[&[u8]]) -> Self {
         Self::new(&from.iter().fold(Sha256::new(), Sha256::chain_update).finalize())
     }
@@ -27,7 +27,7 @@ impl BuildId {
         &self.0
     }
 
-    /// Finds it among ELF notes whose fields are padded to `alignment`.
+    /// Finds the build id among ELF notes whose fields are padded to `alignment`.
     pub fn in_notes(notes: &[u8], alignment: usize) -> Option<Self> {
         let mut at = 0;
         loop {

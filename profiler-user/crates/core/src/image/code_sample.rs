@@ -1,7 +1,8 @@
-//! Checksums of an image's code, by which a file that is named after a recording is matched.
+//! Checksums of an image's code. They show whether a file that the user names after a recording is
+//! the one that ran.
 //!
 //! They cover only what is loaded, so they are the same for an enclave's memory, for its file, and
-//! for a stripped copy of that.
+//! for a stripped copy of that file.
 
 use serde::{Deserialize, Serialize};
 
@@ -17,9 +18,9 @@ const MAX_TABLE_BYTES: u64 = 64 << 10;
 /// A part that could not be read has no checksum.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CodeSample {
-    /// Of the places and lengths of the segments of code.
+    /// The checksum of the places and lengths of the segments of code.
     layout: u32,
-    /// Of the table that lists where each function begins.
+    /// The checksum of the table that lists where each function begins.
     table: Option<u32>,
     pieces: Vec<Option<u32>>,
 }
@@ -57,7 +58,7 @@ impl CodeSample {
     }
 }
 
-/// They are spread over the largest segment of code, and cover all of a small one.
+/// The pieces are spread over the largest segment of code, and cover all of a small one.
 fn pieces(headers: &Headers) -> impl Iterator<Item = Extent> {
     headers.code().max_by_key(|code| code.len).into_iter().flat_map(|code| {
         let stride = code.len.div_ceil(PIECES);

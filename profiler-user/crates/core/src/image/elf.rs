@@ -165,7 +165,7 @@ impl Headers {
         self.segments().filter(|segment| segment.is_code).map(|segment| segment.extent)
     }
 
-    /// From `address` to the end of its segment.
+    /// The part of a segment from `address` to its end.
     pub fn loaded_from(&self, address: ElfAddr) -> Option<Extent> {
         self.segments().find_map(|segment| segment.extent.from(address))
     }
@@ -187,7 +187,7 @@ impl Headers {
         self.of_type(PT_GNU_EH_FRAME).next().map(Extent::of_segment)
     }
 
-    /// `.eh_frame` as found without section headers. Nothing states its length, so this reaches
+    /// Finds `.eh_frame` without section headers. Nothing states its length, so the result reaches
     /// to the end of its segment.
     pub fn eh_frame(&self, source: &(impl Source + ?Sized)) -> Option<Extent> {
         let hdr = self.eh_frame_hdr()?;
@@ -225,7 +225,7 @@ pub struct DebugLink {
 }
 
 impl Sections {
-    /// Go's linker leaves it out of the note segment. perf goes by the section.
+    /// Go's linker leaves the build id out of the note segment, and perf reads it from the section.
     pub fn build_id(&self, source: &(impl Source + ?Sized)) -> Option<BuildId> {
         let note = self.named(".note.gnu.build-id").filter(|note| note.len <= MAX_NOTE_BYTES)?;
         BuildId::in_notes(&note.read(source).ok()?, 4)

@@ -9,11 +9,12 @@ use super::elf::{Headers, string_at, symbol_table};
 use super::{BuildId, Source, stub};
 use crate::addr::{Addr, Bias, ElfAddr};
 
-/// The most of each table that is read, at one EDBGRD for each 8 bytes.
+/// No more than this is read of each table, since each 8 bytes cost one EDBGRD.
 const MAX_BYTES: u64 = 4 << 20;
 const MAX_DYNAMIC_BYTES: u64 = 16 << 10;
 
-/// The tables that linkers put near `.dynsym`. The next one marks its end, which nothing states.
+/// Linkers put these tables near `.dynsym`. Nothing states where `.dynsym` ends, so the next table
+/// marks its end.
 const NEIGHBOURS: [u64; 7] =
     [DT_STRTAB, DT_HASH, DT_GNU_HASH, DT_VERSYM, DT_VERDEF, DT_VERNEED, DT_RELA];
 
@@ -34,7 +35,8 @@ pub fn has_relocated_code(source: &dyn Source, headers: &Headers) -> bool {
     dynamic(source, headers).is_some_and(|entries| entries.iter().any(says_so))
 }
 
-/// A file that gives perf the names in `.dynsym`, if there are any. Its id follows from them and `of`.
+/// Makes a file that gives perf the names in `.dynsym`, if there are any. The file's id is a hash
+/// of those names and `of`.
 pub fn names_file(
     source: &dyn Source,
     headers: &Headers,
@@ -69,7 +71,7 @@ pub fn names_file(
         .map(|symbol| (string_at(&names, symbol.st_name), ElfAddr(symbol.st_value), symbol.st_size))
         .filter(|(name, ..)| !name.is_empty());
     let functions = stub::up_to_name_bytes(functions, 2 * MAX_BYTES as usize);
-    // Not the image's own id: under that, perf's cache would keep this in place of the real file.
+    // With the image's own id, perf's cache would keep this file in place of the real one.
     let id = BuildId::derived(&[&symbols, &names, format!("{code:?}").as_bytes(), of.bytes()]);
     (!functions.is_empty()).then(|| stub::names_only(&id, code, &functions))
 }

@@ -7,9 +7,9 @@ use crate::addr::Addr;
 
 #[derive(Debug, PartialEq, Eq, Serialize)]
 pub struct ImageFacts {
-    /// Absent if no file matches.
+    /// It is absent if no file matches.
     pub path: Option<String>,
-    /// That of its first byte.
+    /// The address of the image's first byte.
     pub address: Addr,
     pub build_id: Option<String>,
     #[serde(skip)]

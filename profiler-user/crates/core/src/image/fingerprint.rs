@@ -1,5 +1,5 @@
-//! What tells an image from all others. A build id does not: a patched or relinked copy keeps it,
-//! and anybody can write any id into a file.
+//! A fingerprint tells an image from all others. A build id does not: a patched or relinked copy
+//! keeps it, and anybody can write any id into a file.
 
 use std::fmt;
 
@@ -12,16 +12,16 @@ use super::elf::Headers;
 use super::{BuildId, Image, ImageFile, Source, stub};
 use crate::addr::FileOffset;
 
-/// A file of up to this many pieces is hashed whole. Of a larger one, this many are spread over
-/// its length, so that gigabytes of DWARF hold up no recording.
+/// A file of up to this many pieces is hashed whole. In a larger file, this many pieces are spread
+/// over its length, so that gigabytes of DWARF hold up no recording.
 const MAX_PIECES: u64 = 128;
 const PIECE_BYTES: u64 = 128 << 10;
 
-/// The sections that the names of functions come from. They always count whole.
+/// The names of functions come from these sections, so they are always hashed whole.
 const NAME_SECTIONS: [&str; 6] =
     [".symtab", ".strtab", ".dynsym", ".dynstr", ".gopclntab", ".eh_frame_hdr"];
 
-/// Ends a copy that differs from its original, after the original's digest.
+/// A copy that differs from its original ends with the original's digest and then these bytes.
 const COPY_MAGIC: &[u8; 8] = b"SGXCOPY1";
 
 /// A cryptographic hash of a file.
@@ -74,7 +74,8 @@ impl Digest {
         Some(Self(BuildId::new(end.strip_suffix(COPY_MAGIC)?)))
     }
 
-    /// The digest of the file that `copy` was made from. Only a cache or a pack is believed in that.
+    /// The digest of the file that `copy` was made from. Any file can state one, so use this only
+    /// on the files of a cache or a pack.
     pub fn of_original(copy: &dyn ImageFile) -> Option<Self> {
         Self::stated_in(copy).or_else(|| Self::of(copy).ok())
     }
@@ -89,12 +90,12 @@ impl Digest {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Digests {
     pub file: Digest,
-    /// That of its separate debug file.
+    /// The digest of its separate debug file.
     pub debug: Option<Digest>,
 }
 
 impl Digests {
-    /// One id for both.
+    /// One id that stands for both files.
     pub fn joined(&self) -> BuildId {
         let debug = self.debug.as_ref().map_or(&[][..], |debug| debug.0.bytes());
         BuildId::derived(&[self.file.0.bytes(), debug])
@@ -104,15 +105,15 @@ impl Digests {
 /// All that a reader needs to know an image's file again.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Fingerprint {
-    /// The one that the image itself has.
+    /// The build id that the image itself has.
     pub build_id: Option<BuildId>,
-    /// Absent if no file was found for it.
+    /// They are absent if no file was found for the image.
     pub digests: Option<Digests>,
     pub code: Option<CodeSample>,
 }
 
 impl Fingerprint {
-    /// `None` for an image that we have generated.
+    /// Returns `None` for an image that we have generated.
     pub(super) fn of_file(image: &Image) -> Option<Self> {
         let file = image.content.file()?;
         let read = || {
@@ -121,7 +122,7 @@ impl Fingerprint {
             let code = CodeSample::of(file, &image.headers);
             image.is_unchanged().then_some((digests, Some(code)))
         };
-        // Of a file that has been overwritten, the names in our memory are all that is left.
+        // If the file has been overwritten, the names in our memory are all that is left.
         let of_names = || {
             let names = stub::names_of(image, &BuildId::derived(&[]));
             (Digests { file: Digest(BuildId::derived(&[&names])), debug: None }, None)

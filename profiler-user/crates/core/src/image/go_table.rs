@@ -1,5 +1,8 @@
-//! The table of functions that Go's linker writes for Go's own runtime, from Go 1.18 on. Stripping
-//! leaves it, and Go code has no `.eh_frame`.
+//! Reads the table of functions that Go's linker writes for Go's own runtime, from Go 1.18 on.
+//!
+//! Go code has no `.eh_frame`, and stripping leaves this table in place. Its header has the offsets
+//! of the other parts: the names, the stack depths, and an index that leads from each function's
+//! start to its record.
 
 use std::ops::Range;
 
@@ -9,22 +12,23 @@ use super::elf::{Extent, Headers, Sections, string_at};
 use super::{BuildId, Source, Symbols, stub};
 use crate::addr::ElfAddr;
 
-/// Follows the first byte, which is the version: padding, the instruction quantum and word size.
+/// The table's first byte is its version. These bytes follow: padding, the instruction quantum and
+/// the word size.
 const SIGNATURE: [u8; 7] = [0xff, 0xff, 0xff, 0, 0, 1, 8];
 const SINCE_1_18: u8 = 0xf0;
 const SINCE_1_20: u8 = 0xf1;
 
-/// Before Go 1.26, position-independent programs have it in one of the last two.
+/// Before Go 1.26, position-independent programs have the table in one of the last two sections.
 const SECTIONS: [&str; 3] = [".gopclntab", ".data.rel.ro.gopclntab", ".data.rel.ro"];
 /// Where the module record keeps the start of Go's code, which Go 1.26 took out of the table.
 const MODULE_TEXT_AT: u64 = 176;
 
-/// Kubernetes' programs have about 100,000.
+/// Kubernetes' programs have about 100,000 functions.
 const MAX_FUNCTIONS: u64 = 1 << 20;
 const MAX_NAME_BYTES: usize = 64 << 20;
 
 pub struct GoTable {
-    /// From its header on.
+    /// The table, from its header on.
     bytes: Vec<u8>,
     text: ElfAddr,
 }
@@ -62,7 +66,7 @@ impl GoTable {
         word(&self.bytes, index).and_then(|at| self.bytes.get(at as usize..)).unwrap_or_default()
     }
 
-    /// In the order of their addresses, up to the first that is damaged.
+    /// The functions in the order of their addresses, up to the first that is damaged.
     pub fn functions(&self) -> impl Iterator<Item = GoFunction<'_>> {
         let count = word(&self.bytes, 1).unwrap_or(0).min(MAX_FUNCTIONS);
         (0..count as usize).map_while(|index| self.function(index))

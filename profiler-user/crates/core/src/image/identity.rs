@@ -1,7 +1,7 @@
-//! What tells functions of one name apart: overloads, static functions and closures.
+//! Tells functions of one name apart: overloads, static functions and closures.
 //!
-//! A function keeps its plain name unless another that is shown with it has the same. Then both get
-//! as little more as it takes, as in `encode(int)` or `compare (keys.c)`.
+//! A function keeps its plain name unless another that is shown with it has the same name. Then
+//! both get the shortest addition that separates them, as in `encode(int)` or `compare (keys.c)`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -11,14 +11,15 @@ use super::symbols::{demangle, signature};
 /// The most folders of a path that go into a name.
 const MAX_FOLDERS: usize = 8;
 
-/// None of it depends on an address, so it lasts through a rebuild. What is absent is not known.
+/// Which function is meant. Nothing in it depends on an address, so it lasts through a rebuild. An
+/// absent field is not known.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Identity {
-    /// Demangled, and without parameters.
+    /// The demangled name, without parameters.
     pub name: Arc<str>,
     /// The name with its parameters. It is empty in a language that has no overloads.
     pub signature: Option<Arc<str>>,
-    /// Where it is defined, unless its name is its own in the whole image.
+    /// The file that defines it. It is absent if the name is unique in the whole image.
     pub file: Option<Arc<str>>,
     pub line: Option<u32>,
     /// Which of several compilations of one definition it is, such as `a.c` or `util.c #2`.
@@ -54,7 +55,7 @@ impl Identity {
 pub struct Shown<'a, P> {
     /// What it is called if it has no namesake.
     pub name: &'a str,
-    /// Functions of different places are told apart by that.
+    /// Functions in different places need no other distinction.
     pub place: P,
     pub image: &'a str,
     /// Functions of different recordings get the same name unless one recording has both.
@@ -63,7 +64,7 @@ pub struct Shown<'a, P> {
 }
 
 impl<'a, P> Shown<'a, P> {
-    /// In a list that has one recording, and says nothing of images.
+    /// Describes a function in a list that has one recording and says nothing of images.
     pub fn alone(identity: &'a Identity, place: P) -> Self {
         Self { name: &identity.name, place, image: "", recording: 0, identity }
     }
@@ -141,7 +142,7 @@ impl Qualifiers {
     }
 }
 
-/// A name for each. Two get the same only if nothing that is known of them differs.
+/// Gives each function a name. Two get the same name only if nothing that is known of them differs.
 pub fn distinct_names<P: Copy + Ord>(all: &[Shown<P>]) -> Vec<String> {
     let mut names = Vec::from_iter(all.iter().map(|function| function.name.to_owned()));
     let mut order = Vec::from_iter(0..all.len());
@@ -167,7 +168,8 @@ fn qualify<P>(namesakes: &[Shown<P>]) -> Vec<Qualifiers> {
     let mut found = vec![Qualifiers::default(); namesakes.len()];
     for fact in facts {
         let values = Vec::from_iter(identities.iter().map(|identity| fact.of(identity)));
-        // Those that still have one name need the fact if a recording has two values of it.
+        // Functions that still share a name need this distinction if one recording has two values
+        // for it.
         let (mut seen, mut needed) = (BTreeMap::new(), BTreeSet::new());
         for ((function, so_far), value) in namesakes.iter().zip(&found).zip(&values) {
             let scope = (

@@ -18,12 +18,12 @@ use crate::unwind::Rules;
 /// The most unwind data that is read from an enclave, at one EDBGRD for each 8 bytes.
 const MAX_EH_FRAME_BYTES: u64 = 32 << 20;
 
-/// The code that is kept of an image without a file. Linkers put a runtime's entry code last.
+/// This much code is kept of an image without a file. Linkers put a runtime's entry code last.
 const BYTES_BELOW_ENTRY: u64 = 256 << 10;
 const BYTES_ABOVE_ENTRY: u64 = 8 << 10;
 
-/// What is compared of an image: the start of the table that lists where each
-/// function begins, and pieces of code spread over the whole.
+/// An image is compared by the start of the table that lists where each function begins, and by
+/// pieces of code spread over the whole.
 const COMPARED_TABLE_BYTES: u64 = 64 << 10;
 const COMPARED_PIECES: u64 = 256;
 const PIECE_BYTES: u64 = 64;
@@ -39,7 +39,8 @@ pub struct InMemory<'a, M> {
     pub build_id: Option<BuildId>,
 }
 
-/// The start of a loaded image, before its segments are known.
+/// Memory as a file that begins at this address. It serves to read an image's headers, before its
+/// segments are known.
 struct MemoryFrom<'a, M>(&'a M, Addr);
 
 impl<M: Memory> Source for MemoryFrom<'_, M> {
@@ -123,8 +124,8 @@ impl<'a, M: Memory> InMemory<'a, M> {
         self.compare(file, false)
     }
 
-    /// A patched or relinked copy keeps its build id. So where that `agrees`, the code is compared
-    /// all the same, and only what cannot be compared is taken on trust.
+    /// A patched or relinked copy keeps its build id. So the code is compared even if `id_agrees`,
+    /// and then only what cannot be compared is taken on trust.
     fn compare(&self, file: &dyn Source, id_agrees: bool) -> bool {
         let Ok(headers) = Headers::read(file) else { return false };
         // Loaders patch data, and Fortanix's blanks a code section too, but none touches `.text`.
@@ -142,7 +143,7 @@ impl<'a, M: Memory> InMemory<'a, M> {
         };
         let is_relocated = id_agrees && exports::has_relocated_code(file, &headers);
         pieces.filter(|_| !is_relocated).chain(table).all(|(offset, len)| {
-            // Its loader may still be at work.
+            // The loader may still be at work, so zeros prove nothing.
             let is_there = |loaded: &Vec<u8>| !id_agrees || loaded.iter().any(|byte| *byte != 0);
             let Some(loaded) = self.bytes(offset, len).ok().filter(is_there) else {
                 return id_agrees;
@@ -159,7 +160,7 @@ impl<'a, M: Memory> InMemory<'a, M> {
         Some(Extent { len: code.len.min(entry.above(code.address)? + BYTES_ABOVE_ENTRY), ..code })
     }
 
-    /// The image as far as its memory tells, for when no file matches.
+    /// Makes an image from memory alone, for when no file matches.
     pub fn into_image(self, path: Option<&Path>) -> Image {
         let extent = self.headers.eh_frame(&self);
         let extent = extent.map(|whole| Extent { len: whole.len.min(MAX_EH_FRAME_BYTES), ..whole });

@@ -46,7 +46,7 @@ use crate::unwind::{
 
 pub const VDSO: &str = "[vdso]";
 
-/// What perf can be given for an image's names.
+/// Where an image's bytes and names are.
 #[derive(Debug)]
 pub enum Content {
     File(Box<dyn ImageFile>),
@@ -71,7 +71,7 @@ impl Content {
     }
 }
 
-/// How a stripped file names the one that has its symbols.
+/// What a stripped file says about the separate file that has its symbols.
 pub struct DebugWanted<'a> {
     pub build_id: Option<&'a BuildId>,
     pub link: Option<DebugLink>,
@@ -79,7 +79,8 @@ pub struct DebugWanted<'a> {
 }
 
 impl DebugWanted<'_> {
-    /// Whether `file` has the stripped file's sections of code, and the same in them if it has anything.
+    /// Whether `file` has the same sections of code as the stripped file. If those have content, it
+    /// must be the same too.
     pub fn fits(&self, file: &dyn Source, headers: &Headers, sections: &Sections) -> bool {
         let (source, own_headers, own) = self.stripped;
         (own.headers.is_empty() || own.code().eq(sections.code()))
@@ -93,28 +94,29 @@ pub struct Image {
     /// A file's path, or else a name in square brackets.
     pub name: PathBuf,
     pub content: Content,
-    /// Those of its file and of its debug file, from before they were read.
+    /// The versions of its file and of its debug file, from before they were read.
     versions: [Option<FileVersion>; 2],
     /// Where the symbols of a stripped file came from.
     pub debug_file: Option<Box<dyn ImageFile>>,
     pub headers: Headers,
     pub build_id: Option<BuildId>,
-    /// What perf can find its names by: the build id, or else one that we give to our copy. The
-    /// cache may record a file under another.
+    /// The id by which perf finds its names: the build id, or else one that we give to our copy.
+    /// The cache may record a file under another.
     pub perf_id: Option<BuildId>,
     fingerprint: OnceLock<Option<Fingerprint>>,
     /// Whether it has no symbol table of its own.
     pub is_stripped: bool,
     pub symbols: Symbols,
     pub rules: Arc<Rules>,
-    /// Of an image that has no file, the code at its entry point: a runtime's assembly is there.
+    /// An image that has no file keeps the code at its entry point, since a runtime's assembly is
+    /// there.
     excerpt: Option<(Extent, Vec<u8>)>,
     /// The results of [`Self::search_once`], by the bytes that were searched for.
     searched: Mutex<HashMap<&'static [u8], bool>>,
 }
 
 impl Image {
-    /// Fails only if the headers are unusable. A damaged table costs just what it holds.
+    /// This fails only if the headers are unusable. A damaged table costs just what it holds.
     pub fn load(
         name: PathBuf,
         content: Content,
@@ -185,7 +187,7 @@ impl Image {
         Ok(image)
     }
 
-    /// What tells its file from any other. `None` if it has no file and needs none.
+    /// Returns `None` if the image has no file and needs none.
     pub fn fingerprint(&self) -> Option<&Fingerprint> {
         self.fingerprint.get_or_init(|| Fingerprint::of_file(self)).as_ref()
     }
@@ -210,7 +212,7 @@ impl Image {
             .all(|(file, version)| version.holds_for(file, has_same_symbols))
     }
 
-    /// Must come before the image is placed.
+    /// Adds corrections to the unwind rules. This must come before the image is mapped anywhere.
     pub fn corrected(
         mut self,
         corrections: impl FnOnce(&Self) -> Vec<(Range<ElfAddr>, Correction)>,
@@ -220,7 +222,7 @@ impl Image {
         self
     }
 
-    /// A symbol of any type, by its raw name. The range is empty if it states no size.
+    /// Finds a symbol of any type by its raw name. The range is empty if the symbol states no size.
     pub fn symbol(&self, name: &str) -> Option<Range<ElfAddr>> {
         self.symbols.find(self.symbol_source()?, name)
     }
@@ -244,7 +246,7 @@ impl Image {
             && (eh_frame.is_empty() || eh_frame.function_starts().any(is_unnamed))
     }
 
-    /// The bytes that the image places at `address`.
+    /// Reads the bytes that the image places at `address`.
     pub fn read(&self, address: ElfAddr, into: &mut [u8]) -> Option<()> {
         if let Some((extent, bytes)) = &self.excerpt {
             return bytes.read_at(FileOffset(address.above(extent.address)?), into).ok();
@@ -260,7 +262,7 @@ impl Image {
         self.read(address, &mut bytes).map(|()| bytes)
     }
 
-    /// All that can be read of an image that has no file.
+    /// The only part that can be read of an image that has no file.
     pub fn excerpt(&self) -> Option<Extent> {
         self.excerpt.as_ref().map(|(extent, _)| *extent)
     }

@@ -10,13 +10,16 @@ use rustc_hash::FxBuildHasher;
 use super::elf::string_at;
 use crate::addr::ElfAddr;
 
-/// Names that agree so far are taken to be equal. It bounds the work for a table without ends.
+/// Names that agree in this many bytes count as equal. That bounds the work on a string table
+/// without NULs.
 const COMPARED_BYTES: usize = 1024;
 
-/// What a compiler adds to the name of a part or a special version of a function, after a dot.
+/// A compiler adds one of these, after a dot, to the name of a part or a special version of a
+/// function.
 const PIECES: [&[u8]; 7] =
     [b"cold", b"part", b"isra", b"constprop", b"specialized", b"argprom", b"localalias"];
-/// What it adds to keep the name of a static function unique when it optimises the whole program.
+/// A compiler adds one of these to keep the name of a static function unique when it optimises the
+/// whole program.
 const RENAMINGS: [&[u8]; 2] = [b".lto_priv.", b".llvm."];
 
 /// A function's symbol. Names are offsets into the string table, in which 0 is the empty one.
@@ -33,11 +36,13 @@ pub struct TableSymbol {
 pub struct SourceUnit {
     start: ElfAddr,
     pub file: u32,
-    /// Counts from 1 among the functions with the same name and file. It is 0 if there is no other.
+    /// It counts from 1 among the functions with the same name and file, and is 0 if there is no
+    /// other.
     pub number: u32,
 }
 
-/// By their functions' starts. Those of which nothing is known are left out.
+/// The units, sorted by the starts of their functions. A function of which nothing is known is left
+/// out.
 #[derive(Debug, Default, PartialEq)]
 pub struct SourceUnits(Vec<SourceUnit>);
 

@@ -120,7 +120,7 @@ pub fn names_only(id: &BuildId, code: Extent, functions: &[FunctionSymbol]) -> V
     bytes
 }
 
-/// Such a file for a loaded image's first segment of code.
+/// Makes a file of names for the first segment of code of a loaded image.
 pub fn names_of(image: &Image, id: &BuildId) -> Vec<u8> {
     let nothing = Extent { offset: FileOffset(0), address: ElfAddr(0), len: 0 };
     let code = image.headers.code().next().unwrap_or(nothing);

@@ -17,7 +17,7 @@ use super::statics::{SourceUnits, TableSymbol, whole_of};
 use crate::addr::{ElfAddr, find_in_ranges};
 use crate::unwind::EhFrame;
 
-/// Chromium has about a million.
+/// Chromium has about a million functions.
 const MAX_FUNCTIONS: usize = 1 << 22;
 
 /// Back-references let a short mangled name stand for gigabytes.
@@ -38,7 +38,7 @@ impl Symbol {
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Symbols {
-    /// Sorted, and without aliases.
+    /// They are sorted, and have no aliases.
     functions: Vec<Symbol>,
     units: SourceUnits,
     names: Vec<u8>,
@@ -122,8 +122,8 @@ impl Symbols {
     /// Looks any symbol up in the table of `source`, which is read again only if the name occurs.
     pub(super) fn find(&self, source: &dyn Source, name: &str) -> Option<Range<ElfAddr>> {
         memchr::memmem::find(&self.names, &[name.as_bytes(), b"\0"].concat())?;
-        let is_it = |symbol: &Sym| is_string_at(&self.names, symbol.st_name, name);
-        let found = self.with_defined(source, |mut all| (&mut all).find(is_it))??;
+        let is_wanted = |symbol: &Sym| is_string_at(&self.names, symbol.st_name, name);
+        let found = self.with_defined(source, |mut all| (&mut all).find(is_wanted))??;
         Some(ElfAddr(found.st_value)..ElfAddr(found.st_value).plus(found.st_size))
     }
 
@@ -199,7 +199,8 @@ pub fn is_rust(raw_name: &str) -> bool {
     rustc_demangle::try_demangle(raw_name).is_ok()
 }
 
-/// A C++ function's name with its parameters. All its pieces and versions have the same.
+/// A C++ function's name with its parameters. All pieces and versions of a function have the same
+/// one.
 pub fn signature(raw_name: &str) -> Option<String> {
     let whole = raw_name.split(['.', '@']).next().filter(|_| !is_rust(raw_name))?;
     from_cpp(whole, cpp_demangle::DemangleOptions::new())

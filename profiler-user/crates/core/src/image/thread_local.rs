@@ -16,9 +16,9 @@ const MAX_USES: usize = 4096;
 
 #[derive(Debug)]
 pub struct TlsVariable {
-    /// As the linker knows it.
+    /// The name as the linker knows it.
     pub name: Vec<u8>,
-    /// Within the image's block.
+    /// The offset within the image's block.
     pub offset: u64,
     pub size: u64,
     pub is_global: bool,
@@ -31,7 +31,8 @@ pub enum TlsModel {
     Offset,
     /// The number of the block.
     Module,
-    /// A function, and its argument: that distance, or a pointer to that number.
+    /// A function and its argument, which is the distance from the FS base or a pointer to the
+    /// number of the block.
     Descriptor,
 }
 
@@ -40,7 +41,7 @@ pub enum TlsModel {
 pub struct TlsRelocation {
     pub at: ElfAddr,
     pub model: TlsModel,
-    /// Without one, it is about the image's own block.
+    /// A relocation without a symbol is about the image's own block.
     pub symbol: Option<Vec<u8>>,
     pub addend: i64,
 }
@@ -54,7 +55,8 @@ pub fn has_variables(image: &Image) -> bool {
     block(image).is_some()
 }
 
-/// Those that are called `wanted`, by their raw or their demangled names. Two are enough to know.
+/// Finds the variables whose raw or demangled name is `wanted`. It stops at two, which are enough
+/// to show that the name is ambiguous.
 pub fn variables(image: &Image, wanted: &str) -> Vec<TlsVariable> {
     let (Some(block), Some(source)) = (block(image), image.symbol_source()) else {
         return Vec::new();
@@ -65,10 +67,10 @@ pub fn variables(image: &Image, wanted: &str) -> Vec<TlsVariable> {
         // A version follows an @, and a compiler's own additions follow a dot.
         let name = name.split(|byte| *byte == b'@').next().unwrap_or_default();
         let text = String::from_utf8_lossy(name);
-        let is_it =
+        let is_wanted =
             text == wanted || text.split('.').next() == Some(wanted) || demangle(&text) == wanted;
         let is_new = found.len() < 2 && found.iter().all(|other| other.offset != symbol.st_value);
-        if is_it && is_new && is_inside(symbol) {
+        if is_wanted && is_new && is_inside(symbol) {
             let (offset, size) = (symbol.st_value, symbol.st_size);
             let is_global = symbol.st_bind() != STB_LOCAL;
             found.push(TlsVariable { name: name.into(), offset, size, is_global });

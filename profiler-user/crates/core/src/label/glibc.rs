@@ -1,5 +1,7 @@
-//! glibc's own list of the images that have thread-local storage. Since 2.34, libc exports for
-//! debuggers where the list and its fields are.
+//! Reads glibc's own list of the images that have thread-local storage.
+//!
+//! The dynamic loader keeps the list in `_rtld_global`, with a slot for each image. Since 2.34,
+//! libc exports for debuggers where the list and its fields are.
 
 use super::plan::{Guard, TlsStorage};
 use crate::addr::Addr;
@@ -13,14 +15,15 @@ const OFFSET_FIELD: &str = "_thread_db_link_map_l_tls_offset";
 const MAX_MODULES: u64 = 4096;
 
 pub struct Glibc {
-    /// Each piece of it is a length, the next piece, and pairs of a generation and a `link_map`.
+    /// Each piece of the list has a length, a pointer to the next piece, and pairs of a generation
+    /// and a `link_map`.
     list: Addr,
     /// Where a `link_map` says how far below the FS base its block lies.
     offset_field: u64,
 }
 
 impl Glibc {
-    /// What marks an image as glibc.
+    /// This symbol marks an image as glibc.
     pub const SYMBOL: &str = LOADER_STATE;
 
     pub fn read(libc: &MappedImage, memory: &impl Memory) -> Option<Self> {
@@ -31,7 +34,7 @@ impl Glibc {
         Some(Self { list, offset_field: field(OFFSET_FIELD)? })
     }
 
-    /// For the variable at `offset` in a library's block. The guard is the generation of the
+    /// Locates the variable at `offset` in a library's block. The guard is the generation of the
     /// library's slot, which `dlclose` changes.
     pub fn storage(
         &self,

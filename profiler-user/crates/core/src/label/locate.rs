@@ -14,7 +14,7 @@ use crate::unwind::RulesId;
 
 const REMEMBERED_IMAGES: usize = 4096;
 
-/// A stage of musl's loader, which it has to export.
+/// This stage of musl's loader has to be exported, so it marks an image as musl.
 const MUSL_SYMBOL: &str = "__dls3";
 
 /// The images that are loaded in one enclave, each once.

@@ -1,7 +1,8 @@
-//! `--label`: a thread-local variable of an enclave, read with each sample. docs/find-the-cause.md has
-//! the rules.
+//! `--label` names a thread-local variable of an enclave, which is read with each sample.
+//! docs/find-the-cause.md has the rules.
 //!
-//! The collector works out where the variable lies, and a reader follows that [`LabelPlan`].
+//! Where the variable lies is worked out once for each enclave, and a reader follows that
+//! [`LabelPlan`].
 
 mod glibc;
 mod locate;

@@ -10,13 +10,13 @@ use super::{Label, Missing, Value};
 use crate::addr::Addr;
 use crate::memory::Memory;
 
-/// The most enclaves of one process that have a route at one time.
+/// The most enclaves of one process whose variable has a known location at one time.
 const MAX_ROUTES: usize = 256;
 
 /// How each thread's copy of a variable is found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum TlsStorage {
-    /// So many bytes from the FS base.
+    /// The variable lies this many bytes from the FS base.
     Static(i64),
     /// A DTV that is older than `generation` may hold the block of an image that is gone.
     Glibc {
@@ -30,14 +30,14 @@ pub(super) enum TlsStorage {
     },
 }
 
-/// A word of memory that keeps its value for as long as a route is right.
+/// A word of memory that keeps its value for as long as a location is right.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Guard {
     pub at: Addr,
     pub word: u64,
 }
 
-/// The way to the variable in one enclave.
+/// Where the variable lies in one enclave, and how it is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
     pub(super) guard: Guard,
@@ -46,7 +46,8 @@ pub struct Route {
     pub(super) size: u64,
 }
 
-/// The routes of one process, by the entry points of its enclaves. The default reads nothing.
+/// The variable's locations in one process, by the entry points of its enclaves. The default reads
+/// nothing.
 #[derive(Clone, Debug, Default)]
 pub struct LabelPlan {
     pub is_on: bool,
@@ -54,7 +55,7 @@ pub struct LabelPlan {
 }
 
 impl LabelPlan {
-    /// For a thread that stands still. `None` if no label is wanted.
+    /// Reads the label of a thread that stands still. Returns `None` if no label is wanted.
     pub fn read(&self, fs_base: Addr, entry: Addr, memory: &impl Memory) -> Option<Label> {
         let value = || self.route(entry)?.follow(fs_base, memory);
         self.is_on.then(|| Label { entry, value: value() })

@@ -1,4 +1,5 @@
-//! Routes in this very process, through its real loader, and readers on generated memory.
+//! Locates variables in this very process, through its real loader, and reads values in generated
+//! memory.
 
 #![expect(
     clippy::disallowed_types,

@@ -16,7 +16,7 @@ const INEXACT_IN_JSON: u64 = 1 << 53;
 pub enum Value {
     Unsigned(u64),
     Signed(i64),
-    /// Padded with NULs.
+    /// The bytes are padded with NULs.
     Text {
         bytes: [u8; MAX_TEXT],
         is_cut: bool,
@@ -48,7 +48,7 @@ impl Value {
     }
 }
 
-/// Safe for a terminal, and one item for perf's `--comms`, which has no quoting.
+/// The text is safe for a terminal, and is one item for perf's `--comms`, which has no quoting.
 impl fmt::Display for Value {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let escape = |text: &str| printable(&text.replace('\\', r"\\").replace(',', r"\x2c"));

@@ -23,10 +23,11 @@ pub struct Gates {
     pub convention: Convention,
     /// Whether it enters through the vDSO, which takes two of the CPU's four breakpoints.
     pub uses_vdso: bool,
-    /// Each takes one breakpoint, and must be an instruction's first byte.
+    /// Each of the runtime's own sites takes one breakpoint, and must be an instruction's first
+    /// byte.
     pub own: Vec<(Addr, Role)>,
     pub switchless: Vec<Switchless>,
-    /// Why there are no such calls to count.
+    /// The reason why there are no such calls to count, if there are none.
     pub no_ecalls: Option<&'static str>,
     pub no_ocalls: Option<&'static str>,
 }
@@ -43,16 +44,16 @@ impl Gates {
 /// ordinary OCALL does not count, and neither does an ECALL that enters after all.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Switchless {
-    /// [`Kind::SwitchlessOcall`] or [`Kind::SwitchlessEcall`].
+    /// It is [`Kind::SwitchlessOcall`] or [`Kind::SwitchlessEcall`].
     pub kind: Kind,
     pub begins: Addr,
-    /// The call's number at `begins`. The address of its handler will do.
+    /// Where the call's number is at `begins`. The address of its handler can serve as the number.
     pub number: Operand,
     pub ends: Vec<Addr>,
 }
 
 impl Switchless {
-    /// OCALLs that are served by this indirect call, and numbered by its target.
+    /// Describes the OCALLs that this indirect call serves. They are numbered by its target.
     pub fn served_by(call: &Instruction) -> Option<Self> {
         let dwarf = |register| Some(Register::from_decoded(register)?.index() as u8);
         let number = match call.op0_kind() {
@@ -92,7 +93,7 @@ pub enum Kind {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Callee {
-    /// As its author wrote it, without what a generator has added.
+    /// The name as its author wrote it, without what a generator has added.
     pub name: String,
     /// An OCALL's function in the host.
     pub handler: Option<Addr>,
@@ -101,8 +102,8 @@ pub struct Callee {
 /// The calls of one enclave, by their numbers.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CallNames {
-    /// Where its TCSs lie. Without that, these are for any enclave of the process, and for calls
-    /// that have no TCS: switchless ones, and those with fixed numbers.
+    /// The range in which the enclave's TCSs lie. Without one, the names hold for any enclave of
+    /// the process, and for calls that have no TCS: switchless ones, and those with fixed numbers.
     pub enclave: Option<Range<Addr>>,
     pub calls: BTreeMap<(Kind, u64), Callee>,
 }
@@ -124,9 +125,9 @@ pub struct Suspended {
 pub enum HostFrame {
     /// The host's chain begins at the exit, and a thread keeps its TCS for life.
     None,
-    /// The one in which this address lies.
+    /// It is the frame in which this address lies.
     Holding(Addr),
-    /// The same, and its rbp has that value.
+    /// It is the frame in which this address lies, and its rbp has that value.
     WithFramePointer(Addr),
     /// The thread that left does other work.
     Gone,

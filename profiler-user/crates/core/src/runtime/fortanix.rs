@@ -1,8 +1,11 @@
-//! Fortanix EDP. Its runner is given a `.sgxs` file, and nothing on the host names the ELF file
-//! that was converted to it. cargo's runner adds the suffix to that file's path.
+//! Fortanix EDP runs Rust programs in an enclave.
 //!
-//! A usercall is an exit with its number in rdi. The runner serves it on another thread, and any of
-//! its workers enters with the result.
+//! Its runner is given a `.sgxs` file, and nothing on the host names the ELF file that was
+//! converted to it. cargo's runner adds the suffix to that file's path.
+//!
+//! A usercall is an exit with its number in rdi. Before the exit, the thread pushes its registers
+//! and keeps its rsp in the page at its GS base. The runner serves the usercall on another thread,
+//! and any of its workers enters with the result.
 
 use super::boundary::{CallNames, Callee, Convention, Gates, HostFrame, Kind, Match, Suspended};
 use super::{Hints, Host, Runtime};
@@ -22,13 +25,13 @@ const CONVENTION: Convention = Convention {
     ..Convention::UNKNOWN
 };
 
-/// In the order of the ABI's numbers, which begin at 1.
+/// They are in the order of the ABI's numbers, which begin at 1.
 const USERCALLS: &str = "read read_alloc write flush close bind_stream accept_stream \
     connect_stream launch_thread exit wait send insecure_time alloc free async_queues";
 
 /// Where a thread's page at its GS base has the rsp of a usercall, or else 0.
 const GS_SAVED_RSP: u64 = 16;
-/// Above that rsp lie a word of floating-point state, rbx, rbp, r12 to r15, and this.
+/// Above that rsp lie a word of floating-point state, rbx, rbp, r12 to r15, and the return address.
 const SAVED_RETURN_ADDRESS: u64 = 56;
 
 pub struct Fortanix;

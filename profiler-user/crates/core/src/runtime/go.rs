@@ -1,5 +1,7 @@
-//! Go code, which EGo and the library OSes run. Its table of functions gives the depth of the stack
-//! at each instruction. Frame pointers alone would skip the caller of a leaf.
+//! Unwind rules for Go code, which EGo and the library OSes run.
+//!
+//! Go's linker writes a table of functions that gives the depth of the stack at each instruction,
+//! and the rules come from that table. Frame pointers alone would skip the caller of a leaf.
 
 use std::ops::Range;
 
@@ -8,7 +10,8 @@ use crate::addr::ElfAddr;
 use crate::image::{GoFunction, GoTable, Image};
 use crate::unwind::{Correction, Recovery, Register};
 
-/// A function has about five, and many functions may share one long list of them.
+/// A function has about five stretches of code with one depth, and many functions may share one
+/// long list of them.
 const MAX_STRETCHES: usize = 2 << 20;
 
 const PUSH_RBP: u8 = 0x55;

@@ -2,8 +2,8 @@
 //! of its assembly has wrong unwind rules.
 //!
 //! Nothing here is needed for a sample. An image or a file that is named here is used only once it
-//! has been matched with memory, so a wrong hint costs only names. All of a [`Host`] is the
-//! target's to forge: every walk must be bounded.
+//! has been matched with memory, so a wrong hint costs only names. The target can forge everything
+//! in a [`Host`], so every walk must be bounded.
 
 pub mod boundary;
 pub mod edl;
@@ -45,8 +45,8 @@ const RUNTIMES: [&dyn Runtime; 6] = [
 pub type Corrections = Vec<(Range<ElfAddr>, Correction)>;
 
 pub trait Runtime: Sync {
-    /// What it knows of the process now, or `None` if that does not use this runtime. It is asked
-    /// again whenever a sample lands in code that no hint has covered.
+    /// What the runtime knows of the process now, or `None` if the process does not use this
+    /// runtime. It is asked again whenever a sample lands in code that no hint has covered.
     fn inspect(&self, host: &Host) -> Option<Hints>;
 
     /// Whether an executable mapping hints at a simulated enclave, which makes `record -a` ask
@@ -65,13 +65,13 @@ pub trait Runtime: Sync {
         &[]
     }
 
-    /// Asked as soon as the process maps an enclave, which may be before that is built or listed.
-    /// Calls go uncounted until the answer is there, so it must be quick.
+    /// This is asked as soon as the process maps an enclave, which may be before the enclave is
+    /// built or listed. Calls go uncounted until the answer is there, so it must be fast.
     fn gates(&self, _host: &Host) -> Option<Gates> {
         None
     }
 
-    /// Asked after [`Self::gates`], and again when a call has no name. Later answers win.
+    /// This is asked after [`Self::gates`], and again when a call has no name. Later answers win.
     fn call_names(&self, _host: &Host) -> Vec<CallNames> {
         Vec::new()
     }
@@ -88,7 +88,8 @@ pub trait Runtime: Sync {
     }
 }
 
-/// Paths are as the process would write them: within its root, and from its working folder.
+/// What a runtime knows of a process. Paths are as the process would write them: within its root,
+/// and from its working folder.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Hints {
     /// The runtime, in lower case with hyphens. It is part of the JSON output.
@@ -136,7 +137,7 @@ pub struct ListedImage {
 
 /// The files of a process, by the paths that it would use.
 pub trait Files {
-    /// The start of a regular file.
+    /// Reads the start of a regular file.
     fn read(&self, path: &Path, most: u64) -> Option<Vec<u8>>;
 
     fn image(&self, path: &Path) -> Option<Arc<Image>>;
@@ -154,7 +155,7 @@ pub struct Host<'a> {
     pub files: &'a dyn Files,
     pub program: Option<PathBuf>,
     pub arguments: Vec<PathBuf>,
-    /// All of them, in order.
+    /// All mappings, in the order of their addresses.
     pub mappings: Vec<(Mapping, Permissions)>,
 }
 
@@ -222,7 +223,8 @@ impl Host<'_> {
         Some(MappedImage::new(image, bias))
     }
 
-    /// A path that ends in a NUL. It is read in small steps, since it may lie in an enclave.
+    /// Reads a path that ends in a NUL. It reads in small steps, since the path may lie in an
+    /// enclave.
     pub fn path_at(&self, at: Addr) -> Option<PathBuf> {
         let mut path = Vec::new();
         while path.len() < libc::PATH_MAX as usize {
@@ -267,7 +269,7 @@ pub mod fake {
         /// Lines of `/proc/pid/maps`.
         pub maps: Vec<String>,
         pub contents: HashMap<&'static str, Vec<u8>>,
-        /// By path and name.
+        /// The offsets of symbols, by path and name.
         pub symbols: HashMap<(&'static str, &'static str), u64>,
         pub images: HashMap<&'static str, Arc<Image>>,
     }
@@ -304,8 +306,9 @@ pub mod fake {
         }
 
         fn symbol(&self, path: &Path, name: &str) -> Option<u64> {
-            let is_it = |(key, _): &(&(&str, &str), _)| Path::new(key.0) == path && key.1 == name;
-            self.symbols.iter().find(is_it).map(|(_, offset)| *offset)
+            let is_wanted =
+                |(key, _): &(&(&str, &str), _)| Path::new(key.0) == path && key.1 == name;
+            self.symbols.iter().find(is_wanted).map(|(_, offset)| *offset)
         }
     }
 }

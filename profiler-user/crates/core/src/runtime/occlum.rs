@@ -1,4 +1,6 @@
-//! Occlum. Its LibOS is an enclave of the Intel SDK, whose uRTS is linked into Occlum's PAL.
+//! Occlum runs Linux programs on a library OS (the LibOS), which is an enclave of the Intel SDK.
+//! The SDK's uRTS is linked into Occlum's host library, the PAL, so the enclave is listed there as
+//! any other of the SDK.
 //!
 //! Nothing on the host lists the programs that the LibOS has loaded. They come from an encrypted
 //! copy of the instance's `image` folder, so the originals there are offered as their files.
@@ -21,11 +23,11 @@ const NAME: &str = "occlum";
 const PAL: &str = "libocclum-pal.so";
 const SIMULATOR: &str = "libocclum-pal_sim.so";
 
-/// Within an instance.
+/// These paths lie within an instance's folder.
 const LIBOS: &str = "build/lib/libocclum-libos.signed.so";
 const FOLDERS: [&str; 2] = ["image", "initfs"];
 
-/// That of the LibOS, and that of the PAL.
+/// The LibOS and the PAL may each come from an instance of their own.
 const MAX_INSTANCES: usize = 2;
 
 /// Its uRTS has one more command, with which a signal interrupts a program.
@@ -123,7 +125,7 @@ const ALIGNED: Stage = ("48 83 e4 f0", context(Register::RSP, 8)); // and rsp, -
 const LEFT_THE_STACK: Stage = ("48 8d a7 88 00 00 00", context(Register::RDI, 0));
 const POPPED_RDI: Stage = ("41 5f 5f", NO_CALLER);
 
-/// None of these has rules.
+/// None of these routines has rules.
 const ANY_MODE: &[(&str, &[Stage])] = &[
     ("__occlum_syscall_c_abi", &[("", pushed(0))]),
     ("syscall_return", &[("", pushed(0))]),

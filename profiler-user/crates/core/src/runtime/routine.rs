@@ -10,10 +10,10 @@ use crate::addr::ElfAddr;
 use crate::image::Image;
 use crate::unwind::{Correction, Register};
 
-/// Anything longer is no routine.
+/// A longer function is not taken for a hand-written routine.
 const MAX_BYTES: u64 = 2048;
 
-/// Builds that are hardened against load value injection have one after each load.
+/// Builds that are hardened against load value injection have this instruction after each load.
 const LFENCE: &[u8] = &[0x0f, 0xae, 0xe8];
 
 /// The stated rules hold, or else those of a leaf.
@@ -43,7 +43,7 @@ pub fn by_name(image: &Image, routines: &[(&str, &[Stage])]) -> Corrections {
 pub struct Routine {
     pub range: Range<ElfAddr>,
     has_rules: bool,
-    /// Without fences.
+    /// The routine's bytes, without fences.
     code: Vec<u8>,
     /// The address after each byte of `code`.
     ends: Vec<ElfAddr>,

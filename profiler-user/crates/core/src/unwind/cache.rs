@@ -1,4 +1,4 @@
-//! The rules of the addresses that walks have met of late, so that each is compiled once.
+//! The rules of the addresses that walks have met recently, so that each is compiled once.
 
 use super::Cut;
 use super::eh_frame::CfiContext;
@@ -15,9 +15,11 @@ pub struct CachedRule {
     key: Option<(RulesId, ElfAddr)>,
     pub simple: Option<SimpleRule>,
     pub rule: Option<Result<Rule, Cut>>,
-    /// The bytes that a call of the vDSO from here has pushed unstated, once that is known.
+    /// The bytes that a call of the vDSO from here has pushed without a rule for them, once that is
+    /// known.
     pub undeclared: Option<u8>,
-    /// It is a function's last byte, and nobody has seen a call end there. `simple` waits for that.
+    /// The address is a function's last byte, and nobody has seen a call end there. `simple` stays
+    /// empty until then.
     is_open_end: bool,
 }
 
@@ -39,7 +41,8 @@ fn simplified(rule: Option<Result<Rule, Cut>>) -> Option<SimpleRule> {
 
 pub struct RuleCache {
     cfi: CfiContext,
-    /// Each with the way that was used last. With one way, two frames of a hot stack could take turns.
+    /// Each set has two entries, and says which was used last. With only one, two frames of a hot
+    /// stack could keep evicting each other.
     sets: Box<[([CachedRule; 2], bool)]>,
 }
 
@@ -50,7 +53,8 @@ impl Default for RuleCache {
 }
 
 impl RuleCache {
-    /// One walk gets to compile only so much. The next finds that done, and gets further.
+    /// One walk may compile only so many rules. The next walk finds those in the cache, and gets
+    /// further.
     #[inline]
     pub fn begin_walk(&mut self) {
         self.cfi.bytes_run = 0;

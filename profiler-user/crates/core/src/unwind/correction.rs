@@ -24,14 +24,15 @@ pub enum Correction {
     /// The code handles an exception. The interrupted registers lie in the layout of an SSA's
     /// GPRSGX, `offset` bytes from `base`, or else from the CFA that its rules give.
     Handler { base: Option<Register>, offset: i32 },
-    /// The same, `offset` bytes from its CFA once that is rounded up to a multiple of `alignment`.
+    /// This is like [`Self::Handler`], but `offset` counts from its CFA rounded up to a multiple of
+    /// `alignment`.
     AlignedHandler { alignment: u8, offset: i32 },
     /// The caller's registers lie in the layout of Linux's `sigcontext`, `offset` bytes from `base`.
     Sigcontext { base: Register, offset: i32 },
     /// The caller goes on at `pc` with `sp`, whose offsets count from rsp. Its other registers are
     /// in place.
     Intact { pc: Recovery, sp: Recovery },
-    /// As [`Self::Handler`], but the layout is `low`, r8 to r15, and rip.
+    /// This is like [`Self::Handler`], but the layout is `low`, r8 to r15, and rip.
     Context { base: Option<Register>, offset: i32, low: [Register; 8] },
     /// The code was entered on another stack. Each pair is a register and an offset that lead to a
     /// word: the address of a record with the caller's rip at `pc_at`, and its rsp and rbp.

@@ -47,7 +47,8 @@ impl DerivedRules {
     }
 }
 
-/// For the start of each instruction that can be reached: its end, and the state before it.
+/// Follows every path through `code`. For the start of each instruction that can be reached, it
+/// gives the end and the state before it.
 fn follow(code: &[u8]) -> Option<BTreeMap<u64, (u64, RegisterState)>> {
     let mut decoder = Decoder::new(64, code, DecoderOptions::NONE);
     let mut effects = InstructionInfoFactory::new();
@@ -190,8 +191,8 @@ impl RegisterState {
             (Mnemonic::Sub, Some(to), _) => {
                 after.point(to, immediate.and_then(|bytes| self.offset(to, -bytes)));
             }
-            // Speculative load hardening, as in Open Enclave's allocator. The mask is zero on every
-            // path that really runs.
+            // This is speculative load hardening, as in Open Enclave's allocator. The mask is zero
+            // on every path that really runs.
             (Mnemonic::Or, Some(Register::RSP), Some(_)) => after.point(Register::RSP, sp(0)),
             _ => {}
         }

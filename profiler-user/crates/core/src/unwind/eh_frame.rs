@@ -15,7 +15,8 @@ use crate::unwind::rule::{Cfa, Expression, Recovery, Rule};
 /// The longest entry whose instructions a reader will run. Compilers stay below a few KiB.
 const MAX_ENTRY_BYTES: usize = 256 << 10;
 
-/// The longest common part, which is parsed again for each entry. Real ones have some 30 bytes.
+/// The longest CIE, which is parsed again for each entry that uses it. Real ones have some 30
+/// bytes.
 const MAX_COMMON_BYTES: u32 = 256;
 
 type EhFrameSection<'a> = gimli::EhFrame<EndianSlice<'a, LittleEndian>>;
@@ -61,7 +62,7 @@ impl Default for CfiContext {
 }
 
 impl CfiContext {
-    /// Whether one walk has had its share.
+    /// Whether the current walk has run as many bytes of entries as it may.
     pub fn is_over_budget(&self) -> bool {
         self.bytes_run > MAX_ENTRY_BYTES
     }

@@ -1,4 +1,4 @@
-//! The state of one stack frame.
+//! The registers of one stack frame, as far as they are known.
 
 use crate::addr::Addr;
 use crate::memory::Memory;
@@ -29,7 +29,7 @@ impl Register {
         (0..Self::COUNT as u8).map(Self)
     }
 
-    /// r8 to r15, which every layout lists last and in order.
+    /// Every layout lists r8 to r15 together and in order.
     pub fn numbered() -> impl Iterator<Item = Self> {
         (8..Self::COUNT as u8).map(Self)
     }
@@ -44,7 +44,7 @@ impl Register {
         register.is_gpr64().then(|| Self::SSA_ORDER[register.number()])
     }
 
-    /// These, and then r8 to r15.
+    /// Lists the `low` registers, and then r8 to r15.
     const fn all_from(low: [Self; 8]) -> [Self; Self::COUNT] {
         let (mut all, mut index) = ([Self::RAX; _], 0);
         while index < Self::COUNT {
@@ -110,7 +110,7 @@ impl Slot {
     }
 }
 
-/// Where a frame's code stands.
+/// The address at which a frame's code stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pc {
     /// The instruction that was about to run.
@@ -139,7 +139,8 @@ impl Pc {
 pub struct Frame {
     pub pc: Pc,
     pub called_vdso: bool,
-    /// A bit for each register whose word is its value, and for each whose word is its address.
+    /// `values` has a bit for each register whose word is its value, and `saved` has one for each
+    /// whose word is its address.
     values: u16,
     saved: u16,
     words: [u64; Register::COUNT],
@@ -216,7 +217,7 @@ impl Frame {
         }
     }
 
-    /// Makes the registers unknown that have their bit in `registers`.
+    /// Forgets each register that has its bit set in `registers`.
     #[inline]
     pub(super) fn forget(&mut self, registers: u16) {
         self.values &= !registers;

@@ -1,6 +1,6 @@
 //! The step to a caller by frame pointers, for code without `.eh_frame`.
 //!
-//! Nothing says that rbp is a frame pointer, so the machine code serves as a witness: the
+//! Nothing says that rbp is a frame pointer, so each step is checked against the machine code: the
 //! function's prologue, and the call that precedes a return address.
 
 use std::ops::Range;

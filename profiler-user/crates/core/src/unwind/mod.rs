@@ -39,7 +39,8 @@ pub const MAX_FRAMES: usize = 1024;
 /// switch can take one.
 const MAX_STACK_SWITCHES: u32 = 16;
 
-/// The DWARF expressions of one walk. A signal's frame has some 60 bytes, and a realigned one 20.
+/// One walk evaluates at most this many bytes of DWARF expressions. A signal's frame has some 60,
+/// and a realigned frame 20.
 const MAX_EXPRESSION_BYTES: u32 = 4096;
 
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
@@ -49,7 +50,7 @@ const START_STUB_BYTES: u64 = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
-    /// `.eh_frame`, and frame pointers where it has no entry.
+    /// It uses `.eh_frame`, and frame pointers where that has no entry.
     Auto,
     FramePointer,
 }
@@ -106,10 +107,11 @@ struct WalkCost {
 
 pub struct Unwinder {
     method: Method,
-    /// Whether it may work rules out from machine code. If not, it leaves that to one that may.
+    /// Whether it may work rules out from machine code. If not, it leaves that to an unwinder that
+    /// may.
     derives: bool,
     cache: RuleCache,
-    /// Each step is shown to this.
+    /// If there is a search, it sees each step of a walk.
     pub search: Option<FrameSearch>,
 }
 

@@ -19,7 +19,8 @@ pub struct Expression {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cfa {
     Offset(Register, i32),
-    /// The same, rounded up to a multiple of this. Only a correction gives it.
+    /// It is a register plus an offset, rounded up to a multiple of the last field. Only a
+    /// correction gives it.
     RoundedUp(Register, i32, u8),
     /// It lies 16 bytes above a frame pointer that is saved at this offset from rsp. Only a
     /// correction gives it.
@@ -152,7 +153,7 @@ fn evaluate(
     let encoding = gimli::Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 4 };
     let mut evaluation =
         Evaluation::<_, ExpressionStorage>::new_in(DwarfBytes::new(code, LittleEndian), encoding);
-    // Only one that loops takes more steps than it has bytes.
+    // Only an expression that loops takes more steps than it has bytes.
     evaluation.set_max_iterations(code.len() as u32);
     if let Some(cfa) = cfa {
         evaluation.set_initial_value(cfa.0);

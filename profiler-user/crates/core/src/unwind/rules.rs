@@ -29,7 +29,7 @@ pub struct RulesId(pub u64);
 pub struct Rules {
     pub id: RulesId,
     pub eh_frame: EhFrame,
-    /// Each with the rules that its code gives, once a walk has needed them.
+    /// Each function comes with the rules that its code gives, once a walk has needed them.
     plain: Box<[(PlainFunction, OnceLock<DerivedRules>)]>,
     /// The ELF entry point.
     pub entry: ElfAddr,
@@ -63,7 +63,7 @@ impl Rules {
         self.eh_frame.heap_bytes() + size_of_val(&*self.plain) + corrections
     }
 
-    /// `None` if nothing covers `at`.
+    /// Returns `None` if nothing covers `at`.
     pub(super) fn rule_at(&self, at: ElfAddr, cfi: &mut CfiContext) -> Option<Result<Rule, Cut>> {
         let stated = self.eh_frame.rule_at(at, cfi);
         self.corrections.get(at).map(|(_, correction)| correction.apply(stated)).or(stated)
@@ -125,7 +125,7 @@ pub enum Code<'a> {
     Bare,
     /// Nobody has looked yet.
     NotReady,
-    /// No code.
+    /// No code is mapped there.
     Nothing,
 }
 

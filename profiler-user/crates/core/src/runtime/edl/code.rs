@@ -11,7 +11,7 @@ use crate::addr::{Addr, Bias, ElfAddr};
 use crate::image::{Extent, Image, MappedImage};
 use crate::runtime::boundary::{Kind, instructions};
 
-/// The most of an image that is searched.
+/// No more than this is searched of an image.
 const MAX_SEARCHED_BYTES: u64 = 128 << 20;
 const MAX_PLACES: usize = 8;
 const MAX_PROXIES: usize = 1 << 14;
@@ -99,8 +99,8 @@ fn constant_passed(code: &[Instruction], targets: &[ElfAddr], register: Register
             .flatten();
         let relative =
             instruction.is_ip_rel_memory_operand().then(|| instruction.ip_rel_memory_address());
-        let named = [immediate, relative, branch_target(instruction)].into_iter().flatten();
-        is_involved |= { named }.any(|address| targets.contains(&ElfAddr(address)));
+        let mut named = [immediate, relative, branch_target(instruction)].into_iter().flatten();
+        is_involved |= named.any(|address| targets.contains(&ElfAddr(address)));
         match instruction.flow_control() {
             FlowControl::Next if instruction.op0_register().full_register() == register => {
                 let clears = instruction.mnemonic() == Mnemonic::Xor
@@ -115,7 +115,7 @@ fn constant_passed(code: &[Instruction], targets: &[ElfAddr], register: Register
     None
 }
 
-/// That of a direct call or jump.
+/// The target of a direct call or jump.
 pub fn branch_target(instruction: &Instruction) -> Option<u64> {
     (instruction.op0_kind() == OpKind::NearBranch64).then(|| instruction.near_branch64())
 }

@@ -19,7 +19,7 @@ const MAX_NAME_BYTES: usize = 512;
 pub struct DefinedSymbol<'a> {
     pub name: &'a str,
     pub range: Range<ElfAddr>,
-    /// The source file of a local one, if the linker has kept that.
+    /// The source file of a local symbol, if the linker has kept it.
     pub source: Option<&'a str>,
 }
 
@@ -106,8 +106,9 @@ impl<'a> Linked<'a> {
         bridges.iter().zip(0..).filter_map(|(bridge, index)| Some((index, name(bridge)?))).collect()
     }
 
-    /// The same for a host's OCALLs, each with the address of its bridge. A handler is the function
-    /// of the call's name, or the bridge if that function is in another file.
+    /// Names a host's OCALLs as [`Self::served_by`] does, each with the address of its bridge. A
+    /// handler is the function of the call's name, or the bridge if that function is in another
+    /// file.
     pub fn ocalls(
         &self,
         bridges: &[ElfAddr],

@@ -1,5 +1,10 @@
-//! What the runtimes share whose calls are declared in EDL files. A generator turns each file into
-//! tables and proxies on both sides, and a call's number is its place in that file.
+//! Names the calls of the runtimes that declare them in EDL files: the Intel SDK, Occlum and Open
+//! Enclave.
+//!
+//! A generator turns each EDL file into C code for both sides. The calling side gets a *proxy* for
+//! each call, which passes the call's number to the runtime. The other side gets a table of
+//! *bridges*, each of which unpacks the arguments and calls the user's function. A call's number is
+//! its place in that table.
 
 pub mod code;
 mod file;
@@ -22,7 +27,7 @@ use crate::memory::Memory;
 /// The most EDLs of one file that are named.
 pub const MAX_EDLS: usize = 64;
 
-/// The most files that are looked at, and enclaves whose files are.
+/// These bound the files that are looked at, and the enclaves whose files are read.
 const MAX_FILES: usize = 1024;
 const MAX_NAMED_ENCLAVES: usize = 64;
 
@@ -40,16 +45,16 @@ pub fn call(kind: Kind, number: u64, name: impl Into<String>) -> ((Kind, u64), C
 
 /// The host's side of one EDL.
 pub struct Edl {
-    /// That of its OCALLs.
+    /// The address of its table of OCALLs.
     pub table: Addr,
     pub calls: Calls,
-    /// Their numbers differ from those of any other EDL.
+    /// The numbers of these calls differ from those of any other EDL.
     pub switchless: Calls,
 }
 
 pub struct EdlEnclave {
     pub range: Range<Addr>,
-    /// The host's table of its OCALLs, once the runtime has been given that.
+    /// The host's table of its OCALLs, once the runtime has been given that table.
     pub table: Option<Addr>,
     pub image: ListedImage,
 }
@@ -64,11 +69,11 @@ pub struct HostEdls {
 }
 
 impl HostEdls {
-    /// `of_file` gives the names in an enclave's file.
+    /// Names the calls of each enclave. `of_file` gives the names in an enclave's file.
     pub fn names(self, host: &Host, of_file: impl Fn(&Linked) -> Calls) -> Vec<CallNames> {
         let is_sole = |edl: &&Edl| {
-            let tables = self.enclaves.iter().filter_map(|enclave| enclave.table);
-            self.is_complete && self.edls.len() == 1 && { tables }.all(|table| table == edl.table)
+            let mut tables = self.enclaves.iter().filter_map(|enclave| enclave.table);
+            self.is_complete && self.edls.len() == 1 && tables.all(|table| table == edl.table)
         };
         let sole = self.edls.first().filter(is_sole);
         let mut anywhere = self.built_in.clone();

@@ -6,7 +6,7 @@ use iced_x86::Register;
 
 use super::code::Bytes;
 use super::{code, *};
-use crate::addr::{Bias, FileOffset};
+use crate::addr::{Bias, FileOffset, PAGE};
 use crate::image::{Content, Image};
 use crate::runtime::assemble;
 use crate::runtime::fake::FakeHost;

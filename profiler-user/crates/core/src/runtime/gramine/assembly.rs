@@ -32,7 +32,7 @@ const fn leaf(pushed_bytes: i32) -> Option<Correction> {
     intact(SavedAtOffset(pushed_bytes), IsOffset(pushed_bytes + 8))
 }
 
-/// Marks the last stage, which is other code and is left alone.
+/// This marks the last stage, which is other code and is left alone.
 const END: Option<Correction> = Some(Correction::Deeper(0));
 const OUTERMOST: Option<Correction> = Some(Correction::Outermost);
 const RETURNS_BY_R11: Option<Correction> = intact(InRegister(Register::R11), IsOffset(0));
@@ -46,7 +46,7 @@ const POPS_R11: &[Stage] = &[("", STATED), ("41 5b", RETURNS_BY_R11), ("eb ..", 
 const JUMPS_TO_R11: &[Stage] = &[("", RETURNS_BY_R11), (JMP_R11, RETURNS_BY_R11), (JMP_R11, END)];
 const CT_MEMEQUAL: NamedRoutine = ("ct_memequal", (0, 64), &[("", leaf(0)), ("0f 94 c0 c3", END)]);
 
-/// The SGX loader, and the PAL of `gramine-direct`.
+/// The routines of the SGX loader, and of the PAL of `gramine-direct`.
 const HOST: &[NamedRoutine] = &[
     // The enclave lowers the host's rsp by the arguments of each OCALL, and clears rbp. So from the
     // first EENTER on, nothing on the host tells where the frame of `sgx_ecall` is.

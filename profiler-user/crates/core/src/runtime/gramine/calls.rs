@@ -22,9 +22,9 @@ const CONVENTION: Convention = Convention {
     ..Convention::UNKNOWN
 };
 
-/// `mov rax, 2; enclu`, by which `sgx_ecall` is found in a stripped loader too.
+/// These bytes are `mov rax, 2; enclu`, by which `sgx_ecall` is found in a stripped loader too.
 const EENTER: &[u8] = &[0x48, 0xc7, 0xc0, 2, 0, 0, 0, 0x0f, 0x01, 0xd7];
-/// The loader has a twentieth of this.
+/// The real loader has a twentieth of this much code.
 const MAX_CODE_BYTES: u64 = 4 << 20;
 const MAX_OCALLS: u64 = 256;
 
@@ -102,8 +102,8 @@ pub fn names(host: &Host, loader: &MappedImage) -> Option<CallNames> {
     Some(names)
 }
 
-/// The caller of `sgx_ocall`, whose registers that has saved on the signal stack. It saves none for
-/// the OCALL that ends a thread.
+/// Finds the caller of `sgx_ocall`, which has saved that caller's registers on the signal stack. It
+/// saves none for the OCALL that ends a thread.
 pub fn suspended(tcs: Addr, memory: &dyn Memory) -> Option<Suspended> {
     // The enclave's base is 0.
     let locate = |offset: EnclaveOffset| Addr(offset.0);

@@ -1,4 +1,7 @@
-//! Gramine's own records of what it has loaded. They change while we read them.
+//! Reads Gramine's own records of what it has loaded. They change while we read them.
+//!
+//! The PAL has a `link_map` for the LibOS. The LibOS has a tree of all mappings, in which a file's
+//! mapping leads to the file's URI. A debug build also keeps a list for gdb on the host.
 
 use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt;
@@ -16,7 +19,7 @@ pub(super) const MAX_ENTRIES: usize = 16384;
 /// Where a `libos_handle` keeps the pointer to its URI.
 const HANDLE_URI: u64 = 96;
 
-/// The LibOS, by the PAL's `link_map` for it: bias, first address, name.
+/// Finds the LibOS by the PAL's `link_map` for it, which has a bias, the first address and a name.
 pub fn libos(host: &Host, pal: Addr, pal_file: &Path) -> Option<ListedImage> {
     let map = pal.plus(host.files.symbol(pal_file, "g_entrypoint_map")?);
     let [_, header, name] = host.words(map).ok()?;
@@ -46,8 +49,8 @@ pub fn mapped(host: &Host, libos: &ListedImage) -> Vec<ListedImage> {
         .collect()
 }
 
-/// The list for gdb, which only a debug build of Gramine fills: name, bias, next. A program that is
-/// not position-independent has bias 0, and is left to the search.
+/// Reads the list for gdb, which only a debug build of Gramine fills. A node has a name, a bias and
+/// the next node. A program that is not position-independent has bias 0, and is left to the search.
 pub fn in_debug_map(host: &Host) -> Vec<ListedImage> {
     let head = host.symbol(|path| host.is_program(path), "g_debug_map");
     let mut seen = HashSet::new();

@@ -1,8 +1,12 @@
-//! Gramine: a host loader, a platform layer (the PAL, `libpal.so`), and on that a library OS
-//! (`libsysdb.so`), which maps the program and its libraries. `gramine-direct` has no enclave, and
-//! there the PAL is the loader too.
+//! Gramine runs unchanged Linux programs in an enclave.
 //!
-//! The layouts are those of v1.7 to v1.9.
+//! It has a host loader, a platform layer (the PAL, `libpal.so`), and on that a library OS (the
+//! LibOS, `libsysdb.so`), which maps the program and its libraries. `gramine-direct` has no
+//! enclave, and there the PAL is the loader too.
+//!
+//! The loader's command line names the PAL and the manifest. At a fixed address it keeps the
+//! enclave's base, size and TCSs for debuggers. The page at a thread's GS base leads to the PAL,
+//! the PAL to the LibOS, and the LibOS to all other images. The layouts are those of v1.7 to v1.9.
 
 mod assembly;
 mod calls;
@@ -26,13 +30,14 @@ const PAL: &str = "libpal.so";
 /// How the name of a host file begins.
 const FILE_URI: &[u8] = b"file:";
 
-/// `enclave_dbginfo`, which release builds keep too: pid, base, size, and later the TCSs.
+/// The address of `enclave_dbginfo`, which release builds keep too. It has a pid, the base, the
+/// size, and later the TCSs.
 const DBGINFO: Addr = Addr(1 << 40);
 const DBGINFO_TCSS: u64 = 16432;
 const MAX_TCSS: usize = 4096;
 
 const TCS_OGSBASE: u64 = 56;
-/// Fields of a thread's page at its GS base. The PAL begins where the heap ends.
+/// These are fields of a thread's page at its GS base. The PAL begins where the heap ends.
 const GS_MANIFEST_SIZE: u64 = 416;
 const GS_HEAP_END: u64 = 432;
 
@@ -108,7 +113,7 @@ impl Runtime for Gramine {
     }
 }
 
-/// The command line: `LOADER PAL init APPLICATION ...`, or after a fork `LOADER PAL child ...`.
+/// The command line is `LOADER PAL init APPLICATION ...`, or after a fork `LOADER PAL child ...`.
 struct Launch<'a> {
     pal: &'a Path,
     application: Option<&'a Path>,
@@ -157,7 +162,7 @@ struct DebugInfo {
 }
 
 impl DebugInfo {
-    /// `None` until the enclave is initialised.
+    /// Returns `None` until the enclave is initialised.
     fn of(host: &Host) -> Option<Self> {
         let [_, base, size] = host.words(DBGINFO).ok()?;
         let tcss: [u64; MAX_TCSS] = host.words(DBGINFO.plus(DBGINFO_TCSS)).ok()?;
@@ -182,7 +187,7 @@ impl DebugInfo {
         host.word(self.thread_page?.plus(offset)).ok()
     }
 
-    /// The start of the copy in the enclave's last pages.
+    /// Reads the start of the manifest's copy in the enclave's last pages.
     fn manifest(&self, host: &Host) -> Option<Vec<u8>> {
         let size = self.field(host, GS_MANIFEST_SIZE)?;
         let start = self.base.plus(self.size).minus(size).page_start();

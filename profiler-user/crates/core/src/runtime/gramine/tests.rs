@@ -92,7 +92,7 @@ impl Scene {
         self.host.inspect().unwrap()
     }
 
-    /// Those after the PAL and the LibOS.
+    /// The images after the PAL and the LibOS.
     fn mapped(&self) -> Vec<ListedImage> {
         self.hints().images.split_off(2)
     }

@@ -1,6 +1,8 @@
-//! The SDK's assembly. Most of it states the rules of a function that never moves rsp, or none.
+//! Unwind rules for the SDK's assembly. Most of it states the rules of a function that never moves
+//! rsp, or none.
 //!
-//! Routines are told by their instructions, because the uRTS is stripped and an enclave may be.
+//! Routines are recognised by their instructions, because the uRTS is stripped and an enclave may
+//! be.
 
 use std::iter;
 use std::ops::Range;
@@ -23,7 +25,7 @@ const MAX_ALIKE: usize = 16;
 /// The simulator's ENCLU is the longer one, with under 50 bytes.
 const MAX_AEP_BYTES: u64 = 64;
 
-/// How the symbols begin that lie within a routine.
+/// A symbol that begins like this is a label within a routine.
 const LABELS: [&str; 2] = [".", "__ct_"];
 
 /// A pattern that tells a routine from all others, and its stages.
@@ -54,12 +56,12 @@ const PUSHED_RBP: Option<Correction> =
 const RESUMING: Option<Correction> = Some(Correction::Resuming { rip: -0x88, rbp: -0xb0 });
 
 const ANY_ENCLAVE: &[KnownRoutine] = &[
-    // __morestack, through which each OCALL goes.
+    // Each OCALL goes through __morestack.
     (
         "55 48 89 e5 48 83 ec 20 e8 .. .. .. .. c9",
         &[("", STATED), ("e8 .. .. .. .. c9", pushed(0))],
     ),
-    // asm_oret, which goes back to the frame of do_ocall.
+    // asm_oret goes back to the frame of do_ocall.
     (
         "48 8b 63 08 48 8b bc 24 98 00 00 00",
         &[
@@ -83,7 +85,7 @@ const ANY_ENCLAVE: &[KnownRoutine] = &[
 const ON_HARDWARE: &[KnownRoutine] = &[
     // Before 2.25 its rules begin one instruction after the TCS's entry point.
     (ENCLAVE_ENTRY, &[("", Some(Correction::Outermost))]),
-    // do_ocall
+    // This is do_ocall.
     (
         OCALL_MARKER,
         &[
@@ -93,7 +95,7 @@ const ON_HARDWARE: &[KnownRoutine] = &[
             ("48 8b aa 98 00 00 00", NO_CALLER), // mov rbp, [rdx+URBP]
         ],
     ),
-    // do_egetkey, do_ereport, do_eaccept and the like.
+    // These are do_egetkey, do_ereport, do_eaccept and the like.
     (
         LEAF_PROLOGUE,
         &[
@@ -106,7 +108,7 @@ const ON_HARDWARE: &[KnownRoutine] = &[
             ("5b", STATED),
         ],
     ),
-    // second_phase, by which AEX-Notify leaves the first-stage handler. Until its EDECCSSA, the
+    // AEX-Notify leaves the first-stage handler by second_phase. Until its EDECCSSA, the
     // interrupted code has an SSA frame of its own.
     (
         "48 89 f4 48 c7 c0 09 00 00 00 0f 01 d7",
@@ -116,8 +118,8 @@ const ON_HARDWARE: &[KnownRoutine] = &[
             ("0f 01 d7", info_in(Register::RDI)),
         ],
     ),
-    // The mitigation that ends each notification. It runs with the interrupted code's rsp, and
-    // keeps that code's registers below the red zone. Most of it changes with each version.
+    // This mitigation ends each notification. It runs with the interrupted code's rsp, and keeps
+    // that code's registers below the red zone. Most of it changes with each version.
     (
         "ff a4 24 78 ff ff ff", // jmp [rsp-0x88]
         &[
@@ -130,7 +132,7 @@ const ON_HARDWARE: &[KnownRoutine] = &[
     ),
 ];
 
-/// The simulator's load_regs, on either side.
+/// The simulator has load_regs both in the host and in the enclave.
 const LOAD_REGISTERS: KnownRoutine =
     ("48 8b 6a 30 48 8b 62 38 ff 72 40", &[("", STATED), ("48 8b 6a 30", NO_CALLER)]);
 
@@ -182,7 +184,7 @@ const STACK_STICKER_EPILOGUE: &str = "48 89 45 08 48 8b 04 24 c9 | c3";
 const HOST: &[KnownRoutine] = &[
     (ENTRY_EPILOGUE, &[("", STATED), (ENTRY_EPILOGUE, pushed(0))]),
     (STACK_STICKER_EPILOGUE, &[("", STATED), (STACK_STICKER_EPILOGUE, pushed(0))]),
-    // The simulator's ENCLS leaves, through which an enclave is loaded.
+    // These are the simulator's ENCLS leaves, through which an enclave is loaded.
     (
         LEAF_PROLOGUE,
         &[
@@ -249,7 +251,7 @@ pub fn of_enclave(image: &Image) -> Corrections {
     corrections
 }
 
-/// For an image that holds the uRTS.
+/// The corrections for an image that holds the uRTS.
 pub fn of_host(image: &Image) -> Corrections {
     let code = image.headers.code().take(1);
     let routines: Vec<_> = code.flat_map(|code| routines_in(image, code)).collect();

@@ -1,4 +1,4 @@
-//! Gates, names and suspended threads, in files that are shaped like the SDK's.
+//! Sites, names and suspended threads, in files that are shaped like the SDK's.
 
 use super::sites::switchless_number;
 use super::tests::{BASE, with_enclave};
@@ -207,7 +207,7 @@ fn a_thread_in_an_ocall_has_the_frames_of_its_innermost_ecall() {
         let values = registers.map(|register| found.frame.value(register, &memory).unwrap());
         assert_eq!(values, [context + 0x210, context + 0x240, 3, 15]);
     }
-    // Its ECALL goes on, it has never run, and the context is none.
+    // In these cases its ECALL goes on, it has never run, and the context is not one.
     for words in [[data.0, top, top], [0; 3], [data.0, outer - 8, top]] {
         memory.put_words(data, &words);
         assert_eq!(IntelSdk.suspended(TCS, &memory), None);

@@ -1,4 +1,4 @@
-//! The uRTS's list of `debug_enclave_info_t`. It holds every enclave, production ones too.
+//! Reads the uRTS's list of `debug_enclave_info_t`, which holds every enclave, production ones too.
 //!
 //! The list's head is not exported and the library is shipped stripped. So the head is looked for:
 //! it is a word of the library's data that points at a node, and each node holds a marker.
@@ -16,7 +16,8 @@ use crate::runtime::{Hints, Host, ListedEnclave, ListedImage};
 
 const MARKER: u32 = 0x83d0_ce23;
 
-/// The words of a node whose upper half is the marker: from 2.14 on, from 2.8 on, and before.
+/// The marker is the upper half of one of these words of a node: from 2.14 on, from 2.8 on, and
+/// before.
 const MARKER_WORDS: [usize; 3] = [9, 8, 7];
 
 const DEBUG: u64 = 2;
@@ -31,14 +32,14 @@ const MAX_DATA_BYTES: u64 = 1 << 20;
 const MAX_CANDIDATES: usize = 4096;
 const MAX_ENCLAVES: usize = 1024;
 
-/// Of all enclaves together.
+/// This bounds the threads of all enclaves together.
 const MAX_THREADS: usize = 1 << 16;
 
 struct Node {
     at: Addr,
     next: Addr,
     image: Addr,
-    /// Below the image, if the enclave has an ELRANGE of its own.
+    /// It lies below the image if the enclave has an ELRANGE of its own.
     base: Addr,
     threads: Addr,
     debug: bool,
@@ -70,7 +71,7 @@ impl Node {
         self.image_size(host).filter(|size| self.image == self.base && size.is_power_of_two())
     }
 
-    /// With its heap and threads.
+    /// The size of the image with its heap and its threads.
     fn image_size(&self, host: &Host) -> Option<u64> {
         let [image, size] = host.words(self.at.minus(OWNER_BYTES)).ok()?;
         (Addr(image) == self.image).then_some(size)

@@ -1,4 +1,9 @@
-//! The Intel SGX SDK. Its host library, the uRTS, keeps a list of its enclaves for debuggers.
+//! The Intel SGX SDK builds an enclave as one signed library, which its host library, the uRTS,
+//! loads and enters.
+//!
+//! The uRTS keeps a list of its enclaves for debuggers, with the address, the path, the threads and
+//! the table of OCALLs of each. Inside the enclave, a thread's record at its GS base leads to the
+//! context of its OCALL. `libsgx_urts_sim.so` simulates enclaves in ordinary memory.
 
 mod assembly;
 #[cfg(test)]
@@ -46,7 +51,7 @@ impl Runtime for IntelSdk {
     }
 
     fn corrections(&self, image: &Image) -> Corrections {
-        // Both are exported, so stripping leaves them.
+        // Both symbols are exported, so stripping leaves them.
         if image.symbol("g_global_data").is_some() || image.excerpt().is_some() {
             assembly::of_enclave(image)
         } else if image.symbol("sgx_create_enclave").is_some() {

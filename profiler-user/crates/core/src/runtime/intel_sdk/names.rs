@@ -28,7 +28,8 @@ const BUILT_IN: [(Kind, i32, &str); 10] = [
     (Kind::Ocall, -7, "EDMM_MODIFY"),
 ];
 
-/// The EDL's name follows. The table is a count and the bridges, whose names begin with the EDL's.
+/// The table's symbol is this prefix and the EDL's name. The table has a count and then the
+/// bridges, whose names begin with the EDL's.
 const OCALL_TABLE: &str = "ocall_table_";
 
 /// `users` are the files that may make ECALLs.
@@ -63,7 +64,7 @@ pub fn ocall_tables<'a>(file: &'a Linked) -> impl Iterator<Item = DefinedSymbol<
     file.symbols().filter(|symbol| symbol.name.starts_with(OCALL_TABLE)).take(MAX_EDLS)
 }
 
-/// `None` if the file is stripped, and so may have any.
+/// Returns `None` if the file is stripped, and so may have any EDLs.
 fn edls(placed: &MappedImage) -> Option<Vec<Edl>> {
     let file = Linked::read(&placed.image)?;
     let mut code = None;
@@ -91,7 +92,8 @@ fn edls(placed: &MappedImage) -> Option<Vec<Edl>> {
     Some(ocall_tables(&file).map(edl).collect())
 }
 
-/// With a `table` of 0, they are numbered by their indices.
+/// Numbers the ECALLs in `calls` as switchless ones. With a `table` of 0, they are numbered by
+/// their indices.
 fn switchless_ecalls(table: Addr, calls: &Calls) -> Calls {
     let declared = calls.range((Kind::Ecall, 0)..=(Kind::Ecall, i32::MAX as u64));
     let numbered =
@@ -99,7 +101,7 @@ fn switchless_ecalls(table: Addr, calls: &Calls) -> Calls {
     numbered.map(|(number, callee)| ((Kind::SwitchlessEcall, number), callee.clone())).collect()
 }
 
-/// The first word of each entry of a table that begins with their number.
+/// The first word of each entry, in a table that begins with the number of its entries.
 fn counted(table: &[ElfAddr], entry_words: usize) -> Vec<ElfAddr> {
     let Some((count, entries)) = table.split_first() else { return Vec::new() };
     entries.iter().step_by(entry_words).take(count.0 as usize).copied().collect()

@@ -1,4 +1,7 @@
-//! The state that `do_ocall` leaves on the enclave's stack: an `ocall_context_t`.
+//! Reads the state of a thread that is in an OCALL.
+//!
+//! `do_ocall` saves the registers in an `ocall_context_t` on the enclave's stack. The thread's
+//! record at its GS base points at that context, and each context points at the one before.
 
 use crate::addr::Addr;
 use crate::enclave::Tcs;
@@ -6,7 +9,7 @@ use crate::memory::Memory;
 use crate::runtime::boundary::{HostFrame, Suspended};
 use crate::unwind::{Frame, Pc, Register};
 
-/// "OCID"
+/// This is "OCID" in ASCII.
 const MARKER: u64 = 0x4f43_4944;
 
 const MARKER_AT: u64 = 32;

@@ -23,7 +23,7 @@ pub const CONVENTION: Convention = Convention {
     ..Convention::UNKNOWN
 };
 
-/// mov rax, EENTER. A `lea rcx` of as many bytes comes before it, with the AEP.
+/// These bytes are `mov rax, EENTER`. A `lea rcx` of as many bytes comes before them, with the AEP.
 const LEAF: [u8; 7] = [0x48, 0xc7, 0xc0, 2, 0, 0, 0];
 
 /// The simulator's ENCLU is under 50 bytes.
@@ -39,7 +39,7 @@ pub fn switchless_number(table: Addr, index: u64) -> u64 {
     table.0.wrapping_mul(TABLE_SCALE.into()).wrapping_add(index)
 }
 
-/// For a process whose uRTS is `urts`.
+/// Finds the sites of a process whose uRTS is `urts`.
 pub fn gates(host: &Host, urts: &MappedImage, is_urts: impl Fn(&Path) -> bool) -> Option<Gates> {
     let bytes = Bytes::of_all(&urts.image);
     let own = own_sites(urts, &bytes)?;

@@ -258,7 +258,7 @@ fn an_enclave_without_a_file_is_corrected_from_its_memory() {
     for segment in file.headers.segments() {
         memory.put(BASE.plus(segment.extent.address.0), &segment.extent.read(source).unwrap());
     }
-    // e_entry
+    // This is e_entry.
     memory.put_words(BASE.plus(24), &[file.symbol("left").unwrap().start.0]);
     let image = InMemory::at(BASE, &memory).unwrap().into_image(None);
     assert!(corrections(&file).len() > 10);

@@ -9,7 +9,8 @@ use crate::runtime::Corrections;
 use crate::runtime::routine::{FRAMED, NO_CALLER, Routine, Stage, by_name, pushed};
 use crate::unwind::{Correction, Register};
 
-/// From a TCS to the host's rbp in its first SSA frame, which a simulation fills in too.
+/// The distance from a TCS to the host's rbp in its first SSA frame, which a simulation fills in
+/// too.
 const HOST_RBP_AT: i32 = 2 * PAGE as i32 - 184 + 152;
 
 /// The host's function needs only its rbp.
@@ -33,14 +34,14 @@ const ENTER: &[Stage] = &[
     ("48 8b 55 e8", NO_CALLER),        // mov rdx, [rbp - 24]
 ];
 
-/// `oe_asm_exit`, which is called or jumped to.
+/// The stages of `oe_asm_exit`, which is called or jumped to.
 const EXIT: &[Stage] = &[
     ("", NO_CALLER),
     ("49 8b ac 24 e0 0f 00 00", AT_HOST), // mov rbp, [r12 + 0xfe0]
 ];
 
-/// Without the vDSO, which EGo never uses. It states a leaf's rules, and runs in the frame of the
-/// function that entered.
+/// The AEP of a host that enters without the vDSO, as EGo always does. It states a leaf's rules,
+/// and runs in the frame of the function that entered.
 const AEP: &[Stage] = &[("| 0f 01 d7", FRAMED)]; // enclu
 
 /// The registers of an `oe_context_t` that follow its flags.
@@ -73,7 +74,7 @@ const ROUTINES: [(&str, &[Stage]); 4] = [
     ("oe_longjmp", &[("", NO_CALLER)]),
 ];
 
-/// musl's, which have no rules and leave the stack alone. Their names are not exported.
+/// These routines of musl have no rules and leave the stack alone. Their names are not exported.
 const LIBC: [(&str, &[Stage]); 3] = [
     ("memset", &[("| 48 0f b6 c6", pushed(0))]), // movzx rax, sil
     ("memcpy", &[("| 48 89 f8 48 83 fa 08", pushed(0))]), // mov rax, rdi; cmp rdx, 8

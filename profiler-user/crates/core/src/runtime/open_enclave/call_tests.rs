@@ -1,4 +1,4 @@
-//! Gates, names and suspended threads, in files that are shaped like Open Enclave's.
+//! Sites, names and suspended threads, in files that are shaped like Open Enclave's.
 
 use super::{OpenEnclave, Runtime};
 use crate::addr::Addr;

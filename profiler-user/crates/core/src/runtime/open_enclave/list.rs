@@ -1,4 +1,7 @@
-//! `oe_debug_enclaves_list`. Its nodes lie on the host's heap, and begin with a magic number.
+//! Reads `oe_debug_enclaves_list`, the host library's list of its debug enclaves.
+//!
+//! Its nodes lie on the host's heap, and begin with a magic number. Each has an enclave's path,
+//! place and threads, and a list of the modules that were loaded into it.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -14,7 +17,7 @@ pub const MODULE_MAGIC: u64 = 0xf67a_e623_0a18_a2ce;
 pub const DEBUG: u64 = 1;
 pub const SIMULATED: u64 = 2;
 
-/// Of enclaves and modules together.
+/// This bounds enclaves and modules together.
 pub const MAX_NODES: usize = 1024;
 /// How much static data is searched for the head, and how many of its pointers are followed.
 const MAX_SEARCHED_BYTES: u64 = 4 << 20;
@@ -30,7 +33,7 @@ pub struct DebugList {
     pub simulated: bool,
 }
 
-/// `None` if the process has no such list.
+/// Returns `None` if the process has no such list.
 pub fn read(host: &Host) -> Option<DebugList> {
     let mut next = match host.symbol(|path| host.is_program(path), HEAD) {
         Some(head) => host.word(head).ok()?,
@@ -75,8 +78,8 @@ fn base_by_tcs(host: &Host, tcss: Addr) -> Option<Addr> {
     Some(tcs.plus(PAGE).minus(host.word(tcs.plus(SSA_OFFSET_AT)).ok()?))
 }
 
-/// The first node, for a program that is stripped or has Open Enclave in a library. Nothing else
-/// in static data points at a node.
+/// Looks for the first node, in a program that is stripped or has Open Enclave in a library.
+/// Nothing else in static data points at a node.
 fn search(host: &Host) -> Option<Addr> {
     host.heap_pointers(static_data(host), MAX_SEARCHED_BYTES)
         .filter(|at| at.0 != 0 && at.0.is_multiple_of(16))

@@ -1,5 +1,10 @@
-//! Open Enclave, and EGo, which is built on it. The host library is linked into the program, and
-//! keeps a list of its debug enclaves for debuggers. EGo's Go program is a module in that list.
+//! Open Enclave is an SDK whose host library is linked into the program. EGo is built on it, and
+//! runs Go programs.
+//!
+//! The host library keeps a list of its debug enclaves for debuggers, and another of all its
+//! enclaves, which only a symbol leads to. EGo's Go program is a module in the first list. Inside
+//! the enclave, a thread's record at its GS base leads to the state of its OCALL. A simulated
+//! enclave lies in shared anonymous memory.
 
 mod assembly;
 #[cfg(test)]
@@ -51,8 +56,8 @@ impl Runtime for OpenEnclave {
             || listed.images.iter().filter_map(|image| image.path.as_deref()).any(is_ego_image);
         Some(Hints {
             runtime: if is_ego { EGO } else { NAME },
-            // An enclave is listed only once it is loaded, and then only if it is a debug one.
             has_no_host: false,
+            // An enclave is listed only once it is loaded, and then only if it is a debug one.
             simulated: listed.simulated || (may_simulate && listed.enclaves.is_empty()),
             enclaves: listed.enclaves,
             images: listed.images,

@@ -27,7 +27,8 @@ const BUILT_IN: [(Kind, u64, &str); 8] = [
 const HANDLERS: [&str; 5] =
     ["HandleThreadWake", "HandleThreadWait", "HandleMalloc", "HandleFree", "oe_handle_get_time"];
 
-/// Each follows the EDL's name. One has the OCALLs' bridges, and the other the ECALLs' names.
+/// The symbols of these tables have the EDL's name before them. One has the OCALLs' bridges, and
+/// the other the ECALLs' names.
 const OCALL_TABLE: &str = "_ocall_function_table";
 const ECALL_TABLE: &str = "_ecall_info_table";
 
@@ -71,7 +72,7 @@ fn ocall_tables<'a>(file: &'a Linked) -> impl Iterator<Item = DefinedSymbol<'a>>
     file.symbols().filter(|symbol| symbol.name.contains(OCALL_TABLE)).take(MAX_EDLS)
 }
 
-/// `None` if the file is stripped, and so may have any.
+/// Returns `None` if the file is stripped, and so may have any EDLs.
 fn edls(placed: &MappedImage) -> Option<Vec<Edl>> {
     let (file, bias) = (Linked::read(&placed.image)?, placed.bias());
     let edl = |table: DefinedSymbol| {
@@ -95,7 +96,7 @@ fn edls(placed: &MappedImage) -> Option<Vec<Edl>> {
     Some(ocall_tables(&file).map(edl).collect())
 }
 
-/// An entry of the list is the next one, a link back, and the instance.
+/// An entry of the list has the next entry, a link back, and the instance.
 fn instances(host: &Host, head: Addr, edls: &[Edl]) -> Vec<EdlEnclave> {
     let entry = |at: u64| host.words::<3>(Addr(at)).ok();
     let entries =
@@ -112,7 +113,7 @@ fn instances(host: &Host, head: Addr, edls: &[Edl]) -> Vec<EdlEnclave> {
     entries.take(MAX_INSTANCES).filter_map(instance).collect()
 }
 
-/// Its place depends on the version's limit on threads, so it is looked for.
+/// The table's place in an instance depends on the version's limit on threads, so it is looked for.
 fn table_of(host: &Host, instance: Addr, edls: &[Edl]) -> Option<Addr> {
     let mut bytes = vec![0; MAX_INSTANCE_BYTES];
     host.read_until_unreadable(instance.plus(8), &mut bytes);
@@ -121,7 +122,7 @@ fn table_of(host: &Host, instance: Addr, edls: &[Edl]) -> Option<Addr> {
     own.find(|word| edls.iter().any(|edl| edl.table == *word))
 }
 
-/// All that a stripped host shows.
+/// The debug enclaves are all that a stripped host shows.
 fn debug_enclaves(host: &Host) -> Vec<EdlEnclave> {
     let listed = list::read(host).unwrap_or_default();
     let enclave = |enclave: &ListedEnclave| {

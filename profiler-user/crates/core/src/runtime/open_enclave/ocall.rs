@@ -1,4 +1,7 @@
-//! The state that `oe_ocall` leaves in its thread's data: a `setjmp` buffer.
+//! Reads the state of a thread that is in an OCALL.
+//!
+//! `oe_ocall` saves the registers in a `setjmp` buffer. The thread's record at its GS base points
+//! at that buffer, and says whether the thread has left.
 
 use crate::addr::{Addr, PAGE};
 use crate::enclave::Tcs;
@@ -8,8 +11,9 @@ use crate::unwind::{Frame, Pc, Register};
 
 const MAGIC: u64 = 0xc90a_fe90_6c5d_19a3;
 
-/// In the thread's data: the magic number and the depth of ECALLs; the buffer and whether it is
-/// simulated; its state and the one before.
+/// These are offsets into the thread's record. The first has the magic number and the depth of
+/// ECALLs, the second the buffer and whether it is simulated, and the third its state and the one
+/// before.
 const MAGIC_AT: u64 = 168;
 const BUFFER_AT: u64 = 240;
 const STATE_AT: u64 = 296;

@@ -33,7 +33,8 @@ const CONVENTION: Convention = Convention {
     ..Convention::UNKNOWN
 };
 
-/// Inline assembly, which is the same from any compiler, and where in it a thread enters and leaves.
+/// The bytes of some inline assembly, which are the same from any compiler, and the offsets in them
+/// at which a thread enters and leaves.
 type EntryCode = (&'static [u8], [u64; 2]);
 
 /// pushfq; enclu; popfq
@@ -90,7 +91,7 @@ impl HostLibrary {
         Gates { uses_vdso, own, switchless, ..Gates::new(CONVENTION) }
     }
 
-    /// It has decided before it maps an enclave. Before 0.18 it does not know the vDSO.
+    /// The library has decided before it maps an enclave. Before 0.18 it does not know the vDSO.
     fn uses_vdso(&self, host: &Host) -> bool {
         let mut decided = [0];
         match self.placed.address_of("oe_sgx_is_vdso_enabled") {
@@ -136,7 +137,7 @@ impl HostLibrary {
         has_one_edl.then(in_worker).flatten().or_else(in_dispatcher)
     }
 
-    /// They are numbered by the address of their name.
+    /// Switchless ECALLs are numbered by the address of their name.
     fn switchless_ecalls(&self) -> Option<Switchless> {
         let (begins, ends) =
             code::start_and_returns(&self.placed, "oe_switchless_call_enclave_function")?;
