@@ -2,6 +2,7 @@
 
 use std::env;
 use std::ffi::OsString;
+use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::path::{self, Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -58,14 +59,13 @@ impl CargoBuild {
 
     /// Builds it if it is out of date, and returns the file's path.
     pub fn build(&self) -> Result<PathBuf> {
-        let output = self.command().output().context("cannot run cargo")?;
-        ensure!(
-            output.status.success(),
-            "cargo could not build {}:\n{}",
-            self.package,
-            String::from_utf8_lossy(&output.stderr)
-        );
-        String::from_utf8_lossy(&output.stdout)
+        let mut messages = tempfile::tempfile()?;
+        let spawned = self.command().stdout(messages.try_clone()?).stderr(Stdio::piped()).spawn();
+        let mut cargo = spawned.context("cannot run cargo")?;
+        let said = show_progress(cargo.stderr.take().context("cargo has no standard error")?)?;
+        ensure!(cargo.wait()?.success(), "cargo could not build {}:\n{said}", self.package);
+        messages.rewind()?;
+        io::read_to_string(messages)?
             .lines()
             .rev()
             .find_map(|line| self.artefact(&serde_json::from_str(line).ok()?))
@@ -107,4 +107,17 @@ impl CargoBuild {
         };
         path.map(PathBuf::from)
     }
+}
+
+/// Passes on the lines in which cargo says that it works or waits, and returns all of its text.
+fn show_progress(stderr: impl Read) -> io::Result<String> {
+    let mut text = String::new();
+    for line in BufReader::new(stderr).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).into_owned() + "\n";
+        if ["Compiling ", "Downloading ", "Blocking "].iter().any(|verb| line.contains(verb)) {
+            eprint!("{line}");
+        }
+        text += &line;
+    }
+    Ok(text)
 }
