@@ -18,6 +18,8 @@ enum Task {
         #[arg(trailing_var_arg = true)]
         args: Vec<OsString>,
     },
+    /// Run the lints, the unit tests, the replays and one recording on the emulated machine
+    Check,
     /// Run the lints and all tests, and set up what they need
     Test {
         /// Skip the lints, and run only the tests whose names hold one of these
@@ -56,7 +58,8 @@ fn run(task: Task) -> Result<ExitCode> {
     match task {
         Task::Run { args } if args.is_empty() => demo::run()?,
         Task::Run { args } => match privilege::become_sgxprof(&release::sgxprof()?, &args)? {},
-        Task::Test { filters, long } => suite::run(&filters, long)?,
+        Task::Check => suite::check()?,
+        Task::Test { filters, long } => suite::test(&filters, long)?,
         Task::Matrix(options) => matrix::run(&options)?,
         Task::Bench { parts } => bench::run(&parts)?,
         Task::Dist => dist::run()?,

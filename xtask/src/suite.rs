@@ -1,4 +1,4 @@
-//! `cargo xtask test`: the lints, the set-up and the tests.
+//! `cargo xtask check` and `cargo xtask test`: the lints, the set-up and the tests.
 
 use std::num::NonZero;
 use std::process::Command;
@@ -74,27 +74,49 @@ const PREREQUISITES: &[Prerequisite] = &[
 /// Part of the names of the tests that take many minutes each.
 const LONG: &str = "::long::";
 
+/// A slow unit test. The end-to-end test of the large page runs it, and fails if it does.
+const RUN_BY_ANOTHER_TEST: &str = "a_million_samples_fit_a_small_page";
+
+/// The end-to-end test that `check` runs. It records an enclave, and checks every stack.
+const ONE_BOOT: &str = "parking::nearly_every_chain_is_whole_where_the_clock_counts_instructions";
+
+/// A name for the user, and the work.
+type Step<'a> = (&'static str, &'a dyn Fn() -> Result<()>);
+
+const LINTS: [Step; 3] =
+    [("rustfmt", &rustfmt), ("eBPF object", &ebpf::check), ("clippy", &clippy)];
+
+/// The quick check: the lints, the tests that need no root and no emulator, and one boot.
+pub fn check() -> Result<()> {
+    let tests: [Step; 3] =
+        [("set-up", &set_up_recording), ("unit tests", &unit_tests), ("one boot", &one_boot)];
+    run_steps(&[LINTS, tests].concat())
+}
+
+/// The whole check, or only the tests whose names hold one of the `filters`.
+pub fn test(filters: &[String], long: bool) -> Result<()> {
+    let tests: Step = ("tests", &|| tests(filters, long));
+    if filters.is_empty() {
+        run_steps(&[&LINTS[..], &[("set-up", &set_up_everything), tests]].concat())
+    } else {
+        run_steps(&[tests])
+    }
+}
+
 /// Goes on after a failed step, so that one run shows everything that is wrong.
-pub fn run(filters: &[String], long: bool) -> Result<()> {
+fn run_steps(steps: &[Step]) -> Result<()> {
     let mut failed = Vec::new();
-    let mut step = |name: &'static str, work: &dyn Fn() -> Result<()>| {
+    for (name, work) in steps {
         eprintln!("\n== {name}");
         let start = Instant::now();
         match work() {
             Ok(()) => eprintln!("== {name}: ok in {:.0?}", start.elapsed()),
             Err(error) => {
                 eprintln!("== {name}: FAILED: {error:#}");
-                failed.push(name);
+                failed.push(*name);
             }
         }
-    };
-    if filters.is_empty() {
-        step("rustfmt", &rustfmt);
-        step("eBPF object", &ebpf::check);
-        step("clippy", &clippy);
-        step("set-up", &set_up);
     }
-    step("tests", &|| tests(filters, long));
     ensure!(failed.is_empty(), "these steps failed: {}", failed.join(", "));
     Ok(())
 }
@@ -107,25 +129,48 @@ fn rustfmt() -> Result<()> {
 fn clippy() -> Result<()> {
     let deny = |clippy: &mut Command| clippy.args(["--", "--deny", "warnings"]).run();
     deny(cargo().args(["clippy", "--workspace", "--all-targets"]))?;
-    deny(cargo().args(["clippy", "--package", "sgxprof", "--all-targets", "--all-features"]))?;
+    // The feature of the eBPF crate builds only for its own target, which the next run covers.
+    let all_features = ["--all-targets", "--all-features", "--exclude", "sgxprof-ebpf"];
+    deny(cargo().args(["clippy", "--workspace"]).args(all_features))?;
     deny(&mut ebpf::clippy()?)?;
     deny(in_app(&mut cargo()).args(["clippy", "--all-targets"]))
 }
 
-/// A test fetches and builds what it lacks. Doing it first shows the progress, and keeps the
-/// compiler from competing with the emulated machines.
-fn set_up() -> Result<()> {
+/// Builds and fetches what it takes to record a test enclave and to read the file.
+fn set_up_recording() -> Result<()> {
     release::sgxprof()?;
-    release::unparked_control()?;
     release::enclave_host()?;
     Perf::usual()?;
+    Vm::new().prepare()
+}
+
+/// A test fetches and builds what it lacks. Doing it first shows the progress, and keeps the
+/// compiler from competing with the emulated machines.
+fn set_up_everything() -> Result<()> {
+    set_up_recording()?;
+    release::unparked_control()?;
     Perf::newest()?;
     Reader::set_up()?;
     Chromium::usual()?;
     eprintln!("Building the Fortanix EDP program");
-    FortanixApp::build()?;
-    eprintln!("Starting the emulated machine once");
-    Vm::new().run(["true"])?.success().map(drop)
+    FortanixApp::build().map(drop)
+}
+
+/// Runs every test that is not marked as ignored. The replays are among them.
+fn unit_tests() -> Result<()> {
+    cargo().args(["test", "--workspace", "--no-fail-fast", "--", "--format=terse"]).run()
+}
+
+fn one_boot() -> Result<()> {
+    let e2e = || {
+        let mut test = cargo_test(&["--test", "e2e"]);
+        test.args(["--exact", ONE_BOOT]);
+        test
+    };
+    // A filter that matches no test would pass.
+    let listed = e2e().arg("--list").capture()?;
+    ensure!(listed.contains(ONE_BOOT), "there is no end-to-end test {ONE_BOOT}");
+    e2e().run()
 }
 
 /// `cargo test`, ready for filters and the harness's options. `targets` are cargo's, such as `--test`.
@@ -141,6 +186,9 @@ pub(crate) fn cargo_test(targets: &[&str]) -> Command {
 fn tests(filters: &[String], long: bool) -> Result<()> {
     let mut test = cargo_test(&[]);
     test.args(filters).args(if long { &[][..] } else { &["--skip", LONG] });
+    if filters.is_empty() {
+        test.args(["--skip", RUN_BY_ANOTHER_TEST]);
+    }
     let unmet: Vec<_> = PREREQUISITES.iter().filter(|row| !(row.is_met)()).collect();
     let outcome = test.args(unmet.iter().flat_map(|row| ["--skip", row.tests])).run();
     // The test harness only counts them as filtered out. Said last, this is not scrolled away.

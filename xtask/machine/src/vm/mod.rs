@@ -180,6 +180,12 @@ impl Vm {
         self
     }
 
+    /// Downloads and builds what the machine needs, and does not boot it.
+    pub fn prepare(&self) -> Result<()> {
+        Kernel::get(&self.kernel)?;
+        Parts::get().map(drop)
+    }
+
     /// Boots the machine and runs `command` as root, with no input. What is missing is downloaded
     /// or built first, which does not count against the deadline.
     ///

@@ -13,13 +13,7 @@ use super::{share, top_function};
 fn a_million_samples_and_two_thousand_frames_are_all_there() {
     let lab = Lab::new();
     let mut generate = cargo();
-    generate.args([
-        "test",
-        "--workspace",
-        "--bin",
-        "sgxprof",
-        "a_million_samples_fit_a_small_page",
-    ]);
+    generate.args(["test", "--workspace", "--lib", "--bins", "a_million_samples_fit_a_small_page"]);
     generate
         .args(["--", "--ignored", "--nocapture"])
         .env("SGXPROF_LARGE_PAGE", lab.path("page.html"));
