@@ -16,6 +16,7 @@ const TARGET: &str = "x86_64-fortanix-unknown-sgx";
 const LIBUNWIND: &str = "src/llvm-project/libunwind";
 
 /// The built program, and what runs it.
+#[derive(Clone)]
 pub struct FortanixApp {
     pub runner: PathBuf,
     pub sgxs: PathBuf,

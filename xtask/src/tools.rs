@@ -96,6 +96,11 @@ impl Perf {
         Ok(Self(tree.command_line("usr/bin/perf")))
     }
 
+    /// Writes a script that runs this perf.
+    pub fn write_launcher(&self, path: &Path) -> Result<()> {
+        write_launcher(path, &self.0)
+    }
+
     pub fn command(&self) -> Command {
         let mut command = Command::new(&self.0[0]);
         command.args(&self.0[1..]);

@@ -11,6 +11,7 @@ use std::{env, io, thread};
 
 use machine::{Counters, Vm};
 use tempfile::TempDir;
+use xtask::fortanix::FortanixApp;
 use xtask::privilege::is_root;
 use xtask::process::Run;
 use xtask::release;
@@ -62,11 +63,24 @@ pub fn printed<T: FromStr>(output: &str, key: &str) -> T {
     value.unwrap_or_else(|| panic!("no value for {key} in:\n{output}"))
 }
 
+/// The Fortanix EDP program, which is built once in a process.
+pub fn fortanix_app() -> FortanixApp {
+    static APP: LazyLock<FortanixApp> = LazyLock::new(|| FortanixApp::build().unwrap());
+    APP.clone()
+}
+
+fn labs_folder() -> PathBuf {
+    let folder = machine::target_dir().join("e2e");
+    fs::create_dir_all(&folder).unwrap();
+    folder
+}
+
 /// A folder that is a test's working folder and HOME. It is kept if the test fails.
 pub struct Lab {
     folder: TempDir,
     variables: Vec<(&'static str, OsString)>,
     deadline: Duration,
+    hides_kernel_names: bool,
     _room: File,
 }
 
@@ -86,27 +100,30 @@ impl Default for Lab {
 
 impl Lab {
     pub fn new() -> Self {
-        Self::admitted_by(File::lock_shared)
+        Self::create(File::lock_shared, &labs_folder())
     }
 
     /// A lab beside which no other runs, for a guest that needs its CPUs to run in real time.
     pub fn alone() -> Self {
-        Self::admitted_by(File::lock)
+        Self::create(File::lock, &labs_folder())
     }
 
-    fn admitted_by(lock: fn(&File) -> io::Result<()>) -> Self {
-        let labs = machine::target_dir().join("e2e");
-        fs::create_dir_all(&labs).unwrap();
+    /// A lab in `/tmp`, which every user can reach even if the checkout is in a private folder.
+    pub fn public() -> Self {
+        Self::create(File::lock_shared, Path::new("/tmp"))
+    }
+
+    fn create(lock: fn(&File) -> io::Result<()>, parent: &Path) -> Self {
         // Whoever waits for the room holds the queue, so that later labs cannot overtake.
         let [queue, room] =
-            ["queue.lock", "room.lock"].map(|name| File::create(labs.join(name)).unwrap());
+            ["queue.lock", "room.lock"].map(|name| File::create(labs_folder().join(name)).unwrap());
         queue.lock().and_then(|()| lock(&room)).and_then(|()| queue.unlock()).unwrap();
 
         let test = thread::current().name().unwrap_or("lab").replace("::", "-");
-        let folder = TempDir::with_prefix_in(test + "-", labs).unwrap();
+        let folder = TempDir::with_prefix_in(test + "-", parent).unwrap();
         let mut variables = BUILT.clone();
         variables.push(("HOME", folder.path().into()));
-        Self { folder, variables, deadline: DEADLINE, _room: room }
+        Self { folder, variables, deadline: DEADLINE, hides_kernel_names: false, _room: room }
     }
 
     /// Gives the scripts another variable.
@@ -118,6 +135,13 @@ impl Lab {
     /// For a script that is meant to last this long.
     pub fn lasting(mut self, time: Duration) -> Self {
         self.deadline += time;
+        self
+    }
+
+    /// Makes the guest's kernel hide its symbols, for a test that looks only at user frames. To read
+    /// them takes the emulated CPU about a third of a short recording's time.
+    pub fn without_kernel_names(mut self) -> Self {
+        self.hides_kernel_names = true;
         self
     }
 
@@ -154,7 +178,9 @@ impl Lab {
             .current_dir(self.folder.path())
             .deadline(self.deadline)
             .share_boot();
-        let outcome = vm.run(["bash", "-c", &[PRELUDE, script].concat()]).unwrap();
+        let hide =
+            if self.hides_kernel_names { "echo 2 >/proc/sys/kernel/kptr_restrict\n" } else { "" };
+        let outcome = vm.run(["bash", "-c", &[PRELUDE, hide, script].concat()]).unwrap();
         println!("{outcome}");
         assert!(outcome.status.success(), "the script failed");
         outcome.counters
@@ -177,12 +203,16 @@ impl Lab {
         assert!(output.status.success(), "the script failed: {}", output.status);
     }
 
-    /// Runs a script that needs root and no SGX: on this machine if we are root, since that is quicker.
+    /// Runs a script that needs root and no SGX: on this machine if we are root, since that is quicker,
+    /// and else in a guest. Both run in real time, so the test must not depend on the speed of either.
+    /// With `SGXPROF_ROOT_IN_GUEST` set, root gets the guest too, and sees what other users see.
     #[track_caller]
     pub fn as_root(&self, script: &str) {
-        if is_root() {
+        if is_root() && env::var_os("SGXPROF_ROOT_IN_GUEST").is_none() {
+            println!("This script runs on this machine.");
             self.here(script);
         } else {
+            println!("This script runs on the emulated machine.");
             self.in_guest(Vm::new(), script);
         }
     }
@@ -192,6 +222,26 @@ impl Lab {
     pub fn record<const N: usize>(&self, vm: Vm, runs: [&str; N]) -> [Recording; N] {
         self.record_by(runs, |script| {
             self.in_guest(vm, script);
+        })
+    }
+
+    /// Like [`Lab::record`] on the counted clock, but no recording waits for a file of the host's, so
+    /// the host's load does not change how soon an image is loaded. The runs work in a copy of the
+    /// lab in the guest's memory, after a recording of `warm_up` has read what else they need.
+    #[track_caller]
+    pub fn record_in_memory<const N: usize>(
+        &self,
+        warm_up: &str,
+        runs: [&str; N],
+    ) -> [Recording; N] {
+        self.record_by(runs, |runs| {
+            let script = format!(
+                r#"lab=$PWD HOME=/run/lab; cp -r . ~; cd
+                sgxprof record -F 9999 -o /run/warm-up.data -- {warm_up} >/dev/null 2>&1
+                {runs}
+                cp -r .debug *.data *.json *.out "$lab""#
+            );
+            self.in_guest(counted(), &script);
         })
     }
 

@@ -8,8 +8,8 @@ mod sample;
 mod summary;
 
 pub use events::Event;
-pub use lab::{Lab, Recording, counted, printed};
-pub use other_user::{OtherUser, without_root};
+pub use lab::{Lab, Recording, counted, fortanix_app, printed};
+pub use other_user::{OtherUser, give_to_other_user, without_root};
 pub use profile::Profile;
 pub use sample::{CpuMode, Frame, Sample};
 pub use summary::{Image, Summary};

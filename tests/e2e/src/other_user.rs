@@ -41,10 +41,8 @@ impl<'a> OtherUser<'a> {
             copy_tree(&target.join("release"), &lab.path("target/release"));
             copy_tree(&target.join("debug"), &lab.path("target/debug"));
             copy_tree(&machine::cache_dir().unwrap(), &lab.path("cache"));
-            // A hard link's owner is that of the original, so it stays as it is.
-            let copies = format!("( -type d -o -type f -links 1 ) -exec chown {NOBODY} {{}} +");
-            Command::new("find").arg(lab.path("")).args(copies.split(' ')).run().unwrap();
         }
+        give_to_other_user(lab);
         Self(lab)
     }
 
@@ -73,6 +71,15 @@ impl<'a> OtherUser<'a> {
         // SAFETY: the hook makes two system calls and allocates nothing.
         unsafe { command.pre_exec(forbid_user_namespaces) };
         command
+    }
+}
+
+/// Makes this user the owner of the lab's files.
+pub fn give_to_other_user(lab: &Lab) {
+    if is_root() {
+        // A hard link's owner is that of the original, so it stays as it is.
+        let copies = format!("( -type d -o -type f -links 1 ) -exec chown {NOBODY} {{}} +");
+        Command::new("find").arg(lab.path("")).args(copies.split(' ')).run().unwrap();
     }
 }
 

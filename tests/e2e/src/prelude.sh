@@ -32,6 +32,17 @@ await() {
     exit 1
 }
 
+# await_work NAME HUNDREDTHS: waits until the job has had so much more CPU time, however busy the machine is.
+await_work() {
+    local fields goal=
+    while read -ra fields <"/proc/${pid[$1]}/stat"; do
+        : "${goal:=$((fields[13] + fields[14] + $2))}"
+        if ((fields[13] + fields[14] >= goal)); then return; fi
+        sleep 0.05
+    done
+    exit 1
+}
+
 # tell NAME TEXT: writes to the job's input, with backslash escapes.
 tell() { printf '%b' "$2" >&"${input[$1]}"; }
 

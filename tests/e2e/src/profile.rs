@@ -78,6 +78,9 @@ impl Profile {
         let found = 100.0 * (total - others.samples.len()) as f64 / total as f64;
         let place = Location::caller();
         println!("{place}: {found:.2}% of {total} samples, where {percent}% are needed: {what}");
+        if percent >= 90.0 {
+            print!("{}", others.commonest());
+        }
         assert!(
             found >= percent,
             "{what}: {found:.2}% of {total} samples, and not {percent}%. The others:\n{}",

@@ -46,7 +46,8 @@ fn expect_in_both(lab: &Lab, file: &str, names: &[&str]) {
 #[test]
 #[ignore = "needs root: run with cargo xtask test"]
 fn files_with_one_build_id_keep_their_names_through_packs_pruning_and_repair() {
-    let lab = Lab::new();
+    // Under root, `repair` opens a recorded path only if every user can.
+    let lab = Lab::public();
     let script = r#"
         build ours_a a
         build ours_b b

@@ -7,16 +7,26 @@ use crate::shares::{SHARES, whole_from, whole_in_enclave};
 /// Records a short run for each `(mode, enclave and workload)`, and keeps the workers' samples.
 fn record<const N: usize>(lab: &Lab, runs: [(&str, &str); N]) -> [Profile; N] {
     let runs = runs.map(|(mode, enclave)| {
-        // A deep stack is slow to read, so those runs have fewer samples, and a length in work.
-        let (frequency, length) = match enclave.contains("recursion") {
-            true if enclave.contains("--parameter") => (499, "--rounds 64"),
-            true => (499, "--rounds 200"),
-            false => (1999, "--seconds 0.4"),
-        };
-        format!("-F {frequency} --call-graph {mode} -- enclave-host {enclave} {length}")
+        format!("-F 1999 --call-graph {mode} -- enclave-host {enclave} --seconds 0.4")
     });
     let recordings = lab.record(counted(), runs.each_ref().map(String::as_str));
     recordings.map(|Recording { profile, .. }| profile.workers().at_least(100))
+}
+
+/// Like [`record`], for deep stacks. It attaches to running enclaves: while a new one's images load,
+/// a deep stack is rightly cut, and how long that lasts depends on the host's load.
+fn record_deep<const N: usize>(lab: &Lab, runs: [(&str, &str); N]) -> [Profile; N] {
+    let script = |(n, (mode, enclave)): (usize, &(&str, &str))| {
+        // A deep stack is slow to read, so these runs have fewer samples.
+        let seconds = if enclave.contains("--parameter") { 1.0 } else { 0.7 };
+        format!(
+            "start app{n} enclave-host {enclave} --until-eof; await app{n} ^ready
+            sgxprof record -F 499 --call-graph {mode} -p ${{pid[app{n}]}} -d {seconds} -o {n}.data
+            finish app{n}\n"
+        )
+    };
+    lab.in_guest(counted(), &runs.iter().enumerate().map(script).collect::<String>());
+    std::array::from_fn(|n| lab.profile(&format!("{n}.data")).workers().at_least(100))
 }
 
 fn recursion(depth: usize) -> String {
@@ -34,9 +44,11 @@ const AT_THE_BOTTOM: f64 = 95.0;
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn recursion_300_deep_over_40_kib_is_whole() {
-    let lab = Lab::new();
-    let [auto, fp] =
-        record(&lab, [("auto", r#""$ENCLAVE" recursion"#), ("fp", r#""$ENCLAVE_FP" recursion"#)]);
+    let lab = Lab::new().without_kernel_names();
+    let [auto, fp] = record_deep(
+        &lab,
+        [("auto", r#""$ENCLAVE" recursion"#), ("fp", r#""$ENCLAVE_FP" recursion"#)],
+    );
     let path = recursion(300);
     auto.expect(AT_THE_BOTTOM, "whole", |sample| sample.is_whole(&path));
     auto.expect(100.0, "not cut", |sample| !sample.has("[cut]"));
@@ -48,8 +60,8 @@ fn recursion_300_deep_over_40_kib_is_whole() {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn chains_reach_1024_frames_and_mark_the_cut() {
-    let lab = Lab::new();
-    let [within, auto, fp] = record(
+    let lab = Lab::new().without_kernel_names();
+    let [within, auto, fp] = record_deep(
         &lab,
         [
             ("auto", r#""$ENCLAVE" recursion --parameter 1000"#),
@@ -72,7 +84,7 @@ fn chains_reach_1024_frames_and_mark_the_cut() {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn auto_follows_expressions_and_any_register() {
-    let lab = Lab::new();
+    let lab = Lab::new().without_kernel_names();
     let [odd, misaligned] = record(
         &lab,
         [("auto", r#""$ENCLAVE" odd_frames"#), ("auto", r#""$ENCLAVE_FP" misaligned_pointer"#)],
@@ -88,7 +100,7 @@ fn auto_follows_expressions_and_any_register() {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn auto_falls_back_to_frame_pointers() {
-    let lab = Lab::new();
+    let lab = Lab::new().without_kernel_names();
     let [all, one] = record(
         &lab,
         [("auto", r#""$ENCLAVE_NO_TABLES" shares"#), ("auto", r#""$ENCLAVE" missing_table"#)],
@@ -102,7 +114,7 @@ fn auto_falls_back_to_frame_pointers() {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn fp_follows_good_pointers_and_stops_at_bad_ones() {
-    let lab = Lab::new();
+    let lab = Lab::new().without_kernel_names();
     let [good, misaligned, circular] = record(
         &lab,
         [
@@ -128,12 +140,12 @@ fn fp_follows_good_pointers_and_stops_at_bad_ones() {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn dwarf_gives_perf_a_stack_to_unwind() {
-    let lab = Lab::new();
-    let [shallow, large, small] = record(
+    let lab = Lab::new().without_kernel_names();
+    // This stack ends within 8 KiB, at a page that cannot be read.
+    let [shallow] = record(&lab, [("dwarf", r#""$ENCLAVE" shares"#)]);
+    let [large, small] = record_deep(
         &lab,
         [
-            // This stack ends within 8 KiB, at a page that cannot be read.
-            ("dwarf", r#""$ENCLAVE" shares"#),
             // More is asked for, and is there, than a record can hold.
             ("dwarf,65528", r#""$ENCLAVE" recursion --parameter 1000"#),
             ("dwarf,1600", r#""$ENCLAVE" recursion"#),
@@ -152,7 +164,7 @@ fn dwarf_gives_perf_a_stack_to_unwind() {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn none_stores_the_instruction_alone() {
-    let lab = Lab::new();
+    let lab = Lab::new().without_kernel_names();
     let [profile] = record(&lab, [("none", r#""$ENCLAVE" shares"#)]);
     profile.expect(100.0, "one frame", |sample| sample.frames.len() == 1);
     // A tick that finds the thread in another interrupt rightly stores the kernel's instruction.
@@ -166,7 +178,7 @@ fn none_stores_the_instruction_alone() {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn a_32_bit_process_gets_a_right_chain_or_a_marked_cut() {
-    let lab = Lab::new();
+    let lab = Lab::new().without_kernel_names();
     for run in lab.record(counted(), ["-- program32", "--call-graph fp -- program32"]) {
         let in_a_leaf = |sample: &Sample| sample.user_leaf().starts_with("share_");
         let profile = run.profile.at_least(100);

@@ -7,7 +7,7 @@ use crate::shares::expect_true_periods;
 use crate::top::expect;
 
 fn lab() -> Lab {
-    Lab::new().with("CPU_TIME", Workloads::CpuTime.build().unwrap())
+    Lab::new().without_kernel_names().with("CPU_TIME", Workloads::CpuTime.build().unwrap())
 }
 
 #[test]

@@ -1,7 +1,6 @@
 //! `sgxprof diff` on recordings whose difference is known.
 
 use e2e::{Lab, counted};
-use xtask::fortanix::FortanixApp;
 use xtask::readers::Reader;
 
 use crate::interchange::{build_version, expect_rendered, frame, read_by};
@@ -85,14 +84,15 @@ fn a_rebuild_shows_its_change_and_a_second_run_shows_none() {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn calls_are_compared_per_second_with_their_percentiles() {
-    let app = FortanixApp::build().unwrap();
+    let app = e2e::fortanix_app();
     let lab = Lab::new().with("RUNNER", app.runner).with("SGXS", app.sgxs);
     // Each takes ten naps of 100 ms, and reads the clock that many times between them.
     // The first round only fills the guest's cache: a wait for the host's files can take any time.
+    // The program has priority, since a few calls that waited for the CPU would outweigh all others.
     let script = r#"
-        cd /run
+        lab=$PWD HOME=/run; cd
         for times in 10 500 4000; do
-            start app$times "$RUNNER" --signature dummy "$SGXS"
+            start app$times nice -n -20 "$RUNNER" --signature dummy "$SGXS"
             await app$times ^ready
             start profiler$times sgxprof record -e ocall -p ${pid[app$times]} -o $times.data --summary $times.json
             await profiler$times ^Recording
@@ -101,7 +101,7 @@ fn calls_are_compared_per_second_with_their_percentiles() {
             finish app$times
             finish profiler$times
         done
-        cp ./*.data ./*.json ~
+        cp -r ./*.data ./*.json .debug "$lab"
     "#;
     lab.in_guest(counted(), script);
     let files = "500.data 4000.data";

@@ -38,7 +38,7 @@ fn expect_a_thread_in_each_enclave(profile: &Profile) {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn enclaves_share_a_process_reuse_an_address_or_are_inherited() {
-    let lab = Lab::new();
+    let lab = Lab::new().without_kernel_names();
     let script = r#"
         n=0
         for how in "--beside $ENCLAVE_FP" "--then $ENCLAVE_FP --base-zero --image-gap-pages 16" --fork; do
@@ -67,7 +67,7 @@ fn enclaves_share_a_process_reuse_an_address_or_are_inherited() {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn code_in_the_heap_is_jit_or_the_image_that_lies_there_now() {
-    let lab = Lab::new();
+    let lab = Lab::new().without_kernel_names();
     build_plugins(&lab);
     let runs = [
         "jit --rounds 2000 --heap-pages 2000",

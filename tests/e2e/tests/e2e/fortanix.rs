@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use e2e::{Lab, Sample, counted};
 use machine::Vm;
-use xtask::fortanix::FortanixApp;
 
 use crate::findings::{expect_finding, expect_none};
 
@@ -25,7 +24,7 @@ fn record_calls(vm: Vm, options: &str, task: &str) -> Lab {
 }
 
 fn lab() -> Lab {
-    let app = FortanixApp::build().unwrap();
+    let app = e2e::fortanix_app();
     Lab::new().with("RUNNER", app.runner).with("SGXS", app.sgxs)
 }
 
@@ -52,7 +51,7 @@ fn record_calls_in(lab: Lab, vm: Vm, options: &str, task: &str) -> Lab {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn a_threaded_rust_program_gets_whole_stacks_and_the_same_output() {
-    let app = FortanixApp::build().unwrap();
+    let app = e2e::fortanix_app();
     let lab =
         Lab::alone().with("RUNNER", app.runner).with("SGXS", app.sgxs).with("NATIVE", app.native);
     lab.here(r#"echo compress 200 | "$NATIVE" >native.log"#);

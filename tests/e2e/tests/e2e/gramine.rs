@@ -122,7 +122,15 @@ mod installed {
         lab.as_root(r#"sgxprof record -F 1999 --summary summary.json -- "$DIRECT" app"#);
         let in_user =
             lab.profile("perf.data").only(|it| it.mode == e2e::CpuMode::User).at_least(100);
-        in_user.expect(80.0, "in generated code", |it| it.user_leaf() == "[jit]");
+        // Gramine's start and end are left out. At its end it spins for as long as the host's load has it.
+        let is_generated = |sample: &Sample| sample.user_leaf() == "[jit]";
+        let generated = in_user.only(is_generated).at_least(100).samples;
+        let span = generated[0].seconds..=generated[generated.len() - 1].seconds;
+        in_user.only(|sample| span.contains(&sample.seconds)).expect(
+            99.0,
+            "generated",
+            is_generated,
+        );
         let samples = lab.summary("summary.json").samples;
         assert!(samples.enclave > 4 * samples.host, "{samples:?}");
     }

@@ -38,7 +38,7 @@ fn whole_with_no_wrong_name(sample: &Sample) -> bool {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn odd_paths_deleted_files_and_files_that_change_later_keep_their_names() {
-    let lab = Lab::new();
+    let lab = Lab::new().without_kernel_names();
     let without_id = ["-Wl,--build-id=none"];
     Workloads::Enclave.build_as(&lab.path("no-id.elf"), &without_id).unwrap();
     Workloads::EnclaveWithFramePointers.build_as(&lab.path("other.elf"), &without_id).unwrap();
@@ -73,7 +73,7 @@ fn odd_paths_deleted_files_and_files_that_change_later_keep_their_names() {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn a_file_that_no_longer_matches_gives_no_name_and_memory_gives_the_stacks() {
-    let lab = Lab::new();
+    let lab = Lab::new().without_kernel_names();
     let build = |file: &str, arguments: &[&str]| {
         Workloads::Enclave.build_as(&lab.path(file), arguments).unwrap();
     };
@@ -148,7 +148,7 @@ fn a_file_that_no_longer_matches_gives_no_name_and_memory_gives_the_stacks() {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn a_stripped_image_gets_its_symbols_from_elsewhere_or_has_none() {
-    let lab = Lab::new();
+    let lab = Lab::new().without_kernel_names();
     let ids = ["link", "by_id", "folder", "none"].into_iter().zip(["11", "22", "33", "44"]);
     for (name, id) in ids {
         let id = format!("-Wl,--build-id=0x{}", id.repeat(20));
@@ -198,7 +198,7 @@ fn a_stripped_image_gets_its_symbols_from_elsewhere_or_has_none() {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn lld_gives_the_profile_that_bfd_gives_also_at_base_zero() {
-    let lab = Lab::new();
+    let lab = Lab::new().without_kernel_names();
     Workloads::Enclave.build_as(&lab.path("bfd.elf"), &["-fuse-ld=bfd"]).unwrap();
     Workloads::Enclave.build_as(&lab.path("lld.elf"), &with_lld().unwrap()).unwrap();
     let runs = ["bfd.elf", "lld.elf", "lld.elf --base-zero --image-gap-pages 16"]

@@ -81,7 +81,7 @@ fn two_labels_take_70_and_30_percent() {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn a_running_enclave_is_labelled_under_every_kind_of_stack() {
-    let lab = lab();
+    let lab = lab().without_kernel_names();
     let script = "
         start target enclave-host labels.elf labels --until-eof
         await target ^ready
@@ -135,7 +135,7 @@ fn a_label_that_cannot_be_read_is_explained() {
     let runs = cases.map(|(label, flags, ..)| {
         format!("--label {label} -- enclave-host labels.elf labels --seconds 0.2 {flags}")
     });
-    let runs = lab().record(counted(), runs.each_ref().map(String::as_str));
+    let runs = lab().without_kernel_names().record(counted(), runs.each_ref().map(String::as_str));
     for (Recording { summary, profile, .. }, (.., cause, notice)) in runs.iter().zip(cases) {
         assert_eq!(summary.labels["samples"], 0, "{summary:?}");
         assert!(summary.labels["unlabelled"][cause].as_u64() > Some(50), "{summary:?}");

@@ -24,7 +24,7 @@ fn expect_found(run: &Recording, ssa_frame_pages: u64, image_gap_pages: u64) {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn odd_layouts_give_whole_chains() {
-    let lab = Lab::new();
+    let lab = Lab::new().without_kernel_names();
     let runs = [
         "--ssa-frame-pages 3 --far-ssa --image-gap-pages 37 --threads 3",
         "--base-zero --image-gap-pages 16",
@@ -40,7 +40,7 @@ fn odd_layouts_give_whole_chains() {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn a_production_enclave_is_one_frame_under_its_host_caller() {
-    let lab = Lab::new();
+    let lab = Lab::new().without_kernel_names();
     let [run] = lab.record(
         counted(),
         [r#"-F 1999 -- enclave-host "$ENCLAVE" shares --seconds 1 --production"#],
@@ -56,7 +56,7 @@ fn a_production_enclave_is_one_frame_under_its_host_caller() {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn an_image_that_nothing_names_is_given_with_image() {
-    let lab = Lab::new();
+    let lab = Lab::new().without_kernel_names();
     let script = r#"
         cp "$ENCLAVE" loaded.elf
         start host enclave-host loaded.elf shares --until-eof

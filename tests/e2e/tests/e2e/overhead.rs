@@ -1,7 +1,6 @@
 //! The recorder's measure of its own cost, and the limits on it. The clock counts instructions.
 
 use e2e::{Lab, Recording, counted, printed};
-use xtask::fortanix::FortanixApp;
 
 use crate::shares::{expect_true_periods, whole_in_enclave};
 
@@ -57,7 +56,7 @@ fn the_rate_gives_way_to_each_limit_and_the_periods_stay_true() {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn the_cost_of_probes_is_stated_within_a_fifth_and_kept_out_of_the_programs_functions() {
-    let app = FortanixApp::build().unwrap();
+    let app = e2e::fortanix_app();
     let lab = Lab::new().with("RUNNER", app.runner).with("SGXS", app.sgxs);
     let script = r#"
         cat "$RUNNER" $(ldd "$RUNNER" | grep -o '/[^ ]*') >/dev/null

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::process::Command;
 
-use e2e::{Lab, OtherUser, Sample, counted, without_root};
+use e2e::{Lab, Sample, counted, give_to_other_user, without_root};
 use machine::workspace_root;
 use serde_json::Value;
 use xtask::release;
@@ -99,7 +99,7 @@ fn a_report_agrees_with_perf_and_needs_no_root() {
 
     // A pack is enough for another user, with no cache.
     lab.here("rm -r .debug");
-    let _user = OtherUser::new(&lab);
+    give_to_other_user(&lab);
     let mut command = Command::new(release::sgxprof().unwrap());
     command.args(["report", "--format=json", "0.data.tar.gz"]);
     let output = without_root(&command)

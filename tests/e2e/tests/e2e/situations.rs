@@ -2,34 +2,37 @@
 
 use std::collections::BTreeSet;
 
-use e2e::{CpuMode, Lab, Profile, Recording};
+use e2e::{CpuMode, Lab, Profile, Recording, Sample, counted};
 use xtask::workloads::{Workloads, with_lld};
 
 use crate::discovery::build_plugins;
 use crate::shares::{expect_shares, whole_from};
 
+/// How much time the kernel takes depends on what else the machine does.
+fn in_user_mode(run: Recording) -> Profile {
+    run.profile.only(|sample| sample.mode == CpuMode::User)
+}
+
 fn record<const N: usize>(lab: &Lab, runs: [&str; N]) -> [Profile; N] {
-    // How much time the kernel takes depends on what else the machine does.
-    let in_user_mode = |run: Recording| run.profile.only(|sample| sample.mode == CpuMode::User);
     lab.record_by(runs, |script| lab.as_root(script)).map(in_user_mode)
 }
 
 #[test]
-#[ignore = "needs root: run with cargo xtask test"]
+#[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn linkers_and_their_layouts_give_equal_profiles() {
-    let lab = Lab::new();
+    let lab = Lab::new().without_kernel_names();
     let [folder, lld] = with_lld().unwrap();
     for (linker, chosen) in [("bfd", ["-fuse-ld=bfd"].as_slice()), ("lld", &[&folder, &lld])] {
         for layout in ["pie", "no-pie"] {
             let (path, flag) = (lab.path(format!("{linker}-{layout}")), format!("-{layout}"));
-            // A real CPU runs a loop at half speed if a linker happens to put it across two lines.
-            let flags = [chosen, &[&flag, "-falign-functions=64"]].concat();
+            let flags = [chosen, &[&flag]].concat();
             Workloads::Program.build_as(&path, &flags).unwrap();
         }
     }
     let runs = ["bfd-pie", "bfd-no-pie", "lld-pie", "lld-no-pie"]
-        .map(|program| format!("-F 4999 -- ./{program} shares 1.5"));
-    for profile in record(&lab, runs.each_ref().map(String::as_str)) {
+        .map(|program| format!("-F 4999 -- ./{program} shares 1"));
+    for run in lab.record(counted(), runs.each_ref().map(String::as_str)) {
+        let profile = in_user_mode(run);
         expect_shares(&profile);
         profile.at_least(1000).expect(98.0, "whole", |sample| whole_from("main", sample));
     }
@@ -64,17 +67,24 @@ fn a_thread_that_starts_another_keeps_its_callers_and_lends_them_to_nobody() {
 }
 
 #[test]
-#[ignore = "needs root: run with cargo xtask test"]
+#[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn a_library_that_takes_anothers_address_gets_its_own_names() {
-    let lab = Lab::new();
+    let lab = Lab::new().without_kernel_names();
     build_plugins(&lab);
-    let [profile] = record(&lab, ["-- situations swap 1.5 ./first.so ./second.so"]);
+    let run = "-- situations swap 1.5 ./first.so ./second.so";
+    let [profile] = lab.record_in_memory("situations signal 0.01", [run]).map(in_user_mode);
     for which in ["first", "second"] {
         let (caller, leaf) = (format!("use_{which}"), format!("in_{which}"));
         let named = profile.only(|sample| sample.user_leaf() == leaf).at_least(100);
         named.expect(100.0, "under no other caller", |it| it.has(&caller) || it.has("[cut]"));
         // The readers hear of the new library in the collector's next round, and cut until then.
-        named.expect(50.0, "whole", |sample| sample.has("main") && sample.has(&caller));
+        let is_whole = |sample: &Sample| sample.passes(&format!("main {caller} plugin_entry"));
+        let settled = named.samples[0].seconds + 0.1;
+        named
+            .only(|sample| sample.seconds > settled)
+            .at_least(500)
+            .expect(100.0, "whole", is_whole);
+        named.expect(95.0, "whole", is_whole);
     }
 }
 

@@ -6,7 +6,6 @@ mod long {
 
     use e2e::{Lab, Summary, printed};
     use machine::Vm;
-    use xtask::fortanix::FortanixApp;
 
     /// Each round has known numbers of events. An enclave enters a second after it was built, so that
     /// it has its probes by then. After a round, the recorder has time to forget the processes.
@@ -78,7 +77,7 @@ mod long {
     #[ignore = "takes 30 minutes: run with cargo xtask test --long soak"]
     fn memory_and_descriptors_stay_flat_and_every_event_is_accounted_for() {
         let minutes: u64 = env::var("SGXPROF_SOAK_MINUTES").map_or(30, |it| it.parse().unwrap());
-        let app = FortanixApp::build().unwrap();
+        let app = e2e::fortanix_app();
         let lab = Lab::new().with("RUNNER", app.runner).with("SGXS", app.sgxs);
         let lab = lab.with("MINUTES", minutes.to_string()).lasting(Duration::from_mins(minutes));
         let model = lab.in_guest(Vm::new().cpus(2).epc_mib(64), SCRIPT);

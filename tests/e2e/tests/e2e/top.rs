@@ -4,7 +4,6 @@ use std::ops::RangeBounds;
 use std::process::Command;
 
 use e2e::{Lab, counted, printed, without_root};
-use xtask::fortanix::FortanixApp;
 
 /// `on NAME ORDER...` gives an order to a job that runs `$PTY`, and waits until it is carried out.
 /// `pid NAME` adds a job's process id to its log.
@@ -148,7 +147,7 @@ fn truth(lab: &Lab, job: &str, counter: &str) -> f64 {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn plain_text_has_the_rates_that_the_emulated_cpu_counts() {
-    let app = FortanixApp::build().unwrap();
+    let app = e2e::fortanix_app();
     let lab = lab().with("RUNNER", app.runner).with("SGXS", app.sgxs);
     let script = r#"
         PATH+=:/run/machine/bin

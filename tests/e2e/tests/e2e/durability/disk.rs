@@ -103,7 +103,7 @@ fn where_no_space_can_be_reserved_the_file_stays_valid() {
             touch $name.flag
             await $name 'No space left'
             if [[ $name == freed ]]; then
-                sleep 0.3
+                await_work target 30
                 rm $name.flag
                 grown $name.data $(($(stat -c %s $name.data) + 100000))
             fi
@@ -135,22 +135,16 @@ fn a_slow_disk_and_a_full_ring_hold_up_no_target_and_are_counted() {
         r#"
         start target program recursion 1000
         await target ^ready
-        # Waits until the target has had so many hundredths of a second of CPU time.
-        work() {
-            used() { cut -d ' ' -f 14 /proc/${pid[target]}/stat; }
-            local goal=$(($(used) + $1))
-            until (($(used) >= goal)); do sleep 0.02; done
-        }
         for name in slow ring; do
             start $name env LD_PRELOAD=$BAD_DISK STALL=stalled \
                 sgxprof record -p ${pid[target]} -F 1999 -o $name.data --summary $name.json
             await $name ^Recording
-            work 2
+            await_work target 2
             if [[ $name == slow ]]; then touch stalled; else kill -STOP ${pid[$name]}; fi
-            work 70
+            await_work target 70
             rm -f stalled
             kill -CONT ${pid[$name]}
-            work 2
+            await_work target 2
             kill -INT ${pid[$name]}
             finish $name
         done

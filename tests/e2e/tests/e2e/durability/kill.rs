@@ -45,7 +45,9 @@ fn nothing_stays_attached_and_repair_restores_the_names() {
         record=(sgxprof record -e all)
         grown() { until (($(stat -c %s $1) > $2)); do sleep 0.05; done; }
 
-        start app nice -n 19 enclave-host "$ENCLAVE" page_faults --until-eof
+        # Under root, `repair` opens a recorded path only if every user can.
+        cp "$(command -v enclave-host)" "$ENCLAVE" /run
+        start app nice -n 19 /run/enclave-host /run/enclave.elf page_faults --until-eof
         await app ^ready
         kill -STOP ${pid[app]}
         start loading "${record[@]}" -p ${pid[app]} -o loading.data

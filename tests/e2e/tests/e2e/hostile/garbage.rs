@@ -99,17 +99,22 @@ fn garbage_costs_bounded_time_and_memory_and_its_neighbour_nothing() {
 
         all=$(cut -d' ' -f2 pids)
         # A wait for a host's file that is not yet cached takes any amount of the guest's time.
+        # So both commands run once beforehand, and the recording is written to the guest's memory.
         sgxprof list >/dev/null
+        kill -CONT ${pid[healthy]}
+        HOME=/run sgxprof record -p ${pid[healthy]} -d 0.05 -o /run/warm-up.data
+        kill -STOP ${pid[healthy]}
         echo began $EPOCHREALTIME >times
         sgxprof list --json >list.json
         echo listed $EPOCHREALTIME >>times
-        start profiler sgxprof record -a -F 999 -d 1.5 --summary summary.json
+        start profiler env HOME=/run sgxprof record -a -F 999 -d 1.5 -o /run/perf.data --summary /run/summary.json
         await profiler ^Recording
         echo recording $EPOCHREALTIME >>times
         kill -CONT $all
         await profiler ' samples'
         finish profiler
         echo recorded $EPOCHREALTIME >>times
+        cp -r /run/{.debug,perf.data,summary.json} .
         kill ${pid[wild_tcs]} ${pid[unmapped_tcs]} ${pid[writer]}
         for job in wild_tcs unmapped_tcs writer; do finish $job 143; done
         for job in ${!pid[@]}; do finish $job; done

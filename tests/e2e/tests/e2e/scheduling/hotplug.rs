@@ -3,7 +3,7 @@
 use e2e::Lab;
 
 use super::{in_guest, notices, results, two_cpus};
-use crate::parking::expect_no_torn_chain;
+use crate::parking::expect_whole_chains;
 
 const TOUCHED_PAGES: u64 = 300;
 
@@ -49,10 +49,10 @@ fn a_cpu_is_followed_each_time_that_it_comes_online() {
     assert!(lost < profile.count(|it| it.cpu == 1) / 2, "{summary:?}");
     let late: i32 = lab.read("late").trim().parse().unwrap();
     let trees = profile.only(|it| it.pid != late);
-    expect_no_torn_chain(&trees, 50.0);
+    expect_whole_chains(&trees, 50.0);
     for spell in lab.read("spells").lines().map(|it| it.parse::<f64>().unwrap()) {
         let there = trees.only(|it| it.cpu == 1 && (spell..spell + 0.3).contains(&it.seconds));
-        expect_no_torn_chain(&there.at_least(10), 70.0);
+        expect_whole_chains(&there.at_least(10), 70.0);
     }
 
     // Only that CPU has reported this process's mappings and faults.

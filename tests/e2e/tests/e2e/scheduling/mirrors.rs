@@ -13,7 +13,7 @@ const SHELL: &str = r#"
 "#;
 
 fn paging(script: &str) -> Lab {
-    let lab = Lab::new();
+    let lab = Lab::new().without_kernel_names();
     in_guest(
         &lab,
         counted().epc_mib(16).kernel_arg("preempt=voluntary"),

@@ -3,7 +3,7 @@
 use e2e::{Lab, Sample, Summary};
 
 use super::{degraded, in_guest, notices, results, two_cpus};
-use crate::parking::expect_no_torn_chain;
+use crate::parking::{expect_no_wrong_chain, expect_whole_chains};
 
 /// Whether the only notice with these words came before the recording began.
 fn came_first(lab: &Lab, name: &str, summary: &Summary, words: &str) -> bool {
@@ -15,11 +15,11 @@ fn came_first(lab: &Lab, name: &str, summary: &Summary, words: &str) -> bool {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn a_real_time_target_and_a_narrow_cpuset_get_a_notice_whose_fix_works() {
-    let lab = Lab::new();
+    let lab = Lab::new().without_kernel_names();
     let script = r#"
         trees() { start app taskset -c $1 enclave-host "$ENCLAVE" trees --until-eof; await app ^ready; }
         policies() { chrt --all-tasks --pid ${pid[app]}; taskset --all-tasks --pid ${pid[app]}; }
-        stop() { sleep 0.4; kill -INT ${pid[$1]}; finish $1; }
+        stop() { await_work app 40; kill -INT ${pid[$1]}; finish $1; }
         ordinary() { chrt --all-tasks --other --pid 0 ${pid[app]}; }
         taskset --pid 1 $$
 
@@ -36,13 +36,14 @@ fn a_real_time_target_and_a_narrow_cpuset_get_a_notice_whose_fix_works() {
         chrt --all-tasks --fifo --pid 1 ${pid[app]}
         await turned real-time
         ordinary
+        # The profiler has this long, and 0.3 s below, to notice the fix.
         sleep 1.2; cut -d ' ' -f 1 /proc/uptime >turned.mended
         stop turned
 
         group narrow cpuset.cpus 0
         start narrow $in narrow $(record narrow) -p ${pid[app]}
         await narrow ^Recording
-        sleep 0.2
+        await_work app 20
         group narrow cpuset.cpus 0-1
         sleep 0.3; cut -d ' ' -f 1 /proc/uptime >narrow.mended
         stop narrow
@@ -75,10 +76,10 @@ fn a_real_time_target_and_a_narrow_cpuset_get_a_notice_whose_fix_works() {
         let (profile, summary) = results(&lab, name);
         assert_eq!(came_first(&lab, name, &summary, words), first, "{name}");
         assert!(degraded(&summary, cause) > 0, "{summary:?}");
-        expect_no_torn_chain(&profile, 0.0);
+        expect_no_wrong_chain(&profile);
         if name != "moved" {
             let mended: f64 = lab.read(&format!("{name}.mended")).trim().parse().unwrap();
-            expect_no_torn_chain(&profile.only(|it| it.seconds > mended).at_least(20), 80.0);
+            expect_whole_chains(&profile.only(|it| it.seconds > mended).at_least(20), 80.0);
         }
     }
 }
