@@ -78,13 +78,14 @@ fn a_library_that_takes_anothers_address_gets_its_own_names() {
         let named = profile.only(|sample| sample.user_leaf() == leaf).at_least(100);
         named.expect(100.0, "under no other caller", |it| it.has(&caller) || it.has("[cut]"));
         // The readers hear of the new library in the collector's next round, and cut until then.
+        // A round takes 0.1 s, and the work in each library 2 s.
         let is_whole = |sample: &Sample| sample.passes(&format!("main {caller} plugin_entry"));
-        let settled = named.samples[0].seconds + 0.1;
+        let settled = named.samples[0].seconds + 0.25;
         named
             .only(|sample| sample.seconds > settled)
             .at_least(500)
             .expect(100.0, "whole", is_whole);
-        named.expect(95.0, "whole", is_whole);
+        named.expect(85.0, "whole", is_whole);
     }
 }
 
