@@ -11,7 +11,7 @@ pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
 
-    /// Show what sgxprof finds, and the log of its eBPF programs
+    /// Log the processes and images that sgxprof finds, and messages from its eBPF programs
     #[arg(short, long, global = true, overrides_with = "verbose")]
     pub verbose: bool,
 }

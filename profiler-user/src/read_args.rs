@@ -9,11 +9,11 @@ const FILTERS: &str = "Filters";
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct ReadArgs {
-    /// Read no DWARF, and so show no lines and no inlined functions
+    /// Skip DWARF, which is faster but shows no source lines and no inlined functions
     #[arg(long)]
     no_inline: bool,
 
-    /// An ELF file that the recording names or that has its symbols, or a folder of them. May be repeated
+    /// Also look for symbols in this ELF file, or in this folder of them. May be repeated
     #[arg(long, value_name = "PATH")]
     image: Vec<PathBuf>,
 
@@ -37,7 +37,7 @@ pub struct ReadArgs {
     #[arg(long, value_name = "VALUE", allow_negative_numbers = true, help_heading = FILTERS)]
     label: Vec<String>,
 
-    /// Only this time after the recording's start, as in 5,20 or 500ms-2s. Either end may be left out
+    /// Only this span, counted from the recording's start, as in 5,20 or 500ms-2s. Either end may be left out
     #[arg(long, value_name = "FROM,TO", allow_hyphen_values = true, help_heading = FILTERS)]
     time: Option<Span>,
 }

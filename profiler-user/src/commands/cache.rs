@@ -18,7 +18,7 @@ const USUAL_RULE: Rule = Rule { age: Some(DAY.saturating_mul(30)), bytes: Some(4
 
 const MAX_SHOWN: usize = 10;
 
-/// Show or prune the build-id cache, which keeps the names of recordings
+/// Show or prune the build-id cache, which keeps the symbols of recorded programs
 #[derive(clap::Args, Debug)]
 #[command(after_help = "\
 Examples:
@@ -27,8 +27,9 @@ Examples:
   sgxprof cache prune --older-than 7d    remove what no recording has used for a week
   sgxprof cache prune --max-size 500M    keep the latest 500 MiB
 
-The cache is ~/.debug, or PERF_BUILDID_DIR. A pruned image has names only while its own file is there
-and unchanged, so first run `sgxprof pack` on the recordings that you want to keep.")]
+The cache is ~/.debug, or PERF_BUILDID_DIR. Once an image is pruned, old recordings get its
+symbols only while the original file is unchanged. So first run `sgxprof pack` on the recordings
+that you want to keep.")]
 pub struct Options {
     #[command(subcommand)]
     action: Option<Action>,
@@ -36,7 +37,7 @@ pub struct Options {
 
 #[derive(clap::Subcommand, Debug)]
 enum Action {
-    /// Remove the images that recordings have used longest ago
+    /// Remove the least recently used images (executables and libraries)
     #[command(args_override_self = true)]
     Prune(PruneOptions),
 }
@@ -55,7 +56,7 @@ struct PruneOptions {
     #[arg(short, long, conflicts_with_all = ["older_than", "max_size"])]
     all: bool,
 
-    /// Treat the images that perf has stored in the same way. They stay otherwise
+    /// Also prune the images that perf has stored, which are otherwise kept
     #[arg(long)]
     include_perf: bool,
 
@@ -130,7 +131,7 @@ fn show(survey: &Survey, name: &str) -> Vec<String> {
     if let more @ 1.. = largest.len().saturating_sub(MAX_SHOWN) {
         lines.push(format!("and {}", counted(more as u64, "smaller image")));
     }
-    lines.push("\n`sgxprof cache prune` removes old ones; see its --help.".into());
+    lines.push("\n`sgxprof cache prune` removes old images; see its --help.".into());
     lines
 }
 
@@ -155,7 +156,7 @@ fn prune(survey: &Survey, name: &str, options: &PruneOptions) -> Result<Vec<Stri
     let verb = if options.dry_run { "Would remove" } else { "Removed" };
     lines.push(format!("{verb} {} from {name}.", amount(&removed)));
     for (entries, why) in [
-        (kept, "within the limits. --older-than, --max-size and --all set others"),
+        (kept, "within the limits. To remove more, use --older-than, --max-size or --all"),
         (in_use, "for a recording that is running"),
         (perfs, "for perf. --include-perf prunes its images too"),
     ] {

@@ -13,7 +13,7 @@ use sgxprof_os::terminal;
 const CLOSING: &str = r".SH ENVIRONMENT
 .TP
 .B PERF_BUILDID_DIR
-The build\-id cache, which keeps the names of a recording. The default is ~/.debug
+The build\-id cache, which keeps the symbols of recorded programs. The default is ~/.debug
 .TP
 .B NO_COLOR
 Turns colour off

@@ -23,8 +23,8 @@ const FORMATS: [Format; 4] = [Format::Table, Format::Json, Format::Svg, Format::
     after_help = "\
 Examples:
   sgxprof diff old.data new.data                   by function and by event
-  sgxprof diff old.data new.data --per 467,5982    for each request, of 467 and of 5,982 served
-  sgxprof diff old.data new.data --per ocall:recv  the same, where a request is one such OCALL
+  sgxprof diff old.data new.data --per 467,5982    per request, if old served 467 and new 5,982
+  sgxprof diff old.data new.data --per ocall:recv  per request, if each makes one recv OCALL
   sgxprof diff old.data new.data -e ocall -n 30    only OCALLs, in longer tables
   sgxprof diff old.data new.data -o diff.svg       a differential flame graph
   sgxprof diff old.data new.data -o diff.html      the tables and that graph, in one page
@@ -39,20 +39,20 @@ pub struct Options {
     #[arg(value_name = "OLD")]
     old: PathBuf,
 
-    /// The recording from after it
+    /// The recording from after the change
     #[arg(value_name = "NEW")]
     new: PathBuf,
 
-    /// What figures are divided by: nothing (run), the length (second), the work that each
-    /// recording did (A,B), or the count of one call, exit or fault (EVENT:NAME)
+    /// Compare figures per whole run, per second, per unit of work (A units in OLD, B in NEW), or
+    /// per occurrence of one call, exit or fault (EVENT:NAME)
     #[arg(long, value_name = "run|second|A,B|EVENT:NAME")]
     per: Option<Per>,
 
-    /// What to write. The default is what the ending of -o says, or else a table
+    /// The output format. The default follows the file extension of -o, or else is table
     #[arg(long, ignore_case = true, value_parser = one_format())]
     format: Option<Format>,
 
-    /// The file to write, instead of standard output
+    /// Write to this file instead of standard output
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
 
@@ -89,12 +89,12 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         Format::Json => output.write_json(&diff.json(rows)),
         Format::Svg => {
             ensure!(asked.iter().count() <= 1, "a flame graph shows one event; give -e only one");
-            ensure!(!output.is_terminal(), "a picture is not for a terminal; add -o diff.svg");
+            ensure!(!output.is_terminal(), "SVG cannot be shown in a terminal; add -o diff.svg");
             let event = diff.drawable_event()?;
             output.write(format, |out| diff.write_svg(event, out))
         }
         Format::Html => {
-            ensure!(!output.is_terminal(), "a page is not for a terminal; add -o diff.html");
+            ensure!(!output.is_terminal(), "HTML cannot be shown in a terminal; add -o diff.html");
             output.write(format, |out| diff.write_html(rows, out))
         }
         _ => output.write_text(&Section::text(&diff.sections(rows), output.screen())),

@@ -11,7 +11,7 @@ use sgxprof_profile::pack::{Pack, default_path};
 
 use crate::value_parsers::file_name;
 
-/// Put a recording and the files that name its functions into one .tar.gz, to read elsewhere
+/// Put a recording and its symbol files into one .tar.gz, to read on another machine
 #[derive(clap::Args, Debug)]
 #[command(
     args_override_self = true,
@@ -25,7 +25,7 @@ pub struct Options {
     #[arg(value_name = "FILE", default_value = "perf.data")]
     input: PathBuf,
 
-    /// The file to write, by default FILE.tar.gz. One that exists is kept as PACK.old
+    /// The archive to write, by default FILE.tar.gz. An existing one is kept as PACK.old
     #[arg(short, long, value_name = "PACK", value_parser = file_name())]
     output: Option<PathBuf>,
 }

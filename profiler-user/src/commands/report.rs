@@ -30,7 +30,7 @@ Examples:
   sgxprof report -i sgx-perf-77-1700.data    a file of Gramine's own profiler"
 )]
 pub struct Options {
-    /// The recording, or its pack. The default is perf.data
+    /// The recording, or an archive from `sgxprof pack`. The default is perf.data
     #[arg(short, long, value_name = "FILE")]
     input: Option<PathBuf>,
 
@@ -42,11 +42,11 @@ pub struct Options {
     #[arg(short, long, value_parser = one_event)]
     event: Option<Event>,
 
-    /// The default goes by the ending of -o, and is otherwise table
+    /// The output format. The default follows the file extension of -o, or else is table
     #[arg(long, ignore_case = true)]
     format: Option<Format>,
 
-    /// Write to this file, and not to standard output
+    /// Write to this file instead of standard output
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
 
@@ -54,11 +54,11 @@ pub struct Options {
     #[arg(short = 'n', long, value_name = "N")]
     rows: Option<usize>,
 
-    /// The order of the functions
+    /// Sort functions by their own time (self), or including their callees (total)
     #[arg(short, long, default_value = "self", ignore_case = true)]
     sort: Sort,
 
-    /// Show its callers, callees and hot lines. A part of the name will do
+    /// Show this function's callers, callees and hot lines. A part of the name is enough
     #[arg(short, long, value_name = "NAME", help_heading = ONE_FUNCTION)]
     function: Option<String>,
 
@@ -145,7 +145,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     ensure!(views.is_empty() || is_table, "only the formats table and json show one function");
     ensure!(
         !matches!(format, Format::Svg | Format::Html | Format::Pprof) || !output.is_terminal(),
-        "this format is not for a terminal; name a file with -o"
+        "this format cannot be shown in a terminal; name a file with -o"
     );
     let split = Split { by_thread: format == Format::Pprof, by_time: format == Format::Html };
     let profile = Profile::read(input, &options.read.to_options(), split)?;

@@ -69,7 +69,7 @@ impl Pack {
         let contents = Contents::read(&mut recording).with_context(cannot_pack)?;
         ensure!(
             contents.samples == 0 || !contents.images.is_empty(),
-            "{}: it names no image by build id, so sgxprof did not record it; try `perf archive`",
+            "{}: its mappings have no build ids, so sgxprof did not record it; try `perf archive`",
             cannot_pack()
         );
         ensure!(
@@ -129,8 +129,8 @@ impl Pack {
         )];
         lines.extend(missing.iter().map(|PackedImage { path, build_id, .. }| {
             format!(
-                "Note: {} (build id {build_id}) is not in perf's build-id cache, and gets no \
-                 names. Pack as the user who recorded, on that machine.",
+                "Note: {} (build id {build_id}) is not in perf's build-id cache, so its frames \
+                 will have no names. Run `sgxprof pack` on the machine and as the user that recorded.",
                 printable(path)
             )
         }));
@@ -210,7 +210,7 @@ impl<'a> Archive<'a> {
             || digest.is_none_or(|it| Digest::of_original(&DiskFile(file)).as_ref() == Some(it));
         ensure!(
             version.holds_for(&DiskFile(file), is_same),
-            "an image was overwritten meanwhile; try again"
+            "an image was overwritten while it was packed; try again"
         );
         Ok(())
     }

@@ -27,7 +27,7 @@ use self::trials::Trials;
 
 const FORMAT_VERSION: u32 = 1;
 
-/// Check what this machine can record, and say how to fix the rest
+/// Check whether this machine can record enclaves, and say how to fix what is missing
 #[derive(clap::Args, Debug)]
 #[command(
     args_override_self = true,
@@ -40,7 +40,7 @@ Examples:
 Exit status: 0 if nothing failed, 1 if something did, 3 if something could not be checked."
 )]
 pub struct Options {
-    /// Also profile a built-in enclave whose profile is known, and compare. It takes a few seconds
+    /// Also record a built-in enclave, and compare with its known profile. This takes a few seconds
     #[arg(long)]
     self_test: bool,
 

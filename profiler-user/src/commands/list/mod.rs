@@ -26,14 +26,14 @@ const FORMAT_VERSION: u32 = 1;
 Examples:
   sudo sgxprof list                      every enclave, with its size and runtime
   sudo sgxprof list --json               the same and its images, for a script
-  sudo sgxprof list --image enclave.so   with a file that is not found by itself"
+  sudo sgxprof list --image enclave.so   if sgxprof does not find the enclave's file"
 )]
 pub struct Options {
     /// Print JSON instead of a table
     #[arg(long)]
     json: bool,
 
-    /// An ELF file that an enclave may have loaded, or a folder of them. May be repeated
+    /// Also look for an enclave's image in this ELF file, or in this folder of them. May be repeated
     #[arg(long, value_name = "PATH")]
     image: Vec<PathBuf>,
 }
@@ -57,8 +57,8 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         && let Err(error) = Driver::load().and_then(|mut it| ask_driver(&mut it, &mut candidates))
     {
         notices.push(format!(
-            "The SGX driver's figures cannot be read: {error:#}. So a process's enclaves may show \
-             as one."
+            "The SGX driver's figures cannot be read: {error:#}. Several enclaves of one process \
+             may therefore be listed as one."
         ));
     }
     let enclaves = candidates.iter().flat_map(|(pid, it)| it.describe(*pid, &mut discovery));

@@ -18,18 +18,18 @@ use self::names::Needed;
 use self::place::Place;
 use crate::value_parsers::file_name;
 
-/// Finish a recording that was killed, cut or damaged
+/// Recover a recording that was killed, cut short or damaged
 #[derive(clap::Args, Debug)]
 #[command(
     args_override_self = true,
     after_help = "\
 Examples:
-  sudo sgxprof repair                        perf.data, with the kernel's names too
+  sudo sgxprof repair                        perf.data, including kernel symbols
   sgxprof repair perf.data.*.part            the unfinished files of a series
   sgxprof repair perf.data -o /tmp/new.data  onto another disk
   sgxprof repair --image enclave.so          with a file that has moved
 
-It restores the event names and the header, and puts missing function names into perf's build-id
+It restores the event names and the header, and puts missing symbols into perf's build-id
 cache. The original is kept as FILE.orig."
 )]
 pub struct Options {
@@ -41,7 +41,7 @@ pub struct Options {
     #[arg(short, long, value_name = "NEW", value_parser = file_name())]
     output: Option<PathBuf>,
 
-    /// An ELF file that was recorded or that has its symbols, or a folder of them. May be repeated
+    /// Also look for symbols in this ELF file, or in this folder of them. May be repeated
     #[arg(long, value_name = "PATH")]
     image: Vec<PathBuf>,
 }
@@ -78,12 +78,12 @@ fn repair(path: &Path, output: Option<&Path>, user: &InvokingUser) -> Result<Nee
     let (name, samples) = (word(path), counted(salvage.samples, "sample"));
     let place = Place::new(path, output, user)?;
     if salvage.is_sound && place.is_originals() {
-        terminal::say(format!("{name} is whole, with {samples}, and has been left as it is."));
+        terminal::say(format!("{name} needs no repair. It has {samples}, and has been left as it is."));
         return Ok(needed);
     }
     let draft = place.draft(&original)?;
     let written = salvage.write(draft.as_file().try_clone()?);
-    written.context("no copy could be written; -o names a place on another disk")?;
+    written.context("cannot write the repaired copy; use -o to put it on another disk")?;
     // A lock does not reach every machine that shares the file.
     ensure!(file.metadata()?.len() == original.len(), IN_USE);
     let kept = place.settle(draft)?;
@@ -93,13 +93,13 @@ fn repair(path: &Path, output: Option<&Path>, user: &InvokingUser) -> Result<Nee
     if salvage.left_out > 0 {
         let bytes = counted(salvage.left_out, "byte");
         terminal::say(format!(
-            "Note: Left out as cut or damaged: {bytes} after the last good record."
+            "Note: Left out {bytes} of cut or damaged data after the last good record."
         ));
     }
     if salvage.totals().is_none() {
         terminal::say(
-            "Note: It has no totals, so the counts of events are estimates, and lost samples are \
-             not known.",
+            "Note: It has no totals, which `record` writes last. Event counts are therefore \
+             estimates, and the number of lost samples is not known.",
         );
     }
     Ok(needed)

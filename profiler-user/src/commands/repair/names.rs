@@ -98,7 +98,7 @@ impl Needed {
         }
         if let more @ 1.. = missing.len().saturating_sub(MAX_NOTES) {
             terminal::say(format!(
-                "Note: The like goes for {}.",
+                "Note: The same is true of {}.",
                 counted(more as u64, "more image")
             ));
         }
@@ -135,5 +135,5 @@ fn note(id: &BuildId, path: &Path) -> String {
         return "Note: Kernel frames have no names. Repair with sudo, under the kernel that was recorded.".into();
     }
     let path = printable(&path.to_string_lossy());
-    format!("Note: {path} (build id {id}) was not found, and gets no names. Name it with --image.")
+    format!("Note: {path} (build id {id}) was not found, so its frames have no names. Pass it with --image.")
 }

@@ -60,7 +60,7 @@ impl<'a> Place<'a> {
             "it is a symbolic link; name the file itself, or use -o"
         );
         let draft = NamedTempFile::with_prefix_in(".sgxprof-repair-", self.folder.path_of(""))
-            .context("no copy could be created; -o names another place")?;
+            .context("cannot create the repaired copy; use -o to put it elsewhere")?;
         // Only root can give a file away, and anyone else is the right owner.
         let _ = fchown(draft.as_file(), Some(original.uid()), Some(original.gid()));
         Ok(draft)
@@ -68,7 +68,7 @@ impl<'a> Place<'a> {
 
     /// Gives the draft its name, and returns the original's.
     pub fn settle(&self, draft: NamedTempFile) -> Result<PathBuf> {
-        draft.as_file().sync_all().context("the copy has not reached the disk")?;
+        draft.as_file().sync_all().context("cannot flush the repaired copy to disk")?;
         let kept = if self.makes_way { self.move_original()? } else { self.original.into() };
         draft.persist_noclobber(self.held(&self.new)).map_err(|it| it.error).with_context(
             || {
@@ -87,9 +87,9 @@ impl<'a> Place<'a> {
         let ending = |number| if number == 1 { "orig".into() } else { format!("{number}.orig") };
         let mut names = (1..=MAX_ORIGINALS).map(|it| self.new.with_added_extension(ending(it)));
         let kept =
-            names.find(|it| !self.is_taken(it)).context("all names for the original are taken")?;
+            names.find(|it| !self.is_taken(it)).context("too many .orig files exist; remove some, or use -o")?;
         fs::rename(self.held(self.original), self.held(&kept))
-            .context("cannot rename it; -o names another place")?;
+            .context("cannot rename the original; use -o to leave it in place")?;
         Ok(kept)
     }
 }

@@ -81,7 +81,7 @@ impl Basis {
             None => Self::usual(profiles),
             Some(Per::Run) => Self::per_run("Whole recordings are compared, as --per asks."),
             Some(Per::Second) => Self::per_second(profiles, "as --per asks")
-                .context("a recording does not tell its length; use --per run")?,
+                .context("one of the recordings does not store its length; use --per run")?,
             Some(Per::Work(work)) => Self::per_unit("unit of work", work.map(Exposure::exact)),
             Some(Per::Row(event, name)) => {
                 let [old, new] = profiles.map(|profile| occurrences(profile, *event, name));
@@ -107,13 +107,13 @@ impl Basis {
             true => "since --time takes a part of a recording".into(),
             false => format!(
                 "since {partial} a command from its start to its end. If they did different \
-                 amounts of work, --per divides by it"
+                 amounts of work, give those with --per"
             ),
         };
         Self::per_second(profiles, &why).unwrap_or_else(|| Self {
             kind: BasisKind::Share,
             words: "as shares of the total".into(),
-            reason: "Without both lengths nothing is per second: figures are shares of their \
+            reason: "A recording does not store its length, so figures are shares of their \
                      event's total, and totals are not compared."
                 .into(),
             exposures: None,

@@ -57,7 +57,7 @@ pub fn write(
         format!("{side}: {path}{rate}")
     };
     let mut notes = vec![format!(
-        "Widths are {}, to one scale. A frame's colour is the change of its total.",
+        "Widths are {}, on one scale in both graphs. Colour shows how a frame's total changed.",
         basis.words
     )];
     notes.extend(basis.reason.split_inclusive(". ").map(|sentence| sentence.trim_end().to_owned()));

@@ -79,8 +79,8 @@ fn totals(comparison: &Comparison) -> Section {
         true => "Changes beyond noise come first in each table.".to_owned(),
     });
     section.notes.push(format!(
-        "~ marks a change within noise: chance explains it (at {}% for all of an event's figures \
-         together), or it is under {}%.",
+        "~ marks a change within noise: it is not significant (at the {}% level, over all of an \
+         event's figures), or it is under {}%.",
         FALSE_ALARM_RATE * 100.0,
         MIN_CHANGE * 100.0
     ));
@@ -154,7 +154,7 @@ impl EventTables<'_> {
     fn durations(&self) -> Section {
         let figures = ["old p50", "new", "old p99", "new"].map(Column::figure);
         let mut section =
-            self.section("one call", &[&figures[..], &[Column::text("name")]].concat());
+            self.section("duration of one call", &[&figures[..], &[Column::text("name")]].concat());
         let is_call = |row: &&RowChange| matches!(row.kind, Group::Call | Group::Switchless);
         for row in self.change.rows.iter().take(self.limit).filter(is_call) {
             let times =

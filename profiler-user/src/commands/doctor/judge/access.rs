@@ -7,7 +7,7 @@ use sgxprof_os::procfs;
 use super::{Facts, Verdict};
 
 pub fn capabilities(facts: Facts) -> Verdict {
-    const GRANT: &str = "Grant that, or run it with sudo or in a privileged container.";
+    const GRANT: &str = "Grant the missing capabilities, or run sgxprof with sudo or in a privileged container.";
     let rights = &facts.machine.rights;
     if facts.is_ordinary_user() && !rights.in_user_namespace {
         let fix = Refusal::OrdinaryUser.fix() + ".";
@@ -15,7 +15,7 @@ pub fn capabilities(facts: Facts) -> Verdict {
     }
     let is_ours = |it: &Refusal| matches!(it, Refusal::UserNamespace | Refusal::Capabilities(_));
     facts.refused(is_ours).unwrap_or_else(|| match rights.lacks(&Capability::USUAL) {
-        None => Verdict::ok("all the capabilities that recording uses"),
+        None => Verdict::ok("sgxprof has all the capabilities that recording uses"),
         Some(names) => Verdict::warning(format!("without {names}"), GRANT),
     })
 }
@@ -29,8 +29,8 @@ pub fn perf_events(facts: Facts) -> Verdict {
     let setting = level.map_or("unknown".into(), |it| it.to_string());
     let setting = format!("perf_event_paranoid is {setting}");
     facts.refused(is_ours).unwrap_or_else(|| match facts.timers() {
-        Some(_) => Verdict::ok(format!("they open on every CPU; {setting}")),
-        None => facts.untried(&format!("{setting}; opening one")),
+        Some(_) => Verdict::ok(format!("perf events open on every CPU; {setting}")),
+        None => facts.untried(&format!("{setting}; opening a perf event")),
     })
 }
 
@@ -40,8 +40,8 @@ pub fn locked_memory(facts: Facts) -> Verdict {
     };
     let is_ours = |it: &Refusal| matches!(it, Refusal::MapsDoNotFit(_) | Refusal::RingsDoNotFit(_));
     facts.refused(is_ours).unwrap_or_else(|| match facts.timers() {
-        Some(_) => Verdict::ok(format!("the rings can be mapped, with a limit of {limit}")),
-        None => facts.untried("mapping the rings"),
+        Some(_) => Verdict::ok(format!("the sample buffers can be mapped, with a limit of {limit}")),
+        None => facts.untried("mapping the sample buffers"),
     })
 }
 
@@ -51,9 +51,9 @@ pub fn pid_namespace(facts: Facts) -> Verdict {
             let (finding, fix) = why.split_once(". ").unwrap_or((why, "Mount /proc"));
             Verdict::failed(finding, format!("{fix}."))
         }
-        (_, false) => Verdict::ok("the host's"),
+        (_, false) => Verdict::ok("sgxprof runs in the host's PID namespace"),
         (_, true) => Verdict::warning(
-            "not the host's: only the processes in this one, and in those below it, can be recorded",
+            "not the host's: only processes in this namespace and in those below it can be recorded",
             procfs::TO_SEE_ALL,
         ),
     }
@@ -66,10 +66,10 @@ pub fn ptrace(facts: Facts) -> Verdict {
     let lacking = facts.machine.rights.lacks(&Capability::TO_READ);
     match &facts.trials.memory {
         Ok(()) => match lacking.filter(|_| !facts.is_ordinary_user()) {
-            None => Verdict::ok(format!("another process's memory opens; {yama}")),
+            None => Verdict::ok(format!("another process's memory can be read; {yama}")),
             Some(names) => Verdict::warning(
-                format!("only the memory of this user's own processes opens; {yama}"),
-                format!("Give it {names}."),
+                format!("only this user's own processes can be read; {yama}"),
+                format!("Give sgxprof {names}."),
             ),
         },
         Err(_) if scope == Some(NO_ATTACH) => Verdict::failed(
@@ -79,8 +79,8 @@ pub fn ptrace(facts: Facts) -> Verdict {
         Err(_) if facts.is_ordinary_user() => facts.untried(&format!("{yama}; reading a process")),
         Err(why) => Verdict::failed(
             format!("{why}; {yama}"),
-            lacking.map_or("Allow it ptrace in any security module.".into(), |it| {
-                format!("Give it {it}.")
+            lacking.map_or("Allow sgxprof to use ptrace in SELinux or AppArmor.".into(), |it| {
+                format!("Give sgxprof {it}.")
             }),
         ),
     }
@@ -92,17 +92,17 @@ pub fn security_modules(facts: Facts) -> Verdict {
     let is_free = label.contains("unconfined") || label.contains(":spc_t:");
     let (finding, fix) = match security.selinux_enforces {
         Some(true) if !is_free => (
-            format!("SELinux confines it as {label}"),
+            format!("SELinux confines sgxprof as {label}"),
             "Allow it bpf, perf_event and ptrace of its targets; `ausearch -m avc` shows denials.",
         ),
-        Some(true) => return Verdict::ok("SELinux does not confine it"),
+        Some(true) => return Verdict::ok("SELinux does not confine sgxprof"),
         Some(false) => return Verdict::ok("SELinux is permissive"),
         None if !security.has_apparmor => return Verdict::ok("no sign of SELinux or AppArmor"),
         None if is_free || label.ends_with("(complain)") => {
-            return Verdict::ok("AppArmor does not confine it");
+            return Verdict::ok("AppArmor does not confine sgxprof");
         }
         None => (
-            format!("AppArmor confines it as {label}"),
+            format!("AppArmor confines sgxprof as {label}"),
             "Allow it ptrace of its targets, or run it with --security-opt apparmor=unconfined.",
         ),
     };

@@ -7,7 +7,7 @@ use crate::commands::doctor::trials::Gap;
 
 /// A part of a reason that the probes give, and its fix. The first that matches counts.
 const FIXES: [(&str, &str); 9] = [
-    ("PID namespace", "Run it in the host's PID namespace."),
+    ("PID namespace", "Run sgxprof in the host's PID namespace."),
     ("SGX driver", "Fix the driver first."),
     ("lockdown", "Boot without confidentiality lockdown, on Linux 5.15 or later."),
     ("Linux 5.15", NEWER_KERNEL),
@@ -15,9 +15,9 @@ const FIXES: [(&str, &str); 9] = [
     ("breakpoints do not fire", "Use a hypervisor that gives its guests the debug registers."),
     ("sgx_encl_alloc_backing", "Use Linux 6.0 or later."),
     ("kprobe", "Use a kernel with CONFIG_KPROBE_EVENTS, in which that function is not inlined."),
-    ("tracepoint", "Use a kernel with that tracepoint; sys_exit takes CONFIG_FTRACE_SYSCALLS."),
+    ("tracepoint", "Use a kernel with that tracepoint; sys_exit needs CONFIG_FTRACE_SYSCALLS."),
 ];
-const NEWER_KERNEL: &str = "Use Linux 5.15 or later, with BTF. `-v` shows the kernel's answer.";
+const NEWER_KERNEL: &str = "Use Linux 5.15 or later, with BTF. `-v` shows the kernel's error.";
 
 fn fix(why: &str) -> &'static str {
     FIXES.iter().find(|(sign, _)| why.contains(sign)).map_or(NEWER_KERNEL, |(_, fix)| fix)
@@ -29,13 +29,13 @@ pub fn event(facts: Facts, event: Event) -> Verdict {
             let cause = why.split_once(". ").map_or(why, |(cause, _)| cause);
             Verdict::failed(cause, "Fix what has failed above.")
         }
-        (Some(_), _) => facts.untried("trying its probes"),
+        (Some(_), _) => facts.untried("attaching this event's probes"),
         (None, Some(Gap::All(why))) => Verdict::failed(why, fix(why)),
         (None, Some(Gap::Part(part, why))) => {
             Verdict::warning(format!("works without {part}: {why}"), fix(why))
         }
         (None, None) => Verdict::ok(match event {
-            Event::Cpu => "the timer takes its program",
+            Event::Cpu => "the eBPF program attaches to the sampling timer",
             Event::Ocall | Event::Ecall => "hardware breakpoints fire",
             Event::Aex => "hardware breakpoints fire, and the tracepoints attach",
             Event::Epc => "the kprobes on the driver attach",

@@ -8,10 +8,10 @@ use super::{Facts, Verdict};
 pub fn programs(facts: Facts) -> Verdict {
     let machine = facts.machine;
     match &facts.trials.programs {
-        Ok(_) if machine.kernel.has_btf => Verdict::ok("it loads the eBPF programs, and has BTF"),
+        Ok(_) if machine.kernel.has_btf => Verdict::ok("the eBPF programs load, and the kernel has BTF"),
         Ok(_) => Verdict::warning(
-            "it loads the eBPF programs, but has no BTF",
-            "For every event, use a kernel with CONFIG_DEBUG_INFO_BTF.",
+            "the eBPF programs load, but the kernel has no BTF",
+            "To record all events, use a kernel with CONFIG_DEBUG_INFO_BTF.",
         ),
         Err(_) if facts.is_ordinary_user() => facts.untried("loading the eBPF programs"),
         Err(why) => match &facts.trials.refusal {
@@ -37,8 +37,8 @@ pub fn symbols(facts: Facts) -> Verdict {
             Verdict::ok(format!("readable; kptr_restrict is {setting}"))
         }
         Some(2..) => Verdict::warning(hidden, "Run `sysctl kernel.kptr_restrict=1` as root."),
-        _ if facts.is_ordinary_user() => facts.untried("reading their addresses"),
-        _ => Verdict::warning(hidden, "Give it CAP_SYSLOG, and a readable /proc/kallsyms."),
+        _ if facts.is_ordinary_user() => facts.untried("reading the kernel's addresses"),
+        _ => Verdict::warning(hidden, "Give sgxprof CAP_SYSLOG, and a readable /proc/kallsyms."),
     }
 }
 
@@ -48,21 +48,21 @@ fn chosen(list: &str) -> Option<&str> {
 }
 
 pub fn lockdown(facts: Facts) -> Verdict {
-    const LIFT: &str = "Boot with lockdown=integrity, which takes nothing from a recording.";
-    const COST: &str = "eBPF may read no kernel memory, so there is no event epc";
+    const LIFT: &str = "Boot with lockdown=integrity, which does not limit recording.";
+    const COST: &str = "eBPF may not read kernel memory, so `-e epc` cannot be recorded";
     let mode = facts.machine.security.lockdown.as_deref().and_then(chosen);
     match (mode, facts.programs().map(|it| it.may_read_kernel)) {
         (Some("confidentiality"), _) => Verdict::warning(format!("confidentiality: {COST}"), LIFT),
         (Some(mode), _) => Verdict::ok(mode),
         (None, Some(true)) => Verdict::ok("eBPF may read the kernel's memory"),
         (None, Some(false)) => Verdict::warning(format!("as under confidentiality: {COST}"), LIFT),
-        (None, None) => facts.untried("securityfs does not show it, and trying it"),
+        (None, None) => facts.untried("securityfs does not show the mode, and testing it"),
     }
 }
 
 pub fn preemption(facts: Facts) -> Verdict {
     match &facts.trials.preemption {
-        None => Verdict::ok("the kernel preempts, so enclaves are read while they page"),
+        None => Verdict::ok("the kernel preempts, so enclaves can be read safely during EPC paging"),
         Some(Obstacle { cause, fix }) => Verdict::warning(cause, fix),
     }
 }
@@ -70,32 +70,32 @@ pub fn preemption(facts: Facts) -> Verdict {
 pub fn mirrors(facts: Facts) -> Verdict {
     match &facts.trials.mirrors {
         _ if facts.is_ordinary_user() => facts.untried("entering a target's cgroup"),
-        None => Verdict::ok("an enclave that pages can be read through a second mapping"),
+        None => Verdict::ok("during EPC paging, an enclave can be read through a second mapping (a mirror)"),
         Some(Obstacle { cause, fix }) => {
-            Verdict::warning(format!("an enclave that pages is not read, since {cause}"), fix)
+            Verdict::warning(format!("enclave stacks are not read during EPC paging, since {cause}"), fix)
         }
     }
 }
 
 pub fn real_time(facts: Facts) -> Verdict {
-    let Some(timers) = facts.timers() else { return facts.untried("starting the readers") };
+    let Some(timers) = facts.timers() else { return facts.untried("starting the threads that read enclave stacks") };
     let cpus = Vec::from_iter(timers.unpinned.iter().map(ToString::to_string)).join(", ");
     let troubles = [
         (
             timers.realtime_refused,
-            "the priority is refused, so more samples stay [unconfirmed]".into(),
-            "Give it CAP_SYS_NICE, and a cgroup with real-time budget (cpu.rt_runtime_us).",
+            "real-time priority is refused, so more samples stay [unconfirmed]".into(),
+            "Give sgxprof CAP_SYS_NICE, and a cgroup with real-time budget (cpu.rt_runtime_us).",
         ),
         (
             !cpus.is_empty(),
-            format!("no reader may run on CPU {cpus}, so samples there stay [unconfirmed]"),
-            "Run it in a cpuset that has the target's CPUs.",
+            format!("sgxprof may not run on CPU {cpus}, so samples there stay [unconfirmed]"),
+            "Run sgxprof in a cpuset that has the target's CPUs.",
         ),
     ];
     let present = troubles.into_iter().filter(|(is_there, ..)| *is_there);
     let (findings, fixes): (Vec<String>, Vec<_>) = present.map(|(_, it, fix)| (it, fix)).unzip();
     match findings.is_empty() {
-        true => Verdict::ok("each CPU's reader is pinned and has SCHED_FIFO"),
+        true => Verdict::ok("the threads that read enclave stacks are pinned to their CPUs and have SCHED_FIFO"),
         false => Verdict::warning(findings.join("; "), fixes.join(" ")),
     }
 }

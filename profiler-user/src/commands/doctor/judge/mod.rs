@@ -79,9 +79,9 @@ impl<'a> Facts<'a> {
     /// For what can be tried only once a recording can start.
     fn untried(self, what: &str) -> Verdict {
         match self.is_ordinary_user() {
-            true => Verdict::not_checked(format!("{what} takes root"), SUDO),
+            true => Verdict::not_checked(format!("{what} needs root"), SUDO),
             false => Verdict::not_checked(
-                format!("{what} takes a recording that starts"),
+                format!("{what} was not tried, since no recording can start"),
                 "Fix what has failed first.",
             ),
         }

@@ -36,7 +36,7 @@ pub fn cpu(facts: Facts) -> Verdict {
         true => Verdict::ok(format!("{finding}, Flexible Launch Control")),
         false => Verdict::warning(
             format!("{finding}, no Flexible Launch Control"),
-            "Linux's own driver needs it. Enable it in the firmware, if the CPU has it.",
+            "The in-kernel driver needs it. Enable it in the firmware, if the CPU has it.",
         ),
     }
 }
@@ -46,7 +46,7 @@ pub fn driver(facts: Facts) -> Verdict {
     if let Some(module) = driver.out_of_tree {
         return Verdict::warning(
             format!("Intel's out-of-tree {module}, with which sgxprof has not been tested"),
-            "Use the driver in Linux 5.11 or later, which the event epc needs too.",
+            "Use the driver in Linux 5.11 or later, which `-e epc` needs too.",
         );
     }
     let missing = format!("there is no {DEVICE}");
@@ -55,14 +55,14 @@ pub fn driver(facts: Facts) -> Verdict {
             "/dev is mounted noexec, so no enclave's code can be mapped",
             "Run `mount -o remount,exec /dev` as root.",
         ),
-        None => Verdict::ok(format!("Linux's own, at {DEVICE}")),
+        None => Verdict::ok(format!("the in-kernel driver is at {DEVICE}")),
         Some(ErrorKind::PermissionDenied) if !facts.machine.rights.is_root => Verdict::warning(
             format!("this user may not open {DEVICE}"),
             "To run enclaves without root, join the device's group, which is usually sgx.",
         ),
         Some(ErrorKind::NotFound) if driver.is_running => Verdict::warning(
-            format!("Linux's own is running, but here {missing}"),
-            format!("Recording needs none. To run enclaves in a container, add --device {DEVICE}."),
+            format!("the in-kernel driver is running, but here {missing}"),
+            format!("Recording does not need the device. To run enclaves in a container, add --device {DEVICE}."),
         ),
         Some(ErrorKind::NotFound) if !is_usable(cpu) => {
             Verdict::failed(missing, "The driver starts only on a CPU with SGX.")
@@ -81,7 +81,7 @@ fn why_not_started(facts: Facts) -> &'static str {
     } else if !facts.machine.cpu.has_flc {
         "Enable Flexible Launch Control in the firmware."
     } else {
-        "Use Linux 5.11 or later, built with CONFIG_X86_SGX. If this is one, `dmesg | grep -i sgx` \
+        "Use Linux 5.11 or later, built with CONFIG_X86_SGX. On such a kernel, `dmesg | grep -i sgx` \
          says what the firmware has locked."
     }
 }
@@ -100,7 +100,7 @@ pub fn enclave(facts: Facts) -> Verdict {
         None => {
             let is_denied = machine.driver.refusal == Some(ErrorKind::PermissionDenied);
             Verdict::not_checked(
-                format!("loading one takes {DEVICE}"),
+                format!("loading a test enclave needs {DEVICE}"),
                 if is_denied && !machine.rights.is_root { SUDO } else { "Fix the driver first." },
             )
         }

@@ -40,17 +40,17 @@ impl SelfTest {
         let ran = match ended {
             Ok(()) if has_exits => Status::Ok,
             Ok(()) => {
-                it.notes.push("Exits were not counted, for want of the event aex.".into());
+                it.notes.push("Exits were not counted, since `-e aex` does not work here.".into());
                 Status::NotChecked
             }
             Err(error) => {
-                it.notes.push(format!("It could not finish: {error:#}"));
+                it.notes.push(format!("The self-test could not finish: {error:#}"));
                 Status::Failed
             }
         };
         let is_short = |figure: &Figure| figure.id == "CPU time" && figure.measured < figure.least;
         if it.figures.iter().any(is_short) {
-            it.notes.push("A virtual machine on a busy host misses ticks, and so CPU time.".into());
+            it.notes.push("A virtual machine on a busy host misses timer ticks, so CPU time is too low.".into());
         }
         it.status = Status::worst(it.figures.iter().map(|figure| figure.status).chain([ran]));
         it
@@ -75,7 +75,7 @@ impl SelfTest {
     }
 
     fn note(&mut self, summary: &Summary) {
-        self.list("Samples not whole", summary.degraded.iter());
+        self.list("Samples with incomplete stacks", summary.degraded.iter());
         self.list("Samples lost", summary.lost.iter());
         for notice in &summary.notices {
             if !self.notes.contains(notice) {

@@ -150,7 +150,7 @@ fn repair_replaces_no_file() {
         ",
     );
     assert_eq!(lab.read("kept"), "cut.old\ncut.orig\ntaken\n");
-    super::expect_text(&lab, "again", &["is whole"]);
+    super::expect_text(&lab, "again", &["needs no repair"]);
 }
 
 /// An unfinished file with the events of `good`. Each record is a type and words.

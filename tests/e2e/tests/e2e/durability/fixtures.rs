@@ -67,7 +67,7 @@ fn every_releases_files_open_whole() {
             "#,
         );
         assert_eq!(lab.summary("summary.json").events.len(), 5);
-        expect_text(&lab, "repair.log", &["is whole"]);
+        expect_text(&lab, "repair.log", &["needs no repair"]);
         expect_text(&lab, "report.folded", &["enclave_entry", ";ocalls", ";work_inside"]);
 
         for (file, named) in [("recording.data", false), ("pack.tar.gz", true)] {

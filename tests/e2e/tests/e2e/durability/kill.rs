@@ -191,7 +191,7 @@ fn a_command_runs_on_and_the_open_file_of_a_series_is_finished() {
     );
     assert_eq!(lab.read("names"), "NAME\nNAME.orig\n");
     expect_text(&lab, "first.log", &["/app (build id ", "--image"]);
-    expect_text(&lab, "second.log", &["is whole", "the names of 1 image"]);
+    expect_text(&lab, "second.log", &["needs no repair", "the names of 1 image"]);
     let profile = lab.profile("repaired").only(|it| it.command == "app").at_least(50);
     profile.expect(80.0, "whole", |it| whole_from("main", it));
 }

@@ -100,9 +100,9 @@ impl Budget {
         let Limit { in_all, for_each_user } = self.copies.limit;
         (!parts.is_empty()).then(|| {
             format!(
-                "The build-id cache got {}. One recording copies at most {}, and {} of another \
-                 user's files, and leaves the disk some room. Keep those files, or name them to \
-                 `sgxprof report` with --image.",
+                "The build-id cache got {}. One recording copies at most {} in all and {} of \
+                 each other user's files, and never fills the disk. Keep those files, or pass them \
+                 to `sgxprof report` with --image.",
                 parts.join(", and "),
                 memory_size(in_all),
                 memory_size(for_each_user)
