@@ -19,13 +19,13 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     Record(Box<record::RecordOptions>),
-    Report(Box<report::Options>),
-    Diff(Box<diff::Options>),
+    Report(Box<report::ReportOptions>),
+    Diff(Box<diff::DiffOptions>),
     Top(top::Options),
-    List(list::Options),
-    Pack(pack::Options),
-    Repair(repair::Options),
-    Cache(cache::Options),
-    Doctor(doctor::Options),
-    Completions(completions::Options),
+    List(list::ListOptions),
+    Pack(pack::PackOptions),
+    Repair(repair::RepairOptions),
+    Cache(cache::CacheOptions),
+    Doctor(doctor::DoctorOptions),
+    Completions(completions::CompletionsOptions),
 }

@@ -8,7 +8,8 @@ use std::env;
 
 const SWITCH: &str = "RUST_LIB_BACKTRACE";
 
-/// The standard library asks the environment once, so a recorded command can have it as it was.
+/// The standard library asks the environment once, so the variable is restored for a recorded
+/// command to inherit.
 ///
 /// # Safety
 /// No other thread may exist.

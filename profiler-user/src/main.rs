@@ -4,7 +4,7 @@ mod cli;
 mod commands;
 mod container_id;
 mod error_traces;
-mod memory_cap;
+mod out_of_memory;
 mod output;
 mod read_args;
 mod target;
@@ -35,7 +35,7 @@ fn main() -> ExitCode {
         terminal::show_log();
     }
     if matches!(cli.command, Command::Report(_) | Command::Diff(_) | Command::Repair(_)) {
-        memory_cap::explain_shortage();
+        out_of_memory::exit_with_message();
     }
     let result = match cli.command {
         Command::Record(options) => record::run(&options),

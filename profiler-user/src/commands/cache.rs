@@ -9,12 +9,13 @@ use sgxprof_core::text::{counted, printable, size};
 use sgxprof_core::units;
 use sgxprof_os::sudo::InvokingUser;
 use sgxprof_os::terminal;
-use sgxprof_profile::perf_data::{CacheEntry, CacheFolder, Survey};
+use sgxprof_profile::perf_data::{CacheEntry, CacheFolder, CacheListing};
 
 const DAY: Duration = Duration::from_secs(86_400);
 
 /// What `prune` keeps if it is given no limit.
-const USUAL_RULE: Rule = Rule { age: Some(DAY.saturating_mul(30)), bytes: Some(4 << 30) };
+const DEFAULT_RULE: PruneRule =
+    PruneRule { age: Some(DAY.saturating_mul(30)), bytes: Some(4 << 30) };
 
 const MAX_SHOWN: usize = 10;
 
@@ -30,7 +31,7 @@ Examples:
 The cache is ~/.debug, or PERF_BUILDID_DIR. Once an image is pruned, old recordings get its
 symbols only while the original file is unchanged. So first run `sgxprof pack` on the recordings
 that you want to keep.")]
-pub struct Options {
+pub struct CacheOptions {
     #[command(subcommand)]
     action: Option<Action>,
 }
@@ -65,7 +66,8 @@ struct PruneOptions {
     dry_run: bool,
 }
 
-/// A number alone could be meant as days, and would remove nearly all.
+/// The unit is required: a number that was meant as days would count as seconds, and remove
+/// nearly everything.
 fn age(text: &str) -> Result<Duration, &'static str> {
     units::time_with_unit(text).ok_or("give a time with its unit, such as 12h, 7d or 2w")
 }
@@ -77,51 +79,52 @@ fn bytes(text: &str) -> Result<u64, &'static str> {
         .ok_or("give a size with its unit, such as 500M or 2G")
 }
 
-/// What may stay.
+/// The greatest age and total size that may stay.
 #[derive(Clone, Copy)]
-struct Rule {
+struct PruneRule {
     age: Option<Duration>,
     bytes: Option<u64>,
 }
 
-impl Rule {
+impl PruneRule {
     fn of(options: &PruneOptions) -> Self {
         match (options.older_than, options.max_size) {
             _ if options.all => Self { age: Some(Duration::ZERO), bytes: None },
-            (None, None) => USUAL_RULE,
+            (None, None) => DEFAULT_RULE,
             (age, bytes) => Self { age, bytes },
         }
     }
 
-    /// Whether an entry of this age goes, while the entries take `bytes`.
+    /// Whether an entry of this age is removed, while all entries together take `bytes`.
     fn removes(self, age: Duration, bytes: u64) -> bool {
         self.age.is_some_and(|most| age >= most) || self.bytes.is_some_and(|most| bytes > most)
     }
 }
 
-pub fn run(options: &Options) -> Result<ExitCode> {
+pub fn run(options: &CacheOptions) -> Result<ExitCode> {
     let user = InvokingUser::detect();
     let folder = CacheFolder::of(&user)?;
     let name = printable(&folder.root.to_string_lossy());
     user.act_on_files();
-    let survey = Survey::of(&folder, &user).with_context(|| format!("cannot read {name}"))?;
+    let listing =
+        CacheListing::of(&folder, &user).with_context(|| format!("cannot read {name}"))?;
     let lines = match &options.action {
-        None => show(&survey, &name),
+        None => show(&listing, &name),
         Some(Action::Prune(options)) => {
-            prune(&survey, &name, options).with_context(|| format!("cannot prune {name}"))?
+            prune(&listing, &name, options).with_context(|| format!("cannot prune {name}"))?
         }
     };
     terminal::print(&(lines.join("\n") + "\n"))?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn show(survey: &Survey, name: &str) -> Vec<String> {
-    if survey.entries.is_empty() {
+fn show(listing: &CacheListing, name: &str) -> Vec<String> {
+    if listing.entries.is_empty() {
         return vec![format!("The build-id cache {name} holds no image.")];
     }
-    let (ours, perfs): (Vec<_>, Vec<_>) = survey.entries.iter().partition(|it| it.is_ours);
-    let mut largest = Vec::from_iter(&survey.entries);
-    largest.sort_by_key(|it| Reverse(it.bytes));
+    let (ours, perfs): (Vec<_>, Vec<_>) = listing.entries.iter().partition(|entry| entry.is_ours);
+    let mut largest = Vec::from_iter(&listing.entries);
+    largest.sort_by_key(|entry| Reverse(entry.bytes));
     let mut lines = vec![
         format!("The build-id cache {name} holds {}.", amount(&largest)),
         format!("sgxprof has stored {}, and perf {}.", amount(&ours), amount(&perfs)),
@@ -135,16 +138,17 @@ fn show(survey: &Survey, name: &str) -> Vec<String> {
     lines
 }
 
-fn prune(survey: &Survey, name: &str, options: &PruneOptions) -> Result<Vec<String>> {
+fn prune(listing: &CacheListing, name: &str, options: &PruneOptions) -> Result<Vec<String>> {
     let (candidates, perfs): (Vec<_>, Vec<_>) =
-        survey.entries.iter().partition(|it| it.is_ours || options.include_perf);
-    let (rule, mut bytes) = (Rule::of(options), candidates.iter().map(|it| it.bytes).sum::<u64>());
+        listing.entries.iter().partition(|entry| entry.is_ours || options.include_perf);
+    let (rule, mut bytes) =
+        (PruneRule::of(options), candidates.iter().map(|entry| entry.bytes).sum::<u64>());
     let (mut removed, mut in_use, mut kept) = (Vec::new(), Vec::new(), Vec::new());
-    let remove = if options.dry_run { Survey::can_remove } else { Survey::remove };
+    let remove = if options.dry_run { CacheListing::can_remove } else { CacheListing::remove };
     for entry in candidates {
         if !rule.removes(age_of(entry), bytes) {
             kept.push(entry);
-        } else if remove(survey, entry).with_context(|| entry.name.display().to_string())? {
+        } else if remove(listing, entry).with_context(|| entry.name.display().to_string())? {
             bytes -= entry.bytes;
             removed.push(entry);
         } else {
@@ -170,7 +174,7 @@ fn age_of(entry: &CacheEntry) -> Duration {
 }
 
 fn amount(entries: &[&CacheEntry]) -> String {
-    let bytes = size(entries.iter().map(|it| it.bytes).sum());
+    let bytes = size(entries.iter().map(|entry| entry.bytes).sum());
     match entries.len() {
         0 => "nothing".into(),
         count => format!("{} ({bytes})", counted(count as u64, "image")),

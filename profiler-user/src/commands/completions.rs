@@ -33,14 +33,14 @@ Examples:
   source <(sgxprof completions zsh)     in ~/.zshrc, after compinit
   sgxprof completions fish | source     in ~/.config/fish/config.fish
   sgxprof completions man | man -l -    read the manual")]
-pub struct Options {
+pub struct CompletionsOptions {
     /// The shell, or man for the man page
     #[arg(value_name = "SHELL", ignore_case = true)]
-    reader: Reader,
+    consumer: Consumer,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
-enum Reader {
+enum Consumer {
     Bash,
     Zsh,
     Fish,
@@ -49,13 +49,13 @@ enum Reader {
 }
 
 /// `program` is the definition of the whole command line.
-pub fn run(options: &Options, program: Command) -> Result<ExitCode> {
-    let text = match options.reader {
-        Reader::Bash => completions(program, Shell::Bash),
-        Reader::Zsh => completions(program, Shell::Zsh),
-        Reader::Fish => completions(program, Shell::Fish),
-        Reader::Elvish => completions(program, Shell::Elvish),
-        Reader::Man => man_page(program)?,
+pub fn run(options: &CompletionsOptions, program: Command) -> Result<ExitCode> {
+    let text = match options.consumer {
+        Consumer::Bash => completions(program, Shell::Bash),
+        Consumer::Zsh => completions(program, Shell::Zsh),
+        Consumer::Fish => completions(program, Shell::Fish),
+        Consumer::Elvish => completions(program, Shell::Elvish),
+        Consumer::Man => man_page(program)?,
     };
     terminal::print(&text)?;
     Ok(ExitCode::SUCCESS)
@@ -67,15 +67,15 @@ fn completions(mut program: Command, shell: Shell) -> String {
     String::from_utf8_lossy(&script).into_owned()
 }
 
-type Part = fn(&Man, &mut dyn io::Write) -> io::Result<()>;
+type RenderPart = fn(&Man, &mut dyn io::Write) -> io::Result<()>;
 
-/// One page, with a section for each subcommand.
+/// Renders one page, with a section for each subcommand.
 fn man_page(program: Command) -> Result<String> {
     let mut program = program.disable_help_subcommand(true);
     program.build();
     let mut page = format!(".TH SGXPROF 1 \"\" \"sgxprof {}\"\n", env!("CARGO_PKG_VERSION"));
     page += &Roff::new().render();
-    let parts: [(&str, Part); 3] = [
+    let parts: [(&str, RenderPart); 3] = [
         ("NAME", Man::render_name_section),
         ("SYNOPSIS", Man::render_synopsis_section),
         ("OPTIONS", Man::render_options_section),
@@ -84,8 +84,10 @@ fn man_page(program: Command) -> Result<String> {
         page += &format!(".SH {title}\n{}", body(&program, part)?);
     }
     let with_own = |command| [command].into_iter().chain(Command::get_subcommands(command));
-    for command in program.get_subcommands().flat_map(with_own).filter(|it| !it.is_hide_set()) {
-        // The program's own section has these.
+    for command in
+        program.get_subcommands().flat_map(with_own).filter(|command| !command.is_hide_set())
+    {
+        // The program's own section describes the options that all commands share.
         let command = command.clone().mut_args(|arg| {
             let is_shared = arg.is_global_set() || arg.get_id() == "help" || arg.is_hide_set();
             arg.hide(is_shared)
@@ -100,8 +102,8 @@ fn man_page(program: Command) -> Result<String> {
     Ok(page + CLOSING)
 }
 
-/// A part of a page without its preamble and its heading. Further headings become subheadings.
-fn body(command: &Command, part: Part) -> Result<String> {
+/// Renders a part of a page without its preamble and its heading. Further headings become subheadings.
+fn body(command: &Command, part: RenderPart) -> Result<String> {
     let mut roff = Vec::new();
     part(&Man::new(command.clone()), &mut roff)?;
     let roff = String::from_utf8(roff)?;
@@ -113,7 +115,7 @@ fn body(command: &Command, part: Part) -> Result<String> {
     Ok(lines.map(line).collect())
 }
 
-/// The text below a command's options. A paragraph with indented lines keeps its layout.
+/// Renders the text below a command's options. A paragraph with indented lines keeps its layout.
 fn examples(command: &Command) -> String {
     let help = command.get_after_long_help().or(command.get_after_help());
     let mut roff = Roff::new();

@@ -11,10 +11,11 @@ use sgxprof_profile::diff::{Diff, Per};
 use sgxprof_profile::model::{Profile, Split};
 use sgxprof_profile::report::section::Section;
 
-use crate::output::{Format, Output, row_limit};
+use crate::output::{OutputFormat, ResultWriter, row_limit};
 use crate::read_args::ReadArgs;
 
-const FORMATS: [Format; 4] = [Format::Table, Format::Json, Format::Svg, Format::Html];
+const FORMATS: [OutputFormat; 4] =
+    [OutputFormat::Table, OutputFormat::Json, OutputFormat::Svg, OutputFormat::Html];
 
 /// Show what grew and shrank between two recordings
 #[derive(clap::Args, Debug)]
@@ -34,7 +35,7 @@ Whole runs are compared if both files hold a command from its start to its end. 
 figures are per second. Functions and calls are matched by name, so the program may have been
 rebuilt. A change that is within noise is marked with ~."
 )]
-pub struct Options {
+pub struct DiffOptions {
     /// The recording from before the change
     #[arg(value_name = "OLD")]
     old: PathBuf,
@@ -50,7 +51,7 @@ pub struct Options {
 
     /// The output format. The default follows the file extension of -o, or else is table
     #[arg(long, ignore_case = true, value_parser = one_format())]
-    format: Option<Format>,
+    format: Option<OutputFormat>,
 
     /// Write to this file instead of standard output
     #[arg(short, long, value_name = "FILE")]
@@ -68,15 +69,15 @@ pub struct Options {
     read: ReadArgs,
 }
 
-fn one_format() -> impl TypedValueParser<Value = Format> {
-    PossibleValuesParser::new(FORMATS.iter().filter_map(Format::to_possible_value))
-        .try_map(|name| Format::from_str(&name, true))
+fn one_format() -> impl TypedValueParser<Value = OutputFormat> {
+    PossibleValuesParser::new(FORMATS.iter().filter_map(OutputFormat::to_possible_value))
+        .try_map(|name| OutputFormat::from_str(&name, true))
 }
 
-pub fn run(options: &Options) -> Result<ExitCode> {
+pub fn run(options: &DiffOptions) -> Result<ExitCode> {
     let path = options.output.as_deref();
-    let output = Output::new(path, &[&options.old, &options.new])?;
-    let format = options.format.map_or_else(|| Format::of_file(path, &FORMATS), Ok)?;
+    let output = ResultWriter::new(path, &[&options.old, &options.new])?;
+    let format = options.format.map_or_else(|| OutputFormat::of_file(path, &FORMATS), Ok)?;
     // The finer the cells, the more is known of how the samples' weights differ.
     let split = Split { by_thread: true, by_time: true };
     let read_options = options.read.to_options();
@@ -86,14 +87,14 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let diff = Diff::new([&old, &new], asked, options.per.as_ref())?;
     let rows = row_limit(options.rows, format);
     match format {
-        Format::Json => output.write_json(&diff.json(rows)),
-        Format::Svg => {
+        OutputFormat::Json => output.write_json(&diff.json(rows)),
+        OutputFormat::Svg => {
             ensure!(asked.iter().count() <= 1, "a flame graph shows one event; give -e only one");
             ensure!(!output.is_terminal(), "SVG cannot be shown in a terminal; add -o diff.svg");
             let event = diff.drawable_event()?;
             output.write(format, |out| diff.write_svg(event, out))
         }
-        Format::Html => {
+        OutputFormat::Html => {
             ensure!(!output.is_terminal(), "HTML cannot be shown in a terminal; add -o diff.html");
             output.write(format, |out| diff.write_html(rows, out))
         }

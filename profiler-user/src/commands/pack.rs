@@ -20,7 +20,7 @@ Examples:
   sgxprof pack                           perf.data into perf.data.tar.gz
   sgxprof pack slow.data -o slow.tar.gz  another recording, under another name"
 )]
-pub struct Options {
+pub struct PackOptions {
     /// The recording
     #[arg(value_name = "FILE", default_value = "perf.data")]
     input: PathBuf,
@@ -30,7 +30,7 @@ pub struct Options {
     output: Option<PathBuf>,
 }
 
-pub fn run(options: &Options) -> Result<ExitCode> {
+pub fn run(options: &PackOptions) -> Result<ExitCode> {
     Limits::raise();
     let output = options.output.clone().unwrap_or_else(|| default_path(&options.input));
     terminal::say(Pack::write(&options.input, &output, &InvokingUser::detect())?.text());

@@ -13,7 +13,7 @@ use sgxprof_profile::model::{Profile, Split};
 use sgxprof_profile::report::section::Section;
 use sgxprof_profile::report::{Order, Overview, TableOptions, View};
 
-use crate::output::{Format, Output, row_limit};
+use crate::output::{OutputFormat, ResultWriter, row_limit};
 use crate::read_args::ReadArgs;
 
 /// Show where a recording's time went, and why
@@ -29,7 +29,7 @@ Examples:
   sgxprof report -p 1234 --time 10,20        one process, from second 10 to 20
   sgxprof report -i sgx-perf-77-1700.data    a file of Gramine's own profiler"
 )]
-pub struct Options {
+pub struct ReportOptions {
     /// The recording, or an archive from `sgxprof pack`. The default is perf.data
     #[arg(short, long, value_name = "FILE")]
     input: Option<PathBuf>,
@@ -44,7 +44,7 @@ pub struct Options {
 
     /// The output format. The default follows the file extension of -o, or else is table
     #[arg(long, ignore_case = true)]
-    format: Option<Format>,
+    format: Option<OutputFormat>,
 
     /// Write to this file instead of standard output
     #[arg(short, long, value_name = "FILE")]
@@ -98,7 +98,7 @@ fn one_event(text: &str) -> Result<Event, String> {
     }
 }
 
-impl Options {
+impl ReportOptions {
     fn views(&self) -> Vec<(View, &str)> {
         let given = [
             (View::Callers, &self.callers),
@@ -111,7 +111,7 @@ impl Options {
             .collect()
     }
 
-    fn tables(&self, format: Format) -> TableOptions {
+    fn tables(&self, format: OutputFormat) -> TableOptions {
         let order = match self.sort {
             Sort::Own => Order::Own,
             Sort::Total => Order::Total,
@@ -134,20 +134,22 @@ impl Options {
     }
 }
 
-pub fn run(options: &Options) -> Result<ExitCode> {
+pub fn run(options: &ReportOptions) -> Result<ExitCode> {
     let input =
         options.input.as_deref().or(options.file.as_deref()).unwrap_or("perf.data".as_ref());
     let path = options.output.as_deref();
-    let (output, views) = (Output::new(path, &[input])?, options.views());
-    let implied = || Format::of_file(path, Format::value_variants());
+    let (output, views) = (ResultWriter::new(path, &[input])?, options.views());
+    let implied = || OutputFormat::of_file(path, OutputFormat::value_variants());
     let format = options.format.map_or_else(implied, Ok)?;
-    let is_table = matches!(format, Format::Table | Format::Json);
+    let is_table = matches!(format, OutputFormat::Table | OutputFormat::Json);
     ensure!(views.is_empty() || is_table, "only the formats table and json show one function");
     ensure!(
-        !matches!(format, Format::Svg | Format::Html | Format::Pprof) || !output.is_terminal(),
+        !matches!(format, OutputFormat::Svg | OutputFormat::Html | OutputFormat::Pprof)
+            || !output.is_terminal(),
         "this format cannot be shown in a terminal; name a file with -o"
     );
-    let split = Split { by_thread: format == Format::Pprof, by_time: format == Format::Html };
+    let split =
+        Split { by_thread: format == OutputFormat::Pprof, by_time: format == OutputFormat::Html };
     let profile = Profile::read(input, &options.read.to_options(), split)?;
     let event = options.event(&profile)?;
     if let Some(filter) = profile
@@ -157,7 +159,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     {
         bail!("no sample is of {filter}; a report without the filter lists the threads or labels");
     }
-    if !is_table && format != Format::Html {
+    if !is_table && format != OutputFormat::Html {
         let shown = &profile.events[&event];
         ensure!(
             !shown.is_unmeasured,
@@ -171,14 +173,14 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     }
     let overview = || Overview::new(&profile, event, &views, options.tables(format));
     match format {
-        Format::Table => {
+        OutputFormat::Table => {
             output.write_text(&Section::text(&overview()?.all_sections(), output.screen()))
         }
-        Format::Json => output.write_json(&overview()?),
-        Format::Folded => output.write(format, |out| export::folded(&profile, event, out)),
-        Format::Svg => output.write(format, |out| export::svg(&profile, event, out)),
-        Format::Pprof => output.write(format, |out| export::pprof(&profile, event, out)),
-        Format::Html => {
+        OutputFormat::Json => output.write_json(&overview()?),
+        OutputFormat::Folded => output.write(format, |out| export::folded(&profile, event, out)),
+        OutputFormat::Svg => output.write(format, |out| export::svg(&profile, event, out)),
+        OutputFormat::Pprof => output.write(format, |out| export::pprof(&profile, event, out)),
+        OutputFormat::Html => {
             let overview = overview()?;
             output.write(format, |out| export::html(&profile, event, &overview, out))
         }

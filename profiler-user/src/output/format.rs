@@ -10,7 +10,7 @@ const FOREIGN_ENDINGS: &str = "bmp bz2 csv data doc docx dot eps gif jpeg jpg js
     pdf png ps speedscope tar tgz tif tiff toml tsv webp xhtml xls xlsx xml xz yaml yml zip zst";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Format {
+pub enum OutputFormat {
     #[value(alias = "text")]
     Table,
     Json,
@@ -22,23 +22,23 @@ pub enum Format {
     Pprof,
 }
 
-impl Format {
-    /// The one that a file's name asks for, which must be among those that the command `writes`.
+impl OutputFormat {
+    /// Returns the format that a file's name asks for. It must be one that the command `writes`.
     pub fn of_file(path: Option<&Path>, writes: &[Self]) -> Result<Self> {
         let name = path.and_then(Path::file_name).unwrap_or_default();
         let name = name.to_string_lossy().to_lowercase();
-        let ending = name.trim_end_matches(".gz").rsplit_once('.').map_or("", |it| it.1);
+        let ending = name.trim_end_matches(".gz").rsplit_once('.').map_or("", |parts| parts.1);
         let format = match ending {
             "htm" => Self::Html,
             "svgz" => Self::Svg,
             "pb" | "prof" => Self::Pprof,
             ending => Self::from_str(ending, true).unwrap_or(Self::Table),
         };
-        let is_foreign = FOREIGN_ENDINGS.split_whitespace().any(|it| it == ending);
+        let is_foreign = FOREIGN_ENDINGS.split_whitespace().any(|foreign| foreign == ending);
         ensure!(
             !is_foreign && writes.contains(&format),
             "this command writes no .{ending} file; end the name in one of {}",
-            Vec::from_iter(writes.iter().map(|it| it.ending())).join(", ")
+            Vec::from_iter(writes.iter().map(|format| format.ending())).join(", ")
         );
         Ok(format)
     }
@@ -61,14 +61,20 @@ mod tests {
 
     #[test]
     fn an_ending_gets_its_own_format_or_an_error() {
-        let of = |name: &str, writes| Format::of_file(Some(name.as_ref()), writes).ok();
-        for format in Format::value_variants() {
+        let of = |name: &str, writes| OutputFormat::of_file(Some(name.as_ref()), writes).ok();
+        for format in OutputFormat::value_variants() {
             let name = format!("a.b/Out{}", format.ending().to_uppercase());
-            assert_eq!(of(&name, Format::value_variants()), Some(*format));
+            assert_eq!(of(&name, OutputFormat::value_variants()), Some(*format));
         }
-        let few = &[Format::Table, Format::Json];
-        assert_eq!(["out", "run.2", "a.log"].map(|it| of(it, few)), [Some(Format::Table); 3]);
-        assert_eq!(of("a.json.gz", few), Some(Format::Json));
-        assert_eq!(["a.png", "a.csv.gz", "a.folded", "a.pb.gz"].map(|it| of(it, few)), [None; 4]);
+        let few = &[OutputFormat::Table, OutputFormat::Json];
+        assert_eq!(
+            ["out", "run.2", "a.log"].map(|name| of(name, few)),
+            [Some(OutputFormat::Table); 3]
+        );
+        assert_eq!(of("a.json.gz", few), Some(OutputFormat::Json));
+        assert_eq!(
+            ["a.png", "a.csv.gz", "a.folded", "a.pb.gz"].map(|name| of(name, few)),
+            [None; 4]
+        );
     }
 }

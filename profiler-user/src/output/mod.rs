@@ -13,26 +13,27 @@ use sgxprof_os::sudo::{Existing, InvokingUser};
 use sgxprof_os::terminal;
 use sgxprof_os::terminal::Screen;
 
-pub use self::format::Format;
+pub use self::format::OutputFormat;
 
-/// The most rows that `-n` allows, or `None` for each table's usual length. JSON has all by default.
-pub fn row_limit(asked: Option<usize>, format: Format) -> Option<usize> {
+/// Returns the most rows that `-n` allows, or `None` for each table's usual length. JSON has all
+/// rows by default.
+pub fn row_limit(asked: Option<usize>, format: OutputFormat) -> Option<usize> {
     match asked {
         Some(0) => Some(usize::MAX),
-        None if format == Format::Json => Some(usize::MAX),
+        None if format == OutputFormat::Json => Some(usize::MAX),
         other => other,
     }
 }
 
-pub struct Output<'a>(Option<&'a Path>);
+pub struct ResultWriter<'a>(Option<&'a Path>);
 
-impl<'a> Output<'a> {
-    /// `-` is standard output. It must be none of the `inputs`.
+impl<'a> ResultWriter<'a> {
+    /// `-` means standard output. A path that names one of the `inputs` is refused.
     pub fn new(path: Option<&'a Path>, inputs: &[&Path]) -> Result<Self> {
-        let path = path.filter(|it| !matches!(it.to_str(), Some("-" | "/dev/stdout")));
-        let real = path.and_then(|it| it.canonicalize().ok());
+        let path = path.filter(|path| !matches!(path.to_str(), Some("-" | "/dev/stdout")));
+        let real = path.and_then(|path| path.canonicalize().ok());
         ensure!(
-            real.is_none() || inputs.iter().all(|it| it.canonicalize().ok() != real),
+            real.is_none() || inputs.iter().all(|input| input.canonicalize().ok() != real),
             "-o names the recording itself; name another file"
         );
         Ok(Self(path))
@@ -47,21 +48,21 @@ impl<'a> Output<'a> {
     }
 
     pub fn write_text(&self, text: &str) -> Result<()> {
-        self.write(Format::Table, |out| out.write_all(text.as_bytes()))
+        self.write(OutputFormat::Table, |out| out.write_all(text.as_bytes()))
     }
 
     pub fn write_json(&self, value: &impl serde::Serialize) -> Result<()> {
-        self.write(Format::Json, |out| {
+        self.write(OutputFormat::Json, |out| {
             serde_json::to_writer_pretty(&mut *out, value)?;
             writeln!(out)
         })
     }
 
-    /// A reader that has seen enough, as `head` does, is no error. A file whose name promises gzip
-    /// gets it.
+    /// A reader that closes the pipe early, as `head` does, is no error. A file is compressed if its
+    /// name ends in `.gz` or `.svgz`.
     pub fn write(
         &self,
-        format: Format,
+        format: OutputFormat,
         fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> Result<()> {
         let write = |to: &mut dyn Write| {
@@ -77,7 +78,7 @@ impl<'a> Output<'a> {
         let mut file = InvokingUser::detect().create(path, Existing::Replace)?;
         let ending = path.extension().unwrap_or_default().to_ascii_lowercase();
         // pprof's format has gzip as a part of it.
-        let written = if (ending == "gz" || ending == "svgz") && format != Format::Pprof {
+        let written = if (ending == "gz" || ending == "svgz") && format != OutputFormat::Pprof {
             let mut gzip = GzEncoder::new(&mut file, Compression::default());
             write(&mut gzip).and_then(|()| gzip.try_finish())
         } else {

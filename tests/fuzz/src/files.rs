@@ -8,7 +8,7 @@ use sgxprof_core::event::Event;
 use sgxprof_core::place::CallGraph;
 use sgxprof_profile::model::{Profile, ReadOptions, Split};
 use sgxprof_profile::perf_data::example::{CALL_GRAPHS, NOTES, TOTALS};
-use sgxprof_profile::perf_data::{Contents, Salvage, example};
+use sgxprof_profile::perf_data::{Contents, Recovery, example};
 
 fn read(bytes: &[u8]) -> Option<Profile> {
     let mut file = example::empty_file();
@@ -38,10 +38,10 @@ pub fn recording(bytes: &[u8]) -> bool {
 /// Whatever `repair` writes is sound, and has the samples that it promised.
 pub fn repair(bytes: &[u8]) -> bool {
     drop(Contents::read(&mut Cursor::new(bytes)));
-    let Ok(mut salvage) = Salvage::survey(Cursor::new(bytes), |_| Ok(())) else { return false };
-    let repaired = example::written(|file| salvage.write(file).unwrap());
-    assert!(Salvage::survey(Cursor::new(&repaired), |_| Ok(())).unwrap().is_sound);
-    assert_eq!(Contents::read(&mut Cursor::new(&repaired)).unwrap().samples, salvage.samples);
+    let Ok(mut recovery) = Recovery::scan(Cursor::new(bytes), |_| Ok(())) else { return false };
+    let repaired = example::written(|file| recovery.write(file).unwrap());
+    assert!(Recovery::scan(Cursor::new(&repaired), |_| Ok(())).unwrap().is_intact);
+    assert_eq!(Contents::read(&mut Cursor::new(&repaired)).unwrap().samples, recovery.samples);
     true
 }
 

@@ -1,4 +1,5 @@
-//! `sgxprof pack`: a recording and all that names it, in one file. docs/formats.md has the format.
+//! Writes a pack: one archive with a recording and the files that have its symbols.
+//! docs/formats.md describes the format.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, Write};
@@ -38,7 +39,7 @@ struct Manifest {
 struct PackedImage {
     path: String,
     build_id: String,
-    /// Within the folder of symbols. None of them means that it was not found.
+    /// The paths within the folder of symbols. There are none if the image was not found.
     files: Vec<PathBuf>,
 }
 
@@ -54,10 +55,11 @@ pub fn default_path(recording: &Path) -> PathBuf {
     recording.with_added_extension(SUFFIX)
 }
 
-/// The one folder that a pack unpacks to. It never has a recording's name.
+/// Returns the one folder that a pack unpacks to. It never has a recording's name.
 fn top_folder(pack: &Path) -> PathBuf {
     let name = pack.file_name().unwrap_or_default().to_string_lossy();
-    let stem = [".tar.gz", ".tgz"].iter().find_map(|it| name.strip_suffix(it)).unwrap_or(&name);
+    let stem =
+        [".tar.gz", ".tgz"].iter().find_map(|suffix| name.strip_suffix(suffix)).unwrap_or(&name);
     format!("{stem}.pack").into()
 }
 
@@ -119,7 +121,7 @@ impl Pack {
 
     pub fn text(&self) -> String {
         let (missing, kept): (Vec<_>, Vec<_>) =
-            self.images.iter().partition(|it| it.files.is_empty());
+            self.images.iter().partition(|image| image.files.is_empty());
         let mut lines = vec![format!(
             "Packed {} and {} into {} ({}).",
             counted(self.samples, "sample"),
@@ -146,8 +148,8 @@ impl Pack {
     }
 }
 
-/// Opens an image in order to copy it. Its path is the target's, and may mean another file here.
-/// Root's rights are not for that.
+/// Opens an image in order to copy it. Its path is the target's and may mean another file here, so
+/// it is not opened with root's rights.
 pub fn open_recorded(path: &Path) -> io::Result<File> {
     match geteuid().is_root() && !InvokingUser::detect().is_under_sudo() {
         true => Root::own(Rights::default())?.open(path),
@@ -206,8 +208,10 @@ impl<'a> Archive<'a> {
             copy.rewind()?;
             self.add(name, copy.metadata()?.len(), copy)?;
         }
-        let is_same =
-            || digest.is_none_or(|it| Digest::of_original(&DiskFile(file)).as_ref() == Some(it));
+        let is_same = || {
+            digest
+                .is_none_or(|digest| Digest::of_original(&DiskFile(file)).as_ref() == Some(digest))
+        };
         ensure!(
             version.holds_for(&DiskFile(file), is_same),
             "an image was overwritten while it was packed; try again"
@@ -221,13 +225,15 @@ impl<'a> Archive<'a> {
         (id, path): (&BuildId, &Path),
         description: Option<&Description>,
     ) -> Result<Option<PackedImage>> {
-        let (mut files, digests) =
-            (Vec::new(), description.and_then(|it| it.fingerprint.digests.as_ref()));
+        let (mut files, digests) = (
+            Vec::new(),
+            description.and_then(|description| description.fingerprint.digests.as_ref()),
+        );
         for found in cache.files_of((id, path), description, open_recorded) {
             let place = Path::new(SYMBOLS).join(&found.place);
             let digest = match found.is_debug_file() {
-                true => digests.and_then(|it| it.debug.as_ref()),
-                false => digests.map(|it| &it.file),
+                true => digests.and_then(|digests| digests.debug.as_ref()),
+                false => digests.map(|digests| &digests.file),
             };
             match found.content {
                 Content::File(file) => {

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-/// From the best to the worst.
+/// The variants go from the best to the worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Status {
@@ -18,7 +18,7 @@ impl Status {
         all.max().unwrap_or(Self::NotChecked)
     }
 
-    /// 2 is that of a wrong option.
+    /// Status 2 is taken by a wrong option.
     pub fn exit_code(self) -> u8 {
         match self {
             Self::Ok | Self::Warning => 0,

@@ -1,4 +1,4 @@
-//! This program again, as the process that a check reads or that the self-test profiles.
+//! Starts this program again, as the process that a check reads or that the self-test profiles.
 //!
 //! A child gets ready, prints a line, and does its work when it is given one. So a recording that
 //! attaches in between misses nothing, however slow the machine is.
@@ -25,22 +25,24 @@ pub enum Role {
 impl Role {
     pub fn given() -> Option<Self> {
         let name = std::env::var(VARIABLE).ok()?;
-        [Self::Idle, Self::Shares, Self::Faults].into_iter().find(|it| format!("{it:?}") == name)
+        [Self::Idle, Self::Shares, Self::Faults]
+            .into_iter()
+            .find(|role| format!("{role:?}") == name)
     }
 
-    pub fn play(self) -> Result<()> {
+    pub fn run(self) -> Result<()> {
         match self {
-            Self::Idle => await_turn(),
-            Self::Shares => workload::shares(await_turn),
-            Self::Faults => workload::faults(await_turn),
+            Self::Idle => wait_for_start(),
+            Self::Shares => workload::shares(wait_for_start),
+            Self::Faults => workload::faults(wait_for_start),
         }
     }
 }
 
-fn await_turn() -> Result<()> {
+fn wait_for_start() -> Result<()> {
     terminal::print("ready\n")?;
     match io::stdin().read_line(&mut String::new())? {
-        0 => bail!("the doctor has gone"),
+        0 => bail!("sgxprof doctor has ended"),
         _ => Ok(()),
     }
 }
@@ -72,13 +74,13 @@ impl Child {
         input.write_all(b"\n").context("the process to profile has ended")
     }
 
-    /// The line that it printed at the end of its work, which must be over.
+    /// Returns the line that it printed at the end of its work, which must be over.
     pub fn result(mut self) -> Result<String> {
         self.0.kill()?;
         self.line()
     }
 
-    /// It prints one at a time.
+    /// Reads one line. The child prints no more until it is asked, so no buffered text is lost.
     fn line(&mut self) -> Result<String> {
         let mut text = String::new();
         if BufReader::new(self.0.stdout.as_mut().context("no output")?).read_line(&mut text)? > 0 {

@@ -9,7 +9,7 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 use sgxprof_live::bpf::{Rights, online_cpus};
 use sgxprof_loader::DEVICE;
 
-/// Of `/proc/cpuinfo`, which is the longest file, only the start is wanted.
+/// The longest file is `/proc/cpuinfo`, and only its start is needed.
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Debug, Default)]
@@ -29,7 +29,7 @@ pub struct Processor {
     pub is_virtual: bool,
     pub has_sgx: bool,
     pub has_flc: bool,
-    /// Like the next two, hidden while the firmware has SGX off.
+    /// The CPU hides this and the next two while the firmware has SGX off.
     pub has_sgx1: bool,
     pub has_sgx2: bool,
     pub epc_bytes: u64,
@@ -48,7 +48,7 @@ pub struct Driver {
 #[derive(Clone, Debug, Default)]
 pub struct Kernel {
     pub release: String,
-    /// As `uname -v` has it.
+    /// The text that `uname -v` prints.
     pub build: String,
     pub command_line: String,
     pub has_btf: bool,
@@ -84,7 +84,7 @@ impl Processor {
         let bit = |word: u32, number: u32| word >> number & 1 != 0;
         // A leaf that the CPU lacks answers with another's values.
         let features = (__cpuid(0).eax >= 7).then(|| __cpuid_count(7, 0));
-        let has_sgx = features.is_some_and(|it| bit(it.ebx, 2));
+        let has_sgx = features.is_some_and(|leaf| bit(leaf.ebx, 2));
         let sgx = |subleaf| has_sgx.then(|| __cpuid_count(SGX_LEAF, subleaf));
         let info = text("/proc/cpuinfo").unwrap_or_default();
         Self {
@@ -93,9 +93,9 @@ impl Processor {
             online: online_cpus().map_or(1, |cpus| cpus.len()),
             is_virtual: bit(__cpuid(1).ecx, 31),
             has_sgx,
-            has_flc: features.is_some_and(|it| bit(it.ecx, 30)),
-            has_sgx1: sgx(0).is_some_and(|it| bit(it.eax, 0)),
-            has_sgx2: sgx(0).is_some_and(|it| bit(it.eax, 1)),
+            has_flc: features.is_some_and(|leaf| bit(leaf.ecx, 30)),
+            has_sgx1: sgx(0).is_some_and(|leaf| bit(leaf.eax, 0)),
+            has_sgx2: sgx(0).is_some_and(|leaf| bit(leaf.eax, 1)),
             epc_bytes: sgxprof_os::epc::epc_bytes().unwrap_or(0),
         }
     }
@@ -103,7 +103,7 @@ impl Processor {
     pub fn describe(&self) -> String {
         let parts = [
             Some(self.model.clone()),
-            self.microcode.as_ref().map(|it| format!("microcode {it}")),
+            self.microcode.as_ref().map(|version| format!("microcode {version}")),
             Some(format!("{} online", self.online)),
             self.is_virtual.then(|| "in a virtual machine".into()),
         ];
@@ -116,8 +116,14 @@ impl Driver {
         let mut modules = ["isgx", "intel_sgx"].into_iter();
         Self {
             is_running: Path::new("/sys/class/misc/sgx_enclave").exists(),
-            refusal: File::options().read(true).write(true).open(DEVICE).err().map(|it| it.kind()),
-            is_noexec: statvfs(DEVICE).is_ok_and(|it| it.flags().contains(FsFlags::ST_NOEXEC)),
+            refusal: File::options()
+                .read(true)
+                .write(true)
+                .open(DEVICE)
+                .err()
+                .map(|error| error.kind()),
+            is_noexec: statvfs(DEVICE)
+                .is_ok_and(|mount| mount.flags().contains(FsFlags::ST_NOEXEC)),
             out_of_tree: modules.find(|name| Path::new("/sys/module").join(name).exists()),
         }
     }
@@ -140,7 +146,7 @@ impl Security {
         Self {
             lockdown: text("/sys/kernel/security/lockdown"),
             ptrace_scope: number("/proc/sys/kernel/yama/ptrace_scope"),
-            selinux_enforces: number("/sys/fs/selinux/enforce").map(|it| it != 0),
+            selinux_enforces: number("/sys/fs/selinux/enforce").map(|value| value != 0),
             has_apparmor: text("/sys/module/apparmor/parameters/enabled").as_deref() == Some("Y"),
             label: text("/proc/self/attr/current"),
         }
@@ -157,7 +163,7 @@ fn number(path: &str) -> Option<i32> {
     text(path)?.parse().ok()
 }
 
-/// The value of the first line `name: value`.
+/// Returns the value of the first line `name: value`.
 fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
     let mut pairs = text.lines().filter_map(|line| line.split_once(':'));
     pairs.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())

@@ -1,7 +1,8 @@
 //! `sgxprof doctor`: what this machine can record, and the fix for what it cannot.
 //! docs/commands.md describes the output.
 //!
-//! `machine` reads settings and `trials` tries things. `judge` touches nothing.
+//! `machine` reads the settings, and `trials` tries what a recording does. `judge` turns their
+//! results into checks, without touching the system.
 
 mod check;
 mod child;
@@ -39,7 +40,7 @@ Examples:
 
 Exit status: 0 if nothing failed, 1 if something did, 3 if something could not be checked."
 )]
-pub struct Options {
+pub struct DoctorOptions {
     /// Also record a built-in enclave, and compare with its known profile. This takes a few seconds
     #[arg(long)]
     self_test: bool,
@@ -55,7 +56,7 @@ struct Diagnosis {
     sgxprof: &'static str,
     cpu: String,
     kernel: String,
-    /// The worst of all.
+    /// The worst status of any check, or of the self-test.
     status: Status,
     checks: Vec<Check>,
     self_test: Option<SelfTest>,
@@ -63,7 +64,10 @@ struct Diagnosis {
 
 impl Diagnosis {
     fn new(machine: &Machine, checks: Vec<Check>, self_test: Option<SelfTest>) -> Self {
-        let all = checks.iter().map(|it| it.status).chain(self_test.iter().map(|it| it.status));
+        let all = checks
+            .iter()
+            .map(|check| check.status)
+            .chain(self_test.iter().map(|self_test| self_test.status));
         Self {
             version: FORMAT_VERSION,
             sgxprof: env!("CARGO_PKG_VERSION"),
@@ -76,9 +80,9 @@ impl Diagnosis {
     }
 }
 
-pub fn run(options: &Options) -> Result<ExitCode> {
+pub fn run(options: &DoctorOptions) -> Result<ExitCode> {
     if let Some(role) = Role::given() {
-        return role.play().map(|()| ExitCode::SUCCESS);
+        return role.run().map(|()| ExitCode::SUCCESS);
     }
     Limits::raise();
     let machine = Machine::read();

@@ -1,4 +1,4 @@
-//! The diagnosis for a person. That of a self-test leaves out most checks that are ok.
+//! The diagnosis as text. After a self-test, it leaves out most checks that are ok.
 
 use sgxprof_core::text::{counted, printable};
 use sgxprof_os::terminal::Screen;
@@ -25,8 +25,9 @@ pub fn of(diagnosis: &Diagnosis, screen: Screen) -> String {
     page.paragraph(0, &format!("CPU: {}", diagnosis.cpu));
     page.paragraph(0, &format!("Linux: {}", diagnosis.kernel));
     page.lines.push(String::new());
-    let is_shown =
-        |it: &&Check| diagnosis.self_test.is_none() || it.status != Status::Ok || it.id == "sgx";
+    let is_shown = |check: &&Check| {
+        diagnosis.self_test.is_none() || check.status != Status::Ok || check.id == "sgx"
+    };
     let checks = Vec::from_iter(diagnosis.checks.iter().filter(is_shown));
     for (index, check) in checks.iter().enumerate() {
         // A run of checks with one fix has it once, at its end.
@@ -34,19 +35,19 @@ pub fn of(diagnosis: &Diagnosis, screen: Screen) -> String {
         let fix = check.fix.as_deref().filter(|_| is_last);
         page.row(check.status, &check.id, &check.finding, fix);
     }
-    for figure in diagnosis.self_test.iter().flat_map(|it| &it.figures) {
+    for figure in diagnosis.self_test.iter().flat_map(|self_test| &self_test.figures) {
         page.row(figure.status, figure.id, &figure.text(), None);
     }
     page.lines.push(String::new());
     match &diagnosis.self_test {
         Some(self_test) => page.close_self_test(self_test),
-        None => page.paragraph(0, &tally(&diagnosis.checks)),
+        None => page.paragraph(0, &closing_counts(&diagnosis.checks)),
     }
     page.lines.join("\n") + "\n"
 }
 
-fn tally(checks: &[Check]) -> String {
-    let count = |status| checks.iter().filter(|it| it.status == status).count() as u64;
+fn closing_counts(checks: &[Check]) -> String {
+    let count = |status| checks.iter().filter(|check| check.status == status).count() as u64;
     let [ok, warnings, unchecked, failed] =
         [Status::Ok, Status::Warning, Status::NotChecked, Status::Failed].map(count);
     let warnings = counted(warnings, "warning");
@@ -76,11 +77,15 @@ impl Page {
             Some(line) => line.replace_range(..indent, &format!("{head}{name:NAME_WIDTH$}")),
             None => self.lines.insert(first, head + name),
         }
-        fix.iter().for_each(|fix| self.paragraph(indent, &format!("Fix: {fix}")));
+        if let Some(fix) = fix {
+            self.paragraph(indent, &format!("Fix: {fix}"));
+        }
     }
 
     fn close_self_test(&mut self, self_test: &SelfTest) {
-        self_test.notes.iter().for_each(|note| self.paragraph(0, note));
+        for note in &self_test.notes {
+            self.paragraph(0, note);
+        }
         let verdict = match self_test.status {
             Status::Ok | Status::Warning => "Self-test passed.",
             Status::Failed => "Self-test FAILED. Please paste all of this into a bug report.",

@@ -28,7 +28,7 @@ Examples:
   sudo sgxprof list --json               the same and its images, for a script
   sudo sgxprof list --image enclave.so   if sgxprof does not find the enclave's file"
 )]
-pub struct Options {
+pub struct ListOptions {
     /// Print JSON instead of a table
     #[arg(long)]
     json: bool,
@@ -45,7 +45,7 @@ struct Listing {
     notices: Vec<String>,
 }
 
-pub fn run(options: &Options) -> Result<ExitCode> {
+pub fn run(options: &ListOptions) -> Result<ExitCode> {
     procfs::check_view()?;
     Limits::raise();
     let mut discovery = Discovery::new(&options.image)?;
@@ -54,14 +54,16 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let rights = Rights::read();
     let mut notices = Vec::from_iter(rights.blind_spots());
     if candidates.values().any(Candidate::maps_the_device)
-        && let Err(error) = Driver::load().and_then(|mut it| ask_driver(&mut it, &mut candidates))
+        && let Err(error) =
+            Driver::load().and_then(|mut driver| ask_driver(&mut driver, &mut candidates))
     {
         notices.push(format!(
             "The SGX driver's figures cannot be read: {error:#}. Several enclaves of one process \
              may therefore be listed as one."
         ));
     }
-    let enclaves = candidates.iter().flat_map(|(pid, it)| it.describe(*pid, &mut discovery));
+    let enclaves =
+        candidates.iter().flat_map(|(pid, candidate)| candidate.describe(*pid, &mut discovery));
     let enclaves = enclaves.collect();
     notices.extend(obstacle::notice());
     let listing = Listing { version: FORMAT_VERSION, enclaves, notices };
@@ -73,6 +75,8 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     } else {
         terminal::print(&table::text(&listing.enclaves))?;
     }
-    listing.notices.iter().for_each(|it| terminal::say(format!("Note: {it}")));
+    for notice in &listing.notices {
+        terminal::say(format!("Note: {notice}"));
+    }
     Ok(ExitCode::SUCCESS)
 }

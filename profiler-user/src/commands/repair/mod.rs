@@ -1,7 +1,8 @@
-//! `sgxprof repair`. docs/commands.md describes it.
+//! `sgxprof repair`: finishes a damaged recording, and restores its symbols.
+//! docs/commands.md describes it.
 
+mod destination;
 mod names;
-mod place;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -12,10 +13,10 @@ use sgxprof_os::limits::Limits;
 use sgxprof_os::sudo::{InvokingUser, is_being_written};
 use sgxprof_os::terminal;
 use sgxprof_profile::model::{Files, open_recording};
-use sgxprof_profile::perf_data::{CacheFolder, Salvage};
+use sgxprof_profile::perf_data::{CacheFolder, Recovery};
 
-use self::names::Needed;
-use self::place::Place;
+use self::destination::Destination;
+use self::names::RequiredImages;
 use crate::value_parsers::file_name;
 
 /// Recover a recording that was killed, cut short or damaged
@@ -32,7 +33,7 @@ Examples:
 It restores the event names and the header, and puts missing symbols into perf's build-id
 cache. The original is kept as FILE.orig."
 )]
-pub struct Options {
+pub struct RepairOptions {
     /// The recordings
     #[arg(value_name = "FILE", default_value = "perf.data")]
     files: Vec<PathBuf>,
@@ -46,7 +47,7 @@ pub struct Options {
     image: Vec<PathBuf>,
 }
 
-pub fn run(options: &Options) -> Result<ExitCode> {
+pub fn run(options: &RepairOptions) -> Result<ExitCode> {
     ensure!(
         options.output.is_none() || options.files.len() == 1,
         "-o takes one recording at a time"
@@ -60,7 +61,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     for path in &options.files {
         let repaired = repair(path, options.output.as_deref(), &user)
             .with_context(|| format!("cannot repair {}", path.display()))
-            .and_then(|needed| needed.restore(&images, &cache, &user));
+            .and_then(|required| required.restore(&images, &cache, &user));
         if let Err(error) = repaired {
             terminal::say(format!("sgxprof: {}", printable(&format!("{error:#}"))));
             status = ExitCode::FAILURE;
@@ -69,42 +70,44 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     Ok(status)
 }
 
-fn repair(path: &Path, output: Option<&Path>, user: &InvokingUser) -> Result<Needed> {
+fn repair(path: &Path, output: Option<&Path>, user: &InvokingUser) -> Result<RequiredImages> {
     const IN_USE: &str = "it is still being written; end that recording first";
     let file = open_recording(path)?;
     ensure!(!is_being_written(&file), IN_USE);
-    let (original, mut needed) = (file.metadata()?, Needed::default());
-    let mut salvage = Salvage::survey(&file, |record| needed.add(record))?;
-    let (name, samples) = (word(path), counted(salvage.samples, "sample"));
-    let place = Place::new(path, output, user)?;
-    if salvage.is_sound && place.is_originals() {
-        terminal::say(format!("{name} needs no repair. It has {samples}, and has been left as it is."));
-        return Ok(needed);
+    let (original, mut required) = (file.metadata()?, RequiredImages::default());
+    let mut recovery = Recovery::scan(&file, |record| required.add(record))?;
+    let (name, samples) = (quoted(path), counted(recovery.samples, "sample"));
+    let destination = Destination::new(path, output, user)?;
+    if recovery.is_intact && destination.replaces_original() {
+        terminal::say(format!(
+            "{name} needs no repair. It has {samples}, and has been left as it is."
+        ));
+        return Ok(required);
     }
-    let draft = place.draft(&original)?;
-    let written = salvage.write(draft.as_file().try_clone()?);
+    let draft = destination.draft(&original)?;
+    let written = recovery.write(draft.as_file().try_clone()?);
     written.context("cannot write the repaired copy; use -o to put it on another disk")?;
     // A lock does not reach every machine that shares the file.
     ensure!(file.metadata()?.len() == original.len(), IN_USE);
-    let kept = place.settle(draft)?;
+    let kept = destination.persist(draft)?;
 
-    let (new, kept) = (word(&place.new), word(&kept));
+    let (new, kept) = (quoted(&destination.new), quoted(&kept));
     terminal::say(format!("Wrote {samples} to {new}. The original is kept as {kept}."));
-    if salvage.left_out > 0 {
-        let bytes = counted(salvage.left_out, "byte");
+    if recovery.lost_bytes > 0 {
+        let bytes = counted(recovery.lost_bytes, "byte");
         terminal::say(format!(
             "Note: Left out {bytes} of cut or damaged data after the last good record."
         ));
     }
-    if salvage.totals().is_none() {
+    if recovery.totals().is_none() {
         terminal::say(
             "Note: It has no totals, which `record` writes last. Event counts are therefore \
              estimates, and the number of lost samples is not known.",
         );
     }
-    Ok(needed)
+    Ok(required)
 }
 
-fn word(path: &Path) -> String {
+fn quoted(path: &Path) -> String {
     printable(&shell_word(path))
 }

@@ -19,19 +19,19 @@ use sgxprof_profile::perf_data::{
 const MAX_NOTES: usize = 10;
 
 #[derive(Default)]
-pub struct Needed {
+pub struct RequiredImages {
     images: BTreeMap<BuildId, PathBuf>,
     descriptions: Descriptions,
     markers: BTreeSet<String>,
     has_kernel_time: bool,
 }
 
-impl Needed {
+impl RequiredImages {
     pub fn add(&mut self, record: &Record) -> Result<()> {
         match record {
             Record::Mapping(mapping) => {
                 self.descriptions.add(mapping)?;
-                // Those of named markers follow from the samples.
+                // The images of named markers follow from the samples.
                 let is_named = NamedMarkers::is_at(mapping.range.start);
                 if let Some(id) = mapping.build_id.as_ref().filter(|_| !is_named) {
                     self.images.entry(id.clone()).or_insert_with(|| mapping.path.into());
@@ -68,11 +68,10 @@ impl Needed {
             for (id, path) in &self.images {
                 let description = self.descriptions.get(id);
                 if Kernel::is_named(path) {
-                    let running = Kernel::running().and_then(|it| it.build_id);
-                    running
-                        .filter(|it| it == id)
-                        .into_iter()
-                        .for_each(|id| cache.keep_kernel(id, None));
+                    let running = Kernel::running().and_then(|kernel| kernel.build_id);
+                    if running.as_ref() == Some(id) {
+                        cache.keep_kernel(id.clone(), None);
+                    }
                 } else if let Some(image) = generated
                     .get(id)
                     .cloned()
@@ -83,18 +82,24 @@ impl Needed {
             }
         };
         user.with_own_rights(find_all)?;
-        cache.close()?.iter().for_each(|it| terminal::say(format!("Note: {}", printable(it))));
+        if let Some(notice) = cache.close()? {
+            terminal::say(format!("Note: {}", printable(&notice)));
+        }
 
         let (found, missing): (Vec<_>, Vec<_>) =
-            self.images.iter().partition(|it| folder.has(it.0));
+            self.images.iter().partition(|image| folder.has(image.0));
         if !found.is_empty() {
             let images = counted(found.len() as u64, "image");
             terminal::say(format!("Put the names of {images} into perf's build-id cache."));
         }
         for (id, path) in missing.iter().take(MAX_NOTES) {
             let description = self.descriptions.get(id);
-            let own_id = description.and_then(|it| it.fingerprint.build_id.as_ref());
-            terminal::say(note(own_id.unwrap_or(id), description.map_or(path, |it| &it.path)));
+            let own_id =
+                description.and_then(|description| description.fingerprint.build_id.as_ref());
+            terminal::say(note(
+                own_id.unwrap_or(id),
+                description.map_or(path, |description| &description.path),
+            ));
         }
         if let more @ 1.. = missing.len().saturating_sub(MAX_NOTES) {
             terminal::say(format!(
@@ -105,14 +110,14 @@ impl Needed {
         Ok(())
     }
 
-    /// The images that never had a file, by their ids.
+    /// Returns the images that never had a file, by their ids.
     fn generated(&mut self) -> BTreeMap<BuildId, Arc<Image>> {
         let by_id = |image: Arc<Image>| Some((image.perf_id.clone()?, image));
         let mut named = NamedMarkers::default();
         let mut all: BTreeMap<_, _> =
-            self.markers.iter().filter_map(|it| by_id(named.get(it).1.image)).collect();
-        self.images.extend(all.iter().map(|(id, it)| (id.clone(), it.name.clone())));
-        let markers = Marker::images_of_all_versions().map(|it| it.image);
+            self.markers.iter().filter_map(|name| by_id(named.get(name).1.image)).collect();
+        self.images.extend(all.iter().map(|(id, image)| (id.clone(), image.name.clone())));
+        let markers = Marker::images_of_all_versions().map(|marker| marker.image);
         all.extend(vdso::own_vdso().into_iter().chain(markers).filter_map(by_id));
         all
     }
@@ -125,8 +130,9 @@ fn find(
     folder: &CacheFolder,
 ) -> Option<Arc<Image>> {
     // Version 0.1.0 gave a file without a build id one by its inode and time.
-    let unchanged =
-        || files.by_name(&folder.origin(id, path)?).find(|it| it.perf_id.as_ref() == Some(id));
+    let unchanged = || {
+        files.by_name(&folder.origin(id, path)?).find(|image| image.perf_id.as_ref() == Some(id))
+    };
     files.by_id((id, path), description).or_else(unchanged).map(Arc::new)
 }
 
@@ -135,5 +141,7 @@ fn note(id: &BuildId, path: &Path) -> String {
         return "Note: Kernel frames have no names. Repair with sudo, under the kernel that was recorded.".into();
     }
     let path = printable(&path.to_string_lossy());
-    format!("Note: {path} (build id {id}) was not found, so its frames have no names. Pass it with --image.")
+    format!(
+        "Note: {path} (build id {id}) was not found, so its frames have no names. Pass it with --image."
+    )
 }

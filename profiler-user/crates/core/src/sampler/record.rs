@@ -177,7 +177,8 @@ impl<'a> Sample<'a> {
     }
 }
 
-pub struct Fields<'a>(&'a [u8]);
+/// The fields of a record that have not been read yet.
+pub struct Fields<'a>(pub &'a [u8]);
 
 impl<'a> Fields<'a> {
     /// A record's type, its `misc` bits and its fields.

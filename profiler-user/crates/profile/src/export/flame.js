@@ -1,16 +1,16 @@
 // Zoom and search. Names are only ever read and written as text.
 "use strict";
 const svg = document.querySelector("svg");
-const [margin, character, padding] = ["margin", "character", "padding"].map(it => +svg.dataset[it]);
+const [margin, character, padding] = ["margin", "character", "padding"].map(key => +svg.dataset[key]);
 const inner = svg.viewBox.baseVal.width - 2 * margin;
-const [statusLine, button] = [".status", ".search"].map(it => svg.querySelector(it));
+const [statusLine, button] = [".status", ".search"].map(selector => svg.querySelector(selector));
 const HINT = "Click a frame to zoom, and press Escape to go back.";
 // Positions are rounded to a thousandth.
 const SLACK = 0.01;
 
 const graphs = [...svg.querySelectorAll(".graph")].map(graph => [...graph.children].map(group => {
   const [title, rect, text] = group.children;
-  const [x, y, width] = ["x", "y", "width"].map(it => +rect.getAttribute(it));
+  const [x, y, width] = ["x", "y", "width"].map(key => +rect.getAttribute(key));
   const [name, details] = title.textContent.split("\n");
   return { group, rect, text, name, details, x, y, width };
 }));
@@ -43,8 +43,8 @@ function zoom(frames, to) {
 
 function search(wanted) {
   const shares = graphs.filter(frames => frames.length).map(frames => {
-    const isFound = it => wanted !== "" && it.name.toLowerCase().includes(wanted.toLowerCase());
-    const found = frames.filter(it => it.group.classList.toggle("found", isFound(it)));
+    const isFound = frame => wanted !== "" && frame.name.toLowerCase().includes(wanted.toLowerCase());
+    const found = frames.filter(frame => frame.group.classList.toggle("found", isFound(frame)));
     let sum = 0, end = 0;
     for (const { x, width } of found.sort((a, b) => a.x - b.x)) {
       sum += Math.max(0, x + width - Math.max(x, end));

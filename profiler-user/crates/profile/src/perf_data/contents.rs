@@ -19,11 +19,11 @@ pub const MAX_IMAGES: usize = 100_000;
 /// A recording as it was at one moment.
 #[derive(Debug)]
 pub struct Contents {
-    /// It says how many records count, and so must go with the rest as it was then.
+    /// The header says how many records count, so it is kept as it was at that moment.
     header: Header,
     pub len: u64,
     pub samples: u64,
-    /// Each with the first path that was recorded for it. The kernel counts if a sample is in it.
+    /// Each image has the first path that was recorded for it. The kernel counts if a sample is in it.
     pub images: BTreeMap<BuildId, PathBuf>,
     pub descriptions: Descriptions,
 }
@@ -58,7 +58,7 @@ impl Contents {
         Ok(Self { header, len, samples, images, descriptions })
     }
 
-    /// The bytes of the recording at that moment.
+    /// Returns the bytes of the recording at that moment.
     pub fn bytes<'a>(&self, file: &'a mut (impl Read + Seek)) -> Result<impl Read + 'a> {
         file.seek(SeekFrom::Start(HEADER_LEN))?;
         Ok(Cursor::new(self.header.bytes).chain(file).take(self.len))

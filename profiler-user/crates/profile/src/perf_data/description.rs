@@ -17,16 +17,16 @@ use super::{MAX_IMAGES, Map, Mapping, Stamp, Writer};
 
 const PREFIX: &[u8] = b"[sgxprof-image]";
 
-/// Above all markers, where no process has anything.
+/// This address is above all markers, where no process maps anything.
 const MAPPED_AT: Addr = Addr(0x8000_1000_0000);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Description {
-    /// The one that the image's mappings have.
+    /// The id that the image's mappings have.
     pub id: BuildId,
     #[serde(flatten)]
     pub fingerprint: Fingerprint,
-    /// The image's own. A mapping may name our copy instead.
+    /// The image's own path. A mapping may name our copy instead.
     #[serde(skip)]
     pub path: PathBuf,
 }
@@ -58,7 +58,7 @@ impl Description {
     }
 }
 
-/// Those of one recording. Each comes before the first mapping with its id.
+/// The descriptions in one recording. Each comes before the first mapping with its id.
 #[derive(Debug, Default)]
 pub struct Descriptions(HashMap<BuildId, Description>);
 
@@ -99,6 +99,6 @@ mod tests {
             text[random.usize(..whole.len())] = random.choice(*b"\"0,}f\xc3 ").unwrap();
             Description::decode(&text[..whole.len() - random.usize(..20)])
         });
-        assert!(read.inspect(|it| assert!(it.id.bytes().len() >= 2)).count() > 100);
+        assert!(read.inspect(|decoded| assert!(decoded.id.bytes().len() >= 2)).count() > 100);
     }
 }

@@ -28,7 +28,7 @@ pub fn recording(call_graph: CallGraph) -> Vec<u8> {
     written(|file| write(file, call_graph, NOTES.as_bytes(), TOTALS.as_bytes()))
 }
 
-/// The same, with other JSON in the OCALLs and at the end.
+/// Writes the same recording, with other JSON in the OCALLs and at the end.
 pub fn write(file: File, call_graph: CallGraph, ocall: &[u8], totals: &[u8]) {
     let format =
         Format { call_graph, frequency: 1, events: "cpu,ocall".parse().unwrap(), has_labels: true };
@@ -84,7 +84,7 @@ pub fn empty_file() -> File {
     memfd_create(c"example", MFdFlags::MFD_CLOEXEC).unwrap().into()
 }
 
-/// What `fill` puts into an empty file.
+/// Returns what `fill` puts into an empty file.
 pub fn written(fill: impl FnOnce(File)) -> Vec<u8> {
     let mut file = empty_file();
     fill(file.try_clone().unwrap());

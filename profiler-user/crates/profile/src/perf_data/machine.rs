@@ -3,7 +3,8 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-use super::read::Fields;
+use sgxprof_core::sampler::record::Fields;
+
 use super::records::Bytes;
 
 const PREFACE_MAGIC: &[u8] = b"SGXFIRST";
@@ -18,8 +19,8 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// What goes between the attributes and the records, where no other reader looks. perf's own
-    /// place for it is after the last record, and a recording that is killed never gets there.
+    /// Returns the bytes that go between the attributes and the records, where no other reader
+    /// looks. perf's own place for them is after the last record, which a killed recording never reaches.
     pub(super) fn preface(&self) -> Vec<u8> {
         let mut out = Bytes::default();
         out.raw(PREFACE_MAGIC).string(self.hostname.as_bytes());

@@ -9,20 +9,20 @@ pub mod example;
 mod machine;
 mod read;
 mod records;
-mod salvage;
+mod recovery;
 #[cfg(test)]
 mod tests;
 mod unchanged;
 mod writer;
 
 pub use build_id_cache::{
-    BuildIdCache, CacheEntry, CacheFolder, Kept, NamesFile, Stored, Survey, copy_with_id,
+    BuildIdCache, CacheEntry, CacheFolder, CacheListing, Kept, NamesFile, Stored, copy_with_id,
 };
 pub use contents::{Contents, MAX_IMAGES};
 pub use description::{Description, Descriptions};
 pub use machine::Machine;
 pub use read::{End, Mapping, Producer, Reader, Record, Sample as ReadSample};
 pub use records::{Format, Map, Sample, Stamp};
-pub use salvage::Salvage;
+pub use recovery::Recovery;
 pub use unchanged::Unchanged;
 pub use writer::{Finished, UNFINISHED, Writer};

@@ -63,13 +63,13 @@ fn each_event_has_its_name_and_its_samples_their_notes() {
     }
     writer.finish(&Machine::default()).unwrap();
     let mut found = Vec::new();
-    for_each_sample(read(), |it| {
-        assert_eq!((it.id, it.period), (Some(6), Some(1234)));
-        found.push(it.raw.unwrap().as_slice().into_owned());
+    for_each_sample(read(), |sample| {
+        assert_eq!((sample.id, sample.period), (Some(6), Some(1234)));
+        found.push(sample.raw.unwrap().as_slice().into_owned());
     });
     assert!(found.iter().map(|raw| raw.split(|byte| *byte == 0).next().unwrap()).eq(notes));
     let file = PerfFileReader::parse_file(Cursor::new(read())).unwrap().perf_file;
-    let names = file.event_attributes().iter().map(|it| it.name().unwrap());
+    let names = file.event_attributes().iter().map(|attribute| attribute.name().unwrap());
     assert!(names.eq(["cpu-clock", "aex", "off-cpu"]));
 }
 
@@ -77,11 +77,11 @@ fn each_event_has_its_name_and_its_samples_their_notes() {
 fn the_file_is_readable_at_every_stage() {
     let (mut writer, read) = writer(CallGraph::Unwind(Method::Auto));
     let samples = || {
-        for_each_sample(read(), |it| {
-            assert_eq!((it.pid, it.tid, it.cpu), (Some(7), Some(8), Some(3)));
-            assert_eq!((it.timestamp, it.period), (Some(1000), Some(1234)));
-            assert_eq!((it.cpu_mode, it.ip), (CpuMode::Kernel, Some(SAMPLE.kernel[0].0)));
-            let chain = it.callchain.unwrap();
+        for_each_sample(read(), |sample| {
+            assert_eq!((sample.pid, sample.tid, sample.cpu), (Some(7), Some(8), Some(3)));
+            assert_eq!((sample.timestamp, sample.period), (Some(1000), Some(1234)));
+            assert_eq!((sample.cpu_mode, sample.ip), (CpuMode::Kernel, Some(SAMPLE.kernel[0].0)));
+            let chain = sample.callchain.unwrap();
             let chain: Vec<_> = (0..chain.len()).filter_map(|index| chain.get(index)).collect();
             assert_eq!(chain, [-128i64 as u64, SAMPLE.kernel[0].0, -512i64 as u64, 0x10, 0x20]);
         })
@@ -110,13 +110,13 @@ fn a_raw_stack_is_cut_to_what_a_record_can_hold() {
     }
     writer.flush().unwrap();
     let mut lengths = Vec::new();
-    for_each_sample(read(), |it| {
-        let registers = it.user_regs.unwrap();
+    for_each_sample(read(), |sample| {
+        let registers = sample.user_regs.unwrap();
         assert_eq!(
-            (it.ip, registers.get(7), registers.get(8)),
+            (sample.ip, registers.get(7), registers.get(8)),
             (Some(0x10), Some(0x7000), Some(0x10))
         );
-        lengths.push(it.user_stack.unwrap().0.len());
+        lengths.push(sample.user_stack.unwrap().0.len());
     });
     assert_eq!(lengths, [0, 8, 65_304]);
 }
@@ -171,7 +171,7 @@ fn a_damaged_file_gives_its_contents_or_an_error() {
         }
         bytes.truncate(random.usize(..4 * whole.len()));
         let contents = Contents::read(&mut Cursor::new(&bytes));
-        contents.inspect(|it| assert!(it.len <= bytes.len() as u64)).is_ok()
+        contents.inspect(|contents| assert!(contents.len <= bytes.len() as u64)).is_ok()
     });
     assert!((500..2000).contains(&accepted.count()));
 }

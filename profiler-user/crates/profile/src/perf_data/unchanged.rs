@@ -16,15 +16,16 @@ const COMPARED_BYTES: u64 = 16 << 10;
 pub struct Unchanged {
     file: File,
     version: FileVersion,
-    /// The first and the last of those bytes, each with its place. They hold the samples' times.
+    /// The first and the last bytes of the records, each with their offset. They hold the samples'
+    /// times, and so differ in any other recording.
     known: [(u64, Vec<u8>); 2],
 }
 
 impl Unchanged {
     pub fn new(mut file: File) -> io::Result<Self> {
         let version = image_file::version(&file)?;
-        let growing = Header::read(&mut file).ok().filter(|it| !it.is_finished());
-        let len = file.metadata()?.len().min(growing.map_or(u64::MAX, |it| it.data.end));
+        let growing = Header::read(&mut file).ok().filter(|header| !header.is_finished());
+        let len = file.metadata()?.len().min(growing.map_or(u64::MAX, |header| header.data.end));
         let read = |start: u64| {
             let start = start.max(HEADER_LEN).min(len);
             let mut bytes = vec![0; COMPARED_BYTES.min(len - start) as usize];
@@ -83,11 +84,11 @@ mod tests {
             let mut reader =
                 Reader::new(Unchanged::new(file.try_clone().unwrap()).unwrap()).unwrap();
             change(&file).unwrap();
-            reader.walk(|_| Ok(())).map(drop).map_err(|it| it.to_string())
+            reader.walk(|_| Ok(())).map(drop).map_err(|error| error.to_string())
         };
-        assert_eq!(walk_after(&|it| it.write_all_at(b"more", first.len() as u64)), Ok(()));
+        assert_eq!(walk_after(&|file| file.write_all_at(b"more", first.len() as u64)), Ok(()));
         let refusal = Err(overwritten().to_string());
-        assert_eq!(walk_after(&|it| it.write_all_at(&other, 0)), refusal);
-        assert_eq!(walk_after(&|it| it.set_len(first.len() as u64 / 2)), refusal);
+        assert_eq!(walk_after(&|file| file.write_all_at(&other, 0)), refusal);
+        assert_eq!(walk_after(&|file| file.set_len(first.len() as u64 / 2)), refusal);
     }
 }

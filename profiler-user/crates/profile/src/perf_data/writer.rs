@@ -20,7 +20,7 @@ use sgxprof_core::ids::ThreadName;
 use sgxprof_core::image::BuildId;
 use sgxprof_os::kernel::Kernel;
 
-use super::read::{Mapping, Raw};
+use super::read::{Mapping, RawRecord};
 use super::records::{ATTR_LEN, Bytes, Format, Map, Sample, Stamp, event_id};
 use super::{Machine, records};
 
@@ -161,7 +161,7 @@ impl Writer {
     }
 
     /// Adds a record from another file of the same format.
-    pub(super) fn copy(&mut self, raw: Raw) {
+    pub(super) fn copy(&mut self, raw: RawRecord) {
         self.pending.record(raw.kind, raw.misc, |out| _ = out.raw(raw.fields));
         self.pending_samples += u64::from(raw.kind == sys::PERF_RECORD_SAMPLE);
         if raw.kind == sys::PERF_RECORD_MMAP2

@@ -7,28 +7,30 @@ use sgxprof_os::procfs;
 use super::{Facts, Verdict};
 
 pub fn capabilities(facts: Facts) -> Verdict {
-    const GRANT: &str = "Grant the missing capabilities, or run sgxprof with sudo or in a privileged container.";
+    const GRANT: &str =
+        "Grant the missing capabilities, or run sgxprof with sudo or in a privileged container.";
     let rights = &facts.machine.rights;
     if facts.is_ordinary_user() && !rights.in_user_namespace {
         let fix = Refusal::OrdinaryUser.fix() + ".";
         return Verdict::warning("neither root nor the capabilities that recording needs", fix);
     }
-    let is_ours = |it: &Refusal| matches!(it, Refusal::UserNamespace | Refusal::Capabilities(_));
-    facts.refused(is_ours).unwrap_or_else(|| match rights.lacks(&Capability::USUAL) {
+    let is_relevant =
+        |refusal: &Refusal| matches!(refusal, Refusal::UserNamespace | Refusal::Capabilities(_));
+    facts.refused(is_relevant).unwrap_or_else(|| match rights.lacks(&Capability::USUAL) {
         None => Verdict::ok("sgxprof has all the capabilities that recording uses"),
         Some(names) => Verdict::warning(format!("without {names}"), GRANT),
     })
 }
 
 pub fn perf_events(facts: Facts) -> Verdict {
-    let is_ours = |it: &Refusal| match it {
+    let is_relevant = |refusal: &Refusal| match refusal {
         Refusal::Forbidden(call) | Refusal::NoSuchCall(call) => *call == Call::PerfEventOpen,
         other => matches!(other, Refusal::Paranoid(_)),
     };
     let level = facts.machine.rights.perf_event_paranoid;
-    let setting = level.map_or("unknown".into(), |it| it.to_string());
+    let setting = level.map_or("unknown".into(), |level| level.to_string());
     let setting = format!("perf_event_paranoid is {setting}");
-    facts.refused(is_ours).unwrap_or_else(|| match facts.timers() {
+    facts.refused(is_relevant).unwrap_or_else(|| match facts.timers() {
         Some(_) => Verdict::ok(format!("perf events open on every CPU; {setting}")),
         None => facts.untried(&format!("{setting}; opening a perf event")),
     })
@@ -38,9 +40,12 @@ pub fn locked_memory(facts: Facts) -> Verdict {
     let Some(limit) = facts.machine.rights.memlock_bytes.map(memory_size) else {
         return Verdict::ok("no limit");
     };
-    let is_ours = |it: &Refusal| matches!(it, Refusal::MapsDoNotFit(_) | Refusal::RingsDoNotFit(_));
-    facts.refused(is_ours).unwrap_or_else(|| match facts.timers() {
-        Some(_) => Verdict::ok(format!("the sample buffers can be mapped, with a limit of {limit}")),
+    let is_relevant =
+        |refusal: &Refusal| matches!(refusal, Refusal::MapsDoNotFit(_) | Refusal::RingsDoNotFit(_));
+    facts.refused(is_relevant).unwrap_or_else(|| match facts.timers() {
+        Some(_) => {
+            Verdict::ok(format!("the sample buffers can be mapped, with a limit of {limit}"))
+        }
         None => facts.untried("mapping the sample buffers"),
     })
 }
@@ -62,7 +67,7 @@ pub fn pid_namespace(facts: Facts) -> Verdict {
 pub fn ptrace(facts: Facts) -> Verdict {
     const NO_ATTACH: i32 = 3;
     let scope = facts.machine.security.ptrace_scope;
-    let yama = scope.map_or("no Yama".into(), |it| format!("Yama's ptrace_scope is {it}"));
+    let yama = scope.map_or("no Yama".into(), |scope| format!("Yama's ptrace_scope is {scope}"));
     let lacking = facts.machine.rights.lacks(&Capability::TO_READ);
     match &facts.trials.memory {
         Ok(()) => match lacking.filter(|_| !facts.is_ordinary_user()) {
@@ -79,8 +84,8 @@ pub fn ptrace(facts: Facts) -> Verdict {
         Err(_) if facts.is_ordinary_user() => facts.untried(&format!("{yama}; reading a process")),
         Err(why) => Verdict::failed(
             format!("{why}; {yama}"),
-            lacking.map_or("Allow sgxprof to use ptrace in SELinux or AppArmor.".into(), |it| {
-                format!("Give sgxprof {it}.")
+            lacking.map_or("Allow sgxprof to use ptrace in SELinux or AppArmor.".into(), |names| {
+                format!("Give sgxprof {names}.")
             }),
         ),
     }
@@ -89,16 +94,16 @@ pub fn ptrace(facts: Facts) -> Verdict {
 pub fn security_modules(facts: Facts) -> Verdict {
     let security = &facts.machine.security;
     let label = security.label.as_deref().unwrap_or("an unknown label");
-    let is_free = label.contains("unconfined") || label.contains(":spc_t:");
+    let is_unconfined = label.contains("unconfined") || label.contains(":spc_t:");
     let (finding, fix) = match security.selinux_enforces {
-        Some(true) if !is_free => (
+        Some(true) if !is_unconfined => (
             format!("SELinux confines sgxprof as {label}"),
             "Allow it bpf, perf_event and ptrace of its targets; `ausearch -m avc` shows denials.",
         ),
         Some(true) => return Verdict::ok("SELinux does not confine sgxprof"),
         Some(false) => return Verdict::ok("SELinux is permissive"),
         None if !security.has_apparmor => return Verdict::ok("no sign of SELinux or AppArmor"),
-        None if is_free || label.ends_with("(complain)") => {
+        None if is_unconfined || label.ends_with("(complain)") => {
             return Verdict::ok("AppArmor does not confine sgxprof");
         }
         None => (

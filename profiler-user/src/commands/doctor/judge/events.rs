@@ -24,7 +24,7 @@ fn fix(why: &str) -> &'static str {
 }
 
 pub fn event(facts: Facts, event: Event) -> Verdict {
-    match (facts.refusal(), facts.programs().and_then(|it| it.gaps.get(&event))) {
+    match (facts.refusal(), facts.programs().and_then(|programs| programs.gaps.get(&event))) {
         (Some(why), _) if event == Event::Cpu && !facts.is_ordinary_user() => {
             let cause = why.split_once(". ").map_or(why, |(cause, _)| cause);
             Verdict::failed(cause, "Fix what has failed above.")

@@ -59,15 +59,15 @@ impl<'a> Facts<'a> {
         self.programs()?.timers.as_ref().ok()
     }
 
-    /// Why no recording could start.
+    /// Returns why no recording could start.
     fn refusal(self) -> Option<&'a str> {
         let programs = self.trials.programs.as_ref();
-        programs.and_then(|it| it.timers.as_ref()).err().map(String::as_str)
+        programs.and_then(|programs| programs.timers.as_ref()).err().map(String::as_str)
     }
 
-    /// A failure, if a recording is refused for a cause that `is_it` knows.
-    fn refused(self, is_it: impl Fn(&Refusal) -> bool) -> Option<Verdict> {
-        let refusal = self.trials.refusal.as_ref().filter(|it| is_it(it))?;
+    /// Returns a failure if a recording is refused for a cause that `is_relevant` accepts.
+    fn refused(self, is_relevant: impl Fn(&Refusal) -> bool) -> Option<Verdict> {
+        let refusal = self.trials.refusal.as_ref().filter(|refusal| is_relevant(refusal))?;
         Some(Verdict::failed(refusal.cause(), refusal.fix() + "."))
     }
 
@@ -76,7 +76,7 @@ impl<'a> Facts<'a> {
         self.machine.rights.are_ordinary() && self.timers().is_none()
     }
 
-    /// For what can be tried only once a recording can start.
+    /// Returns the verdict for something that can be tried only once a recording can start.
     fn untried(self, what: &str) -> Verdict {
         match self.is_ordinary_user() {
             true => Verdict::not_checked(format!("{what} needs root"), SUDO),

@@ -62,7 +62,9 @@ pub fn driver(facts: Facts) -> Verdict {
         ),
         Some(ErrorKind::NotFound) if driver.is_running => Verdict::warning(
             format!("the in-kernel driver is running, but here {missing}"),
-            format!("Recording does not need the device. To run enclaves in a container, add --device {DEVICE}."),
+            format!(
+                "Recording does not need the device. To run enclaves in a container, add --device {DEVICE}."
+            ),
         ),
         Some(ErrorKind::NotFound) if !is_usable(cpu) => {
             Verdict::failed(missing, "The driver starts only on a CPU with SGX.")

@@ -19,9 +19,9 @@ unsafe extern "C" {
     static sgxprof_enclave_end: u8;
 }
 
-/// From the root to the caller of the leaves.
+/// The functions from the root to the caller of the leaves.
 pub const CALLERS: [&str; 4] = ["entry", "outer", "middle", "inner"];
-/// Each with its share of their time, in percent.
+/// The leaf functions, each with its share of their time in percent.
 pub const LEAVES: [(&str, f64); 3] = [("share_60", 60.0), ("share_30", 30.0), ("share_10", 10.0)];
 
 /// The ELF file. It is loaded whole, at the enclave's base.
@@ -33,9 +33,9 @@ pub fn file() -> &'static [u8] {
 
 pub fn functions() -> Result<Vec<(&'static str, Range<ElfAddr>)>> {
     let elf = Elf::parse(file())?;
-    let functions = elf.syms.iter().filter(|it| it.is_function()).filter_map(|it| {
-        let range = ElfAddr(it.st_value)..ElfAddr(it.st_value + it.st_size);
-        Some((elf.strtab.get_at(it.st_name)?, range))
+    let functions = elf.syms.iter().filter(|symbol| symbol.is_function()).filter_map(|symbol| {
+        let range = ElfAddr(symbol.st_value)..ElfAddr(symbol.st_value + symbol.st_size);
+        Some((elf.strtab.get_at(symbol.st_name)?, range))
     });
     Ok(functions.collect())
 }
@@ -109,12 +109,13 @@ mod tests {
     #[test]
     fn each_function_has_a_name_and_rules_that_match_its_code() {
         let (elf, functions) = (Elf::parse(file()).unwrap(), functions().unwrap());
-        let known = CALLERS.into_iter().chain(LEAVES.map(|it| it.0)).chain(["touch_pages"]);
-        assert!(functions.iter().map(|it| it.0).eq(known), "{functions:?}");
+        let known = CALLERS.into_iter().chain(LEAVES.map(|leaf| leaf.0)).chain(["touch_pages"]);
+        assert!(functions.iter().map(|function| function.0).eq(known), "{functions:?}");
         assert_eq!(functions[0].1.start.0, elf.entry);
 
         let mut sections = elf.section_headers.iter();
-        let section = sections.find(|it| &elf.shdr_strtab[it.sh_name] == ".eh_frame").unwrap();
+        let section =
+            sections.find(|header| &elf.shdr_strtab[header.sh_name] == ".eh_frame").unwrap();
         let table = EhFrame::new(&file()[section.file_range().unwrap()], LittleEndian);
         let bases = BaseAddresses::default().set_eh_frame(section.sh_addr);
         let cfa = |at| {

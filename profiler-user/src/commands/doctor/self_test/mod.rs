@@ -1,7 +1,7 @@
 //! `doctor --self-test`: records a built-in enclave whose profile is known.
 
 mod enclave;
-mod figures;
+mod measurements;
 mod recording;
 pub mod workload;
 
@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 pub use enclave::BuiltIn;
 use serde::Serialize;
 
-use self::figures::Figure;
+use self::measurements::Measurement;
 use self::recording::{Recording, Summary};
 use super::check::{Check, Status};
 use super::child::Role;
@@ -20,40 +20,49 @@ use super::judge::ESSENTIAL;
 #[derive(Serialize)]
 pub struct SelfTest {
     pub status: Status,
-    pub figures: Vec<Figure>,
+    pub figures: Vec<Measurement>,
     /// Why it did not run or finish, and what else the recordings said.
     pub notes: Vec<String>,
 }
 
 impl SelfTest {
     pub fn run(checks: &[Check]) -> Self {
-        let mut it = Self { status: Status::NotChecked, figures: Vec::new(), notes: Vec::new() };
+        let mut result =
+            Self { status: Status::NotChecked, figures: Vec::new(), notes: Vec::new() };
         let unmet =
             |check: &&Check| ESSENTIAL.contains(&&*check.id) && check.status > Status::Warning;
         let unmet = Vec::from_iter(checks.iter().filter(unmet).map(|check| &*check.id));
         if !unmet.is_empty() {
-            it.notes.push(format!("These checks must pass first: {}.", unmet.join(", ")));
-            return it;
+            result.notes.push(format!("These checks must pass first: {}.", unmet.join(", ")));
+            return result;
         }
-        let has_exits = checks.iter().any(|it| it.id == "event aex" && it.status == Status::Ok);
-        let ended = it.shares().and_then(|()| if has_exits { it.exits() } else { Ok(()) });
+        let has_exits =
+            checks.iter().any(|check| check.id == "event aex" && check.status == Status::Ok);
+        let ended = result.shares().and_then(|()| if has_exits { result.exits() } else { Ok(()) });
         let ran = match ended {
             Ok(()) if has_exits => Status::Ok,
             Ok(()) => {
-                it.notes.push("Exits were not counted, since `-e aex` does not work here.".into());
+                result
+                    .notes
+                    .push("Exits were not counted, since `-e aex` does not work here.".into());
                 Status::NotChecked
             }
             Err(error) => {
-                it.notes.push(format!("The self-test could not finish: {error:#}"));
+                result.notes.push(format!("The self-test could not finish: {error:#}"));
                 Status::Failed
             }
         };
-        let is_short = |figure: &Figure| figure.id == "CPU time" && figure.measured < figure.least;
-        if it.figures.iter().any(is_short) {
-            it.notes.push("A virtual machine on a busy host misses timer ticks, so CPU time is too low.".into());
+        let is_short =
+            |figure: &Measurement| figure.id == "CPU time" && figure.measured < figure.least;
+        if result.figures.iter().any(is_short) {
+            result.notes.push(
+                "A virtual machine on a busy host misses timer ticks, so CPU time is too low."
+                    .into(),
+            );
         }
-        it.status = Status::worst(it.figures.iter().map(|figure| figure.status).chain([ran]));
-        it
+        result.status =
+            Status::worst(result.figures.iter().map(|figure| figure.status).chain([ran]));
+        result
     }
 
     fn shares(&mut self) -> Result<()> {
@@ -62,7 +71,12 @@ impl SelfTest {
         let nanos = recording.output.parse().context("the profiled process gave no CPU time")?;
         let samples = recording.samples().context("its perf.data is damaged")?;
         let (functions, cpu_time) = (enclave::functions()?, Duration::from_nanos(nanos));
-        self.figures.extend(figures::of_shares(&recording.summary, &samples, &functions, cpu_time));
+        self.figures.extend(measurements::of_shares(
+            &recording.summary,
+            &samples,
+            &functions,
+            cpu_time,
+        ));
         Ok(())
     }
 
@@ -70,7 +84,7 @@ impl SelfTest {
         let Recording { summary, .. } = Recording::make(Role::Faults, "aex")?;
         self.note(&summary);
         self.list("Exits", summary.exits().map(|row| (&row.name, &row.count)));
-        self.figures.push(figures::of_faults(&summary));
+        self.figures.push(measurements::of_faults(&summary));
         Ok(())
     }
 

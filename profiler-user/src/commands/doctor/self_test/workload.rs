@@ -16,9 +16,9 @@ pub const PAGE_FAULTS: u64 = 2000;
 const ROUNDS_PER_ECALL: u64 = 100;
 
 /// Works in the three leaves, and prints the CPU time of that in nanoseconds.
-pub fn shares(await_turn: fn() -> Result<()>) -> Result<()> {
+pub fn shares(wait_for_start: fn() -> Result<()>) -> Result<()> {
     let enclave = warm_enclave()?;
-    await_turn()?;
+    wait_for_start()?;
     let start = cpu_time()?;
     while cpu_time()? < start + WORK {
         enclave.spin(ROUNDS_PER_ECALL, clock::now().0)?;
@@ -27,17 +27,17 @@ pub fn shares(await_turn: fn() -> Result<()>) -> Result<()> {
 }
 
 /// Has the enclave touch new host pages, each of which takes one exit.
-pub fn faults(await_turn: fn() -> Result<()>) -> Result<()> {
+pub fn faults(wait_for_start: fn() -> Result<()>) -> Result<()> {
     let enclave = warm_enclave()?;
     let mut pages = MmapMut::map_anon((PAGE_FAULTS * PAGE) as usize)?;
     // Only a kernel without huge pages refuses this.
     let _ = pages.advise(Advice::NoHugePage);
-    await_turn()?;
+    wait_for_start()?;
     enclave.touch(&mut pages)?;
     Ok(terminal::print("done\n")?)
 }
 
-/// One whose own pages have been touched.
+/// Loads the enclave, and enters it once so that its own pages cause no faults later.
 fn warm_enclave() -> Result<BuiltIn> {
     let enclave = BuiltIn::load()?;
     enclave.spin(1, 0).map(|()| enclave)

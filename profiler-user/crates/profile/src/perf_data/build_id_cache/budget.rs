@@ -7,48 +7,48 @@ use sgxprof_core::text::{counted, memory_size};
 
 /// The limits for one kind of file. No user can take all, and so shut the others out.
 #[derive(Clone, Copy)]
-pub struct Limit {
-    pub in_all: u64,
-    /// For the files of each user but root and the invoking one.
-    pub for_each_user: u64,
+pub struct ByteLimit {
+    pub total: u64,
+    /// This limits the files of each user but root and the invoking one.
+    pub per_user: u64,
 }
 
 #[derive(Clone, Copy)]
-pub struct Limits {
-    pub copies: Limit,
-    /// For the files of names that stand in for copies, and for the entries' folders.
-    pub names: Limit,
+pub struct CacheLimits {
+    pub copies: ByteLimit,
+    /// This limits the symbol-only files that stand in for copies, and the entries' folders.
+    pub names: ByteLimit,
 }
 
-impl Limits {
+impl CacheLimits {
     /// A recording of a large service, with its libraries and their DWARF, adds some hundred MiB.
-    pub const USUAL: Self = Self {
-        copies: Limit { in_all: 4 << 30, for_each_user: 1 << 30 },
-        names: Limit { in_all: 512 << 20, for_each_user: 128 << 20 },
+    pub const DEFAULT: Self = Self {
+        copies: ByteLimit { total: 4 << 30, per_user: 1 << 30 },
+        names: ByteLimit { total: 512 << 20, per_user: 128 << 20 },
     };
 }
 
 /// Whose limit a file counts against.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Owner {
+pub enum FileOwner {
     Trusted,
     User(u32),
     /// The names come from an enclave's memory.
     Unknown,
 }
 
-pub struct Account {
-    limit: Limit,
-    spent: HashMap<Owner, u64>,
+pub struct Quota {
+    limit: ByteLimit,
+    spent: HashMap<FileOwner, u64>,
 }
 
-impl Account {
+impl Quota {
     /// Takes the bytes, if they are within the limits.
-    pub fn take(&mut self, owner: Owner, bytes: u64) -> bool {
-        let in_all = self.spent.values().sum::<u64>().saturating_add(bytes);
+    pub fn take(&mut self, owner: FileOwner, bytes: u64) -> bool {
+        let total = self.spent.values().sum::<u64>().saturating_add(bytes);
         let spent = self.spent.entry(owner).or_default();
-        let fits = in_all <= self.limit.in_all
-            && (owner == Owner::Trusted || *spent + bytes <= self.limit.for_each_user);
+        let fits = total <= self.limit.total
+            && (owner == FileOwner::Trusted || *spent + bytes <= self.limit.per_user);
         *spent += if fits { bytes } else { 0 };
         fits
     }
@@ -56,12 +56,12 @@ impl Account {
 
 /// The images that one limit has hit.
 #[derive(Default)]
-pub struct Affected {
+pub struct AffectedImages {
     first: Option<PathBuf>,
     count: u64,
 }
 
-impl Affected {
+impl AffectedImages {
     pub fn add(&mut self, name: &Path) {
         self.first.get_or_insert_with(|| name.into());
         self.count += 1;
@@ -77,35 +77,42 @@ impl Affected {
 }
 
 pub struct Budget {
-    pub copies: Account,
-    pub names: Account,
-    pub with_names_only: Affected,
-    pub left_out: Affected,
+    pub copies: Quota,
+    pub names: Quota,
+    pub with_names_only: AffectedImages,
+    pub left_out: AffectedImages,
 }
 
 impl Budget {
-    pub fn new(limits: Limits) -> Self {
+    pub fn new(limits: CacheLimits) -> Self {
         let [copies, names] =
-            [limits.copies, limits.names].map(|limit| Account { limit, spent: HashMap::new() });
-        Self { copies, names, with_names_only: Affected::default(), left_out: Affected::default() }
+            [limits.copies, limits.names].map(|limit| Quota { limit, spent: HashMap::new() });
+        Self {
+            copies,
+            names,
+            with_names_only: AffectedImages::default(),
+            left_out: AffectedImages::default(),
+        }
     }
 
     /// Says what was left out, if anything.
     pub fn notice(&self) -> Option<String> {
         let parts = [
-            self.with_names_only.words().map(|it| format!("only the function names of {it}")),
-            self.left_out.words().map(|it| format!("nothing of {it}")),
+            self.with_names_only
+                .words()
+                .map(|images| format!("only the function names of {images}")),
+            self.left_out.words().map(|images| format!("nothing of {images}")),
         ];
         let parts = Vec::from_iter(parts.into_iter().flatten());
-        let Limit { in_all, for_each_user } = self.copies.limit;
+        let ByteLimit { total, per_user } = self.copies.limit;
         (!parts.is_empty()).then(|| {
             format!(
                 "The build-id cache got {}. One recording copies at most {} in all and {} of \
                  each other user's files, and never fills the disk. Keep those files, or pass them \
                  to `sgxprof report` with --image.",
                 parts.join(", and "),
-                memory_size(in_all),
-                memory_size(for_each_user)
+                memory_size(total),
+                memory_size(per_user)
             )
         })
     }

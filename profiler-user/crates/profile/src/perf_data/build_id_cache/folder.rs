@@ -13,7 +13,7 @@ use sgxprof_os::kernel::{Kernel, KernelSymbols};
 use sgxprof_os::sudo::InvokingUser;
 use sgxprof_os::target_fs::open_regular;
 
-use super::claims;
+use super::id_registry;
 use crate::perf_data::Description;
 
 /// The files of an entry.
@@ -28,13 +28,13 @@ pub const LINKS: &str = ".build-id";
 #[derive(Clone)]
 pub struct CacheFolder {
     pub root: PathBuf,
-    /// If not, perf has to be told.
+    /// perf finds only the default folder without being told.
     is_default: bool,
 }
 
 /// A file that has names of a recorded image.
 pub struct NamesFile {
-    /// Its place in a cache without links, which perf accepts too.
+    /// Its path within a cache without links, which perf accepts too.
     pub place: PathBuf,
     pub content: Content,
 }
@@ -47,7 +47,7 @@ impl NamesFile {
 
 impl CacheFolder {
     pub fn of(user: &InvokingUser) -> Result<Self> {
-        let named = std::env::var_os("PERF_BUILDID_DIR").filter(|it| !it.is_empty());
+        let named = std::env::var_os("PERF_BUILDID_DIR").filter(|value| !value.is_empty());
         let default = user.home.join(".debug");
         let root = std::path::absolute(named.as_deref().unwrap_or(default.as_ref()))?;
         Ok(Self { is_default: root == default, root })
@@ -57,7 +57,7 @@ impl CacheFolder {
         Self { root, is_default: false }
     }
 
-    /// The value for perf's `--buildid-dir`, if it needs one.
+    /// Returns the value for perf's `--buildid-dir`, if it needs one.
     pub fn unless_default(&self) -> Option<&Path> {
         (!self.is_default).then_some(&self.root)
     }
@@ -68,14 +68,15 @@ impl CacheFolder {
         [ELF_FILE, VDSO_FILE, KERNEL_FILE].iter().any(|name| entry.join(name).is_file())
     }
 
-    /// The image's own path, where a mapping names our copy of it.
+    /// Returns the image's own path, if a mapping names our copy of it.
     pub fn origin(&self, id: &BuildId, recorded: &Path) -> Option<PathBuf> {
-        let entry = recorded.parent().filter(|it| it.ends_with(id.to_string()))?;
+        let entry = recorded.parent().filter(|folder| folder.ends_with(id.to_string()))?;
         Some(Path::new("/").join(entry.parent()?.strip_prefix(&self.root).ok()?))
     }
 
-    /// The files that have the names of an image whose mappings have `id` and `path`. `open` is for
-    /// the image's own path. A recording of version 0.1.0 has no description, so the id must do.
+    /// Finds the files with the symbols of an image whose mappings have `id` and `path`. `open`
+    /// opens the image's own path. A recording of version 0.1.0 has no description, so there the id
+    /// alone decides.
     pub fn files_of(
         &self,
         (id, path): (&BuildId, &Path),
@@ -93,23 +94,30 @@ impl CacheFolder {
         // perf itself fills the cache with hard links, whose content can change.
         let has_id =
             |file: &File| image_file::build_id(file).is_ok_and(|own| own.as_ref() == Some(id));
-        let digests = description.and_then(|it| Some((it.fingerprint.digests.as_ref()?, &it.path)));
+        let digests = description.and_then(|description| {
+            Some((description.fingerprint.digests.as_ref()?, &description.path))
+        });
         let files = match digests {
             Some((digests, path)) => {
                 let copy = |name, of: &Digest| {
-                    kept(name).filter(|it| Digest::of_original(&DiskFile(it)).as_ref() == Some(of))
+                    kept(name)
+                        .filter(|file| Digest::of_original(&DiskFile(file)).as_ref() == Some(of))
                 };
-                let original = || open(path).ok().filter(|it| digests.file.is_of(&DiskFile(it)));
+                let original =
+                    || open(path).ok().filter(|file| digests.file.is_of(&DiskFile(file)));
                 let elf = match copy(ELF_FILE, &digests.file) {
                     Some(names) if has_only_names(&names) => original().or(Some(names)),
                     whole => whole.or_else(original),
                 };
-                let debug = digests.debug.as_ref().and_then(|it| copy(DEBUG_FILE, it));
+                let debug = digests.debug.as_ref().and_then(|digest| copy(DEBUG_FILE, digest));
                 vec![(DEBUG_FILE, debug), (ELF_FILE, elf)]
             }
             None => {
-                let is_it = |it: &File| has_id(it) && !claims::is_for_another(&self.root, id, it);
-                let elf = kept(ELF_FILE).filter(has_id).or_else(|| open(path).ok().filter(is_it));
+                let is_recorded = |file: &File| {
+                    has_id(file) && !id_registry::is_for_another(&self.root, id, file)
+                };
+                let elf =
+                    kept(ELF_FILE).filter(has_id).or_else(|| open(path).ok().filter(is_recorded));
                 let others = [VDSO_FILE, DEBUG_FILE].map(|name| (name, kept(name).filter(has_id)));
                 others.into_iter().chain([(ELF_FILE, elf)]).collect()
             }
@@ -123,30 +131,31 @@ impl CacheFolder {
 /// Whether we wrote the file in place of a copy, with the names of functions and no code.
 pub fn has_only_names(file: &File) -> bool {
     Digest::stated_in(&DiskFile(file)).is_some()
-        && image_file::sections(file).is_ok_and(|it| it.named(".text").is_none())
+        && image_file::sections(file).is_ok_and(|sections| sections.named(".text").is_none())
 }
 
 /// Whether sgxprof made all that an entry holds. Our files are private, which perf's copies are not,
 /// and perf puts a file `probes` beside its hard links.
 pub fn is_ours(entry: &Path) -> bool {
     let is_private = |file: io::Result<fs::DirEntry>| {
-        file.and_then(|it| it.metadata()).is_ok_and(|it| it.is_dir() || it.mode() & 0o777 == 0o600)
+        file.and_then(|file| file.metadata())
+            .is_ok_and(|metadata| metadata.is_dir() || metadata.mode() & 0o777 == 0o600)
     };
     let is_perfs = entry.join("probes").symlink_metadata().is_ok();
     !is_perfs && fs::read_dir(entry).is_ok_and(|mut files| files.all(is_private))
 }
 
-/// The link to an entry, within the cache.
+/// Returns the link to an entry, within the cache.
 pub fn link_to(id: &BuildId) -> PathBuf {
     let hex = id.to_string();
     let (prefix, rest) = hex.split_at(2);
     [LINKS, prefix, rest].iter().collect()
 }
 
-/// An entry's folder within the cache. A target chooses `name`, which must lead neither among the
-/// links and claims nor into another entry.
+/// Returns an entry's folder within the cache. A target chooses `name`, which must lead neither
+/// into the folders of links and claims nor into another entry.
 pub fn entry(name: &Path, id: &BuildId) -> PathBuf {
-    let parts = name.components().filter(|it| matches!(it, Component::Normal(_)));
+    let parts = name.components().filter(|part| matches!(part, Component::Normal(_)));
     let harmless = |(index, part): (usize, Component)| {
         let text = part.as_os_str().as_encoded_bytes();
         let could_be_id = text.len() >= 16 && text.iter().all(u8::is_ascii_hexdigit);

@@ -4,11 +4,11 @@
 //! perf keeps its own entries in the same folder. docs/formats.md describes the rules.
 
 mod budget;
-mod choice;
-mod claims;
 mod folder;
+mod id_choice;
+mod id_registry;
+mod listing;
 mod store;
-mod survey;
 #[cfg(test)]
 mod tests;
 
@@ -24,16 +24,16 @@ use sgxprof_os::stuck;
 use sgxprof_os::stuck::Progress;
 use sgxprof_os::sudo::{InvokingUser, Missing};
 
-use self::budget::Limits;
-use self::claims::Claims;
+use self::budget::CacheLimits;
 pub use self::folder::{CacheFolder, NamesFile};
-pub use self::store::copy as copy_with_id;
-use self::store::{Store, Wanted};
-pub use self::survey::{Entry as CacheEntry, Survey};
+use self::id_registry::IdRegistry;
+pub use self::listing::{CacheEntry, CacheListing};
+pub use self::store::copy_with_id;
+use self::store::{EntryWriter, StoreRequest};
 use super::Description;
 
 /// How long a copy that makes no progress is waited for at the end. A busy disk can take seconds.
-const COPY_PATIENCE: Duration = Duration::from_secs(15);
+const COPY_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Each claim takes an inode. A large machine runs some thousands of different images.
 const MAX_CLAIMS: usize = 20_000;
@@ -42,10 +42,10 @@ const MAX_CLAIMS: usize = 20_000;
 const SYSTEM_FOLDERS: [&str; 6] = ["/usr/lib", "/usr/lib64", "/usr/bin", "/lib", "/lib64", "/bin"];
 
 enum Job {
-    Image(Wanted),
-    /// With its symbols, if they have been read already.
+    Image(StoreRequest),
+    /// The kernel's symbols come with it, if they have been read already.
     Kernel(Option<String>, BuildId),
-    /// Dropped when its turn comes.
+    /// The sender is dropped when its turn comes.
     Mark(#[expect(dead_code, reason = "its end is the signal")] mpsc::Sender<()>),
 }
 
@@ -68,39 +68,39 @@ impl Stored {
 pub struct Kept {
     pub path: PathBuf,
     pub id: Option<BuildId>,
-    /// Given once for each file of the recording, in which it must come before those mappings.
+    /// It is given once for each file of the recording, and must be written before the mappings.
     pub description: Option<Description>,
 }
 
-/// Stores on a thread of its own, with the invoking user's rights.
+/// Stores images on a thread of its own, with the invoking user's rights.
 pub struct BuildIdCache {
     root: PathBuf,
     user: InvokingUser,
     chosen: HashMap<Digests, Option<BuildId>>,
-    /// The ids of this file of the recording, and those of them that it has described.
+    /// The images of the current file of the recording, and the ids that it has described.
     queued: HashSet<(BuildId, PathBuf)>,
     described: HashSet<BuildId>,
     jobs: mpsc::Sender<Job>,
     worker: JoinHandle<Result<Option<String>>>,
-    /// Lasts until it is closed.
+    /// This lives until the cache is closed, which is how waiters learn of that.
     is_open: Arc<()>,
 }
 
 impl BuildIdCache {
     pub fn open(folder: &CacheFolder, user: &InvokingUser) -> Result<Self> {
-        Self::with_limits(folder, user, Limits::USUAL)
+        Self::with_limits(folder, user, CacheLimits::DEFAULT)
     }
 
-    fn with_limits(folder: &CacheFolder, user: &InvokingUser, limits: Limits) -> Result<Self> {
+    fn with_limits(folder: &CacheFolder, user: &InvokingUser, limits: CacheLimits) -> Result<Self> {
         let (jobs, todo) = mpsc::channel();
         let (root, owner) = (folder.root.clone(), user.clone());
         let worker = thread::Builder::new().name("sgxprof-cache".into()).spawn(move || {
             owner.act_on_files();
-            let mut store = Store::new(owner.clone(), limits);
+            let mut store = EntryWriter::new(owner.clone(), limits);
             let root = || owner.folder(&root, Missing::Make);
             let run = |job| match job {
-                Job::Image(wanted) => store.image(&root()?, &wanted),
-                Job::Kernel(symbols, id) => store.kernel(&root()?, &id, symbols),
+                Job::Image(request) => store.add_image(&root()?, &request),
+                Job::Kernel(symbols, id) => store.add_kernel(&root()?, &id, symbols),
                 Job::Mark(_) => Ok(()),
             };
             // Every job is tried, and the first failure reported.
@@ -114,7 +114,7 @@ impl BuildIdCache {
     /// Stores an image, and says how its mappings are to name it.
     pub fn keep(&mut self, image: &Arc<Image>) -> Kept {
         let fingerprint = image.fingerprint();
-        let digests = fingerprint.and_then(|it| it.digests.as_ref());
+        let digests = fingerprint.and_then(|fingerprint| fingerprint.digests.as_ref());
         let id = image.perf_id.clone().and_then(|id| match digests {
             Some(digests) => self.id_for(image, digests),
             None => Some(id),
@@ -133,7 +133,7 @@ impl BuildIdCache {
         };
         if self.queued.insert((id.clone(), path.clone())) {
             let (image, digests) = (Arc::clone(image), digests.cloned());
-            self.queue(Job::Image(Wanted { image, id: id.clone(), digests, is_mapped }));
+            self.queue(Job::Image(StoreRequest { image, id: id.clone(), digests, is_mapped }));
         }
         let description =
             fingerprint.filter(|_| self.described.insert(id.clone())).map(|fingerprint| {
@@ -151,12 +151,12 @@ impl BuildIdCache {
             return id.clone();
         }
         let Self { root, user, .. } = &*self;
-        let is_intact = image.fingerprint().is_some_and(|it| it.code.is_some());
+        let is_intact = image.fingerprint().is_some_and(|fingerprint| fingerprint.code.is_some());
         let may_claim =
-            is_intact && self.chosen.len() < MAX_CLAIMS && choice::is_trusted(image, user);
+            is_intact && self.chosen.len() < MAX_CLAIMS && id_choice::is_trusted(image, user);
         let id = user.with_own_rights(|| {
             let root = user.folder(root, Missing::Make).ok();
-            choice::choose(root.as_ref(), image, digests, may_claim)
+            id_choice::choose(root.as_ref(), image, digests, may_claim)
         });
         self.chosen.entry(digests.clone()).or_insert(id.ok().flatten()).clone()
     }
@@ -168,16 +168,17 @@ impl BuildIdCache {
         (id, path): (&BuildId, &Path),
         description: Option<&Description>,
     ) {
-        let digests = description.and_then(|it| it.fingerprint.digests.clone());
+        let digests = description.and_then(|description| description.fingerprint.digests.clone());
         let is_refused = |digests| {
             let root = self.user.folder(&self.root, Missing::Make);
-            root.and_then(|it| Claims::open(&it)).is_ok_and(|it| !it.claim(id, digests))
+            root.and_then(|root| IdRegistry::open(&root))
+                .is_ok_and(|registry| !registry.claim(id, digests))
         };
         if image.build_id.as_ref() == Some(id) && digests.as_ref().is_some_and(is_refused) {
             return;
         }
-        let is_mapped = path.parent().is_some_and(|it| it.ends_with(id.to_string()));
-        self.queue(Job::Image(Wanted { image, id: id.clone(), digests, is_mapped }));
+        let is_mapped = path.parent().is_some_and(|folder| folder.ends_with(id.to_string()));
+        self.queue(Job::Image(StoreRequest { image, id: id.clone(), digests, is_mapped }));
     }
 
     pub fn keep_kernel(&self, id: BuildId, kallsyms: Option<String>) {
@@ -201,9 +202,9 @@ impl BuildIdCache {
     /// Waits until all is stored. Returns a notice if a limit has kept something out.
     pub fn close(self) -> Result<Option<String>> {
         drop(self.jobs);
-        let stored = match stuck::join(self.worker, Progress::CpuTime, COPY_PATIENCE) {
+        let stored = match stuck::join(self.worker, Progress::CpuTime, COPY_TIMEOUT) {
             Some(result) => result.unwrap_or_else(|_| Err(anyhow!("its thread has crashed"))),
-            None => Err(anyhow!("copying a file has made no progress for {COPY_PATIENCE:?}")),
+            None => Err(anyhow!("copying a file has made no progress for {COPY_TIMEOUT:?}")),
         };
         stored
             .with_context(|| format!("cannot write perf's build-id cache {}", self.root.display()))
@@ -213,7 +214,7 @@ impl BuildIdCache {
 /// Whether mappings may name the image's own path, which readers without the cache follow. For a
 /// stripped file perf would take symbols from whatever lies there or beside it later.
 fn has_own_path(image: &Image, id: &BuildId) -> bool {
-    let is_system_file = || SYSTEM_FOLDERS.iter().any(|it| image.name.starts_with(it));
+    let is_system_file = || SYSTEM_FOLDERS.iter().any(|folder| image.name.starts_with(folder));
     image.content.file().is_some()
         && image.build_id.as_ref() == Some(id)
         && (!image.is_stripped || is_system_file())

@@ -17,11 +17,11 @@ use sgxprof_os::sudo::{Folder, InvokingUser, Missing};
 use sgxprof_os::target_fs::{open_regular, solid_len};
 use tempfile::NamedTempFile;
 
-use super::budget::{Budget, Limits, Owner};
-use super::claims::{Claims, Locks};
+use super::budget::{Budget, CacheLimits, FileOwner};
 use super::folder::{
     DEBUG_FILE, ELF_FILE, KERNEL_FILE, VDSO_FILE, entry, has_only_names, is_ours, link_to,
 };
+use super::id_registry::{EntryLocks, IdRegistry};
 
 /// What a folder or a small file takes on most file systems.
 const BLOCK_BYTES: u64 = 4096;
@@ -30,118 +30,138 @@ const BLOCK_BYTES: u64 = 4096;
 const MAX_KEPT_FREE_BYTES: u64 = 1 << 30;
 
 /// An image, and how it is to be stored.
-pub struct Wanted {
+pub struct StoreRequest {
     pub image: Arc<Image>,
     pub id: BuildId,
-    /// Those that the recording has for its files.
+    /// The digests that the recording has for the image's files.
     pub digests: Option<Digests>,
     /// Whether mappings name the copy, which then needs the image's own file name.
     pub is_mapped: bool,
 }
 
-pub struct Store {
+pub struct EntryWriter {
     user: InvokingUser,
     pub budget: Budget,
-    locks: Option<Locks>,
+    locks: Option<EntryLocks>,
 }
 
-impl Store {
-    pub fn new(user: InvokingUser, limits: Limits) -> Self {
+impl EntryWriter {
+    pub fn new(user: InvokingUser, limits: CacheLimits) -> Self {
         Self { user, budget: Budget::new(limits), locks: None }
     }
 
     /// `symbols` are the running kernel's, if they have been read already.
-    pub fn kernel(&mut self, root: &Folder, id: &BuildId, symbols: Option<String>) -> Result<()> {
-        let folder = self.entry(root, Kernel::NAME.as_ref(), id)?;
+    pub fn add_kernel(
+        &mut self,
+        root: &Folder,
+        id: &BuildId,
+        symbols: Option<String>,
+    ) -> Result<()> {
+        let folder = self.open_entry(root, Kernel::NAME.as_ref(), id)?;
         let text = || symbols.unwrap_or_else(|| Kernel::symbols().0);
-        add(&folder.path_of(KERNEL_FILE), |mut to| Ok(to.write_all(text().as_bytes())?))
+        create_if_absent(
+            &folder.path_of(KERNEL_FILE),
+            |mut to| Ok(to.write_all(text().as_bytes())?),
+        )
     }
 
-    pub fn image(&mut self, root: &Folder, wanted: &Wanted) -> Result<()> {
-        let Wanted { image, id, .. } = wanted;
+    pub fn add_image(&mut self, root: &Folder, request: &StoreRequest) -> Result<()> {
+        let StoreRequest { image, id, .. } = request;
         let (place, owner) = (entry(&image.name, id), self.owner(image));
         let is_there = |path: &Path| root.beneath(path, Missing::Refuse).is_ok();
-        let is_new = !is_there(&link_to(id)) || (wanted.is_mapped && !is_there(&place));
-        let bytes = match &image.content {
+        let is_new = !is_there(&link_to(id)) || (request.is_mapped && !is_there(&place));
+        let folder_bytes = BLOCK_BYTES * (place.iter().count() as u64 + 2);
+        let cost = match &image.content {
             Content::Missing(None) => return Ok(()),
             // These are our own, and there are only so many.
-            Content::Generated(_) => 0,
-            Content::Missing(Some(names)) => names.len() as u64,
-            Content::File(_) => 0,
+            Content::Generated(_) => None,
+            Content::Missing(Some(names)) => Some(folder_bytes + names.len() as u64),
+            Content::File(_) => Some(folder_bytes),
         };
-        let cost = bytes + BLOCK_BYTES * (place.iter().count() as u64 + 2);
-        let is_free = !is_new || matches!(image.content, Content::Generated(_));
-        if !is_free && !self.budget.names.take(owner, cost) {
+        if is_new && cost.is_some_and(|bytes| !self.budget.names.take(owner, bytes)) {
             self.budget.left_out.add(&image.name);
             return Ok(());
         }
-        let folder = self.entry(root, &image.name, id)?;
+        let folder = self.open_entry(root, &image.name, id)?;
         let main = folder.path_of(if image.name == Path::new(VDSO) { VDSO_FILE } else { ELF_FILE });
         match &image.content {
-            Content::File(file) => self.files(&folder, &image_file::duplicate(&**file)?, wanted)?,
+            Content::File(file) => {
+                self.copy_files(&folder, &image_file::duplicate(&**file)?, request)?
+            }
             Content::Generated(bytes) | Content::Missing(Some(bytes)) => {
-                add(&main, |mut to| Ok(to.write_all(bytes)?))?
+                create_if_absent(&main, |mut to| Ok(to.write_all(bytes)?))?
             }
             Content::Missing(None) => {}
         }
-        if wanted.is_mapped && main.exists() {
+        if request.is_mapped && main.exists() {
             let folder = root.beneath(&place, Missing::Make)?;
             let named = folder.path_of(image.name.file_name().unwrap_or_default());
             if fs::hard_link(&main, &named).is_err() {
-                add(&named, |mut to| Ok(io::copy(&mut open_regular(&main)?, &mut to).map(drop)?))?;
+                create_if_absent(&named, |mut to| {
+                    Ok(io::copy(&mut open_regular(&main)?, &mut to).map(drop)?)
+                })?;
             }
         }
         Ok(())
     }
 
-    fn owner(&self, image: &Image) -> Owner {
+    fn owner(&self, image: &Image) -> FileOwner {
         let files = image.files().filter_map(image_file::on_disk);
-        let mut owners = files.filter_map(|it| Some(it.metadata().ok()?.uid()));
-        match owners.find(|it| !self.user.trusts(*it)) {
-            Some(user) => Owner::User(user),
-            None if image.content.file().is_some() => Owner::Trusted,
-            None => Owner::Unknown,
+        let mut owners = files.filter_map(|file| Some(file.metadata().ok()?.uid()));
+        match owners.find(|uid| !self.user.trusts(*uid)) {
+            Some(user) => FileOwner::User(user),
+            None if image.content.file().is_some() => FileOwner::Trusted,
+            None => FileOwner::Unknown,
         }
     }
 
     /// Copies the image's files, or else writes its names, unless the entry has that already.
-    fn files(&mut self, folder: &Folder, file: &File, wanted: &Wanted) -> Result<()> {
-        let Wanted { image, id, digests, .. } = wanted;
+    fn copy_files(&mut self, folder: &Folder, file: &File, request: &StoreRequest) -> Result<()> {
+        let StoreRequest { image, id, digests, .. } = request;
         let (main, debug) = (folder.path_of(ELF_FILE), folder.path_of(DEBUG_FILE));
         let kept = open_regular(&main).ok();
         // A hard link of perf's would change with the file that it was made from.
-        let can_change = |it: &File| {
-            it.metadata().is_ok_and(|it| it.nlink() > 1) && !is_ours(&folder.path_of(""))
+        let can_change = |file: &File| {
+            file.metadata().is_ok_and(|metadata| metadata.nlink() > 1)
+                && !is_ours(&folder.path_of(""))
         };
-        let needs_main = kept.as_ref().is_none_or(|it| has_only_names(it) || can_change(it));
+        let needs_main = kept.as_ref().is_none_or(|file| has_only_names(file) || can_change(file));
         let digests = digests.as_ref();
         let debug_file = image.debug_file.as_deref().filter(|_| !debug.exists());
         let debug_file = debug_file.map(image_file::duplicate).transpose()?;
         // The main file comes last, since it is what marks an entry as complete.
         let copies = [
-            debug_file.as_ref().map(|it| (it, &debug, digests.and_then(|it| it.debug.as_ref()))),
-            needs_main.then(|| (file, &main, digests.map(|it| &it.file))),
+            debug_file.as_ref().map(|debug_file| {
+                (debug_file, &debug, digests.and_then(|digests| digests.debug.as_ref()))
+            }),
+            needs_main.then(|| (file, &main, digests.map(|digests| &digests.file))),
         ];
         let copies = Vec::from_iter(copies.into_iter().flatten());
         // The target can make its file any length meanwhile.
         let lens = copies.iter().map(|(file, ..)| solid_len(file).unwrap_or(u64::MAX));
         let lens = Vec::from_iter(lens);
         let (bytes, owner) = (lens.iter().copied().fold(0, u64::saturating_add), self.owner(image));
-        let is_intact =
-            image.fingerprint().is_some_and(|it| it.code.is_some()) && image.is_unchanged();
+        let is_intact = image.fingerprint().is_some_and(|fingerprint| fingerprint.code.is_some())
+            && image.is_unchanged();
         // An enclave image whose file is named afterwards has an id that may not fit into a copy.
         let is_intact = is_intact
-            && image.build_id.as_ref().is_none_or(|it| it.bytes().len() == id.bytes().len());
+            && image
+                .build_id
+                .as_ref()
+                .is_none_or(|own_id| own_id.bytes().len() == id.bytes().len());
         let fits = is_intact && has_room(folder, bytes) && self.budget.copies.take(owner, bytes);
         if fits {
-            let is_recorded = image.fingerprint().and_then(|it| it.digests.as_ref()) == digests;
+            let is_recorded =
+                image.fingerprint().and_then(|fingerprint| fingerprint.digests.as_ref()) == digests;
             let drafts = copies.iter().zip(lens).map(|((from, path, digest), len)| {
-                draft(path, |to| copy(from, len, to, id, *digest, is_recorded))
+                draft(path, |to| copy_with_id(from, len, to, id, *digest, is_recorded))
             });
             let drafts: Result<Vec<_>> = drafts.collect();
             if image.is_unchanged() {
-                let mut drafts = drafts?.into_iter().zip(&copies);
-                return Ok(drafts.try_for_each(|(it, (_, path, _))| it.persist(path).map(drop))?);
+                for (draft, (_, path, _)) in drafts?.into_iter().zip(&copies) {
+                    draft.persist(path)?;
+                }
+                return Ok(());
             }
         }
         if kept.is_some() {
@@ -156,47 +176,50 @@ impl Store {
         if is_intact && !fits {
             self.budget.with_names_only.add(&image.name);
         }
-        add(&main, |mut to| {
+        create_if_absent(&main, |mut to| {
             to.write_all(&names)?;
-            digests.map_or(Ok(()), |it| image_file::state_digest(to, &it.file))
+            digests.map_or(Ok(()), |digests| image_file::state_digest(to, &digests.file))
         })
     }
 
-    /// The folder that the cache has for `id`, made under `name` if there is none. It counts as
+    /// Returns the folder that the cache has for `id`, or makes one under `name`. It counts as
     /// used now, and is not pruned while we run.
-    fn entry(&mut self, root: &Folder, name: &Path, id: &BuildId) -> Result<Folder> {
+    fn open_entry(&mut self, root: &Folder, name: &Path, id: &BuildId) -> Result<Folder> {
         if self.locks.is_none() {
-            self.locks = Claims::open(root).and_then(|it| it.locks()).ok();
+            self.locks = IdRegistry::open(root).and_then(|registry| registry.locks()).ok();
         }
-        self.locks.iter().for_each(|it| it.hold(id));
+        if let Some(locks) = &self.locks {
+            locks.hold(id);
+        }
         let link = link_to(id);
         let follow = || root.beneath(&link, Missing::Refuse);
         let folder = follow().or_else(|_| {
             root.beneath(&entry(name, id), Missing::Make)?;
             let links = root.beneath(link.parent().context("no folder")?, Missing::Make)?;
             let place = links.path_of(link.file_name().unwrap_or_default());
-            // One whose folder was deleted, or that leads out of the cache.
+            // A link may be there whose folder was deleted, or which leads out of the cache.
             let _ = fs::remove_file(&place);
             let made = symlink(Path::new("../..").join(entry(name, id)), place);
             follow().or_else(|error| made.map_err(Into::into).and(Err(error)))
         })?;
         // An entry with an older time is only pruned sooner.
-        let _ = File::open(folder.path_of("")).and_then(|it| it.set_modified(SystemTime::now()));
+        let _ = File::open(folder.path_of(""))
+            .and_then(|opened| opened.set_modified(SystemTime::now()));
         Ok(folder)
     }
 }
 
 fn has_room(folder: &Folder, bytes: u64) -> bool {
-    statvfs(&folder.path_of("")).ok().filter(|it| it.blocks() > 0).is_none_or(|disk| {
+    statvfs(&folder.path_of("")).ok().filter(|disk| disk.blocks() > 0).is_none_or(|disk| {
         let [size, free] = [disk.blocks(), disk.blocks_available()]
-            .map(|it| it.saturating_mul(disk.fragment_size()));
+            .map(|blocks| blocks.saturating_mul(disk.fragment_size()));
         bytes <= free.saturating_sub((size / 20).min(MAX_KEPT_FREE_BYTES))
     })
 }
 
 /// Copies `len` bytes of an ELF file, so that perf finds `id` in the copy. If the copy differs from
 /// the file that was recorded, it states that one's `digest`. `is_recorded` says that `from` is that file.
-pub fn copy(
+pub fn copy_with_id(
     mut from: &File,
     len: u64,
     mut to: &File,
@@ -214,10 +237,12 @@ pub fn copy(
         Some(stated) => stated == *digest,
         None => has_id && is_recorded,
     };
-    digest.filter(|it| !is_known(it)).map_or(Ok(()), |it| image_file::state_digest(to, it))
+    digest
+        .filter(|digest| !is_known(digest))
+        .map_or(Ok(()), |digest| image_file::state_digest(to, digest))
 }
 
-/// A file that is to become `path`. Only its owner can read it, since it may hold kernel addresses,
+/// Writes a file that is to become `path`. Only its owner can read it, since it may hold kernel addresses,
 /// or a program that others cannot read.
 fn draft(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Result<NamedTempFile> {
     let file = NamedTempFile::new_in(path.parent().context("no folder")?)?;
@@ -225,7 +250,7 @@ fn draft(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Result<NamedTe
 }
 
 /// Creates the file whole or not at all, unless it exists.
-fn add(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
+fn create_if_absent(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
     if !path.exists() {
         draft(path, write)?.persist(path)?;
     }

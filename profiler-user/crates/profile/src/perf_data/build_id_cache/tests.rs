@@ -9,10 +9,10 @@ use sgxprof_os::image_file;
 use sgxprof_os::target_fs::open_regular;
 use tempfile::TempDir;
 
-use super::budget::Limit;
+use super::budget::ByteLimit;
 use super::*;
 
-struct Machine(TempDir);
+struct Sandbox(TempDir);
 
 fn shared_id() -> BuildId {
     BuildId::new(&[0xab; 20])
@@ -30,7 +30,7 @@ fn function_in(file: File) -> (BuildId, String) {
     (image.build_id.unwrap(), name)
 }
 
-impl Machine {
+impl Sandbox {
     fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
     }
@@ -46,12 +46,12 @@ impl Machine {
         Image::load(path, file, |_| None).unwrap().into()
     }
 
-    fn begin(&self, limits: Limits) -> BuildIdCache {
+    fn begin(&self, limits: CacheLimits) -> BuildIdCache {
         BuildIdCache::with_limits(&self.folder(), &InvokingUser::detect(), limits).unwrap()
     }
 
     fn record(&self, image: &Arc<Image>) -> Kept {
-        let mut cache = self.begin(Limits::USUAL);
+        let mut cache = self.begin(CacheLimits::DEFAULT);
         let kept = cache.keep(image);
         assert_eq!(cache.close().unwrap(), None);
         kept
@@ -78,8 +78,12 @@ impl Machine {
 
     /// Returns how many entries were removed.
     fn prune(&self) -> usize {
-        let survey = Survey::of(&self.folder(), &InvokingUser::detect()).unwrap();
-        survey.entries.iter().filter(|it| it.is_ours && survey.remove(it).unwrap()).count()
+        let listing = CacheListing::of(&self.folder(), &InvokingUser::detect()).unwrap();
+        listing
+            .entries
+            .iter()
+            .filter(|entry| entry.is_ours && listing.remove(entry).unwrap())
+            .count()
     }
 
     /// Makes an entry by hand, and returns its folder.
@@ -96,137 +100,149 @@ impl Machine {
 
 #[test]
 fn each_file_with_one_id_keeps_its_names_and_is_stored_once() {
-    let machine = Machine::new();
+    let sandbox = Sandbox::new();
     let recorded = ["first", "other", "a longer one", "first", "other"]
-        .map(|name| (machine.record(&machine.install("app", &program(name))), name));
-    recorded.iter().for_each(|(kept, name)| machine.expect(kept, name));
+        .map(|name| (sandbox.record(&sandbox.install("app", &program(name))), name));
+    for (kept, name) in &recorded {
+        sandbox.expect(kept, name);
+    }
     assert_eq!(
         (&recorded[0].0.id, &recorded[0].0.path),
-        (&Some(shared_id()), &machine.0.path().join("app"))
+        (&Some(shared_id()), &sandbox.0.path().join("app"))
     );
-    assert_eq!(machine.prune(), 3);
+    assert_eq!(sandbox.prune(), 3);
 }
 
 #[test]
 fn two_files_of_one_recording_keep_their_names() {
-    let machine = Machine::new();
-    let mut cache = machine.begin(Limits::USUAL);
-    let kept = ["first", "other"].map(|it| (cache.keep(&machine.install(it, &program(it))), it));
+    let sandbox = Sandbox::new();
+    let mut cache = sandbox.begin(CacheLimits::DEFAULT);
+    let kept =
+        ["first", "other"].map(|name| (cache.keep(&sandbox.install(name, &program(name))), name));
     cache.close().unwrap();
-    kept.iter().for_each(|(kept, name)| machine.expect(kept, name));
+    for (kept, name) in &kept {
+        sandbox.expect(kept, name);
+    }
 }
 
 #[test]
 fn a_pruned_id_goes_to_no_other_file() {
-    let machine = Machine::new();
-    let first = machine.record(&machine.install("app", &program("first")));
-    assert_eq!(machine.prune(), 1);
-    assert_eq!(machine.in_report(&first).unwrap(), "first");
+    let sandbox = Sandbox::new();
+    let first = sandbox.record(&sandbox.install("app", &program("first")));
+    assert_eq!(sandbox.prune(), 1);
+    assert_eq!(sandbox.in_report(&first).unwrap(), "first");
 
-    machine.expect(&machine.record(&machine.install("app", &program("other"))), "other");
-    assert_eq!([machine.in_perf(&first), machine.in_report(&first)], [None, None]);
-    machine.record(&machine.install("moved", &program("first")));
-    machine.expect(&first, "first");
+    sandbox.expect(&sandbox.record(&sandbox.install("app", &program("other"))), "other");
+    assert_eq!([sandbox.in_perf(&first), sandbox.in_report(&first)], [None, None]);
+    sandbox.record(&sandbox.install("moved", &program("first")));
+    sandbox.expect(&first, "first");
 }
 
 #[test]
 fn a_report_takes_no_other_file_from_a_cache_that_was_deleted_and_filled_again() {
-    let machine = Machine::new();
-    let first = machine.record(&machine.install("app", &program("first")));
-    fs::remove_dir_all(machine.folder().root).unwrap();
-    machine.record(&machine.install("app", &program("other")));
-    assert_eq!(machine.in_report(&first), None);
+    let sandbox = Sandbox::new();
+    let first = sandbox.record(&sandbox.install("app", &program("first")));
+    fs::remove_dir_all(sandbox.folder().root).unwrap();
+    sandbox.record(&sandbox.install("app", &program("other")));
+    assert_eq!(sandbox.in_report(&first), None);
 }
 
 #[test]
 fn an_entry_of_the_first_version_keeps_its_names_and_its_id() {
-    let machine = Machine::new();
-    let elf = machine.plant().join("elf");
+    let sandbox = Sandbox::new();
+    let elf = sandbox.plant().join("elf");
     fs::write(&elf, program("first")).unwrap();
     fs::set_permissions(elf, PermissionsExt::from_mode(0o600)).unwrap();
-    let old = Kept { path: machine.0.path().join("app"), id: Some(shared_id()), description: None };
-    let other = machine.install("app", &program("a longer one"));
-    machine.expect(&machine.record(&other), "a longer one");
-    machine.expect(&old, "first");
+    let old = Kept { path: sandbox.0.path().join("app"), id: Some(shared_id()), description: None };
+    let other = sandbox.install("app", &program("a longer one"));
+    sandbox.expect(&sandbox.record(&other), "a longer one");
+    sandbox.expect(&old, "first");
 
-    assert_eq!(machine.prune(), 2);
-    machine.expect(&machine.record(&other), "a longer one");
-    assert_eq!([machine.in_perf(&old), machine.in_report(&old)], [None, None]);
+    assert_eq!(sandbox.prune(), 2);
+    sandbox.expect(&sandbox.record(&other), "a longer one");
+    assert_eq!([sandbox.in_perf(&old), sandbox.in_report(&old)], [None, None]);
 }
 
 #[test]
 fn an_entry_of_perfs_is_not_pruned_and_stops_following_its_file() {
-    let machine = Machine::new();
-    let (image, entry) = (machine.install("app", &program("first")), machine.plant());
+    let sandbox = Sandbox::new();
+    let (image, entry) = (sandbox.install("app", &program("first")), sandbox.plant());
     fs::hard_link(&image.name, entry.join("elf")).unwrap();
     fs::write(entry.join("probes"), "").unwrap();
-    let first = machine.record(&image);
-    machine.expect(&machine.record(&machine.install("app", &program("other"))), "other");
-    assert_eq!((machine.prune(), &first.id), (1, &Some(shared_id())));
-    machine.expect(&first, "first");
+    let first = sandbox.record(&image);
+    sandbox.expect(&sandbox.record(&sandbox.install("app", &program("other"))), "other");
+    assert_eq!((sandbox.prune(), &first.id), (1, &Some(shared_id())));
+    sandbox.expect(&first, "first");
 }
 
 #[test]
 fn a_file_that_anybody_can_write_takes_no_build_id() {
-    let machine = Machine::new();
-    let forged = machine.install("forged", &program("other"));
+    let sandbox = Sandbox::new();
+    let forged = sandbox.install("forged", &program("other"));
     fs::set_permissions(&forged.name, PermissionsExt::from_mode(0o666)).unwrap();
-    machine.expect(&machine.record(&forged), "other");
-    assert!(!machine.folder().has(&shared_id()));
+    sandbox.expect(&sandbox.record(&forged), "other");
+    assert!(!sandbox.folder().has(&shared_id()));
 }
 
 #[test]
 fn a_file_that_is_overwritten_after_it_was_loaded_keeps_its_names() {
-    let machine = Machine::new();
-    let image = machine.install("app", &program("first"));
+    let sandbox = Sandbox::new();
+    let image = sandbox.install("app", &program("first"));
     let modified = image.name.metadata().unwrap().modified().unwrap();
     // The kernel stamps files by a clock that ticks every few milliseconds.
     thread::sleep(std::time::Duration::from_millis(20));
     fs::write(&image.name, program("other")).unwrap();
     File::open(&image.name).unwrap().set_modified(modified).unwrap();
-    machine.expect(&machine.record(&image), "first");
+    sandbox.expect(&sandbox.record(&image), "first");
 }
 
 #[test]
 fn past_the_limits_an_image_gets_its_names_and_then_nothing() {
-    let machine = Machine::new();
-    let limit = |in_all| Limit { in_all, for_each_user: 0 };
-    let folders = 4096 * (machine.0.path().iter().count() as u64 + 3);
+    let sandbox = Sandbox::new();
+    let limit = |total| ByteLimit { total, per_user: 0 };
+    let folders = 4096 * (sandbox.0.path().iter().count() as u64 + 3);
     let mut cache =
-        machine.begin(Limits { copies: limit(150_000), names: limit(2 * folders + 4096) });
-    let [whole, names, nothing] = ["first", "other", "third"]
-        .map(|it| cache.keep(&machine.install(it, &[program(it), vec![1; 100_000]].concat())));
+        sandbox.begin(CacheLimits { copies: limit(150_000), names: limit(2 * folders + 4096) });
+    let [whole, names, nothing] = ["first", "other", "third"].map(|name| {
+        cache.keep(&sandbox.install(name, &[program(name), vec![1; 100_000]].concat()))
+    });
     let notice = cache.close().unwrap().unwrap();
     assert!(notice.contains("/other, and nothing of /") && notice.contains("/third. "), "{notice}");
-    machine.expect(&whole, "first");
-    machine.expect(&names, "other");
+    sandbox.expect(&whole, "first");
+    sandbox.expect(&names, "other");
     assert_eq!(
-        [machine.in_perf(&nothing), machine.in_report(&nothing)],
+        [sandbox.in_perf(&nothing), sandbox.in_report(&nothing)],
         [None, Some("third".into())]
     );
-    let survey = Survey::of(&machine.folder(), &InvokingUser::detect()).unwrap();
-    assert!(survey.entries.iter().map(|it| it.bytes).sum::<u64>() < 105_000);
+    let listing = CacheListing::of(&sandbox.folder(), &InvokingUser::detect()).unwrap();
+    assert!(listing.entries.iter().map(|entry| entry.bytes).sum::<u64>() < 105_000);
 }
 
 #[test]
 fn no_user_takes_the_whole_of_a_limit() {
-    use super::budget::{Budget, Owner};
-    let mut account = Budget::new(Limits::USUAL).copies;
-    let takers = [Owner::User(1), Owner::User(1), Owner::User(2), Owner::Trusted, Owner::Trusted];
-    assert_eq!(takers.map(|it| account.take(it, 1 << 30)), [true, false, true, true, true]);
-    assert!(!account.take(Owner::Trusted, 1) && !account.take(Owner::User(1), u64::MAX));
+    use super::budget::{Budget, FileOwner};
+    let mut account = Budget::new(CacheLimits::DEFAULT).copies;
+    let takers = [
+        FileOwner::User(1),
+        FileOwner::User(1),
+        FileOwner::User(2),
+        FileOwner::Trusted,
+        FileOwner::Trusted,
+    ];
+    assert_eq!(takers.map(|owner| account.take(owner, 1 << 30)), [true, false, true, true, true]);
+    assert!(!account.take(FileOwner::Trusted, 1) && !account.take(FileOwner::User(1), u64::MAX));
 }
 
 #[test]
 fn what_a_running_recording_needs_is_not_pruned() {
-    let machine = Machine::new();
-    let mut cache = machine.begin(Limits::USUAL);
-    cache.keep(&machine.install("app", &program("first")));
+    let sandbox = Sandbox::new();
+    let mut cache = sandbox.begin(CacheLimits::DEFAULT);
+    cache.keep(&sandbox.install("app", &program("first")));
     cache.end_file().wait();
-    assert_eq!(machine.prune(), 0);
+    assert_eq!(sandbox.prune(), 0);
     cache.close().unwrap();
     // A child that another test is starting has our descriptors until it runs its program.
-    assert!((0..10_000).any(|_| machine.prune() == 1));
+    assert!((0..10_000).any(|_| sandbox.prune() == 1));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The frame of any perf.data: its header, and the records one by one.
+//! Reads the header of any perf.data, and its records one by one without parsing them.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom};
 use std::ops::Range;
@@ -10,14 +10,14 @@ use crate::perf_data::writer::{DATA_LEN_AT, FEATURE_BITS_AT, HEADER_LEN, MAGIC};
 #[derive(Clone, Debug)]
 pub struct Header {
     pub bytes: [u8; HEADER_LEN as usize],
-    /// It may reach past the file's end.
+    /// The offsets of the records. They may reach past the file's end.
     pub data: Range<u64>,
     pub file_len: u64,
 }
 
 /// A record without its first eight bytes.
 #[derive(Clone, Copy, Debug)]
-pub struct Raw<'a> {
+pub struct RawRecord<'a> {
     pub kind: u32,
     pub misc: u32,
     pub fields: &'a [u8],
@@ -27,9 +27,9 @@ pub struct Raw<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum End {
     Complete,
-    /// The place of the record that the file ends in.
+    /// The file ends within the record at this offset.
     Cut(u64),
-    /// That of a record that makes no sense.
+    /// The record at this offset is invalid.
     Damaged(u64),
 }
 
@@ -39,7 +39,7 @@ impl Header {
         ensure!(file_len > 0, "it is empty");
         let mut bytes = [0; HEADER_LEN as usize];
         file.rewind()?;
-        ensure!(!is_missing(file.read_exact(&mut bytes))?, "it is too short for a perf.data");
+        ensure!(!hit_end_of_file(file.read_exact(&mut bytes))?, "it is too short for a perf.data");
         ensure!(
             !bytes.starts_with(b"\x1f\x8b"),
             "it is compressed, as a pack is; unpack it with tar"
@@ -69,11 +69,11 @@ impl Header {
         self.bytes[FEATURE_BITS_AT as usize..].iter().any(|byte| *byte != 0)
     }
 
-    /// `visit` says whether a record makes sense.
+    /// Visits the records in order. `visit` returns whether a record is valid.
     pub fn walk(
         &self,
         file: &mut (impl Read + Seek),
-        mut visit: impl FnMut(Raw) -> Result<bool>,
+        mut visit: impl FnMut(RawRecord) -> Result<bool>,
     ) -> Result<End> {
         let mut at = self.data.start;
         file.seek(SeekFrom::Start(at.min(self.file_len)))?;
@@ -81,7 +81,7 @@ impl Header {
         let mut spare = vec![0; u16::MAX.into()];
         while at < self.data.end {
             let mut head = [0; 8];
-            if is_missing(data.read_exact(&mut head))? {
+            if hit_end_of_file(data.read_exact(&mut head))? {
                 return Ok(End::Cut(at));
             }
             let head = u64::from_le_bytes(head);
@@ -90,16 +90,16 @@ impl Header {
                 return Ok(End::Damaged(at));
             }
             let wanted = len as usize - 8;
-            let makes_sense = if let Some(fields) = data.buffer().get(..wanted) {
-                let makes_sense = visit(Raw { kind, misc, fields })?;
+            let is_valid = if let Some(fields) = data.buffer().get(..wanted) {
+                let is_valid = visit(RawRecord { kind, misc, fields })?;
                 data.consume(wanted);
-                makes_sense
-            } else if is_missing(data.read_exact(&mut spare[..wanted]))? {
+                is_valid
+            } else if hit_end_of_file(data.read_exact(&mut spare[..wanted]))? {
                 return Ok(End::Cut(at));
             } else {
-                visit(Raw { kind, misc, fields: &spare[..wanted] })?
+                visit(RawRecord { kind, misc, fields: &spare[..wanted] })?
             };
-            if !makes_sense {
+            if !is_valid {
                 return Ok(End::Damaged(at));
             }
             at += len;
@@ -108,7 +108,7 @@ impl Header {
     }
 }
 
-fn is_missing(read: io::Result<()>) -> io::Result<bool> {
+fn hit_end_of_file(read: io::Result<()>) -> io::Result<bool> {
     match read {
         Err(error) if error.kind() == ErrorKind::UnexpectedEof => Ok(true),
         other => other.map(|()| false),

@@ -1,6 +1,6 @@
 //! Reads the files of sgxprof and of Gramine's own profiler. One may be damaged, or still growing.
 //!
-//! Both are in the order in which things happened, so nothing is sorted or held back.
+//! Both have their records in the order of time, so nothing is sorted or held back.
 
 mod header;
 mod record;
@@ -8,14 +8,14 @@ mod record;
 use std::io::{Read, Seek, SeekFrom};
 
 use anyhow::{Context, Result, ensure};
-pub use header::{End, Header, Raw};
+pub use header::{End, Header, RawRecord};
 use perf_event_open_sys::bindings as sys;
-use record::Layout;
-pub use record::{Fields, Mapping, Record, Sample};
+use record::SampleLayout;
+pub use record::{Mapping, Record, Sample};
 use serde::Serialize;
 use sgxprof_core::event::Event;
 use sgxprof_core::place::CallGraph;
-use sgxprof_core::sampler::record::USER_REGISTERS;
+use sgxprof_core::sampler::record::{Fields, USER_REGISTERS};
 use sgxprof_core::text::memory_size;
 use sgxprof_core::unwind::Method;
 
@@ -25,10 +25,10 @@ use super::writer::{ATTR_ENTRY_LEN, FEATURE_BITS_AT, Feature, TOTALS_MAGIC, even
 
 /// The totals of 10,000 enclaves with 100,000 images take about 30 MB.
 const MAX_TOTALS_BYTES: u64 = 128 << 20;
-/// Of any other part but the records. Linux allows a command line 6 MiB.
+/// The limit for any other part of the file but the records. Linux allows a command line 6 MiB.
 const MAX_SECTION_BYTES: u64 = 16 << 20;
 
-/// The header's field with the place of the attributes, which their length follows.
+/// The header holds the offset of the attributes here, and their length after it.
 const ATTRS_AT: u64 = 24;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -43,7 +43,7 @@ pub struct Reader<F> {
     file: F,
     pub header: Header,
     pub producer: Producer,
-    layouts: Vec<Layout>,
+    layouts: Vec<SampleLayout>,
 }
 
 impl<F: Read + Seek> Reader<F> {
@@ -59,7 +59,9 @@ impl<F: Read + Seek> Reader<F> {
             attrs.chunks(ATTR_ENTRY_LEN as usize).map(layout).collect()
         } else {
             reader.producer = Producer::Gramine;
-            layout(&attrs).filter(|it| !it.has(sys::PERF_SAMPLE_TIME)).map(|it| vec![it])
+            layout(&attrs)
+                .filter(|layout| !layout.has(sys::PERF_SAMPLE_TIME))
+                .map(|layout| vec![layout])
         };
         reader.layouts = layouts.unwrap_or_default();
         ensure!(
@@ -81,7 +83,7 @@ impl<F: Read + Seek> Reader<F> {
     }
 
     pub fn events(&self) -> impl Iterator<Item = Event> {
-        self.layouts.iter().map(|it| it.event)
+        self.layouts.iter().map(|layout| layout.event)
     }
 
     pub fn has_stacks(&self) -> bool {
@@ -92,7 +94,7 @@ impl<F: Read + Seek> Reader<F> {
         self.layouts[0].has(sys::PERF_SAMPLE_TIME)
     }
 
-    /// What a file of ours was written with, as far as its first event tells.
+    /// Returns the format that sgxprof wrote the file in, as far as its first event tells.
     pub(super) fn format(&self) -> Format {
         let first = self.layouts[0];
         let call_graph = match first.has(sys::PERF_SAMPLE_CALLCHAIN) {
@@ -127,19 +129,19 @@ impl<F: Read + Seek> Reader<F> {
     /// Whether a file of ours has its feature sections, up to the last.
     pub fn has_event_names(&mut self) -> bool {
         let expected = event_names(self.format());
-        self.feature(Feature::EventNames).is_some_and(|it| it == expected.0)
+        self.feature(Feature::EventNames).is_some_and(|section| section == expected.0)
     }
 
-    /// What the file does not tell is empty.
+    /// A field that the file does not store stays empty.
     pub fn machine(&mut self) -> Machine {
         let at = self.header.field(ATTRS_AT).saturating_add(self.header.field(ATTRS_AT + 8));
         let preface = self.section(at, self.header.data.start.saturating_sub(at));
-        preface.and_then(|it| Machine::of_preface(&it)).unwrap_or_else(|| {
+        preface.and_then(|bytes| Machine::of_preface(&bytes)).unwrap_or_else(|| {
             let features =
                 [Feature::Hostname, Feature::OsRelease, Feature::CpuCount, Feature::CommandLine];
-            let sections = features.map(|it| self.feature(it).unwrap_or_default());
+            let sections = features.map(|feature| self.feature(feature).unwrap_or_default());
             let [mut host, mut release, mut cpus, mut words] =
-                sections.each_ref().map(|it| Fields(it));
+                sections.each_ref().map(|section| Fields(section));
             Machine {
                 hostname: string(&mut host).unwrap_or_default(),
                 kernel_release: string(&mut release).unwrap_or_default(),
@@ -150,10 +152,10 @@ impl<F: Read + Seek> Reader<F> {
         })
     }
 
-    /// The JSON at the file's end, if it has any.
+    /// Returns the JSON at the file's end, if it has any.
     pub fn totals(&mut self) -> Option<Result<Vec<u8>>> {
         let end = self.header.file_len.checked_sub(16).filter(|_| self.header.is_finished())?;
-        let last = self.section(end, 16).filter(|it| it.ends_with(TOTALS_MAGIC))?;
+        let last = self.section(end, 16).filter(|bytes| bytes.ends_with(TOTALS_MAGIC))?;
         let len = Fields(&last).u64()?;
         let json = end.checked_sub(len).and_then(|at| self.bytes(at, len, MAX_TOTALS_BYTES));
         Some(json.with_context(|| {
@@ -164,13 +166,13 @@ impl<F: Read + Seek> Reader<F> {
         }))
     }
 
-    /// Visits the records as they are, each with its meaning, up to the first that `visit` refuses.
+    /// Visits each record both raw and parsed, up to the first that `visit` refuses.
     pub(super) fn walk_raw(
         &mut self,
-        mut visit: impl FnMut(Raw, Record) -> Result<bool>,
+        mut visit: impl FnMut(RawRecord, Record) -> Result<bool>,
     ) -> Result<End> {
         self.header.walk(&mut self.file, |raw| {
-            Record::parse(raw, &self.layouts).map_or(Ok(false), |it| visit(raw, it))
+            Record::parse(raw, &self.layouts).map_or(Ok(false), |record| visit(raw, record))
         })
     }
 
@@ -180,8 +182,8 @@ impl<F: Read + Seek> Reader<F> {
     }
 }
 
-/// `None` for an event that neither producer writes.
-fn layout(attr: &[u8]) -> Option<Layout> {
+/// Returns `None` for an event that neither producer writes.
+fn layout(attr: &[u8]) -> Option<SampleLayout> {
     const ALWAYS: u32 = sys::PERF_SAMPLE_IP | sys::PERF_SAMPLE_TID | sys::PERF_SAMPLE_PERIOD;
     const RAW_STACK: u32 = sys::PERF_SAMPLE_REGS_USER | sys::PERF_SAMPLE_STACK_USER;
     const OPTIONAL: u32 = sys::PERF_SAMPLE_IDENTIFIER
@@ -203,7 +205,7 @@ fn layout(attr: &[u8]) -> Option<Layout> {
     };
     let required = u32::try_from(sample_type).ok()? & !OPTIONAL;
     let has_stack = required == ALWAYS | RAW_STACK && registers & USER_REGISTERS == USER_REGISTERS;
-    (required == ALWAYS || has_stack).then_some(Layout {
+    (required == ALWAYS || has_stack).then_some(SampleLayout {
         event,
         frequency,
         sample_type,

@@ -8,44 +8,17 @@ use std::path::Path;
 use perf_event_open_sys::bindings as sys;
 use sgxprof_core::addr::{Addr, FileOffset};
 use sgxprof_core::event::Event;
-use sgxprof_core::ids::{Pid, Task, Tid, Time};
+use sgxprof_core::ids::{Pid, Task, Time};
 use sgxprof_core::image::BuildId;
-use sgxprof_core::sampler::record::{USER_REGISTERS, user_register_order};
+use sgxprof_core::sampler::record::{Fields, USER_REGISTERS, user_register_order};
 use sgxprof_core::unwind::{Frame, Pc, Slot};
 
-use super::header::Raw;
+use super::header::RawRecord;
 use crate::perf_data::records::event_id;
-
-/// The fields that are left of a record.
-#[derive(Clone, Copy)]
-pub struct Fields<'a>(pub &'a [u8]);
-
-impl<'a> Fields<'a> {
-    pub fn bytes(&mut self, len: u64) -> Option<&'a [u8]> {
-        self.0.split_off(..usize::try_from(len).ok()?)
-    }
-
-    pub fn u32(&mut self) -> Option<u32> {
-        Some(u32::from_le_bytes(self.bytes(4)?.try_into().ok()?))
-    }
-
-    pub fn u64(&mut self) -> Option<u64> {
-        Some(u64::from_le_bytes(self.bytes(8)?.try_into().ok()?))
-    }
-
-    fn task(&mut self) -> Option<Task> {
-        Some(Task { pid: Pid(self.u32()?), tid: Tid(self.u32()?) })
-    }
-
-    /// Up to a NUL.
-    pub fn text(self) -> &'a [u8] {
-        &self.0[..memchr::memchr(0, self.0).unwrap_or(self.0.len())]
-    }
-}
 
 /// What the samples of one event hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Layout {
+pub struct SampleLayout {
     pub event: Event,
     pub frequency: u32,
     pub sample_type: u64,
@@ -53,7 +26,7 @@ pub struct Layout {
     pub stack_bytes: u16,
 }
 
-impl Layout {
+impl SampleLayout {
     pub fn has(self, field: sys::perf_event_sample_format) -> bool {
         self.sample_type & u64::from(field) != 0
     }
@@ -89,7 +62,7 @@ pub struct Sample<'a> {
 }
 
 impl Sample<'_> {
-    /// From the leaf to the root, without the words that switch between kernel and user.
+    /// Returns the addresses from the leaf to the root, without the words that switch between kernel and user.
     pub fn chain(&self) -> impl DoubleEndedIterator<Item = Addr> {
         let words = self.chain.iter().map(|word| u64::from_le_bytes(*word));
         words.filter(|word| *word < sys::PERF_CONTEXT_MAX).map(Addr)
@@ -97,8 +70,8 @@ impl Sample<'_> {
 }
 
 impl<'a> Record<'a> {
-    /// `None` if it is damaged.
-    pub fn parse(raw: Raw<'a>, layouts: &[Layout]) -> Option<Self> {
+    /// Returns `None` if the record is damaged.
+    pub fn parse(raw: RawRecord<'a>, layouts: &[SampleLayout]) -> Option<Self> {
         let mut fields = Fields(raw.fields);
         Some(match raw.kind {
             sys::PERF_RECORD_COMM => Self::Name(fields.task()?, fields.text()),
@@ -110,7 +83,7 @@ impl<'a> Record<'a> {
 }
 
 impl<'a> Mapping<'a> {
-    pub fn parse(raw: Raw<'a>) -> Option<Self> {
+    pub fn parse(raw: RawRecord<'a>) -> Option<Self> {
         let mut fields = Fields(raw.fields);
         let (pid, start, len, offset) =
             (fields.task()?.pid, fields.u64()?, fields.u64()?, fields.u64()?);
@@ -119,7 +92,7 @@ impl<'a> Mapping<'a> {
             let (id_len, id) = (fields.u32()? & 0xff, fields.bytes(BuildId::MAX_LEN as u64)?);
             if raw.misc & sys::PERF_RECORD_MISC_MMAP_BUILD_ID != 0 {
                 build_id =
-                    Some(BuildId::new(id.get(..id_len as usize).filter(|it| it.len() >= 2)?));
+                    Some(BuildId::new(id.get(..id_len as usize).filter(|id| id.len() >= 2)?));
             }
             let (_protection, flags) = (fields.u32()?, fields.u32()?);
             in_enclave = flags & libc::MAP_SHARED as u32 != 0;
@@ -136,12 +109,12 @@ impl<'a> Mapping<'a> {
     }
 }
 
-fn sample<'a>(raw: Raw<'a>, layouts: &[Layout]) -> Option<Sample<'a>> {
+fn sample<'a>(raw: RawRecord<'a>, layouts: &[SampleLayout]) -> Option<Sample<'a>> {
     let mut fields = Fields(raw.fields);
     let mut layout = *layouts.first()?;
     if layout.has(sys::PERF_SAMPLE_IDENTIFIER) {
         let id = fields.u64()?;
-        layout = *layouts.iter().find(|it| event_id(it.event) == id)?;
+        layout = *layouts.iter().find(|candidate| event_id(candidate.event) == id)?;
     }
     let (ip, task) = (Addr(fields.u64()?), fields.task()?);
     let mut optional = |field| if layout.has(field) { fields.u64().map(Some) } else { Some(None) };

@@ -30,7 +30,7 @@ class Box {
   follow(path) {
     let box = this;
     for (const fn of path) {
-      const child = box.children.find((it) => it.fn === fn);
+      const child = box.children.find((callee) => callee.fn === fn);
       if (!child) break;
       box = child;
     }
@@ -157,6 +157,6 @@ class Layout {
   }
 
   at(x, depth) {
-    return this.rows[depth]?.find((it) => x >= it.x && x < it.x + it.width);
+    return this.rows[depth]?.find((item) => x >= item.x && x < item.x + item.width);
   }
 }

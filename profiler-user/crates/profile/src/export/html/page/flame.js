@@ -14,15 +14,15 @@ class Flame {
 
   constructor() {
     const [view, canvas] = [this.#view, this.#canvas];
-    canvas.addEventListener("pointermove", (it) =>
-      this.#point(this.#itemAt(it), it.clientX, it.clientY),
+    canvas.addEventListener("pointermove", (event) =>
+      this.#point(this.#itemAt(event), event.clientX, event.clientY),
     );
     canvas.addEventListener("pointerleave", () => this.#point());
-    canvas.addEventListener("click", (it) => this.#zoomTo(this.#itemAt(it)?.box));
+    canvas.addEventListener("click", (event) => this.#zoomTo(this.#itemAt(event)?.box));
     view.addEventListener("scroll", () => this.draw());
     view.addEventListener("wheel", () => this.#point(), { passive: true });
     view.addEventListener("blur", () => this.#point());
-    view.addEventListener("keydown", (it) => this.#key(it));
+    view.addEventListener("keydown", (event) => this.#key(event));
     $("#back").addEventListener("click", () => this.#back());
     $("#reset").addEventListener("click", () => this.#zoomTo(this.#root));
   }
@@ -125,7 +125,7 @@ class Flame {
     if (event.ctrlKey || event.metaKey || event.altKey) return;
     let box = this.#cursor?.box ?? this.#zoomed;
     const row = this.#row(box.depth);
-    const beside = (step) => row[row.findIndex((it) => it.box === box) + step]?.box ?? box;
+    const beside = (step) => row[row.findIndex((item) => item.box === box) + step]?.box ?? box;
     const page = Math.floor(this.#view.clientHeight / ROW);
     switch (event.key) {
       case "ArrowLeft":
@@ -167,7 +167,7 @@ class Flame {
         return;
     }
     event.preventDefault();
-    const item = this.#row(box.depth).find((it) => it.box === box);
+    const item = this.#row(box.depth).find((other) => other.box === box);
     this.#reveal(box.depth);
     const y = () => this.#view.getBoundingClientRect().top + box.depth * ROW - this.#view.scrollTop;
     scrollBy(0, y() - clamp(y(), ROW, innerHeight - 2 * ROW));
@@ -180,13 +180,13 @@ class Flame {
 
   #row(depth) {
     this.#layout.extendTo(depth);
-    return (this.#layout.rows[depth] ?? []).filter((it) => !it.narrow);
+    return (this.#layout.rows[depth] ?? []).filter((item) => !item.narrow);
   }
 
   // Goes down by the heaviest boxes.
   #below(box, steps) {
     for (; steps > 0; steps--) {
-      const child = this.#row(box.depth + 1).find((it) => it.box.parent === box);
+      const child = this.#row(box.depth + 1).find((item) => item.box.parent === box);
       if (!child) break;
       box = child.box;
     }

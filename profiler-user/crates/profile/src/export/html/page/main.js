@@ -81,7 +81,7 @@ async function showEvent(index) {
   if (samples) {
     $("#meaning").textContent = MEANINGS[event.name] + (event.hasBuilding ? BUILDING : "");
     $("#caveats").replaceChildren(
-      ...paragraphs(event.notMeasured.map((it) => `Partly not measured: ${it}`)),
+      ...paragraphs(event.notMeasured.map((why) => `Partly not measured: ${why}`)),
     );
     showRange(false);
   } else if (event?.isUnmeasured) {
@@ -115,9 +115,9 @@ function showFlame(keepsZoom) {
 // A query is a part of a name in any case, or a whole name in quotes.
 function matchesOf(query) {
   const [whole, part] = [/^"(.+)"$/.exec(query)?.[1], query.toLowerCase()];
-  const isMatch = (it) =>
-    whole ? it.name === whole : (it.lower ??= it.name.toLowerCase()).includes(part);
-  return Uint8Array.from(functions, (it, fn) => fn > 0 && isMatch(it));
+  const isMatch = (entry) =>
+    whole ? entry.name === whole : (entry.lower ??= entry.name.toLowerCase()).includes(part);
+  return Uint8Array.from(functions, (entry, fn) => fn > 0 && isMatch(entry));
 }
 
 function showMatches() {
@@ -171,7 +171,7 @@ $("#events").append(...data.events.map(eventTab));
 await showEvent(
   Math.max(
     0,
-    data.events.findIndex((it) => it.name === data.shown),
+    data.events.findIndex((event) => event.name === data.shown),
   ),
 );
 $("#loading").remove();

@@ -18,7 +18,7 @@ function readTheme() {
     "paging",
   ];
   const theme = Object.fromEntries(
-    names.map((it) => [it, style.getPropertyValue(`--${it}`).trim()]),
+    names.map((name) => [name, style.getPropertyValue(`--${name}`).trim()]),
   );
   return { ...theme, none: theme.neutral, profiler: theme.neutral };
 }

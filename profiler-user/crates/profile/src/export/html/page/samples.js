@@ -122,12 +122,12 @@ class Samples {
     const used = [];
     for (let node = 1; node < fn.length; node = count[node] > 0 ? node + 1 : end[node]) {
       if (count[node] === 0) continue;
-      const it = fn[node];
-      own[it] += this.self[node];
-      if (node < countedUntil[it]) continue;
-      if (countedUntil[it] === 0) used.push(it);
-      total[it] += this.total[node];
-      countedUntil[it] = end[node];
+      const id = fn[node];
+      own[id] += this.self[node];
+      if (node < countedUntil[id]) continue;
+      if (countedUntil[id] === 0) used.push(id);
+      total[id] += this.total[node];
+      countedUntil[id] = end[node];
     }
     return { used, own, total };
   }

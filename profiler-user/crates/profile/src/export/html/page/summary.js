@@ -13,7 +13,7 @@ function showHeading() {
     ...paragraphs([...(data.filter ? [`Filter: ${data.filter}`] : []), ...data.notes]),
   );
   $("#findings").hidden = data.findings.length === 0;
-  $("#findings ul").append(...data.findings.map((it) => element("li", "", it)));
+  $("#findings ul").append(...data.findings.map((finding) => element("li", "", finding)));
 }
 
 function sectionTable({ columns, rows }) {
@@ -29,7 +29,7 @@ function sectionTable({ columns, rows }) {
     "",
     line(
       "th",
-      columns.map((it) => it.heading),
+      columns.map((column) => column.heading),
     ),
   );
   return element("div", "scroll", element("table", "", head, body));

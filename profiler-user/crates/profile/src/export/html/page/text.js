@@ -3,10 +3,10 @@
 const $ = (selector) => document.querySelector(selector);
 
 function element(tag, className, ...children) {
-  const it = document.createElement(tag);
-  if (className) it.className = className;
-  it.append(...children);
-  return it;
+  const created = document.createElement(tag);
+  if (className) created.className = className;
+  created.append(...children);
+  return created;
 }
 
 const paragraphs = (texts, className) => texts.map((text) => element("p", className, text));

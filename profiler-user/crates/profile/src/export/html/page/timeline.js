@@ -21,8 +21,8 @@ class Timeline {
       this.#drag = { x: event.offsetX, hasMoved: false };
       hideTooltip();
     });
-    canvas.addEventListener("pointermove", (it) =>
-      this.#drag ? this.#dragTo(it.offsetX) : this.#point(it),
+    canvas.addEventListener("pointermove", (event) =>
+      this.#drag ? this.#dragTo(event.offsetX) : this.#point(event),
     );
     canvas.addEventListener(
       "pointerup",
@@ -30,7 +30,7 @@ class Timeline {
     );
     canvas.addEventListener("lostpointercapture", () => (this.#drag = undefined));
     canvas.addEventListener("pointerleave", hideTooltip);
-    canvas.addEventListener("keydown", (it) => this.#key(it));
+    canvas.addEventListener("keydown", (event) => this.#key(event));
     $("#clear-range").addEventListener("click", () => this.#select(null));
   }
 
@@ -65,9 +65,9 @@ class Timeline {
         place,
         sum / (last + 1 - first),
       ]);
-      bars.push({ first, last, parts, sum: parts.reduce((sum, it) => sum + it[1], 0) });
+      bars.push({ first, last, parts, sum: parts.reduce((sum, part) => sum + part[1], 0) });
     }
-    const peak = Math.max(...bars.map((it) => it.sum));
+    const peak = Math.max(...bars.map((bar) => bar.sum));
     for (const { first, last, parts } of bars) {
       let y = floor;
       for (const [place, value] of parts) {
@@ -99,8 +99,8 @@ class Timeline {
     const length = Math.max(1, slot * slots);
     const least = (length * 80) / width;
     const step = [1, 2, 5, 10]
-      .map((it) => it * 10 ** Math.floor(Math.log10(least)))
-      .find((it) => it >= least);
+      .map((factor) => factor * 10 ** Math.floor(Math.log10(least)))
+      .find((candidate) => candidate >= least);
     context.font = `11px ${theme.sans}`;
     context.fillStyle = theme.line;
     context.fillRect(0, floor, width, 1);
@@ -116,7 +116,7 @@ class Timeline {
   #byPart([first, last]) {
     const sum = (values) => values.subarray(first, last + 1).reduce((a, b) => a + b, 0);
     return PARTS.map((place, index) => [place, sum(this.#samples.series[index])]).filter(
-      (it) => it[1] > 0,
+      (part) => part[1] > 0,
     );
   }
 

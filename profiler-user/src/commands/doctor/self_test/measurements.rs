@@ -14,12 +14,12 @@ use crate::commands::doctor::check::Status;
 /// A share may be off by this many standard errors, which chance does once in 16,000 runs.
 const STANDARD_ERRORS: f64 = 4.0;
 /// With fewer samples than this, the error would let a function that never ran pass.
-const FEWEST: f64 = 200.0;
+const MIN_SAMPLES: f64 = 200.0;
 /// The percentage of stacks that must be whole. The rest are marked, and not wrong.
-const LEAST_WHOLE: f64 = 90.0;
+const MIN_WHOLE_PERCENT: f64 = 90.0;
 
 #[derive(Debug, Serialize)]
-pub struct Figure {
+pub struct Measurement {
     pub id: &'static str,
     pub status: Status,
     pub measured: f64,
@@ -28,11 +28,11 @@ pub struct Figure {
     pub unit: &'static str,
 }
 
-impl Figure {
+impl Measurement {
     fn new(id: &'static str, measured: f64, good: RangeInclusive<f64>, unit: &'static str) -> Self {
         let digits = if unit == "%" { 10.0 } else { 1.0 };
         let [measured, least, most] =
-            [measured, *good.start(), *good.end()].map(|it| (it * digits).round() / digits);
+            [measured, *good.start(), *good.end()].map(|value| (value * digits).round() / digits);
         let status = if (least..=most).contains(&measured) { Status::Ok } else { Status::Failed };
         Self { id, status, measured, least, most, unit }
     }
@@ -59,23 +59,27 @@ pub fn of_shares(
     samples: &[Sample],
     functions: &[(&str, Range<ElfAddr>)],
     cpu_time: Duration,
-) -> Vec<Figure> {
+) -> Vec<Measurement> {
     let counts = summary.samples.unwrap_or_default();
     let ticks = WORK.as_secs_f64() * f64::from(FREQUENCY);
     // The timer runs on while a reader has the CPU, so slow reads add ticks.
-    let mut figures =
-        vec![Figure::new("enclave samples", counts.enclave as f64, ticks / 2.0..=ticks * 2.0, "")];
+    let mut figures = vec![Measurement::new(
+        "enclave samples",
+        counts.enclave as f64,
+        ticks / 2.0..=ticks * 2.0,
+        "",
+    )];
 
-    let time_of = |name| summary.top_functions.iter().find(|it| it.name == name);
-    let times = LEAVES.map(|(name, _)| time_of(name).map_or(0.0, |it| it.percent));
+    let time_of = |name| summary.top_functions.iter().find(|function| function.name == name);
+    let times = LEAVES.map(|(name, _)| time_of(name).map_or(0.0, |function| function.percent));
     figures.extend(LEAVES.into_iter().zip(times).map(|((name, share), time)| {
-        let error = (share * (100.0 - share) / (counts.enclave as f64).max(FEWEST)).sqrt();
+        let error = (share * (100.0 - share) / (counts.enclave as f64).max(MIN_SAMPLES)).sqrt();
         let good = around(share, STANDARD_ERRORS * error);
-        Figure::new(name, percent(time, times.iter().sum()), good, "%")
+        Measurement::new(name, percent(time, times.iter().sum()), good, "%")
     }));
 
-    let base = summary.enclaves.iter().find_map(|it| it.base.as_deref());
-    let base = base.and_then(|it| u64::from_str_radix(it.trim_start_matches("0x"), 16).ok());
+    let base = summary.enclaves.iter().find_map(|enclave| enclave.base.as_deref());
+    let base = base.and_then(|text| u64::from_str_radix(text.trim_start_matches("0x"), 16).ok());
     let name_at = |at: &Addr| {
         let at = ElfAddr(at.above(Addr(base?))?);
         functions.iter().find(|(_, range)| range.contains(&at)).map(|(name, _)| *name)
@@ -90,13 +94,13 @@ pub fn of_shares(
     }
     let whole = percent(counts.whole as f64, counts.total as f64);
     let known = percent(known.into(), counts.enclave as f64);
-    let periods: Duration = samples.iter().map(|it| it.period).sum();
-    let [periods, cpu_time] = [periods, cpu_time].map(|it| it.as_secs_f64() * 1000.0);
+    let periods: Duration = samples.iter().map(|sample| sample.period).sum();
+    let [periods, cpu_time] = [periods, cpu_time].map(|time| time.as_secs_f64() * 1000.0);
     figures.extend([
-        Figure::new("whole stacks", whole, LEAST_WHOLE..=100.0, "%"),
-        Figure::new("known chain", known, LEAST_WHOLE..=100.0, "%"),
-        Figure::new("wrong stacks", wrong.into(), 0.0..=0.0, ""),
-        Figure::new("CPU time", periods, around(cpu_time, cpu_time / 10.0), "ms"),
+        Measurement::new("whole stacks", whole, MIN_WHOLE_PERCENT..=100.0, "%"),
+        Measurement::new("known chain", known, MIN_WHOLE_PERCENT..=100.0, "%"),
+        Measurement::new("wrong stacks", wrong.into(), 0.0..=0.0, ""),
+        Measurement::new("CPU time", periods, around(cpu_time, cpu_time / 10.0), "ms"),
     ]);
     figures
 }
@@ -105,16 +109,18 @@ pub fn of_shares(
 fn is_possible(names: &[&str]) -> bool {
     let depth = |name: &str| {
         let leaf = LEAVES.iter().any(|(leaf, _)| *leaf == name).then_some(CALLERS.len());
-        CALLERS.iter().position(|it| *it == name).or(leaf)
+        CALLERS.iter().position(|caller| *caller == name).or(leaf)
     };
-    names.windows(2).all(|pair| depth(pair[0]).is_some_and(|it| Some(it + 1) == depth(pair[1])))
+    names
+        .windows(2)
+        .all(|pair| depth(pair[0]).is_some_and(|level| Some(level + 1) == depth(pair[1])))
 }
 
 /// The kernel may add a few faults, as when it moves or evicts a page.
-pub fn of_faults(summary: &Summary) -> Figure {
-    let count = summary.exits().find(|it| it.name == "page fault").map_or(0, |it| it.count);
+pub fn of_faults(summary: &Summary) -> Measurement {
+    let count = summary.exits().find(|row| row.name == "page fault").map_or(0, |row| row.count);
     let expected = PAGE_FAULTS as f64;
-    Figure::new("page-fault exits", count as f64, expected..=expected * 1.01, "")
+    Measurement::new("page-fault exits", count as f64, expected..=expected * 1.01, "")
 }
 
 #[cfg(test)]
@@ -128,7 +134,9 @@ mod tests {
     fn failures(in_leaves: [u32; 3], odd: &[&str], cpu_millis: u64) -> Vec<&'static str> {
         let functions = functions().unwrap();
         let sample = |names: &[&str]| {
-            let at = |name: &&str| functions.iter().find(|it| it.0 == *name).unwrap().1.start;
+            let at = |name: &&str| {
+                functions.iter().find(|function| function.0 == *name).unwrap().1.start
+            };
             let chain = names.iter().rev().map(|name| Addr(BASE + at(name).0)).collect();
             Sample { period: Duration::from_micros(500), in_kernel: false, chain }
         };
@@ -144,7 +152,11 @@ mod tests {
         });
         let summary = serde_json::from_value(summary).unwrap();
         let figures = of_shares(&summary, &samples, &functions, Duration::from_millis(cpu_millis));
-        figures.iter().filter(|it| it.status == Status::Failed).map(|it| it.id).collect()
+        figures
+            .iter()
+            .filter(|figure| figure.status == Status::Failed)
+            .map(|figure| figure.id)
+            .collect()
     }
 
     #[test]
@@ -161,7 +173,8 @@ mod tests {
     #[test]
     fn an_empty_recording_fails() {
         let figures = of_shares(&Summary::default(), &[], &[], WORK);
-        let passing = figures.iter().filter(|it| it.status == Status::Ok).map(|it| it.id);
+        let passing =
+            figures.iter().filter(|figure| figure.status == Status::Ok).map(|figure| figure.id);
         assert_eq!(Vec::from_iter(passing), ["wrong stacks"]);
         assert_eq!(of_faults(&Summary::default()).status, Status::Failed);
     }

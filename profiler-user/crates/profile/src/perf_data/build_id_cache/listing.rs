@@ -14,30 +14,30 @@ use sgxprof_os::target_fs::open_regular;
 use walkdir::WalkDir;
 
 use super::CacheFolder;
-use super::claims::{Claims, Locks};
 use super::folder::{DEBUG_FILE, ELF_FILE, LINKS, is_ours, link_to};
+use super::id_registry::{EntryLocks, IdRegistry};
 
 /// All that the cache has for one id.
-pub struct Entry {
+pub struct CacheEntry {
     pub id: BuildId,
     /// The path of the image, or its name in square brackets.
     pub name: PathBuf,
     pub bytes: u64,
     pub last_used: SystemTime,
-    /// If not, perf has stored it, or uses it too.
+    /// Whether only sgxprof stored and uses it. Otherwise it is perf's too.
     pub is_ours: bool,
-    /// Within the cache. An image that ran under several names has several.
+    /// Its folders within the cache. An image that ran under several names has several.
     folders: Vec<PathBuf>,
 }
 
-pub struct Survey {
-    /// Absent if there is no cache yet.
+pub struct CacheListing {
+    /// It is absent if there is no cache yet.
     root: Option<Folder>,
-    /// From the one that was used longest ago.
-    pub entries: Vec<Entry>,
+    /// The least recently used entry comes first.
+    pub entries: Vec<CacheEntry>,
 }
 
-impl Survey {
+impl CacheListing {
     /// Only a folder that has a link in `.build-id` counts, so nothing else is ever removed.
     pub fn of(cache: &CacheFolder, user: &InvokingUser) -> Result<Self> {
         if !cache.root.try_exists()? {
@@ -47,31 +47,34 @@ impl Survey {
         let (top, mut folders) = (root.path_of(""), HashMap::<_, Vec<_>>::new());
         fs::read_dir(&top)?;
         let all = WalkDir::new(&top).min_depth(2).sort_by_file_name().into_iter();
-        for found in all.filter_entry(|it| it.file_type().is_dir()).flatten() {
+        for found in all.filter_entry(|found| found.file_type().is_dir()).flatten() {
             let place = found.path().strip_prefix(&top)?;
-            let id = found.file_name().to_str().and_then(|it| it.parse::<BuildId>().ok());
-            if let Some(id) = id.filter(|it| top.join(link_to(it)).is_symlink())
+            let id = found.file_name().to_str().and_then(|name| name.parse::<BuildId>().ok());
+            if let Some(id) = id.filter(|id| top.join(link_to(id)).is_symlink())
                 && !place.starts_with(LINKS)
             {
                 folders.entry(id).or_default().push(place.to_owned());
             }
         }
-        let mut entries = Vec::from_iter(folders.into_iter().map(|it| Entry::read(&top, it)));
+        let mut entries =
+            Vec::from_iter(folders.into_iter().map(|group| CacheEntry::read(&top, group)));
         entries.sort_by(|a, b| (a.last_used, &a.id).cmp(&(b.last_used, &b.id)));
         Ok(Self { root: Some(root), entries })
     }
 
     /// Removes an entry, and says whether it has. One that a running recording needs stays.
-    pub fn remove(&self, entry: &Entry) -> Result<bool> {
-        let Some((root, claims, _locks)) = self.lock(entry)? else { return Ok(false) };
+    pub fn remove(&self, entry: &CacheEntry) -> Result<bool> {
+        let Some((root, registry, _locks)) = self.lock(entry)? else { return Ok(false) };
         let link = link_to(&entry.id);
         // Recordings with this id may outlast the entry, so no other file may get it.
         if let Some(digests) = entry.digests(root) {
-            claims.claim(&entry.id, &digests);
+            registry.claim(&entry.id, &digests);
         }
         for place in &entry.folders {
             let folder = root.beneath(place, Missing::Refuse)?;
-            files_in(&folder.path_of("")).try_for_each(|(path, _)| fs::remove_file(path))?;
+            for (path, _) in files_in(&folder.path_of("")) {
+                fs::remove_file(path)?;
+            }
             remove_empty_folders(root, place);
         }
         let links = link.parent().context("no folder")?;
@@ -82,25 +85,26 @@ impl Survey {
     }
 
     /// Whether [`Self::remove`] would remove it.
-    pub fn can_remove(&self, entry: &Entry) -> Result<bool> {
+    pub fn can_remove(&self, entry: &CacheEntry) -> Result<bool> {
         Ok(self.lock(entry)?.is_some())
     }
 
-    fn lock(&self, entry: &Entry) -> Result<Option<(&Folder, Claims, Locks)>> {
+    fn lock(&self, entry: &CacheEntry) -> Result<Option<(&Folder, IdRegistry, EntryLocks)>> {
         let root = self.root.as_ref().context("there is no cache")?;
-        let claims = Claims::open(root)?;
-        let locks = claims.locks()?;
-        Ok(locks.is_free(&entry.id).then_some((root, claims, locks)))
+        let registry = IdRegistry::open(root)?;
+        let locks = registry.locks()?;
+        Ok(locks.is_free(&entry.id).then_some((root, registry, locks)))
     }
 }
 
-impl Entry {
+impl CacheEntry {
     fn read(top: &Path, (id, folders): (BuildId, Vec<PathBuf>)) -> Self {
-        let paths = || folders.iter().map(|it| top.join(it));
+        let paths = || folders.iter().map(|folder| top.join(folder));
         let mut inodes = HashSet::new();
-        let files = paths().flat_map(|it| files_in(&it)).map(|(_, file)| file);
-        let bytes = files.filter(|it| inodes.insert(it.ino())).map(|it| it.len()).sum();
-        let times = paths().filter_map(|it| it.metadata().and_then(|it| it.modified()).ok());
+        let files = paths().flat_map(|path| files_in(&path)).map(|(_, file)| file);
+        let bytes = files.filter(|file| inodes.insert(file.ino())).map(|file| file.len()).sum();
+        let times = paths()
+            .filter_map(|path| path.metadata().and_then(|metadata| metadata.modified()).ok());
         let name = folders[0].parent().unwrap_or(top);
         let is_path = !name.as_os_str().as_encoded_bytes().starts_with(b"[");
         Self {
@@ -108,25 +112,28 @@ impl Entry {
             name: Path::new(if is_path { "/" } else { "" }).join(name),
             bytes,
             last_used: times.max().unwrap_or(SystemTime::UNIX_EPOCH),
-            is_ours: paths().all(|it| is_ours(&it)),
+            is_ours: paths().all(|path| is_ours(&path)),
             folders,
         }
     }
 
-    /// `None` if it is no plain copy. Then its id follows from its content, or is claimed already.
+    /// Returns `None` unless the entry is a plain copy. The id of any other entry follows from its
+    /// content, or is claimed already.
     fn digests(&self, root: &Folder) -> Option<Digests> {
         let folder = root.beneath(&link_to(&self.id), Missing::Refuse).ok()?;
         let open = |name| open_regular(&folder.path_of(name)).ok().map(DiskFile);
         let is_plain =
             |file: &DiskFile<_>| self.name.has_root() && Digest::stated_in(file).is_none();
         let file = Digest::of(&open(ELF_FILE).filter(is_plain)?).ok()?;
-        Some(Digests { file, debug: open(DEBUG_FILE).and_then(|it| Digest::of(&it).ok()) })
+        Some(Digests { file, debug: open(DEBUG_FILE).and_then(|file| Digest::of(&file).ok()) })
     }
 }
 
 fn files_in(folder: &Path) -> impl Iterator<Item = (PathBuf, fs::Metadata)> + use<> {
     let all = fs::read_dir(folder).into_iter().flatten().flatten();
-    all.filter_map(|it| Some((it.path(), it.metadata().ok().filter(|it| !it.is_dir())?)))
+    all.filter_map(|entry| {
+        Some((entry.path(), entry.metadata().ok().filter(|metadata| !metadata.is_dir())?))
+    })
 }
 
 /// Removes `place` and the folders above it, as far as they are empty.

@@ -11,16 +11,16 @@ use tempfile::NamedTempFile;
 
 const MAX_ORIGINALS: u32 = 1000;
 
-pub struct Place<'a> {
+pub struct Destination<'a> {
     original: &'a Path,
     pub new: PathBuf,
-    /// That of the new file.
+    /// The folder of the new file.
     folder: Folder,
     /// Whether the original gets another name.
-    makes_way: bool,
+    renames_original: bool,
 }
 
-impl<'a> Place<'a> {
+impl<'a> Destination<'a> {
     pub fn new(original: &'a Path, output: Option<&Path>, user: &InvokingUser) -> Result<Self> {
         let new: PathBuf = match output {
             Some(output) => output.into(),
@@ -31,32 +31,32 @@ impl<'a> Place<'a> {
         };
         let folder = user.folder(new.parent().unwrap_or(&new), Missing::Refuse);
         let folder = folder.with_context(|| format!("cannot create {}", new.display()))?;
-        Ok(Self { original, new, folder, makes_way: output.is_none() })
+        Ok(Self { original, new, folder, renames_original: output.is_none() })
     }
 
-    /// The file of that name in the folder, whatever has become of the way there.
-    fn held(&self, path: &Path) -> PathBuf {
+    /// Returns the file of that name in the open folder, even if the folder's path has changed.
+    fn within_folder(&self, path: &Path) -> PathBuf {
         self.folder.path_of(path.file_name().unwrap_or_default())
     }
 
     fn is_taken(&self, path: &Path) -> bool {
-        self.held(path).symlink_metadata().is_ok()
+        self.within_folder(path).symlink_metadata().is_ok()
     }
 
     /// Whether the new file would have the original's name.
-    pub fn is_originals(&self) -> bool {
-        self.makes_way && self.new == self.original
+    pub fn replaces_original(&self) -> bool {
+        self.renames_original && self.new == self.original
     }
 
-    /// An empty, private file of the original's owner. It is gone unless it is settled.
+    /// Creates an empty, private file of the original's owner. It is deleted unless it is persisted.
     pub fn draft(&self, original: &Metadata) -> Result<NamedTempFile> {
         ensure!(
-            self.is_originals() || !self.is_taken(&self.new),
+            self.replaces_original() || !self.is_taken(&self.new),
             "{} exists; give -o a new name",
             self.new.display()
         );
         ensure!(
-            !(self.makes_way && self.original.is_symlink()),
+            !(self.renames_original && self.original.is_symlink()),
             "it is a symbolic link; name the file itself, or use -o"
         );
         let draft = NamedTempFile::with_prefix_in(".sgxprof-repair-", self.folder.path_of(""))
@@ -67,28 +67,31 @@ impl<'a> Place<'a> {
     }
 
     /// Gives the draft its name, and returns the original's.
-    pub fn settle(&self, draft: NamedTempFile) -> Result<PathBuf> {
+    pub fn persist(&self, draft: NamedTempFile) -> Result<PathBuf> {
         draft.as_file().sync_all().context("cannot flush the repaired copy to disk")?;
-        let kept = if self.makes_way { self.move_original()? } else { self.original.into() };
-        draft.persist_noclobber(self.held(&self.new)).map_err(|it| it.error).with_context(
-            || {
+        let kept = if self.renames_original { self.move_original()? } else { self.original.into() };
+        draft
+            .persist_noclobber(self.within_folder(&self.new))
+            .map_err(|failure| failure.error)
+            .with_context(|| {
                 format!(
                     "cannot create {}, and the original is {}",
                     self.new.display(),
                     kept.display()
                 )
-            },
-        )?;
+            })?;
         Ok(kept)
     }
 
-    /// Not to FILE.old, which is the recording before.
+    /// Renames the original to FILE.orig. FILE.old is taken by the previous recording.
     fn move_original(&self) -> Result<PathBuf> {
         let ending = |number| if number == 1 { "orig".into() } else { format!("{number}.orig") };
-        let mut names = (1..=MAX_ORIGINALS).map(|it| self.new.with_added_extension(ending(it)));
-        let kept =
-            names.find(|it| !self.is_taken(it)).context("too many .orig files exist; remove some, or use -o")?;
-        fs::rename(self.held(self.original), self.held(&kept))
+        let mut names =
+            (1..=MAX_ORIGINALS).map(|number| self.new.with_added_extension(ending(number)));
+        let kept = names
+            .find(|name| !self.is_taken(name))
+            .context("too many .orig files exist; remove some, or use -o")?;
+        fs::rename(self.within_folder(self.original), self.within_folder(&kept))
             .context("cannot rename the original; use -o to leave it in place")?;
         Ok(kept)
     }

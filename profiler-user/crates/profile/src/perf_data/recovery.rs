@@ -1,4 +1,4 @@
-//! What can be saved of a file of ours, and a finished copy of that.
+//! Finds the valid records in a damaged file of sgxprof's, and writes them to a finished copy.
 //!
 //! The header's length is not trusted: the records count up to the first that we cannot have written.
 //! Those after it are left out, since a mapping among the damaged ones may be what names them.
@@ -9,25 +9,25 @@ use std::io::{Read, Seek};
 use anyhow::{Result, ensure};
 use perf_event_open_sys::bindings as sys;
 
-use super::read::Raw;
+use super::read::RawRecord;
 use super::records::RECORD_FINISHED_ROUND;
 use super::{End, Producer, Reader, Record, Writer};
 
 const MAX_PENDING_BYTES: usize = 1 << 20;
 
-pub struct Salvage<F> {
-    /// Its header has been set right.
+pub struct Recovery<F> {
+    /// The length in its header has been corrected.
     reader: Reader<F>,
-    /// Whether the file needs nothing.
-    pub is_sound: bool,
+    /// Whether the file needs no repair.
+    pub is_intact: bool,
     /// Whether the records go up to the feature sections, so that none is missing.
     is_complete: bool,
     pub samples: u64,
     /// The bytes of records that cannot be saved, as far as that is known.
-    pub left_out: u64,
+    pub lost_bytes: u64,
 }
 
-fn is_ours(raw: Raw) -> bool {
+fn is_ours(raw: RawRecord) -> bool {
     match raw.kind {
         RECORD_FINISHED_ROUND => raw.fields.is_empty(),
         sys::PERF_RECORD_COMM | sys::PERF_RECORD_MMAP2 | sys::PERF_RECORD_SAMPLE => {
@@ -37,9 +37,9 @@ fn is_ours(raw: Raw) -> bool {
     }
 }
 
-impl<F: Read + Seek> Salvage<F> {
-    /// `visit` sees each record that is saved.
-    pub fn survey(file: F, mut visit: impl FnMut(&Record) -> Result<()>) -> Result<Self> {
+impl<F: Read + Seek> Recovery<F> {
+    /// Reads the whole file. `visit` sees each record that is saved.
+    pub fn scan(file: F, mut visit: impl FnMut(&Record) -> Result<()>) -> Result<Self> {
         let mut reader = Reader::new(file)?;
         ensure!(
             reader.producer == Producer::Sgxprof,
@@ -62,17 +62,17 @@ impl<F: Read + Seek> Salvage<F> {
         };
         reader.header.data.end = end;
         let is_complete = reader.has_event_names();
-        let left_out = match reader.header.is_finished() {
+        let lost_bytes = match reader.header.is_finished() {
             _ if is_complete => 0,
             true => stated_end.min(file_len).saturating_sub(end),
             false => file_len - end,
         };
         Ok(Self {
             reader,
-            is_sound: is_complete && end == stated_end,
+            is_intact: is_complete && end == stated_end,
             is_complete,
             samples,
-            left_out,
+            lost_bytes,
         })
     }
 
@@ -111,8 +111,8 @@ mod tests {
     use crate::perf_data::example::CALL_GRAPHS;
     use crate::perf_data::writer::{DATA_LEN_AT, FEATURE_BITS_AT};
 
-    fn survey(bytes: &[u8]) -> Result<Salvage<Cursor<&[u8]>>> {
-        Salvage::survey(Cursor::new(bytes), |_| Ok(()))
+    fn scan(bytes: &[u8]) -> Result<Recovery<Cursor<&[u8]>>> {
+        Recovery::scan(Cursor::new(bytes), |_| Ok(()))
     }
 
     fn with_field(mut bytes: Vec<u8>, at: u64, value: u64) -> Vec<u8> {
@@ -123,12 +123,12 @@ mod tests {
     #[test]
     fn a_wrong_length_is_set_right_and_nothing_else_changes() {
         for whole in CALL_GRAPHS.map(example::recording) {
-            assert!(survey(&whole).unwrap().is_sound);
+            assert!(scan(&whole).unwrap().is_intact);
             for len in [0, 8, 1001, 1 << 40, u64::MAX] {
                 let bytes = with_field(whole.clone(), DATA_LEN_AT, len);
-                let mut salvage = survey(&bytes).unwrap();
-                assert_eq!((salvage.is_sound, salvage.left_out), (false, 0));
-                assert!(example::written(|file| salvage.write(file).unwrap()) == whole, "{len}");
+                let mut recovery = scan(&bytes).unwrap();
+                assert_eq!((recovery.is_intact, recovery.lost_bytes), (false, 0));
+                assert!(example::written(|file| recovery.write(file).unwrap()) == whole, "{len}");
             }
         }
     }
@@ -136,16 +136,16 @@ mod tests {
     #[test]
     fn a_file_that_ends_anywhere_keeps_each_whole_sample() {
         let whole = example::recording(CallGraph::None);
-        let (data, mut before) = (survey(&whole).unwrap().reader.header.data, 0);
+        let (data, mut before) = (scan(&whole).unwrap().reader.header.data, 0);
         let killed = with_field(with_field(whole.clone(), FEATURE_BITS_AT, 0), DATA_LEN_AT, 8);
         for len in (data.start as usize..whole.len()).step_by(7) {
-            let [mut cut, mut killed] = [&whole, &killed].map(|it| survey(&it[..len]).unwrap());
+            let [mut cut, mut killed] = [&whole, &killed].map(|bytes| scan(&bytes[..len]).unwrap());
             assert!(cut.samples == killed.samples && (before..=before + 1).contains(&cut.samples));
             before = cut.samples;
-            let [first, second] =
-                [&mut cut, &mut killed].map(|it| example::written(|file| it.write(file).unwrap()));
-            let mut repaired = survey(&first).unwrap();
-            assert!(first == second && repaired.is_sound && repaired.samples == before);
+            let [first, second] = [&mut cut, &mut killed]
+                .map(|recovery| example::written(|file| recovery.write(file).unwrap()));
+            let mut repaired = scan(&first).unwrap();
+            assert!(first == second && repaired.is_intact && repaired.samples == before);
             assert_eq!((repaired.totals(), repaired.reader.machine()), (None, example::machine()));
         }
         assert_eq!(before, 30);
@@ -154,10 +154,10 @@ mod tests {
     #[test]
     fn damage_in_the_middle_is_measured_and_takes_the_totals() {
         let mut bytes = example::recording(CallGraph::None);
-        let data = survey(&bytes).unwrap().reader.header.data;
+        let data = scan(&bytes).unwrap().reader.header.data;
         bytes[data.end as usize - 1000..][..200].fill(0);
-        let mut salvage = survey(&bytes).unwrap();
-        assert!((800..1200).contains(&salvage.left_out) && (10..30).contains(&salvage.samples));
-        assert_eq!((salvage.is_sound, salvage.totals()), (false, None));
+        let mut recovery = scan(&bytes).unwrap();
+        assert!((800..1200).contains(&recovery.lost_bytes) && (10..30).contains(&recovery.samples));
+        assert_eq!((recovery.is_intact, recovery.totals()), (false, None));
     }
 }

@@ -16,9 +16,9 @@ use sgxprof_os::sudo::{Folder, Missing};
 const FOLDER: &str = ".sgxprof";
 const LOCK_FILE: &str = "in-use";
 
-pub struct Claims(Folder);
+pub struct IdRegistry(Folder);
 
-impl Claims {
+impl IdRegistry {
     pub fn open(root: &Folder) -> Result<Self> {
         root.beneath(FOLDER.as_ref(), Missing::Make).map(Self)
     }
@@ -29,7 +29,7 @@ impl Claims {
         Some(text.as_os_str() == &*text_of(digests))
     }
 
-    /// Claims the id unless that has been done, and says whether it stands for these files now.
+    /// IdRegistry the id unless that has been done, and says whether it stands for these files now.
     pub fn claim(&self, id: &BuildId, digests: &Digests) -> bool {
         // If there is no room for a claim, the entry's failure is reported.
         let _ = symlink(text_of(digests), self.path(id));
@@ -40,11 +40,11 @@ impl Claims {
         self.0.path_of(id.to_string())
     }
 
-    pub fn locks(&self) -> Result<Locks> {
+    pub fn locks(&self) -> Result<EntryLocks> {
         let mut options = File::options();
         options.read(true).write(true).create(true).mode(0o600);
         let options = options.custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
-        Ok(Locks(options.open(self.0.path_of(LOCK_FILE))?))
+        Ok(EntryLocks(options.open(self.0.path_of(LOCK_FILE))?))
     }
 }
 
@@ -56,14 +56,14 @@ fn text_of(Digests { file, debug }: &Digests) -> String {
 pub fn is_for_another(root: &Path, id: &BuildId, file: &File) -> bool {
     fs::read_link(root.join(FOLDER).join(id.to_string())).is_ok_and(|text| {
         !Digest::of(&DiskFile(file))
-            .is_ok_and(|it| text.to_string_lossy().starts_with(&it.to_string()))
+            .is_ok_and(|digest| text.to_string_lossy().starts_with(&digest.to_string()))
     })
 }
 
 /// Each id has one byte of an empty file to lock. The locks end when this is dropped.
-pub struct Locks(File);
+pub struct EntryLocks(File);
 
-impl Locks {
+impl EntryLocks {
     /// Keeps the entry from being pruned.
     pub fn hold(&self, id: &BuildId) {
         // An entry that is being pruned at this moment is stored again.
