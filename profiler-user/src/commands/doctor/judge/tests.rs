@@ -104,7 +104,7 @@ fn a_refusal_of_root_is_put_down_to_its_cause() {
     fn refuse(trials: &mut Trials, refusal: Refusal) {
         (trials.programs, trials.refusal) = (Err(refusal.to_string()), Some(refusal));
     }
-    expect("privileges", Failed, "without CAP_BPF", |_, trials| {
+    expect("privileges", Failed, "lacks CAP_BPF", |_, trials| {
         refuse(trials, Refusal::Capabilities("CAP_BPF".into()));
     });
     expect("privileges", Failed, "user namespace", |_, trials| {
