@@ -3,6 +3,7 @@
 
 mod destination;
 mod names;
+mod search;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -12,11 +13,12 @@ use sgxprof_core::text::{counted, printable, shell_word};
 use sgxprof_os::limits::Limits;
 use sgxprof_os::sudo::{InvokingUser, is_being_written};
 use sgxprof_os::terminal;
-use sgxprof_profile::model::{Files, open_recording};
+use sgxprof_profile::model::open_recording;
 use sgxprof_profile::perf_data::{CacheFolder, Recovery};
 
 use self::destination::Destination;
 use self::names::RequiredImages;
+use self::search::ImageSearch;
 use crate::value_parsers::file_name;
 
 /// Recover a recording that was killed, cut short or damaged
@@ -42,7 +44,7 @@ pub struct RepairOptions {
     #[arg(short, long, value_name = "NEW", value_parser = file_name())]
     output: Option<PathBuf>,
 
-    /// Also look for symbols in this ELF file, or in this folder of them. May be repeated
+    /// A recorded ELF file or debug file that has moved, or a folder of them. May be repeated
     #[arg(long, value_name = "PATH")]
     image: Vec<PathBuf>,
 }
@@ -55,13 +57,12 @@ pub fn run(options: &RepairOptions) -> Result<ExitCode> {
     Limits::raise();
     let user = InvokingUser::detect();
     let cache = CacheFolder::of(&user)?;
-    let images =
-        Files::new(vec![cache.clone()], sgxprof_profile::pack::open_recorded, &options.image)?;
+    let search = ImageSearch::new(&cache, &options.image)?;
     let mut status = ExitCode::SUCCESS;
     for path in &options.files {
         let repaired = repair(path, options.output.as_deref(), &user)
             .with_context(|| format!("cannot repair {}", path.display()))
-            .and_then(|required| required.restore(&images, &cache, &user));
+            .and_then(|required| required.restore(&search, &cache, &user));
         if let Err(error) = repaired {
             terminal::say(format!("sgxprof: {}", printable(&format!("{error:#}"))));
             status = ExitCode::FAILURE;

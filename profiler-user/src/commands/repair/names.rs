@@ -11,10 +11,10 @@ use sgxprof_core::text::{counted, printable};
 use sgxprof_os::kernel::Kernel;
 use sgxprof_os::sudo::InvokingUser;
 use sgxprof_os::{terminal, vdso};
-use sgxprof_profile::model::{Files, Notes};
-use sgxprof_profile::perf_data::{
-    BuildIdCache, CacheFolder, Description, Descriptions, MAX_IMAGES, Record,
-};
+use sgxprof_profile::model::Notes;
+use sgxprof_profile::perf_data::{BuildIdCache, CacheFolder, Descriptions, MAX_IMAGES, Record};
+
+use super::search::ImageSearch;
 
 const MAX_NOTES: usize = 10;
 
@@ -54,7 +54,7 @@ impl RequiredImages {
 
     pub fn restore(
         mut self,
-        files: &Files,
+        search: &ImageSearch,
         folder: &CacheFolder,
         user: &InvokingUser,
     ) -> Result<()> {
@@ -75,7 +75,7 @@ impl RequiredImages {
                 } else if let Some(image) = generated
                     .get(id)
                     .cloned()
-                    .or_else(|| find((id, path), description, files, folder))
+                    .or_else(|| search.find((id, path), description).map(Arc::new))
                 {
                     cache.restore(image, (id, path), description);
                 }
@@ -123,25 +123,12 @@ impl RequiredImages {
     }
 }
 
-fn find(
-    (id, path): (&BuildId, &Path),
-    description: Option<&Description>,
-    files: &Files,
-    folder: &CacheFolder,
-) -> Option<Arc<Image>> {
-    // Version 0.1.0 gave a file without a build id one by its inode and time.
-    let unchanged = || {
-        files.by_name(&folder.origin(id, path)?).find(|image| image.perf_id.as_ref() == Some(id))
-    };
-    files.by_id((id, path), description).or_else(unchanged).map(Arc::new)
-}
-
 fn note(id: &BuildId, path: &Path) -> String {
     if Kernel::is_named(path) {
         return "Note: Kernel frames have no names. Repair with sudo, under the kernel that was recorded.".into();
     }
     let path = printable(&path.to_string_lossy());
     format!(
-        "Note: {path} (build id {id}) was not found, so its frames have no names. Pass it with --image."
+        "Note: {path} (build id {id}) was not found exactly as it was recorded, so its frames have no names. Pass that file with --image."
     )
 }

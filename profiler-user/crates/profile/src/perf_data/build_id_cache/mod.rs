@@ -20,9 +20,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use sgxprof_core::image::{BuildId, Digests, Image};
-use sgxprof_os::stuck;
 use sgxprof_os::stuck::Progress;
 use sgxprof_os::sudo::{InvokingUser, Missing};
+use sgxprof_os::{image_file, stuck};
 
 use self::budget::CacheLimits;
 pub use self::folder::{CacheFolder, NamesFile};
@@ -161,7 +161,8 @@ impl BuildIdCache {
         self.chosen.entry(digests.clone()).or_insert(id.ok().flatten()).clone()
     }
 
-    /// Stores an image again, as a recording whose mappings have `id` and `path` needs it.
+    /// Stores an image again, as a recording whose mappings have `id` and `path` needs it. If the
+    /// recording has the image's digests, no other file is stored.
     pub fn restore(
         &self,
         image: Arc<Image>,
@@ -169,6 +170,11 @@ impl BuildIdCache {
         description: Option<&Description>,
     ) {
         let digests = description.and_then(|description| description.fingerprint.digests.clone());
+        let image = match &digests {
+            Some(digests) => as_recorded(image, digests),
+            None => Some(image),
+        };
+        let Some(image) = image else { return };
         let is_refused = |digests| {
             let root = self.user.folder(&self.root, Missing::Make);
             root.and_then(|root| IdRegistry::open(&root))
@@ -209,6 +215,19 @@ impl BuildIdCache {
         stored
             .with_context(|| format!("cannot write perf's build-id cache {}", self.root.display()))
     }
+}
+
+/// Returns `None` unless the image's file is the recorded one. A debug file that is not the recorded
+/// one is left out.
+fn as_recorded(image: Arc<Image>, recorded: &Digests) -> Option<Arc<Image>> {
+    let found =
+        image.fingerprint()?.digests.as_ref().filter(|found| found.file == recorded.file)?;
+    if found.debug.is_none() || found.debug == recorded.debug {
+        return Some(image);
+    }
+    let file = image_file::duplicate(image.content.file()?).ok()?;
+    let alone = Image::load(image.name.clone(), image_file::content(file), |_| None).ok()?;
+    Some(Arc::new(alone))
 }
 
 /// Whether mappings may name the image's own path, which readers without the cache follow. For a

@@ -24,6 +24,17 @@ fn program(function: &str) -> Vec<u8> {
     stub::names_only(&shared_id(), code, &[(function.as_bytes(), ElfAddr(0x100), 16)])
 }
 
+/// Turns the symbol table into a section of no type and with another name.
+fn without_symbols(mut program: Vec<u8>) -> Vec<u8> {
+    use goblin::elf::section_header::SHT_SYMTAB;
+
+    let elf = goblin::elf::Elf::parse(&program).unwrap();
+    let index = elf.section_headers.iter().position(|section| section.sh_type == SHT_SYMTAB);
+    let header = elf.header.e_shoff as usize + index.unwrap() * usize::from(elf.header.e_shentsize);
+    program[header..][..8].fill(0);
+    program
+}
+
 fn function_in(file: File) -> (BuildId, String) {
     let image = Image::load("x".into(), image_file::content(file), |_| None).unwrap();
     let name = image.symbols.name(image.symbols.at(ElfAddr(0x100)).unwrap());
@@ -55,6 +66,12 @@ impl Sandbox {
         let kept = cache.keep(image);
         assert_eq!(cache.close().unwrap(), None);
         kept
+    }
+
+    fn restore(&self, kept: &Kept, image: Arc<Image>) {
+        let cache = self.begin(CacheLimits::DEFAULT);
+        cache.restore(image, (kept.id.as_ref().unwrap(), &kept.path), kept.description.as_ref());
+        assert_eq!(cache.close().unwrap(), None);
     }
 
     /// What perf finds in the cache.
@@ -136,6 +153,39 @@ fn a_pruned_id_goes_to_no_other_file() {
     assert_eq!([sandbox.in_perf(&first), sandbox.in_report(&first)], [None, None]);
     sandbox.record(&sandbox.install("moved", &program("first")));
     sandbox.expect(&first, "first");
+}
+
+#[test]
+fn only_the_recorded_file_is_restored_under_its_id() {
+    let sandbox = Sandbox::new();
+    // The first has the build id itself, and the second an id that follows from its content.
+    let recorded = ["first", "other"]
+        .map(|name| (sandbox.record(&sandbox.install("app", &program(name))), name));
+    fs::remove_file(sandbox.0.path().join("app")).unwrap();
+    assert_eq!(sandbox.prune(), 2);
+    for (kept, name) in &recorded {
+        sandbox.restore(kept, sandbox.install("given", &program("third")));
+        assert_eq!([sandbox.in_perf(kept), sandbox.in_report(kept)], [None, None], "{name}");
+        sandbox.restore(kept, sandbox.install("given", &program(name)));
+        sandbox.expect(kept, name);
+    }
+}
+
+#[test]
+fn a_debug_file_that_was_not_recorded_is_not_restored() {
+    let sandbox = Sandbox::new();
+    let stripped = sandbox.install("app", &without_symbols(program("first")));
+    let kept = sandbox.record(&stripped);
+    assert_eq!(sandbox.prune(), 1);
+    let [file, debug] = [stripped, sandbox.install("debug", &program("other"))]
+        .map(|image| File::open(&image.name).unwrap());
+    let with_debug =
+        Image::load("app".into(), image_file::content(file), |_| Some(image_file::boxed(debug)));
+    let with_debug = with_debug.unwrap();
+    assert!(with_debug.debug_file.is_some());
+    sandbox.restore(&kept, with_debug.into());
+    let entry = sandbox.folder().root.join(folder::link_to(kept.id.as_ref().unwrap()));
+    assert!(entry.join("elf").exists() && !entry.join("debug").exists());
 }
 
 #[test]
