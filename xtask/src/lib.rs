@@ -6,6 +6,7 @@ pub mod demo;
 pub mod dist;
 pub mod ebpf;
 pub mod fortanix;
+pub mod fuzz;
 pub mod gramine;
 pub mod matrix;
 pub mod privilege;

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 use xtask::workloads::Workloads;
-use xtask::{bench, demo, dist, ebpf, matrix, privilege, release, suite};
+use xtask::{bench, demo, dist, ebpf, fuzz, matrix, privilege, release, suite};
 
 /// Sets up, builds, runs and tests sgxprof
 #[derive(Parser)]
@@ -33,6 +33,14 @@ enum Task {
     Bench {
         /// The default is all of them
         parts: Vec<bench::Part>,
+    },
+    /// Fuzz the parsers with libFuzzer
+    Fuzz {
+        /// The time for each target
+        #[arg(default_value_t = 60)]
+        seconds: u32,
+        /// The default is all of them
+        targets: Vec<String>,
     },
     /// Build a static binary, a .tar.gz, a .deb and an .rpm, and print their paths
     Dist,
@@ -62,6 +70,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Test { filters, long } => suite::test(&filters, long)?,
         Task::Matrix(options) => matrix::run(&options)?,
         Task::Bench { parts } => bench::run(&parts)?,
+        Task::Fuzz { seconds, targets } => fuzz::run(seconds, &targets)?,
         Task::Dist => dist::run()?,
         Task::Vm(args) => return args.run(),
         Task::Ebpf { check: true } => ebpf::check()?,
