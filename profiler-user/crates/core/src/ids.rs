@@ -1,6 +1,7 @@
 //! Ids of processes, threads and CPUs, and points in time.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 macro_rules! id {
@@ -74,7 +75,7 @@ pub fn nanos(span: Duration) -> u64 {
 
 /// A thread's `comm`, which the target chooses freely.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct ThreadName(Box<[u8]>);
+pub struct ThreadName(Arc<[u8]>);
 
 impl ThreadName {
     pub fn new(bytes: &[u8]) -> Self {

@@ -24,13 +24,25 @@ impl Durations {
         self.count += gained(|it| it.count);
         self.nanos += gained(|it| it.time);
         self.inner_nanos += gained(|it| it.inner_time);
-        if gained(|it| it.longest) > 0 {
-            self.longest = self.longest.max(row.longest);
-        }
         for (index, sum) in self.buckets.iter_mut().enumerate() {
             let before = earlier.map_or(0, |it| it.buckets[index]);
-            *sum += u64::from(row.buckets[index].wrapping_sub(before));
+            let count = row.buckets[index].wrapping_sub(before);
+            *sum += u64::from(count);
+            if count > 0 {
+                // The row knows only its longest ever, which may have come earlier.
+                self.longest = self.longest.max(middle(index).min(row.longest));
+            }
         }
+        if gained(|row| row.longest) > 0 {
+            self.longest = self.longest.max(row.longest);
+        }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.count += other.count;
+        self.nanos += other.nanos;
+        self.inner_nanos += other.inner_nanos;
+        self.add_histogram(&other.buckets, other.longest);
     }
 
     /// Adds `count` events that are all alike.

@@ -169,6 +169,39 @@ impl Capture {
         }
     }
 
+    /// The memory that it holds.
+    pub fn size(&self) -> usize {
+        size_of::<Self>()
+            + size_of_val(&*self.frames)
+            + size_of_val(&*self.copies)
+            + size_of_val(&*self.polls)
+            + self.bytes.len()
+    }
+
+    /// The copied stacks, each with its registers.
+    pub fn raw_stacks(&self) -> impl Iterator<Item = RawStack<'_>> {
+        let mut bytes = &self.bytes[..];
+        self.copies.iter().map_while(move |copy| {
+            Some(RawStack { frame: &copy.frame, bytes: bytes.split_off(..copy.len as usize)? })
+        })
+    }
+
+    /// Gives up the copied stacks, as a reader does whose queue has no room for them. The frame at
+    /// which each began stays.
+    pub fn drop_copies(&mut self) {
+        let (mut copies, mut end) = (std::mem::take(&mut self.copies).into_iter(), 0);
+        for part in &mut self.parts {
+            end += usize::from(part.frames);
+            if part.end == PartEnd::Copied
+                && let Some(copy) = copies.next()
+            {
+                self.frames.insert(end, copy.frame.pc);
+                (part.frames, part.end, end) = (part.frames + 1, PartEnd::NoRoom, end + 1);
+            }
+        }
+        self.bytes = Vec::new();
+    }
+
     /// Drops every part but the first `parts`.
     pub fn truncate(&mut self, parts: usize) {
         self.parts.truncate(parts);
@@ -183,4 +216,14 @@ impl Capture {
 pub struct RawStack<'a> {
     pub frame: &'a Frame,
     pub bytes: &'a [u8],
+}
+
+impl CaptureHeader {
+    /// The base of the enclave that the thread was in, if it could be read.
+    pub fn enclave_base(&self) -> Option<Addr> {
+        match self.boundary {
+            Boundary::Inside { geometry, .. } => Some(geometry.base),
+            _ => None,
+        }
+    }
 }

@@ -112,8 +112,8 @@ pub enum TimerRecord<'a> {
     Sample(Sample<'a>),
     /// The kernel has paused the timer, because of `kernel.perf_event_max_sample_rate`.
     Throttled,
-    /// Records before this one found the ring full.
-    Lost,
+    /// So many records before this one found the ring full.
+    Lost(u64),
 }
 
 impl<'a> TimerRecord<'a> {
@@ -122,7 +122,10 @@ impl<'a> TimerRecord<'a> {
         match kind {
             sys::PERF_RECORD_SAMPLE => {}
             sys::PERF_RECORD_THROTTLE => return Some(Self::Throttled),
-            sys::PERF_RECORD_LOST => return Some(Self::Lost),
+            sys::PERF_RECORD_LOST => {
+                let (_id, count) = (fields.u64()?, fields.u64()?);
+                return Some(Self::Lost(count));
+            }
             _ => return None,
         }
         let in_kernel = misc & sys::PERF_RECORD_MISC_CPUMODE_MASK == sys::PERF_RECORD_MISC_KERNEL;

@@ -1,17 +1,22 @@
 //! What a reader knows of a profiled process: a snapshot that is replaced whole.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use crate::label::LabelPlan;
 use crate::runtime::Runtime;
 use crate::unwind::CodeRange;
 
-/// Counts the code ranges that have become ready. A snapshot can lag behind the process, and
-/// this tells afterwards which of a reader's steps rested on code that was already gone.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+/// Orders the changes to what is known of the processes' code. A snapshot can lag behind its
+/// process, and this tells afterwards which of a reader's steps rested on code that was gone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Generation(u64);
 
 impl Generation {
+    /// Makes it later than every other, so that the snapshot of a process that had the same id
+    /// cannot pass for a current one.
     pub fn advance(&mut self) -> Self {
-        self.0 += 1;
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        self.0 = NEXT.fetch_add(1, Ordering::Relaxed);
         *self
     }
 }

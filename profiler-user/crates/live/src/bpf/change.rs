@@ -2,15 +2,14 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
 
 use perf_event_open_sys::bindings as sys;
 use sgxprof_core::addr::{Addr, FileOffset};
 use sgxprof_core::ids::{Pid, Task, ThreadName, Tid, Time};
-use sgxprof_core::mapping::{Inode, Permissions, RawMapping};
+use sgxprof_core::mapping::{Inode, Mapping, Permissions, RawMapping};
 use sgxprof_core::sampler::record::Fields;
 use sgxprof_os::procfs::device::Recognizer;
-
-use crate::processes::Change;
 
 /// Parses a record of the sideband ring.
 pub fn parse_change(bytes: &[u8]) -> Option<(Time, Change)> {
@@ -54,6 +53,35 @@ pub fn parse_change(bytes: &[u8]) -> Option<(Time, Change)> {
         _ => return None,
     };
     Some((time, change))
+}
+
+/// Something that the kernel reports of any process.
+#[derive(Clone, Debug)]
+pub enum Change {
+    /// A process or a thread has begun.
+    Started {
+        task: Task,
+        parent: Task,
+    },
+    Named {
+        task: Task,
+        name: ThreadName,
+        by_exec: bool,
+    },
+    Mapped {
+        pid: Pid,
+        mapping: Mapping,
+    },
+    Ended {
+        task: Task,
+    },
+    /// The process is gone, and has had this much CPU time in all.
+    Reaped {
+        pid: Pid,
+        cpu_time: Duration,
+    },
+    /// Some changes did not fit into the ring.
+    Lost,
 }
 
 #[cfg(test)]

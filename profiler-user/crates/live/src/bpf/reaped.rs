@@ -8,8 +8,8 @@ use aya::maps::{MapData, RingBuf};
 use sgxprof_core::ids::{Pid, Time};
 use sgxprof_ebpf::Reaped;
 
+use super::Change;
 use super::tracers::trace;
-use crate::processes::Change;
 
 pub struct ReapedProcesses(RingBuf<MapData>);
 

@@ -1,18 +1,22 @@
-//! The events of `record -e`. docs/find-the-cause.md describes them.
+//! The events of `record -e`, apart from `cpu`.
 //!
 //! The kernel programs count each one exactly, and choose a few for a reader to take their stacks.
+//! This module keeps probes on the profiled processes, and names and sums what those count.
 
-mod advice;
-mod ledger;
+mod counts;
+mod describe;
 mod naming;
 mod plan;
-mod report;
-mod sampled;
+mod probe_code;
+mod probes;
+mod process;
 mod switches;
-mod text;
-mod watcher;
+mod totals;
 
-pub use advice::Advice;
-pub use report::Reports;
-pub use sampled::{Described, Sampled};
-pub use watcher::Watcher;
+pub use counts::{Coverage, EventCounts, Unfinished};
+pub(crate) use describe::describe;
+pub use naming::RowName;
+pub use probes::EventProbes;
+pub(crate) use process::ProcessProbes;
+pub(crate) use switches::LatestTicks;
+pub use totals::{EnclavePaging, EventTotals, Evictions, PageIns};

@@ -1,7 +1,7 @@
 //! What each counted thing is called. The names are part of the JSON summary.
 
 use sgxprof_core::addr::Addr;
-use sgxprof_core::event::{Group, title};
+use sgxprof_core::event::Group;
 use sgxprof_core::runtime::boundary;
 use sgxprof_core::runtime::boundary::{CallNames, Callee};
 use sgxprof_ebpf::convention::INDIRECT;
@@ -62,8 +62,9 @@ impl RowName {
         Some(Self { event, group, name })
     }
 
-    pub fn title(&self) -> String {
-        title(self.event, self.group, &self.name)
+    #[cfg(test)]
+    fn title(&self) -> String {
+        sgxprof_core::event::title(self.event, self.group, &self.name)
     }
 }
 

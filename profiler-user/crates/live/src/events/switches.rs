@@ -9,10 +9,22 @@ use sgxprof_core::sampler::CaptureHeader;
 
 use crate::bpf::Breakpoints;
 
+/// The process and the time of each CPU's latest tick.
+#[derive(Default)]
+pub struct LatestTicks(FxHashMap<Cpu, (Pid, Time)>);
+
+impl LatestTicks {
+    /// Returns whether the tick's process seems to have its CPU to itself. The ticks of all
+    /// processes must come in order.
+    pub fn add(&mut self, tick: &CaptureHeader) -> bool {
+        self.0.insert(tick.cpu, (tick.task.pid, tick.time)).is_some_and(|(pid, time)| {
+            pid == tick.task.pid && tick.time.since(time) < tick.interval * 3 / 2
+        })
+    }
+}
+
 #[derive(Default)]
 pub struct SlowedSwitches {
-    /// The process and the time of each CPU's latest tick.
-    latest: FxHashMap<Cpu, (Pid, Time)>,
     counted: u64,
     /// The CPU time of the threads that have breakpoints, and the part for which switches are known.
     all_time: Duration,
@@ -20,21 +32,13 @@ pub struct SlowedSwitches {
 }
 
 impl SlowedSwitches {
-    /// `breakpoints` are those of the capture's thread.
-    pub fn add(&mut self, header: &CaptureHeader, breakpoints: Option<Breakpoints>) {
-        if header.event.is_some() {
-            return;
-        }
-        let previous = self.latest.insert(header.cpu, (header.task.pid, header.time));
-        let Some(breakpoints) = breakpoints else { return };
-        self.all_time += header.period;
-        let Some(switches) = header.switches else { return };
-        self.counted_time += header.period;
+    /// Adds a tick of a thread that has `breakpoints`.
+    pub fn add(&mut self, tick: &CaptureHeader, breakpoints: Breakpoints, has_cpu_to_itself: bool) {
+        self.all_time += tick.period;
+        let Some(switches) = tick.switches else { return };
+        self.counted_time += tick.period;
         // Between two threads that have inherited the same breakpoints, the kernel leaves them in
         // place. Such switches are the usual ones on a CPU that the process has to itself.
-        let has_cpu_to_itself = previous.is_some_and(|(pid, time)| {
-            pid == header.task.pid && header.time.since(time) < header.interval * 3 / 2
-        });
         if breakpoints == Breakpoints::Own || !has_cpu_to_itself {
             self.counted += switches;
         }
@@ -51,29 +55,24 @@ mod tests {
     use super::*;
 
     /// The estimate for 100 ticks of one thread, of which every second knows of 10 switches.
-    fn estimate(breakpoints: Option<Breakpoints>, intervals_apart: u32) -> u64 {
-        let (mut all, interval) = (SlowedSwitches::default(), Duration::from_millis(2));
-        for tick in 0..100 {
-            let time = Time(0).plus(interval * intervals_apart * tick);
-            let switches = (tick % 2 == 1).then_some(10);
-            all.add(
-                &CaptureHeader {
-                    time,
-                    interval,
-                    period: interval,
-                    switches,
-                    ..CaptureHeader::default()
-                },
-                breakpoints,
-            );
+    fn estimate(breakpoints: Breakpoints, intervals_apart: u32) -> u64 {
+        let (mut all, mut latest) = (SlowedSwitches::default(), LatestTicks::default());
+        let interval = Duration::from_millis(2);
+        for number in 0..100 {
+            let time = Time(0).plus(interval * intervals_apart * number);
+            let switches = (number % 2 == 1).then_some(10);
+            let tick =
+                CaptureHeader { time, interval, period: interval, switches, ..Default::default() };
+            all.add(&tick, breakpoints, latest.add(&tick));
         }
         all.estimate()
     }
 
     #[test]
     fn only_switches_that_move_breakpoints_count_and_unknown_ones_are_estimated() {
-        let [own, inherited] = [Breakpoints::Own, Breakpoints::Inherited].map(Some);
-        let cases = [(None, 1), (own, 1), (inherited, 1), (inherited, 3)];
-        assert_eq!(cases.map(|(how, apart)| estimate(how, apart)), [0, 1000, 0, 1000]);
+        let cases =
+            [(Breakpoints::Own, 1), (Breakpoints::Inherited, 1), (Breakpoints::Inherited, 3)];
+        assert_eq!(cases.map(|(how, apart)| estimate(how, apart)), [1000, 0, 1000]);
+        assert_eq!(SlowedSwitches::default().estimate(), 0);
     }
 }

@@ -1,19 +1,17 @@
 //! The search for an image's header below an instruction, where no runtime has listed one.
 
 use std::ops::Range;
-use std::time::Duration;
 
 use sgxprof_core::addr::{Addr, PAGE};
 use sgxprof_core::ids::Time;
 use sgxprof_core::image::InMemory;
 use sgxprof_core::memory::Memory;
 
+use crate::tuning::FAILED_SEARCH_LIFE;
+
 /// How far below an instruction its image's header is looked for. Each page costs a read, and may
 /// have to be paged in.
 const SEARCH_BYTES: u64 = 512 << 20;
-
-/// How long pages that held no header are not looked at again.
-const SEARCH_MEMORY: Duration = Duration::from_secs(60);
 
 /// The most headers that one search passes. Programs load some hundreds of images.
 const MAX_PASSED_HEADERS: usize = 4096;
@@ -45,7 +43,7 @@ impl Searches {
         now: Time,
         memory: &'a M,
     ) -> Option<(InMemory<'a, M>, Range<Addr>)> {
-        self.0.retain(|it| now.since(it.time) < SEARCH_MEMORY);
+        self.0.retain(|it| now.since(it.time) < FAILED_SEARCH_LIFE);
         let holding = |header| InMemory::holding(address, header, memory);
         let below = self.0.iter().filter(|it| it.pages.start <= address);
         let passed = below.clone().flat_map(|it| &it.headers).filter(|it| **it <= address);
@@ -129,6 +127,9 @@ mod tests {
             [jit, jit.minus(PAGE), jit.plus(2 * PAGE)].map(|it| reads(it, Time(1))),
             [0, 0, 2]
         );
-        assert!(reads(jit, Time(1).plus(SEARCH_MEMORY)) > 0, "an image may have been loaded since");
+        assert!(
+            reads(jit, Time(1).plus(FAILED_SEARCH_LIFE)) > 0,
+            "an image may have been loaded since"
+        );
     }
 }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use sgxprof_core::addr::{Addr, PAGE, find_in_ranges};
@@ -11,7 +10,7 @@ use sgxprof_core::ids::{Pid, Task};
 use sgxprof_core::image::ImageFacts;
 use sgxprof_core::mapping::{Backing, Permissions};
 use sgxprof_core::memory::Memory;
-use sgxprof_core::sampler::Generation;
+use sgxprof_core::runtime::suggests_simulation;
 use sgxprof_os::cgroup::container_of;
 use sgxprof_os::procfs;
 
@@ -19,11 +18,8 @@ use super::listed;
 use super::listed::{Listed, Owner};
 use crate::bpf::{Driver, DriverEnclave};
 use crate::enclave_memory::ProcessMemory;
-use crate::images::Discovery;
-use crate::processes::Process;
-
-/// How long one process's images are looked for.
-const IMAGE_TIME: Duration = Duration::from_secs(10);
+use crate::images::{ImageFinder, ProcessCode};
+use crate::tuning::LIST_IMAGE_TIME;
 
 /// The most pages that are tried for a TCS, at one EDBGRD each. An evicted one has to be paged in.
 const MAX_RESIDENT_PAGES_TRIED: u64 = 1 << 18;
@@ -39,6 +35,7 @@ pub struct Candidate {
     from_driver: BTreeMap<Addr, DriverEnclave>,
     /// One that has ended has no mappings, even before it is reaped.
     is_alive: bool,
+    pub(super) may_simulate: bool,
 }
 
 pub fn ask_driver(driver: &mut Driver, candidates: &mut BTreeMap<Pid, Candidate>) -> Result<()> {
@@ -55,9 +52,12 @@ impl Candidate {
     pub fn new(pid: Pid) -> Self {
         let all = procfs::mappings(pid);
         let is_alive = !all.is_empty();
+        let may_simulate = all
+            .iter()
+            .any(|(mapping, permissions)| permissions.executable && suggests_simulation(mapping));
         let mappings = all.into_iter().filter(|(it, _)| it.backing == Backing::Enclave);
         let mappings = mappings.map(|(it, permissions)| (it.range, permissions)).collect();
-        Self { mappings, from_driver: BTreeMap::new(), is_alive }
+        Self { mappings, from_driver: BTreeMap::new(), is_alive, may_simulate }
     }
 
     pub fn maps_the_device(&self) -> bool {
@@ -65,18 +65,18 @@ impl Candidate {
     }
 
     /// Its runtime must have been asked, as for [`Self::enclaves`].
-    pub fn has_enclave(&self, process: &Process) -> bool {
-        self.maps_the_device() || (self.is_alive && process.findings.is_simulated())
+    pub(super) fn has_enclave(&self, process: &ProcessCode) -> bool {
+        self.maps_the_device() || (self.is_alive && process.is_simulated())
     }
 
     /// Those that the driver has reported.
-    pub fn bases(&self) -> impl Iterator<Item = Addr> {
+    pub(super) fn bases(&self) -> impl Iterator<Item = Addr> {
         self.from_driver.keys().copied()
     }
 
     /// What can be said of its enclaves with hardly a read. Empty if the process has ended.
-    pub fn enclaves(&self, process: &Process) -> Vec<Listed> {
-        let (pid, hints) = (process.pid, process.findings.hints.as_ref());
+    pub(super) fn enclaves(&self, process: &ProcessCode) -> Vec<Listed> {
+        let (pid, hints) = (process.pid, process.hints.as_ref());
         let Some(name) = procfs::thread_name(Task { pid, tid: pid.main_thread() }) else {
             return Vec::new();
         };
@@ -94,14 +94,15 @@ impl Candidate {
     }
 
     /// The same with their images and threads.
-    pub fn describe(&self, pid: Pid, discovery: &mut Discovery) -> Vec<Listed> {
-        let mut process = Process::running(pid);
-        process.memory.iter().for_each(|it| it.await_mirror());
-        let deadline = Instant::now() + IMAGE_TIME;
-        discovery.preload_enclaves(&mut process, deadline, &mut Generation::default());
+    pub fn describe(&self, pid: Pid, finder: &ImageFinder) -> Vec<Listed> {
+        let mut process = ProcessCode::running(&finder.machine, pid);
+        if let Some(memory) = &process.memory {
+            memory.await_mirror();
+        }
+        let deadline = finder.machine.now().plus(LIST_IMAGE_TIME);
+        finder.preload_enclaves(&mut process, deadline);
         let mut enclaves = self.enclaves(&process);
-        let regions = process.space.regions().filter(|it| it.backing.is_enclave());
-        let images = regions.filter_map(|it| it.ready.as_ref()?.image.as_ref());
+        let images = process.regions.enclave_images();
         listed::share_out(&mut enclaves, images.map(ImageFacts::of));
         if let Some(memory) = &process.memory {
             enclaves.iter_mut().for_each(|enclave| self.count_threads(enclave, memory));

@@ -2,6 +2,8 @@
 
 mod candidate;
 mod listed;
+mod targets;
 
 pub use candidate::{Candidate, ask_driver};
 pub use listed::{Listed, Owner};
+pub use targets::{Enclaves, Inventory};

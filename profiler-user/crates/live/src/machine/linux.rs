@@ -59,6 +59,10 @@ impl Machine for Linux {
         procfs::threads(pid).filter_map(named).collect()
     }
 
+    fn has_thread(&self, task: Task) -> bool {
+        procfs::thread_name(task).is_some()
+    }
+
     fn has_main_thread_ended(&self, pid: Pid) -> bool {
         procfs::live_thread(pid) != pid.main_thread()
     }

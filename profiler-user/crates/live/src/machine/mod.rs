@@ -14,7 +14,7 @@ use std::time::Duration;
 
 pub use linux::Linux;
 use sgxprof_core::addr::Addr;
-use sgxprof_core::ids::{KernelPid, Pid, ThreadName, Tid, Time};
+use sgxprof_core::ids::{KernelPid, Pid, Task, ThreadName, Tid, Time};
 use sgxprof_core::image::Image;
 use sgxprof_core::mapping::{Mapping, Permissions};
 use sgxprof_os::cgroup::Cgroup;
@@ -46,6 +46,9 @@ pub trait Machine: Send + Sync {
     fn origin(&self, pid: Pid) -> Option<Origin>;
     /// The threads with their names. The main thread is listed for as long as any other lives.
     fn threads(&self, pid: Pid) -> Vec<(Tid, ThreadName)>;
+    fn has_thread(&self, task: Task) -> bool {
+        self.threads(task.pid).iter().any(|(tid, _)| *tid == task.tid)
+    }
     fn has_main_thread_ended(&self, pid: Pid) -> bool;
     fn cpu_time(&self, pid: Pid) -> Option<Duration>;
     fn is_in_cgroup(&self, pid: Pid, cgroup: &Cgroup) -> bool;

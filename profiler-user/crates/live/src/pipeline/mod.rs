@@ -1,61 +1,61 @@
-//! Sets up, starts and stops the stages that every live command shares: probes, readers, collector.
+//! The stages that every live command shares, from the kernel's rings to a [`Sink`].
+//!
+//! ```text
+//! readers, one for each CPU -> collector and merger -> a backlog for each process -> workers -> sink
+//!    ^------------------------------- views of the processes ---------------------------'
+//! ```
+//!
+//! This file sets them up, starts them and stops them.
 
-pub mod chain;
-pub mod collector;
-pub mod haste;
-pub mod interpreter;
-pub mod labels;
-pub mod notices;
-pub mod overhead;
-pub mod probe_time;
+mod backlog;
+mod backlog_boost;
+mod collector;
+mod context;
+mod merger;
+mod notices;
+mod overhead;
+mod program;
+mod rounds;
 mod signals;
-pub mod supervisor;
+mod sink;
+mod supervisor;
+mod workers;
 
 use std::collections::BTreeMap;
 use std::future::pending;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
-pub use chain::{Chain, MachineCode};
-pub use collector::Sink;
-pub use interpreter::{Interpreter, image_at};
-pub use labels::Labelling;
 use nix::sys::eventfd::{EfdFlags, EventFd};
-pub use notices::Notices;
-pub use overhead::RateNotice;
-use sgxprof_core::event::{Event, EventSet};
-use sgxprof_core::ids::{Cpu, Time};
-use sgxprof_core::place::CallGraph;
-use sgxprof_core::sampler::{Generation, SamplingLimits};
+use sgxprof_core::event::Event;
+use sgxprof_core::ids::Time;
+use sgxprof_core::sampler::SamplingLimits;
 use sgxprof_os::clock;
-pub use signals::{Signals, watch};
 use tokio::io::unix::AsyncFd;
 
-use self::collector::{Collecting, Collector, Sideband};
+use self::collector::{Collector, CollectorThread, Sideband, Wait};
+pub use self::context::SampleSettings;
+pub use self::merger::{CaptureSource, Merger, MergerParts, Stuck};
+pub use self::notices::Notices;
+pub use self::overhead::{Cost, RateNotice};
 use self::overhead::{Instruments, Overhead, SharedUsage};
+pub use self::signals::{Signals, watch};
+pub use self::sink::{Interval, Losses, Round, Sink};
 use self::supervisor::Supervisor;
-use crate::bpf;
-use crate::bpf::{Counters, LoadedPrograms, Logger, Probes, ReapedProcesses};
-use crate::events::Watcher;
-use crate::images::Discovery;
-use crate::processes::{Process, Selection, Table};
-use crate::readers::{CaptureQueue, Hotplug, Losses, Publisher, Readers};
-
-/// The timer's interval without `cpu`, when it only finds processes and their images.
-const LOOKOUT: Duration = Duration::from_millis(53);
-
-/// How long images are loaded before the first sample. The others load when a sample meets them.
-const PRELOAD_TIME: Duration = Duration::from_millis(300);
-
-const WAKEUP_FLAGS: EfdFlags = EfdFlags::EFD_CLOEXEC.union(EfdFlags::EFD_NONBLOCK);
+use crate::bpf::{self, Counters, LoadedPrograms, Logger, Probes};
+use crate::events::EventProbes;
+use crate::images::ImageFinder;
+use crate::inventory::Inventory;
+use crate::processes::Selection;
+use crate::readers::{Hotplug, ReaderLosses, Readers};
+use crate::tuning::IDLE_TICK_INTERVAL;
 
 /// What is to be measured.
 pub struct Settings {
     pub selection: Selection,
-    pub events: EventSet,
-    pub call_graph: CallGraph,
+    pub samples: SampleSettings,
     /// The time between two ticks on one CPU.
     pub tick_interval: Duration,
     /// The same for the stacks of each other event.
@@ -67,24 +67,22 @@ pub struct Settings {
 }
 
 /// All stages, with nothing sampled or counted yet.
-pub struct Pipeline {
-    pub cpus: Vec<Cpu>,
+pub struct Pipeline<S> {
+    pub cpus_online: usize,
     /// Why no event but `cpu` is measured, although others are wanted.
     pub refusal: Option<String>,
+    /// What the other events are known to leave out.
+    pub gaps: Vec<(Event, String)>,
     pub rate_notice: RateNotice,
-    pub all_notices: Notices,
+    pub notices: Notices,
+    finder: Arc<ImageFinder>,
     probes: Probes,
     logger: Option<Logger>,
     instruments: Instruments,
     stack_interval: Duration,
     max_overhead: Option<f64>,
     supervisor: Supervisor,
-    sideband: BTreeMap<Cpu, Sideband>,
-    reaped: Option<ReapedProcesses>,
-    queues: Vec<CaptureQueue>,
-    table: Table,
-    publisher: Publisher,
-    wakeup: Arc<EventFd>,
+    collector: Collector<S>,
 }
 
 pub struct Running<S> {
@@ -93,35 +91,31 @@ pub struct Running<S> {
     counters: Option<Arc<Counters>>,
     overhead: Overhead,
     supervisor: Supervisor,
-    collector: Collecting<S>,
+    collector: CollectorThread<S>,
 }
 
 /// A pipeline that measures no more, but may still have captures in its queues.
 pub struct Stopped<S> {
     pub at: Time,
-    pub probes: Probes,
-    pub overhead: Overhead,
-    pub losses: Result<Losses>,
-    pub collector: Collecting<S>,
+    probes: Probes,
+    overhead: Overhead,
+    losses: Result<ReaderLosses>,
+    collector: CollectorThread<S>,
 }
 
-impl Pipeline {
-    /// `prepare` sees each process that is a target already, before the readers do. The interpreter
-    /// is for the sink.
-    pub fn new(
-        settings: Settings,
-        mut discovery: Discovery,
-        prepare: impl FnMut(&mut Process, &mut Generation),
-    ) -> Result<(Self, Interpreter)> {
-        let Settings {
-            selection,
-            events,
-            call_graph,
-            tick_interval,
-            stack_interval,
-            slow,
-            max_overhead,
-        } = settings;
+/// A pipeline whose sink has had all.
+pub struct Finished<S> {
+    pub sink: S,
+    pub cost: Cost,
+    /// How long our programs run within one event, for those of which that is known.
+    pub program_times: BTreeMap<Event, Duration>,
+}
+
+impl<S: Sink> Pipeline<S> {
+    pub fn new(settings: Settings, finder: ImageFinder) -> Result<Self> {
+        let Settings { selection, samples, tick_interval, stack_interval, slow, max_overhead } =
+            settings;
+        let (events, call_graph, finder) = (samples.events, samples.call_graph, Arc::new(finder));
         let hotplug = Hotplug::watch()?;
         let cpus = hotplug.online();
         let LoadedPrograms { mut probes, filter, reaped, logger, tracers } =
@@ -132,88 +126,91 @@ impl Pipeline {
                 interval: stack_interval,
                 cpus: &cpus,
             })?;
-        let refusal =
-            tracers.as_ref().and_then(|it| it.as_ref().err()).map(|error| format!("{error:#}"));
-        let watcher = tracers.and_then(Result::ok).map(|tracers| Watcher::new(events, tracers));
-        let counters = watcher.as_ref().map(Watcher::counters);
+        let (event_probes, refusal) = match tracers.transpose() {
+            Ok(tracers) => {
+                (tracers.map(|tracers| Arc::new(EventProbes::new(events, tracers))), None)
+            }
+            Err(error) => (None, Some(format!("{error:#}"))),
+        };
         // Calls count only once a new enclave has its probes.
-        let is_prompt = watcher.is_some();
+        let is_prompt = event_probes.is_some();
         let sideband = cpus.iter().map(|cpu| Ok((*cpu, Sideband::open(*cpu, is_prompt)?)));
         let sideband = sideband.collect::<Result<_>>()?;
-        let mut table = Table::new(selection, filter);
-        table.await_mirrors();
-        let deadline = Instant::now() + PRELOAD_TIME;
-        table.for_each(|process, generation| discovery.preload(process, deadline, generation));
-        table.for_each(prepare);
-        let (publisher, wakeup) =
-            (Publisher::default(), Arc::new(EventFd::from_flags(WAKEUP_FLAGS)?));
-        let limits = Arc::new(SamplingLimits::new(if events.has(Event::Cpu) {
-            tick_interval
-        } else {
-            LOOKOUT
-        }));
-        let (readers, queues) =
-            Readers::start(&mut probes, &cpus, &limits, events, call_graph, &publisher, &wakeup)?;
-        let [trap, switch] = watcher.as_ref().map(Watcher::breakpoint_times).unwrap_or_default();
-        let (meters, interrupt) = (readers.meters.clone(), bpf::interrupt_time()?);
-        let mut targets = Vec::new();
-        table.for_each(|process, _| targets.push(process.pid));
-        table.tend_memory();
-        let supervisor = Supervisor::new(readers, hotplug, is_prompt, &targets);
-        let pipeline = Self {
-            all_notices: supervisor.notices.clone(),
-            cpus,
+
+        let tick_interval = if events.has(Event::Cpu) { tick_interval } else { IDLE_TICK_INTERVAL };
+        let wakeup = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
+        let mut merger = Merger::new(MergerParts {
+            selection,
+            settings: samples,
+            tick_interval,
+            finder: Arc::clone(&finder),
+            filter: Box::new(filter),
+            probes: event_probes.clone(),
+            wake: Box::new({
+                let wakeup = Arc::clone(&wakeup);
+                move || _ = wakeup.write(1)
+            }),
+        });
+        merger.prepare();
+
+        let limits = Arc::new(SamplingLimits::new(tick_interval));
+        let (readers, queues) = Readers::start(
+            &mut probes,
+            &cpus,
+            &limits,
+            events,
+            call_graph,
+            merger.views(),
+            &wakeup,
+        )?;
+        let [trap, switch] =
+            event_probes.as_ref().map(|all| all.breakpoint_times).unwrap_or_default();
+        let instruments = Instruments {
+            meters: readers.meters.clone(),
+            limits,
+            counters: event_probes.as_ref().map(|all| Arc::clone(&all.counters)),
+            interrupt: bpf::interrupt_time()?,
+            trap,
+            switch,
+            usage: SharedUsage::default(),
+        };
+        let (losses, usage) = (readers.loss_counters(), instruments.usage.clone());
+        let supervisor = Supervisor::new(readers, hotplug, is_prompt, &merger.targets());
+        Ok(Self {
+            cpus_online: cpus.len(),
             refusal,
+            gaps: event_probes.map(|all| all.gaps()).unwrap_or_default(),
             rate_notice: RateNotice::default(),
+            notices: supervisor.notices.clone(),
+            finder,
             probes,
             logger,
-            instruments: Instruments {
-                meters,
-                limits,
-                counters,
-                interrupt,
-                trap,
-                switch,
-                usage: SharedUsage::default(),
-            },
+            instruments,
             stack_interval,
             max_overhead,
             supervisor,
-            sideband,
-            reaped,
-            queues,
-            table,
-            publisher,
-            wakeup,
-        };
-        Ok((pipeline, Interpreter::new(call_graph, discovery, watcher)))
+            collector: Collector { merger, sideband, reaped, queues, losses, usage, wakeup },
+        })
     }
 
     /// The number of targets that have been found so far.
     pub fn processes(&self) -> usize {
-        self.table.len()
+        self.collector.merger.targets().len()
     }
 
-    pub fn start<S: Sink>(self, sink: S) -> Result<Running<S>> {
-        let Self {
-            probes,
-            logger,
-            instruments,
-            supervisor,
-            sideband,
-            reaped,
-            queues,
-            table,
-            publisher,
-            ..
-        } = self;
-        let with_watch =
-            |it: Logger| it.as_fd().try_clone_to_owned().and_then(watch).map(|fd| (it, fd));
+    /// Lists the enclaves of whichever processes are targets at the time.
+    pub fn inventory(&self) -> Inventory {
+        Inventory::new(Arc::clone(&self.finder), Arc::clone(self.collector.merger.views()))
+    }
+
+    pub fn start(self, sink: S) -> Result<Running<S>> {
+        let Self { probes, logger, instruments, supervisor, mut collector, .. } = self;
+        let with_watch = |logger: Logger| {
+            logger.as_fd().try_clone_to_owned().and_then(watch).map(|fd| (logger, fd))
+        };
         let logger = logger.map(with_watch).transpose()?;
-        let usage = instruments.usage.clone();
-        let collector = Collector { sideband, reaped, queues, table, publisher, usage, sink }
-            .start(self.wakeup)?;
-        let counters = instruments.counters.clone();
+        collector.merger.start(sink);
+        let (collector, counters) = (collector.start()?, instruments.counters.clone());
         let overhead = Overhead::begin(
             instruments,
             &probes,
@@ -222,31 +219,52 @@ impl Pipeline {
             self.rate_notice,
         );
         supervisor.enable()?;
-        counters.iter().for_each(|it| it.set_counting(true));
+        if let Some(counters) = &counters {
+            counters.set_counting(true);
+        }
         Ok(Running { probes, logger, counters, overhead, supervisor, collector })
     }
 }
 
-impl<S> Running<S> {
-    /// Shows the eBPF log, and keeps the cost and the readers in check. It returns only if the collector has ended, which then says why.
+impl<S: Sink> Running<S> {
+    /// Shows the eBPF log, and keeps the cost and the readers in check. It returns only if the
+    /// pipeline has failed, and [`Stopped::finish`] then says why.
     pub async fn attend(&mut self) -> Result<()> {
         loop {
+            let next_review = tokio::time::sleep_until(self.overhead.next_review.into());
             tokio::select! {
                 biased;
                 () = self.collector.failed() => return Ok(()),
-                () = tokio::time::sleep_until(self.overhead.next_review.into()) => self.overhead.review(&self.probes),
+                () = next_review => self.overhead.review(&self.probes),
                 () = self.supervisor.due() => self.supervisor.review(&mut self.probes, &self.collector),
                 result = show_log(&mut self.logger) => result?,
             }
         }
     }
 
-    pub fn stop(mut self) -> Stopped<S> {
-        self.counters.iter().for_each(|it| it.set_counting(false));
+    pub fn stop(self) -> Stopped<S> {
+        let Self { probes, logger, counters, overhead, supervisor, collector } = self;
+        if let Some(counters) = counters {
+            counters.set_counting(false);
+        }
         let at = clock::now();
-        self.logger.iter_mut().for_each(|(logger, _)| logger.flush());
-        let Self { supervisor, probes, overhead, collector, .. } = self;
+        if let Some((mut logger, _)) = logger {
+            logger.flush();
+        }
         Stopped { at, losses: supervisor.stop(), probes, overhead, collector }
+    }
+}
+
+impl<S: Sink> Stopped<S> {
+    /// Gives the sink all that is queued, and its last interval. A thread that is stuck gets little
+    /// time once the user is waiting, or sends a signal.
+    pub async fn finish(self, is_user_waiting: bool, signals: &mut Signals) -> Result<Finished<S>> {
+        let Self { at, probes, overhead, losses, collector } = self;
+        let sink = collector.finish(at, losses?, Wait { signals, is_user_waiting }).await?;
+        let program_time = |event| Some((event, probes.program_time(event)?));
+        let program_times =
+            [Event::Epc, Event::OffCpu].into_iter().filter_map(program_time).collect();
+        Ok(Finished { sink, cost: overhead.cost(&probes), program_times })
     }
 }
 

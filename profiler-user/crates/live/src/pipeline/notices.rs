@@ -2,8 +2,6 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use sgxprof_os::terminal;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Topic {
     /// Each thing that we may not see has a number.
@@ -33,24 +31,5 @@ impl Notices {
     pub fn texts(&self) -> Vec<String> {
         let all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         all.iter().map(|(_, text)| text.clone()).collect()
-    }
-}
-
-/// Keeps track of those that the terminal has had.
-pub struct Shown {
-    pub all: Notices,
-    pub shown: Vec<String>,
-}
-
-impl Shown {
-    pub fn unshown(&self) -> Vec<String> {
-        self.all.texts().split_off(self.shown.len())
-    }
-
-    pub fn show_new(&mut self) {
-        for notice in self.unshown() {
-            terminal::say(format!("Note: {notice}"));
-            self.shown.push(notice);
-        }
     }
 }

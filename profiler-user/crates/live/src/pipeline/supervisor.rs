@@ -11,18 +11,13 @@ use sgxprof_core::ids::{Cpu, Pid};
 use sgxprof_os::procfs;
 use tokio::io::unix::AsyncFd;
 
-use super::collector::{Arrival, Collecting, Sideband};
+use super::collector::{Arrival, CollectorThread, Sideband};
 use super::notices::{Notices, Topic};
-use super::watch;
+use super::{Sink, watch};
 use crate::bpf::{Probes, Rights};
 use crate::enclave_memory::obstacle;
-use crate::readers::{Hotplug, Losses, Plugged, Readers, cpus_of, is_realtime};
-
-const PAUSE: Duration = Duration::from_millis(250);
-/// Beside a real-time target, a starving reader has to be found before its ring is full.
-const SHORT_PAUSE: Duration = Duration::from_millis(20);
-/// How often the CPUs are looked at although the kernel has reported nothing.
-const CPU_PAUSE: Duration = Duration::from_secs(1);
+use crate::readers::{Hotplug, Plugged, ReaderLosses, Readers, cpus_of, is_realtime};
+use crate::tuning::{HOTPLUG_PAUSE, SUPERVISOR_PAUSE, SUPERVISOR_SHORT_PAUSE};
 
 pub struct Supervisor {
     pub notices: Notices,
@@ -40,7 +35,8 @@ impl Supervisor {
     /// `targets` are those that exist already.
     pub fn new(readers: Readers, mut hotplug: Hotplug, is_prompt: bool, targets: &[Pid]) -> Self {
         let (bell, now) = (hotplug.bell.take().and_then(|it| watch(it).ok()), Instant::now());
-        let (notices, pause, cpus_due) = (Notices::default(), PAUSE, now + CPU_PAUSE);
+        let (notices, pause, cpus_due) =
+            (Notices::default(), SUPERVISOR_PAUSE, now + HOTPLUG_PAUSE);
         let mut it =
             Self { notices, readers, hotplug, bell, is_prompt, pause, tended: now, cpus_due };
         for (number, text) in Rights::read().blind_spots().enumerate() {
@@ -69,9 +65,9 @@ impl Supervisor {
         }
     }
 
-    pub fn review<S>(&mut self, probes: &mut Probes, collector: &Collecting<S>) {
+    pub fn review<S: Sink>(&mut self, probes: &mut Probes, collector: &CollectorThread<S>) {
         if self.cpus_due <= Instant::now() {
-            self.cpus_due = Instant::now() + CPU_PAUSE;
+            self.cpus_due = Instant::now() + HOTPLUG_PAUSE;
             for change in self.hotplug.changes().unwrap_or_default() {
                 self.follow(change, probes, collector);
             }
@@ -83,7 +79,12 @@ impl Supervisor {
         }
     }
 
-    fn follow<S>(&mut self, change: Plugged, probes: &mut Probes, collector: &Collecting<S>) {
+    fn follow<S: Sink>(
+        &mut self,
+        change: Plugged,
+        probes: &mut Probes,
+        collector: &CollectorThread<S>,
+    ) {
         let (Plugged::Out(cpu) | Plugged::In(cpu)) = change;
         let result = self.readers.remove(cpu).and_then(|()| {
             if change == Plugged::In(cpu) {
@@ -113,14 +114,14 @@ impl Supervisor {
         }
         if let Some(pid) = realtime {
             self.notices.post(Topic::RealtimeTarget, realtime_target(pid));
-            self.pause = SHORT_PAUSE;
+            self.pause = SUPERVISOR_SHORT_PAUSE;
         }
         if let Some(text) = obstacle::notice() {
             self.notices.post(Topic::Paging, text);
         }
     }
 
-    pub fn stop(mut self) -> Result<Losses> {
+    pub fn stop(mut self) -> Result<ReaderLosses> {
         self.tell(self.readers.realtime_target(), self.readers.unreachable_target());
         let losses = self.readers.stop()?;
         if losses.stuck_readers > 0 {

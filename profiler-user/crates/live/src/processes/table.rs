@@ -1,4 +1,4 @@
-//! Decides which processes are profiled, and keeps them up to date.
+//! Decides which processes are profiled, and says what happens to each.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -8,20 +8,14 @@ use rustc_hash::FxHashMap;
 use sgxprof_core::ids::{KernelPid, Pid, Task, ThreadName, Time};
 use sgxprof_core::mapping::{Backing, Mapping};
 use sgxprof_core::runtime::suggests_simulation;
-use sgxprof_core::sampler::{CaptureHeader, Generation};
+use sgxprof_core::sampler::CaptureHeader;
 use sgxprof_os::cgroup::Cgroup;
-use sgxprof_os::target_fs::Rights;
-use sgxprof_os::{clock, procfs};
 
 use super::cpu_time::{CpuAccounts, Tick};
-use super::{Change, Process, Space, Thread};
-use crate::bpf::Filter;
-use crate::enclave_memory::{Mirror, ProcessMemory};
-use crate::images::{Allowance, is_simulation};
-use crate::readers::View;
-
-/// How long a thread is remembered after its end. Freeing a large enclave takes it seconds.
-const AFTERLIFE: Duration = Duration::from_secs(5);
+use super::process::Process;
+use crate::bpf::{Change, Filter};
+use crate::machine::Machine;
+use crate::tuning::ENDED_THREAD_LIFE;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Selection {
@@ -43,114 +37,211 @@ impl Selection {
     }
 }
 
-pub struct Table {
+/// Keeps the kernel from sampling the processes that are no targets.
+pub trait TickFilter: Send {
+    /// Drops the process's ticks until [`Self::forget`], or if that is not `for_good`, for a while.
+    fn ignore(&mut self, pid: Pid, key: KernelPid, for_good: bool);
+    fn forget(&mut self, pid: Pid);
+    fn forget_all(&mut self);
+}
+
+impl TickFilter for Filter {
+    fn ignore(&mut self, pid: Pid, key: KernelPid, for_good: bool) {
+        self.ignore(pid, key, for_good);
+    }
+
+    fn forget(&mut self, pid: Pid) {
+        self.forget(pid);
+    }
+
+    fn forget_all(&mut self) {
+        self.forget_all();
+    }
+}
+
+/// What a process's worker has to know or to do.
+#[derive(Debug)]
+pub enum Update {
+    /// A profiled program begins under this id, and ends any earlier one.
+    Begin(Start),
+    Mapped(Mapping),
+    /// Reports of its mappings may have been lost.
+    Refresh,
+    End,
+    /// It is no target, but becomes one if it has an enclave. [`ProcessTable::found_enclave`] takes
+    /// the answer.
+    LookForEnclave,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Start {
+    /// It was running already.
+    Running,
+    Fork {
+        parent: Pid,
+    },
+    Exec,
+}
+
+/// The names of a sample's process and thread at the time of the sample.
+pub struct SampledThread {
+    pub process_name: ThreadName,
+    pub name: Option<ThreadName>,
+}
+
+pub struct ProcessTable {
+    machine: Arc<dyn Machine>,
     selection: Selection,
-    filter: Filter,
+    filter: Box<dyn TickFilter>,
     followed: FxHashMap<Pid, Process>,
     /// Other processes that have just ended. Ignoring one now would hide the next holder of its id.
     departed: HashMap<Pid, Time>,
-    /// For the other processes whose mappings have made us look for a simulation.
-    allowances: HashMap<Pid, Allowance>,
+    /// Other processes in which an enclave has been looked for since their last `exec`.
+    suspects: HashSet<Pid>,
     /// Our own child, while it still runs our code.
     launching: Option<Pid>,
-    /// Those whose views are out of date.
-    changed: HashSet<Pid>,
-    /// Whether one of those has had no view yet.
-    has_new_process: bool,
-    /// When `/proc` was last read. Changes that were lost before then have been made up for.
+    /// When all processes were last listed. Changes that were lost before then are made up for.
     scanned: Time,
     pub accounts: CpuAccounts,
-    pub generation: Generation,
+    /// What the workers have yet to be told, in order.
+    pub updates: Vec<(Pid, Update)>,
 }
 
-impl Table {
+impl ProcessTable {
     /// The changes must be reported from before this call on.
-    pub fn new(selection: Selection, filter: Filter) -> Self {
+    pub fn new(
+        machine: Arc<dyn Machine>,
+        selection: Selection,
+        filter: Box<dyn TickFilter>,
+    ) -> Self {
+        let roots = if let Selection::Trees(roots) = &selection { roots.clone() } else { vec![] };
         let mut table = Self {
+            machine,
             selection,
             filter,
             followed: FxHashMap::default(),
             departed: HashMap::new(),
-            allowances: HashMap::new(),
+            suspects: HashSet::new(),
             launching: None,
-            changed: HashSet::new(),
-            has_new_process: false,
             scanned: Time::default(),
             accounts: CpuAccounts::default(),
-            generation: Generation::default(),
+            updates: Vec::new(),
         };
-        let roots = if let Selection::Trees(it) = &table.selection { it.clone() } else { vec![] };
         table.scan(&roots);
         table
     }
 
-    pub fn len(&self) -> usize {
-        self.followed.len()
+    pub fn targets(&self) -> Vec<Pid> {
+        self.followed.keys().copied().collect()
     }
 
-    /// Follows the targets in `/proc` that are not followed yet. `known` are targets whatever their
+    /// Follows the machine's targets that are not followed yet. `known` are targets whatever their
     /// ancestors are now.
     fn scan(&mut self, known: &[Pid]) {
-        self.scanned = clock::now();
-        let all: Vec<_> = procfs::all_processes().collect();
-        let mut wanted: HashSet<_> = match &self.selection {
-            Selection::AnyEnclave => all.iter().copied().filter(|pid| has_enclave(*pid)).collect(),
+        let machine = Arc::clone(&self.machine);
+        self.scanned = machine.now();
+        self.suspects.clear();
+        let (all, own) = (machine.processes(), machine.own_pid());
+        let wanted: HashSet<_> = match &self.selection {
+            Selection::AnyEnclave => HashSet::new(),
             Selection::Cgroup(cgroup) => {
-                all.iter().copied().filter(|pid| cgroup.holds(*pid)).collect()
+                all.iter().copied().filter(|pid| machine.is_in_cgroup(*pid, cgroup)).collect()
             }
-            Selection::Trees(_) => with_descendants(known, &all),
-            Selection::OwnChildren => {
-                with_descendants(&[&[procfs::own_pid()], known].concat(), &all)
-            }
+            Selection::Trees(_) => with_descendants(&*machine, known, &all),
+            Selection::OwnChildren => with_descendants(&*machine, &[&[own], known].concat(), &all),
         };
-        wanted.retain(|pid| *pid != procfs::own_pid() && !Mirror::is(*pid));
-        let ids_are_the_kernels = procfs::in_initial_pid_namespace();
         for pid in all {
-            if self.followed.get(&pid).is_some_and(Process::has_its_id) {
+            if self.followed.get(&pid).is_some_and(|process| process.has_its_id(&*machine)) {
                 continue;
-            } else if wanted.contains(&pid) {
-                self.follow(Process::running(pid));
-            } else if ids_are_the_kernels {
-                self.filter.ignore(pid, KernelPid(pid.0), self.selection.is_final());
+            }
+            if wanted.contains(&pid) && pid != own && !machine.is_mirror(pid) {
+                self.follow_running(pid);
+            } else {
+                if let Some(key) = machine.kernel_pid(pid) {
+                    self.filter.ignore(pid, key, self.selection.is_final());
+                }
+                self.suspect(pid);
             }
         }
     }
 
-    fn follow(&mut self, process: Process) {
-        self.filter.forget(process.pid);
-        self.accounts.open(process.pid);
-        self.changed.insert(process.pid);
-        self.has_new_process = true;
-        self.followed.insert(process.pid, process);
+    fn follow(&mut self, pid: Pid, start: Start) -> &mut Process {
+        self.filter.forget(pid);
+        self.suspects.remove(&pid);
+        self.accounts.open(pid);
+        self.updates.push((pid, Update::Begin(start)));
+        self.followed.entry(pid).insert_entry(Process::new(&*self.machine, pid)).into_mut()
+    }
+
+    fn follow_running(&mut self, pid: Pid) {
+        let machine = Arc::clone(&self.machine);
+        self.follow(pid, Start::Running).refresh(&*machine, machine.now());
     }
 
     fn unfollow(&mut self, pid: Pid) {
         self.accounts.close(pid, None);
+        self.suspects.remove(&pid);
         if self.followed.remove(&pid).is_some() {
-            self.changed.insert(pid);
+            self.updates.push((pid, Update::End));
         }
     }
 
-    pub fn apply(&mut self, time: Time, change: Change) {
+    fn may_become_target(&self, pid: Pid) -> bool {
+        !self.followed.contains_key(&pid) && pid.is_real() && pid != self.machine.own_pid()
+    }
+
+    /// Has a worker look for an enclave in the process, if that would make it a target.
+    fn suspect(&mut self, pid: Pid) {
+        if self.selection == Selection::AnyEnclave && self.may_become_target(pid) {
+            self.suspects.insert(pid);
+            self.updates.push((pid, Update::LookForEnclave));
+        }
+    }
+
+    /// Takes a worker's answer to [`Update::LookForEnclave`].
+    pub fn found_enclave(&mut self, pid: Pid) {
+        if self.suspects.contains(&pid) {
+            self.consider(pid, true);
+        }
+    }
+
+    /// Follows a process that has become a target. A container's first process moves into its
+    /// cgroup before it maps its program.
+    fn consider(&mut self, pid: Pid, has_enclave: bool) {
+        let is_target = || match &self.selection {
+            Selection::AnyEnclave => has_enclave,
+            Selection::Cgroup(cgroup) => self.machine.is_in_cgroup(pid, cgroup),
+            Selection::Trees(_) | Selection::OwnChildren => false,
+        };
+        if self.may_become_target(pid) && is_target() && !self.machine.is_mirror(pid) {
+            self.follow_running(pid);
+        }
+    }
+
+    /// `has_executed` says whether a process has left the program that its worker has open. It is
+    /// asked only after reports have been lost.
+    pub fn apply(&mut self, time: Time, change: Change, has_executed: impl Fn(Pid) -> bool) {
         match change {
             Change::Started { task, parent } => self.started(time, task, parent),
             Change::Named { task, name, by_exec: true } => self.executed(task.pid, name),
             Change::Named { task, name, by_exec: false } => {
                 if let Some(process) = self.followed.get_mut(&task.pid) {
-                    process.threads.insert(task.tid, Thread::named(name));
+                    process.name_thread(task.tid, name);
                 }
             }
             Change::Mapped { pid, mapping } => {
-                self.consider(pid, |table| table.shows_enclave(pid, &mapping));
-                if let Some(process) = self.followed.get_mut(&pid) {
-                    process.map(mapping);
-                    self.changed.insert(pid);
+                self.consider(pid, mapping.backing == Backing::Enclave);
+                if self.followed.contains_key(&pid) {
+                    self.updates.push((pid, Update::Mapped(mapping)));
+                } else if suggests_simulation(&mapping) {
+                    self.suspect(pid);
                 }
             }
             Change::Ended { task } => match self.followed.get_mut(&task.pid) {
-                Some(process) => process.threads.entry(task.tid).or_default().ended = Some(time),
+                Some(process) => process.end_thread(task.tid, time),
                 None if task.tid == task.pid.main_thread() => {
                     self.filter.forget(task.pid);
+                    self.suspects.remove(&task.pid);
                     self.departed.insert(task.pid, time);
                 }
                 None => {}
@@ -160,25 +251,25 @@ impl Table {
                     self.accounts.close(pid, Some(cpu_time));
                 }
             }
-            Change::Lost if time > self.scanned => self.reconcile(time),
+            Change::Lost if time > self.scanned => self.reconcile(time, has_executed),
             Change::Lost => {}
         }
     }
 
-    /// Brings the table up to date after changes were lost. A process that goes on keeps its images
+    /// Brings the table up to date after reports were lost. A process that goes on keeps its images
     /// and its probes, so that its counts have no gap.
-    fn reconcile(&mut self, time: Time) {
+    fn reconcile(&mut self, time: Time, has_executed: impl Fn(Pid) -> bool) {
         let (mut known, mut stale) = (Vec::new(), Vec::new());
         for (&pid, process) in &mut self.followed {
-            self.changed.insert(pid);
-            if process.has_its_id() {
+            if process.has_its_id(&*self.machine) {
                 known.push(pid);
-                if process.has_ended() || !process.has_executed() {
-                    process.refresh(time);
+                if process.has_ended() || !has_executed(pid) {
+                    process.refresh(&*self.machine, time);
+                    self.updates.push((pid, Update::Refresh));
                 } else {
                     stale.push(pid);
                 }
-            } else if procfs::entry(pid, "").exists() {
+            } else if self.machine.origin(pid).is_some() {
                 // It has passed its id on.
                 stale.push(pid);
             } else {
@@ -186,35 +277,31 @@ impl Table {
                 process.end_threads(time, |_| true);
             }
         }
-        stale.into_iter().for_each(|pid| self.unfollow(pid));
+        for pid in stale {
+            self.unfollow(pid);
+        }
         self.filter.forget_all();
         self.scan(&known);
     }
 
     fn started(&mut self, time: Time, task: Task, parent: Task) {
+        let name = self.followed.get(&parent.pid).map(|own| own.name_for_child(parent.tid));
         if task.pid == parent.pid {
-            if let Some(process) = self.followed.get_mut(&task.pid) {
-                process.threads.insert(task.tid, Thread::named(process.name_of(parent.tid)));
+            if let Some((process, name)) = self.followed.get_mut(&task.pid).zip(name) {
+                process.name_thread(task.tid, name);
             }
             return;
         }
         // Our other threads start only mirrors.
-        let starter = Task { pid: procfs::own_pid(), tid: procfs::own_pid().main_thread() };
+        let own = self.machine.own_pid();
+        let is_our_command = parent == Task { pid: own, tid: own.main_thread() };
         self.departed.remove(&task.pid);
         self.unfollow(task.pid);
-        if let Some(of) = self.followed.get(&parent.pid) {
-            let (space, name) =
-                (of.space.inherited(self.generation.advance()), of.name_of(parent.tid));
-            let child = Process::with_one_thread(task.pid, space, name, of.rights_here.clone());
-            let enclaves = of.space.regions().filter(|it| it.backing.is_enclave());
-            let new_enclave_code = enclaves.map(|it| it.range.start).take(1).collect();
-            let (may_simulate, findings) = (of.may_simulate, of.findings.inherited());
-            for region in of.space.regions().filter(|it| it.backing == Backing::Enclave) {
-                child.memory.iter().for_each(|it| it.note_enclave_code(&region.range));
-            }
+        if let Some(name) = name {
             self.accounts.open_at_birth(task.pid, time);
-            self.follow(Process { may_simulate, findings, new_enclave_code, ..child });
-        } else if parent == starter && self.selection == Selection::OwnChildren {
+            let child = self.follow(task.pid, Start::Fork { parent: parent.pid });
+            child.name_thread(task.pid.main_thread(), name);
+        } else if is_our_command && self.selection == Selection::OwnChildren {
             self.accounts.open_at_birth(task.pid, time);
             self.launching = Some(task.pid);
         }
@@ -223,164 +310,64 @@ impl Table {
     fn executed(&mut self, pid: Pid, name: ThreadName) {
         if self.selection == Selection::AnyEnclave {
             self.unfollow(pid);
-        } else if self.launching.take_if(|it| *it == pid).is_some()
+        } else if self.launching.take_if(|child| *child == pid).is_some()
             || self.followed.contains_key(&pid)
         {
-            let rights = self
-                .followed
-                .get(&pid)
-                .map_or_else(|| Rights::of(procfs::own_pid()), |it| it.rights_here.clone());
-            let process = Process::with_one_thread(pid, Space::default(), name, rights);
-            self.follow(Process { in_exec: true, ..process });
+            self.follow(pid, Start::Exec).name_thread(pid.main_thread(), name);
         }
     }
 
-    /// Follows a process that has become a target. A container's first process moves into its
-    /// cgroup before it maps its program.
-    fn consider(&mut self, pid: Pid, has_enclave: impl FnOnce(&mut Self) -> bool) {
-        if self.followed.contains_key(&pid) || !pid.is_real() || pid == procfs::own_pid() {
-            return;
-        }
-        let is_target = match &self.selection {
-            Selection::AnyEnclave => has_enclave(self),
-            Selection::Cgroup(cgroup) => cgroup.holds(pid),
-            Selection::Trees(_) | Selection::OwnChildren => false,
-        };
-        if is_target && !Mirror::is(pid) {
-            self.follow(Process::running(pid));
-        }
-    }
-
-    fn shows_enclave(&mut self, pid: Pid, mapping: &Mapping) -> bool {
-        let mut simulates = || {
-            let allowance = self.allowances.entry(pid).or_default();
-            let began = allowance.begin()?;
-            let answer = is_simulation(pid);
-            allowance.end(began);
-            Some(answer)
-        };
-        mapping.backing == Backing::Enclave
-            || (suggests_simulation(mapping) && simulates() == Some(true))
-    }
-
-    /// Follows the process of a sample, if the sample shows it to be a new target.
-    pub fn note_sample(&mut self, header: &CaptureHeader) {
-        let pid = header.task.pid;
+    /// Returns the thread of a sample, if its process is profiled or the sample shows it to be a
+    /// new target. A tick then gets its true period. If not, the kernel is told to spare us its ticks.
+    pub fn sampled(&mut self, header: &mut CaptureHeader) -> Option<SampledThread> {
+        let CaptureHeader { task: task @ Task { pid, tid }, time, .. } = *header;
         // If the report of a start was dropped, the kernel says so only with its next one.
-        if self.followed.get(&pid).is_some_and(|it| it.had_successor(header.time)) {
-            self.unfollow(pid);
+        if self.followed.get(&pid).is_none_or(|own| own.had_successor(&*self.machine, time)) {
+            if self.followed.contains_key(&pid) {
+                self.unfollow(pid);
+            }
+            self.consider(pid, header.aep.is_some());
         }
-        self.consider(pid, |_| header.aep.is_some());
-    }
-
-    /// Whether the readers have yet to hear of a process, and so cannot read its enclaves.
-    pub fn has_new_process(&self) -> bool {
-        self.has_new_process
-    }
-
-    /// The process of a sample that has been noted, if it is profiled. A tick then gets its true
-    /// period. If not, the kernel is told to spare us its ticks.
-    pub fn of_sample(
-        &mut self,
-        header: &mut CaptureHeader,
-    ) -> Option<(&mut Process, &mut Generation)> {
-        let pid = header.task.pid;
-        let process = self.followed.get_mut(&pid);
-        if let (None, Some(key)) = (&process, header.kernel_pid)
-            && !self.departed.contains_key(&pid)
-            && self.launching != Some(pid)
-        {
-            self.filter.ignore(pid, key, self.selection.is_final());
-        }
-        let process = process?;
+        let Some(process) = self.followed.get(&pid) else {
+            if let Some(key) = header.kernel_pid
+                && !self.departed.contains_key(&pid)
+                && self.launching != Some(pid)
+            {
+                self.filter.ignore(pid, key, self.selection.is_final());
+            }
+            return None;
+        };
         if header.event.is_none() {
-            let CaptureHeader { task, time, period: estimate, usage, .. } = *header;
-            (header.period, header.switches) =
-                self.accounts.charge(Tick { task, time, estimate, usage });
+            let tick = Tick { task, time, estimate: header.period, usage: header.usage };
+            (header.period, header.switches) = self.accounts.charge(tick);
         }
-        Some((process, &mut self.generation))
-    }
-
-    pub fn for_each(&mut self, mut visit: impl FnMut(&mut Process, &mut Generation)) {
-        self.changed.extend(self.followed.keys());
-        self.followed.values_mut().for_each(|process| visit(process, &mut self.generation));
-    }
-
-    fn memories(&self) -> impl Iterator<Item = &Arc<ProcessMemory>> {
-        self.followed.values().flat_map(|it| &it.memory)
-    }
-
-    /// Keeps up the readers' ways into each enclave.
-    pub fn tend_memory(&self) {
-        self.memories().for_each(|it| it.maintain());
-    }
-
-    /// Starts the mirrors that are needed, and waits for them together.
-    pub fn await_mirrors(&self) {
-        self.tend_memory();
-        self.memories().for_each(|it| it.await_mirror());
-    }
-
-    pub fn mark_changed(&mut self, pid: Pid) {
-        self.changed.insert(pid);
+        let process_name = process.name_for_child(pid.main_thread());
+        Some(SampledThread { process_name, name: process.name_of(tid).cloned() })
     }
 
     /// Forgets the threads and processes that ended some time before `now`.
     pub fn sweep(&mut self, now: Time) {
-        let is_recent = |ended: Time| now.since(ended) < AFTERLIFE;
-        self.departed.retain(|_, ended| is_recent(*ended));
-        self.allowances.retain(|_, it| !it.is_whole(now));
-        self.followed.retain(|pid, process| {
-            // The main thread's name is the process's.
-            let main = pid.main_thread();
-            let goes_on = !process.has_ended();
-            process
-                .threads
-                .retain(|tid, it| it.ended.is_none_or(is_recent) || (*tid == main && goes_on));
-            if process.threads.is_empty() {
-                self.changed.insert(*pid);
-                self.accounts.close(*pid, None);
-            }
-            !process.threads.is_empty()
-        });
-        let threads_of = |pid| self.followed.get(&pid).map(|it| &it.threads);
-        let exists = |it: Task| threads_of(it.pid).is_some_and(|all| all.contains_key(&it.tid));
-        self.accounts.sweep(now, exists);
+        self.departed.retain(|_, ended| now.since(*ended) < ENDED_THREAD_LIFE);
+        for (pid, _) in self.followed.extract_if(|_, process| !process.sweep(now)) {
+            self.accounts.close(pid, None);
+            self.updates.push((pid, Update::End));
+        }
+        let name = |task: Task| self.followed.get(&task.pid)?.name_of(task.tid);
+        self.accounts.sweep(now, |task| name(task).is_some());
     }
 
     /// The CPU time of each process whose account wants it, as the kernel has it now.
     pub fn read_clocks(&self) -> Vec<(Pid, Duration)> {
-        let is_running = |pid: &Pid| self.followed.get(pid).is_some_and(|it| !it.has_ended());
-        let read = |pid| Some((pid, procfs::cpu_time(pid)?));
+        let is_running = |pid: &Pid| self.followed.get(pid).is_some_and(|own| !own.has_ended());
+        let read = |pid| Some((pid, self.machine.cpu_time(pid)?));
         self.accounts.unsettled().filter(is_running).filter_map(read).collect()
     }
-
-    /// The views that have changed since the last call. Each process is shown to `visit` first.
-    pub fn take_views(
-        &mut self,
-        mut visit: impl FnMut(Pid, Option<&mut Process>),
-    ) -> Vec<(Pid, Option<View>)> {
-        self.has_new_process = false;
-        self.changed.iter().for_each(|pid| visit(*pid, self.followed.get_mut(pid)));
-        let view = |pid| self.followed.get(&pid)?.view(self.generation);
-        self.changed.drain().map(|pid| (pid, view(pid))).collect()
-    }
 }
 
-/// Whether it has one now, real or simulated.
-pub fn has_enclave(pid: Pid) -> bool {
-    let mut suggested = false;
-    let real = procfs::mappings(pid).into_iter().any(|(mapping, permissions)| {
-        suggested |= permissions.executable && suggests_simulation(&mapping);
-        mapping.backing == Backing::Enclave
-    });
-    (real && !Mirror::is(pid)) || (suggested && is_simulation(pid))
-}
-
-fn with_descendants(roots: &[Pid], all: &[Pid]) -> HashSet<Pid> {
+fn with_descendants(machine: &dyn Machine, roots: &[Pid], all: &[Pid]) -> HashSet<Pid> {
     let mut children: HashMap<Pid, Vec<Pid>> = HashMap::new();
-    for &pid in all {
-        children.entry(procfs::parent(pid).unwrap_or_default()).or_default().push(pid);
+    for (&pid, origin) in all.iter().filter_map(|pid| Some((pid, machine.origin(*pid)?))) {
+        children.entry(origin.parent).or_default().push(pid);
     }
     let (mut found, mut todo) = (HashSet::new(), roots.to_vec());
     while let Some(pid) = todo.pop() {

@@ -5,7 +5,6 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use nix::sys::eventfd::EventFd;
@@ -14,10 +13,10 @@ use sgxprof_core::ids::{Cpu, Pid};
 use sgxprof_core::place::CallGraph;
 use sgxprof_core::sampler::SamplingLimits;
 
-use super::cpu_reader::{CaptureQueue, CpuReader, Worker};
+use super::cpu_reader::{CaptureQueue, CpuReader, ReaderThread};
 use super::meter::Meter;
 use super::reader::{Progress, ReaderContext};
-use super::view::Publisher;
+use super::view::Views;
 use super::watchdog::watch;
 use crate::bpf::Probes;
 
@@ -34,24 +33,38 @@ fn cache_own_code() -> io::Result<u64> {
 
 /// Ticks that never became captures.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Losses {
+pub struct ReaderLosses {
     pub ring_full: u64,
     pub queue_full: u64,
     /// How many of the lost samples were the timer's.
     pub ticks: u64,
-    /// The CPU time that no sample stands for. The readers do not know it.
-    pub time: Duration,
     /// The number of pauses, in each of which an unknown number of ticks did not happen.
     pub throttled: u64,
     /// How many readers never came back from a read. Their ticks count as `ring_full`.
     pub stuck_readers: usize,
 }
 
+/// Tells what the readers are known to have lost while they run.
+pub struct LossCounters(Vec<Arc<Progress>>);
+
+impl LossCounters {
+    /// It leaves `ticks` at zero, since only the end shows how many those are.
+    pub fn read(&self) -> ReaderLosses {
+        let mut losses = ReaderLosses::default();
+        for progress in &self.0 {
+            losses.ring_full += progress.ring_full.load(Relaxed);
+            losses.queue_full += progress.queue_full.load(Relaxed);
+            losses.throttled += progress.throttled.load(Relaxed);
+        }
+        losses
+    }
+}
+
 pub struct Readers {
     context: ReaderContext,
     spare: usize,
     by_cpu: BTreeMap<Cpu, CpuReader>,
-    watchdog: Option<Worker>,
+    watchdog: Option<ReaderThread>,
     /// Like the meters, one for each CPU that could ever be online.
     progress: Vec<Arc<Progress>>,
     pub meters: Vec<Arc<Meter>>,
@@ -69,7 +82,7 @@ impl Readers {
         limits: &Arc<SamplingLimits>,
         events: EventSet,
         call_graph: CallGraph,
-        publisher: &Publisher,
+        views: &Arc<Views>,
         wakeup: &Arc<EventFd>,
     ) -> Result<(Self, Vec<CaptureQueue>)> {
         // If it cannot be read, the samples that wait for it are counted as unconfirmed.
@@ -79,7 +92,7 @@ impl Readers {
         let mut readers = Self {
             context: ReaderContext {
                 shared: Arc::clone(&probes.shared),
-                views: Arc::clone(&publisher.current),
+                views: Arc::clone(views),
                 wakeup: Arc::clone(wakeup),
                 limits: Arc::clone(limits),
                 call_graph,
@@ -110,7 +123,11 @@ impl Readers {
     /// The old one goes only when the new one is there.
     fn renew_watchdog(&mut self) -> Result<()> {
         let new = watch(self.by_cpu.values().map(|it| Arc::clone(&it.scheduling)).collect())?;
-        Worker::stop_all(self.watchdog.replace(new)).map(drop)
+        ReaderThread::stop_all(self.watchdog.replace(new)).map(drop)
+    }
+
+    pub fn loss_counters(&self) -> LossCounters {
+        LossCounters(self.progress.clone())
     }
 
     pub fn enable(&self) -> Result<()> {
@@ -133,7 +150,7 @@ impl Readers {
     pub fn remove(&mut self, cpu: Cpu) -> Result<()> {
         let Some(cpu_reader) = self.by_cpu.remove(&cpu) else { return Ok(()) };
         let _ = cpu_reader.timer.disable();
-        Worker::stop_all([cpu_reader.worker]).map(drop)
+        ReaderThread::stop_all([cpu_reader.thread]).map(drop)
     }
 
     /// Keeps each reader where it does most good. Two calls must be far enough apart for a sample.
@@ -159,20 +176,19 @@ impl Readers {
     }
 
     /// Stops the timers, and waits until the readers have queued all that they got.
-    pub fn stop(self) -> Result<Losses> {
+    pub fn stop(self) -> Result<ReaderLosses> {
         for cpu_reader in self.by_cpu.values() {
             cpu_reader.timer.disable().context("cannot stop the timer")?;
         }
-        let stuck_readers = Worker::stop_all(self.by_cpu.into_values().map(|it| it.worker))?;
-        Worker::stop_all(self.watchdog)?;
-        let mut losses = Losses { stuck_readers, ..Losses::default() };
+        let known = self.loss_counters();
+        let stuck_readers = ReaderThread::stop_all(self.by_cpu.into_values().map(|it| it.thread))?;
+        ReaderThread::stop_all(self.watchdog)?;
+        let mut losses = ReaderLosses { stuck_readers, ring_full: 0, ..known.read() };
         for (cpu, progress) in (0..).map(Cpu).zip(&self.progress) {
             let accepted = self.context.shared.latest_tick(cpu);
             losses.ring_full += accepted.count.saturating_sub(progress.seen.load(Relaxed));
             losses.ticks +=
                 accepted.timer_count.saturating_sub(progress.ticks_queued.load(Relaxed));
-            losses.queue_full += progress.queue_full.load(Relaxed);
-            losses.throttled += progress.throttled.load(Relaxed);
         }
         Ok(losses)
     }

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
@@ -20,15 +20,10 @@ use super::queue::{Receiver, queue};
 use super::reader::{Progress, Reader, ReaderContext, STOP};
 use super::watchdog::ReaderScheduling;
 use crate::bpf::{Event, Probes, RingGauge, TimerOptions};
-
-/// A reader stays away from its CPU for this long after it has seen a real-time thread there.
-const EXILE: Duration = Duration::from_secs(1);
-
-/// How long a thread that has been told to stop may keep its pin and its priority.
-const GRACE: Duration = Duration::from_millis(50);
+use crate::tuning::{READER_STOP_GRACE, UNPINNED_TIME};
 
 /// A thread of ours that a real-time target may keep from running.
-pub struct Worker {
+pub struct ReaderThread {
     pub thread: Tid,
     handle: JoinHandle<()>,
     stop: Arc<EventFd>,
@@ -36,7 +31,7 @@ pub struct Worker {
     alive: mpsc::Receiver<()>,
 }
 
-impl Worker {
+impl ReaderThread {
     /// Returns once `work` has dropped its second argument. It has to end when the first is readable.
     pub fn start(
         name: String,
@@ -61,27 +56,27 @@ impl Worker {
 
     /// Waits for their end, and helps those that are slow to get there. Returns how many are stuck
     /// in a read, and have been left behind.
-    pub fn stop_all(workers: impl IntoIterator<Item = Self>) -> Result<usize> {
-        let (workers, began) = (Vec::from_iter(workers), Instant::now());
+    pub fn stop_all(threads: impl IntoIterator<Item = Self>) -> Result<usize> {
+        let (threads, began) = (Vec::from_iter(threads), Instant::now());
         // The counter cannot overflow.
-        workers.iter().for_each(|it| _ = it.stop.write(1));
-        let (mut deadline, mut stuck) = (began + GRACE, 0);
+        threads.iter().for_each(|it| _ = it.stop.write(1));
+        let (mut deadline, mut stuck) = (began + READER_STOP_GRACE, 0);
         let is_running = |it: &Self, deadline: Instant| {
             let left = deadline.saturating_duration_since(Instant::now());
             it.alive.recv_timeout(left) == Err(mpsc::RecvTimeoutError::Timeout)
         };
-        while workers.iter().any(|it| is_running(it, deadline)) && began.elapsed() < PATIENCE {
-            for worker in workers.iter().filter(|it| is_running(it, began)) {
-                let _ = Priority::Ordinary.give(worker.thread);
-                let _ = priority::confine(worker.thread, |_| true);
+        while threads.iter().any(|it| is_running(it, deadline)) && began.elapsed() < PATIENCE {
+            for thread in threads.iter().filter(|it| is_running(it, began)) {
+                let _ = Priority::Ordinary.give(thread.thread);
+                let _ = priority::confine(thread.thread, |_| true);
             }
-            deadline = Instant::now() + GRACE;
+            deadline = Instant::now() + READER_STOP_GRACE;
         }
-        for worker in workers {
-            match is_running(&worker, began) {
+        for thread in threads {
+            match is_running(&thread, began) {
                 true => stuck += 1,
                 false => {
-                    worker.handle.join().map_err(|_| anyhow!("a reader thread has crashed"))?
+                    thread.handle.join().map_err(|_| anyhow!("a reader thread has crashed"))?
                 }
             }
         }
@@ -129,7 +124,7 @@ pub struct CpuReader {
     cpu: Cpu,
     pub timer: Arc<Event>,
     pub scheduling: Arc<ReaderScheduling>,
-    pub worker: Worker,
+    pub thread: ReaderThread,
     progress: Arc<Progress>,
     ring: RingGauge,
     /// The record that was waiting at the previous look.
@@ -158,7 +153,7 @@ impl CpuReader {
             (Arc::new(timer), Arc::new(ReaderScheduling::new()?), ring.gauge());
         let wakers = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         wakers.add(timer.as_fd(), EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
-        let worker = Worker::start(format!("sgxprof-cpu{cpu}"), {
+        let thread = ReaderThread::start(format!("sgxprof-cpu{cpu}"), {
             let (timer, scheduling) = (Arc::clone(&timer), Arc::clone(&scheduling));
             move |stop, ready| {
                 let stop = wakers.add(stop, EpollEvent::new(EpollFlags::EPOLLIN, STOP));
@@ -180,7 +175,7 @@ impl CpuReader {
             gaps: progress.gaps.load(Ordering::Acquire),
         };
         let (waiting, is_exiled) = (None, false);
-        Ok((Self { cpu, timer, scheduling, worker, progress, ring, waiting, is_exiled }, queue))
+        Ok((Self { cpu, timer, scheduling, thread, progress, ring, waiting, is_exiled }, queue))
     }
 
     /// Moves a reader that starves behind a real-time thread to where it can at least empty its
@@ -196,7 +191,9 @@ impl CpuReader {
         if is_starving && is_outranked && self.scheduling.is_pinned() {
             self.scheduling.release(self.cpu);
             self.is_exiled = true;
-        } else if !(self.is_exiled && (is_starving || clock::now().since(last_realtime) < EXILE)) {
+        } else if !(self.is_exiled
+            && (is_starving || clock::now().since(last_realtime) < UNPINNED_TIME))
+        {
             self.scheduling.settle(self.cpu);
             self.is_exiled = false;
         }

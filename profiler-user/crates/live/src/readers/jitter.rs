@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use sgxprof_core::ids::Time;
 
+use crate::tuning::JITTER_HOLD_TIME;
+
 /// An interval is kept for this many ticks, over which it moves them by up to half of itself.
 const TICKS: u32 = 16;
 const SPREAD: f64 = 0.5 / TICKS as f64;
-/// It is also kept for this long, since each change puts the next tick off by one reading.
-const LEAST_TIME: Duration = Duration::from_millis(30);
 
 pub struct Jitter {
     /// What the intervals come to on average.
@@ -32,7 +32,7 @@ impl Jitter {
     pub fn count(&mut self, tick: Time, taken_up: Time) {
         self.ticks = self.ticks.saturating_add(1);
         if self.ticks >= TICKS
-            && tick.since(self.since) >= LEAST_TIME
+            && tick.since(self.since) >= JITTER_HOLD_TIME
             && taken_up.since(tick) < self.mean / 4
         {
             (self.since, self.ticks, self.is_due) = (tick, 0, true);

@@ -17,10 +17,10 @@ mod reader;
 mod view;
 mod watchdog;
 
-pub use all_cpus::{Losses, Readers};
+pub use all_cpus::{LossCounters, ReaderLosses, Readers};
 pub use cpu_reader::CaptureQueue;
 pub use hotplug::{Hotplug, Plugged};
 pub use huge_pages::disable_huge_pages;
 pub use meter::{Meter, Reading};
 pub use priority::{Priority, cpus_of, is_realtime};
-pub use view::{Publisher, View};
+pub use view::{View, Views};

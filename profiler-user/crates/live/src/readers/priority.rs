@@ -9,13 +9,9 @@ use sgxprof_core::ids::{Cpu, Tid, Time, nanos};
 use sgxprof_os::procfs;
 use syscalls::Sysno;
 
+use crate::tuning::{POLICY_LIFE, SHORT_SLICE};
+
 const CALLER: Tid = Tid(0);
-
-/// From Linux 6.12 on, a thread that wakes preempts one with a longer slice. A sample fits into this.
-const SHORT_SLICE: Duration = Duration::from_micros(250);
-
-/// How long a thread's policy is taken to stay the same.
-const POLICY_LIFE: Duration = Duration::from_millis(50);
 
 /// That of our main thread, which keeps what we were started with.
 static OWN_NICE: LazyLock<i32> = LazyLock::new(|| {

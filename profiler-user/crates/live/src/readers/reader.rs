@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::Duration;
 
-use arc_swap::ArcSwap;
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::eventfd::EventFd;
 use sgxprof_core::addr::Addr;
@@ -29,18 +28,16 @@ use super::queue::Sender;
 use super::view::Views;
 use super::watchdog::ReaderScheduling;
 use crate::bpf::{Event, Ring, Shared};
+use crate::tuning::MAX_HANDOVER;
 
 /// Tells the request to stop from the timer.
 pub const STOP: u64 = 1;
-
-/// A reader that comes later than this was held up by more than the thread's work in the kernel.
-const MAX_HANDOVER: Duration = Duration::from_millis(20);
 
 /// What all readers are given.
 #[derive(Clone)]
 pub struct ReaderContext {
     pub shared: Arc<Shared>,
-    pub views: Arc<ArcSwap<Views>>,
+    pub views: Arc<Views>,
     pub wakeup: Arc<EventFd>,
     pub limits: Arc<SamplingLimits>,
     pub call_graph: CallGraph,
@@ -56,6 +53,8 @@ pub struct Progress {
     pub ticks_queued: AtomicU64,
     /// This rises when samples are lost for any cause, before a later one is queued.
     pub gaps: AtomicU64,
+    /// The records that the kernel has reported as lost. It does so only with its next one.
+    pub ring_full: AtomicU64,
     pub queue_full: AtomicU64,
     pub throttled: AtomicU64,
     /// The latest target that had a real-time thread here, and when that was noticed.
@@ -68,7 +67,7 @@ pub struct Progress {
 pub struct Reader {
     cpu: Cpu,
     shared: Arc<Shared>,
-    views: Arc<ArcSwap<Views>>,
+    views: Arc<Views>,
     progress: Arc<Progress>,
     wakeup: Arc<EventFd>,
     sender: Sender,
@@ -123,7 +122,7 @@ impl Reader {
 
     /// A thread's first load allocates.
     pub fn warm_up(&self) {
-        drop(self.views.load());
+        drop(self.views.current.load());
     }
 
     pub fn run(
@@ -171,9 +170,13 @@ impl Reader {
         let progress = &self.progress;
         let mut sample = match TimerRecord::parse(record) {
             Some(TimerRecord::Sample(sample)) => sample,
-            Some(gap @ (TimerRecord::Throttled | TimerRecord::Lost)) => {
-                let is_pause = matches!(gap, TimerRecord::Throttled);
-                progress.throttled.fetch_add(is_pause.into(), Ordering::Relaxed);
+            Some(TimerRecord::Throttled) => {
+                progress.throttled.fetch_add(1, Ordering::Relaxed);
+                progress.gaps.fetch_add(1, Ordering::Release);
+                return;
+            }
+            Some(TimerRecord::Lost(count)) => {
+                progress.ring_full.fetch_add(count, Ordering::Relaxed);
                 progress.gaps.fetch_add(1, Ordering::Release);
                 return;
             }
@@ -205,7 +208,7 @@ impl Reader {
             is_realtime,
         };
 
-        let views = self.views.load();
+        let views = self.views.current.load();
         let view = views.get(&sample.task.pid).map(|view| &**view);
         let is_pinned = scheduling.is_pinned();
         if view.is_some() && is_realtime {

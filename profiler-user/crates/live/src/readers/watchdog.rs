@@ -3,11 +3,9 @@
 //! The SGX driver spins while a page is being reclaimed, and the reclaimer may be the very thread
 //! that the reader has preempted. Only a lower priority lets that read end.
 
-use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
-use std::time::Duration;
 
 use anyhow::Result;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -15,15 +13,11 @@ use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFl
 use sgxprof_core::ids::{Cpu, Tid, Time};
 use sgxprof_os::clock;
 
-use super::cpu_reader::Worker;
+use super::cpu_reader::ReaderThread;
 use super::priority;
 use super::priority::Priority;
 use crate::enclave_memory;
-
-/// How long one sample may last. The scheduler may take two more ticks to act on a demotion.
-const ALLOWED: Range<Duration> = Duration::from_millis(18)..Duration::from_millis(38);
-/// The same once reads may spin. Its alarm has to be moved more often.
-const ALLOWED_WHILE_SHORT: Range<Duration> = Duration::from_millis(10)..Duration::from_millis(15);
+use crate::tuning::{MAX_SAMPLE_TIME, MAX_SAMPLE_TIME_WHILE_PAGING};
 
 /// One reader, as the other threads see it.
 ///
@@ -106,8 +100,11 @@ impl ReaderScheduling {
     /// Runs one sample's work, which is told when it began.
     pub fn hold(&self, work: impl FnOnce(Time)) {
         let now = clock::now();
-        let allowed =
-            if enclave_memory::has_paged_since_start() { ALLOWED_WHILE_SHORT } else { ALLOWED };
+        let allowed = if enclave_memory::has_paged_since_start() {
+            MAX_SAMPLE_TIME_WHILE_PAGING
+        } else {
+            MAX_SAMPLE_TIME
+        };
         if Time(self.alarm_at.load(Ordering::Relaxed)) < now.plus(allowed.start) {
             // It fails only for a bad argument.
             let _ =
@@ -141,8 +138,8 @@ impl ReaderScheduling {
 }
 
 /// Starts a watchdog for these readers.
-pub fn watch(leashes: Vec<Arc<ReaderScheduling>>) -> Result<Worker> {
-    let watchdog = Worker::start("sgxprof-watch".into(), move |stop, ready| {
+pub fn watch(leashes: Vec<Arc<ReaderScheduling>>) -> Result<ReaderThread> {
+    let watchdog = ReaderThread::start("sgxprof-watch".into(), move |stop, ready| {
         let fds = leashes.iter().map(|scheduling| scheduling.alarm.as_fd()).chain([stop.as_fd()]);
         let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         let is_ready = |fd: &PollFd| fd.any() == Some(true);
@@ -173,6 +170,6 @@ mod tests {
             let mut alarm = [PollFd::new(scheduling.alarm.as_fd(), PollFlags::POLLIN)];
             assert_eq!(poll(&mut alarm, PollTimeout::from(60_000u16)), Ok(1));
         });
-        assert!(clock::now().since(began) >= ALLOWED.start);
+        assert!(clock::now().since(began) >= MAX_SAMPLE_TIME.start);
     }
 }

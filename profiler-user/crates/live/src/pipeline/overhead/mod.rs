@@ -4,7 +4,6 @@ mod cost;
 mod governor;
 
 use std::collections::BTreeSet;
-use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -19,16 +18,10 @@ use self::governor::{Governor, Period, Reason, basis};
 use crate::bpf::{Counters, Probes, ProgramTimes};
 use crate::processes::cpu_time::Sums;
 use crate::readers::{Meter, Reading};
-
-/// With `--max-overhead` the pauses between reviews begin short, and double.
-const PAUSES: Range<Duration> = Duration::from_millis(10)..Duration::from_millis(250);
+use crate::tuning::{COST_REVIEW_PATIENCE, COST_REVIEW_PAUSES, MAX_TICK_INTERVAL};
 
 /// Fewer samples say too little, unless they have taken this long.
 const MIN_SAMPLES: u64 = 10;
-const PATIENCE: Duration = Duration::from_secs(2);
-
-/// The rate goes no lower than this.
-const MAX_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Says why the rate has been lowered, once it has.
 #[derive(Clone, Default)]
@@ -187,9 +180,10 @@ impl Overhead {
             (instruments.totals(probes), [instruments.limits.interval(), stack_interval]);
         let governor = Governor::new(
             max_overhead.map(|it| it / 100.0),
-            MAX_INTERVAL.div_duration_f64(intervals[0].min(intervals[1])),
+            MAX_TICK_INTERVAL.div_duration_f64(intervals[0].min(intervals[1])),
         );
-        let pause = if max_overhead.is_some() { PAUSES.start } else { PAUSES.end };
+        let pause =
+            if max_overhead.is_some() { COST_REVIEW_PAUSES.start } else { COST_REVIEW_PAUSES.end };
         Self {
             instruments,
             governor,
@@ -205,7 +199,7 @@ impl Overhead {
     }
 
     pub fn review(&mut self, probes: &Probes) {
-        self.pause = (self.pause * 2).min(PAUSES.end);
+        self.pause = (self.pause * 2).min(COST_REVIEW_PAUSES.end);
         self.next_review = Instant::now() + self.pause;
         let samples = self
             .instruments
@@ -213,7 +207,9 @@ impl Overhead {
             .iter()
             .zip(&self.reviewed.readers)
             .map(|(now, then)| now.read().samples - then.samples);
-        if samples.sum::<u64>() < MIN_SAMPLES && clock::now().since(self.reviewed.at) < PATIENCE {
+        if samples.sum::<u64>() < MIN_SAMPLES
+            && clock::now().since(self.reviewed.at) < COST_REVIEW_PATIENCE
+        {
             return;
         }
         let now = self.instruments.totals(probes);
@@ -228,7 +224,7 @@ impl Overhead {
             ..period
         });
         let (stretch, asked) = (self.governor.stretch, self.intervals[0]);
-        limits.set_interval(asked.mul_f64(stretch).min(MAX_INTERVAL).max(asked));
+        limits.set_interval(asked.mul_f64(stretch).min(MAX_TICK_INTERVAL).max(asked));
         counters.iter().for_each(|it| it.set_stretch(stretch.ceil() as u64));
         (self.reviewed, self.greatest_stretch) = (now, self.greatest_stretch.max(stretch));
         if let Some(reason) = reason {
@@ -242,13 +238,6 @@ impl Overhead {
         (10.0 / self.intervals[0].min(self.intervals[1]).as_secs_f64() / self.greatest_stretch)
             .round()
             / 10.0
-    }
-
-    /// The CPU time that no sample stands for, once the collector has ended and so many ticks are lost.
-    pub fn missing_time(&self, lost_ticks: u64) -> Duration {
-        let Sums { missing, is_missing_more, .. } = self.instruments.usage.get().sums;
-        let estimate = self.intervals[0].mul_f64(lost_ticks as f64);
-        if is_missing_more || missing.is_zero() { missing.max(estimate) } else { missing }
     }
 
     /// That of the whole run, once the collector has ended.

@@ -22,6 +22,8 @@ use rustc_hash::FxHashMap;
 use sgxprof_core::ids::{Pid, Task, Tid, Time};
 use sgxprof_ebpf::ThreadUsage;
 
+use crate::tuning::{SCHEDULER_TICK, THREAD_ACCOUNT_LIFE};
+
 /// From this many samples on, the interval that may be left is within 3% of a thread's time.
 const FEW_SAMPLES: u32 = 32;
 
@@ -30,12 +32,6 @@ const SHARE: Nanos = 6;
 
 /// No period is shorter than this part of its estimate.
 const LEAST_PART: Nanos = 16;
-
-/// The longest time between two of the scheduler's ticks.
-const SCHEDULER_TICK: Duration = Duration::from_millis(10);
-
-/// A thread that has had no sample for this long starts afresh.
-const THREAD_MEMORY: Duration = Duration::from_secs(600);
 
 /// A difference of CPU times.
 type Nanos = i64;
@@ -222,7 +218,7 @@ impl CpuAccounts {
     pub fn sweep(&mut self, now: Time, exists: impl Fn(Task) -> bool) {
         for (&pid, account) in &mut self.processes {
             account.threads.retain(|&tid, thread| {
-                now.since(thread.sampled) < THREAD_MEMORY && exists(Task { pid, tid })
+                now.since(thread.sampled) < THREAD_ACCOUNT_LIFE && exists(Task { pid, tid })
             });
         }
     }

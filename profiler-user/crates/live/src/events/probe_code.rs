@@ -1,12 +1,9 @@
-//! Recognises the ticks that fall into our own probes. Their time is not the program's.
+//! The kernel's code for our own probes. The time of a tick in it is not the program's.
 
 use std::ops::Range;
 
 use sgxprof_core::addr::{Addr, find_in_ranges};
-use sgxprof_core::sampler::CaptureHeader;
 use sgxprof_os::kernel::KernelSymbols;
-
-use crate::events::Watcher;
 
 /// The kernel's ways into a probe: breakpoints, uprobes, kprobes, tracepoints with an eBPF program,
 /// and the end of a page fault. The last is the interrupt by which a probe wakes a reader.
@@ -31,9 +28,7 @@ impl ProbeCode {
         Self(symbols.ranges(|name| ENTRIES.iter().any(|start| name.starts_with(start))))
     }
 
-    /// Whether the capture is a tick in a probe. `kernel` are its kernel frames.
-    pub fn has(&self, header: &CaptureHeader, kernel: &[Addr], watcher: &Watcher) -> bool {
-        header.trapped_at.is_some_and(|at| watcher.has_breakpoint(header.task.pid, at))
-            || kernel.iter().any(|at| find_in_ranges(&self.0, *at, Range::clone).is_some())
+    pub fn contains(&self, at: Addr) -> bool {
+        find_in_ranges(&self.0, at, Range::clone).is_some()
     }
 }

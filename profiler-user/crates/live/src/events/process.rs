@@ -1,0 +1,242 @@
+//! Keeps the probes of one process in step with its enclaves, and knows what its calls are called.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sgxprof_core::addr::Addr;
+use sgxprof_core::event::Event;
+use sgxprof_core::ids::{Pid, Time};
+use sgxprof_core::mapping::Backing;
+use sgxprof_core::runtime::boundary::{CallNames, Callee};
+use sgxprof_core::sampler::CaptureHeader;
+use sgxprof_ebpf::counters::Key;
+
+use super::Coverage;
+use super::naming::{callee, kind_of_call};
+use super::plan::Plan;
+use super::probes::{EventProbes, Occasion, ProcessState};
+use crate::bpf::Attachment;
+use crate::images::{ImageFinder, ProcessCode};
+use crate::tuning::CALL_NAME_PAUSES;
+
+/// The probes are taken off when this is dropped.
+pub struct ProcessProbes {
+    all: Arc<EventProbes>,
+    pid: Pid,
+    /// The runtime that the plan was made for.
+    runtime: Option<&'static str>,
+    plan: Option<Plan>,
+    attachment: Option<Attachment>,
+    names: Arc<[CallNames]>,
+    ask_again_at: Time,
+    pause: Duration,
+    /// Whether an AEP has turned up that the plan lacks.
+    has_met_new_aep: bool,
+}
+
+impl ProcessProbes {
+    pub fn new(all: &Arc<EventProbes>, pid: Pid) -> Self {
+        let mut state = all.state.lock();
+        state.processes.insert(pid, ProcessState::default());
+        if let Ok(waits) = &mut state.tracers.waits
+            && waits.targets.insert(pid.0, 1, 0).is_err()
+        {
+            state.lacks(Event::OffCpu, "some processes, because there are too many".into());
+        }
+        Self {
+            all: Arc::clone(all),
+            pid,
+            runtime: None,
+            plan: None,
+            attachment: None,
+            names: Arc::default(),
+            ask_again_at: Time::default(),
+            pause: Duration::ZERO,
+            has_met_new_aep: false,
+        }
+    }
+
+    /// It must be called after each change to the process's code.
+    pub fn update(&mut self, process: &mut ProcessCode, finder: &ImageFinder) {
+        let new_code = std::mem::take(&mut process.new_enclave_code);
+        match &self.plan {
+            Some(_) if self.runtime != process.runtime() => self.attach(process, finder),
+            _ if new_code.is_empty() => {}
+            None => self.attach(process, finder),
+            Some(plan) if plan.convention.numbers_are_fixed != 0 => {}
+            // Another enclave may have come to an earlier one's address.
+            Some(_) => {
+                self.all.state.lock().add_rows(Occasion::NamesEnd(self.pid));
+                let still_holds = |names: &&CallNames| {
+                    (names.enclave.as_ref())
+                        .is_some_and(|enclave| !new_code.iter().any(|at| enclave.contains(at)))
+                };
+                self.set_names(self.names.iter().filter(still_holds).cloned().collect());
+                self.ask_for_names(process, finder, CALL_NAME_PAUSES.start);
+            }
+        }
+    }
+
+    fn attach(&mut self, process: &mut ProcessCode, finder: &ImageFinder) {
+        if self.all.gates.is_ok() {
+            finder.ask_runtime(process);
+        }
+        let is_real = process.regions.iter().any(|(_, region)| region.backing == Backing::Enclave);
+        let is_simulated = !is_real && process.is_simulated();
+        let mut state = self.all.state.lock();
+        state.has_simulation |= is_simulated;
+        if is_real {
+            state.coverage.entry(Event::Epc).or_default().is_measured =
+                state.tracers.paging.is_ok();
+        }
+        drop(state);
+        if self.all.gates.is_err() || !(is_real || is_simulated) {
+            return;
+        }
+        let module = process.hints.as_ref().and_then(|hints| hints.module());
+        let plan = finder.with_host(process, |host| {
+            Plan::new(host, module.and_then(|module| module.gates(host)), is_simulated)
+        });
+        if let Some(plan) = plan {
+            self.runtime = process.runtime();
+            self.set_probes(process, plan, is_simulated);
+            self.ask_for_names(process, finder, CALL_NAME_PAUSES.start);
+        }
+    }
+
+    fn set_probes(&mut self, process: &ProcessCode, plan: Plan, is_simulated: bool) {
+        // Setting the same probes again would leave a gap in the counts.
+        if self.attachment.is_some() && self.plan.as_ref() == Some(&plan) {
+            return;
+        }
+        self.detach();
+        let (Ok(gates), pid) = (&self.all.gates, self.pid) else { return };
+        let attached = (process.machine.root(pid).map_err(anyhow::Error::from))
+            .and_then(|root| gates.lock().attach(pid, &root, plan.convention, &plan.probes));
+        let places = Vec::from_iter(plan.probes.iter().map(|probe| probe.at));
+        log::info!("process {pid}: probes at {places:?}");
+        let measured = match &attached {
+            Err(error) => Coverage::none(format!("{error:#}")),
+            Ok(_) if places.is_empty() => {
+                Coverage::none("the place where it enters was not found".into())
+            }
+            Ok(Attachment { is_doubtful, no_uprobes, .. }) => Coverage::without(
+                (is_doubtful
+                    .then(|| "threads that began as the probes were set".into())
+                    .into_iter())
+                .chain(no_uprobes.as_ref().map(|error| format!("switchless calls: {error:#}"))),
+            ),
+        };
+        let no_exits = is_simulated.then_some("a simulation has no asynchronous exits");
+        let mut state = self.all.state.lock();
+        for (event, refusal) in
+            [(Event::Ocall, plan.no_ocalls), (Event::Ecall, plan.no_ecalls), (Event::Aex, no_exits)]
+        {
+            let coverage =
+                refusal.map_or_else(|| measured.clone(), |why| Coverage::none(why.into()));
+            state.processes.entry(pid).or_default().coverage.insert(event, coverage.clone());
+            state.coverage.entry(event).or_default().merge(coverage);
+        }
+        (self.plan, self.attachment) = (Some(plan), attached.ok());
+    }
+
+    fn detach(&mut self) {
+        if let (Some(attachment), Ok(gates)) = (self.attachment.take(), &self.all.gates) {
+            gates.lock().detach(attachment);
+        }
+    }
+
+    /// It must be told of each capture. `has_cpu_to_itself` is as [`super::LatestTicks`] says.
+    pub fn note(&mut self, header: &CaptureHeader, has_cpu_to_itself: bool, process: &ProcessCode) {
+        if let Some(aep) = header.aep {
+            self.note_aep(aep, process);
+        }
+        if let Some(attachment) = &self.attachment
+            && let (None, Some(breakpoints)) =
+                (header.event, attachment.breakpoints_of(header.task.tid))
+        {
+            self.all.switches.lock().add(header, breakpoints, has_cpu_to_itself);
+        }
+    }
+
+    /// A sample has shown that the process resumes an enclave at `aep`.
+    fn note_aep(&mut self, aep: Addr, process: &ProcessCode) {
+        let Some(plan) = self.plan.as_ref().filter(|_| !self.has_met_new_aep) else { return };
+        if plan.breakpoints().any(|probe| probe.at == aep) {
+            return;
+        }
+        self.has_met_new_aep = true;
+        let mut plan = plan.clone();
+        let has_room = plan.add_aep(aep, &process.memory.as_deref());
+        let when = match has_room {
+            true => "until a sample had shown where it resumes",
+            false => "for which no breakpoint was left",
+        };
+        let gap = format!("the exits of an enclave, {when}");
+        self.set_probes(process, plan, false);
+        let mut state = self.all.state.lock();
+        state.lacks(Event::Aex, gap.clone());
+        if !has_room {
+            let own = state.processes.entry(self.pid).or_default();
+            own.coverage.entry(Event::Aex).or_default().gaps.insert(gap);
+        }
+    }
+
+    /// Whether a capture with these kernel frames is a tick in one of our own probes.
+    pub fn is_in_probe(&self, header: &CaptureHeader, kernel_frames: &[Addr]) -> bool {
+        let plan = self.plan.as_ref().filter(|_| self.attachment.is_some());
+        let is_trapped = (header.trapped_at.zip(plan))
+            .is_some_and(|(at, plan)| plan.breakpoints().any(|probe| probe.at == at));
+        is_trapped || kernel_frames.iter().any(|at| self.all.code.contains(*at))
+    }
+
+    /// What a call is called, if the key is a call's.
+    pub fn callee(
+        &mut self,
+        key: &Key,
+        process: &ProcessCode,
+        finder: &ImageFinder,
+    ) -> Option<Callee> {
+        kind_of_call(key)?;
+        if callee(&self.names, key).is_none() && self.ask_again_at <= process.machine.now() {
+            self.ask_for_names(process, finder, self.pause * 2);
+        }
+        callee(&self.names, key).cloned()
+    }
+
+    fn ask_for_names(&mut self, process: &ProcessCode, finder: &ImageFinder, pause: Duration) {
+        let module = process.hints.as_ref().and_then(|hints| hints.module());
+        let answer =
+            module.and_then(|module| finder.with_host(process, |host| module.call_names(host)));
+        let new = answer.unwrap_or_default();
+        let kept = self.names.iter().filter(|old| new.iter().all(|new| new.enclave != old.enclave));
+        let kept = Vec::from_iter(kept.cloned());
+        self.set_names(new.into_iter().chain(kept).collect());
+        self.pause = pause.clamp(CALL_NAME_PAUSES.start, CALL_NAME_PAUSES.end);
+        // The first call is worth a question at once, since its enclave is complete by then.
+        let is_first = pause == CALL_NAME_PAUSES.start;
+        self.ask_again_at =
+            if is_first { Time::default() } else { process.machine.now().plus(pause) };
+    }
+
+    fn set_names(&mut self, names: Arc<[CallNames]>) {
+        self.all.state.lock().processes.entry(self.pid).or_default().names = Arc::clone(&names);
+        self.names = names;
+    }
+}
+
+impl Drop for ProcessProbes {
+    fn drop(&mut self) {
+        let had_probes = self.attachment.is_some();
+        self.detach();
+        let mut state = self.all.state.lock();
+        if let Ok(waits) = &mut state.tracers.waits {
+            // It is missing only if there was no room.
+            let _ = waits.targets.remove(&self.pid.0);
+        }
+        if had_probes || self.all.events.has(Event::OffCpu) || self.all.events.has(Event::Epc) {
+            state.add_rows(Occasion::NamesEnd(self.pid));
+        }
+        state.forget(self.pid);
+    }
+}

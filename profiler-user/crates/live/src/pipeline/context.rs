@@ -1,0 +1,59 @@
+//! What the merging thread and all workers share.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use anyhow::{Error, Result};
+use parking_lot::Mutex;
+use sgxprof_core::event::EventSet;
+use sgxprof_core::ids::Pid;
+use sgxprof_core::label::Wanted;
+use sgxprof_core::place::CallGraph;
+
+use super::Sink;
+use crate::events::EventProbes;
+use crate::images::ImageFinder;
+use crate::readers::Views;
+
+/// What a capture is made into.
+#[derive(Clone, Debug)]
+pub struct SampleSettings {
+    pub events: EventSet,
+    pub call_graph: CallGraph,
+    pub label: Option<Wanted>,
+    /// Whether the sink will ask for the images' fingerprints. The workers then read the files
+    /// for that beforehand.
+    pub wants_fingerprints: bool,
+}
+
+pub(super) struct Context<S> {
+    pub settings: SampleSettings,
+    pub finder: Arc<ImageFinder>,
+    pub views: Arc<Views>,
+    /// It is absent if no event but `cpu` is measured.
+    pub probes: Option<Arc<EventProbes>>,
+    /// It is absent before the start, after the end, and once it has failed.
+    pub sink: Mutex<Option<S>>,
+    pub failure: Mutex<Option<Error>>,
+    /// The processes in which a worker has found an enclave, for the table to follow.
+    pub with_new_enclave: Mutex<Vec<Pid>>,
+    /// The memory that the captures of all backlogs hold.
+    pub backlog_bytes: AtomicUsize,
+    /// Makes the merging thread begin its next round now.
+    pub wake_merger: Box<dyn Fn() + Send + Sync>,
+}
+
+impl<S: Sink> Context<S> {
+    pub fn with_sink(&self, call: impl FnOnce(&mut S) -> Result<()>) {
+        let mut sink = self.sink.lock();
+        if let Some(Err(error)) = sink.as_mut().map(call) {
+            *sink = None;
+            self.fail(error);
+        }
+    }
+
+    pub fn fail(&self, error: Error) {
+        self.failure.lock().get_or_insert(error);
+        (self.wake_merger)();
+    }
+}

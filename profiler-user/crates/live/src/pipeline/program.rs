@@ -1,0 +1,241 @@
+//! Finishes the samples of one program in one process, and keeps its images, probes and view up
+//! to date. All of this can wait for the target, so it runs on a worker.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use sgxprof_core::enclave::StateError;
+use sgxprof_core::event::Event;
+use sgxprof_core::ids::Time;
+use sgxprof_core::label::Finder;
+use sgxprof_core::marker::Marker;
+use sgxprof_core::place::{CallGraph, Place};
+use sgxprof_core::runtime::Hints;
+use sgxprof_core::sample::{
+    Code, CodeLocation, Frame, Program, ProgramId, Sample, SampledEnclave, StackForPerf, Trigger,
+};
+use sgxprof_core::sampler::{Boundary, Capture, CaptureHeader, Generation, WhyUnread};
+
+use super::Sink;
+use super::context::{Context, SampleSettings};
+use crate::events::{ProcessProbes, describe};
+use crate::images::ProcessCode;
+use crate::labels::ProcessLabels;
+use crate::processes::SampledThread;
+use crate::readers::View;
+use crate::stacks::StackBuilder;
+
+/// A capture, with what only the merging thread knows of it.
+pub(super) struct MergedCapture {
+    pub capture: Capture,
+    pub thread: SampledThread,
+    pub has_cpu_to_itself: bool,
+}
+
+/// What a worker keeps from one process to the next.
+pub(super) struct Tools {
+    builder: StackBuilder,
+    variables: Option<Finder>,
+}
+
+impl Tools {
+    pub fn new(settings: &SampleSettings) -> Self {
+        let variables = settings.label.clone().map(Finder::new);
+        Self { builder: StackBuilder::new(settings.call_graph), variables }
+    }
+}
+
+pub(super) struct ProgramState {
+    pub code: ProcessCode,
+    program: Program,
+    probes: Option<ProcessProbes>,
+    labels: Option<ProcessLabels>,
+    /// The generation of the readers' view.
+    published: Option<Generation>,
+    /// Whether it has called `exec` and may not have returned to user mode since.
+    pub in_exec: bool,
+}
+
+impl ProgramState {
+    pub fn new<S: Sink>(mut code: ProcessCode, context: &Context<S>) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let (id, pid) = (ProgramId(NEXT_ID.fetch_add(1, Relaxed)), code.pid);
+        Self {
+            program: Program { id, pid, container: code.machine.container(pid), runtime: None },
+            probes: context.probes.as_ref().map(|all| ProcessProbes::new(all, pid)),
+            labels: context.settings.label.is_some().then(|| ProcessLabels::new(&mut code)),
+            code,
+            published: None,
+            in_exec: false,
+        }
+    }
+
+    /// Takes its probes off. Its view stays until the caller has replaced or removed it.
+    pub fn end<S: Sink>(self, context: &Context<S>) {
+        let id = self.program.id;
+        drop(self);
+        context.with_sink(|sink| {
+            sink.forget(id);
+            Ok(())
+        });
+    }
+
+    /// Tells the readers and the probes what has changed.
+    pub fn publish<S: Sink>(&mut self, context: &Context<S>) {
+        // The readers come first, since without the new rules each of their samples costs a copy.
+        while self.published != Some(self.code.generation) {
+            self.published = Some(self.code.generation);
+            let view = self.code.memory.clone().map(|memory| View {
+                generation: self.code.generation,
+                runtime: self.code.hints.as_ref().and_then(Hints::module),
+                code: self.code.regions.for_reader(),
+                label: self.labels.as_ref().map(|labels| labels.plan.clone()).unwrap_or_default(),
+                memory,
+            });
+            context.views.publish(self.code.pid, view);
+            if let Some(probes) = &mut self.probes {
+                probes.update(&mut self.code, &context.finder);
+            }
+        }
+    }
+
+    /// Loads images until `deadline`, so that the first samples need no copies of stacks.
+    pub fn preload<S: Sink>(&mut self, deadline: Time, context: &Context<S>) {
+        context.finder.preload(&mut self.code, deadline);
+        self.publish(context);
+        for mapped in self.code.regions.images().filter(|_| context.settings.wants_fingerprints) {
+            if self.code.machine.now() < deadline {
+                mapped.image.fingerprint();
+            }
+        }
+    }
+
+    pub fn add<S: Sink>(&mut self, merged: MergedCapture, tools: &mut Tools, context: &Context<S>) {
+        let MergedCapture { mut capture, thread, has_cpu_to_itself } = merged;
+        let (settings, finder) = (&context.settings, &*context.finder);
+        self.publish(context);
+        // The images of its frames could not be looked at.
+        if self.code.memory.as_ref().is_some_and(|memory| memory.bars_enclaves()) {
+            capture.hide_enclave(WhyUnread::State(StateError::Paging));
+        }
+        // Until `exec` returns, the user registers are those of a program that is gone.
+        self.in_exec = self.in_exec
+            && capture.caller_of_kernel().is_some_and(|at| self.code.regions.at(at).is_none());
+        if self.in_exec {
+            capture.drop_user_parts();
+        }
+        let header = &capture.header;
+        if let Some(probes) = &mut self.probes {
+            probes.note(header, has_cpu_to_itself, &self.code);
+        }
+
+        let stack = tools.builder.build(&capture, &mut self.code, finder);
+        let is_ours =
+            self.probes.as_ref().is_some_and(|own| own.is_in_probe(header, &stack.kernel));
+        if is_ours {
+            stack.give_to_profiler();
+        }
+        let callee = (header.event.as_ref().zip(self.probes.as_mut()))
+            .and_then(|(event, probes)| probes.callee(&event.key, &self.code, finder));
+        let events = describe(&capture, callee.as_ref(), stack, &self.code);
+        // Without `cpu`, the timer only finds processes and images.
+        let is_wanted_tick = header.event.is_none() && settings.events.has(Event::Cpu);
+        if !is_wanted_tick && events.is_empty() {
+            return;
+        }
+        if let Some(handler) = callee.and_then(|callee| callee.handler) {
+            let floor = header.enclave_base().unwrap_or_default();
+            finder.resolve(&mut self.code, handler, floor, header.time);
+            stack.add_leaf(handler);
+        }
+        let label =
+            (self.labels.as_mut().zip(tools.variables.as_mut())).map(|(labels, variables)| {
+                labels.label((header, stack), &mut self.code, finder, variables)
+            });
+        self.publish(context);
+
+        self.program.runtime = self.code.runtime();
+        let frames = stack.frames(&self.code, |image| {
+            if settings.wants_fingerprints {
+                image.fingerprint();
+            }
+        });
+        let place = if is_ours { Place::Profiler } else { place(header, &stack.kernel, &frames) };
+        let is_crossing =
+            matches!(header.boundary, Boundary::Exiting | Boundary::Inside { entering: true, .. });
+        // perf unwinds a raw stack itself. Our own walk of it has only found the images.
+        let is_raw = matches!(settings.call_graph, CallGraph::Dwarf(_)) && !is_ours;
+        let raw_stack = is_raw.then(|| capture.raw_stacks().next()).flatten();
+        let tick = Sample {
+            time: header.time,
+            cpu: header.cpu,
+            task: header.task,
+            program: &self.program,
+            process_name: &thread.process_name,
+            thread_name: thread.name.as_ref(),
+            trigger: Trigger::Tick {
+                period: header.period,
+                is_transition: is_crossing && place == Place::Enclave,
+            },
+            place,
+            enclave: enclave(header, &frames, &self.code),
+            kernel_frames: &stack.kernel,
+            frames: &frames,
+            flaw: stack.flaw,
+            label,
+            for_perf: raw_stack
+                .map(|raw| StackForPerf { stack: raw, frames_before: stack.added_leaves }),
+        };
+        context.with_sink(|sink| match is_wanted_tick {
+            true => sink.add(&tick),
+            false => (events.iter())
+                .try_for_each(|event| sink.add(&Sample { trigger: Trigger::Event(event), ..tick })),
+        });
+    }
+}
+
+fn enclave_code<'a>(frame: &Frame<'a>) -> Option<&'a Code> {
+    let Frame::Native { code, .. } = frame else { return None };
+    code.filter(|code| code.location == CodeLocation::Enclave)
+}
+
+/// Whose code the thread was running.
+fn place(
+    header: &CaptureHeader,
+    kernel_frames: &[sgxprof_core::addr::Addr],
+    frames: &[Frame],
+) -> Place {
+    let is_simulated = || {
+        (frames.first()).is_some_and(|leaf| {
+            matches!(leaf, Frame::Marker(Marker::Jit)) || enclave_code(leaf).is_some()
+        })
+    };
+    match header.boundary {
+        _ if !kernel_frames.is_empty() => Place::Kernel,
+        Boundary::Outside | Boundary::InOcall(_) if !is_simulated() => Place::Host,
+        _ => Place::Enclave,
+    }
+}
+
+fn enclave(
+    header: &CaptureHeader,
+    frames: &[Frame],
+    process: &ProcessCode,
+) -> Option<SampledEnclave> {
+    let (base, ssa_frame_size, is_simulated) = match header.boundary {
+        Boundary::Inside { geometry, .. } => {
+            (Some(geometry.base), Some(geometry.frame_size), false)
+        }
+        Boundary::Unread(WhyUnread::State(StateError::Production)) => (None, None, false),
+        _ => {
+            let start =
+                frames.iter().find_map(|frame| enclave_code(frame)?.image.as_ref())?.start();
+            let listed = process.hints.iter().flat_map(|hints| &hints.enclaves);
+            let base = listed.map(|enclave| enclave.base).filter(|base| *base <= start).max();
+            // A runtime that lists no enclave has one image, at its base.
+            let is_simulated = process.is_simulated();
+            (base.or((!is_simulated).then_some(start)), None, is_simulated)
+        }
+    };
+    Some(SampledEnclave { base, ssa_frame_size, is_simulated })
+}

@@ -1,0 +1,95 @@
+//! One profiled process and its threads.
+
+use rustc_hash::FxHashMap;
+use sgxprof_core::ids::{Pid, ThreadName, Tid, Time};
+
+use crate::machine::{Birth, Machine};
+use crate::tuning::ENDED_THREAD_LIFE;
+
+#[derive(Debug, Default)]
+struct Thread {
+    name: ThreadName,
+    /// A thread still runs some kernel code after this.
+    ended: Option<Time>,
+}
+
+#[derive(Debug)]
+pub(super) struct Process {
+    pub pid: Pid,
+    /// It is absent if the process was gone before we could ask.
+    birth: Option<Birth>,
+    threads: FxHashMap<Tid, Thread>,
+}
+
+impl Process {
+    /// It has no threads yet.
+    pub fn new(machine: &dyn Machine, pid: Pid) -> Self {
+        let birth = machine.origin(pid).map(|origin| origin.birth);
+        Self { pid, birth, threads: FxHashMap::default() }
+    }
+
+    /// Takes the threads from the machine. Those that it lacks have ended by `time`.
+    pub fn refresh(&mut self, machine: &dyn Machine, time: Time) {
+        let running = FxHashMap::from_iter(machine.threads(self.pid));
+        self.end_threads(time, |tid| !running.contains_key(&tid));
+        for (tid, name) in running {
+            if self.name_of(tid) != Some(&name) {
+                self.name_thread(tid, name);
+            }
+        }
+        if machine.has_main_thread_ended(self.pid) {
+            let main = self.pid.main_thread();
+            self.end_threads(time, |tid| tid == main);
+        }
+    }
+
+    pub fn name_thread(&mut self, tid: Tid, name: ThreadName) {
+        self.threads.insert(tid, Thread { name, ended: None });
+    }
+
+    pub fn end_thread(&mut self, tid: Tid, time: Time) {
+        self.threads.entry(tid).or_default().ended = Some(time);
+    }
+
+    pub fn end_threads(&mut self, time: Time, has_ended: impl Fn(Tid) -> bool) {
+        for (_, thread) in self.threads.iter_mut().filter(|(tid, _)| has_ended(**tid)) {
+            thread.ended.get_or_insert(time);
+        }
+    }
+
+    pub fn name_of(&self, tid: Tid) -> Option<&ThreadName> {
+        self.threads.get(&tid).map(|thread| &thread.name)
+    }
+
+    /// The name that a thread or a process gets which this thread starts.
+    pub fn name_for_child(&self, tid: Tid) -> ThreadName {
+        self.name_of(tid).or(self.name_of(self.pid.main_thread())).cloned().unwrap_or_default()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.threads.values().all(|thread| thread.ended.is_some())
+    }
+
+    /// Whether it has ended, and another process had its id at `time`.
+    pub fn had_successor(&self, machine: &dyn Machine, time: Time) -> bool {
+        self.has_ended()
+            && (self.birth.zip(machine.origin(self.pid)))
+                .is_some_and(|(own, holder)| holder.birth != own && holder.born <= time)
+    }
+
+    /// Whether its id still means this process.
+    pub fn has_its_id(&self, machine: &dyn Machine) -> bool {
+        self.birth.zip(machine.origin(self.pid)).is_some_and(|(own, holder)| holder.birth == own)
+    }
+
+    /// Forgets the threads that ended some time before `now`, and returns whether any is left.
+    pub fn sweep(&mut self, now: Time) -> bool {
+        // The main thread's name is the process's.
+        let kept = (!self.has_ended()).then_some(self.pid.main_thread());
+        self.threads.retain(|tid, thread| {
+            thread.ended.is_none_or(|ended| now.since(ended) < ENDED_THREAD_LIFE)
+                || Some(*tid) == kept
+        });
+        !self.threads.is_empty()
+    }
+}

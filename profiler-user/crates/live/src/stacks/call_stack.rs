@@ -1,0 +1,146 @@
+//! One sample's frames while they are put together.
+
+use sgxprof_core::addr::Addr;
+use sgxprof_core::cause::Cause;
+use sgxprof_core::enclave::StateError;
+use sgxprof_core::image::Image;
+use sgxprof_core::marker::Marker;
+use sgxprof_core::sample::{Code, Frame};
+use sgxprof_core::sampler::{Boundary, Ocall, Splice, WhyUnread};
+use sgxprof_core::unwind::{FrameSearch, Pc};
+
+use crate::images::ProcessCode;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Entry {
+    Native(Pc),
+    Marker(Marker),
+}
+
+/// The frames go from the leaf to the root.
+#[derive(Debug, Default)]
+pub struct CallStack {
+    pub kernel: Vec<Addr>,
+    pub user: Vec<Entry>,
+    /// The innermost reason why it is not whole.
+    pub flaw: Option<Cause>,
+    /// How many of the user frames come before the first one that was unwound.
+    pub added_leaves: usize,
+    /// Whether the OCALL that the reader found has turned out to be another thread's.
+    pub is_others_ocall: bool,
+    /// The capture's search, once it has been through the whole stack.
+    pub search: Option<FrameSearch>,
+}
+
+impl CallStack {
+    /// Empties it, and adds the markers for what the thread was doing.
+    pub(super) fn begin(&mut self, boundary: Boundary) {
+        self.kernel.clear();
+        self.user.clear();
+        (self.flaw, self.is_others_ocall) = (None, false);
+        match boundary {
+            Boundary::Outside | Boundary::InOcall(_) | Boundary::Inside { entering: false, .. } => {
+            }
+            Boundary::Inside { entering: true, .. } => self.mark(Marker::Eenter),
+            Boundary::Exiting => self.mark(Marker::Eexit),
+            Boundary::Unread(why) => self.mark_unread(why),
+        }
+        self.added_leaves = self.user.len();
+    }
+
+    pub(super) fn mark(&mut self, marker: Marker) {
+        self.user.push(Entry::Marker(marker));
+    }
+
+    fn mark_unread(&mut self, why: WhyUnread) {
+        use StateError::{Paging, Production, ReadLimit};
+        if !matches!(why, WhyUnread::State(Production | ReadLimit | Paging)) {
+            self.mark(Marker::Unconfirmed);
+        }
+        self.mark(Marker::Enclave);
+        self.flaw.get_or_insert(why.into());
+    }
+
+    /// Moves an OCALL's enclave frames, which follow the host's `len` ones, to their place.
+    pub(super) fn splice(&mut self, ocall: Ocall, (len, host_flaw): (usize, Option<Cause>)) {
+        if let Err(why) = ocall.entry {
+            self.mark_unread(why);
+        }
+        // The frames up to a cut are all that the search can have seen.
+        let sound = len - usize::from(host_flaw.is_some()).min(len);
+        let found = self.search.and_then(|search| search.result()).filter(|index| *index < sound);
+        match (ocall.splice, found) {
+            (Splice::Leaf, _) => {
+                self.added_leaves = ocall.entry.map_or(self.user.len() - len, |_| 0);
+                self.user.rotate_left(len);
+            }
+            (_, Some(index)) => self.user[index..].rotate_left(len - index),
+            (Splice::FoundOrRoot, None) => {}
+            (Splice::Found, None) => {
+                self.user.truncate(len);
+                self.flaw = host_flaw;
+                self.is_others_ocall = true;
+            }
+        }
+    }
+
+    /// Replaces all frames, since the time went to one of our own probes.
+    pub fn give_to_profiler(&mut self) {
+        self.kernel.clear();
+        self.user.clear();
+        self.mark(Marker::Profiler);
+        (self.flaw, self.added_leaves) = (None, 1);
+    }
+
+    pub fn add_leaf(&mut self, function: Addr) {
+        self.user.insert(0, Entry::Native(Pc::Interrupted(function)));
+        self.added_leaves += 1;
+    }
+
+    /// The user frames, each with its code. `visit` sees each image among them at least once.
+    pub fn frames<'a>(&self, process: &'a ProcessCode, visit: impl Fn(&Image)) -> Vec<Frame<'a>> {
+        let mut code: Option<&Code> = None;
+        let frame = |entry: &Entry| match *entry {
+            Entry::Marker(marker) => Frame::Marker(marker),
+            Entry::Native(pc) => {
+                let at = pc.for_lookup();
+                if !code.is_some_and(|code| code.range.contains(&at)) {
+                    code = process.regions.at(at).and_then(|region| region.code.as_ref());
+                    if let Some(mapped) = code.and_then(|code| code.image.as_ref()) {
+                        visit(&mapped.image);
+                    }
+                }
+                Frame::Native { at, code }
+            }
+        };
+        self.user.iter().map(frame).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The frames of a host stack 1, 2, 3 and an enclave's 8, 9, whose search has passed `found`.
+    fn spliced(splice: Splice, found: Option<usize>, host_flaw: Option<Cause>) -> Vec<u64> {
+        let entry = |at| Entry::Native(Pc::Return(Addr(at)));
+        let (user, search) =
+            ([1, 2, 3, 8, 9].map(entry).into(), found.map(FrameSearch::found_after));
+        let mut stack = CallStack { user, search, ..CallStack::default() };
+        stack.splice(Ocall { entry: Ok(Addr(9)), splice }, (3, host_flaw));
+        stack.user.iter().map(|own| (0..10).find(|at| entry(*at) == *own).unwrap()).collect()
+    }
+
+    #[test]
+    fn an_ocalls_caller_goes_between_its_handler_and_the_frame_that_entered() {
+        assert_eq!(spliced(Splice::Found, Some(2), None), [1, 2, 8, 9, 3]);
+        assert_eq!(spliced(Splice::Leaf, None, None), [8, 9, 1, 2, 3]);
+        assert_eq!(spliced(Splice::FoundOrRoot, None, None), [1, 2, 3, 8, 9]);
+    }
+
+    #[test]
+    fn a_caller_that_may_be_another_threads_is_left_out() {
+        assert_eq!(spliced(Splice::Found, None, None), [1, 2, 3]);
+        assert_eq!(spliced(Splice::Found, Some(2), Some(Cause::REMAPPED)), [1, 2, 3]);
+    }
+}
