@@ -7,13 +7,14 @@ use std::collections::HashMap;
 
 use crate::addr::{Addr, Bias, ElfAddr, FileOffset, PAGE};
 use crate::image::{BuildId, Content, Extent, Image, MappedImage, stub};
+use crate::place::Place;
 
 /// The last page below 2^47, which Linux never gives to a process that has not asked for it.
 const MAPPED_AT: Addr = Addr(0x7fff_ffff_f000);
 const TEXT_AT: u64 = 0x100;
 const SYMBOL_LEN: u64 = 16;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Marker {
     /// Enclave frames that could not be read.
     Enclave,
@@ -30,7 +31,7 @@ pub enum Marker {
 }
 
 impl Marker {
-    const ALL: [Self; 7] = [
+    pub const ALL: [Self; 7] = [
         Self::Enclave,
         Self::Unconfirmed,
         Self::Cut,
@@ -49,6 +50,15 @@ impl Marker {
             Self::Eexit => "[eexit]",
             Self::Jit => "[jit]",
             Self::Profiler => "[sgxprof]",
+        }
+    }
+
+    /// Whose code it stands for.
+    pub fn place(self) -> Place {
+        match self {
+            Self::Cut => Place::Host,
+            Self::Profiler => Place::Profiler,
+            _ => Place::Enclave,
         }
     }
 

@@ -20,7 +20,7 @@ use sgxprof_live::pipeline::interpreter::{Finder, Interpreter, image_at};
 use sgxprof_live::pipeline::labels::{LabelSummary, Labeller};
 use sgxprof_live::processes::{Process, Table};
 use sgxprof_os::kernel::Kernel;
-use sgxprof_profile::perf_data::{BuildIdCache, Format, Map, Sample, Stamp, Writer};
+use sgxprof_profile::perf_data::{BuildIdCache, Format, Map, NewSample, Stamp, Writer};
 
 use super::announce::Announcer;
 use super::label_names::Names;
@@ -138,7 +138,7 @@ impl Recording {
         self.notes.clear();
         serde_json::to_writer(&mut self.notes, &notes).expect("it has no map");
         let notes = &self.notes;
-        self.writer.sample(&Sample { stamp, event, period, notes, kernel, user, raw });
+        self.writer.sample(&NewSample { stamp, event, period, notes, kernel, user, raw });
     }
 
     fn count_tick(&mut self, header: &CaptureHeader, process: &Process) {
@@ -160,6 +160,7 @@ impl Recording {
     }
 
     fn flush(&mut self) -> Result<()> {
+        self.writer.end_round();
         if self.disk.flush(&mut self.writer)? {
             self.tally.settle();
         }

@@ -16,8 +16,8 @@ use sgxprof_live::pipeline::labels::LabelSummary;
 use sgxprof_live::pipeline::overhead::Cost;
 use sgxprof_live::readers::Losses;
 use sgxprof_os::sudo::InvokingUser;
-use sgxprof_profile::model::totals::{TOTALS_VERSION, missing_time};
 use sgxprof_profile::perf_data::CacheFolder;
+use sgxprof_profile::schema::{TOTALS_VERSION, missing_time};
 
 use super::RecordOptions;
 use super::recording::Outcome;

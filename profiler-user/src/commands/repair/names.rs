@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use sgxprof_core::image::{BuildId, Image};
-use sgxprof_core::marker::{Marker, NamedMarkers};
 use sgxprof_core::text::{counted, printable};
 use sgxprof_os::kernel::Kernel;
 use sgxprof_os::sudo::InvokingUser;
 use sgxprof_os::{terminal, vdso};
 use sgxprof_profile::model::Notes;
+use sgxprof_profile::perf_data::markers::{self, MAX_EVENT_MARKERS, NamedFrames};
 use sgxprof_profile::perf_data::{BuildIdCache, CacheFolder, Descriptions, MAX_IMAGES, Record};
 
 use super::search::ImageSearch;
@@ -32,7 +32,7 @@ impl RequiredImages {
             Record::Mapping(mapping) => {
                 self.descriptions.add(mapping)?;
                 // The images of named markers follow from the samples.
-                let is_named = NamedMarkers::is_at(mapping.range.start);
+                let is_named = markers::is_event_marker(mapping.range.start);
                 if let Some(id) = mapping.build_id.as_ref().filter(|_| !is_named) {
                     self.images.entry(id.clone()).or_insert_with(|| mapping.path.into());
                 }
@@ -41,7 +41,7 @@ impl RequiredImages {
             Record::Sample(sample) => {
                 self.has_kernel_time |= (sample.ip.0 as i64) < 0;
                 if !sample.notes.is_empty()
-                    && self.markers.len() < NamedMarkers::MOST
+                    && self.markers.len() < MAX_EVENT_MARKERS
                     && let Ok(notes) = serde_json::from_slice::<Notes>(sample.notes)
                 {
                     self.markers.extend(notes.markers(sample.event));
@@ -113,11 +113,11 @@ impl RequiredImages {
     /// Returns the images that never had a file, by their ids.
     fn generated(&mut self) -> BTreeMap<BuildId, Arc<Image>> {
         let by_id = |image: Arc<Image>| Some((image.perf_id.clone()?, image));
-        let mut named = NamedMarkers::default();
-        let mut all: BTreeMap<_, _> =
-            self.markers.iter().filter_map(|name| by_id(named.get(name).1.image)).collect();
+        let mut named = NamedFrames::of_events();
+        let image_of = |name: &String| by_id(Arc::clone(&named.get(name).image.image));
+        let mut all = BTreeMap::from_iter(self.markers.iter().filter_map(image_of));
         self.images.extend(all.iter().map(|(id, image)| (id.clone(), image.name.clone())));
-        let markers = Marker::images_of_all_versions().map(|marker| marker.image);
+        let markers = markers::marker_images_of_all_versions().map(|marker| marker.image);
         all.extend(vdso::own_vdso().into_iter().chain(markers).filter_map(by_id));
         all
     }

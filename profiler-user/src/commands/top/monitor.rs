@@ -18,7 +18,7 @@ use sgxprof_live::inventory::Candidate;
 use sgxprof_live::pipeline::{Interpreter, Notices, Pipeline, RateNotice, Sink, image_at};
 use sgxprof_live::processes::{Process, Table};
 use sgxprof_os::{clock, procfs};
-use sgxprof_profile::model::totals::missing_time;
+use sgxprof_profile::schema::missing_time;
 use tokio::sync::watch;
 
 use super::counts::Meter;

@@ -15,7 +15,7 @@ use tempfile::TempDir;
 use super::dwarf::Dwarf;
 use super::*;
 use crate::perf_data::example::machine;
-use crate::perf_data::{Format, Map, Sample, Stamp, Writer};
+use crate::perf_data::{Format, Map, NewSample, Stamp, Writer};
 
 /// A program `app` in a folder of its own.
 struct Program {
@@ -74,7 +74,7 @@ impl Program {
         writer.map(stamp, &map);
         for at in self.addresses(part) {
             let (event, user) = (Event::Cpu, &[loaded(at)]);
-            writer.sample(&Sample {
+            writer.sample(&NewSample {
                 stamp,
                 event,
                 period: 1,

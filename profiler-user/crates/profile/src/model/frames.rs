@@ -11,9 +11,10 @@ use sgxprof_core::place::Place;
 use sgxprof_os::image_file;
 
 use super::dwarf::{Declaration, Dwarf, Scope};
-use super::images::{ImageId, Images, UNKNOWN};
+use super::images::{ImageId, Images};
 use super::space::Region;
 use super::{Frame, FrameId, Function, SourceLine, Stacks};
+use crate::aggregate::{UNKNOWN, identity_at};
 
 const OVERWRITTEN: &str = "its file was overwritten meanwhile; run this again";
 
@@ -85,18 +86,16 @@ fn functions_at(
     let bounds = Vec::from_iter(symbol.map(|it| it.range()).into_iter().chain(by_rules.clone()));
     let mut scopes = dwarf.map(|it| it.scopes(at, &bounds)).unwrap_or_default();
     let Scope { function, source } = scopes.pop().unwrap_or_default();
-    let outermost = match symbol {
-        Some(symbol) => {
-            let mut identity = image.symbols.identity(symbol);
-            function.iter().for_each(|it| add_definition(&mut identity, it));
-            Some(identity)
-        }
-        None => function.as_ref().and_then(declared),
-    };
-    let start = || Some(Identity::named(&format!("{file}+{:#x}", by_rules?.start.0)));
-    let inlined = scopes.into_iter().map(|it| (it.function.as_ref().and_then(declared), it.source));
-    let all = inlined.chain([(outermost.or_else(start), source)]);
-    all.map(|(it, source)| (it.unwrap_or_else(|| Identity::named(UNKNOWN)), source)).collect()
+    let mut outermost = identity_at(image, file, at);
+    match (symbol, &function) {
+        (Some(_), Some(declaration)) => add_definition(&mut outermost, declaration),
+        (None, Some(declaration)) => outermost = declared(declaration).unwrap_or(outermost),
+        (_, None) => {}
+    }
+    let inlined = scopes.into_iter().map(|Scope { function, source }| {
+        (function.as_ref().and_then(declared).unwrap_or_else(|| Identity::named(UNKNOWN)), source)
+    });
+    inlined.chain([(outermost, source)]).collect()
 }
 
 fn declared(it: &Declaration) -> Option<Identity> {

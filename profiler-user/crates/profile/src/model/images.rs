@@ -11,10 +11,9 @@ use sgxprof_core::image::{BuildId, Extent, Image, MappedImage};
 use sgxprof_os::kernel::Kernel;
 
 use super::source::{Files, most_names};
-use super::totals::{ListedImage, Totals};
+use crate::model::UNKNOWN;
 use crate::perf_data::{Description, Descriptions, MAX_IMAGES, Mapping, Producer};
-
-pub const UNKNOWN: &str = "[unknown]";
+use crate::schema::{ListedImage, Totals};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ImageId(u32);

@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod compiled_tests;
 mod dwarf;
+mod events;
 #[cfg(test)]
 pub mod example;
 mod frames;
@@ -14,23 +15,22 @@ mod read;
 mod source;
 mod space;
 mod stacks;
-mod sums;
 #[cfg(test)]
 mod tests;
 mod threads;
-pub mod totals;
 mod unpack;
 mod usage;
 mod whole_run;
 
-pub use images::UNKNOWN;
-pub use model::{Cell, EventProfile, Origin, Profile, Thread, ThreadId, Timeline, Unit, Weight};
+pub use events::Notes;
+pub use model::{Cell, EventProfile, Origin, Profile, Thread, ThreadId, Timeline, Unit};
 pub use options::{Filter, ReadOptions, Span, WantedEnclave};
 pub use sgxprof_core::event::Row;
 pub use source::{Files, open_recording};
-pub use stacks::{Frame, FrameId, Function, FunctionId, SourceLine, StackId, Stacks};
-pub use sums::Notes;
+pub use stacks::{Frame, FrameId, FunctionId, SourceLine, StackId, Stacks};
 pub use usage::Usage;
+
+pub use crate::aggregate::{Function, UNKNOWN, Weight};
 
 /// What keeps samples with equal stacks in different cells.
 #[derive(Clone, Copy, Debug, Default)]

@@ -1,7 +1,6 @@
 //! A recording once it has been read, named, filtered and added up.
 
 use std::collections::BTreeMap;
-use std::ops::AddAssign;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,9 +8,10 @@ use serde::Serialize;
 use sgxprof_core::event::{Event, Row};
 use sgxprof_core::ids::{Pid, Tid};
 
+use super::Weight;
 use super::stacks::{StackId, Stacks};
-use super::totals::{Totals, missing_time};
 use crate::perf_data::Producer;
+use crate::schema::{Totals, missing_time};
 
 #[derive(Debug, Default)]
 pub struct Profile {
@@ -40,7 +40,7 @@ impl Profile {
     /// What recording cost, and how much time it lost. These sentences head every report.
     pub fn reliability(&self) -> Vec<String> {
         let totals = self.totals.as_ref();
-        let cost = match totals.and_then(|it| Some(it.cost?.sentence(it.duration_nanos))) {
+        let cost = match totals.and_then(|it| Some(it.cost.as_ref()?.sentence(it.duration_nanos))) {
             Some(sentence) => Some(sentence),
             None if self.origin.producer == Producer::Gramine => None,
             None => Some("This file does not say what recording cost.".into()),
@@ -94,21 +94,6 @@ pub enum Unit {
     #[default]
     Nanoseconds,
     Count,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-pub struct Weight {
-    /// The samples in the file.
-    pub samples: u64,
-    /// The sum of their periods, in the event's [`Unit`].
-    pub value: u64,
-}
-
-impl AddAssign for Weight {
-    fn add_assign(&mut self, other: Self) {
-        self.samples = self.samples.saturating_add(other.samples);
-        self.value = self.value.saturating_add(other.value);
-    }
 }
 
 /// The samples with one stack. Several cells have the same stack if they differ in what

@@ -7,19 +7,18 @@ use anyhow::{Result, ensure};
 use rustc_hash::FxHashMap;
 use sgxprof_core::addr::Addr;
 use sgxprof_core::ids::Pid;
-use sgxprof_core::image::Identity;
-use sgxprof_core::marker::{Marker, NamedMarkers};
 use sgxprof_core::place::Place;
 use sgxprof_core::unwind::{Method, Unwinder};
 use sgxprof_os::kernel::Kernel;
 
 use super::frames::Frames;
-use super::images::{Images, UNKNOWN};
+use super::images::Images;
 use super::options::WantedEnclave;
 use super::space::{Region, Space};
-use super::totals::Totals;
-use super::{Frame, FrameId, Function, StackId, Stacks};
+use super::{Frame, FrameId, Function, StackId, Stacks, UNKNOWN};
+use crate::perf_data::markers::{is_event_marker, is_in_marker_page, marker_at};
 use crate::perf_data::{Mapping, Producer, ReadSample as Sample};
+use crate::schema::Totals;
 
 /// A day of a build server has some millions.
 const MAX_MAPPINGS: u64 = 50_000_000;
@@ -72,8 +71,8 @@ impl Namer {
     pub fn map(&mut self, mapping: &Mapping, totals: Option<&Totals>) -> Result<()> {
         self.images.descriptions.add(mapping)?;
         if !mapping.is_code
-            || Marker::is_at(mapping.range.start)
-            || NamedMarkers::is_at(mapping.range.start)
+            || is_in_marker_page(mapping.range.start)
+            || is_event_marker(mapping.range.start)
         {
             return Ok(());
         }
@@ -135,7 +134,7 @@ impl Namer {
         }
         let mut stack = StackId::default();
         let mut latest: Option<(&Range<Addr>, &Region)> = None;
-        for &at in self.chain.iter().rev().filter(|at| !NamedMarkers::is_at(**at)) {
+        for &at in self.chain.iter().rev().filter(|at| !is_event_marker(**at)) {
             let is_kernel = (at.0 as i64) < 0;
             if latest.is_none_or(|(range, _)| !range.contains(&at)) {
                 latest = if is_kernel { &self.kernel } else { &*space }.with_range_at(at);
@@ -146,10 +145,8 @@ impl Namer {
                     frames.iter().fold(stack, |callers, frame| self.stacks.push(callers, *frame));
                 continue;
             }
-            let (name, place) = match Marker::at(at) {
-                Some(Marker::Cut) => (Marker::Cut.name(), Place::Host),
-                Some(Marker::Profiler) => (Marker::Profiler.name(), Place::Profiler),
-                Some(marker) => (marker.name(), Place::Enclave),
+            let (name, place) = match marker_at(at) {
+                Some(marker) => (marker.name(), marker.place()),
                 None if is_kernel => (UNKNOWN, Place::Kernel),
                 None if self.producer == Producer::Gramine => (UNKNOWN, Place::Enclave),
                 None => (UNKNOWN, Place::Host),
@@ -174,9 +171,7 @@ fn mark(
     place: Place,
 ) -> StackId {
     let frame = *known.entry((name.into(), place)).or_insert_with(|| {
-        let function = Function::new(Identity::named(name), place, "".into());
-        let function = Function { is_marker: name != UNKNOWN, ..function };
-        let function = stacks.function(function);
+        let function = stacks.function(Function::without_image(name, place));
         stacks.frame(Frame { function, source: None, is_inlined: false })
     });
     stacks.push(stack, frame)

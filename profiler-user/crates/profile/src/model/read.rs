@@ -7,23 +7,22 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use sgxprof_core::event;
 use sgxprof_core::event::Event;
 use sgxprof_core::ids::{Time, nanos};
 use sgxprof_core::text::counted;
 
+use super::events::{EventProfileBuilder, Notes};
 use super::frames::Frames;
 use super::images::Images;
 use super::model::Origin;
 use super::naming::Namer;
 use super::options::{Filter, WantedEnclave};
 use super::source::Files;
-use super::sums::{Notes, Sums};
 use super::threads::Threads;
-use super::totals::Totals;
 use super::whole_run::is_whole_run;
 use super::{Cell, Profile, ReadOptions, Split, ThreadId, Timeline, Weight};
 use crate::perf_data::{End, Machine, Producer, ReadSample as Sample, Reader, Record};
+use crate::schema::Totals;
 
 /// Each takes about 30 bytes while the file is read.
 const MAX_STACKS: usize = 200_000_000;
@@ -57,7 +56,7 @@ struct Pass<'a> {
     totals: Option<Totals>,
     namer: Namer,
     threads: Threads,
-    sums: BTreeMap<Event, Sums>,
+    sums: BTreeMap<Event, EventProfileBuilder>,
     start: Option<Time>,
     end: Time,
     timeline: Option<Timeline>,
@@ -95,7 +94,7 @@ impl<'a> Pass<'a> {
             split,
             namer: Namer::new(images, frames, producer, filter.enclave.clone()),
             threads: Threads::default(),
-            sums: reader.events().map(|event| (event, Sums::default())).collect(),
+            sums: reader.events().map(|event| (event, EventProfileBuilder::default())).collect(),
             start: totals.as_ref().map(|it| Time(it.started_nanos)),
             end: Time::default(),
             timeline: None,
@@ -103,7 +102,8 @@ impl<'a> Pass<'a> {
             periods: 0,
             totals,
         };
-        if split.by_time || matches!(filter.enclave, Some(WantedEnclave::Image(_))) {
+        let needs_start = filter.time.is_some() && pass.totals.is_none();
+        if split.by_time || needs_start || matches!(filter.enclave, Some(WantedEnclave::Image(_))) {
             reader.walk(|record| pass.look_ahead(record))?;
             pass.timeline = pass
                 .duration()
@@ -139,6 +139,10 @@ impl<'a> Pass<'a> {
     fn since_start(&mut self, sample: &Sample) -> Duration {
         let Some(time) = sample.time else { return Duration::ZERO };
         self.end = self.end.max(time);
+        // Only the samples of one process are in order, so the first need not be the earliest.
+        if self.totals.is_none() {
+            self.start = self.start.map(|start| start.min(time));
+        }
         time.since(*self.start.get_or_insert(time))
     }
 
@@ -215,7 +219,7 @@ impl<'a> Pass<'a> {
             stack,
             thread: if self.split.by_thread { thread } else { ThreadId::default() },
             slot,
-            weight: Weight { samples: 1, value: sample.period },
+            weight: Weight::of_sample(sample.period),
         };
         self.sums.entry(sample.event).or_default().add(cell, thread, notes);
         Ok(())
@@ -265,8 +269,8 @@ impl<'a> Pass<'a> {
         let (duration, filter) = (self.duration(), self.filter.words());
         let Self { totals, namer: Namer { mut stacks, .. }, threads, sums, timeline, .. } = self;
         stacks.seal();
-        let finish = |(event, sums): (Event, Sums)| {
-            let totals = totals.as_ref().and_then(|it| it.events.get(event::name(event)));
+        let finish = |(event, sums): (Event, EventProfileBuilder)| {
+            let totals = totals.as_ref().and_then(|it| it.events.get(&event));
             (event, sums.finish(event, totals, filter.is_some()))
         };
         let events = sums.into_iter().map(finish).collect();

@@ -12,6 +12,7 @@ use sgxprof_core::place::Place;
 use sgxprof_core::unwind::{Code, CodeMap, End, Frame, Pc, Register, Target, Unwinder};
 
 use super::images::{ImageId, Images};
+use crate::perf_data::markers;
 
 /// What Gramine and the Intel SDK call the entry point of a TCS. Others have it as the ELF entry.
 const ENTRY_SYMBOL: &str = "enclave_entry";
@@ -80,7 +81,7 @@ impl Space {
         let target = Target { map: &code, stack: &stack, code: &code, entry };
         let end = unwinder.walk(&mut frame, 0, &target, &mut frames);
         chain.extend(frames.into_iter().map(Pc::for_lookup));
-        chain.extend((end != End::Whole).then(|| Marker::Cut.address()));
+        chain.extend((end != End::Whole).then(|| markers::address_of(Marker::Cut)));
     }
 
     fn find_entry(&self, images: &Images) -> Option<Addr> {

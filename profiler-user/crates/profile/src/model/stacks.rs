@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use hashbrown::HashTable;
 use rustc_hash::FxBuildHasher;
-use sgxprof_core::image::{Identity, Shown, distinct_names};
-use sgxprof_core::place::Place;
+use sgxprof_core::image::{Identity, distinct_names};
+
+use super::Function;
 
 macro_rules! index {
     ($(#[$doc:meta] $name:ident)+) => {$(
@@ -30,31 +31,6 @@ index! {
     FrameId
     /// A frame with all its callers. The default is the empty stack.
     StackId
-}
-
-/// Two builds of a program have equal functions. Names may hold any character.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Function {
-    /// Demangled, with what it takes to tell it from the profile's other functions of that name.
-    pub name: Arc<str>,
-    pub place: Place,
-    /// The name of its file, without a folder. Empty for a marker.
-    pub image: Arc<str>,
-    /// Whether it stands for a fact, as `[cut]` and `[ocall write]` do.
-    pub is_marker: bool,
-    pub identity: Identity,
-}
-
-impl Function {
-    pub fn new(identity: Identity, place: Place, image: Arc<str>) -> Self {
-        Self { name: Arc::clone(&identity.name), place, image, is_marker: false, identity }
-    }
-
-    /// As one of the functions of a `recording` that are to get distinct names.
-    pub fn shown(&self, recording: usize) -> Shown<'_, Place> {
-        let Self { identity, place, image, .. } = self;
-        Shown { name: &identity.name, place: *place, image, recording, identity }
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

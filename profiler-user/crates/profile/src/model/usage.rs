@@ -1,36 +1,30 @@
 //! An event's weight by function.
 
 use super::{EventProfile, FunctionId, Stacks, Weight};
+use crate::aggregate::SelfAndTotal;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     pub function: FunctionId,
-    /// Of the samples that end in it.
+    /// The weight of the samples that end in it.
     pub own: Weight,
-    /// Of the samples that have it anywhere. Recursion counts once.
+    /// The weight of the samples that have it anywhere. Recursion counts once.
     pub total: Weight,
 }
 
 impl Usage {
     /// The functions that occur, by their own weight and then by their total.
     pub fn of(event: &EventProfile, stacks: &Stacks) -> Vec<Self> {
-        let ids = (0..stacks.functions().len() as u32).map(FunctionId);
-        let mut all: Vec<_> = ids.map(|function| Self { function, ..Self::default() }).collect();
-        let mut counted_in = vec![usize::MAX; all.len()];
-        for (index, same) in event.cells.chunk_by(|a, b| a.stack == b.stack).enumerate() {
-            let mut weight = Weight::default();
-            same.iter().for_each(|cell| weight += cell.weight);
-            for (depth, function) in stacks.calls(same[0].stack).enumerate() {
-                let usage = &mut all[function.index()];
-                if depth == 0 {
-                    usage.own += weight;
-                }
-                if std::mem::replace(&mut counted_in[function.index()], index) != index {
-                    usage.total += weight;
-                }
+        let mut sums = vec![SelfAndTotal::default(); stacks.functions().len()];
+        for (number, cells) in event.cells.chunk_by(|a, b| a.stack == b.stack).enumerate() {
+            let weight = cells.iter().map(|cell| cell.weight).sum();
+            for (depth, function) in stacks.calls(cells[0].stack).enumerate() {
+                sums[function.index()].add(number, weight, depth == 0);
             }
         }
-        all.retain(|it| it.total.samples > 0);
+        let usage = |(function, SelfAndTotal { own, total, .. })| Self { function, own, total };
+        let mut all = Vec::from_iter((0..).map(FunctionId).zip(sums).map(usage));
+        all.retain(|usage| usage.total.samples > 0);
         all.sort_by(|a, b| {
             let by_weight = (b.own.value, b.total.value).cmp(&(a.own.value, a.total.value));
             by_weight.then_with(|| stacks[a.function].cmp(&stacks[b.function]))

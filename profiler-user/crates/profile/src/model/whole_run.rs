@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sgxprof_core::units::duration;
 
-use super::totals::Totals;
+use crate::schema::Totals;
 
 /// Version 1 of the totals does not tell, so the recorder's command line decides: it must have
 /// started a command, and `-d` must not have run out.

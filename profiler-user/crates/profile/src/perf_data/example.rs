@@ -2,17 +2,21 @@
 
 use std::fs::File;
 use std::io::Read;
+use std::sync::LazyLock;
+use std::time::Duration;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use sgxprof_core::addr::{Addr, FileOffset};
 use sgxprof_core::event::Event;
 use sgxprof_core::ids::{Cpu, Pid, Task, ThreadName, Tid, Time};
 use sgxprof_core::marker::Marker;
-use sgxprof_core::place::CallGraph;
+use sgxprof_core::place::{CallGraph, Place};
+use sgxprof_core::sample::{self, Program, Trigger};
 use sgxprof_core::sampler::RawStack;
 use sgxprof_core::unwind::{Frame, Method, Pc, Register};
 
-use super::{Format, Machine, Map, Sample, Stamp, Writer};
+use super::{Format, Machine, Map, NewSample, Stamp, Writer};
+use crate::perf_data::markers;
 
 pub const CALL_GRAPHS: [CallGraph; 3] =
     [CallGraph::Unwind(Method::Auto), CallGraph::Dwarf(64), CallGraph::None];
@@ -60,11 +64,11 @@ pub fn write(file: File, call_graph: CallGraph, ocall: &[u8], totals: &[u8]) {
     for second in 1..=10 {
         for (event, tid, notes, user) in [
             (Event::Cpu, 7, &b"{}"[..], [0x1010, 0xf010]),
-            (Event::Cpu, 8, br#"{"label":"a"}"#, [0x8010, Marker::Cut.address().0]),
+            (Event::Cpu, 8, br#"{"label":"a"}"#, [0x8010, markers::address_of(Marker::Cut).0]),
             (Event::Ocall, 7, ocall, [0x2010, 0xf010]),
         ] {
             let (stamp, user) = (stamp(tid, second), &user.map(Addr));
-            writer.sample(&Sample { stamp, event, period: 3000, notes, kernel: &[], user, raw });
+            writer.sample(&NewSample { stamp, event, period: 3000, notes, kernel: &[], user, raw });
         }
     }
     writer.finish(&machine()).unwrap().add_totals(totals).unwrap();
@@ -91,4 +95,25 @@ pub fn written(fill: impl FnOnce(File)) -> Vec<u8> {
     let mut bytes = Vec::new();
     file.read_to_end(&mut bytes).unwrap();
     bytes
+}
+
+/// A tick of 1 ms in the host, on the main thread of `program`, which is called `app`.
+pub fn tick<'a>(program: &'a Program, frames: &'a [sample::Frame<'a>]) -> sample::Sample<'a> {
+    static NAME: LazyLock<ThreadName> = LazyLock::new(|| ThreadName::new(b"app"));
+    sample::Sample {
+        time: Time(SECOND),
+        cpu: Cpu(0),
+        task: Task { pid: program.pid, tid: program.pid.main_thread() },
+        program,
+        process_name: &NAME,
+        thread_name: Some(&NAME),
+        trigger: Trigger::Tick { period: Duration::from_millis(1), is_transition: false },
+        place: Place::Host,
+        enclave: None,
+        kernel_frames: &[],
+        frames,
+        flaw: None,
+        label: None,
+        for_perf: None,
+    }
 }

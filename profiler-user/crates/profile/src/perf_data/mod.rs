@@ -7,11 +7,14 @@ mod description;
 #[cfg(any(test, feature = "testing"))]
 pub mod example;
 mod machine;
+pub mod markers;
 mod read;
 mod records;
 mod recovery;
+mod sink;
 #[cfg(test)]
 mod tests;
+mod thread_names;
 mod unchanged;
 mod writer;
 
@@ -22,7 +25,8 @@ pub use contents::{Contents, MAX_IMAGES};
 pub use description::{Description, Descriptions};
 pub use machine::Machine;
 pub use read::{End, Mapping, Producer, Reader, Record, Sample as ReadSample};
-pub use records::{Format, Map, Sample, Stamp};
+pub use records::{Format, Map, NewSample, Stamp};
 pub use recovery::Recovery;
+pub use sink::PerfDataSink;
 pub use unchanged::Unchanged;
 pub use writer::{Finished, UNFINISHED, Writer};

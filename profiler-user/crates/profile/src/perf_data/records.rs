@@ -38,7 +38,7 @@ pub struct Format {
 }
 
 impl Format {
-    fn has_notes(self, event: Event) -> bool {
+    pub(super) fn has_notes(self, event: Event) -> bool {
         event != Event::Cpu || self.has_labels
     }
 }
@@ -125,9 +125,9 @@ pub struct Map<'a> {
     pub in_enclave: bool,
 }
 
-/// The frames go from the leaf to the root. A caller in user space is an address within its call.
+/// A sample that is to be written. The frames go from the leaf to the root. A caller in user space is an address within its call.
 #[derive(Clone, Copy, Debug)]
-pub struct Sample<'a> {
+pub struct NewSample<'a> {
     pub stamp: Stamp,
     pub event: Event,
     pub period: u64,
@@ -224,9 +224,9 @@ fn path_bytes(path: &Path) -> &[u8] {
     &bytes[..bytes.len().min(libc::PATH_MAX as usize - 64)]
 }
 
-pub fn sample(out: &mut Bytes, format: Format, sample: &Sample) {
+pub fn sample(out: &mut Bytes, format: Format, sample: &NewSample) {
     let call_graph = format.call_graph;
-    let Sample { stamp, event, period, notes, kernel, user, raw } = *sample;
+    let NewSample { stamp, event, period, notes, kernel, user, raw } = *sample;
     let leaf = kernel.first().or(user.first()).copied().or(raw.map(|raw| raw.frame.pc.addr()));
     let start = out.0.len();
     out.record(sys::PERF_RECORD_SAMPLE, cpumode(!kernel.is_empty()), |out| {

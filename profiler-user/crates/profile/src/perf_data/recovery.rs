@@ -85,11 +85,11 @@ impl<F: Read + Seek> Recovery<F> {
         let machine = self.reader.machine();
         let mut writer = Writer::new(file, self.reader.format())?.introduce(&machine)?;
         let end = self.reader.walk_raw(|raw, _| {
-            let ends_round = raw.kind == RECORD_FINISHED_ROUND;
-            if !ends_round {
-                writer.copy(raw);
+            match raw.kind {
+                RECORD_FINISHED_ROUND => writer.end_round(),
+                _ => writer.copy(raw),
             }
-            if ends_round || writer.pending_bytes() > MAX_PENDING_BYTES {
+            if writer.pending_bytes() > MAX_PENDING_BYTES {
                 writer.flush()?;
             }
             Ok(is_ours(raw))

@@ -15,7 +15,7 @@ use sgxprof_core::unwind::{Frame, Method, Pc, Register};
 
 use super::*;
 
-const SAMPLE: Sample = Sample {
+const SAMPLE: NewSample = NewSample {
     stamp: Stamp { task: Task { pid: Pid(7), tid: Tid(8) }, time: Time(1000), cpu: Cpu(3) },
     event: Event::Cpu,
     period: 1234,
@@ -59,7 +59,7 @@ fn each_event_has_its_name_and_its_samples_their_notes() {
     let (mut writer, read) = writer_of(CallGraph::Dwarf(64), "off-cpu,cpu,aex".parse().unwrap());
     let notes: [&[u8]; 3] = [b"{}", b"{\"a\":1}", b"{  }"];
     for notes in notes {
-        writer.sample(&Sample { event: Event::OffCpu, notes, ..SAMPLE });
+        writer.sample(&NewSample { event: Event::OffCpu, notes, ..SAMPLE });
     }
     writer.finish(&Machine::default()).unwrap();
     let mut found = Vec::new();
@@ -106,7 +106,7 @@ fn a_raw_stack_is_cut_to_what_a_record_can_hold() {
     let frame = Frame::new(Pc::Interrupted(Addr(0x10))).with(Register::RSP, 0x7000);
     for len in [0, 13, 65_528] {
         let raw = Some(RawStack { frame: &frame, bytes: &vec![1; len] });
-        writer.sample(&Sample { kernel: &[], user: &[], raw, ..SAMPLE });
+        writer.sample(&NewSample { kernel: &[], user: &[], raw, ..SAMPLE });
     }
     writer.flush().unwrap();
     let mut lengths = Vec::new();
@@ -139,7 +139,7 @@ fn a_growing_file_is_copied_as_it_was_when_its_images_were_listed() {
     let (mut writer, read) = writer(CallGraph::Unwind(Method::Auto));
     map_image(&mut writer, "[kernel.kallsyms]_text", 1);
     map_image(&mut writer, "/my app", 2);
-    writer.sample(&Sample { kernel: &[], ..SAMPLE });
+    writer.sample(&NewSample { kernel: &[], ..SAMPLE });
     writer.flush().unwrap();
     let early = Contents::read(&mut Cursor::new(read())).unwrap();
     assert_eq!(Vec::from_iter(&early.images), [(&BuildId::new(&[2; 20]), &"/my app".into())]);

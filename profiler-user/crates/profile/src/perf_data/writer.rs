@@ -21,7 +21,7 @@ use sgxprof_core::image::BuildId;
 use sgxprof_os::kernel::Kernel;
 
 use super::read::{Mapping, RawRecord};
-use super::records::{ATTR_LEN, Bytes, Format, Map, Sample, Stamp, event_id};
+use super::records::{ATTR_LEN, Bytes, Format, Map, NewSample, Stamp, event_id};
 use super::{Machine, records};
 
 /// Ends the name of a file of a series that is still being written.
@@ -64,6 +64,8 @@ pub struct Writer {
     samples: u64,
     pending: Bytes,
     pending_samples: u64,
+    /// The length of all records up to the latest end of a round.
+    round_end: u64,
     /// Each with whether it is the kernel's.
     build_ids: BTreeSet<(PathBuf, BuildId, bool)>,
 }
@@ -142,8 +144,13 @@ impl Writer {
             samples,
             pending,
             pending_samples,
+            round_end: data_len,
             build_ids,
         })
+    }
+
+    pub(super) fn format(&self) -> Format {
+        self.format
     }
 
     pub fn comm(&mut self, stamp: Stamp, name: &ThreadName) {
@@ -171,7 +178,7 @@ impl Writer {
         }
     }
 
-    pub fn sample(&mut self, sample: &Sample) {
+    pub fn sample(&mut self, sample: &NewSample) {
         records::sample(&mut self.pending, self.format, sample);
         self.pending_samples += 1;
     }
@@ -216,22 +223,29 @@ impl Writer {
     /// Gives up what could not be flushed, and returns the number of its samples.
     pub fn discard(&mut self) -> u64 {
         self.pending.0.clear();
+        self.round_end = self.round_end.min(self.data_len);
         std::mem::take(&mut self.pending_samples)
     }
 
-    /// Makes all records so far part of the file. Later ones must not be older. After a failure the
-    /// file is as valid as before, and this can be tried again.
+    /// Promises the file's readers that no later record is older than those so far. perf then sorts
+    /// and releases them.
+    pub fn end_round(&mut self) {
+        if self.bytes() > self.round_end {
+            records::finished_round(&mut self.pending);
+            self.round_end = self.bytes();
+        }
+    }
+
+    /// Makes all records so far part of the file. After a failure the file is as valid as before, and
+    /// this can be tried again.
     pub fn flush(&mut self) -> io::Result<()> {
         if self.pending.0.is_empty() {
             return Ok(());
         }
         self.ensure_intact()?;
-        let before = self.pending_bytes();
-        records::finished_round(&mut self.pending);
         let data_len = self.bytes();
-        (self.file.write_all_at(&self.pending.0, self.written_bytes()))
-            .and_then(|()| self.file.write_all_at(&data_len.to_le_bytes(), DATA_LEN_AT))
-            .inspect_err(|_| self.pending.0.truncate(before))?;
+        self.file.write_all_at(&self.pending.0, self.written_bytes())?;
+        self.file.write_all_at(&data_len.to_le_bytes(), DATA_LEN_AT)?;
         self.data_len = data_len;
         self.samples += self.discard();
         Ok(())
@@ -252,6 +266,7 @@ impl Writer {
 
     pub fn finish(mut self, machine: &Machine) -> io::Result<Finished> {
         self.ensure_intact()?;
+        self.end_round();
         self.flush()?;
         let features = self.features(machine);
         let table_at = self.written_bytes();

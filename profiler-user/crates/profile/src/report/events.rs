@@ -2,18 +2,20 @@
 
 use std::collections::HashMap;
 
+use super::event_remarks::remarks;
 use serde::Serialize;
-use sgxprof_core::addr::PAGE;
+use sgxprof_core::addr::Addr;
 use sgxprof_core::event;
 use sgxprof_core::event::Event;
-use sgxprof_core::text::{counted, grouped, memory_size, percent, time};
+use sgxprof_core::ids::Pid;
+use sgxprof_core::text::{counted, grouped, percent, time};
 
 use super::blame::Blame;
 use super::functions::{Entry, value};
 use super::section::{Column, Section};
 use super::{Order, TableOptions, blame};
-use crate::model::totals::{EventTotals, Paging};
 use crate::model::{EventProfile, Profile, Row, Thread, Unit, Weight};
+use crate::schema::{EventTotals, PagedEnclave, Paging};
 
 /// Beyond the rows with the most time, the commonest are shown too.
 const BY_COUNT: usize = 3;
@@ -37,7 +39,7 @@ pub struct EventReport<'a> {
     pub functions: Vec<Entry<'a>>,
     threads: Vec<ThreadShare<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    paging: Option<&'a Paging>,
+    paging: Option<ReportedPaging>,
 }
 
 #[derive(Debug, Serialize)]
@@ -57,6 +59,32 @@ struct ThreadShare<'a> {
     total: Weight,
 }
 
+/// The part of the recorder's counts of paging that a report repeats in its JSON.
+#[derive(Debug, Serialize)]
+struct ReportedPaging {
+    epc_bytes: Option<u64>,
+    ksgxd_nanos: Option<u64>,
+    enclaves: Vec<FaultedPages>,
+}
+
+#[derive(Debug, Serialize)]
+struct FaultedPages {
+    pid: Pid,
+    base: Addr,
+    distinct_pages: u64,
+    repeated_pages: u64,
+}
+
+impl ReportedPaging {
+    fn of(paging: &Paging) -> Self {
+        let pages = |&PagedEnclave { pid, base, distinct_pages, repeated_pages, .. }: &_| {
+            FaultedPages { pid, base, distinct_pages, repeated_pages }
+        };
+        let enclaves = paging.enclaves.iter().map(pages).collect();
+        Self { epc_bytes: paging.epc_bytes, ksgxd_nanos: paging.ksgxd_nanos, enclaves }
+    }
+}
+
 impl<'a> EventReport<'a> {
     pub fn new(
         event: Event,
@@ -65,7 +93,7 @@ impl<'a> EventReport<'a> {
         limits: TableOptions,
     ) -> Self {
         let (it, stacks) = (&profile.events[&event], &profile.stacks);
-        let totals = profile.totals.as_ref().and_then(|it| it.events.get(event::name(event)));
+        let totals = profile.totals.as_ref().and_then(|it| it.events.get(&event));
         let has_rows = event != Event::Cpu && !it.is_unmeasured;
         let (count, nanos) = has_rows.then(|| Row::total(event, &it.rows)).unzip();
         let cells = if has_rows { blame::by_leaf(stacks, &it.cells) } else { HashMap::new() };
@@ -106,7 +134,8 @@ impl<'a> EventReport<'a> {
             rows: it.rows.iter().map(blamed).collect(),
             functions,
             threads,
-            paging: totals.and_then(|it| it.paging.as_ref()).filter(|_| it.is_exact),
+            paging: (totals.filter(|_| it.is_exact))
+                .and_then(|totals| totals.paging.as_ref().map(ReportedPaging::of)),
         }
     }
 
@@ -133,8 +162,9 @@ impl<'a> EventReport<'a> {
         let mut counts = Vec::from_iter(self.rows.iter().map(|it| it.row.count));
         counts.sort_unstable_by(|a, b| b.cmp(a));
         let common = counts.get(BY_COUNT).copied().unwrap_or(0);
-        let shown =
-            self.rows.iter().enumerate().filter(|(rank, it)| *rank < most || it.row.count > common);
+        let shown = self.rows.iter().enumerate().filter(|(rank, BlamedRow { row, .. })| {
+            *rank < most || row.count > common || row.kind.is_apart()
+        });
         section.rows.extend(shown.map(|(_, BlamedRow { row, mostly_in, .. })| {
             let times = [row.nanos, row.own_nanos, row.p50_nanos, row.p99_nanos, row.max_nanos];
             let times = times.map(|it| it.map(time).unwrap_or_default());
@@ -145,48 +175,14 @@ impl<'a> EventReport<'a> {
                 .collect()
         }));
         let more = self.rows.len() - section.rows.len();
-        section.notes.extend((more > 0).then(|| format!("And {more} more, which -n shows.")));
-        section.notes.extend(self.remarks());
+        section.notes.extend(
+            (more > 0).then(|| format!("And {more} more, which `sgxprof report -n 0` lists.")),
+        );
         section
-    }
-
-    fn remarks(&self) -> Vec<String> {
-        let mut lines = Vec::new();
-        if let Some(Paging { epc_bytes, ksgxd_nanos, enclaves }) = self.paging {
-            let size = |pages: u64| memory_size(pages.saturating_mul(PAGE));
-            let mut enclaves = Vec::from_iter(enclaves);
-            enclaves.sort_by_key(|it| std::cmp::Reverse(it.repeated_pages));
-            lines.extend(enclaves.iter().take(BY_COUNT).map(|it| {
-                let (distinct, repeated) = (size(it.distinct_pages), size(it.repeated_pages));
-                format!(
-                    "Enclave {} of process {}: {distinct} faulted, {repeated} of it again.",
-                    it.base, it.pid
-                )
-            }));
-            let [epc, ksgxd] = [epc_bytes.map(memory_size), ksgxd_nanos.map(time)]
-                .map(|it| it.unwrap_or("not measured".into()));
-            lines.push(format!(
-                "Size of the EPC: {epc}. CPU time of ksgxd, which evicts pages: {ksgxd}."
-            ));
-        }
-        if let Some(it) = self.totals {
-            lines.extend(
-                it.probe_nanos.map(|it| format!("The probes add about {} to each.", time(it))),
-            );
-            let open = it
-                .unfinished
-                .map_or(0, |it| it.count)
-                .saturating_add(it.begun_earlier.unwrap_or(0));
-            let so_far = it
-                .unfinished
-                .and_then(|it| it.nanos)
-                .map_or(String::new(), |it| format!(" ({})", time(it)));
-            lines.extend((open > 0).then(|| {
-                format!("Not counted: {}{so_far} that reached past the recording.", grouped(open))
-            }));
-        }
-        lines.extend(self.not_measured.iter().map(|why| format!("Not measured: {why}.")));
-        lines
+            .notes
+            .extend(self.totals.iter().flat_map(|totals| remarks(event, totals, self.profile)));
+        section.notes.extend(self.not_measured.iter().map(|why| format!("Not measured: {why}.")));
+        section
     }
 
     /// By label if there are labels, and else by thread. `None` if there is only one.

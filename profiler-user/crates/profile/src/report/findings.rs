@@ -7,8 +7,10 @@ use sgxprof_core::text::{counted, grouped, memory_size, time};
 
 use super::blame::Blame;
 use super::remedies;
+use super::section::Section;
 use super::time::{Times, is_paging};
-use crate::model::{Cell, EventProfile, Profile, Row, Stacks};
+use crate::model::{Cell, EventProfile, Profile, Row, Stacks, Weight};
+use crate::schema::{EventTotals, PagedEnclave};
 
 /// A call that does less than this costs about as much in its two transitions as in its work.
 const SHORT_CALL_NANOS: u64 = 20_000;
@@ -76,6 +78,11 @@ impl Finding {
     pub fn sentences(&self) -> String {
         format!("{} {}", self.text, self.remedy)
     }
+
+    pub fn section(findings: &[Self]) -> Option<Section> {
+        let notes = findings.iter().map(|finding| format!("* {}", finding.sentences())).collect();
+        (!findings.is_empty()).then(|| Section { notes, ..Section::new("Findings", &[]) })
+    }
 }
 
 struct Case<'a> {
@@ -90,6 +97,10 @@ struct Case<'a> {
 impl Case<'_> {
     fn event(&self, event: Event) -> Option<&EventProfile> {
         self.profile.events.get(&event).filter(|it| !it.is_unmeasured)
+    }
+
+    fn totals(&self, event: Event) -> Option<&EventTotals> {
+        self.profile.totals.as_ref()?.events.get(&event)
     }
 
     fn with_frame<'b>(
@@ -114,12 +125,7 @@ impl Case<'_> {
 
     fn short_calls(&self, event: Event) -> Option<Finding> {
         let it = self.event(event)?;
-        let totals = self
-            .profile
-            .totals
-            .as_ref()
-            .and_then(|it| it.events.get(sgxprof_core::event::name(event)));
-        let probes = totals.and_then(|it| it.probe_nanos).unwrap_or(0);
+        let probes = self.totals(event).and_then(|totals| totals.probe_nanos).unwrap_or(0);
         let many = |nanos: u64, per_second: f64| {
             let limit = nanos.saturating_add(probes);
             let is_short =
@@ -151,29 +157,34 @@ impl Case<'_> {
         let row = it.rows.iter().find(|row| row.name == "page-in" && row.count >= MIN_PAGE_INS)?;
         let waiting = it.rows.iter().filter(|row| matches!(&*row.name, "page-in" | "retry"));
         let nanos = waiting.filter_map(|row| row.nanos).fold(0, u64::saturating_add);
-        let paging =
-            self.profile.totals.as_ref().and_then(|it| it.events.get("epc")?.paging.as_ref());
-        let repeated = paging
-            .map(|it| it.enclaves.iter().map(|it| it.repeated_pages).fold(0, u64::saturating_add));
+        let paging = self.totals(Event::Epc).and_then(|totals| totals.paging.as_ref());
+        let pages = |count: fn(&PagedEnclave) -> u64| {
+            Some(paging?.enclaves.iter().map(count).fold(0, u64::saturating_add))
+        };
+        let repeated = pages(|enclave| enclave.repeated_pages);
         // An enclave that is built larger than the EPC pages each of its pages in once.
         if (nanos as f64) < PAGING_SHARE * self.seconds * 1e9
             || repeated.is_some_and(|it| it < MIN_PAGE_INS / 10)
         {
             return None;
         }
-        let sizes = repeated.zip(paging.and_then(|it| it.epc_bytes)).filter(|_| it.is_exact).map(
-            |(pages, epc)| {
-                let (again, epc) = (memory_size(pages.saturating_mul(PAGE)), memory_size(epc));
-                format!(" {again} faulted more than once, and the machine's EPC holds {epc}.")
-            },
-        );
+        let sizes = || {
+            let size = |pages: u64| memory_size(pages.saturating_mul(PAGE));
+            let (faulted, again) =
+                (size(pages(|enclave| enclave.distinct_pages)?), size(repeated?));
+            let epc = memory_size(paging?.epc_bytes?);
+            Some(format!(
+                " Faults hit {faulted} of enclave memory, {again} of it more than once, and the EPC \
+                 holds {epc} for all enclaves of the machine."
+            ))
+        };
         let text = format!(
             "The working set is larger than the EPC: {} ({}) took {}{}.{}",
             counted(row.count, "page-in"),
             self.rate(row.count, it),
             time(nanos),
             self.culprit(self.with_frame(it, "[epc page-in]".into()), ""),
-            sizes.unwrap_or_default()
+            sizes().filter(|_| it.is_exact).unwrap_or_default()
         );
         Some(Finding { kind: "epc_paging", text, remedy: remedies::PAGING.into() })
     }
@@ -204,7 +215,11 @@ impl Case<'_> {
         ];
         let counts = instructions.map(|(name, remedy)| {
             let cells = self.with_frame(it, format!("[{name}]"));
-            (cells.map(|cell| cell.weight.value).fold(0, u64::saturating_add), name, remedy)
+            let in_stacks = cells.map(|cell| cell.weight).sum::<Weight>().value;
+            // The summary of `record` has no stacks, but its totals have the same estimate.
+            let totals = self.totals(Event::Aex).filter(|_| it.cells.is_empty());
+            let in_totals = totals.and_then(|totals| totals.details.get(name));
+            (in_totals.map_or(in_stacks, |estimate| estimate.count), name, remedy)
         });
         let is_many = |count: u64| {
             count >= MIN_EXCEPTIONS && count as f64 >= EXCEPTIONS_PER_SECOND * self.seconds
@@ -254,14 +269,13 @@ impl Case<'_> {
                 event == Event::Ocall || leaf.is_some_and(|it| self.stacks[it].name.starts_with("[sleeping"))
             };
             let cells = self.event(event)?.cells.iter().filter(is_asleep).filter(is_for_lock);
-            let mut waited = crate::model::Weight::default();
-            cells.clone().for_each(|cell| waited += cell.weight);
+            let waited: Weight = cells.clone().map(|cell| cell.weight).sum();
             let threads = waited.value as f64 / 1e9 / self.elapsed;
             let is_much = waited.samples >= MIN_LOCK_SAMPLES && threads * self.elapsed >= LOCK_SHARE * self.seconds;
             is_much.then(|| Finding {
                 kind: "contended_lock",
                 text: format!(
-                    "A lock is contended: threads waited about {} for it, {threads:.1} at a time on average{}.",
+                    "A lock is contended: threads waited about {} for it{}. On average, {threads:.1} threads were waiting at any moment.",
                     time(waited.value),
                     self.culprit(cells, "")
                 ),

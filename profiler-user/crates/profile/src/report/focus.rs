@@ -3,11 +3,12 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::aggregate::SelfAndTotal;
 use anyhow::{Result, bail};
 use serde::Serialize;
 use sgxprof_core::text::percent;
 
-use super::functions::{Entry, Sum, value};
+use super::functions::{Entry, value};
 use super::section::{Column, Section};
 use crate::model::{
     EventProfile, FrameId, Function, FunctionId, SourceLine, Stacks, Usage, Weight,
@@ -76,7 +77,7 @@ impl<'a> Focus<'a> {
         let is_it = Vec::from_iter(stacks.functions().iter().map(|it| &*it.name == function));
         // Callers go by the line of their call, and callees by their names.
         type Key<'b> = (FunctionId, Option<&'b SourceLine>);
-        let mut sums: BTreeMap<Key, (FrameId, Sum)> = BTreeMap::new();
+        let mut sums: BTreeMap<Key, (FrameId, SelfAndTotal)> = BTreeMap::new();
         let (mut total, mut frames) = (Weight::default(), Vec::new());
         for (index, cell) in it.cells.iter().enumerate() {
             frames.clear();
@@ -94,17 +95,20 @@ impl<'a> Focus<'a> {
                 };
                 let Some(&frame) = shown.and_then(|it| frames.get(it)) else { continue };
                 let line = stacks[frame].source.as_ref().filter(|_| view != View::Callees);
-                let (_, sum) =
-                    sums.entry((stacks[frame].function, line)).or_insert((frame, Sum::default()));
+                let (_, sum) = sums
+                    .entry((stacks[frame].function, line))
+                    .or_insert((frame, SelfAndTotal::default()));
                 let inner = shown.min(Some(depth));
                 sum.add(index, cell.weight, inner == Some(0) || inner == holder);
             }
         }
-        let entry =
-            |(frame, Sum { own, total, .. })| match (view, Entry::new(stacks, frame, own, total)) {
-                (View::Callees, entry) => entry.without_line(),
-                (_, entry) => entry,
-            };
+        let entry = |(frame, SelfAndTotal { own, total, .. })| match (
+            view,
+            Entry::new(stacks, frame, own, total),
+        ) {
+            (View::Callees, entry) => entry.without_line(),
+            (_, entry) => entry,
+        };
         let mut entries = Vec::from_iter(sums.into_values().map(entry));
         entries.sort_by_key(|it| Reverse(it.total.value));
         entries.truncate(most);

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use crate::aggregate::SelfAndTotal;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use sgxprof_core::place::Place;
@@ -33,25 +34,6 @@ pub struct Entry<'a> {
     parts: Vec<Self>,
 }
 
-#[derive(Clone, Copy, Default)]
-pub struct Sum {
-    pub own: Weight,
-    pub total: Weight,
-    /// The cell that was added last, in which recursion counts once.
-    latest: Option<usize>,
-}
-
-impl Sum {
-    pub fn add(&mut self, cell: usize, weight: Weight, is_own: bool) {
-        if is_own {
-            self.own += weight;
-        }
-        if self.latest.replace(cell) != Some(cell) {
-            self.total += weight;
-        }
-    }
-}
-
 impl<'a> Entry<'a> {
     pub fn new(stacks: &'a Stacks, frame: FrameId, own: Weight, total: Weight) -> Self {
         let (frame, function) = (&stacks[frame], &stacks[stacks[frame].function]);
@@ -73,10 +55,12 @@ impl<'a> Entry<'a> {
 
     /// The functions that were not inlined, by their own weight, in which inlined code counts.
     pub fn top(it: &EventProfile, stacks: &'a Stacks) -> Vec<Self> {
-        let mut by_frame = vec![Sum::default(); stacks.frames().len()];
-        let mut by_function = vec![Sum::default(); stacks.functions().len()];
-        let mut parts: FxHashMap<(FunctionId, FunctionId), (Sum, FxHashMap<FrameId, u64>)> =
-            FxHashMap::default();
+        let mut by_frame = vec![SelfAndTotal::default(); stacks.frames().len()];
+        let mut by_function = vec![SelfAndTotal::default(); stacks.functions().len()];
+        let mut parts: FxHashMap<
+            (FunctionId, FunctionId),
+            (SelfAndTotal, FxHashMap<FrameId, u64>),
+        > = FxHashMap::default();
         for (index, cell) in it.cells.iter().enumerate() {
             let mut called =
                 stacks.walk(cell.stack).filter(|it| !stacks[*it].is_inlined).peekable();
@@ -99,7 +83,7 @@ impl<'a> Entry<'a> {
             let best = &mut hottest[stacks[id].function.index()];
             *best = (*best).max(Some((sum.own.value, sum.total.value, id)));
         }
-        let entry = |(best, it): (Option<(u64, u64, FrameId)>, Sum)| {
+        let entry = |(best, it): (Option<(u64, u64, FrameId)>, SelfAndTotal)| {
             Some(Self::new(stacks, best?.2, it.own, it.total))
         };
         let mut entries = Vec::from_iter(hottest.into_iter().zip(by_function).map(entry));

@@ -7,9 +7,9 @@ use sgxprof_core::marker::Marker;
 use sgxprof_core::text::{grouped, percent};
 
 use super::section::{Column, Section};
-use crate::model::totals::ByCause;
 use crate::model::{EventProfile, Profile};
 use crate::perf_data::Producer;
+use crate::schema::ByCause;
 
 #[derive(Debug, Serialize)]
 pub struct Losses {
@@ -63,16 +63,13 @@ impl Losses {
             for event in profile.events.keys().filter(|_| profile.filter.is_none()) {
                 add(
                     Some(*event),
-                    totals
-                        .events
-                        .get(event::name(*event))
-                        .map_or(&totals.degraded, |it| &it.degraded),
+                    totals.events.get(event).map_or(&totals.degraded, |it| &it.degraded),
                 );
             }
             let missed = profile
                 .events
                 .keys()
-                .filter_map(|it| Some((*it, totals.events.get(event::name(*it))?.slow_missed)));
+                .filter_map(|it| Some((*it, totals.events.get(it)?.slow_missed)));
             causes.extend(missed.filter(|(_, samples)| *samples > 0).map(|(event, samples)| {
                 Loss {
                     event: Some(event::name(event)),
@@ -110,7 +107,7 @@ impl Losses {
                 Some("Lost samples are not measured: Gramine does not count them.")
             }
             (false, _) => Some(
-                "Lost samples are not measured: only the summary of a series has them, and a killed recording has none.",
+                "Lost samples are not measured: the file has no totals, which a recording gets at its end.",
             ),
             (true, false) if has(false) || !profile.origin.has_stacks => {
                 Some("No sample was lost.")
@@ -120,10 +117,9 @@ impl Losses {
                 profile.filter.as_ref().map(|_| "Those that were lost are of the whole recording.")
             }
         };
-        let notices = profile.totals.iter().flat_map(|it| &it.notices).map(String::as_str);
         Section {
             rows: self.causes.iter().map(row).collect(),
-            notes: note.into_iter().chain(notices).map(String::from).collect(),
+            notes: note.into_iter().map(String::from).collect(),
             ..Section::new("Losses", &columns)
         }
     }

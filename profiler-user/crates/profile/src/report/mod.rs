@@ -1,18 +1,21 @@
 //! What `sgxprof report` says about a profile: its time, findings, functions, events and losses.
 
 mod blame;
+mod event_remarks;
 mod events;
 mod findings;
 mod focus;
 mod functions;
 mod glue;
 mod losses;
+mod of_totals;
 mod overview;
 mod remedies;
 pub mod section;
 pub(crate) mod time;
 
 pub use self::focus::View;
+pub use self::of_totals::sections_of_totals;
 pub use self::overview::Overview;
 
 /// What the tables of functions are sorted by.

@@ -17,8 +17,8 @@ use super::functions::Entry;
 use super::losses::Losses;
 use super::section::Section;
 use super::time::Times;
-use crate::model::totals::Cost;
 use crate::model::{Origin, Profile};
+use crate::schema::Cost;
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -34,13 +34,27 @@ pub struct Overview<'a> {
     recording: &'a Origin,
     duration_seconds: Option<f64>,
     filter: Option<&'a str>,
-    cost: Option<Cost>,
+    cost: Option<ReportedCost>,
     time: Times,
     pub findings: Vec<Finding>,
     events: BTreeMap<&'static str, EventReport<'a>>,
     focus: Vec<Focus<'a>>,
     losses: Losses,
     notes: &'a [String],
+}
+
+/// The part of the recorder's cost that a report repeats.
+#[derive(Serialize)]
+struct ReportedCost {
+    percent: f64,
+    nanos: u64,
+    target_nanos: u64,
+}
+
+impl ReportedCost {
+    fn of(&Cost { percent, nanos, target_nanos, .. }: &Cost) -> Self {
+        Self { percent, nanos, target_nanos }
+    }
 }
 
 impl<'a> Overview<'a> {
@@ -66,7 +80,11 @@ impl<'a> Overview<'a> {
             recording: &profile.origin,
             duration_seconds: profile.duration.map(|it| it.as_secs_f64()),
             filter: profile.filter.as_deref(),
-            cost: profile.totals.as_ref().and_then(|it| it.cost),
+            cost: profile
+                .totals
+                .as_ref()
+                .and_then(|totals| totals.cost.as_ref())
+                .map(ReportedCost::of),
             time,
             findings: Finding::all(profile, &time, &blame),
             events: profile.events.keys().map(report).collect(),
@@ -85,9 +103,8 @@ impl<'a> Overview<'a> {
             return sections;
         }
         sections.extend(self.tables(true));
-        if !self.findings.is_empty() {
-            let notes = self.findings.iter().map(|it| format!("* {}", it.sentences())).collect();
-            sections.insert(2, Section { notes, ..Section::new("Findings", &[]) });
+        if let Some(findings) = Finding::section(&self.findings) {
+            sections.insert(2, findings);
         }
         sections
     }
@@ -124,7 +141,9 @@ impl<'a> Overview<'a> {
         sections.extend(shown.owners(short_rows));
         let others = self.profile.events.keys().filter(|it| **it != Event::Cpu);
         sections.extend(others.map(|it| self.events[event::name(*it)].section(short_rows)));
-        sections.push(self.losses.section(self.profile));
+        let mut losses = self.losses.section(self.profile);
+        losses.notes.extend(self.profile.totals.iter().flat_map(|totals| totals.notices.clone()));
+        sections.push(losses);
         sections
     }
 }

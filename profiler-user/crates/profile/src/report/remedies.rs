@@ -45,7 +45,7 @@ fn switchless(profile: &Profile) -> &'static str {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::totals::Totals;
+    use crate::schema::Totals;
 
     #[test]
     fn switchless_calls_are_advised_only_where_the_runtimes_manual_does() {

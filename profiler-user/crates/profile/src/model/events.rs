@@ -1,4 +1,4 @@
-//! Adds the samples of one event up.
+//! Builds the profile of one event from the samples in a file.
 
 use std::collections::BTreeMap;
 
@@ -6,8 +6,9 @@ use rustc_hash::FxHashMap;
 use serde::Deserialize;
 use sgxprof_core::event::{Durations, Event, Group, title};
 
-use super::totals::EventTotals;
 use super::{Cell, EventProfile, Row, StackId, ThreadId, Unit, Weight};
+use crate::aggregate::{Sums, Weighted};
+use crate::schema::EventTotals;
 
 /// The recorder keeps no more names apart either.
 const MAX_ROWS: usize = 10_001;
@@ -36,31 +37,43 @@ impl Notes {
     }
 }
 
+/// The samples of one row of an event's table.
 #[derive(Default)]
-pub struct Sums {
-    cells: FxHashMap<(StackId, ThreadId, u16), Weight>,
-    by_thread: FxHashMap<ThreadId, Weight>,
-    /// Each with its number of samples.
-    rows: BTreeMap<(Group, String), (Durations, u64)>,
+struct RowSamples {
+    durations: Durations,
+    samples: u64,
 }
 
-impl Sums {
-    pub fn add(
-        &mut self,
-        Cell { stack, thread, slot, weight }: Cell,
-        own_thread: ThreadId,
-        notes: Notes,
-    ) {
-        *self.cells.entry((stack, thread, slot)).or_default() += weight;
-        *self.by_thread.entry(own_thread).or_default() += weight;
-        let Some(key) = notes.kind.map(|kind| (kind, notes.name)) else { return };
-        if self.rows.len() < MAX_ROWS || self.rows.contains_key(&key) {
-            let (durations, samples) = self.rows.entry(key).or_default();
-            let nanos = notes.nanos.unwrap_or(0);
-            let inner = nanos.saturating_sub(notes.own_nanos.unwrap_or(nanos));
-            durations.add_each(notes.weight, nanos, inner);
-            *samples += 1;
-        }
+impl Weighted for RowSamples {
+    fn importance(&self) -> u64 {
+        self.durations.nanos.saturating_add(self.durations.count)
+    }
+}
+
+/// The cells and threads are exact. The limits of a reader on stacks and threads bound them.
+pub struct EventProfileBuilder {
+    cells: FxHashMap<(StackId, ThreadId, u16), Weight>,
+    by_thread: FxHashMap<ThreadId, Weight>,
+    rows: Sums<(Group, String), RowSamples>,
+}
+
+impl Default for EventProfileBuilder {
+    fn default() -> Self {
+        let (cells, by_thread) = Default::default();
+        Self { cells, by_thread, rows: Sums::with_limit(MAX_ROWS) }
+    }
+}
+
+impl EventProfileBuilder {
+    pub fn add(&mut self, cell: Cell, own_thread: ThreadId, notes: Notes) {
+        *self.cells.entry((cell.stack, cell.thread, cell.slot)).or_default() += cell.weight;
+        *self.by_thread.entry(own_thread).or_default() += cell.weight;
+        let Some(group) = notes.kind else { return };
+        let row = self.rows.entry((group, notes.name), RowSamples::default);
+        let nanos = notes.nanos.unwrap_or(0);
+        let inner = nanos.saturating_sub(notes.own_nanos.unwrap_or(nanos));
+        row.durations.add_each(notes.weight, nanos, inner);
+        row.samples += 1;
     }
 
     /// The rows are those of `totals`, unless only a part of the samples has counted.
@@ -70,28 +83,23 @@ impl Sums {
         totals: Option<&EventTotals>,
         is_filtered: bool,
     ) -> EventProfile {
-        let cells = self.cells.into_iter().map(|((stack, thread, slot), weight)| Cell {
-            stack,
-            thread,
-            slot,
-            weight,
-        });
-        let mut cells = Vec::from_iter(cells);
-        cells.sort_unstable_by_key(|it| (it.stack, it.thread, it.slot));
-        let mut total = Weight::default();
-        self.by_thread.values().for_each(|it| total += *it);
+        let cell = |((stack, thread, slot), weight)| Cell { stack, thread, slot, weight };
+        let mut cells = Vec::from_iter(self.cells.into_iter().map(cell));
+        cells.sort_unstable_by_key(|cell| (cell.stack, cell.thread, cell.slot));
+        let total: Weight = self.by_thread.values().copied().sum();
 
-        let estimate = |((kind, name), (it, samples)): ((Group, String), (Durations, u64))| Row {
-            samples: Some(samples),
-            ..Row::new(event, kind, name, &it)
+        let estimate = |((group, name), row): (&(Group, String), &RowSamples)| Row {
+            samples: Some(row.samples),
+            ..Row::new(event, *group, name.clone(), &row.durations)
         };
+        let estimates =
+            || BTreeMap::from_iter(self.rows.iter()).into_iter().map(estimate).collect();
         let exact = totals.filter(|_| !is_filtered);
-        let mut rows = exact
-            .map_or_else(|| self.rows.into_iter().map(estimate).collect(), |it| it.rows.clone());
+        let mut rows = exact.map_or_else(estimates, |totals| totals.rows.clone());
         rows.sort_by_key(Row::rank);
 
         // No samples mean no events only where the recorder says that all its probes worked.
-        let mut not_measured = totals.map(|it| it.not_measured.clone()).unwrap_or_default();
+        let mut not_measured = totals.map(|totals| totals.not_measured.clone()).unwrap_or_default();
         let is_covered = totals.is_some() && not_measured.is_empty();
         let is_in_doubt =
             event != Event::Cpu && total.samples == 0 && exact.is_none() && !is_covered;
@@ -109,7 +117,7 @@ impl Sums {
             by_thread: self.by_thread.into_iter().collect(),
             rows,
             is_exact: exact.is_some(),
-            is_unmeasured: is_in_doubt || totals.is_some_and(|it| it.count.is_none()),
+            is_unmeasured: is_in_doubt || totals.is_some_and(|totals| totals.count.is_none()),
             not_measured,
         }
     }

@@ -1,0 +1,120 @@
+//! What a piece of code is called. The summary, `top` and `report` all go by this.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, LazyLock};
+
+use sgxprof_core::addr::{Addr, ElfAddr};
+use sgxprof_core::image::{Identity, Image, MappedImage, Shown};
+use sgxprof_core::marker::Marker;
+use sgxprof_core::place::Place;
+use sgxprof_core::sample::{Code, CodeLocation, Frame, Sample};
+use sgxprof_core::unwind::RulesId;
+
+use crate::perf_data::markers::INTERPRETED_IMAGE;
+
+pub const UNKNOWN: &str = "[unknown]";
+
+/// Two builds of a program have equal functions. Names may hold any character.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Function {
+    /// The demangled name, with what it takes to tell it from other functions of that name.
+    pub name: Arc<str>,
+    pub place: Place,
+    /// The name of its file, without a folder. It is empty for a marker.
+    pub image: Arc<str>,
+    /// Whether it stands for a fact, as `[cut]` and `[ocall write]` do.
+    pub is_marker: bool,
+    pub identity: Identity,
+}
+
+impl Function {
+    pub fn new(identity: Identity, place: Place, image: Arc<str>) -> Self {
+        Self { name: Arc::clone(&identity.name), place, image, is_marker: false, identity }
+    }
+
+    /// A marker, or [`UNKNOWN`] for an address that lies in no image.
+    pub(crate) fn without_image(name: &str, place: Place) -> Self {
+        Self { is_marker: name != UNKNOWN, ..Self::new(Identity::named(name), place, "".into()) }
+    }
+
+    pub(super) fn of_frame(frame: &Frame, place: Place) -> Self {
+        match *frame {
+            Frame::Native { at, code: Some(Code { image: Some(mapped), .. }) } => {
+                let file = mapped.image.name.file_name().unwrap_or_default().to_string_lossy();
+                let identity = identity_at(&mapped.image, &file, mapped.bias().remove(at));
+                Self::new(identity, place, file.into())
+            }
+            Frame::Native { .. } => Self::without_image(UNKNOWN, place),
+            Frame::Interpreted(name) => {
+                Self::new(Identity::named(name), place, INTERPRETED_IMAGE.into())
+            }
+            Frame::Marker(marker) => Self::without_image(marker.name(), place),
+        }
+    }
+
+    /// The input of `distinct_names`, for a function of the recording with this index.
+    pub fn shown(&self, recording: usize) -> Shown<'_, Place> {
+        let Self { identity, place, image, .. } = self;
+        Shown { name: &identity.name, place: *place, image, recording, identity }
+    }
+}
+
+/// A function without a symbol is called by its `file` and its start, as in `libz.so.1+0x31f0`.
+pub(crate) fn identity_at(image: &Image, file: &str, at: ElfAddr) -> Identity {
+    match (image.symbols.at(at), image.rules.function_at(at)) {
+        (Some(symbol), _) => image.symbols.identity(symbol),
+        (None, Some(function)) => Identity::named(&format!("{file}+{:#x}", function.start.0)),
+        (None, None) => Identity::named(UNKNOWN),
+    }
+}
+
+/// Tells functions apart without naming them, which is cheap enough for every sample.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum FunctionKey {
+    /// An image, and the start of a function in it.
+    Native(RulesId, ElfAddr),
+    /// Code of an image that belongs to no known function.
+    InImage(RulesId),
+    /// A hash of the name. The target does not know the hash's key, so it cannot make two collide.
+    Interpreted(u64),
+    Marker(Marker),
+    /// The kernel's symbols are read only at the end, so until then each address counts by itself.
+    Kernel(Addr),
+    Unknown,
+}
+
+impl FunctionKey {
+    #[inline]
+    pub fn of(frame: &Frame) -> Self {
+        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        match *frame {
+            Frame::Native { at, code: Some(Code { image: Some(mapped), .. }) } => {
+                Self::in_image(mapped, at)
+            }
+            Frame::Native { .. } => Self::Unknown,
+            Frame::Interpreted(name) => Self::Interpreted(HASHER.hash_one(name)),
+            Frame::Marker(marker) => Self::Marker(marker),
+        }
+    }
+
+    /// This must divide an image as [`identity_at`] does.
+    #[inline]
+    fn in_image(mapped: &MappedImage, at: Addr) -> Self {
+        let (Image { symbols, rules, .. }, at) = (&*mapped.image, mapped.bias().remove(at));
+        let by_rules = || Some(rules.function_at(at)?.start);
+        let start = symbols.at(at).map(|symbol| symbol.start).or_else(by_rules);
+        start.map_or(Self::InImage(rules.id), |start| Self::Native(rules.id, start))
+    }
+}
+
+/// Whose code a frame of `sample` is. The leaf's place is the sample's own.
+pub(super) fn place_of(frame: &Frame, sample: &Sample) -> Place {
+    match frame {
+        Frame::Marker(marker) => marker.place(),
+        Frame::Native { code: Some(Code { location: CodeLocation::Enclave, .. }), .. } => {
+            Place::Enclave
+        }
+        Frame::Interpreted(_) if sample.enclave.is_some() => Place::Enclave,
+        Frame::Native { .. } | Frame::Interpreted(_) => Place::Host,
+    }
+}

@@ -1,0 +1,299 @@
+//! Writes finished samples into a perf.data, each after the names and mappings that it needs.
+//!
+//! This is the only place where markers and interpreted frames become addresses. The enclave
+//! device's own mappings are never written, since perf would let them replace those of the images.
+
+use std::mem;
+use std::ops::Range;
+use std::path::Path;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use serde::Serialize;
+use sgxprof_core::addr::{Addr, FileOffset};
+use sgxprof_core::address_map::AddressMap;
+use sgxprof_core::event::{Event, EventSample};
+use sgxprof_core::ids::{Task, ThreadName, Time, nanos};
+use sgxprof_core::image::MappedImage;
+use sgxprof_core::label::Value;
+use sgxprof_core::place::CallGraph;
+use sgxprof_core::sample::{Code, CodeLocation, Frame, ProgramId, Sample, Trigger};
+use sgxprof_core::sampler::Generation;
+use sgxprof_os::kernel::{Kernel, KernelSymbols};
+
+use super::markers::{self, NamedFrame, NamedFrames};
+use super::thread_names::ThreadNames;
+use super::{BuildIdCache, Kept, Map, NewSample, Stamp, Stored, Writer};
+
+pub struct PerfDataSink {
+    /// The owner decides when to flush it, and when a round ends.
+    pub writer: Writer,
+    cache: BuildIdCache,
+    kernel: Option<Kernel>,
+    label_symbol: Option<String>,
+    marker_image: MappedImage,
+    file: FileState,
+    deepest_stack: usize,
+    // These are the buffers of the current sample.
+    addresses: Vec<Addr>,
+    notes: Vec<u8>,
+    new_enclave_images: Vec<MappedImage>,
+}
+
+/// What the open file has been given.
+struct FileState {
+    programs: FxHashMap<ProgramId, ProgramState>,
+    thread_names: ThreadNames,
+    event_markers: NamedFrames,
+    interpreted: NamedFrames,
+    has_kernel_frames: bool,
+    latest: Time,
+}
+
+impl Default for FileState {
+    fn default() -> Self {
+        Self {
+            programs: FxHashMap::default(),
+            thread_names: ThreadNames::default(),
+            event_markers: NamedFrames::of_events(),
+            interpreted: NamedFrames::of_interpreters(),
+            has_kernel_frames: false,
+            latest: Time::default(),
+        }
+    }
+}
+
+/// What the open file has been given of one program.
+#[derive(Default)]
+struct ProgramState {
+    name: Option<ThreadName>,
+    code: AddressMap<Addr, Generation>,
+    named_frames: FxHashSet<Addr>,
+}
+
+/// The JSON object in a sample's record.
+#[derive(Serialize)]
+struct NotesToWrite<'a> {
+    #[serde(flatten)]
+    event: Option<&'a EventSample>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    label: Option<Value>,
+}
+
+impl PerfDataSink {
+    /// Without a `kernel`, its frames get no names. `label_symbol` is the variable of `--label`.
+    pub fn new(
+        writer: Writer,
+        cache: BuildIdCache,
+        kernel: Option<Kernel>,
+        label_symbol: Option<String>,
+    ) -> Self {
+        let (file, deepest_stack, addresses, notes, new_enclave_images) = Default::default();
+        let mut sink = Self {
+            writer,
+            cache,
+            kernel,
+            label_symbol,
+            marker_image: markers::marker_image(),
+            file,
+            deepest_stack,
+            addresses,
+            notes,
+            new_enclave_images,
+        };
+        sink.map_kernel();
+        sink
+    }
+
+    fn map_kernel(&mut self) {
+        if let Some(kernel) = &self.kernel {
+            self.writer.map(Stamp::KERNEL, &Map::of_kernel(kernel));
+        }
+    }
+
+    /// Returns the images of enclaves that are new to the file. The samples of one process must come
+    /// in the order of their times.
+    pub fn add(&mut self, sample: &Sample) -> &[MappedImage] {
+        let stamp = Stamp { task: sample.task, time: sample.time, cpu: sample.cpu };
+        let label = sample.label.and_then(Result::ok);
+        let (event, period, details) = match sample.trigger {
+            Trigger::Tick { period, .. } => (Event::Cpu, nanos(period), None),
+            Trigger::Event(details) => (details.event, details.period(), Some(details)),
+        };
+        self.new_enclave_images.clear();
+        self.prepare(sample, stamp, label, details);
+
+        let kernel = sample.kernel_frames;
+        self.deepest_stack = self.deepest_stack.max(kernel.len() + self.addresses.len());
+        // perf unwinds a raw stack itself. Our own walk of it has only found the images.
+        if let Some(for_perf) = sample.for_perf {
+            let unwound = sample.frames.len().saturating_sub(for_perf.frames_before);
+            self.addresses.truncate(self.addresses.len() - unwound);
+        }
+        self.notes.clear();
+        if self.writer.format().has_notes(event) {
+            let notes = NotesToWrite { event: details, label };
+            serde_json::to_writer(&mut self.notes, &notes).expect("all its keys are strings");
+        }
+        let (notes, user) = (&self.notes, &self.addresses);
+        let raw = sample.for_perf.map(|for_perf| for_perf.stack);
+        self.writer.sample(&NewSample { stamp, event, period, notes, kernel, user, raw });
+        self.file.has_kernel_frames |= !kernel.is_empty();
+        self.file.latest = self.file.latest.max(sample.time);
+        &self.new_enclave_images
+    }
+
+    /// Writes the names and mappings that the file lacks, and gives each frame its address.
+    fn prepare(
+        &mut self,
+        sample: &Sample,
+        stamp: Stamp,
+        label: Option<Value>,
+        event: Option<&EventSample>,
+    ) {
+        let FileState { programs, thread_names, event_markers, interpreted, .. } = &mut self.file;
+        let mut out = MappingWriter { writer: &mut self.writer, cache: &mut self.cache, stamp };
+        let id = sample.program.id;
+        let program = programs.entry(id).or_default();
+        if program.name.as_ref() != Some(sample.process_name) {
+            let task = Task { tid: sample.task.pid.main_thread(), ..sample.task };
+            thread_names.update(out.writer, Stamp { task, ..stamp }, id, sample.process_name, None);
+            if program.name.replace(sample.process_name.clone()).is_none() {
+                out.image(&self.marker_image, None, false);
+            }
+        }
+        if let Some(name) = sample.thread_name {
+            let label = self.label_symbol.as_deref().zip(label);
+            thread_names.update(out.writer, stamp, id, name, label);
+        }
+
+        self.addresses.clear();
+        for name in event.into_iter().flat_map(EventSample::frames) {
+            self.addresses.push(out.named_frame(program, event_markers.get(&name), false));
+        }
+        let mut previous: Option<&Code> = None;
+        for frame in sample.frames {
+            self.addresses.push(match *frame {
+                Frame::Native { at, code: None } => at,
+                Frame::Native { at, code: Some(code) } => {
+                    // Most frames lie in the same code as the one before.
+                    if previous.replace(code).is_none_or(|previous| !std::ptr::eq(previous, code))
+                        && program.code.get(at).is_none_or(|(_, since)| *since != code.since)
+                    {
+                        program.code.insert(code.range.clone(), code.since);
+                        out.code(code, &mut self.new_enclave_images);
+                    }
+                    at
+                }
+                Frame::Interpreted(name) => {
+                    out.named_frame(program, interpreted.get(name), sample.enclave.is_some())
+                }
+                Frame::Marker(marker) => markers::address_of(marker),
+            });
+        }
+    }
+
+    /// Frees what was kept for a program that will have no more samples.
+    pub fn forget(&mut self, program: ProgramId) {
+        self.file.programs.remove(&program);
+    }
+
+    /// The most frames of any sample so far.
+    pub fn deepest_stack(&self) -> usize {
+        self.deepest_stack
+    }
+
+    pub fn knows_kernel(&self) -> bool {
+        self.kernel.is_some()
+    }
+
+    /// Goes on in the file of `next`, which will stand alone. Returns the writer of the file that has
+    /// ended, and a way to wait until the cache has that file's names.
+    pub fn switch_file(&mut self, next: Writer) -> (Writer, Stored) {
+        self.end_file(None);
+        let ended = mem::replace(&mut self.writer, next);
+        self.map_kernel();
+        (ended, self.cache.end_file())
+    }
+
+    /// Ends the last file. The caller must still finish the writer and close the cache. The kernel's
+    /// `symbols` save reading them again, if the caller has them.
+    pub fn finish(mut self, symbols: Option<KernelSymbols>) -> (Writer, BuildIdCache) {
+        self.end_file(symbols);
+        (self.writer, self.cache)
+    }
+
+    fn end_file(&mut self, symbols: Option<KernelSymbols>) {
+        let file = mem::take(&mut self.file);
+        file.thread_names.end_file(&mut self.writer, file.latest);
+        let kernel = self.kernel.as_ref().filter(|_| file.has_kernel_frames);
+        if let Some(id) = kernel.and_then(|kernel| kernel.build_id.clone()) {
+            self.cache.keep_kernel(id, symbols.map(|symbols| symbols.0));
+        }
+    }
+}
+
+/// Writes mappings for one sample, and stores their images in the cache.
+struct MappingWriter<'a> {
+    writer: &'a mut Writer,
+    cache: &'a mut BuildIdCache,
+    stamp: Stamp,
+}
+
+impl MappingWriter<'_> {
+    #[cold]
+    fn code(&mut self, code: &Code, new_enclave_images: &mut Vec<MappedImage>) {
+        let in_enclave = code.location == CodeLocation::Enclave;
+        if let Some(mapped) = &code.image {
+            new_enclave_images.extend(in_enclave.then(|| mapped.clone()));
+            return self.image(mapped, Some(&code.range), in_enclave);
+        }
+        // A file that we could not match must not lend its names.
+        let is_anonymous = code.location == CodeLocation::Anonymous;
+        let map = Map {
+            range: code.range.clone(),
+            offset: FileOffset(0),
+            path: Path::new(if is_anonymous { "//anon" } else { "[unknown-code]" }),
+            build_id: None,
+            is_code: true,
+            in_enclave,
+        };
+        self.writer.map(self.stamp, &map);
+    }
+
+    fn named_frame(
+        &mut self,
+        program: &mut ProgramState,
+        frame: &NamedFrame,
+        in_enclave: bool,
+    ) -> Addr {
+        if program.named_frames.insert(frame.address) {
+            self.image(&frame.image, None, in_enclave);
+        }
+        frame.address
+    }
+
+    /// Code is mapped only `within` a range, since other code may have replaced the rest.
+    fn image(&mut self, mapped: &MappedImage, within: Option<&Range<Addr>>, in_enclave: bool) {
+        let Kept { path, id, description } = self.cache.keep(&mapped.image);
+        if let Some(description) = description {
+            description.write(self.writer, self.stamp);
+        }
+        // perf's own unwinder needs the segment with `.eh_frame` too.
+        let needs_data = matches!(self.writer.format().call_graph, CallGraph::Dwarf(_));
+        let segments = mapped.image.headers.segments();
+        for segment in segments.filter(|segment| segment.is_code || needs_data) {
+            let loaded = mapped.bias().apply_range(&segment.extent.addresses());
+            let first_page = loaded.start.page_start();
+            let mut range = first_page..loaded.end.page_end();
+            if let Some(within) = within.filter(|_| segment.is_code) {
+                range = range.start.max(within.start)..range.end.min(within.end);
+            }
+            if !range.is_empty() {
+                let offset = segment.extent.offset.page_start().plus(range.start.0 - first_page.0);
+                let (path, build_id, is_code) = (&path, id.as_ref(), segment.is_code);
+                let map = Map { range, offset, path, build_id, is_code, in_enclave };
+                self.writer.map(self.stamp, &map);
+            }
+        }
+    }
+}
