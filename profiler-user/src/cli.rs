@@ -21,7 +21,7 @@ pub enum Command {
     Record(Box<record::RecordOptions>),
     Report(Box<report::ReportOptions>),
     Diff(Box<diff::DiffOptions>),
-    Top(top::Options),
+    Top(top::TopOptions),
     List(list::ListOptions),
     Pack(pack::PackOptions),
     Repair(repair::RepairOptions),

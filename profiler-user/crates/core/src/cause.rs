@@ -1,9 +1,5 @@
 //! Why a sample is not whole. The keys are part of the JSON summary.
 
-use std::collections::BTreeMap;
-
-use serde::Serializer;
-
 use crate::enclave::StateError;
 use crate::sampler::{WhyUnconfirmed, WhyUnread};
 use crate::unwind::Cut;
@@ -12,13 +8,6 @@ use crate::unwind::Cut;
 pub struct Cause {
     pub key: &'static str,
     pub text: &'static str,
-}
-
-pub fn by_key<S: Serializer>(
-    counts: &BTreeMap<Cause, u64>,
-    serializer: S,
-) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(counts.iter().map(|(cause, count)| (cause.key, count)))
 }
 
 const fn cause(key: &'static str, text: &'static str) -> Cause {
@@ -37,8 +26,12 @@ impl Cause {
     pub const REMAPPED: Self = cause("code_replaced", "cut: the code had just been replaced");
 
     pub const RING_FULL: Self = cause("ring_full", "lost: a reader could not run; lower -F");
+    pub const PROCESS_STUCK: Self =
+        cause("process_stuck", "lost: a read of the target's files or memory did not return");
+    pub const DISK_FULL: Self =
+        cause("disk_full", "lost: the disk was full; free space, or use -o");
     pub const QUEUE_FULL: Self =
-        cause("queue_full", "lost: the file was not written fast enough; lower -F");
+        cause("queue_full", "lost: sgxprof fell behind, on a slow disk or a slow image; lower -F");
 }
 
 impl From<WhyUnread> for Cause {

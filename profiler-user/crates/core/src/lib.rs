@@ -6,6 +6,7 @@
 pub mod addr;
 pub mod address_map;
 pub mod cause;
+pub mod cost;
 pub mod enclave;
 pub mod event;
 mod hash;

@@ -10,5 +10,7 @@ pub mod perf_data;
 pub mod report;
 pub mod schema;
 #[cfg(test)]
+mod sink_tests;
+#[cfg(test)]
 mod tests;
 pub mod text_width;

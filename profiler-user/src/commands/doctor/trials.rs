@@ -15,8 +15,8 @@ use sgxprof_live::bpf;
 use sgxprof_live::bpf::{LoadedPrograms, Probes, Refusal, Request, Tracers};
 use sgxprof_live::enclave_memory::obstacle::Obstacle;
 use sgxprof_live::enclave_memory::{ProcessMemory, obstacle};
-use sgxprof_live::events::Watcher;
-use sgxprof_live::readers::{Publisher, Readers};
+use sgxprof_live::events::EventProbes;
+use sgxprof_live::readers::Readers;
 use sgxprof_os::procfs;
 
 use super::child::{Child, Role};
@@ -123,16 +123,16 @@ fn programs(noted: impl FnOnce(anyhow::Error) -> Why) -> Result<Programs> {
 fn timers(LoadedPrograms { mut probes, .. }: LoadedPrograms, cpus: &[Cpu]) -> Result<Timers> {
     let sideband = cpus.iter().map(|cpu| bpf::Event::sideband(*cpu, false));
     let _sideband: Vec<_> = sideband.collect::<Result<_>>()?;
-    let (publisher, doorbell) = (Publisher::default(), Arc::new(EventFd::new()?));
+    let (views, wakeup) = (Arc::default(), Arc::new(EventFd::new()?));
     let stacks = CallGraph::Unwind(Method::Auto);
-    let (readers, _feeds) = Readers::start(
+    let (readers, _queues) = Readers::start(
         &mut probes,
         cpus,
         &SamplingLimits::new(INTERVAL).into(),
         EventSet::CPU,
         stacks,
-        &publisher,
-        &doorbell,
+        &views,
+        &wakeup,
     )?;
     let timers =
         Timers { unpinned: readers.unpinned.clone(), realtime_refused: readers.realtime_refused };
@@ -148,10 +148,9 @@ fn gaps(tracers: Tracers) -> BTreeMap<Event, Gap> {
     let (causes, polls) = (refusal(&tracers.causes), refusal(&tracers.polls));
     let (paging, waits) = (refusal(&tracers.paging), refusal(&tracers.waits));
     let evictions = tracers.paging.as_ref().ok().and_then(|it| refusal(&it.evictions));
-    // A watcher also finds out whether hardware breakpoints fire. Its notice ends with the reason.
-    let notice = Watcher::new(EventSet::from_iter([Event::Ocall]), tracers).notices().pop();
-    let gates = notice
-        .map(|it| it.split_once(": ").map_or(&*it, |(_, why)| why).trim_end_matches('.').into());
+    // Making the probes also finds out whether hardware breakpoints fire.
+    let gates =
+        EventProbes::new(EventSet::from_iter([Event::Ocall]), tracers).refusal(Event::Ocall);
     let calls = gates.clone().map(Gap::All);
     let in_waits = part("enclave frames", gates).or(part("the arguments of polls", polls));
     let gaps = [

@@ -5,14 +5,15 @@ mod table;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use anyhow::Result;
 use serde::Serialize;
 use sgxprof_live::bpf::{Driver, Rights};
 use sgxprof_live::enclave_memory::obstacle;
-use sgxprof_live::images::Discovery;
+use sgxprof_live::images::ImageFinder;
 use sgxprof_live::inventory::{Candidate, Listed, ask_driver};
-use sgxprof_live::processes::has_enclave;
+use sgxprof_live::machine::Linux;
 use sgxprof_os::limits::Limits;
 use sgxprof_os::{procfs, terminal};
 
@@ -48,8 +49,8 @@ struct Listing {
 pub fn run(options: &ListOptions) -> Result<ExitCode> {
     procfs::check_view()?;
     Limits::raise();
-    let mut discovery = Discovery::new(&options.image)?;
-    let pids = procfs::all_processes().filter(|pid| has_enclave(*pid));
+    let finder = ImageFinder::new(Arc::new(Linux), &options.image)?;
+    let pids = procfs::all_processes().filter(|pid| finder.has_enclave(*pid));
     let mut candidates: BTreeMap<_, _> = pids.map(|pid| (pid, Candidate::new(pid))).collect();
     let rights = Rights::read();
     let mut notices = Vec::from_iter(rights.blind_spots());
@@ -62,8 +63,7 @@ pub fn run(options: &ListOptions) -> Result<ExitCode> {
              may therefore be listed as one."
         ));
     }
-    let enclaves =
-        candidates.iter().flat_map(|(pid, candidate)| candidate.describe(*pid, &mut discovery));
+    let enclaves = candidates.iter().flat_map(|(pid, candidate)| candidate.describe(*pid, &finder));
     let enclaves = enclaves.collect();
     notices.extend(obstacle::notice());
     let listing = Listing { version: FORMAT_VERSION, enclaves, notices };

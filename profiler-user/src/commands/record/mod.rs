@@ -1,47 +1,51 @@
 //! `sgxprof record`: sets the stages up, runs until there is a reason to stop, and reports.
 
-mod announce;
-mod label_names;
+mod advice;
+mod labels;
 mod options;
 mod recording;
 mod series;
 mod summary;
-mod tally;
+#[cfg(test)]
+mod tests;
+mod totals;
 
 use std::io::Write;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal;
-use sgxprof_core::text;
+use sgxprof_core::cost::Cost;
 use sgxprof_core::text::counted;
-use sgxprof_live::events::{Reports, Watcher};
-use sgxprof_live::images::Discovery;
-use sgxprof_live::pipeline::collector::Stuck;
-use sgxprof_live::pipeline::labels::Labeller;
-use sgxprof_live::pipeline::notices::Shown;
-use sgxprof_live::pipeline::{Pipeline, RateNotice, Running, Settings, Signals, Stopped};
-use sgxprof_live::processes::Process;
+use sgxprof_core::{event, text};
+use sgxprof_live::images::ImageFinder;
+use sgxprof_live::machine::Linux;
+use sgxprof_live::pipeline::{
+    Finished, Notices, Pipeline, RateNotice, Running, SampleSettings, Settings, Signals, Stuck,
+};
 use sgxprof_live::readers::{Priority, disable_huge_pages};
+use sgxprof_os::kernel::Kernel;
 use sgxprof_os::limits::Limits;
 use sgxprof_os::sudo::{Existing, InvokingUser, ensure_not_in_use};
 use sgxprof_os::{clock, procfs, terminal};
+use sgxprof_profile::aggregate::LabelSums;
 use sgxprof_profile::pack;
 use sgxprof_profile::pack::Pack;
-use sgxprof_profile::perf_data::{BuildIdCache, CacheFolder, Format, Machine, Writer};
+use sgxprof_profile::perf_data::{
+    BuildIdCache, CacheFolder, Format, Machine, PerfDataSink, Writer,
+};
 
 pub use self::options::RecordOptions;
 use self::recording::{Progress, Recording};
-use self::series::{Output, Request};
-use self::summary::Summary;
+use self::series::{Output, SwitchRequest};
+use self::summary::{ClosingSummary, Run};
+use self::totals::RecordedEvents;
 use crate::target::Target;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
-
-/// How long files are hashed before the first sample. The others are when a sample meets them.
-const HASHING_TIME: Duration = Duration::from_millis(100);
 
 pub fn run(options: &RecordOptions) -> Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -49,10 +53,10 @@ pub fn run(options: &RecordOptions) -> Result<ExitCode> {
 }
 
 async fn record(options: &RecordOptions) -> Result<ExitCode> {
-    let request = Request::listen(options)?;
+    let request = SwitchRequest::listen(options)?;
     // All that can be refused comes first, while an earlier recording is still in its place.
     let mut target = options.target()?;
-    let discovery = Discovery::new(&options.image)?;
+    let finder = ImageFinder::new(Arc::new(Linux), &options.image)?;
     ensure!(
         options.summary.as_ref() != Some(&options.output),
         "-o and --summary name the same file"
@@ -63,47 +67,52 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
     }
     let limits = Limits::raise();
     let (events, interval) = (options.events(), Duration::from_secs(1) / options.frequency);
+    let (call_graph, label) = (options.call_graph, options.label.clone());
     let settings = Settings {
         selection: target.selection(),
-        events,
-        call_graph: options.call_graph,
+        samples: SampleSettings { events, call_graph, label, wants_fingerprints: true },
         tick_interval: interval,
         stack_interval: interval,
         slow: options.slow,
         max_overhead: options.max_overhead,
     };
-    let labeller = options.label.clone().map(Labeller::new);
-    let mut deadline = None;
-    let (pipeline, interpreter) = Pipeline::new(settings, discovery, |process, generation| {
-        hash_images(process, *deadline.get_or_insert_with(|| Instant::now() + HASHING_TIME));
-        labeller.iter().for_each(|_| Labeller::prepare(process, generation));
-    })?;
+    let pipeline = Pipeline::new(settings, finder)?;
     // Until now a signal ends us by itself, and nothing is lost.
     let mut signals = Signals::new()?;
-    let (refusal, rate_notice) = (pipeline.refusal.clone(), pipeline.rate_notice.clone());
+    let recorded = RecordedEvents { wanted: events, refusal: pipeline.refusal.clone() };
 
     let user = InvokingUser::detect();
-    let json = options.summary.as_ref().map(|it| user.create(it, Existing::Replace)).transpose()?;
+    let json = options.summary.as_ref().map(|path| user.create(path, Existing::Replace));
+    let json = json.transpose()?;
     let cannot_write = || format!("cannot write {}", options.output.display());
-    let (call_graph, frequency) = (options.call_graph, options.frequency);
-    let format = Format { call_graph, frequency, events, has_labels: labeller.is_some() };
+    let symbol = options.label.as_ref().map(|label| label.symbol.clone());
+    let format =
+        Format { call_graph, frequency: options.frequency, events, has_labels: symbol.is_some() };
     let new_writer = move |file| Writer::new(file, format);
     let (output, writer) =
-        Output::create(options, &user, machine(pipeline.cpus.len()), request, new_writer)?;
+        Output::create(options, &user, machine(pipeline.cpus_online), request, new_writer)?;
     let cache_folder = CacheFolder::of(&user)?;
     let cache = BuildIdCache::open(&cache_folder, &user)?;
-    let lacking = interpreter
-        .watcher
-        .iter()
-        .flat_map(Watcher::notices)
-        .chain(refusal.iter().map(|why| format!("No event but cpu is measured: {why}.")));
-    lacking.for_each(|notice| terminal::say(format!("Note: {notice}")));
-    let recording = Recording::new(output, writer, format, interpreter, cache, labeller);
-    let progress = recording.progress.clone();
-
-    let mut notices = Shown { all: pipeline.all_notices.clone(), shown: Vec::new() };
+    for (event, why) in &pipeline.gaps {
+        terminal::say(format!("Note: {} is not measured in full: {why}.", event::name(*event)));
+    }
+    if let Some(why) = &recorded.refusal {
+        terminal::say(format!("Note: No event but cpu is measured: {why}."));
+    }
+    let labels = symbol.as_deref().map(LabelSums::new);
+    let sink = PerfDataSink::new(writer, cache, Kernel::running(), symbol);
+    let mut notices = NoticePrinter {
+        all: pipeline.notices.clone(),
+        shown: Vec::new(),
+        rate: pipeline.rate_notice.clone(),
+        has_shown_rate: false,
+    };
     notices.show_new();
     let subject = target.describe(pipeline.processes(), &user);
+    let recording =
+        Recording::new(output, sink, recorded.clone(), labels, notices.all.clone(), clock::now());
+    let progress = Arc::clone(&recording.progress);
+
     let mut running = pipeline.start(recording)?;
     let started = clock::now();
     terminal::say(format!(
@@ -111,19 +120,13 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
         options.frequency,
         how_it_ends(options)
     ));
-    options.switch_output.iter().for_each(|rule| terminal::say(rule.describe()));
+    if let Some(rule) = options.switch_output {
+        terminal::say(rule.describe());
+    }
     let ended = match target.start(limits) {
         Ok(()) => {
             disable_huge_pages();
-            wait(
-                options,
-                &mut target,
-                &mut signals,
-                &mut running,
-                &progress,
-                (&rate_notice, &mut notices),
-            )
-            .await
+            wait(options, &mut target, &mut signals, &mut running, &progress, &mut notices).await
         }
         Err(error) => Err(error),
     };
@@ -131,37 +134,38 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
     // Among busy targets, finishing the file would otherwise take many seconds.
     let _ = Priority::Collector.take();
     let resident_bytes = procfs::own_memory("VmRSS:");
-    let Stopped { at: stopped, probes, overhead, losses, collector } = running.stop();
-    let duration = stopped.since(started);
-    let is_whole_run = matches!(ended, Ok(None)) && target.has_run_to_its_end();
+    let stopped = running.stop();
+    let span = started..stopped.at;
+    let is_whole = matches!(ended, Ok(None)) && target.has_run_to_its_end();
     target.ask_to_end(ended.as_ref().ok().copied().flatten());
-    let recording = collector.stop(matches!(ended, Ok(Some(_))), &mut signals).await;
-    let mut cost = overhead.cost(&probes);
-    let outcome = recording.and_then(|recording| recording.finish(stopped));
+    let finished = stopped.finish(matches!(ended, Ok(Some(_))), &mut signals).await;
+    let finished = finished.and_then(|Finished { sink, cost, program_times }| {
+        Ok((sink.finish()?, cost, program_times))
+    });
     let _ = Priority::Ordinary.take();
-    (cost.resident_bytes, cost.peak_resident_bytes) =
-        (resident_bytes, procfs::own_memory("VmHWM:"));
+    let peak_resident_bytes = procfs::own_memory("VmHWM:");
     let status = target.wait_for_end(&mut signals).await;
     ended?;
-    if outcome.as_ref().is_err_and(|error| error.is::<Stuck>()) {
+    if finished.as_ref().is_err_and(|error| error.is::<Stuck>()) {
         bail!("{Stuck}. {}", what_is_left(options));
     }
-    let mut outcome =
-        outcome.with_context(cannot_write).context("the recording has ended early")?;
-    match refusal {
-        Some(why) => outcome.events = Reports::not_measured(events, &why),
-        None => outcome.events.add_probe_costs(|event| probes.program_time(event)),
-    }
+    let (mut recording, cost, program_times) =
+        finished.with_context(cannot_write).context("the recording has ended early")?;
 
-    outcome.notices.extend(notices.unshown().into_iter().chain(rate_notice.get()));
-    let mut losses = losses?;
-    losses.time = overhead.missing_time(losses.ticks);
-    let mut summary =
-        Summary::new(options, duration, outcome, losses, cost, notices.shown, &cache_folder);
-    let stored = summary.store_totals(started, is_whole_run).with_context(cannot_write);
+    recording.notices.extend(notices.unshown().into_iter().chain(notices.rate.get()));
+    let run = Run {
+        events: recorded,
+        span,
+        is_whole,
+        cost: Cost { resident_bytes, peak_resident_bytes, ..cost },
+        program_times,
+        shown_notices: notices.shown,
+    };
+    let mut summary = ClosingSummary::new(options, run, recording, &cache_folder);
+    let stored = summary.store_totals().with_context(cannot_write);
     terminal::say(summary.text());
     if let (Some(mut file), Some(path)) = (json, &options.summary) {
-        let text = serde_json::to_string_pretty(&summary)? + "\n";
+        let text = serde_json::to_string_pretty(&summary.json)? + "\n";
         file.write_all(text.as_bytes())
             .with_context(|| format!("cannot write {}", path.display()))?;
         if let Some(now) = user.find_again(&file, path)? {
@@ -169,7 +173,9 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
         }
     }
     stored?;
-    summary.files.last_pack.iter().for_each(terminal::say);
+    if let Some(text) = &summary.files.last_pack {
+        terminal::say(text);
+    }
     if let Some(path) = summary.files.only_path.as_ref().filter(|_| options.pack) {
         let pack = Pack::write(path, &pack::default_path(path), &user)?;
         terminal::say(pack.text());
@@ -177,10 +183,29 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
     Ok(status)
 }
 
-fn hash_images(process: &Process, deadline: Instant) {
-    let images = process.space.regions().filter_map(|it| it.ready.as_ref()?.image.as_ref());
-    for placed in images.take_while(|_| Instant::now() < deadline) {
-        placed.image.fingerprint();
+/// Prints each of the pipeline's notices once.
+struct NoticePrinter {
+    all: Notices,
+    shown: Vec<String>,
+    /// The summary repeats this one, with the lowest rate of the whole recording.
+    rate: RateNotice,
+    has_shown_rate: bool,
+}
+
+impl NoticePrinter {
+    fn unshown(&self) -> Vec<String> {
+        self.all.texts().split_off(self.shown.len())
+    }
+
+    fn show_new(&mut self) {
+        for notice in self.unshown() {
+            terminal::say(format!("Note: {notice}"));
+            self.shown.push(notice);
+        }
+        if let Some(notice) = self.rate.get().filter(|_| !self.has_shown_rate) {
+            terminal::say(format!("Note: {notice}"));
+            self.has_shown_rate = true;
+        }
     }
 }
 
@@ -191,9 +216,9 @@ async fn wait(
     signals: &mut Signals,
     running: &mut Running<Recording>,
     progress: &Progress,
-    (rate_notice, notices): (&RateNotice, &mut Shown),
+    notices: &mut NoticePrinter,
 ) -> Result<Option<Signal>> {
-    let (started, mut is_lowered) = (Instant::now(), false);
+    let started = Instant::now();
     let mut refresh = tokio::time::interval(PROGRESS_INTERVAL);
     let deadline = tokio::time::sleep(options.duration.unwrap_or(Duration::MAX));
     tokio::pin!(deadline);
@@ -206,12 +231,8 @@ async fn wait(
             result = running.attend() => return result.map(|()| None),
             _ = refresh.tick() => {
                 notices.show_new();
-                if let Some(notice) = rate_notice.get().filter(|_| !is_lowered) {
-                    terminal::say(format!("Note: {notice}"));
-                    is_lowered = true;
-                }
                 let [all, in_enclaves] =
-                    [&progress.all, &progress.in_enclaves].map(|it| it.load(Ordering::Relaxed));
+                    [&progress.all, &progress.in_enclaves].map(|count| count.load(Ordering::Relaxed));
                 let (seconds, all) = (started.elapsed().as_secs(), counted(all, "sample"));
                 let in_enclaves = text::grouped(in_enclaves);
                 terminal::progress(&format!("{seconds} s: {all}, {in_enclaves} in enclaves "));
@@ -239,8 +260,8 @@ fn how_it_ends(options: &RecordOptions) -> String {
 fn machine(cpus_online: usize) -> Machine {
     let names = nix::sys::utsname::uname().ok();
     Machine {
-        hostname: names.map(|it| it.nodename().to_owned()).unwrap_or_default(),
-        kernel_release: names.map(|it| it.release().to_owned()).unwrap_or_default(),
+        hostname: names.map(|names| names.nodename().to_owned()).unwrap_or_default(),
+        kernel_release: names.map(|names| names.release().to_owned()).unwrap_or_default(),
         cpus_available: aya::util::nr_cpus().unwrap_or(cpus_online) as u32,
         cpus_online: cpus_online as u32,
         command_line: std::env::args_os().collect(),

@@ -1,53 +1,52 @@
-//! Takes each capture through its last stages: a chain, the file, and the counts.
+//! The sink of `record`: it writes each sample, counts it, and ends the files of a series.
 
+use std::mem;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::Result;
-use serde::Serialize;
-use sgxprof_core::addr::Addr;
-use sgxprof_core::event::{Event, EventSet};
 use sgxprof_core::ids::{Time, nanos};
-use sgxprof_core::image::Identity;
-use sgxprof_core::label::Value;
-use sgxprof_core::place::{CallGraph, Place};
-use sgxprof_core::sampler::{Boundary, Capture, CaptureHeader, Generation};
-use sgxprof_core::unwind::Pc;
-use sgxprof_live::events::{Described, Reports, Sampled};
-use sgxprof_live::pipeline::chain::{CodeFinder, raw_stacks};
-use sgxprof_live::pipeline::collector::Sink;
-use sgxprof_live::pipeline::interpreter::{Finder, Interpreter, image_at};
-use sgxprof_live::pipeline::labels::{LabelSummary, Labeller};
-use sgxprof_live::processes::{Process, Table};
-use sgxprof_os::kernel::Kernel;
-use sgxprof_profile::perf_data::{BuildIdCache, Format, Map, NewSample, Stamp, Writer};
+use sgxprof_core::place::Place;
+use sgxprof_core::sample::{ProgramId, Sample, Trigger};
+use sgxprof_live::pipeline::{Interval, Notices, Round, Sink};
+use sgxprof_os::kernel::{Kernel, KernelSymbols};
+use sgxprof_profile::aggregate::{FunctionSums, FunctionWeight, LabelSums, Weight};
+use sgxprof_profile::perf_data::PerfDataSink;
+use sgxprof_profile::schema::{Labels, TopFunction, Totals, rounded_percent};
 
-use super::announce::Announcer;
-use super::label_names::Names;
-use super::series::{Disk, Files, Output};
-use super::tally::{Tally, TopFunction, UNKNOWN};
+use super::labels;
+use super::series::{DiskSpace, EndedFile, Output, WrittenFiles};
+use super::totals::{Counts, RecordedEvents};
 
-const TOP_FUNCTIONS: usize = 20;
+const MAX_FUNCTIONS: usize = 50_000;
+const LISTED_FUNCTIONS: usize = 20;
 
 /// Records are written out after each round, or when this many bytes wait.
 const MAX_PENDING_BYTES: usize = 1 << 20;
 
+/// While this many files of a series wait for their counters, the open one goes on.
+const MAX_ENDED_FILES: usize = 64;
+
 pub struct Recording {
     output: Output,
-    writer: Writer,
-    disk: Disk,
-    call_graph: CallGraph,
-    interpreter: Interpreter,
-    announcer: Announcer,
-    labeller: Option<Labeller>,
-    label_names: Option<Names>,
-    kernel: Option<Kernel>,
-    user_frames: Vec<Addr>,
-    notes: Vec<u8>,
-    latest: Time,
-    events: EventSet,
-    tally: Tally,
-    sampled: Sampled,
+    sink: PerfDataSink,
+    disk: DiskSpace,
+    events: RecordedEvents,
+    notices: Notices,
+    functions: FunctionSums,
+    tick_nanos: u64,
+    labels: Option<LabelSums>,
+    counts: Counts,
+    /// All intervals so far, as one.
+    all_intervals: Option<Interval>,
+    /// These are the counts of the open file, if it is one of a series.
+    file_counts: Option<Counts>,
+    file_start: Time,
+    /// A file ends at a sample, but the counters are read only at the end of a round.
+    ended_files: Vec<(EndedFile, Counts, Range<Time>)>,
+    /// It is absent until the end, and then if an earlier file has had its counts.
+    last_interval: Option<Interval>,
     pub progress: Arc<Progress>,
 }
 
@@ -58,260 +57,206 @@ pub struct Progress {
     pub in_enclaves: AtomicU64,
 }
 
-/// The JSON object in a sample's record.
-#[derive(Clone, Copy, Serialize)]
-struct Notes<'a> {
-    #[serde(flatten)]
-    described: Option<&'a Described>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    label: Option<Value>,
-}
-
-/// A finished recording.
-pub struct Outcome {
-    pub files: Files,
-    pub tally: Tally,
-    pub top: Vec<TopFunction>,
-    pub events: Reports,
-    pub labels: Option<LabelSummary>,
+pub struct FinishedRecording {
+    pub files: WrittenFiles,
+    pub counts: Counts,
+    /// It has the counters and losses of the whole recording.
+    pub interval: Interval,
+    pub top_functions: Vec<TopFunction>,
+    pub labels: Option<Labels>,
+    pub deepest_stack: usize,
     pub notices: Vec<String>,
 }
 
 impl Recording {
+    /// `notices` are those of the pipeline, which each file of a series repeats.
     pub fn new(
         output: Output,
-        mut writer: Writer,
-        Format { call_graph, events, .. }: Format,
-        interpreter: Interpreter,
-        cache: BuildIdCache,
-        labeller: Option<Labeller>,
+        sink: PerfDataSink,
+        events: RecordedEvents,
+        labels: Option<LabelSums>,
+        notices: Notices,
+        start: Time,
     ) -> Self {
-        let kernel = Kernel::running();
-        if let Some(kernel) = &kernel {
-            writer.map(Stamp::KERNEL, &Map::of_kernel(kernel));
-        }
         Self {
+            file_counts: output.is_series().then(Counts::default),
             output,
-            writer,
-            disk: Disk::default(),
-            call_graph,
-            interpreter,
-            announcer: Announcer::new(cache, call_graph),
-            label_names: labeller.as_ref().map(|it| Names::new(it.symbol())),
-            labeller,
-            kernel,
-            user_frames: Vec::new(),
-            notes: Vec::new(),
-            latest: Time::default(),
+            sink,
+            disk: DiskSpace::default(),
             events,
-            tally: Tally::default(),
-            sampled: Sampled::default(),
+            notices,
+            functions: FunctionSums::with_limit(MAX_FUNCTIONS),
+            tick_nanos: 0,
+            labels,
+            counts: Counts::default(),
+            all_intervals: None,
+            file_start: start,
+            ended_files: Vec::new(),
+            last_interval: None,
             progress: Arc::default(),
         }
     }
 
-    /// Writes the chain, as a tick or as the event that the notes describe.
-    fn write(
-        &mut self,
-        capture: &Capture,
-        process: &mut Process,
-        stamp: Stamp,
-        notes @ Notes { described, .. }: Notes,
-    ) {
-        let chain = self.interpreter.chain();
-        // perf unwinds a raw stack itself. Our own walk of it has only found the images.
-        let is_raw = matches!(self.call_graph, CallGraph::Dwarf(_)) && !chain.is_the_profilers();
-        let raw = raw_stacks(capture).next().filter(|_| is_raw);
-        let kept = if raw.is_some() { chain.leading_markers } else { chain.user.len() };
-        self.user_frames.clear();
-        for name in described.iter().flat_map(|it| it.frames()) {
-            self.user_frames.push(self.announcer.marker(&mut self.writer, stamp, process, &name));
-        }
-        // perf names each address as it stands, and a return address may begin the next function.
-        self.user_frames.extend(chain.user[..kept].iter().map(|pc| pc.for_lookup()));
-        let (kernel, user) = (&chain.kernel[..], &self.user_frames[..]);
-        self.tally.deepest =
-            self.tally.deepest.max(kernel.len() + user.len() + chain.user.len() - kept);
-
-        let (event, period) = described
-            .map_or((Event::Cpu, nanos(capture.header.period)), |it| (it.event, it.period()));
-        self.notes.clear();
-        serde_json::to_writer(&mut self.notes, &notes).expect("it has no map");
-        let notes = &self.notes;
-        self.writer.sample(&NewSample { stamp, event, period, notes, kernel, user, raw });
+    fn all_counts(&mut self) -> impl Iterator<Item = &mut Counts> {
+        [&mut self.counts].into_iter().chain(&mut self.file_counts)
     }
 
-    fn count_tick(&mut self, header: &CaptureHeader, process: &Process) {
-        let chain = self.interpreter.chain();
-        let leaf = chain.user.first().map(|pc| pc.addr());
-        let place = self.interpreter.place(header, process);
-        self.tally.count(place, chain.flaw, header.period);
-        let is_crossing =
-            matches!(header.boundary, Boundary::Exiting | Boundary::Inside { entering: true, .. });
-        if is_crossing && place == Place::Enclave {
-            self.tally.transitions += header.period;
+    /// Returns whether all is in the file.
+    fn flush(&mut self) -> Result<bool> {
+        let is_flushed = self.disk.flush(&mut self.sink.writer)?;
+        for counts in self.all_counts().filter(|_| is_flushed) {
+            counts.confirm_written();
         }
-        if let Some(leaf) = chain.kernel.first() {
-            self.tally.charge_kernel(*leaf, header.period);
-        } else if let Some(leaf) = leaf {
-            let image = image_at(leaf, process, &self.announcer.markers);
-            self.tally.charge(place, image, leaf, header.period);
-        }
-    }
-
-    fn flush(&mut self) -> Result<()> {
-        self.writer.end_round();
-        if self.disk.flush(&mut self.writer)? {
-            self.tally.settle();
-        }
-        Ok(())
+        Ok(is_flushed)
     }
 
     /// Begins the next file, if what happens at `time` belongs there.
     fn switch_if_due(&mut self, time: Time) -> Result<()> {
-        let end = |writer: &mut Writer| {
-            self.label_names.iter_mut().for_each(|it| it.end_file(writer, self.latest));
-            let id = self.kernel.as_ref().and_then(|kernel| kernel.build_id.clone());
-            if let Some(id) = id.filter(|_| self.tally.samples_in(Place::Kernel) > 0) {
-                self.announcer.cache.keep_kernel(id, None);
-            }
-            self.announcer.cache.end_file()
-        };
-        if self.output.switch_if_due(time, &mut self.writer, &mut self.disk, end)? {
-            self.tally.settle();
-            self.announcer.file += 1;
-            self.kernel
-                .iter()
-                .for_each(|kernel| self.writer.map(Stamp::KERNEL, &Map::of_kernel(kernel)));
+        if self.ended_files.len() >= MAX_ENDED_FILES || !self.output.is_due(time, &self.sink.writer)
+        {
+            return Ok(());
+        }
+        let is_flushed = self.flush()?;
+        if let Some(file) = self.output.switch(time, &mut self.sink, is_flushed) {
+            let end = time.max(self.file_start);
+            let span = mem::replace(&mut self.file_start, end)..end;
+            let counts = self.file_counts.replace(Counts::default()).unwrap_or_default();
+            self.ended_files.push((file, counts, span));
         }
         Ok(())
     }
 
-    pub fn finish(mut self, ended: Time) -> Result<Outcome> {
+    fn file_totals(
+        &self,
+        counts: &Counts,
+        interval: Option<&Interval>,
+        span: Range<Time>,
+    ) -> Totals {
+        let mut totals = counts.totals(&self.events, interval, span);
+        totals.notices.splice(..0, self.notices.texts());
+        totals
+    }
+
+    pub fn finish(mut self) -> Result<FinishedRecording> {
         self.flush()?;
-        self.tally.lose_unsettled(self.writer.discard());
-        self.label_names.iter_mut().for_each(|it| it.end_file(&mut self.writer, self.latest));
-        let events = self
-            .interpreter
-            .watcher
-            .map(|it| Reports::new(it, self.sampled, ended))
-            .unwrap_or_default();
-        let Self {
-            output,
-            writer,
-            disk,
-            announcer: Announcer { cache, .. },
-            labeller,
-            kernel,
-            tally,
-            ..
-        } = self;
+        let discarded = self.sink.writer.discard();
+        for counts in self.all_counts() {
+            counts.lose_unwritten(discarded);
+        }
+        let interval = self.all_intervals.take().unwrap_or_default();
+        let last_totals = self.file_counts.as_ref().map(|counts| {
+            self.file_totals(counts, self.last_interval.as_ref(), self.file_start..interval.end)
+        });
+
+        let Self { output, sink, disk, functions, tick_nanos, labels, counts, .. } = self;
         let mut notices = Vec::new();
-        let has_kernel_time = tally.samples_in(Place::Kernel) > 0;
-        if has_kernel_time && kernel.is_none() {
+        let has_kernel_time = counts.samples.ticks.of(Place::Kernel).samples > 0;
+        if has_kernel_time && !sink.knows_kernel() {
             notices.push(
-                "Kernel frames have no names, because their addresses are hidden. They take \
-                 CAP_SYSLOG, and kernel.kptr_restrict below 2."
+                "Kernel frames have no names, because the kernel hides its addresses. To get them, \
+                 run with CAP_SYSLOG and set kernel.kptr_restrict below 2."
                     .into(),
             );
         }
-        let symbols = kernel
-            .as_ref()
-            .filter(|_| has_kernel_time)
-            .map(|_| Kernel::symbols())
-            .unwrap_or_default();
-        let top = tally.top(symbols.names(tally.kernel_addresses()), TOP_FUNCTIONS);
-        if let Some(id) = kernel.and_then(|kernel| kernel.build_id).filter(|_| has_kernel_time) {
-            cache.keep_kernel(id, Some(symbols.0));
-        }
+        let symbols = (has_kernel_time && sink.knows_kernel()).then(Kernel::symbols);
+        let no_symbols = KernelSymbols::default();
+        let ranked =
+            FunctionSums::ranked([&functions], |()| true, symbols.as_ref().unwrap_or(&no_symbols));
+        let top_function = |FunctionWeight { function, weight }| TopFunction {
+            name: function.name.to_string(),
+            place: function.place,
+            percent: rounded_percent(weight.own.value, tick_nanos),
+            image: function.image.to_string(),
+        };
+        let top_functions = ranked.into_iter().take(LISTED_FUNCTIONS).map(top_function).collect();
+
+        let deepest_stack = sink.deepest_stack();
+        let (writer, cache) = sink.finish(symbols);
         notices.extend(cache.close().unwrap_or_else(|error| {
             Some(format!(
-                "perf will not name frames such as [enclave]: {error:#}. PERF_BUILDID_DIR names another folder."
+                "perf will not name frames such as [enclave]: {error:#}. Set PERF_BUILDID_DIR to \
+                 another folder."
             ))
         }));
-        let labels = labeller.map(Labeller::finish);
-        notices.extend(labels.iter().flat_map(LabelSummary::notices));
-        let mut files = output.finish(writer)?;
-        files.shortage = disk.first_refusal.or(files.shortage);
-        Ok(Outcome { files, tally, top, events, labels, notices })
+        let labels = labels.map(LabelSums::finish);
+        notices.extend(labels.iter().flat_map(labels::notices));
+        let mut files = output.finish(writer, last_totals)?;
+        files.disk_full = disk.first_refusal.or(files.disk_full);
+        Ok(FinishedRecording {
+            files,
+            counts,
+            interval,
+            top_functions,
+            labels,
+            deepest_stack,
+            notices,
+        })
     }
 }
 
 impl Sink for Recording {
-    fn interpreter(&mut self) -> &mut Interpreter {
-        &mut self.interpreter
-    }
-
-    fn add(
-        &mut self,
-        capture: &mut Capture,
-        process: &mut Process,
-        generation: &mut Generation,
-    ) -> Result<()> {
-        self.switch_if_due(capture.header.time)?;
-        self.interpreter.assemble(capture, process, generation);
-        let (capture, header) = (&*capture, &capture.header);
-        let Interpreter { discovery, assembler, watcher, .. } = &mut self.interpreter;
-        let chain = &mut assembler.chain;
-        let (callee, is_wanted) = match (header.event, watcher) {
-            (Some(it), Some(watcher)) => {
-                (watcher.callee(&it.key, process, discovery), watcher.wants(&it.key, process))
-            }
-            // Without `cpu`, the timer only finds processes and images.
-            _ => (None, self.events.has(Event::Cpu)),
+    fn add(&mut self, sample: &Sample) -> Result<()> {
+        if self.file_counts.is_some() {
+            self.switch_if_due(sample.time)?;
+        }
+        let period = match sample.trigger {
+            Trigger::Tick { period, .. } => Some(nanos(period)),
+            Trigger::Event(_) => None,
         };
-        if !is_wanted {
+        if !self.disk.has_room(&mut self.sink.writer)? {
+            for counts in self.all_counts() {
+                counts.lost_to_full_disk += Weight::of_sample(period.unwrap_or(0));
+            }
             return Ok(());
         }
-        let described = Described::all(capture, callee, chain, process);
-        if !self.disk.has_room(&mut self.writer)? {
-            self.tally.without_room += described.len() as u64 + u64::from(header.event.is_none());
-            self.tally.time_without_room += header.period;
-            return Ok(());
+        let new_images = self.sink.add(sample);
+        self.counts.samples.add(sample, new_images);
+        if let Some(counts) = &mut self.file_counts {
+            counts.samples.add(sample, new_images);
         }
-        if let Some(handler) = described.first().and_then(|it| it.handler) {
-            Finder { discovery, header, generation }.resolve(process, handler);
-            chain.end_in(handler);
+        if let Some(period) = period {
+            self.tick_nanos += period;
+            self.functions.add_leaf((), sample, Weight::of_sample(period));
         }
-
-        // Readers of the file drop a sample that is older than a finished round.
-        self.latest = self.latest.max(header.time);
-        let stamp = Stamp { task: header.task, time: self.latest, cpu: header.cpu };
-        let new_images = self.announcer.announce(&mut self.writer, stamp, process, &chain.user);
-        self.tally.note_enclave(header, process, &new_images);
-        let label = self.labeller.as_mut().and_then(|labeller| {
-            let label = labeller.label(header, chain, process, discovery, generation);
-            self.label_names.as_mut()?.announce(&mut self.writer, stamp, process, label);
-            label
-        });
-        if header.event.is_none() {
-            self.write(capture, process, stamp, Notes { described: None, label });
-            self.count_tick(header, process);
+        if let Some(labels) = &mut self.labels {
+            labels.add(sample);
         }
-        for sample in described {
-            self.write(capture, process, stamp, Notes { described: Some(&sample), label });
-            let (chain, markers) = (self.interpreter.chain(), &self.announcer.markers);
-            let name = |pc: &Pc| {
-                let placed = image_at(pc.for_lookup(), process, markers);
-                let identity = placed.and_then(|it| it.identity_at(pc.for_lookup()));
-                identity.unwrap_or_else(|| Identity::named(UNKNOWN))
-            };
-            self.sampled.add(sample, capture, chain.flaw, chain.user.iter().map(name));
-        }
-        if self.writer.pending_bytes() > MAX_PENDING_BYTES {
+        if self.sink.writer.pending_bytes() > MAX_PENDING_BYTES {
             self.flush()?;
         }
         Ok(())
     }
 
-    fn lost_changes(&mut self) {
-        self.tally.changes_lost += 1;
+    fn forget(&mut self, program: ProgramId) {
+        self.sink.forget(program);
     }
 
-    fn end_round(&mut self, until: Time, _: &mut Table) -> Result<()> {
+    fn end_round(&mut self, round: Round) -> Result<bool> {
+        if round.is_complete {
+            self.sink.end_round(round.until);
+        }
         self.flush()?;
-        self.progress.all.store(self.tally.total() + self.sampled.total(), Ordering::Relaxed);
-        self.progress.in_enclaves.store(self.tally.samples_in(Place::Enclave), Ordering::Relaxed);
-        self.switch_if_due(until)
+        let samples = &self.counts.samples;
+        self.progress.all.store(samples.samples(), Ordering::Relaxed);
+        self.progress
+            .in_enclaves
+            .store(samples.ticks.of(Place::Enclave).samples, Ordering::Relaxed);
+        self.switch_if_due(round.until)?;
+        Ok(!self.ended_files.is_empty())
+    }
+
+    fn end_interval(&mut self, interval: Interval) -> Result<()> {
+        match &mut self.all_intervals {
+            Some(all) => all.extend(&interval),
+            None => self.all_intervals = Some(interval.clone()),
+        }
+        // If several files have ended since the counters were last read, the first gets the counts.
+        let mut unclaimed = Some(interval);
+        for (file, counts, span) in mem::take(&mut self.ended_files) {
+            let totals = self.file_totals(&counts, unclaimed.take().as_ref(), span);
+            self.output.finish_ended(file, totals)?;
+        }
+        self.last_interval = unclaimed;
+        Ok(())
     }
 }

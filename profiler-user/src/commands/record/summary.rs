@@ -2,29 +2,29 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
-use serde::Serialize;
-use sgxprof_core::cause::{Cause, by_key};
+use sgxprof_core::cost::{Cost, Parked};
 use sgxprof_core::event::{Event, EventSet};
 use sgxprof_core::ids::{Time, nanos};
 use sgxprof_core::place::{CallGraph, Place};
-use sgxprof_core::text::{counted, grouped, printable, shell_word, size};
-use sgxprof_live::events::{Advice, Reports};
-use sgxprof_live::pipeline::labels::LabelSummary;
-use sgxprof_live::pipeline::overhead::Cost;
-use sgxprof_live::readers::Losses;
-use sgxprof_os::sudo::InvokingUser;
+use sgxprof_core::text::{counted, printable, shell_word, size, time};
+use sgxprof_os::terminal::Screen;
+use sgxprof_profile::aggregate::TickCounts;
 use sgxprof_profile::perf_data::CacheFolder;
-use sgxprof_profile::schema::{TOTALS_VERSION, missing_time};
+use sgxprof_profile::report::section::{Column, Section};
+use sgxprof_profile::report::sections_of_totals;
+use sgxprof_profile::schema::{
+    NextEvents, SUMMARY_VERSION, SampleCounts, Summary, TopFunction, Totals, missing_time,
+};
+use sgxprof_profile::text_width::shortened;
 
-use super::RecordOptions;
-use super::recording::Outcome;
-use super::series::{Disk, Files};
-use super::tally::{EnclaveFacts, Tally, TopFunction};
-
-const FORMAT_VERSION: u32 = 1;
+use super::recording::FinishedRecording;
+use super::series::WrittenFiles;
+use super::totals::RecordedEvents;
+use super::{RecordOptions, advice, labels};
 
 /// perf shows no more frames than this unless it is told to.
 const PERFS_DEFAULT_DEPTH: usize = 127;
@@ -32,291 +32,204 @@ const PERFS_DEFAULT_DEPTH: usize = 127;
 const SHOWN_FUNCTIONS: usize = 5;
 const SHOWN_NAME_CHARS: usize = 80;
 
-#[derive(Serialize)]
-pub struct Summary {
-    version: u32,
-    output: String,
-    #[serde(flatten)]
-    pub files: Files,
-    duration_seconds: f64,
-    frequency: u32,
-    /// Those of `cpu`, if that was recorded.
-    samples: Option<Samples>,
-    #[serde(skip)]
-    shares: BTreeMap<Place, f64>,
-    #[serde(serialize_with = "by_key")]
-    degraded: BTreeMap<Cause, u64>,
-    #[serde(serialize_with = "by_key")]
-    lost: BTreeMap<Cause, u64>,
-    /// The CPU time that no sample stands for, if `cpu` was recorded.
-    lost_nanos: Option<u64>,
-    cost: Cost,
-    enclaves: Vec<EnclaveFacts>,
-    top_functions: Vec<TopFunction>,
-    events: Reports,
-    labels: Option<LabelSummary>,
-    notices: Vec<String>,
-    next_command: String,
-    perf_command: String,
-    next_events: Option<Advice>,
-    /// The notices from this one on have not been shown yet.
-    #[serde(skip)]
+/// What only the command knows of a recording.
+pub struct Run {
+    pub events: RecordedEvents,
+    pub span: Range<Time>,
+    /// Whether it has covered a command from its start to its end.
+    pub is_whole: bool,
+    pub cost: Cost,
+    /// How long our eBPF programs run within one event.
+    pub program_times: BTreeMap<Event, Duration>,
+    /// The notices that the terminal has had already.
+    pub shown_notices: Vec<String>,
+}
+
+pub struct ClosingSummary {
+    pub json: Summary,
+    pub files: WrittenFiles,
+    totals: Totals,
+    ticks: TickCounts,
     shown_notices: usize,
 }
 
-#[derive(Clone, Copy, Serialize)]
-struct Samples {
-    total: u64,
-    enclave: u64,
-    host: u64,
-    kernel: u64,
-    profiler: u64,
-    /// Absent if no stacks were taken.
-    whole: Option<u64>,
-}
-
-/// The part that goes into the recording itself. `profile::totals` reads it.
-#[derive(Serialize)]
-struct Totals<'a> {
-    version: u32,
-    started_nanos: u64,
-    duration_nanos: u64,
-    whole_run: bool,
-    #[serde(serialize_with = "by_key")]
-    degraded: &'a BTreeMap<Cause, u64>,
-    #[serde(serialize_with = "by_key")]
-    lost: &'a BTreeMap<Cause, u64>,
-    lost_nanos: Option<u64>,
-    cost: &'a Cost,
-    causes: BTreeMap<&'static str, &'static str>,
-    enclaves: &'a [EnclaveFacts],
-    events: &'a Reports,
-    notices: &'a [String],
-}
-
-impl Summary {
-    /// `shown` are the notices that came before the recording.
+impl ClosingSummary {
     pub fn new(
         options: &RecordOptions,
-        duration: Duration,
-        outcome: Outcome,
-        losses: Losses,
-        cost: Cost,
-        shown: Vec<String>,
+        run: Run,
+        recording: FinishedRecording,
         cache: &CacheFolder,
     ) -> Self {
-        let Outcome { files, tally, top, events, labels, notices } = outcome;
-        let output = files.latest().unwrap_or(&options.output).to_owned();
-        let shown = [shown, Vec::from_iter(files.first_failure.clone())].concat();
-        let whole = tally.total() - tally.degraded.values().sum::<u64>();
-        let lost = [
-            (Cause::RING_FULL, losses.ring_full),
-            (Cause::QUEUE_FULL, losses.queue_full),
-            (Disk::FULL, tally.without_room),
-        ];
-        let next_events =
-            (options.events() == EventSet::CPU).then(|| advice(&tally, &cost, duration)).flatten();
-        let [next_command, perf_command] = commands(&output, cache, tally.deepest);
-        let mut summary = Self {
-            version: FORMAT_VERSION,
-            output: output.to_string_lossy().into_owned(),
-            files,
-            duration_seconds: duration.as_secs_f64(),
-            frequency: options.frequency,
-            samples: options.events().has(Event::Cpu).then(|| Samples {
-                total: tally.total(),
-                enclave: tally.samples_in(Place::Enclave),
-                host: tally.samples_in(Place::Host),
-                kernel: tally.samples_in(Place::Kernel),
-                profiler: tally.samples_in(Place::Profiler),
-                whole: (options.call_graph != CallGraph::None).then_some(whole),
-            }),
-            shares: tally.shares(),
-            degraded: tally.degraded,
-            lost: lost.into_iter().filter(|(_, count)| *count > 0).collect(),
-            lost_nanos: (options.events().has(Event::Cpu))
-                .then(|| nanos(losses.time + tally.time_without_room)),
-            cost,
-            enclaves: tally.enclaves.into_values().collect(),
-            top_functions: top,
-            events,
-            next_events,
-            labels,
-            shown_notices: shown.len(),
-            notices: [shown, notices].concat(),
-            next_command,
-            perf_command,
-        };
-        if summary.labels.as_ref().is_some_and(|it| it.was_read) {
-            summary.perf_command += " --sort comm,symbol";
+        let FinishedRecording { files, counts, interval, .. } = recording;
+        let duration = run.span.end.since(run.span.start);
+        let mut totals = counts.totals(&run.events, Some(&interval), run.span);
+        (totals.whole_run, totals.cost) = (Some(run.is_whole), Some(run.cost));
+        for (event, time) in run.program_times {
+            totals.events.entry(event).and_modify(|totals| totals.probe_nanos = Some(nanos(time)));
         }
-        summary.add_notices(options, losses.throttled, tally.changes_lost);
-        summary
-    }
 
-    fn add_notices(&mut self, options: &RecordOptions, throttled: u64, changes_lost: u64) {
-        let mut notice = |applies: bool, text: String| self.notices.extend(applies.then_some(text));
-        let all = options.takes_every_enclave();
-        notice(
-            self.files.is_unfinished,
-            "There was no room to finish a file. It can be read as it is; free some space, and run \
-             `sgxprof repair` on it to get its event names."
-                .into(),
-        );
-        notice(
-            self.samples.is_some_and(|it| it.total == 0) && self.lost.is_empty(),
-            match all {
+        let ticks = counts.samples.ticks;
+        let total = ticks.total().samples;
+        let samples = options.events().has(Event::Cpu).then(|| SampleCounts {
+            total,
+            enclave: ticks.of(Place::Enclave).samples,
+            host: ticks.of(Place::Host).samples,
+            kernel: ticks.of(Place::Kernel).samples,
+            profiler: ticks.of(Place::Profiler).samples,
+            whole: (options.call_graph != CallGraph::None)
+                .then(|| total - ticks.degraded.values().sum::<u64>()),
+        });
+
+        let mut notices = run.shown_notices;
+        notices.extend(files.first_failure.clone());
+        let shown_notices = notices.len();
+        notices.extend(recording.notices);
+        if files.has_unfinished {
+            notices.push(
+                "There was no room to finish a file. It can be read as it is; free some space, and \
+                 run `sgxprof repair` on it to get its event names."
+                    .into(),
+            );
+        }
+        if samples.is_some() && total == 0 && totals.lost.is_empty() {
+            notices.push(match options.takes_every_enclave() {
                 true => "No enclave ran. To profile a process without one, name it with -p.".into(),
                 false => "The target used too little CPU time for a sample. Record for longer, or raise -F.".into(),
-            },
-        );
-        notice(
-            self.degraded.contains_key(&Cause::PRODUCTION) || self.events.has_cause(Cause::PRODUCTION),
-            "The CPU lets nobody read a production enclave, so its time shows as [enclave]. To see \
-             its functions, sign and start it as a debug enclave. That protects nothing, so give it \
-             no real secrets."
-                .into(),
-        );
-        notice(
-            self.events.has_simulation && self.events.has_calls(),
-            "This is a simulation. On hardware each call also costs two transitions, of thousands of \
-             cycles each."
-                .into(),
-        );
-        let images =
-            self.enclaves.iter().flat_map(|it| it.images.iter().map(move |image| (it.pid, image)));
-        if let Some((pid, image)) = images.into_iter().find(|(_, image)| image.lacks_file) {
-            let id =
-                image.build_id.as_ref().map_or(String::new(), |id| format!(" (build id {id})"));
-            let text = format!(
-                "No file matches the enclave image at {} in process {pid}{id}, so only its exported \
-                 functions have names. Name its ELF file with --image.",
-                image.address
-            );
-            notice(true, text);
+            });
         }
-        notice(
-            throttled > 0,
-            format!(
-                "The kernel paused the timer {}, and the samples lost in those pauses are not \
-                 counted. Lower -F, or raise kernel.perf_event_max_sample_rate.",
-                counted(throttled, "time")
-            ),
-        );
-        notice(
-            changes_lost > 0,
-            format!(
-                "The kernel dropped reports of new processes and mappings {}, so short-lived \
-                 processes may be missing.",
-                counted(changes_lost, "time")
-            ),
-        );
+        totals.notices.splice(..0, notices);
+
+        let output = files.latest().unwrap_or(&options.output);
+        let [next_command, perf_command] = commands(output, cache, recording.deepest_stack);
+        let has_labels = recording.labels.as_ref().is_some_and(|labels| labels.was_read);
+        let has_only_cpu = options.events() == EventSet::CPU;
+        let json = Summary {
+            version: SUMMARY_VERSION,
+            output: output.to_string_lossy().into_owned(),
+            files: files.kept.clone(),
+            files_written: files.written,
+            bytes: files.bytes,
+            duration_seconds: duration.as_secs_f64(),
+            frequency: options.frequency,
+            samples,
+            degraded: totals.degraded.clone(),
+            lost: totals.lost.clone(),
+            lost_nanos: totals.lost_nanos,
+            cost: totals.cost.clone(),
+            enclaves: totals.enclaves.clone(),
+            top_functions: recording.top_functions,
+            events: totals.events.clone(),
+            labels: recording.labels,
+            notices: totals.notices.clone(),
+            next_command,
+            perf_command: perf_command + if has_labels { " --sort comm,symbol" } else { "" },
+            next_events: has_only_cpu.then(|| advice::next_events(&ticks, &totals)).flatten(),
+        };
+        Self { json, files, totals, ticks, shown_notices }
     }
 
-    /// It also fails if the disk has been full earlier.
-    pub fn store_totals(&mut self, started: Time, whole_run: bool) -> io::Result<()> {
-        let Self { degraded, lost, enclaves, events, notices, .. } = &*self;
-        let causes = degraded.keys().chain(lost.keys()).chain(events.causes());
-        let json = serde_json::to_vec(&Totals {
-            version: TOTALS_VERSION,
-            started_nanos: started.0,
-            duration_nanos: (self.duration_seconds * 1e9) as u64,
-            whole_run,
-            degraded,
-            lost,
-            lost_nanos: self.lost_nanos,
-            cost: &self.cost,
-            causes: causes.map(|it| (it.key, it.text)).collect(),
-            enclaves,
-            events,
-            notices,
-        })?;
-        self.files.add_totals(&json)?;
-        self.files.shortage.take().map_or(Ok(()), Err)
+    /// Appends the totals to the file of a recording that is no series. It also fails if the disk
+    /// has been full earlier.
+    pub fn store_totals(&mut self) -> io::Result<()> {
+        let added = self.files.add_totals_to_only_file(&self.totals);
+        (self.json.files, self.json.bytes) = (self.files.kept.clone(), self.files.bytes);
+        added.and(self.files.disk_full.take().map_or(Ok(()), Err))
     }
 
     pub fn text(&self) -> String {
-        let total = self.samples.map_or(0, |it| it.total) + self.events.samples();
-        let mut lines = vec![format!(
-            "Wrote {} to {} ({}) in {:.1} s.",
-            counted(self.files.samples, "sample"),
-            self.files.describe(),
-            size(self.files.bytes),
-            self.duration_seconds
-        )];
-        lines.extend(self.files.range());
-        if let Some(Samples { total: total @ 1.., profiler, whole, .. }) = self.samples {
-            let percent = |share: f64| format!("{:.1}%", share * 100.0);
-            let stacks = whole.map_or("no stacks taken".into(), |whole| {
-                format!("{} with whole stacks", percent(whole as f64 / total as f64))
-            });
-            let [enclave, host, kernel, ours] =
-                [Place::Enclave, Place::Host, Place::Kernel, Place::Profiler]
-                    .map(|place| percent(self.shares.get(&place).copied().unwrap_or(0.0)));
-            let ours = if profiler > 0 { format!(", {ours} sgxprof") } else { "".into() };
-            lines
-                .push(format!("  {enclave} enclave, {host} host, {kernel} kernel{ours}; {stacks}"));
+        let Self { json, totals, files, .. } = self;
+        let has_samples = files.samples > 0;
+        let ticks = json.samples.map(|_| self.ticks.total());
+        let has_stacks = json.samples.is_none_or(|samples| samples.whole.is_some());
+        let mut sections = vec![self.heading()];
+        sections.extend(top_functions(&json.top_functions));
+        sections.extend(json.labels.iter().filter(|_| has_samples).map(labels::section));
+        sections.extend(sections_of_totals(totals.clone(), ticks, has_stacks));
+
+        let mut text = Section::text(&sections, Screen::PLAIN);
+        let notices = json.notices[self.shown_notices..].iter();
+        let mut lines =
+            Vec::from_iter(notices.map(|notice| format!("Note: {}", printable(notice))));
+        if has_samples {
+            lines.push(format!("Next: {}", printable(&json.next_command)));
+            lines.push(format!("  or: {}", printable(&json.perf_command)));
         }
-        let mut losses: Vec<_> = self.degraded.iter().chain(&self.lost).collect();
-        losses.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
-        lines.extend(
-            losses
-                .iter()
-                .map(|(cause, count)| format!("  {:>7}  {}", grouped(**count), cause.text)),
-        );
-        if self.lost.is_empty() && total > 0 {
-            lines.push("  No sample was lost.".into());
-        }
-        lines.extend(self.lost_nanos.and_then(missing_time).map(|it| format!("  {it}")));
-        lines.extend(self.cost.line().filter(|_| total > 0));
-        if !self.top_functions.is_empty() {
-            lines.push("Top functions, by their own time:".into());
-        }
-        for TopFunction { name, place, percent } in self.top_functions.iter().take(SHOWN_FUNCTIONS)
-        {
-            let name: String = name.chars().take(SHOWN_NAME_CHARS).collect();
-            let place = format!("{place:?}").to_lowercase();
-            lines.push(format!("  {percent:6.1}%  {place:8}  {}", printable(&name)));
-        }
-        lines.extend(self.labels.iter().filter(|_| total > 0).flat_map(LabelSummary::lines));
-        lines.extend(self.events.lines());
-        lines.extend(
-            self.notices[self.shown_notices..].iter().map(|it| format!("Note: {}", printable(it))),
-        );
-        if total > 0 {
-            let [ours, perfs] = [&self.next_command, &self.perf_command].map(|it| printable(it));
-            lines.push(format!("Next: {ours}\n  or: {perfs}"));
-        }
-        if let Some(Advice { reason, command, .. }) = &self.next_events {
+        if let Some(NextEvents { reason, command, .. }) = &json.next_events {
             lines.push(format!("Worth recording too, since {reason}:\n  {}", printable(command)));
         }
-        lines.join("\n")
+        text.extend(lines.iter().map(|line| format!("\n{line}")));
+        text.trim_end().into()
+    }
+
+    fn heading(&self) -> Section {
+        let Self { json, totals, files, ticks, .. } = self;
+        let title = format!(
+            "Wrote {} to {} ({}) in {:.1} s.",
+            counted(files.samples, "sample"),
+            files.describe(),
+            size(files.bytes),
+            json.duration_seconds
+        );
+        let mut notes = Vec::from_iter(files.range());
+        if let Some(SampleCounts { total: total @ 1.., profiler, whole, .. }) = json.samples {
+            let percent = |share: f64| format!("{:.1}%", share * 100.0);
+            let [enclave, host, kernel, ours] =
+                [Place::Enclave, Place::Host, Place::Kernel, Place::Profiler]
+                    .map(|place| percent(ticks.share(place)));
+            let ours = if profiler > 0 { format!(", {ours} sgxprof") } else { String::new() };
+            let stacks = whole.map_or("No stacks were taken.".into(), |whole| {
+                format!(
+                    "{} of the samples have whole stacks.",
+                    percent(whole as f64 / total as f64)
+                )
+            });
+            notes.push(format!(
+                "CPU time: {enclave} enclave, {host} host, {kernel} kernel{ours}. {stacks}"
+            ));
+        }
+        notes.extend(totals.lost_nanos.and_then(missing_time));
+        if let Some(cost) = totals.cost.as_ref().filter(|_| files.samples > 0) {
+            notes.push(cost.sentence(totals.duration_nanos));
+            if cost.ebpf_nanos.is_none() {
+                notes.push("That leaves out the eBPF programs, whose time is not measured.".into());
+            }
+            notes.extend(cost.parked.map(|Parked { p50_nanos, p99_nanos, max_nanos }| {
+                let [p50, p99, max] = [p50_nanos, p99_nanos, max_nanos].map(time);
+                format!(
+                    "A sample paused its thread for {p50} (p50), {p99} (p99), and {max} at most."
+                )
+            }));
+        }
+        Section { notes, ..Section::new(title, &[]) }
     }
 }
 
-fn advice(tally: &Tally, cost: &Cost, duration: Duration) -> Option<Advice> {
-    let simulated = tally.enclaves.values().map(|it| it.simulated).min()?;
-    let outside = [tally.time_in(Place::Host) + tally.transitions, tally.time_in(Place::Kernel)];
-    let shares = outside.map(|time| time.div_duration_f64(tally.cpu_time()));
-    let sudo = InvokingUser::detect().is_under_sudo().then(|| "sudo".into());
-    let arguments = sudo.into_iter().chain(std::env::args_os());
-    // What we took from it was no waiting.
-    let busy = tally.cpu_time() + Duration::from_nanos(cost.nanos);
-    Some(Advice::new(shares, busy.div_duration_f64(duration), simulated, arguments))
+fn top_functions(functions: &[TopFunction]) -> Option<Section> {
+    let columns = [
+        Column::figure("self"),
+        Column::text("place"),
+        Column::text("function"),
+        Column::extra("image"),
+    ];
+    let row = |TopFunction { name, place, percent, image }: &TopFunction| {
+        let place = format!("{place:?}").to_lowercase();
+        vec![format!("{percent:.1}%"), place, shortened(name, SHOWN_NAME_CHARS), image.clone()]
+    };
+    let rows = functions.iter().take(SHOWN_FUNCTIONS).map(row).collect();
+    (!functions.is_empty()).then(|| Section { rows, ..Section::new("Top functions", &columns) })
 }
 
-/// Ours and perf's.
-fn commands(output: &Path, cache: &CacheFolder, deepest: usize) -> [String; 2] {
+/// The commands that read the recording with sgxprof and with perf.
+fn commands(output: &Path, cache: &CacheFolder, deepest_stack: usize) -> [String; 2] {
     let folder = cache.unless_default().map(shell_word);
     let (variable, option) = folder
-        .map(|it| (format!("PERF_BUILDID_DIR={it} "), format!(" --buildid-dir {it}")))
+        .map(|folder| (format!("PERF_BUILDID_DIR={folder} "), format!(" --buildid-dir {folder}")))
         .unwrap_or_default();
     let input =
         if output == "perf.data" { String::new() } else { format!(" -i {}", shell_word(output)) };
-    let depth = if deepest > PERFS_DEFAULT_DEPTH {
-        format!(" --max-stack {deepest}")
-    } else {
-        String::new()
+    let depth = match deepest_stack > PERFS_DEFAULT_DEPTH {
+        true => format!(" --max-stack {deepest_stack}"),
+        false => String::new(),
     };
     [format!("{variable}sgxprof report{input}"), format!("perf{option} report{input}{depth}")]
 }

@@ -1,4 +1,4 @@
-//! What the kernel's exact counters have gained from one refresh to the next.
+//! The kernel's exact counts of one refresh, by process.
 
 use std::collections::HashMap;
 
@@ -9,35 +9,24 @@ use sgxprof_ebpf::counters::{Key, Kind, Phase};
 use sgxprof_ebpf::thread::Cause;
 use sgxprof_live::bpf::Counters;
 
-/// The counts at the last reading.
 #[derive(Default)]
-pub struct Meter(HashMap<Key, u64>);
-
-#[derive(Default)]
-pub struct Gains {
-    /// For `epc`, the page-ins.
+pub struct ProcessCounts {
+    /// Of `epc`, only the page-ins are counted.
     of_processes: HashMap<(Pid, Event), u64>,
     page_ins: HashMap<(Pid, Addr), u64>,
-    /// Events for which the kernel's table had no row.
-    pub homeless: u64,
+    /// The events for which the kernel's table had no row, so that their process is not known.
+    pub without_process: u64,
 }
 
-impl Meter {
-    /// `rows` are all that the kernel has. A key may have several.
-    pub fn read(&mut self, rows: impl Iterator<Item = (Key, u64)>) -> Gains {
-        let earlier = std::mem::take(&mut self.0);
-        rows.for_each(|(key, count)| *self.0.entry(key).or_default() += count);
-        let mut gains = Gains::default();
-        for (key, count) in &self.0 {
-            // A count falls only if its row was freed, and has been taken again.
-            let gain = count.checked_sub(*earlier.get(key).unwrap_or(&0)).unwrap_or(*count);
-            gains.add(key, gain);
+impl ProcessCounts {
+    pub fn new<'a>(by_key: impl Iterator<Item = (&'a Key, &'a u64)>) -> Self {
+        let mut counts = Self::default();
+        for (key, count) in by_key {
+            counts.add(key, *count);
         }
-        gains
+        counts
     }
-}
 
-impl Gains {
     fn add(&mut self, key: &Key, count: u64) {
         let is_spare = key.number == Counters::NO_NUMBER;
         let event = match Kind::of(key.kind) {
@@ -48,7 +37,7 @@ impl Gains {
             _ => return,
         };
         if is_spare {
-            self.homeless += count;
+            self.without_process += count;
             return;
         }
         *self.of_processes.entry((Pid(key.pid), event)).or_default() += count;
@@ -71,17 +60,6 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_what_is_new_counts() {
-        let [write, read] = [1, 2].map(|number| Key::new(7, Kind::Ocall, 0, number));
-        let mut meter = Meter::default();
-        let mut ocalls =
-            |rows: &[(Key, u64)]| meter.read(rows.iter().copied()).of_process(Pid(7), Event::Ocall);
-        assert_eq!(ocalls(&[(write, 10)]), 10);
-        assert_eq!(ocalls(&[(write, 12), (read, 5), (write, 1)]), 8);
-        assert_eq!(ocalls(&[(write, 13), (read, 2)]), 2);
-    }
-
-    #[test]
     fn what_the_profiler_or_the_building_caused_is_left_out() {
         let rows = [
             (Key::new(7, Kind::Aex, 0, Cause::OurTimer as u64), 499),
@@ -92,8 +70,11 @@ mod tests {
             (Key::new(7, Kind::PageIn, 0x1000, Phase::Building as u64), 60),
             (Key::new(0, Kind::Ocall, 0, Counters::NO_NUMBER), 9),
         ];
-        let gains = Meter::default().read(rows.into_iter());
-        assert_eq!([Event::Aex, Event::Epc].map(|it| gains.of_process(Pid(7), it)), [250, 7]);
-        assert_eq!((gains.page_ins(Pid(7), Addr(0x1000)), gains.homeless), (3, 9));
+        let counts = ProcessCounts::new(HashMap::from(rows).iter());
+        assert_eq!(
+            [Event::Aex, Event::Epc].map(|event| counts.of_process(Pid(7), event)),
+            [250, 7]
+        );
+        assert_eq!((counts.page_ins(Pid(7), Addr(0x1000)), counts.without_process), (3, 9));
     }
 }

@@ -1,14 +1,16 @@
 //! `sgxprof top`: a live view of the enclaves. docs/commands.md describes it.
 //!
-//! The [`monitor`] is the sink of `record`'s pipeline. It sends [`snapshot`]s to this thread, which
-//! prints them as [`text`], or keeps the latest in a [`view`] and [`draw`]s that on the [`screen`].
+//! The [`sink`] gets the pipeline's samples, and the [`refresh`] thread makes a [`snapshot`] of each
+//! interval. This thread prints those as [`text`], or keeps the latest in a [`view`] and [`draw`]s
+//! that on the [`screen`].
 
 mod columns;
 mod counts;
 mod draw;
-mod monitor;
+mod refresh;
 mod rows;
 mod screen;
+mod sink;
 mod snapshot;
 mod text;
 mod view;
@@ -17,6 +19,8 @@ mod window;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::{Arc, mpsc};
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -25,22 +29,24 @@ use sgxprof_core::place::CallGraph;
 use sgxprof_core::text::counted;
 use sgxprof_core::units::{Pids, duration, pids};
 use sgxprof_core::unwind::Method;
-use sgxprof_live::images::Discovery;
-use sgxprof_live::pipeline::{Pipeline, Settings, Signals, Stopped};
+use sgxprof_live::images::ImageFinder;
+use sgxprof_live::machine::Linux;
+use sgxprof_live::pipeline::{Pipeline, SampleSettings, Settings, Signals};
 use sgxprof_live::readers::disable_huge_pages;
 use sgxprof_os::limits::Limits;
-use sgxprof_os::terminal;
+use sgxprof_os::{clock, stuck, terminal};
 use tokio::sync::watch;
 
 use self::columns::{Column, Order};
-use self::monitor::{Monitor, Pace};
+use self::refresh::SnapshotBuilder;
 use self::screen::Screen;
+use self::sink::{TopSink, Windows};
 use self::snapshot::Snapshot;
 use self::view::View;
 use crate::target::Target;
 use crate::value_parsers::frequency;
 
-/// The collector's rounds are no shorter.
+/// The pipeline's rounds take this long.
 const MIN_DELAY: Duration = Duration::from_millis(100);
 
 /// The longest that a screen waits for its first figures.
@@ -62,7 +68,7 @@ Examples:
 
 A figure that is not measured shows as -, with the reason below the table."
 )]
-pub struct Options {
+pub struct TopOptions {
     /// Show only the enclaves of these processes and their children
     #[arg(short, long, value_name = "PID[,PID]", value_parser = pids)]
     pid: Vec<Pids>,
@@ -114,7 +120,7 @@ fn events(text: &str) -> Result<EventSet, String> {
     Ok(set.iter().filter(|it| *it != Event::OffCpu).chain([Event::Cpu]).collect())
 }
 
-pub fn run(options: &Options) -> Result<ExitCode> {
+pub fn run(options: &TopOptions) -> Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(top(options));
     // A write to a pipe that nobody reads may still be blocked.
@@ -122,7 +128,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     result.map(|()| ExitCode::SUCCESS)
 }
 
-async fn top(options: &Options) -> Result<()> {
+async fn top(options: &TopOptions) -> Result<()> {
     let has_screen = !options.batch
         && io::stdin().is_terminal()
         && io::stdout().is_terminal()
@@ -132,26 +138,47 @@ async fn top(options: &Options) -> Result<()> {
         "-v would write over the screen: add -b, or send the log to a file with 2>FILE"
     );
     let mut target = Target::of_pids(&options.pid)?;
-    let discovery = Discovery::new(&options.image)?;
+    let finder = ImageFinder::new(Arc::new(Linux), &options.image)?;
     Limits::raise();
     let events = options.event.iter().flat_map(|set| set.iter()).collect();
+    let call_graph = CallGraph::Unwind(Method::Auto);
     let settings = Settings {
         selection: target.selection(),
-        events,
-        call_graph: CallGraph::Unwind(Method::Auto),
+        samples: SampleSettings { events, call_graph, label: None, wants_fingerprints: false },
         tick_interval: Duration::from_secs(1) / options.frequency,
         stack_interval: STACK_INTERVAL,
         slow: Duration::MAX,
         max_overhead: None,
     };
-    let (pipeline, interpreter) = Pipeline::new(settings, discovery, |_, _| {})?;
+    let pipeline = Pipeline::new(settings, finder)?;
     let mut signals = Signals::new()?;
-    let first = if has_screen { options.delay.min(FIRST_DELAY) } else { options.delay };
-    let pace = Pace { first, delay: options.delay, frequency: options.frequency };
-    let (sender, receiver) = watch::channel(None);
-    let monitor = Monitor::new(&pipeline, interpreter, events, pace, sender);
+    let mut builder = SnapshotBuilder {
+        inventory: pipeline.inventory(),
+        windows: Windows::new(options.delay),
+        events,
+        refusal: pipeline.refusal.clone(),
+        notices: pipeline.notices.clone(),
+        rate_notice: pipeline.rate_notice.clone(),
+        started: clock::now(),
+        frequency: options.frequency,
+    };
+    let first_delay = if has_screen { options.delay.min(FIRST_DELAY) } else { options.delay };
+    let (to_builder, measurements) = mpsc::sync_channel(1);
+    let sink = TopSink::new(
+        builder.windows.clone(),
+        builder.started,
+        [first_delay, options.delay],
+        to_builder,
+    );
+    let (snapshots, receiver) = watch::channel(None);
+    let refresh_thread =
+        thread::Builder::new().name("sgxprof-refresh".into()).spawn(move || {
+            for measurement in measurements {
+                snapshots.send_replace(Some(builder.snapshot(measurement)));
+            }
+        })?;
     disable_huge_pages();
-    let mut running = pipeline.start(monitor)?;
+    let mut running = pipeline.start(sink)?;
 
     let refreshes = Refreshes { receiver, left: options.iterations };
     let output = async {
@@ -169,15 +196,17 @@ async fn top(options: &Options) -> Result<()> {
         result = running.attend() => result,
         result = output => result,
     };
-    let Stopped { losses, collector, .. } = running.stop();
-    collector.stop(true, &mut signals).await?;
-    let losses = losses?;
+    let lost_samples = running.stop().finish(true, &mut signals).await?.sink.lost_samples;
+    // It ends with the sink, unless a target holds it up.
+    stuck::join(refresh_thread, stuck::Progress::CpuTime, stuck::PATIENCE);
     if target_has_ended {
         terminal::say("Every process that -p named has ended.");
     }
-    if let lost @ 1.. = losses.ring_full + losses.queue_full {
-        let lost = counted(lost, "sample");
-        terminal::say(format!("Note: CPU% was too low, by {lost} that found no room. Lower -F."));
+    if lost_samples > 0 {
+        let lost = counted(lost_samples, "sample");
+        terminal::say(format!(
+            "Note: sgxprof fell behind and lost {lost}, so CPU% may have been too low. Lower -F."
+        ));
     }
     result
 }
@@ -200,7 +229,7 @@ impl Refreshes {
     }
 }
 
-async fn show(options: &Options, mut refreshes: Refreshes) -> Result<()> {
+async fn show(options: &TopOptions, mut refreshes: Refreshes) -> Result<()> {
     let (mut screen, mut view) = (Screen::take()?, View::new(options.sort));
     loop {
         screen.draw(&mut view)?;
@@ -220,7 +249,7 @@ async fn show(options: &Options, mut refreshes: Refreshes) -> Result<()> {
     Ok(terminal::print(&last.unwrap_or_default())?)
 }
 
-async fn print(options: &Options, mut refreshes: Refreshes) -> Result<()> {
+async fn print(options: &TopOptions, mut refreshes: Refreshes) -> Result<()> {
     let order = Order { column: options.sort, is_reversed: false };
     while let Some(snapshot) = refreshes.next().await {
         let text = text::batch(&snapshot, order, options.functions);

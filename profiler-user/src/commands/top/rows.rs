@@ -1,121 +1,117 @@
 //! Puts a process's row together from its enclaves, its samples and its counts.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use sgxprof_core::event;
 use sgxprof_core::event::{Event, EventSet};
 use sgxprof_core::ids::{Pid, Time};
 use sgxprof_core::place::Place;
-use sgxprof_live::events::Watcher;
+use sgxprof_live::events::Coverage;
 use sgxprof_live::inventory::Listed;
 
-use super::counts::Gains;
+use super::counts::ProcessCounts;
 use super::snapshot::{Figure, Mode, Row, RowId};
-use super::window::{Anchor, Window};
+use super::window::{EnclaveAddr, Window};
 
 const NO_EPC: &str = "a simulation has no EPC";
 const NO_EXITS: &str = "a simulation has no asynchronous exits";
 const BY_PROCESS: &str = "counted only for the process as a whole";
 const UNREADABLE: &str = "samples do not tell a process's production enclaves apart";
 
+/// One process's CPU time since the last refresh.
+pub type CpuTimes = HashMap<(EnclaveAddr, Place), Duration>;
+
 /// What the samples have shown of a process.
-pub struct Activity {
-    pub window: Window,
-    /// The CPU time of this interval.
-    time: HashMap<(Anchor, Place), Duration>,
+#[derive(Clone, Copy)]
+pub struct ProcessSamples<'a> {
+    pub window: &'a Window,
+    pub cpu_times: &'a CpuTimes,
 }
 
-impl Activity {
-    pub fn new(window: Duration) -> Self {
-        Self { window: Window::new(window), time: HashMap::new() }
-    }
-
-    pub fn charge(&mut self, anchor: Anchor, place: Place, period: Duration) {
-        *self.time.entry((anchor, place)).or_default() += period;
-    }
-
-    pub fn begin_interval(&mut self) {
-        self.time.clear();
-    }
-}
-
-/// The time since the last refresh.
-pub struct Interval<'a> {
+/// It makes the rows of one refresh.
+pub struct RowBuilder<'a> {
     pub until: Time,
-    /// Its length for samples, and for counts.
+    /// The time that the samples cover, and the time that the counts cover.
     pub sampled: Duration,
     pub counted: Duration,
-    pub gains: &'a Gains,
+    pub counts: &'a ProcessCounts,
     pub events: EventSet,
-    /// Or why there is none.
-    pub watcher: Result<&'a Watcher, &'a str>,
+    /// What is counted for each process, or why nothing is.
+    pub coverage: Result<&'a HashMap<Pid, BTreeMap<Event, Coverage>>, &'a str>,
     /// Why the driver could not be asked.
     pub no_driver: Option<&'a str>,
 }
 
-impl Interval<'_> {
+impl RowBuilder<'_> {
     /// `enclaves` are those of one process.
-    pub fn row(&self, enclaves: &[Listed], activity: &Activity) -> Option<Row> {
+    pub fn row(&self, enclaves: &[Listed], samples: ProcessSamples) -> Option<Row> {
         let owner = &enclaves.first()?.owner;
-        let real = || enclaves.iter().filter(|it| !it.simulated);
-        let rate = |event| self.rate(owner.pid, event, self.gains.of_process(owner.pid, event));
+        let real = || enclaves.iter().filter(|enclave| !enclave.simulated);
+        let rate = |event| self.rate(owner.pid, event, self.counts.of_process(owner.pid, event));
         let if_real = |figure, why: &str| real().next().map_or(Err(why.into()), |_| figure);
-        let is_uniform = enclaves.iter().all(|it| mode(it) == mode(&enclaves[0]));
+        let is_uniform = enclaves.iter().all(|enclave| mode(enclave) == mode(&enclaves[0]));
         let mut row = Row {
             id: RowId { pid: owner.pid, part: None },
             process: owner.process.clone(),
             container: owner.container.clone(),
             runtime: owner.runtime,
             mode: if is_uniform { mode(&enclaves[0]) } else { Mode::Mixed },
-            cpu: self.percent(activity, |_, _| true),
-            inside: self.percent(activity, |_, place| place == Place::Enclave),
+            cpu: self.percent(samples, |_, _| true),
+            inside: self.percent(samples, |_, place| place == Place::Enclave),
             exits: if_real(rate(Event::Aex), NO_EXITS),
             ocalls: rate(Event::Ocall),
             ecalls: rate(Event::Ecall),
             page_ins: if_real(rate(Event::Epc), NO_EPC),
-            size: enclaves.iter().map(|it| self.bytes(it, it.size)).sum(),
-            resident: if_real(real().map(|it| self.bytes(it, it.resident)).sum(), NO_EPC),
-            hot: activity.window.hot(self.until, |_| true),
+            size: enclaves.iter().map(|enclave| self.bytes(enclave, enclave.size)).sum(),
+            resident: if_real(
+                real().map(|enclave| self.bytes(enclave, enclave.resident)).sum(),
+                NO_EPC,
+            ),
+            hot: samples.window.hot(self.until, |_| true),
             parts: Vec::new(),
         };
         if enclaves.len() > 1 {
-            row.parts = enclaves.iter().map(|it| self.part(&row, it, activity)).collect();
+            row.parts = enclaves.iter().map(|enclave| self.part(&row, enclave, samples)).collect();
         }
         Some(row)
     }
 
-    fn part(&self, whole: &Row, enclave: &Listed, activity: &Activity) -> Row {
+    fn part(&self, whole: &Row, enclave: &Listed, samples: ProcessSamples) -> Row {
         let (pid, base) = (whole.id.pid, enclave.base.unwrap_or_default());
-        let holds = |anchor: Anchor| anchor.is_some_and(|it| enclave.extent().contains(&it));
+        let holds = |at: EnclaveAddr| at.is_some_and(|at| enclave.extent().contains(&at));
         let if_readable = |figure| match mode(enclave) {
             Mode::Production => Err(UNREADABLE.into()),
             _ => figure,
         };
         let if_real = |figure| if enclave.simulated { Err(NO_EPC.into()) } else { figure };
         let by_process = |figure: &Figure| figure.clone().and(Err(BY_PROCESS.into()));
-        let inside = self.percent(activity, |at, place| holds(at) && place == Place::Enclave);
+        let inside = self.percent(samples, |at, place| holds(at) && place == Place::Enclave);
         Row {
             id: RowId { pid, part: Some(base) },
             process: whole.process.clone(),
             container: whole.container.clone(),
             runtime: whole.runtime,
             mode: mode(enclave),
-            cpu: if_readable(self.percent(activity, |at, _| holds(at))),
+            cpu: if_readable(self.percent(samples, |at, _| holds(at))),
             inside: if_readable(inside),
             exits: by_process(&whole.exits),
             ocalls: by_process(&whole.ocalls),
             ecalls: by_process(&whole.ecalls),
-            page_ins: if_real(self.rate(pid, Event::Epc, self.gains.page_ins(pid, base))),
+            page_ins: if_real(self.rate(pid, Event::Epc, self.counts.page_ins(pid, base))),
             size: self.bytes(enclave, enclave.size),
             resident: if_real(self.bytes(enclave, enclave.resident)),
-            hot: activity.window.hot(self.until, holds),
+            hot: samples.window.hot(self.until, holds),
             parts: Vec::new(),
         }
     }
 
-    fn percent(&self, activity: &Activity, wanted: impl Fn(Anchor, Place) -> bool) -> Figure {
-        let times = activity.time.iter().filter(|((anchor, place), _)| wanted(*anchor, *place));
+    fn percent(
+        &self,
+        samples: ProcessSamples,
+        wanted: impl Fn(EnclaveAddr, Place) -> bool,
+    ) -> Figure {
+        let times = samples.cpu_times.iter().filter(|((at, place), _)| wanted(*at, *place));
         Ok(100.0 * times.map(|(_, time)| time).sum::<Duration>().div_duration_f64(self.sampled))
     }
 
@@ -123,15 +119,16 @@ impl Interval<'_> {
         if !self.events.has(event) {
             return Err("left out by -e".into());
         }
-        let coverage = self.watcher?.coverage_of(pid, event);
+        let coverage = self.coverage?.get(&pid).and_then(|by_event| by_event.get(&event));
+        let coverage = coverage.ok_or("it has no probes yet")?;
         match coverage.is_measured {
             true => Ok(count as f64 / self.counted.as_secs_f64()),
-            false => Err(Vec::from_iter(coverage.gaps).join("; ")),
+            false => Err(Vec::from_iter(coverage.gaps.clone()).join("; ")),
         }
     }
 
     fn bytes(&self, enclave: &Listed, bytes: Option<u64>) -> Figure {
-        bytes.map(|it| it as f64).ok_or_else(|| match self.no_driver {
+        bytes.map(|bytes| bytes as f64).ok_or_else(|| match self.no_driver {
             _ if enclave.simulated => "the runtime does not say".into(),
             Some(why) => format!("the driver cannot be asked: {why}"),
             None => "the driver does not list the enclave".into(),
@@ -140,12 +137,13 @@ impl Interval<'_> {
 
     /// What the process's rates leave out, although they are measured.
     pub fn gaps(&self, pid: Pid) -> Vec<String> {
-        let Ok(watcher) = self.watcher else { return Vec::new() };
-        let coverages = self.events.iter().map(|event| (event, watcher.coverage_of(pid, event)));
-        let gaps = coverages.filter(|(_, it)| it.is_measured).flat_map(|(event, it)| {
-            let event = event::name(event);
-            it.gaps.into_iter().map(move |what| format!("{event} of {pid} leaves out {what}."))
-        });
+        let by_event =
+            self.coverage.ok().and_then(|coverage| coverage.get(&pid)).into_iter().flatten();
+        let gaps =
+            by_event.filter(|(_, coverage)| coverage.is_measured).flat_map(|(event, coverage)| {
+                let event = event::name(*event);
+                coverage.gaps.iter().map(move |what| format!("{event} of {pid} leaves out {what}."))
+            });
         gaps.collect()
     }
 }
@@ -167,29 +165,29 @@ mod tests {
 
     const SECOND: Duration = Duration::from_secs(1);
 
-    fn row(enclaves: &[Listed], activity: &Activity) -> Row {
-        let interval = Interval {
+    fn row(enclaves: &[Listed], cpu_times: &CpuTimes) -> Row {
+        let builder = RowBuilder {
             until: Time(0),
             sampled: 4 * SECOND,
             counted: 4 * SECOND,
-            gains: &Gains::default(),
+            counts: &ProcessCounts::default(),
             events: "cpu,aex,epc".parse().unwrap(),
-            watcher: Err("the kernel is too old"),
+            coverage: Err("the kernel is too old"),
             no_driver: Some("no BTF"),
         };
-        interval.row(enclaves, activity).unwrap()
+        builder.row(enclaves, ProcessSamples { window: &Window::new(SECOND), cpu_times }).unwrap()
     }
 
     #[test]
     fn what_is_not_measured_has_its_reason_and_an_idle_cpu_is_zero() {
-        let real = row(&[Listed::default()], &Activity::new(SECOND));
+        let real = row(&[Listed::default()], &CpuTimes::new());
         assert_eq!((real.cpu, real.mode), (Ok(0.0), Mode::Unknown));
         assert_eq!(real.exits.unwrap_err(), "the kernel is too old");
         assert_eq!(real.ocalls.unwrap_err(), "left out by -e");
         assert_eq!(real.resident.unwrap_err(), "the driver cannot be asked: no BTF");
 
         let simulated = Listed { simulated: true, size: Some(4096), ..Listed::default() };
-        let it = row(&[simulated], &Activity::new(SECOND));
+        let it = row(&[simulated], &CpuTimes::new());
         assert_eq!((it.mode, it.size), (Mode::Simulation, Ok(4096.0)));
         let reasons = [it.exits, it.page_ins, it.resident].map(Result::unwrap_err);
         assert_eq!(reasons, [NO_EXITS, NO_EPC, NO_EPC]);
@@ -203,11 +201,12 @@ mod tests {
             debug: Some(debug),
             ..Listed::default()
         };
-        let mut activity = Activity::new(SECOND);
-        activity.charge(Some(Addr(0x1000)), Place::Enclave, SECOND);
-        activity.charge(Some(Addr(0x1800)), Place::Host, SECOND);
-        activity.charge(None, Place::Enclave, 2 * SECOND);
-        let whole = row(&[enclave(0x1000, true), enclave(0x2000, false)], &activity);
+        let cpu_times = CpuTimes::from([
+            ((Some(Addr(0x1000)), Place::Enclave), SECOND),
+            ((Some(Addr(0x1800)), Place::Host), SECOND),
+            ((None, Place::Enclave), 2 * SECOND),
+        ]);
+        let whole = row(&[enclave(0x1000, true), enclave(0x2000, false)], &cpu_times);
         assert_eq!((whole.cpu, whole.inside), (Ok(100.0), Ok(75.0)));
         assert_eq!((whole.mode, whole.size), (Mode::Mixed, Ok(8192.0)));
         let [debug, production] = <[Row; 2]>::try_from(whole.parts).unwrap();

@@ -5,18 +5,18 @@ use std::time::Duration;
 
 use sgxprof_core::addr::Addr;
 use sgxprof_core::ids::Pid;
-use sgxprof_core::place::Place;
+pub use sgxprof_profile::aggregate::Function;
 
 /// A number, or why it is not measured.
 pub type Figure = Result<f64, String>;
 
 #[derive(Clone, Debug)]
 pub struct Snapshot {
-    /// Since the start.
+    /// The time since the start.
     pub elapsed: Duration,
     pub frequency: u32,
     pub epc_bytes: Figure,
-    /// One for each process.
+    /// There is one for each process.
     pub rows: Vec<Row>,
     pub notices: Vec<String>,
 }
@@ -36,17 +36,17 @@ pub struct Row {
     pub container: Option<String>,
     pub runtime: Option<&'static str>,
     pub mode: Mode,
-    /// Percent of one CPU, like the next.
+    /// This and the next are percentages of one CPU.
     pub cpu: Figure,
     pub inside: Figure,
     pub exits: Figure,
     pub ocalls: Figure,
     pub ecalls: Figure,
     pub page_ins: Figure,
-    /// Bytes, like the next.
+    /// This and the next are bytes.
     pub size: Figure,
     pub resident: Figure,
-    pub hot: Hot,
+    pub hot: HotFunctions,
     pub parts: Vec<Row>,
 }
 
@@ -55,34 +55,26 @@ pub enum Mode {
     Debug,
     Production,
     Simulation,
-    /// Of a process whose enclaves differ.
+    /// The process's enclaves have different modes.
     Mixed,
     Unknown,
 }
 
 /// The functions of the recent samples.
 #[derive(Clone, Debug, Default)]
-pub struct Hot {
+pub struct HotFunctions {
     /// How far the samples go back.
     pub span: Duration,
     pub samples: u64,
-    pub functions: Vec<Share>,
+    pub functions: Vec<FunctionShare>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Share {
+pub struct FunctionShare {
     pub function: Arc<Function>,
     /// Percent of the samples' time in which it was the leaf, and in which it was on the stack.
     pub own: f64,
     pub total: f64,
-}
-
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Function {
-    pub name: String,
-    pub place: Place,
-    /// The last part of its file's path.
-    pub image: String,
 }
 
 impl Snapshot {
@@ -93,12 +85,15 @@ impl Snapshot {
 
 #[cfg(test)]
 pub mod example {
+    use sgxprof_core::image::Identity;
+    use sgxprof_core::place::Place;
+
     use super::*;
 
     pub fn row(pid: u32, process: &str, cpu: f64) -> Row {
         let share = |name: &str, place, image: &str, own, total| {
-            let function = Arc::new(Function { name: name.into(), place, image: image.into() });
-            Share { function, own, total }
+            let function = Arc::new(Function::new(Identity::named(name), place, image.into()));
+            FunctionShare { function, own, total }
         };
         let functions = vec![
             share("main", Place::Host, "app", 0.0, 100.0),
@@ -119,7 +114,7 @@ pub mod example {
             page_ins: Ok(0.0),
             size: Ok(f64::from(1 << 30)),
             resident: Ok(f64::from(3 << 19)),
-            hot: Hot { span: Duration::from_secs(10), samples: 4990, functions },
+            hot: HotFunctions { span: Duration::from_secs(10), samples: 4990, functions },
             parts: Vec::new(),
         }
     }
@@ -132,7 +127,7 @@ pub mod example {
             exits: Ok(0.0),
             ocalls: Err("the runtime is unknown".into()),
             ecalls: Err("the runtime is unknown".into()),
-            hot: Hot { span: Duration::from_secs(10), ..Hot::default() },
+            hot: HotFunctions { span: Duration::from_secs(10), ..HotFunctions::default() },
             ..row(7, "idle\x07", 0.0)
         };
         Snapshot {

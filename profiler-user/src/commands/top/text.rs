@@ -8,7 +8,7 @@ use sgxprof_core::text::{counted, memory_size, printable};
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::columns::{Column, NOT_MEASURED, Order};
-use super::snapshot::{Hot, Mode, Row, Share, Snapshot};
+use super::snapshot::{FunctionShare, HotFunctions, Mode, Row, Snapshot};
 
 /// The width of a figure's column at least, so that the table stands still while they change.
 const FIGURE_WIDTH: usize = 5;
@@ -111,7 +111,7 @@ pub fn notes(snapshot: &Snapshot, table: &Table, rows: &[&Row]) -> Vec<String> {
 
 /// The line above a row's functions.
 pub fn caption(row: &Row) -> String {
-    let Hot { span, samples, .. } = row.hot;
+    let HotFunctions { span, samples, .. } = row.hot;
     let when = format!("in the last {} s", span.as_secs());
     match (row.mode, row.id.part, samples) {
         (Mode::Production, Some(_), _) => "A production enclave's functions cannot be read.".into(),
@@ -125,7 +125,7 @@ pub fn caption(row: &Row) -> String {
 }
 
 /// The hottest first.
-pub fn ranked(hot: &Hot, by_total: bool) -> Vec<&Share> {
+pub fn ranked(hot: &HotFunctions, by_total: bool) -> Vec<&FunctionShare> {
     let mut shares = Vec::from_iter(&hot.functions);
     shares.sort_by_key(|it| {
         // The bits of floats that are not negative rise as they do.
@@ -136,8 +136,8 @@ pub fn ranked(hot: &Hot, by_total: bool) -> Vec<&Share> {
 }
 
 /// The heading, and a line for each of `shares`.
-pub fn functions(shares: &[&Share], width: usize) -> Vec<String> {
-    let cells = |it: &&Share| {
+pub fn functions(shares: &[&FunctionShare], width: usize) -> Vec<String> {
+    let cells = |it: &&FunctionShare| {
         let place = match it.function.place {
             Place::Enclave => "enclave",
             Place::Host => "host",

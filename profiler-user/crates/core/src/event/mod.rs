@@ -1,6 +1,7 @@
 //! The events of `record -e`, and what is counted of each.
 
 mod durations;
+mod paging;
 pub mod poll;
 mod row;
 mod sample;
@@ -9,6 +10,7 @@ use std::fmt;
 use std::str::FromStr;
 
 pub use durations::Durations;
+pub use paging::{Evictions, PageIns};
 pub use row::{Group, Row, title};
 pub use sample::EventSample;
 pub use sgxprof_ebpf::counters::Event;

@@ -19,4 +19,4 @@ pub use naming::RowName;
 pub use probes::EventProbes;
 pub(crate) use process::ProcessProbes;
 pub(crate) use switches::LatestTicks;
-pub use totals::{EnclavePaging, EventTotals, Evictions, PageIns};
+pub use totals::{EnclavePaging, EventTotals};

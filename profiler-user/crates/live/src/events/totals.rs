@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
 use sgxprof_core::addr::Addr;
-use sgxprof_core::event::Durations;
+use sgxprof_core::event::{Durations, Evictions, PageIns};
 use sgxprof_core::ids::Pid;
 use sgxprof_ebpf::counters::{Event, Key, Kind, Phase, Row, Visit};
 
@@ -12,19 +11,6 @@ use super::naming::RowName;
 
 /// The most names, and the most enclaves, that are kept apart.
 const MAX_ENTRIES: usize = 10_000;
-
-#[derive(Clone, Copy, Debug, Default, Serialize)]
-pub struct PageIns {
-    pub running: u64,
-    pub building: u64,
-    pub profiler: u64,
-}
-
-#[derive(Clone, Copy, Debug, Default, Serialize)]
-pub struct Evictions {
-    pub running: u64,
-    pub building: u64,
-}
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct EnclavePaging {

@@ -29,6 +29,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nix::sys::eventfd::{EfdFlags, EventFd};
+use sgxprof_core::cost::Cost;
 use sgxprof_core::event::Event;
 use sgxprof_core::ids::Time;
 use sgxprof_core::sampler::SamplingLimits;
@@ -39,7 +40,7 @@ use self::collector::{Collector, CollectorThread, Sideband, Wait};
 pub use self::context::SampleSettings;
 pub use self::merger::{CaptureSource, Merger, MergerParts, Stuck};
 pub use self::notices::Notices;
-pub use self::overhead::{Cost, RateNotice};
+pub use self::overhead::RateNotice;
 use self::overhead::{Instruments, Overhead, SharedUsage};
 pub use self::signals::{Signals, watch};
 pub use self::sink::{Interval, Losses, Round, Sink};

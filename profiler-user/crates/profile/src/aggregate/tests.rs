@@ -1,17 +1,15 @@
 //! The names and sums of samples that are made up here.
 
 use std::fs::File;
-use std::path::Path;
 use std::time::Duration;
 
 use sgxprof_core::addr::{Addr, Bias, ElfAddr};
 use sgxprof_core::cause::Cause;
-use sgxprof_core::event::{Event, EventSet};
-use sgxprof_core::ids::{Pid, Time};
+use sgxprof_core::ids::Pid;
 use sgxprof_core::image::{Image, MappedImage};
 use sgxprof_core::label::Value;
 use sgxprof_core::marker::Marker;
-use sgxprof_core::place::{CallGraph, Place};
+use sgxprof_core::place::Place;
 use sgxprof_core::runtime::assemble;
 use sgxprof_core::sample::{Code, CodeLocation, Frame, Program, Sample, SampledEnclave, Trigger};
 use sgxprof_os::kernel::KernelSymbols;

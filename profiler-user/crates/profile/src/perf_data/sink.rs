@@ -25,7 +25,7 @@ use super::thread_names::ThreadNames;
 use super::{BuildIdCache, Kept, Map, NewSample, Stamp, Stored, Writer};
 
 pub struct PerfDataSink {
-    /// The owner decides when to flush it, and when a round ends.
+    /// The owner decides when to flush it.
     pub writer: Writer,
     cache: BuildIdCache,
     kernel: Option<Kernel>,
@@ -47,6 +47,7 @@ struct FileState {
     interpreted: NamedFrames,
     has_kernel_frames: bool,
     latest: Time,
+    latest_of_previous_round: Time,
 }
 
 impl Default for FileState {
@@ -58,6 +59,7 @@ impl Default for FileState {
             interpreted: NamedFrames::of_interpreters(),
             has_kernel_frames: false,
             latest: Time::default(),
+            latest_of_previous_round: Time::default(),
         }
     }
 }
@@ -189,6 +191,17 @@ impl PerfDataSink {
                 }
                 Frame::Marker(marker) => markers::address_of(marker),
             });
+        }
+    }
+
+    /// Every sample up to `until` must have been added. Later ones may have been too.
+    ///
+    /// At the end of a round, perf releases all records up to the latest time that it had seen when
+    /// the round before ended. So a round may end only once all samples up to that time are in.
+    pub fn end_round(&mut self, until: Time) {
+        if self.file.latest_of_previous_round <= until {
+            self.writer.end_round();
+            self.file.latest_of_previous_round = self.file.latest;
         }
     }
 

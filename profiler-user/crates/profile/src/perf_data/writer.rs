@@ -227,9 +227,8 @@ impl Writer {
         std::mem::take(&mut self.pending_samples)
     }
 
-    /// Promises the file's readers that no later record is older than those so far. perf then sorts
-    /// and releases them.
-    pub fn end_round(&mut self) {
+    /// Lets perf sort and release the records of the round before this one.
+    pub(super) fn end_round(&mut self) {
         if self.bytes() > self.round_end {
             records::finished_round(&mut self.pending);
             self.round_end = self.bytes();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use sgxprof_core::addr::Addr;
-use sgxprof_core::event::{EventSample, Row};
+use sgxprof_core::event::{EventSample, Evictions, PageIns, Row};
 use sgxprof_core::ids::{Pid, Tid};
 
 use super::ByCause;
@@ -85,19 +85,6 @@ pub struct PagedEnclave {
     pub untracked_faults: u64,
     pub page_ins: PageIns,
     pub evictions: Option<Evictions>,
-}
-
-#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
-pub struct PageIns {
-    pub running: u64,
-    pub building: u64,
-    pub profiler: u64,
-}
-
-#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
-pub struct Evictions {
-    pub running: u64,
-    pub building: u64,
 }
 
 /// Writes and reads a map of events as an object with their names.

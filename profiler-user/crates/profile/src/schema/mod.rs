@@ -9,12 +9,11 @@ mod summary;
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-pub use events::{
-    Estimate, EventTotals, Evictions, FunctionEstimate, LongEvent, PageIns, PagedEnclave, Paging,
-};
+pub use events::{Estimate, EventTotals, FunctionEstimate, LongEvent, PagedEnclave, Paging};
 use serde::{Deserialize, Serialize};
 use sgxprof_core::addr::Addr;
 use sgxprof_core::cause::Cause;
+pub use sgxprof_core::cost::Cost;
 use sgxprof_core::event::Event;
 use sgxprof_core::ids::Pid;
 use sgxprof_core::image::{BuildId, MappedImage};
@@ -56,51 +55,6 @@ pub struct Totals {
     #[serde(with = "events::by_name")]
     pub events: BTreeMap<Event, EventTotals>,
     pub notices: Vec<String>,
-}
-
-/// How much more CPU time the targets and sgxprof took than the targets would have alone.
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[serde(default)]
-pub struct Cost {
-    pub nanos: u64,
-    pub percent: f64,
-    pub target_nanos: u64,
-    pub samples: u64,
-    pub readers_nanos: u64,
-    pub other_threads_nanos: u64,
-    pub kernel_nanos: u64,
-    pub ebpf_nanos: Option<u64>,
-    pub probes_nanos: Option<u64>,
-    pub parked: Option<Parked>,
-    pub lowest_frequency: f64,
-    pub lowered_for: Vec<String>,
-    pub resident_bytes: Option<u64>,
-    pub peak_resident_bytes: Option<u64>,
-}
-
-/// How long a sample held up its thread.
-#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
-pub struct Parked {
-    pub p50_nanos: u64,
-    pub p99_nanos: u64,
-    pub max_nanos: u64,
-}
-
-impl Cost {
-    /// It gives no percentage if the targets ran for less than a tenth of the time, since the
-    /// percentage is then not of their own time.
-    pub fn sentence(&self, duration_nanos: u64) -> String {
-        let (percent, cost, own) = (self.percent, time(self.nanos), time(self.target_nanos));
-        match self.target_nanos < duration_nanos / 10 {
-            true => format!(
-                "Recording cost {cost} of CPU time. The targets were mostly idle: they used {own}."
-            ),
-            false => format!(
-                "Recording cost {percent:.1}% extra CPU time: {cost} on top of the {own} that the \
-                 targets used themselves."
-            ),
-        }
-    }
 }
 
 /// The sentence on the CPU time that no sample stands for, if there is any.
@@ -181,14 +135,6 @@ impl Totals {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_percentage_is_given_only_if_it_is_of_the_targets_own_time() {
-        let cost =
-            Cost { percent: 50.0, nanos: 1_000_000, target_nanos: 2_000_000, ..Cost::default() };
-        assert!(cost.sentence(2_000_000).contains("50.0%"));
-        assert!(!cost.sentence(1_000_000_000).contains('%'));
-    }
 
     #[test]
     fn each_version_so_far_is_read_and_a_later_one_is_refused() {

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use serde::Serialize;
 use sgxprof_core::addr::{Addr, ElfAddr};
+use sgxprof_profile::schema::Summary;
 
 use super::enclave::{CALLERS, LEAVES};
-use super::recording::{FREQUENCY, Sample, Summary};
+use super::recording::{FREQUENCY, FileSample, exits};
 use super::workload::{PAGE_FAULTS, WORK};
 use crate::commands::doctor::check::Status;
 
@@ -56,7 +57,7 @@ fn around(expected: f64, error: f64) -> RangeInclusive<f64> {
 /// `cpu_time` is the profiled process's own account of it.
 pub fn of_shares(
     summary: &Summary,
-    samples: &[Sample],
+    samples: &[FileSample],
     functions: &[(&str, Range<ElfAddr>)],
     cpu_time: Duration,
 ) -> Vec<Measurement> {
@@ -78,10 +79,9 @@ pub fn of_shares(
         Measurement::new(name, percent(time, times.iter().sum()), good, "%")
     }));
 
-    let base = summary.enclaves.iter().find_map(|enclave| enclave.base.as_deref());
-    let base = base.and_then(|text| u64::from_str_radix(text.trim_start_matches("0x"), 16).ok());
+    let base = summary.enclaves.iter().find_map(|enclave| enclave.base);
     let name_at = |at: &Addr| {
-        let at = ElfAddr(at.above(Addr(base?))?);
+        let at = ElfAddr(at.above(base?)?);
         functions.iter().find(|(_, range)| range.contains(&at)).map(|(name, _)| *name)
     };
     let (mut known, mut wrong) = (0_u32, 0_u32);
@@ -92,7 +92,7 @@ pub fn of_shares(
             (true, root) => known += u32::from(root == CALLERS.first() && !sample.in_kernel),
         }
     }
-    let whole = percent(counts.whole as f64, counts.total as f64);
+    let whole = percent(counts.whole.unwrap_or(0) as f64, counts.total as f64);
     let known = percent(known.into(), counts.enclave as f64);
     let periods: Duration = samples.iter().map(|sample| sample.period).sum();
     let [periods, cpu_time] = [periods, cpu_time].map(|time| time.as_secs_f64() * 1000.0);
@@ -118,13 +118,16 @@ fn is_possible(names: &[&str]) -> bool {
 
 /// The kernel may add a few faults, as when it moves or evicts a page.
 pub fn of_faults(summary: &Summary) -> Measurement {
-    let count = summary.exits().find(|row| row.name == "page fault").map_or(0, |row| row.count);
+    let count = exits(summary).find(|row| row.name == "page fault").map_or(0, |row| row.count);
     let expected = PAGE_FAULTS as f64;
     Measurement::new("page-fault exits", count as f64, expected..=expected * 1.01, "")
 }
 
 #[cfg(test)]
 mod tests {
+    use sgxprof_core::place::Place;
+    use sgxprof_profile::schema::{Enclave, SampleCounts, TopFunction};
+
     use super::super::enclave::functions;
     use super::*;
 
@@ -138,19 +141,22 @@ mod tests {
                 functions.iter().find(|function| function.0 == *name).unwrap().1.start
             };
             let chain = names.iter().rev().map(|name| Addr(BASE + at(name).0)).collect();
-            Sample { period: Duration::from_micros(500), in_kernel: false, chain }
+            FileSample { period: Duration::from_micros(500), in_kernel: false, chain }
         };
         let (mut samples, mut top) = (vec![sample(odd)], Vec::new());
         for ((name, _), count) in LEAVES.into_iter().zip(in_leaves) {
             samples.extend((0..count).map(|_| sample(&[&CALLERS[..], &[name]].concat())));
-            top.push(serde_json::json!({ "name": name, "percent": f64::from(count) / 20.0 }));
+            let (place, percent) = (Place::Enclave, f64::from(count) / 20.0);
+            top.push(TopFunction { name: name.into(), place, percent, image: String::new() });
         }
-        let summary = serde_json::json!({
-            "samples": { "total": 2001, "enclave": 2001, "whole": 2000 },
-            "enclaves": [{ "base": format!("{BASE:#x}") }],
-            "top_functions": top, "degraded": {}, "lost": {}, "events": {}, "notices": [],
-        });
-        let summary = serde_json::from_value(summary).unwrap();
+        let counts =
+            SampleCounts { total: 2001, enclave: 2001, whole: Some(2000), ..Default::default() };
+        let summary = Summary {
+            samples: Some(counts),
+            enclaves: vec![Enclave { base: Some(Addr(BASE)), ..Enclave::default() }],
+            top_functions: top,
+            ..Summary::default()
+        };
         let figures = of_shares(&summary, &samples, &functions, Duration::from_millis(cpu_millis));
         figures
             .iter()

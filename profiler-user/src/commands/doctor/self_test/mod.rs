@@ -10,9 +10,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 pub use enclave::BuiltIn;
 use serde::Serialize;
+use sgxprof_profile::schema::Summary;
 
 use self::measurements::Measurement;
-use self::recording::{Recording, Summary};
+use self::recording::TestRecording;
 use super::check::{Check, Status};
 use super::child::Role;
 use super::judge::ESSENTIAL;
@@ -66,7 +67,7 @@ impl SelfTest {
     }
 
     fn shares(&mut self) -> Result<()> {
-        let recording = Recording::make(Role::Shares, "cpu")?;
+        let recording = TestRecording::make(Role::Shares, "cpu")?;
         self.note(&recording.summary);
         let nanos = recording.output.parse().context("the profiled process gave no CPU time")?;
         let samples = recording.samples().context("its perf.data is damaged")?;
@@ -81,9 +82,9 @@ impl SelfTest {
     }
 
     fn exits(&mut self) -> Result<()> {
-        let Recording { summary, .. } = Recording::make(Role::Faults, "aex")?;
+        let TestRecording { summary, .. } = TestRecording::make(Role::Faults, "aex")?;
         self.note(&summary);
-        self.list("Exits", summary.exits().map(|row| (&row.name, &row.count)));
+        self.list("Exits", recording::exits(&summary).map(|row| (&row.name, &row.count)));
         self.figures.push(measurements::of_faults(&summary));
         Ok(())
     }

@@ -1,6 +1,5 @@
 //! Runs `sgxprof record` on the built-in enclave, and reads what it wrote.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
@@ -10,8 +9,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use perf_event_open_sys::bindings as sys;
-use serde::Deserialize;
 use sgxprof_core::addr::Addr;
+use sgxprof_core::event::{Group, Row};
+use sgxprof_profile::schema::Summary;
 
 use super::enclave;
 use crate::commands::doctor::child::{Child, Role, this_program};
@@ -21,72 +21,27 @@ pub const FREQUENCY: u32 = 1999;
 /// Only a hang reaches it.
 const DEADLINE: &str = "120s";
 
-/// The parts of `record --summary` that the self-test looks at.
-#[derive(Default, Deserialize)]
-pub struct Summary {
-    pub degraded: BTreeMap<String, u64>,
-    pub lost: BTreeMap<String, u64>,
-    pub samples: Option<Samples>,
-    pub enclaves: Vec<Sampled>,
-    pub top_functions: Vec<Function>,
-    pub events: BTreeMap<String, Counts>,
-    pub notices: Vec<String>,
+/// The rows of exits, without those that our own timer caused.
+pub fn exits(summary: &Summary) -> impl Iterator<Item = &Row> {
+    summary.events.values().flat_map(|event| &event.rows).filter(|row| row.kind == Group::Exit)
 }
 
-impl Summary {
-    /// Without those that our own timer caused.
-    pub fn exits(&self) -> impl Iterator<Item = &Row> {
-        self.events.values().flat_map(|it| &it.rows).filter(|row| row.kind == "exit")
-    }
-}
-
-#[derive(Clone, Copy, Default, Deserialize)]
-pub struct Samples {
-    pub total: u64,
-    pub enclave: u64,
-    pub whole: u64,
-}
-
-#[derive(Deserialize)]
-pub struct Sampled {
-    pub base: Option<String>,
-}
-
-#[derive(Deserialize)]
-pub struct Function {
-    pub name: String,
-    pub percent: f64,
-}
-
-#[derive(Deserialize)]
-pub struct Counts {
-    #[serde(default)]
-    pub rows: Vec<Row>,
-}
-
-#[derive(Deserialize)]
-pub struct Row {
-    pub kind: String,
-    pub name: String,
-    pub count: u64,
-}
-
-/// One of the file's.
-pub struct Sample {
+/// A sample in the file.
+pub struct FileSample {
     pub period: Duration,
     pub in_kernel: bool,
     /// From the leaf on.
     pub chain: Vec<Addr>,
 }
 
-pub struct Recording {
+pub struct TestRecording {
     pub summary: Summary,
     /// What the profiled process printed.
     pub output: String,
     file: Vec<u8>,
 }
 
-impl Recording {
+impl TestRecording {
     pub fn make(role: Role, event: &str) -> Result<Self> {
         // A signal from the terminal ends the recorder at once, and us once the folder is gone.
         let ending = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
@@ -134,7 +89,7 @@ impl Recording {
     }
 
     /// Those of a recording of `cpu` alone. A damaged file has none.
-    pub fn samples(&self) -> Option<Vec<Sample>> {
+    pub fn samples(&self) -> Option<Vec<FileSample>> {
         /// The header's word that places the records; the next has their length.
         const DATA: usize = 5;
         let words =
@@ -148,7 +103,7 @@ impl Recording {
                     return None;
                 };
                 let mode = (head >> 32) as u32 & sys::PERF_RECORD_MISC_CPUMODE_MASK;
-                samples.push(Sample {
+                samples.push(FileSample {
                     period: Duration::from_nanos(*period),
                     in_kernel: mode == sys::PERF_RECORD_MISC_KERNEL,
                     chain: rest.get(..*depth as usize)?.iter().copied().map(Addr).collect(),

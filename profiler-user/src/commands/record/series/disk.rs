@@ -3,21 +3,17 @@
 
 use std::io::{self, ErrorKind};
 
-use sgxprof_core::cause::Cause;
 use sgxprof_os::terminal;
 use sgxprof_profile::perf_data::Writer;
 
 #[derive(Default)]
-pub struct Disk {
-    /// Until the next flush that works.
+pub struct DiskSpace {
+    /// It stays set until a flush works again.
     is_full: bool,
     pub first_refusal: Option<io::Error>,
 }
 
-impl Disk {
-    pub const FULL: Cause =
-        Cause { key: "disk_full", text: "lost: the disk was full; free space, or use -o" };
-
+impl DiskSpace {
     /// Whether the file can take another sample, and still be finished.
     pub fn has_room(&mut self, writer: &mut Writer) -> io::Result<bool> {
         Ok(!self.is_full && self.allows(writer.reserve())?)
@@ -31,7 +27,7 @@ impl Disk {
     fn allows(&mut self, result: io::Result<()>) -> io::Result<bool> {
         self.is_full = result.is_err();
         match result {
-            Err(error) if !is_shortage(&error) => return Err(error),
+            Err(error) if !is_out_of_space(&error) => return Err(error),
             Err(error) if self.first_refusal.is_none() => {
                 terminal::say(format!(
                     "Note: The file cannot grow: {error}. Samples are counted as lost until there \
@@ -45,8 +41,8 @@ impl Disk {
     }
 }
 
-/// A quota and `ulimit -f` count too.
-pub fn is_shortage(error: &io::Error) -> bool {
+/// An exceeded quota and `ulimit -f` count too.
+pub fn is_out_of_space(error: &io::Error) -> bool {
     use ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
     matches!(error.kind(), StorageFull | QuotaExceeded | FileTooLarge)
 }

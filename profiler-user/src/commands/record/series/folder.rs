@@ -48,7 +48,7 @@ impl NameTime {
 
 /// A file that we made. An inode's number may be given out again, but not with the same birth.
 #[derive(Debug)]
-pub struct Made {
+pub struct CreatedFile {
     pub name: PathBuf,
     identity: (u64, u64, Option<SystemTime>),
 }
@@ -89,14 +89,14 @@ impl Folder {
     }
 
     /// Creates an unfinished file that is named with `time`, or with the first free time after it.
-    pub fn create_at(&self, time: &mut NameTime) -> Result<(File, Made)> {
+    pub fn create_at(&self, time: &mut NameTime) -> Result<(File, CreatedFile)> {
         for _ in 0..MAX_TRIES {
             let mut name = self.stem.clone();
             name.push(format!(".{}", time.digits()));
             let name = Path::new(&name);
             match self.create(name) {
                 // Only now can no other recording be about to give its file this name.
-                Ok((_, made)) if self.look(name).is_ok() => self.remove(&made)?,
+                Ok((_, created)) if self.look(name).is_ok() => self.remove(&created)?,
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
                 other => {
                     return other.with_context(|| {
@@ -110,39 +110,39 @@ impl Folder {
     }
 
     /// Creates the file that [`Self::finish`] will call `name`.
-    pub fn create(&self, name: &Path) -> io::Result<(File, Made)> {
+    pub fn create(&self, name: &Path) -> io::Result<(File, CreatedFile)> {
         let name = name.with_added_extension(UNFINISHED);
         let flags = OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
         let file = File::from(openat(&self.handle, &name, flags, Mode::S_IRUSR | Mode::S_IWUSR)?);
         self.user.give(&file);
         let identity = identity(&file.metadata()?);
-        Ok((file, Made { name, identity }))
+        Ok((file, CreatedFile { name, identity }))
     }
 
     /// Gives the file its final name.
-    pub fn finish(&self, made: &mut Made) -> Result<()> {
-        ensure!(self.holds(made), "it has been moved or deleted");
-        let (folder, from, to) = (&self.handle, &made.name, made.name.with_extension(""));
+    pub fn finish(&self, created: &mut CreatedFile) -> Result<()> {
+        ensure!(self.holds(created), "it has been moved or deleted");
+        let (folder, from, to) = (&self.handle, &created.name, created.name.with_extension(""));
         match renameat2(folder, from, folder, &to, RenameFlags::RENAME_NOREPLACE) {
             // NFS has no such flag.
             Err(Errno::EINVAL) => linkat(folder, from, folder, &to, AtFlags::empty())
                 .and_then(|()| unlinkat(folder, from, UnlinkatFlags::NoRemoveDir)),
             other => other,
         }?;
-        made.name = to;
+        created.name = to;
         Ok(())
     }
 
     /// Does nothing if the name has come to mean another file, or none.
-    pub fn remove(&self, made: &Made) -> io::Result<()> {
-        if self.holds(made) {
-            unlinkat(&self.handle, &made.name, UnlinkatFlags::NoRemoveDir)?;
+    pub fn remove(&self, created: &CreatedFile) -> io::Result<()> {
+        if self.holds(created) {
+            unlinkat(&self.handle, &created.name, UnlinkatFlags::NoRemoveDir)?;
         }
         Ok(())
     }
 
-    pub fn holds(&self, made: &Made) -> bool {
-        self.look(&made.name).is_ok_and(|found| identity(&found) == made.identity)
+    pub fn holds(&self, created: &CreatedFile) -> bool {
+        self.look(&created.name).is_ok_and(|found| identity(&found) == created.identity)
     }
 
     fn look(&self, name: &Path) -> io::Result<Metadata> {
@@ -173,9 +173,9 @@ mod tests {
         symlink(path("aim"), path("p.2024022923595999.part")).unwrap();
         symlink(path("aim"), path("p.2024030100000000")).unwrap();
         let folder = folder(place.path());
-        let (_, mut made) = folder.create_at(&mut { LEAP }).unwrap();
-        folder.finish(&mut made).unwrap();
-        assert_eq!(made.name, Path::new("p.2024030100000001"));
+        let (_, mut created) = folder.create_at(&mut { LEAP }).unwrap();
+        folder.finish(&mut created).unwrap();
+        assert_eq!(created.name, Path::new("p.2024030100000001"));
         assert_eq!(fs::read_dir(&place).unwrap().count(), 3);
     }
 
@@ -183,13 +183,13 @@ mod tests {
     fn another_file_is_neither_replaced_nor_deleted() {
         let place = tempfile::tempdir().unwrap();
         let folder = folder(place.path());
-        let (_, mut made) = folder.create_at(&mut { LEAP }).unwrap();
+        let (_, mut created) = folder.create_at(&mut { LEAP }).unwrap();
         let other = place.path().join("p.2024022923595999");
         fs::write(&other, "theirs").unwrap();
-        assert!(folder.finish(&mut made).is_err());
-        fs::rename(&other, folder.path_of(&made.name)).unwrap();
-        folder.remove(&made).unwrap();
-        assert_eq!(fs::read(folder.path_of(&made.name)).unwrap(), b"theirs");
+        assert!(folder.finish(&mut created).is_err());
+        fs::rename(&other, folder.path_of(&created.name)).unwrap();
+        folder.remove(&created).unwrap();
+        assert_eq!(fs::read(folder.path_of(&created.name)).unwrap(), b"theirs");
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! `--switch-output`: one recording as a series of files, each of which stands alone.
 
-mod closer;
 mod disk;
+mod finisher;
 mod folder;
 mod rule;
 
@@ -15,24 +15,25 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-pub use disk::Disk;
+pub use disk::DiskSpace;
 pub use rule::SwitchRule;
-use serde::Serialize;
 use sgxprof_core::ids::Time;
 use sgxprof_core::text;
 use sgxprof_core::text::{counted, printable};
 use sgxprof_os::sudo::{Existing, InvokingUser, Missing};
 use sgxprof_os::{clock, terminal};
-use sgxprof_profile::perf_data::{Finished, Machine, Stored, Writer};
+use sgxprof_profile::perf_data::{Finished, Machine, PerfDataSink, Writer};
+use sgxprof_profile::schema::{Totals, WrittenFile};
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::closer::{Closer, Full};
-use self::disk::is_shortage;
-use self::folder::{Folder, Made, NameTime};
+use self::disk::is_out_of_space;
+pub use self::finisher::EndedFile;
+use self::finisher::FileFinisher;
+use self::folder::{CreatedFile, Folder, NameTime};
 use self::rule::Schedule;
 use super::RecordOptions;
 
-/// With more files than this waiting to be closed, the collector waits too.
+/// With more files than this waiting to be closed, the samples wait too.
 const MAX_WAITING: usize = 16;
 
 /// The time between two tries to begin a file.
@@ -40,9 +41,9 @@ const PAUSE: Duration = Duration::from_secs(1);
 
 /// When SIGUSR1 came, or 0 if it has been answered.
 #[derive(Clone, Default)]
-pub struct Request(Arc<AtomicU64>);
+pub struct SwitchRequest(Arc<AtomicU64>);
 
-impl Request {
+impl SwitchRequest {
     /// From now on SIGUSR1 does not kill us, whatever the options are. Nor does `ulimit -f`.
     pub fn listen(options: &RecordOptions) -> Result<Self> {
         drop(signal(SignalKind::from_raw(libc::SIGXFSZ))?);
@@ -66,59 +67,42 @@ impl Request {
     }
 }
 
-#[derive(Debug, Serialize)]
-pub struct FileFacts {
-    pub path: String,
-    bytes: u64,
-    samples: u64,
-    pack: Option<String>,
-}
-
 /// What a recording has written.
-#[derive(Debug, Default, Serialize)]
-pub struct Files {
-    /// Those that are still there, from the oldest.
-    #[serde(rename = "files")]
-    kept: Vec<FileFacts>,
-    #[serde(rename = "files_written")]
-    written: u64,
+#[derive(Debug, Default)]
+pub struct WrittenFiles {
+    /// The files that are still there, from the oldest on.
+    pub kept: Vec<WrittenFile>,
+    pub written: u64,
     pub bytes: u64,
-    /// Those of deleted files too.
-    #[serde(skip)]
+    /// This counts the samples of deleted files too.
     pub samples: u64,
     /// Why samples or a file's end are missing.
-    #[serde(skip)]
-    pub shortage: Option<io::Error>,
-    #[serde(skip)]
-    pub is_unfinished: bool,
-    #[serde(skip)]
+    pub disk_full: Option<io::Error>,
+    pub has_unfinished: bool,
     pub last_pack: Option<String>,
-    /// It has been shown already.
-    #[serde(skip)]
+    /// The terminal has had this notice already.
     pub first_failure: Option<String>,
     /// The file of a recording that is no series.
-    #[serde(skip)]
     only: Option<Finished>,
-    /// Where that is in the end.
-    #[serde(skip)]
+    /// Where that file is in the end.
     pub only_path: Option<PathBuf>,
 }
 
-impl Files {
-    /// Finishes a file, unless there is no room for that. It is valid even then.
-    fn count(&mut self, writer: Writer, machine: &Machine) -> io::Result<Option<Finished>> {
+impl WrittenFiles {
+    /// Finishes a file and counts it. If there is no room for its end, it is valid even so.
+    fn finish_file(&mut self, writer: Writer, machine: &Machine) -> io::Result<Option<Finished>> {
         let (samples, unfinished_len) = (writer.samples(), writer.written_bytes());
         let finished = match writer.finish(machine) {
-            Err(error) if is_shortage(&error) => {
-                self.shortage = Some(error);
+            Err(error) if is_out_of_space(&error) => {
+                self.disk_full = Some(error);
                 None
             }
             other => Some(other?),
         };
-        self.is_unfinished |= finished.is_none();
+        self.has_unfinished |= finished.is_none();
         self.written += 1;
         self.samples += samples;
-        self.bytes += finished.as_ref().map_or(unfinished_len, |it| it.len);
+        self.bytes += finished.as_ref().map_or(unfinished_len, |file| file.len);
         Ok(finished)
     }
 
@@ -128,19 +112,27 @@ impl Files {
         self.first_failure.get_or_insert(text);
     }
 
-    /// The totals are those of the whole run, so no file of a series gets them.
-    pub fn add_totals(&mut self, json: &[u8]) -> io::Result<()> {
-        let (Some(file), [facts]) = (&mut self.only, &mut self.kept[..]) else { return Ok(()) };
-        let added = file.add_totals(json);
-        file.trim();
-        (facts.bytes, self.bytes) = (file.len, file.len);
+    /// Appends the totals to a file that has been counted already.
+    fn add_totals(&mut self, file: &mut Finished, totals: &Totals) -> io::Result<()> {
+        let before = file.len;
+        let added = file.add_totals(&serde_json::to_vec(totals)?);
+        self.bytes += file.len - before;
         added
     }
 
-    /// The one to read first: the latest that has samples.
+    /// It does nothing for a series, whose files have totals of their own.
+    pub fn add_totals_to_only_file(&mut self, totals: &Totals) -> io::Result<()> {
+        let Some(mut file) = self.only.take() else { return Ok(()) };
+        let added = self.add_totals(&mut file, totals);
+        file.trim();
+        self.kept[0].bytes = file.len;
+        added
+    }
+
+    /// The file to read first: the latest that has samples.
     pub fn latest(&self) -> Option<&Path> {
-        let file = self.kept.iter().rfind(|it| it.samples > 0).or(self.kept.last());
-        file.map(|it| it.path.as_ref())
+        let file = self.kept.iter().rfind(|file| file.samples > 0).or(self.kept.last());
+        file.map(|file| file.path.as_ref())
     }
 
     /// Words that follow "Wrote samples to".
@@ -156,9 +148,9 @@ impl Files {
         let (first, last) = self.kept.first().zip(self.kept.last()).filter(|_| self.written > 1)?;
         let (first, last) = (printable(&first.path), printable(&last.path));
         Some(match self.kept.len() as u64 {
-            1 => format!("  One is kept: {last}"),
-            all if all == self.written => format!("  {first} to {last}"),
-            some => format!("  {} are kept: {first} to {last}", text::grouped(some)),
+            1 => format!("One is kept: {last}"),
+            all if all == self.written => format!("{first} to {last}"),
+            some => format!("{} are kept: {first} to {last}", text::grouped(some)),
         })
     }
 }
@@ -175,14 +167,14 @@ pub struct Series {
     folder: Arc<Folder>,
     new_writer: NewWriter,
     schedule: Schedule,
-    request: Request,
+    request: SwitchRequest,
     named: NameTime,
-    open: (File, Made),
+    open: (File, CreatedFile),
     is_first: bool,
     /// When the next file last could not be begun.
     failed: Option<Time>,
-    full: SyncSender<Full>,
-    closer: Option<JoinHandle<Result<Files>>>,
+    to_finisher: SyncSender<(EndedFile, Totals)>,
+    finisher: Option<JoinHandle<Result<WrittenFiles>>>,
 }
 
 impl Output {
@@ -191,7 +183,7 @@ impl Output {
         options: &RecordOptions,
         user: &InvokingUser,
         machine: Machine,
-        request: Request,
+        request: SwitchRequest,
         new_writer: impl Fn(File) -> io::Result<Writer> + Send + 'static,
     ) -> Result<(Self, Writer)> {
         let cannot_write = |error| anyhow!("cannot write {}: {error}", options.output.display());
@@ -215,8 +207,9 @@ impl Output {
         let writer = open.0.try_clone().and_then(&new_writer);
         let writer = writer.inspect_err(|_| drop(folder.remove(&open.1))).map_err(cannot_write)?;
         let packs_for = options.pack.then(|| user.clone());
-        let closer = Closer::new(Arc::clone(&folder), machine, options.switch_max_files, packs_for);
-        let (full, waiting) = mpsc::sync_channel(MAX_WAITING);
+        let finisher =
+            FileFinisher::new(Arc::clone(&folder), machine, options.switch_max_files, packs_for);
+        let (to_finisher, waiting) = mpsc::sync_channel(MAX_WAITING);
         let thread = thread::Builder::new().name("sgxprof-close".into());
         let series = Series {
             folder,
@@ -227,62 +220,70 @@ impl Output {
             open,
             is_first: true,
             failed: None,
-            full,
-            closer: Some(thread.spawn(move || closer.run(waiting))?),
+            to_finisher,
+            finisher: Some(thread.spawn(move || finisher.run(waiting))?),
         };
         Ok((Self::Series(series), writer))
     }
 
-    /// Begins the next file if what happens at `time` belongs there, and says whether it has.
-    /// `end` adds the last records of the file that ends, and sees to its names.
-    pub fn switch_if_due(
-        &mut self,
-        time: Time,
-        writer: &mut Writer,
-        disk: &mut Disk,
-        end: impl FnOnce(&mut Writer) -> Stored,
-    ) -> Result<bool> {
-        let Self::Series(series) = self else { return Ok(false) };
-        if series.failed.is_some_and(|it| time < it.plus(PAUSE)) {
-            return Ok(false);
-        }
-        // Empty files would push out those worth keeping. But who asks for a file waits for one.
-        let is_due = series.schedule.is_due(time, writer.bytes()) && writer.samples() > 0;
-        if !(series.request.take_if_before(time) || is_due) {
-            return Ok(false);
-        }
-        let next =
-            if disk.flush(writer)? { series.begin(time) } else { Err(anyhow!("the disk is full")) };
-        let (next_writer, next) = match next {
-            Ok(next) => next,
-            Err(error) => {
-                if series.failed.replace(time).is_none() {
-                    let why = printable(&format!("{error:#}"));
-                    terminal::say(format!(
-                        "Note: The open file goes on, since no new one can begin: {why}."
-                    ));
-                }
-                return Ok(false);
-            }
-        };
-        let stored = Some(end(writer));
-        let writer = std::mem::replace(writer, next_writer);
-        let (file, made) = std::mem::replace(&mut series.open, next);
-        (series.is_first, series.failed) = (false, None);
-        if series.full.send(Full { writer, file, made, stored }).is_err() {
-            join(series.closer.take())?;
-        }
-        Ok(true)
+    pub fn is_series(&self) -> bool {
+        matches!(self, Self::Series(_))
     }
 
-    /// Closes the last file, whose names must be in the cache by now.
-    pub fn finish(self, writer: Writer) -> Result<Files> {
+    /// Whether what happens at `time` belongs into the next file.
+    pub fn is_due(&mut self, time: Time, writer: &Writer) -> bool {
+        let Self::Series(series) = self else { return false };
+        if series.failed.is_some_and(|failed| time < failed.plus(PAUSE)) {
+            return false;
+        }
+        // Empty files would push out those worth keeping. But a user who sends the signal waits for one.
+        let is_due = series.schedule.is_due(time, writer.bytes()) && writer.samples() > 0;
+        series.request.take_if_before(time) || is_due
+    }
+
+    /// Begins the next file, and returns the one that has ended. If none can begin, the open one goes on.
+    pub fn switch(
+        &mut self,
+        time: Time,
+        sink: &mut PerfDataSink,
+        is_flushed: bool,
+    ) -> Option<EndedFile> {
+        let Self::Series(series) = self else { return None };
+        let next = if is_flushed { series.begin(time) } else { Err(anyhow!("the disk is full")) };
+        let complain = |error: &anyhow::Error| {
+            if series.failed.replace(time).is_none() {
+                let why = printable(&format!("{error:#}"));
+                terminal::say(format!(
+                    "Note: The open file goes on, since no new one can begin: {why}."
+                ));
+            }
+        };
+        let (next_writer, next) = next.inspect_err(complain).ok()?;
+        let (writer, names) = sink.switch_file(next_writer);
+        let (file, created) = std::mem::replace(&mut series.open, next);
+        (series.is_first, series.failed) = (false, None);
+        Some(EndedFile { writer, file, created, names: Some(names) })
+    }
+
+    pub fn finish_ended(&mut self, file: EndedFile, totals: Totals) -> Result<()> {
+        if let Self::Series(series) = self
+            && series.to_finisher.send((file, totals)).is_err()
+        {
+            join(series.finisher.take())?;
+        }
+        Ok(())
+    }
+
+    /// Closes the last file, whose names must be in the cache by now. Only a series has `totals` yet.
+    pub fn finish(self, writer: Writer, totals: Option<Totals>) -> Result<WrittenFiles> {
         match self {
             Self::One { mut path, file, has_pack, user, machine } => {
-                let (samples, mut files) = (writer.samples(), Files::default());
-                files.only = files.count(writer, &machine)?;
+                let (samples, mut files) = (writer.samples(), WrittenFiles::default());
+                files.only = files.finish_file(writer, &machine)?;
                 if let Some(now) = user.find_again(&file, &path)? {
-                    files.only.iter_mut().zip(now.copy).for_each(|(it, copy)| it.move_to(copy));
+                    if let Some((finished, copy)) = files.only.as_mut().zip(now.copy) {
+                        finished.move_to(copy);
+                    }
                     files.note(now.notice);
                     path = now.path;
                 }
@@ -290,33 +291,43 @@ impl Output {
                 let pack = has_pack.then(|| text(&sgxprof_profile::pack::default_path(&path)));
                 files.only_path = Some(path.clone());
                 let path = text(&path);
-                files.kept.push(FileFacts { path, bytes: files.bytes, samples, pack });
+                files.kept.push(WrittenFile { path, bytes: files.bytes, samples, pack });
                 Ok(files)
             }
-            Self::Series(Series { folder, open: (file, made), is_first, full, closer, .. }) => {
-                if writer.samples() > 0 || is_first {
-                    // If the closer is gone, it has left the reason.
-                    let _ = full.send(Full { writer, file, made, stored: None });
+            Self::Series(Series {
+                folder,
+                open: (file, created),
+                is_first,
+                to_finisher,
+                finisher,
+                ..
+            }) => {
+                let totals = totals.unwrap_or_default();
+                let has_events = totals.events.values().any(|event| !event.rows.is_empty());
+                if writer.samples() > 0 || has_events || !totals.lost.is_empty() || is_first {
+                    // If the finisher is gone, it has left the reason.
+                    let _ = to_finisher
+                        .send((EndedFile { writer, file, created, names: None }, totals));
                 } else {
-                    folder.remove(&made)?;
+                    folder.remove(&created)?;
                 }
-                drop(full);
-                join(closer)
+                drop(to_finisher);
+                join(finisher)
             }
         }
     }
 }
 
 impl Series {
-    fn begin(&mut self, time: Time) -> Result<(Writer, (File, Made))> {
+    fn begin(&mut self, time: Time) -> Result<(Writer, (File, CreatedFile))> {
         self.named = self.named.next(clock::now().since(time));
-        let (file, made) = self.folder.create_at(&mut self.named)?;
+        let (file, created) = self.folder.create_at(&mut self.named)?;
         let writer = (file.try_clone().and_then(&self.new_writer))
-            .inspect_err(|_| drop(self.folder.remove(&made)))
+            .inspect_err(|_| drop(self.folder.remove(&created)))
             .with_context(|| {
-                format!("cannot write {}", self.folder.path_of(&made.name).display())
+                format!("cannot write {}", self.folder.path_of(&created.name).display())
             })?;
-        Ok((writer, (file, made)))
+        Ok((writer, (file, created)))
     }
 }
 
@@ -332,7 +343,7 @@ fn take_back(path: &Path, had_file: bool, user: &InvokingUser) -> Result<()> {
     Ok(())
 }
 
-fn join(closer: Option<JoinHandle<Result<Files>>>) -> Result<Files> {
-    let ended = closer.and_then(|thread| thread.join().ok());
+fn join(finisher: Option<JoinHandle<Result<WrittenFiles>>>) -> Result<WrittenFiles> {
+    let ended = finisher.and_then(|thread| thread.join().ok());
     ended.unwrap_or_else(|| Err(anyhow!("the thread that closes files has crashed")))
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use sgxprof_core::cost::RateLimit;
 use sgxprof_core::sampler::MAX_WORDS_PER_SECOND;
 
 /// A reader may take this share of its CPU, whatever was asked for.
@@ -33,16 +34,6 @@ pub struct Period {
     pub words: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Reason {
-    MaxOverhead,
-    /// The probes alone cost more than `--max-overhead`.
-    Probes,
-    Starvation,
-    Words,
-}
-
 /// The CPU time that a cost is a share of. What a profiler does in any case, such as waking up, is no
 /// burden on a target that hardly runs.
 pub fn basis(target: Duration, elapsed: Duration) -> Duration {
@@ -62,7 +53,7 @@ impl Governor {
     }
 
     /// Returns the reason if a limit has been passed.
-    pub fn review(&mut self, period: Period) -> Option<Reason> {
+    pub fn review(&mut self, period: Period) -> Option<RateLimit> {
         let share = |part: Duration, whole: Duration| {
             part.div_duration_f64(whole.max(Duration::from_nanos(1)))
         };
@@ -73,7 +64,7 @@ impl Governor {
             let left = (limit - probes).max(limit / 10.0);
             (
                 (all - probes) / left,
-                if probes > limit { Reason::Probes } else { Reason::MaxOverhead },
+                if probes > limit { RateLimit::Probes } else { RateLimit::MaxOverhead },
             )
         });
         if share(period.reading, period.elapsed) > SATURATED {
@@ -82,8 +73,8 @@ impl Governor {
         let words =
             period.words as f64 / period.elapsed.as_secs_f64() / MAX_WORDS_PER_SECOND as f64;
         let loads = [
-            (share(period.reading, period.elapsed) / MAX_READER_SHARE, Reason::Starvation),
-            (words / AIM, Reason::Words),
+            (share(period.reading, period.elapsed) / MAX_READER_SHARE, RateLimit::Starvation),
+            (words / AIM, RateLimit::Words),
         ];
         let (load, reason) =
             loads.into_iter().chain(overhead).max_by(|a, b| a.0.total_cmp(&b.0))?;
@@ -93,7 +84,7 @@ impl Governor {
         }
         (load > 1.0)
             .then_some(reason)
-            .or(overhead.map(|it| it.1).filter(|it| *it == Reason::Probes))
+            .or(overhead.map(|it| it.1).filter(|it| *it == RateLimit::Probes))
     }
 }
 
@@ -107,7 +98,7 @@ mod tests {
         sample: Duration,
         words: u64,
         probes: f64,
-    ) -> (f64, Option<Reason>) {
+    ) -> (f64, Option<RateLimit>) {
         let (elapsed, mut reason) = (Duration::from_secs(1), None);
         for _ in 0..10 {
             let rate = (10_000.0 / governor.stretch).min(0.9 / sample.as_secs_f64());
@@ -133,10 +124,10 @@ mod tests {
         let micros = Duration::from_micros;
         for (limit, sample, words, probes, rates, reason) in [
             (None, 40, 20, 0.0, 10_000.0..10_001.0, None),
-            (None, 500, 20, 0.0, 600.0..1000.0, Some(Reason::Starvation)),
-            (None, 40, 400, 0.0, 1200.0..2500.0, Some(Reason::Words)),
-            (Some(0.01), 40, 20, 0.0, 150.0..250.0, Some(Reason::MaxOverhead)),
-            (Some(0.01), 40, 20, 0.2, 15.0..25.0, Some(Reason::Probes)),
+            (None, 500, 20, 0.0, 600.0..1000.0, Some(RateLimit::Starvation)),
+            (None, 40, 400, 0.0, 1200.0..2500.0, Some(RateLimit::Words)),
+            (Some(0.01), 40, 20, 0.0, 150.0..250.0, Some(RateLimit::MaxOverhead)),
+            (Some(0.01), 40, 20, 0.2, 15.0..25.0, Some(RateLimit::Probes)),
         ] {
             let mut governor = Governor::new(limit, 2000.0);
             let (rate, given) = settled(&mut governor, micros(sample), words, probes);

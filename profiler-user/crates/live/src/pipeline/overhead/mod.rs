@@ -7,14 +7,13 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-pub use cost::Cost;
+use sgxprof_core::cost::{Cost, Parked, RateLimit};
 use sgxprof_core::event::Durations;
 use sgxprof_core::ids::{Time, nanos};
 use sgxprof_core::sampler::SamplingLimits;
 use sgxprof_os::{clock, procfs};
 
-use self::cost::Parked;
-use self::governor::{Governor, Period, Reason, basis};
+use self::governor::{Governor, Period, basis};
 use crate::bpf::{Counters, Probes, ProgramTimes};
 use crate::processes::cpu_time::Sums;
 use crate::readers::{Meter, Reading};
@@ -88,7 +87,7 @@ pub struct Overhead {
     pause: Duration,
     pub next_review: Instant,
     greatest_stretch: f64,
-    reasons: BTreeSet<Reason>,
+    reasons: BTreeSet<RateLimit>,
     notice: RateNotice,
 }
 

@@ -1,0 +1,80 @@
+//! What a recording has cost. docs/measurements.md describes how that is measured.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use crate::text::time;
+
+/// How much more CPU time the targets and sgxprof took than the targets would have alone.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Cost {
+    pub nanos: u64,
+    pub percent: f64,
+    pub target_nanos: u64,
+    pub samples: u64,
+    pub readers_nanos: u64,
+    pub other_threads_nanos: u64,
+    /// The timer's interrupts, the kernel's records and the switches to the readers.
+    pub kernel_nanos: u64,
+    /// It is absent if the kernel does not time the programs.
+    pub ebpf_nanos: Option<u64>,
+    pub probes_nanos: Option<u64>,
+    pub parked: Option<Parked>,
+    pub lowest_frequency: f64,
+    /// It is not read back, since a later release may know other reasons.
+    #[serde(skip_deserializing)]
+    pub lowered_for: BTreeSet<RateLimit>,
+    pub resident_bytes: Option<u64>,
+    pub peak_resident_bytes: Option<u64>,
+}
+
+/// How long a sample paused its thread.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Parked {
+    pub p50_nanos: u64,
+    pub p99_nanos: u64,
+    pub max_nanos: u64,
+}
+
+/// Why the sampling rate was lowered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RateLimit {
+    MaxOverhead,
+    /// The probes alone cost more than `--max-overhead`.
+    Probes,
+    Starvation,
+    Words,
+}
+
+impl Cost {
+    /// It gives no percentage if the targets ran for less than a tenth of the time, since the
+    /// percentage is then not of their own time.
+    pub fn sentence(&self, duration_nanos: u64) -> String {
+        let (percent, cost, own) = (self.percent, time(self.nanos), time(self.target_nanos));
+        match self.target_nanos < duration_nanos / 10 {
+            true => format!(
+                "Recording cost {cost} of CPU time. The targets were mostly idle: they used {own}."
+            ),
+            false => format!(
+                "Recording cost {percent:.1}% extra CPU time: {cost} on top of the {own} that the \
+                 targets used themselves."
+            ),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_percentage_is_given_only_if_it_is_of_the_targets_own_time() {
+        let cost =
+            Cost { percent: 50.0, nanos: 1_000_000, target_nanos: 2_000_000, ..Cost::default() };
+        assert!(cost.sentence(2_000_000).contains("50.0%"));
+        assert!(!cost.sentence(1_000_000_000).contains('%'));
+    }
+}

@@ -1,0 +1,17 @@
+//! The EPC pages that were moved for one enclave, by what was going on at the time.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub struct PageIns {
+    pub running: u64,
+    pub building: u64,
+    /// The page-ins that our own reads have caused.
+    pub profiler: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub struct Evictions {
+    pub running: u64,
+    pub building: u64,
+}
