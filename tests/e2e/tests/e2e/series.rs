@@ -1,5 +1,6 @@
 //! `--switch-output` and `--switch-max-files`.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use e2e::{CpuMode, Lab, Profile, Summary, counted};
@@ -27,6 +28,50 @@ fn profiles(lab: &Lab, summary: &Summary) -> Vec<Profile> {
     profiles
 }
 
+/// The JSON at the end of a recording, as docs/formats.md describes it.
+#[derive(serde::Deserialize)]
+struct Totals {
+    degraded: BTreeMap<String, usize>,
+    lost: BTreeMap<String, usize>,
+    lost_nanos: u64,
+    enclaves: Vec<serde_json::Value>,
+    events: BTreeMap<String, e2e::Event>,
+}
+
+fn totals(lab: &Lab, path: &str) -> Totals {
+    let bytes = fs::read(lab.path(path)).unwrap();
+    let (rest, len) = bytes.strip_suffix(b"SGXTOTAL").unwrap().split_last_chunk().unwrap();
+    serde_json::from_slice(&rest[rest.len() - u64::from_le_bytes(*len) as usize..]).unwrap()
+}
+
+/// Returns the totals of each file.
+#[track_caller]
+fn expect_totals_to_add_up(lab: &Lab, summary: &Summary) -> Vec<Totals> {
+    let files = Vec::from_iter(summary.files.iter().map(|file| totals(lab, &file.path)));
+    let by_cause = |counts: fn(&Totals) -> &BTreeMap<String, usize>| {
+        let mut sums = BTreeMap::new();
+        for (cause, count) in files.iter().flat_map(counts) {
+            *sums.entry(cause.clone()).or_default() += count;
+        }
+        sums
+    };
+    assert_eq!(by_cause(|file| &file.degraded), summary.degraded);
+    assert_eq!(by_cause(|file| &file.lost), summary.lost);
+    assert_eq!(Some(files.iter().map(|file| file.lost_nanos).sum()), summary.lost_nanos);
+    let enclaves = files.iter().flat_map(|file| &file.enclaves);
+    let pids = BTreeSet::from_iter(enclaves.map(|enclave| enclave["pid"].as_i64().unwrap()));
+    assert_eq!(pids, summary.enclaves.iter().map(|enclave| enclave.pid.into()).collect());
+    for (name, whole) in &summary.events {
+        let parts = files.iter().map(|file| &file.events[name]);
+        assert_eq!(Some(parts.clone().filter_map(|part| part.count).sum()), whole.count);
+        assert_eq!(
+            parts.map(e2e::Event::count_of_all_rows).sum::<u64>(),
+            whole.count_of_all_rows()
+        );
+    }
+    files
+}
+
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn each_file_stands_alone_and_no_sample_is_lost_between_two() {
@@ -36,11 +81,17 @@ fn each_file_stands_alone_and_no_sample_is_lost_between_two() {
         record time 0.3s -- enclave-host "$ENCLAVE" page_faults --seconds 1
         record size 64K -- enclave-host "$ENCLAVE" shares --seconds 2
         record hidden 0.3s -- enclave-host "$ENCLAVE" shares --seconds 1 --production
+        record exits 0.3s -e cpu,aex -- enclave-host "$ENCLAVE" page_faults --seconds 1
     "#;
     lab.in_guest(counted(), script);
+    let files = expect_totals_to_add_up(&lab, &lab.summary("exits.json"));
+    let has_exits =
+        |file: &&Totals| file.events["aex"].count > Some(100) && file.enclaves.len() == 1;
+    assert!(files.iter().filter(has_exits).count() >= 3);
     let [time, size, hidden] = ["time", "size", "hidden"].map(|run| {
         let summary = lab.summary(&format!("{run}.json"));
         assert!(summary.files.iter().map(|it| &it.path).eq(&names(&lab, &format!("{run}.data"))));
+        expect_totals_to_add_up(&lab, &summary);
         let profiles = profiles(&lab, &summary);
         let samples: usize = profiles.iter().map(|it| it.samples.len()).sum();
         assert!(samples == summary.samples.total && summary.lost.is_empty(), "{summary:?}");

@@ -78,7 +78,7 @@ fn linux_5_10_says_what_it_cannot_measure_and_records_the_rest() {
         expect_not_measured(&run.summary, event, "Linux 5.15");
     }
     expect_not_measured(&run.summary, "epc", "SGX driver is not running");
-    assert!(lab.read("said").contains("\nepc: not measured: "), "{}", lab.read("said"));
+    assert!(lab.read("said").contains("\nepc: not measured\n  Why: "), "{}", lab.read("said"));
 }
 
 #[test]

@@ -14,13 +14,12 @@ use sgxprof_core::text::counted;
 use super::events::{EventProfileBuilder, Notes};
 use super::frames::Frames;
 use super::images::Images;
-use super::model::Origin;
 use super::naming::Namer;
 use super::options::{Filter, WantedEnclave};
 use super::source::Files;
 use super::threads::Threads;
 use super::whole_run::is_whole_run;
-use super::{Cell, Profile, ReadOptions, Split, ThreadId, Timeline, Weight};
+use super::{Cell, Origin, Profile, ReadOptions, Split, ThreadId, Timeline, Weight};
 use crate::perf_data::{End, Machine, Producer, ReadSample as Sample, Reader, Record};
 use crate::schema::Totals;
 

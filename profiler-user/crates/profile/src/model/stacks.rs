@@ -115,7 +115,7 @@ impl Stacks {
     }
 
     /// One more than the highest id of a stack.
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.stacks.items.len() + 1
     }
 
