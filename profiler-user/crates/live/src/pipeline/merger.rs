@@ -133,6 +133,11 @@ impl<S: Sink> Merger<S> {
         self.table.targets()
     }
 
+    #[cfg(test)]
+    pub(super) fn backlogs(&self) -> usize {
+        self.backlogs.len()
+    }
+
     pub(super) fn now(&self) -> Time {
         self.context.finder.machine.now()
     }

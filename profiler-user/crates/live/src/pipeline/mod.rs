@@ -19,6 +19,8 @@ mod rounds;
 mod signals;
 mod sink;
 mod supervisor;
+#[cfg(test)]
+mod tests;
 mod workers;
 
 use std::collections::BTreeMap;

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 use sgxprof_core::ids::{Pid, ThreadName, Tid, Time};
 
-use crate::machine::{Birth, Machine};
+use crate::machine::{Birth, Machine, Origin};
 use crate::tuning::ENDED_THREAD_LIFE;
 
 #[derive(Debug, Default)]
@@ -72,9 +72,8 @@ impl Process {
 
     /// Whether it has ended, and another process had its id at `time`.
     pub fn had_successor(&self, machine: &dyn Machine, time: Time) -> bool {
-        self.has_ended()
-            && (self.birth.zip(machine.origin(self.pid)))
-                .is_some_and(|(own, holder)| holder.birth != own && holder.born <= time)
+        let is_successor = |holder: Origin| Some(holder.birth) != self.birth && holder.born <= time;
+        self.has_ended() && machine.origin(self.pid).is_some_and(is_successor)
     }
 
     /// Whether its id still means this process.

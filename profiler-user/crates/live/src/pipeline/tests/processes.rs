@@ -1,0 +1,154 @@
+//! Processes that come, change and go, with and without the kernel's reports.
+
+use super::*;
+
+const CHILD: Pid = Pid(11);
+
+#[test]
+fn each_sample_is_read_by_the_mappings_of_its_own_time() {
+    let mut scene = Scene::new();
+    scene.tick(ROOT);
+    scene.settle();
+    // The workers hear of all this at once, when only the last program is left.
+    scene.fork(ROOT, CHILD);
+    scene.tick(CHILD);
+    scene.exec(CHILD, "/first");
+    scene.tick(CHILD);
+    scene.exec(CHILD, "/second");
+    scene.tick(CHILD);
+    scene.settle();
+    assert_eq!(scene.leaves_of(CHILD), ["/root", "/first", "/second"]);
+    let programs = Vec::from_iter(scene.samples().iter().map(|seen| seen.program));
+    assert_eq!(scene.log.lock().forgotten, programs[1..3]);
+}
+
+#[test]
+fn frames_that_a_reader_took_by_the_view_of_an_ids_earlier_holder_are_cut() {
+    let mut scene = Scene::new();
+    scene.fork(ROOT, CHILD);
+    scene.exec(CHILD, "/earlier");
+    scene.tick(CHILD);
+    scene.settle();
+    let view_of_child = |scene: &Scene| scene.merger.views().get(CHILD).unwrap().generation;
+    let stale = view_of_child(&scene);
+    scene.exit(CHILD);
+    scene.tick(ROOT);
+    scene.fork(ROOT, CHILD);
+    scene.settle();
+    for generation in [stale, view_of_child(&scene)] {
+        let capture = scene.tick(CHILD);
+        capture.header.generation = generation;
+        capture.frames = vec![Pc::Interrupted(CODE_AT.plus(0x108))];
+        capture.parts = vec![StackPart { place: Place::Host, frames: 1, end: PartEnd::Whole }];
+    }
+    scene.settle();
+    assert_eq!(scene.leaves_of(CHILD), ["/earlier", "/root", "/root"]);
+    let flaws = Vec::from_iter(scene.samples()[2..].iter().map(|seen| seen.flaw));
+    assert_eq!(flaws, [Some("code_replaced"), None]);
+}
+
+#[test]
+fn a_stranger_that_has_taken_a_targets_id_unreported_is_not_recorded() {
+    let mut scene = Scene::new();
+    scene.tick(ROOT);
+    scene.fork(ROOT, CHILD);
+    scene.exit(CHILD);
+    // The kernel still runs the thread for a while after that report.
+    scene.tick(CHILD);
+    scene.settle();
+    scene.machine.start(CHILD, Pid(1), "stranger");
+    map_program(&scene.machine, CHILD, "/stranger");
+    scene.tick(CHILD);
+    scene.settle();
+    assert_eq!(scene.leaves_of(CHILD), ["/root"]);
+    assert_eq!(*scene.ignored.lock(), [CHILD]);
+}
+
+#[test]
+fn after_a_lost_report_a_process_that_goes_on_keeps_its_images() {
+    let mut scene = Scene::new();
+    scene.tick(ROOT);
+    scene.report(Change::Lost);
+    scene.tick(ROOT);
+    scene.settle();
+    let [before, after] = &scene.samples()[..] else { panic!() };
+    assert_eq!((before.program, before.since), (after.program, after.since));
+    assert_eq!(scene.log.lock().forgotten, []);
+    assert_eq!(scene.finish().losses.reports_dropped, 1);
+}
+
+#[test]
+fn after_a_lost_report_the_table_catches_up_with_the_machine() {
+    let mut scene = Scene::new();
+    let [executes, ends, unseen, stranger] = [11, 12, 13, 14].map(Pid);
+    for pid in [executes, ends] {
+        scene.fork(ROOT, pid);
+        scene.tick(pid);
+    }
+    scene.settle();
+
+    map_program(&scene.machine, ROOT, "/mapped-over");
+    scene.machine.exec(executes, "executed");
+    map_program(&scene.machine, executes, "/executed");
+    scene.machine.end(ends);
+    for (pid, parent) in [(unseen, ROOT), (stranger, Pid(1))] {
+        scene.machine.start(pid, parent, "new");
+        map_program(&scene.machine, pid, &format!("/new-{pid}"));
+    }
+    scene.report(Change::Lost);
+    for pid in [ROOT, executes, ends, unseen, stranger] {
+        scene.tick(pid);
+    }
+    scene.settle();
+    assert_eq!(scene.leaves_of(ROOT), ["/mapped-over"]);
+    assert_eq!(scene.leaves_of(executes), ["/root", "/executed"]);
+    assert_eq!(scene.leaves_of(ends), ["/root", "/root"]);
+    assert_eq!(scene.leaves_of(unseen), ["/new-13"]);
+    assert!(scene.leaves_of(stranger).is_empty() && scene.ignored.lock().contains(&stranger));
+
+    scene.machine.advance(Duration::from_secs(10));
+    scene.settle();
+    let mut targets = scene.merger.targets();
+    targets.sort();
+    assert_eq!(targets, [ROOT, executes, unseen]);
+}
+
+#[test]
+fn any_process_is_a_target_for_as_long_as_its_program_has_an_enclave() {
+    let enclave = Mapping { range: Addr(1 << 32)..Addr(2 << 32), backing: Backing::Enclave };
+    let [early, late, unreported, plain, mirror] = [20, 21, 22, 23, 24].map(Pid);
+    let machine = ScriptedMachine::new(OWN);
+    for pid in [early, late, unreported, plain, mirror] {
+        machine.start(pid, Pid(1), "any");
+    }
+    machine.map_code(early, enclave.clone());
+    machine.map_code(mirror, enclave.clone());
+    machine.change(mirror, |process| process.is_mirror = true);
+    let mut scene = Scene::of(machine, Selection::AnyEnclave);
+    let targets = |scene: &mut Scene| {
+        scene.settle();
+        let mut targets = scene.merger.targets();
+        targets.sort();
+        assert!(!scene.ignored.lock().iter().any(|pid| targets.contains(pid)));
+        targets
+    };
+    assert_eq!(targets(&mut scene), [early]);
+    scene.machine.map_code(late, enclave.clone());
+    scene.report(Change::Mapped { pid: late, mapping: enclave.clone() });
+    scene.exec(early, "/no-enclave");
+    assert_eq!(targets(&mut scene), [late]);
+    scene.machine.map_code(unreported, enclave);
+    scene.report(Change::Lost);
+    assert_eq!(targets(&mut scene), [late, unreported]);
+}
+
+#[test]
+fn a_sinks_error_ends_the_recording() {
+    let mut scene = Scene::new();
+    scene.log.lock().is_broken = true;
+    scene.tick(ROOT);
+    scene.settle();
+    assert!(scene.merger.has_failed());
+    let error = scene.merger.finish(scene.machine.now(), ReaderLosses::default()).err().unwrap();
+    assert_eq!(error.to_string(), "the disk is broken");
+}
