@@ -24,7 +24,7 @@ pub const MAX_COPY_BYTES: usize = 64 << 10;
 pub enum Boundary {
     #[default]
     Outside,
-    /// On the instruction after an EEXIT.
+    /// It is on the instruction after an EEXIT.
     Exiting,
     /// `entering` is the instruction after an EENTER, which has no enclave frame yet.
     Inside {
@@ -32,7 +32,7 @@ pub enum Boundary {
         entry: Addr,
         entering: bool,
     },
-    /// Inside, but where is not known.
+    /// It is inside, but the enclave's frames could not be read.
     Unread(WhyUnread),
     InOcall(Ocall),
 }
@@ -51,17 +51,17 @@ pub struct CaptureHeader {
     pub time: Time,
     pub cpu: Cpu,
     pub task: Task,
-    /// Known if the reader kept up with the timer.
+    /// It is known if the reader kept up with the timer.
     pub kernel_pid: Option<KernelPid>,
-    /// That of the CPU's timer.
+    /// The interval of the CPU's timer.
     pub interval: Duration,
-    /// The reader's estimate, until the collector has corrected it.
+    /// The CPU time that it stands for. The reader estimates it, and the process table corrects it.
     pub period: Duration,
     /// What the scheduler had counted for the thread of a tick, if that is known.
     pub usage: Option<ThreadUsage>,
     /// How often that thread has left a CPU since its previous tick, once the collector knows it.
     pub switches: Option<u64>,
-    /// That of the [`View`] by which the stacks were unwound.
+    /// The generation of the view by which the stacks were unwound.
     pub generation: Generation,
     pub boundary: Boundary,
     /// Where the thread will resume its enclave, if it has just had an AEX.
@@ -69,11 +69,12 @@ pub struct CaptureHeader {
     /// The instruction at which a tick in user mode found the thread, if it had just been through a
     /// breakpoint or a fault there.
     pub trapped_at: Option<Addr>,
-    /// Absent for a tick.
+    /// It is absent for a tick.
     pub event: Option<RawEvent>,
-    /// In an OCALL, for the host frame that entered; after a fault, for an enclave frame on its page.
+    /// In an OCALL it looks for the host frame that entered, and after a fault for an enclave
+    /// frame on the page.
     pub search: Option<FrameSearch>,
-    /// Only with `--label`, and only of a thread that was confirmed to stand still.
+    /// It is read only with `--label`, and only of a thread that was confirmed to stand still.
     pub label: Option<Label>,
 }
 
@@ -115,15 +116,15 @@ pub struct Capture {
     pub frames: Vec<Pc>,
     pub copies: Vec<StackCopy>,
     pub bytes: Vec<u8>,
-    /// One at most.
+    /// It has one at most.
     pub polls: Vec<Poll>,
 }
 
 impl Capture {
     pub const MAX_PARTS: usize = MAX_NESTED_EXITS as usize + 2;
 
-    /// One that can hold any sample without growing.
-    pub(super) fn roomy() -> Self {
+    /// Makes one that can hold any sample without growing.
+    pub(super) fn with_full_capacity() -> Self {
         Self {
             header: CaptureHeader::default(),
             parts: Vec::with_capacity(Self::MAX_PARTS),
@@ -140,7 +141,7 @@ impl Capture {
 
     /// The user-mode instruction of a tick in the kernel, or of another event.
     pub fn caller_of_kernel(&self) -> Option<Addr> {
-        let skip = self.kernel_part().map(|it| it.frames).or(self.header.event.map(|_| 0))?;
+        let skip = self.kernel_part().map(|part| part.frames).or(self.header.event.map(|_| 0))?;
         let copied = self.copies.first().map(|copy| &copy.frame.pc);
         self.frames.get(usize::from(skip)).or(copied).map(|pc| pc.addr())
     }
@@ -153,11 +154,12 @@ impl Capture {
     pub fn hide_enclave(&mut self, why: WhyUnread) {
         let is_inside = |part: &StackPart| part.place == Place::Enclave;
         let Some(first) = self.parts.iter().position(is_inside) else { return };
-        let ends = [first, first + self.parts.iter().filter(|it| is_inside(it)).count()];
+        let ends = [first, first + self.parts.iter().filter(|part| is_inside(part)).count()];
         let before = ends.map(|end| self.parts[..end].iter());
-        let frames = before.clone().map(|it| it.map(|it| usize::from(it.frames)).sum::<usize>());
-        let copies = before.map(|it| it.filter(|it| it.end == PartEnd::Copied).count());
-        let bytes = copies.map(|end| self.copies[..end].iter().map(|it| it.len as usize).sum());
+        let frames =
+            before.clone().map(|parts| parts.map(|part| usize::from(part.frames)).sum::<usize>());
+        let copies = before.map(|parts| parts.filter(|part| part.end == PartEnd::Copied).count());
+        let bytes = copies.map(|end| self.copies[..end].iter().map(|copy| copy.len as usize).sum());
         self.parts.drain(ends[0]..ends[1]);
         self.frames.drain(frames[0]..frames[1]);
         self.copies.drain(copies[0]..copies[1]);

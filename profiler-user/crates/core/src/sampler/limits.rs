@@ -30,7 +30,7 @@ pub struct SamplingLimits {
 pub struct Account {
     /// When they will have been paid for.
     paid_until: AtomicU64,
-    /// Since the last look.
+    /// How many have been read since the last review.
     words: AtomicU64,
 }
 
@@ -51,7 +51,7 @@ impl SamplingLimits {
         self.interval.store(nanos(interval), Relaxed);
     }
 
-    /// That of the enclave with this entry point, unless it is overdrawn.
+    /// The account of the enclave with this entry point, unless it is overdrawn.
     pub(super) fn account(&self, pid: Pid, entry: Addr, now: Time) -> Option<&Account> {
         let hash = (entry.0 ^ u64::from(pid.0)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
         let account = &self.accounts[hash as usize % ACCOUNTS];
@@ -60,8 +60,8 @@ impl SamplingLimits {
 
     /// The most words that were read from one enclave since the last call.
     pub fn take_most_words(&self) -> u64 {
-        let used = self.accounts.iter().filter(|it| it.words.load(Relaxed) > 0);
-        used.map(|it| it.words.swap(0, Relaxed)).max().unwrap_or(0)
+        let used = self.accounts.iter().filter(|account| account.words.load(Relaxed) > 0);
+        used.map(|account| account.words.swap(0, Relaxed)).max().unwrap_or(0)
     }
 }
 
@@ -80,8 +80,11 @@ mod tests {
     #[test]
     fn a_greedy_enclave_gets_its_allowance_and_costs_no_other_anything() {
         let limits = SamplingLimits::new(Duration::from_millis(1));
-        for now in (0..10_000).map(|it| Time(it * 1_000_000)) {
-            limits.account(Pid(1), Addr(0x1000), now).iter().for_each(|it| it.charge(8000, now));
+        for now in (0..10_000).map(|millis| Time(millis * 1_000_000)) {
+            limits
+                .account(Pid(1), Addr(0x1000), now)
+                .iter()
+                .for_each(|account| account.charge(8000, now));
             assert!(limits.account(Pid(2), Addr(0x1000), now).is_some());
         }
         let allowed = MAX_WORDS_PER_SECOND * 21 / 2;

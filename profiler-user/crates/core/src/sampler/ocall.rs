@@ -23,9 +23,9 @@ pub struct Ocall {
 /// Where the enclave's frames go among the host's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Splice {
-    /// Above all: the handler has returned.
+    /// They go above all, since the handler has returned.
     Leaf,
-    /// Above the frame that the capture's search finds, or else below all.
+    /// They go above the frame that the capture's search finds, or else below all.
     FoundOrRoot,
     /// Without that frame, the OCALL is some other thread's.
     Found,
@@ -53,13 +53,15 @@ impl Sampler {
             true => suspended(Addr(at.tcs), is_certain, process, parking),
             false => Err(WhyUnread::State(StateError::Paging)),
         };
-        let search = match suspended.map(|it| it.entered_from) {
+        let search = match suspended.map(|suspended| suspended.entered_from) {
             _ if has_ended => None,
             Ok(HostFrame::None) => None,
             Ok(HostFrame::Holding(at)) => Some(FrameSearch::holding(at)),
             Ok(HostFrame::WithFramePointer(at)) => Some(FrameSearch::with_frame_pointer(at)),
-            Err(_) if is_certain => (process.runtime.is_none_or(|it| it.keeps_entry_frame()))
-                .then(|| FrameSearch::holding(Addr(at.host_sp))),
+            Err(_) if is_certain => {
+                (process.runtime.is_none_or(|runtime| runtime.keeps_entry_frame()))
+                    .then(|| FrameSearch::holding(Addr(at.host_sp)))
+            }
             Err(_) | Ok(HostFrame::Gone) => return self.host_part_alone(user, process, parking),
         };
         self.capture.header.search = search;
@@ -68,14 +70,14 @@ impl Sampler {
             self.host_part_alone(user, process, parking);
         }
         let after_host = self.capture.parts.len();
-        let read = suspended.and_then(|it| self.caller_part(it, process, parking));
+        let read = suspended.and_then(|suspended| self.caller_part(suspended, process, parking));
         // A failed read proves something only while the thread is parked.
         let entry = match parking.confirm() {
             Ok(()) if parking.since_the_tick() => self.confirmed(read),
             _ if read == Err(WhyUnread::NotAttached) => read,
             confirmed => {
-                let escape = confirmed.err().unwrap_or(WhyUnconfirmed::Late);
-                Err(self.escaped(escape, Addr(at.tcs), &process.memory))
+                let why = confirmed.err().unwrap_or(WhyUnconfirmed::Late);
+                Err(self.unconfirmed(why, Addr(at.tcs), &process.memory))
             }
         };
         if entry.is_err() {
@@ -105,7 +107,7 @@ impl Sampler {
         }
         let label = process.label.zip(suspended.fs_base);
         self.capture.header.label =
-            label.and_then(|(it, fs_base)| it.read(fs_base, suspended.entry, memory));
+            label.and_then(|(plan, fs_base)| plan.read(fs_base, suspended.entry, memory));
         // The search was for a frame of the host.
         let search = self.capture.header.search.take();
         let read = self.with_read_ahead(memory, suspended.entry, |sampler, stack| {
@@ -124,10 +126,10 @@ fn suspended<M: Memory>(
     parking: &impl Parking,
 ) -> Result<Suspended, WhyUnread> {
     let (memory, runtime) = process.memory.zip(process.runtime).ok_or(WhyUnread::NotAttached)?;
-    if let Some(escape) =
+    if let Some(why) =
         parking.lost().or((!parking.since_the_tick()).then_some(WhyUnconfirmed::Late))
     {
-        return Err(WhyUnread::Unconfirmed(escape));
+        return Err(WhyUnread::Unconfirmed(why));
     }
     runtime.suspended(tcs, memory).ok_or_else(|| {
         WhyUnread::State(match is_expected.then(|| Tcs::read(tcs, memory)) {

@@ -19,7 +19,7 @@ pub trait Parking {
     /// If it has, what is read now is sound but belongs to a later moment than the registers.
     fn since_the_tick(&self) -> bool;
 
-    /// The escape that is known without a read, and that no second try can mend.
+    /// The cause that is known without a read, and that no second try can mend.
     fn lost(&self) -> Option<WhyUnconfirmed>;
 
     /// Whether the thread has stood still since the watch began. After `SwitchedOut`, a new

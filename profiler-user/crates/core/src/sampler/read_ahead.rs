@@ -63,7 +63,7 @@ struct State<'a> {
 pub struct ReadAhead<'a, M> {
     memory: &'a M,
     state: RefCell<State<'a>>,
-    /// Those that have been read from `memory`.
+    /// The words that have been read from `memory`.
     pub words: Cell<u64>,
 }
 

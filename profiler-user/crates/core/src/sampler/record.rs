@@ -32,9 +32,9 @@ pub struct Sample<'a> {
     pub in_kernel: bool,
     pub ip: Addr,
     pub kernel_chain: &'a [[u8; 8]],
-    /// Absent for a kernel thread, and for one that has given up its memory on exit.
+    /// It is absent for a kernel thread, and for one that has given up its memory on exit.
     pub user: Option<UserState<'a>>,
-    /// Absent for a tick.
+    /// It is absent for a tick.
     pub event: Option<RawEvent>,
     /// The bytes of a [`WaitRecord`], if it has a poll. One is too large to pass along with each tick.
     pub with_poll: Option<&'a [u8]>,
@@ -53,7 +53,7 @@ pub struct UserState<'a> {
 
 impl Sample<'_> {
     pub fn is(&self, kind: Kind) -> bool {
-        self.event.is_some_and(|it| it.key.kind == kind as u32)
+        self.event.is_some_and(|event| event.key.kind == kind as u32)
     }
 
     /// The kernel deals with a breakpoint with interrupts off, so a tick that falls due meanwhile comes
@@ -62,8 +62,8 @@ impl Sample<'_> {
         let is_user_tick = !self.in_kernel && self.event.is_none();
         self.user
             .as_ref()
-            .filter(|it| is_user_tick && it.has_resume_flag)
-            .map(|it| it.frame.pc.addr())
+            .filter(|user| is_user_tick && user.has_resume_flag)
+            .map(|user| user.frame.pc.addr())
     }
 
     /// The kernel frames, innermost first.
@@ -148,7 +148,7 @@ impl<'a> TimerRecord<'a> {
     }
 }
 
-/// `raw` is one, or its start.
+/// `raw` holds the record, or its start.
 fn wait_record(raw: &[u8]) -> WaitRecord {
     let mut bytes = [0; size_of::<WaitRecord>()];
     let len = raw.len().min(bytes.len());

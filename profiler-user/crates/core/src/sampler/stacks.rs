@@ -33,19 +33,19 @@ pub struct Sampler {
     pub(super) call_graph: CallGraph,
     unwinder: Unwinder,
     locator: Locator,
-    /// Absent only while it is in use.
+    /// It is absent only while it is in use.
     workspace: Option<(PrefetchTable, Arc<SamplingLimits>)>,
     /// The latest processes that have proved to have a production enclave, each in its id's place.
     production: [Option<Pid>; REMEMBERED_PROCESSES],
     pub capture: Capture,
-    /// Whether a stack may be copied for the collector to unwind.
+    /// Whether a stack may be copied for a worker to unwind.
     pub may_copy: bool,
     pub may_read_enclaves: bool,
     /// Whether the sample is a tick in the kernel, where its thread may hold its `mmap_lock`.
     is_kernel_tick: bool,
 }
 
-/// The process of a sample. Until the collector has seen it, it has neither code nor memory.
+/// The process of a sample. Until its worker has begun, it has neither code nor memory.
 pub struct Process<'a, M> {
     code: &'a [CodeRange],
     pub memory: Option<&'a M>,
@@ -72,7 +72,7 @@ impl Sampler {
             locator: Locator::default(),
             workspace: Some((PrefetchTable::default(), limits)),
             production: [None; _],
-            capture: Capture::roomy(),
+            capture: Capture::with_full_capacity(),
             may_copy: true,
             may_read_enclaves: true,
             is_kernel_tick: false,
@@ -110,7 +110,7 @@ impl Sampler {
         if let Some(aex) = if sample.is(Kind::Aex) { Some(traced) } else { aex } {
             match self.enclave_and_host_parts(sample, user, aex, process, parking) {
                 Ok(()) => return,
-                Err(hidden) => self.capture.header.boundary = Boundary::Unread(hidden),
+                Err(why) => self.capture.header.boundary = Boundary::Unread(why),
             }
         } else if user.after_eexit() && sample.event.is_none() {
             self.capture.header.boundary = Boundary::Exiting;
@@ -120,16 +120,16 @@ impl Sampler {
         self.host_part_alone(user, process, parking);
     }
 
-    /// For a sample that met the end of all reading, whose failed reads prove nothing.
+    /// Call this when enclaves may no longer be read, since the failed reads then prove nothing.
     pub fn stop_reading_enclaves(&mut self) {
         (self.may_read_enclaves, self.production) = (false, [None; _]);
         (self.capture.header.label, self.capture.header.search) = (None, None);
     }
 
-    /// Whether the capture met code whose rules, or a label whose route, the collector has yet to load.
+    /// Whether the capture met code whose rules, or a label whose route, a worker has yet to load.
     pub fn awaits_rules(&self) -> bool {
         matches!(self.call_graph, CallGraph::Unwind(_)) && !self.capture.copies.is_empty()
-            || self.capture.header.label.is_some_and(|it| it.value == Err(Missing::NotReady))
+            || self.capture.header.label.is_some_and(|label| label.value == Err(Missing::NotReady))
     }
 
     fn kernel_part(&mut self, sample: &Sample) {
@@ -152,18 +152,18 @@ impl Sampler {
         let memory = process.memory.ok_or(WhyUnread::NotAttached)?;
         self.may_read_enclaves.then_some(()).ok_or(WhyUnread::State(StateError::Paging))?;
         let certain = self.capture.parts.len();
-        let mut escape = WhyUnconfirmed::Late;
+        let mut why = WhyUnconfirmed::Late;
         for _ in 0..TRIES {
             // A later exit is as good a sample of the enclave, but not the cause of this kernel time
             // or event.
             let too_late =
                 (sample.in_kernel || sample.event.is_some()) && !parking.since_the_tick();
-            if let Some(escape) = parking.lost().or(too_late.then_some(escape)) {
-                return Err(self.escaped(escape, aex.tcs, memory));
+            if let Some(why) = parking.lost().or(too_late.then_some(why)) {
+                return Err(self.unconfirmed(why, aex.tcs, memory));
             }
             let fault = sample.event.filter(|_| sample.is(Kind::Fault));
             self.capture.header.search =
-                fault.map(|it| FrameSearch::touching_page(Addr(it.detail)));
+                fault.map(|fault| FrameSearch::touching_page(Addr(fault.detail)));
             let read = self.enclave_parts(sample, aex, process, memory);
             let search = self.capture.header.search.take();
             if read.is_ok() && self.needs_host_part() {
@@ -182,10 +182,10 @@ impl Sampler {
             }
             match confirmed {
                 Ok(()) => return self.confirmed(read.map_err(WhyUnread::State)),
-                Err(cause) => escape = cause,
+                Err(cause) => why = cause,
             }
         }
-        Err(self.escaped(escape, aex.tcs, memory))
+        Err(self.unconfirmed(why, aex.tcs, memory))
     }
 
     /// Notes what a read has shown of the enclave while its thread was parked.
@@ -199,9 +199,9 @@ impl Sampler {
 
     /// Nothing of a production enclave could have been read in any case. An unreadable TCS proves
     /// one only while its thread is parked: once that has run on, the enclave may be gone.
-    pub(super) fn escaped(
+    pub(super) fn unconfirmed(
         &self,
-        escape: WhyUnconfirmed,
+        why: WhyUnconfirmed,
         tcs: Addr,
         memory: &impl Memory,
     ) -> WhyUnread {
@@ -210,7 +210,7 @@ impl Sampler {
             && Tcs::read(tcs, memory) == Err(ReadError::Unreadable)
         {
             true => WhyUnread::State(StateError::Production),
-            false => WhyUnread::Unconfirmed(escape),
+            false => WhyUnread::Unconfirmed(why),
         }
     }
 
@@ -327,7 +327,7 @@ impl Sampler {
             }
             CallGraph::Dwarf(bytes) => self.copy(frame, stack, bytes.into(), start),
             CallGraph::Unwind(_) => {
-                // Nested exits share one allowance of frames.
+                // Nested exits share one limit of frames.
                 let same_place = parts.iter().filter(|part| part.place == place);
                 let found = same_place.map(|part| usize::from(part.frames)).sum();
                 let target = Target { map: process.code, stack, code: &process.memory, entry };
@@ -392,7 +392,7 @@ fn unchanged(copy: Copied, memory: &impl Memory) -> bool {
 struct HostStack<'a, M> {
     window: Copied<'a>,
     live: Option<&'a M>,
-    /// Whether a copy for the collector goes on in the live memory. That read is mostly of no use,
+    /// Whether a copy for a worker goes on in the live memory. That read is mostly of no use,
     /// and if any thread is in a call such as `mmap`, it stops the reader until that thread's next turn.
     copies_live: bool,
     read_live: Cell<bool>,

@@ -96,7 +96,8 @@ impl Scene {
         let frames: Vec<_> = (0..exits)
             .map(|index| scene.enclave.call(&ENCLAVE_CALLS, stack(index), memory))
             .collect();
-        let host = [Register::RSP, Register::RBP].map(|it| scene.frame.known(it).unwrap());
+        let host =
+            [Register::RSP, Register::RBP].map(|register| scene.frame.known(register).unwrap());
         let aex = Thread::USUAL.exit(&frames, host, memory);
         let aep = scene.frame.pc.addr().0;
         scene.frame = scene
@@ -209,8 +210,8 @@ fn an_enclave_that_is_gone_is_not_taken_for_a_production_one() {
     scene.view.memory = FakeMemory::default();
     let boundary = |answers| scene.sample(AUTO, answers).header.boundary;
     assert_eq!(boundary(&[Ok(())]), Boundary::Unread(WhyUnread::State(StateError::Production)));
-    let escaped = Boundary::Unread(WhyUnread::Unconfirmed(WhyUnconfirmed::Migrated));
-    assert_eq!(boundary(&[Err(WhyUnconfirmed::Migrated); 3]), escaped);
+    let unconfirmed = Boundary::Unread(WhyUnread::Unconfirmed(WhyUnconfirmed::Migrated));
+    assert_eq!(boundary(&[Err(WhyUnconfirmed::Migrated); 3]), unconfirmed);
 }
 
 #[test]
@@ -276,7 +277,7 @@ fn a_further_thread_without_rules_is_read_on_only_if_the_kernels_copy_is_full() 
 
 fn ocall_of(capture: &Capture) -> (Result<(), WhyUnread>, Splice, Option<usize>) {
     let Boundary::InOcall(Ocall { entry, splice }) = capture.header.boundary else { panic!() };
-    (entry.map(drop), splice, capture.header.search.and_then(|it| it.result()))
+    (entry.map(drop), splice, capture.header.search.and_then(|search| search.result()))
 }
 
 #[test]
@@ -305,17 +306,17 @@ fn an_entry_from_another_stack_or_another_frame_is_not_this_threads() {
 #[test]
 fn a_thread_that_gets_away_from_a_production_enclave_leaves_nothing_unconfirmed() {
     let (scene, mut sampler) = (Scene::in_ocall(State::InOcall, None), new_sampler(AUTO));
-    let (escape, production) =
+    let (why, production) =
         (WhyUnconfirmed::Migrated, Err(WhyUnread::State(StateError::Production)));
-    let entries = [Err(escape), Ok(()), Err(escape)].map(|answer| {
+    let entries = [Err(why), Ok(()), Err(why)].map(|answer| {
         scene.sample_by(&mut sampler, &[answer]);
         ocall_of(&sampler.capture).0
     });
-    assert_eq!(entries, [Err(WhyUnread::Unconfirmed(escape)), production, production]);
+    assert_eq!(entries, [Err(WhyUnread::Unconfirmed(why)), production, production]);
 
     // A debug enclave of the same process is not taken for one.
-    Scene::after_aex(1).sample_by(&mut sampler, &[Err(escape); 3]);
-    assert_eq!(sampler.capture.header.boundary, Boundary::Unread(WhyUnread::Unconfirmed(escape)));
+    Scene::after_aex(1).sample_by(&mut sampler, &[Err(why); 3]);
+    assert_eq!(sampler.capture.header.boundary, Boundary::Unread(WhyUnread::Unconfirmed(why)));
 }
 
 #[test]

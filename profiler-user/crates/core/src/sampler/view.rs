@@ -21,10 +21,10 @@ impl Generation {
     }
 }
 
-/// One process.
+/// The view of one process.
 pub struct View<M> {
     pub generation: Generation,
-    /// Sorted.
+    /// The ranges are sorted.
     pub code: Vec<CodeRange>,
     pub label: LabelPlan,
     pub memory: M,

@@ -81,10 +81,11 @@ pub fn kind_of_call(key: &Key) -> Option<boundary::Kind> {
 /// What the enclave's own names say comes before what those for any enclave do.
 pub fn callee<'a>(names: &'a [CallNames], key: &Key) -> Option<&'a Callee> {
     let call = (kind_of_call(key)?, key.number);
-    let is_own =
-        |it: &&CallNames| it.enclave.as_ref().is_some_and(|it| it.contains(&Addr(key.scope)));
-    let for_any = names.iter().filter(|it| it.enclave.is_none());
-    names.iter().filter(is_own).chain(for_any).find_map(|it| it.calls.get(&call))
+    let is_own = |names: &&CallNames| {
+        names.enclave.as_ref().is_some_and(|range| range.contains(&Addr(key.scope)))
+    };
+    let for_any = names.iter().filter(|names| names.enclave.is_none());
+    names.iter().filter(is_own).chain(for_any).find_map(|names| names.calls.get(&call))
 }
 
 fn call(number: u64, callee: Option<&Callee>) -> String {

@@ -47,9 +47,13 @@ impl Plan {
         let probes = own.iter().map(|&(at, role)| Probe::breakpoint(at, role)).collect();
         let mut plan = Self { convention, probes, no_ecalls, no_ocalls };
         if uses_vdso && !simulated {
-            in_vdso(host).into_iter().for_each(|at| plan.add_enclu(at, Role::VdsoExit));
-            if own.is_empty() {
-                in_program(host).into_iter().for_each(|at| plan.add_enclu(at, Role::Exit));
+            if let Some(at) = in_vdso(host) {
+                plan.add_enclu(at, Role::VdsoExit);
+            }
+            if own.is_empty()
+                && let Some(at) = in_program(host)
+            {
+                plan.add_enclu(at, Role::Exit);
             }
         }
         let uprobes = switchless.iter().filter_map(|calls| uprobes(host, calls)).flatten();
@@ -85,14 +89,14 @@ fn own_aep(code: &[u8], start: Addr) -> Option<Addr> {
     let is_own = |enclu: &usize| {
         [0, XCHG_BYTES].into_iter().any(|gap| {
             let before = enclu.checked_sub(lea_len + gap).map(|from| &code[from..][..lea_len]);
-            before.and_then(|it| it.strip_prefix(lea)) == Some(&(gap as u32).to_le_bytes())
+            before.and_then(|bytes| bytes.strip_prefix(lea)) == Some(&(gap as u32).to_le_bytes())
         })
     };
     memchr::memmem::find_iter(code, &ENCLU).find(is_own).map(|at| start.plus(at as u64))
 }
 
 fn in_vdso(host: &Host) -> Option<Addr> {
-    let (vdso, _) = host.mappings.iter().find(|(it, _)| it.backing == Backing::Vdso)?;
+    let (vdso, _) = host.mappings.iter().find(|(mapping, _)| mapping.backing == Backing::Vdso)?;
     let mut code = vec![0; vdso.range.end.above(vdso.range.start)?.min(MAX_VDSO_BYTES) as usize];
     let len = host.read_until_unreadable(vdso.range.start, &mut code);
     own_aep(&code[..len], vdso.range.start)
@@ -128,8 +132,10 @@ fn uprobes(host: &Host, calls: &Switchless) -> Option<Vec<Probe>> {
 }
 
 fn in_file<'a>(host: &'a Host, at: Addr) -> Option<(&'a Path, FileOffset)> {
-    let (mapping, _) =
-        host.mappings.iter().find(|(it, rights)| rights.executable && it.range.contains(&at))?;
+    let (mapping, _) = host
+        .mappings
+        .iter()
+        .find(|(mapping, rights)| rights.executable && mapping.range.contains(&at))?;
     let Backing::File { path, zero, .. } = &mapping.backing else { return None };
     Some((path, FileOffset(at.above(*zero)?)))
 }

@@ -33,10 +33,10 @@ pub struct EventProbes {
     _own_probes: Option<Attachment>,
     pub(super) switches: Mutex<SlowedSwitches>,
     /// Nobody who holds this waits for a target.
-    pub(super) state: Mutex<State>,
+    pub(super) state: Mutex<ProbeState>,
 }
 
-pub(super) struct State {
+pub(super) struct ProbeState {
     pub tracers: Tracers,
     pub processes: HashMap<Pid, ProcessState>,
     pub coverage: BTreeMap<Event, Coverage>,
@@ -124,7 +124,7 @@ impl EventProbes {
             empty_call_nanos: empty.percentile(50),
             _own_probes: own_probes,
             switches: Mutex::default(),
-            state: Mutex::new(State {
+            state: Mutex::new(ProbeState {
                 tracers,
                 processes: HashMap::new(),
                 coverage: coverage.into(),
@@ -149,7 +149,7 @@ impl EventProbes {
         self.refusal_in(&self.state.lock(), event)
     }
 
-    fn refusal_in(&self, state: &State, event: Event) -> Option<String> {
+    fn refusal_in(&self, state: &ProbeState, event: Event) -> Option<String> {
         match event {
             Event::Ocall | Event::Ecall | Event::Aex => self.gates.as_ref().err().cloned(),
             Event::Epc => why(&state.tracers.paging),
@@ -248,7 +248,7 @@ impl EventProbes {
     }
 }
 
-impl State {
+impl ProbeState {
     pub fn lacks(&mut self, event: Event, gap: String) {
         self.coverage.entry(event).or_default().merge(Coverage::none(gap));
     }

@@ -20,7 +20,7 @@ const MAX_PASSED_HEADERS: usize = 4096;
 #[derive(Debug)]
 struct Failed {
     pages: Range<Addr>,
-    /// The other images' that lie in them, from the top.
+    /// The headers of the other images that lie in those pages, from the top down.
     headers: Vec<Addr>,
     time: Time,
 }
@@ -32,7 +32,7 @@ pub struct Searches(Vec<Failed>);
 impl Searches {
     /// New code has been mapped at `range`.
     pub fn forget(&mut self, range: &Range<Addr>) {
-        self.0.retain(|it| it.pages.end <= range.start || range.end <= it.pages.start);
+        self.0.retain(|failed| failed.pages.end <= range.start || range.end <= failed.pages.start);
     }
 
     /// The image whose code holds `address`, and the pages of that code.
@@ -43,15 +43,16 @@ impl Searches {
         now: Time,
         memory: &'a M,
     ) -> Option<(InMemory<'a, M>, Range<Addr>)> {
-        self.0.retain(|it| now.since(it.time) < FAILED_SEARCH_LIFE);
+        self.0.retain(|failed| now.since(failed.time) < FAILED_SEARCH_LIFE);
         let holding = |header| InMemory::holding(address, header, memory);
-        let below = self.0.iter().filter(|it| it.pages.start <= address);
-        let passed = below.clone().flat_map(|it| &it.headers).filter(|it| **it <= address);
+        let below = self.0.iter().filter(|failed| failed.pages.start <= address);
+        let passed =
+            below.clone().flat_map(|failed| &failed.headers).filter(|header| **header <= address);
         if let Some(found) = passed.max().copied().and_then(holding) {
             return Some(found);
         }
 
-        let floor = below.map(|it| it.pages.end).fold(floor, Addr::max);
+        let floor = below.map(|failed| failed.pages.end).fold(floor, Addr::max);
         let floor = floor.max(Addr(address.0.saturating_sub(SEARCH_BYTES)));
         let page = address.page_start();
         if floor > page {
@@ -124,7 +125,7 @@ mod tests {
         };
         assert_eq!(reads(jit, Time(0)), SEARCH_BYTES / PAGE + 1);
         assert_eq!(
-            [jit, jit.minus(PAGE), jit.plus(2 * PAGE)].map(|it| reads(it, Time(1))),
+            [jit, jit.minus(PAGE), jit.plus(2 * PAGE)].map(|address| reads(address, Time(1))),
             [0, 0, 2]
         );
         assert!(

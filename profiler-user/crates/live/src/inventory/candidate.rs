@@ -33,7 +33,7 @@ pub struct Candidate {
     /// Its mappings of the SGX device, in order.
     mappings: Vec<(Range<Addr>, Permissions)>,
     from_driver: BTreeMap<Addr, DriverEnclave>,
-    /// One that has ended has no mappings, even before it is reaped.
+    /// A process that has ended has no mappings, even before it is reaped.
     is_alive: bool,
     pub(super) may_simulate: bool,
 }
@@ -55,8 +55,9 @@ impl Candidate {
         let may_simulate = all
             .iter()
             .any(|(mapping, permissions)| permissions.executable && suggests_simulation(mapping));
-        let mappings = all.into_iter().filter(|(it, _)| it.backing == Backing::Enclave);
-        let mappings = mappings.map(|(it, permissions)| (it.range, permissions)).collect();
+        let mappings = all.into_iter().filter(|(mapping, _)| mapping.backing == Backing::Enclave);
+        let mappings =
+            mappings.map(|(mapping, permissions)| (mapping.range, permissions)).collect();
         Self { mappings, from_driver: BTreeMap::new(), is_alive, may_simulate }
     }
 
@@ -69,12 +70,12 @@ impl Candidate {
         self.maps_the_device() || (self.is_alive && process.is_simulated())
     }
 
-    /// Those that the driver has reported.
+    /// The bases of the enclaves that the driver has reported.
     pub(super) fn bases(&self) -> impl Iterator<Item = Addr> {
         self.from_driver.keys().copied()
     }
 
-    /// What can be said of its enclaves with hardly a read. Empty if the process has ended.
+    /// What can be said of its enclaves with hardly a read. It is empty if the process has ended.
     pub(super) fn enclaves(&self, process: &ProcessCode) -> Vec<Listed> {
         let (pid, hints) = (process.pid, process.hints.as_ref());
         let Some(name) = procfs::thread_name(Task { pid, tid: pid.main_thread() }) else {
@@ -88,12 +89,14 @@ impl Candidate {
         };
         let mut enclaves = listed::merge(&owner, self.from_driver.values(), hints);
         if let Some(memory) = &process.memory {
-            enclaves.iter_mut().for_each(|enclave| self.try_reading(enclave, memory));
+            for enclave in &mut enclaves {
+                self.try_reading(enclave, memory);
+            }
         }
         enclaves
     }
 
-    /// The same with their images and threads.
+    /// Lists its enclaves with their images and threads.
     pub fn describe(&self, pid: Pid, finder: &ImageFinder) -> Vec<Listed> {
         let mut process = ProcessCode::running(&finder.machine, pid);
         if let Some(memory) = &process.memory {
@@ -105,7 +108,9 @@ impl Candidate {
         let images = process.regions.enclave_images();
         listed::share_out(&mut enclaves, images.map(ImageFacts::of));
         if let Some(memory) = &process.memory {
-            enclaves.iter_mut().for_each(|enclave| self.count_threads(enclave, memory));
+            for enclave in &mut enclaves {
+                self.count_threads(enclave, memory);
+            }
         }
         enclaves
     }
@@ -131,7 +136,7 @@ impl Candidate {
     fn count_threads(&self, enclave: &mut Listed, memory: &ProcessMemory) {
         let own = self.mappings_in(enclave.extent());
         // The driver maps a TCS writable, and never executable.
-        let pages = (own.filter(|(_, it)| it.writable && !it.executable))
+        let pages = (own.filter(|(_, may)| may.writable && !may.executable))
             .flat_map(|(range, _)| (range.start.0..range.end.0).step_by(PAGE as usize).map(Addr));
         let is_resident = enclave.resident.is_some() && enclave.resident == enclave.committed;
         let most = if is_resident { MAX_RESIDENT_PAGES_TRIED } else { MAX_OTHER_PAGES_TRIED };

@@ -49,18 +49,22 @@ pub fn merge<'a>(
     hints: Option<&Hints>,
 ) -> Vec<Listed> {
     let blank = || Listed { owner: owner.clone(), ..Listed::default() };
-    let real = |it: &DriverEnclave| Listed {
-        base: Some(it.base),
-        size: Some(it.size),
-        committed: Some(it.committed),
-        resident: Some(it.resident),
-        debug: Some(it.debug),
+    let real = |enclave: &DriverEnclave| Listed {
+        base: Some(enclave.base),
+        size: Some(enclave.size),
+        committed: Some(enclave.committed),
+        resident: Some(enclave.resident),
+        debug: Some(enclave.debug),
         ..blank()
     };
     let mut enclaves: Vec<_> = from_driver.map(real).collect();
     let (known, simulated) = (enclaves.len(), hints.is_some_and(|hints| hints.simulated));
-    for &ListedEnclave { base, size, debug, threads } in hints.iter().flat_map(|it| &it.enclaves) {
-        if let Some(same) = enclaves[..known].iter_mut().find(|it| it.extent().contains(&base)) {
+    for &ListedEnclave { base, size, debug, threads } in
+        hints.iter().flat_map(|hints| &hints.enclaves)
+    {
+        if let Some(same) =
+            enclaves[..known].iter_mut().find(|enclave| enclave.extent().contains(&base))
+        {
             same.threads = threads;
         } else if known == 0 || simulated {
             enclaves.push(Listed { base: Some(base), size, debug, simulated, threads, ..blank() });
@@ -69,14 +73,15 @@ pub fn merge<'a>(
     if enclaves.is_empty() {
         enclaves.push(Listed { simulated, ..blank() });
     }
-    enclaves.sort_by_key(|it| it.base);
+    enclaves.sort_by_key(|enclave| enclave.base);
     enclaves
 }
 
 /// Gives each image to the enclave that holds it. They come in order, perhaps several times.
 pub fn share_out(enclaves: &mut [Listed], images: impl Iterator<Item = ImageFacts>) {
     for image in images {
-        if let Some(enclave) = enclaves.iter_mut().rfind(|it| it.extent().contains(&image.address))
+        if let Some(enclave) =
+            enclaves.iter_mut().rfind(|enclave| enclave.extent().contains(&image.address))
             && enclave.images.last() != Some(&image)
         {
             enclave.images.push(image);
@@ -106,7 +111,7 @@ mod tests {
         let [only] = &merged(&[REAL], Some(hints(false)))[..] else { panic!() };
         assert_eq!((only.base, only.debug, only.threads), (Some(REAL.base), Some(false), Some(4)));
         let both = merged(&[REAL], Some(hints(true)));
-        assert_eq!(Vec::from_iter(both.iter().map(|it| it.simulated)), [false, true]);
+        assert_eq!(Vec::from_iter(both.iter().map(|enclave| enclave.simulated)), [false, true]);
     }
 
     #[test]
@@ -118,7 +123,7 @@ mod tests {
         let image =
             |at| ImageFacts { path: None, address: Addr(at), build_id: None, lacks_file: true };
         share_out(&mut enclaves, [0x9000, 0x9000, 0xa000, 0x2_0000].into_iter().map(image));
-        let found = enclaves.iter().map(|it| (it.resident, it.images.len()));
+        let found = enclaves.iter().map(|enclave| (enclave.resident, enclave.images.len()));
         assert_eq!(Vec::from_iter(found), [(None, 2), (None, 1)]);
     }
 }

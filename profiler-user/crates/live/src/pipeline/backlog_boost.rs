@@ -34,7 +34,7 @@ impl BacklogBoost {
         let is_needed =
             !is_epc_short && lag > if self.0 { WORKER_CAUGHT_UP } else { WORKER_BEHIND };
         let was_needed = std::mem::replace(&mut self.0, is_needed);
-        let priority = if is_needed { Priority::Hurried } else { Priority::Collector };
+        let priority = if is_needed { Priority::CatchingUp } else { Priority::Collector };
         (is_needed != was_needed).then_some(priority)
     }
 }
@@ -48,7 +48,7 @@ mod tests {
         let mut boost = BacklogBoost::default();
         steps.map(|(lag, is_short)| {
             let change = boost.change(Duration::from_millis(lag), is_short);
-            change.map(|priority| matches!(priority, Priority::Hurried))
+            change.map(|priority| matches!(priority, Priority::CatchingUp))
         })
     }
 

@@ -16,41 +16,49 @@ use super::notices::{Notices, Topic};
 use super::{Sink, watch};
 use crate::bpf::{Probes, Rights};
 use crate::enclave_memory::obstacle;
-use crate::readers::{Hotplug, Plugged, ReaderLosses, Readers, cpus_of, is_realtime};
+use crate::readers::{CpuChange, Hotplug, ReaderLosses, Readers, cpus_of, is_realtime};
 use crate::tuning::{HOTPLUG_PAUSE, SUPERVISOR_PAUSE, SUPERVISOR_SHORT_PAUSE};
 
 pub struct Supervisor {
     pub notices: Notices,
     readers: Readers,
     hotplug: Hotplug,
-    bell: Option<AsyncFd<OwnedFd>>,
-    /// As for [`Sideband::open`].
+    uevents: Option<AsyncFd<OwnedFd>>,
+    /// It is passed to [`Sideband::open`].
     is_prompt: bool,
     pause: Duration,
-    tended: Instant,
+    rebalanced: Instant,
     cpus_due: Instant,
 }
 
 impl Supervisor {
     /// `targets` are those that exist already.
     pub fn new(readers: Readers, mut hotplug: Hotplug, is_prompt: bool, targets: &[Pid]) -> Self {
-        let (bell, now) = (hotplug.bell.take().and_then(|it| watch(it).ok()), Instant::now());
+        let (uevents, now) = (hotplug.uevents.take().and_then(|fd| watch(fd).ok()), Instant::now());
         let (notices, pause, cpus_due) =
             (Notices::default(), SUPERVISOR_PAUSE, now + HOTPLUG_PAUSE);
-        let mut it =
-            Self { notices, readers, hotplug, bell, is_prompt, pause, tended: now, cpus_due };
+        let mut supervisor = Self {
+            notices,
+            readers,
+            hotplug,
+            uevents,
+            is_prompt,
+            pause,
+            rebalanced: now,
+            cpus_due,
+        };
         for (number, text) in Rights::read().blind_spots().enumerate() {
-            it.notices.post(Topic::Rights(number), text);
+            supervisor.notices.post(Topic::Rights(number), text);
         }
         let find = |has: &dyn Fn(_) -> bool| {
             targets.iter().copied().find(|pid| procfs::threads(*pid).any(has))
         };
-        let lacking = &it.readers.unpinned;
+        let lacking = &supervisor.readers.unpinned;
         let is_out_of_reach =
             |tid| !lacking.is_empty() && cpus_of(tid).iter().any(|cpu| lacking.contains(cpu));
         let (realtime, unreachable) = (find(&is_realtime), find(&is_out_of_reach));
-        it.tell(realtime, unreachable);
-        it
+        supervisor.post_notices(realtime, unreachable);
+        supervisor
     }
 
     pub fn enable(&self) -> Result<()> {
@@ -60,8 +68,8 @@ impl Supervisor {
     /// Waits until there is a reason for [`Self::review`].
     pub async fn due(&mut self) {
         tokio::select! {
-            () = tokio::time::sleep_until((self.tended + self.pause).into()) => {}
-            () = rung(&self.bell) => self.cpus_due = Instant::now(),
+            () = tokio::time::sleep_until((self.rebalanced + self.pause).into()) => {}
+            () = next_uevent(&self.uevents) => self.cpus_due = Instant::now(),
         }
     }
 
@@ -72,22 +80,22 @@ impl Supervisor {
                 self.follow(change, probes, collector);
             }
         }
-        if self.tended.elapsed() >= self.pause {
-            self.readers.tend();
-            self.tended = Instant::now();
-            self.tell(self.readers.realtime_target(), self.readers.unreachable_target());
+        if self.rebalanced.elapsed() >= self.pause {
+            self.readers.rebalance();
+            self.rebalanced = Instant::now();
+            self.post_notices(self.readers.realtime_target(), self.readers.unreachable_target());
         }
     }
 
     fn follow<S: Sink>(
         &mut self,
-        change: Plugged,
+        change: CpuChange,
         probes: &mut Probes,
         collector: &CollectorThread<S>,
     ) {
-        let (Plugged::Out(cpu) | Plugged::In(cpu)) = change;
+        let (CpuChange::Offline(cpu) | CpuChange::Online(cpu)) = change;
         let result = self.readers.remove(cpu).and_then(|()| {
-            if change == Plugged::In(cpu) {
+            if change == CpuChange::Online(cpu) {
                 let sideband = Sideband::open(cpu, self.is_prompt)?;
                 self.readers
                     .add(probes, cpu, |queue| collector.add(Arrival { cpu, sideband, queue }))?;
@@ -105,7 +113,7 @@ impl Supervisor {
         }
     }
 
-    fn tell(&mut self, realtime: Option<Pid>, unreachable: Option<Pid>) {
+    fn post_notices(&mut self, realtime: Option<Pid>, unreachable: Option<Pid>) {
         if let Some(pid) = unreachable {
             self.notices.post(Topic::Cpuset, cpuset(pid, &self.readers.unpinned));
         }
@@ -122,7 +130,7 @@ impl Supervisor {
     }
 
     pub fn stop(mut self) -> Result<ReaderLosses> {
-        self.tell(self.readers.realtime_target(), self.readers.unreachable_target());
+        self.post_notices(self.readers.realtime_target(), self.readers.unreachable_target());
         let losses = self.readers.stop()?;
         if losses.stuck_readers > 0 {
             self.notices.post(Topic::StuckRead, STUCK_READ.into());
@@ -131,11 +139,11 @@ impl Supervisor {
     }
 }
 
-async fn rung(bell: &Option<AsyncFd<OwnedFd>>) {
-    let Some(bell) = bell else { return pending().await };
-    let Ok(mut ready) = bell.readable().await else { return pending().await };
+async fn next_uevent(uevents: &Option<AsyncFd<OwnedFd>>) {
+    let Some(uevents) = uevents else { return pending().await };
+    let Ok(mut ready) = uevents.readable().await else { return pending().await };
     // Which device it was does not matter, and neither do reports that found no room.
-    while matches!(nix::unistd::read(bell, &mut [0]), Ok(_) | Err(Errno::ENOBUFS)) {}
+    while matches!(nix::unistd::read(uevents, &mut [0]), Ok(_) | Err(Errno::ENOBUFS)) {}
     ready.clear_ready();
 }
 

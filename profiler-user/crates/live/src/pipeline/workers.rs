@@ -40,13 +40,13 @@ struct Jobs {
 }
 
 #[derive(Default)]
-struct Queue {
+struct JobQueue {
     jobs: Mutex<Jobs>,
     has_job: Condvar,
 }
 
 pub(super) struct Workers<S> {
-    queue: Arc<Queue>,
+    queue: Arc<JobQueue>,
     threads: Vec<(JoinHandle<()>, Stall)>,
     context: Arc<Context<S>>,
 }
@@ -109,7 +109,7 @@ impl<S> Drop for Workers<S> {
     }
 }
 
-fn work<S: Sink>(queue: &Queue, context: &Context<S>) {
+fn work<S: Sink>(queue: &JobQueue, context: &Context<S>) {
     // While it loads an image, each sample costs a copy of a stack. At a busy target's own
     // priority it would get hardly any CPU then. A refusal only makes that last longer.
     let _ = Priority::Collector.take();

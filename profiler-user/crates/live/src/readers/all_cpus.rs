@@ -17,7 +17,7 @@ use super::cpu_reader::{CaptureQueue, CpuReader, ReaderThread};
 use super::meter::Meter;
 use super::reader::{Progress, ReaderContext};
 use super::view::Views;
-use super::watchdog::watch;
+use super::watchdog::start_watchdog;
 use crate::bpf::Probes;
 
 /// Room in a ring for the other events. Each record parks its thread, so few wait at a time.
@@ -65,7 +65,7 @@ pub struct Readers {
     spare: usize,
     by_cpu: BTreeMap<Cpu, CpuReader>,
     watchdog: Option<ReaderThread>,
-    /// Like the meters, one for each CPU that could ever be online.
+    /// Like the meters, it has one for each CPU that could ever be online.
     progress: Vec<Arc<Progress>>,
     pub meters: Vec<Arc<Meter>>,
     /// The CPUs that our cpuset lacks.
@@ -74,7 +74,7 @@ pub struct Readers {
 }
 
 impl Readers {
-    /// Starts the readers, with their timers still off. They ring `wakeup` when the collector
+    /// Starts the readers, with their timers still off. They write to `wakeup` when the collector
     /// should not wait for its next round.
     pub fn start(
         probes: &mut Probes,
@@ -107,7 +107,7 @@ impl Readers {
         };
         let queues = cpus.iter().map(|cpu| readers.open(probes, *cpu)).collect::<Result<_>>()?;
         readers.renew_watchdog()?;
-        readers.tend();
+        readers.rebalance();
         Ok((readers, queues))
     }
 
@@ -122,7 +122,9 @@ impl Readers {
 
     /// The old one goes only when the new one is there.
     fn renew_watchdog(&mut self) -> Result<()> {
-        let new = watch(self.by_cpu.values().map(|it| Arc::clone(&it.scheduling)).collect())?;
+        let new = start_watchdog(
+            self.by_cpu.values().map(|reader| Arc::clone(&reader.scheduling)).collect(),
+        )?;
         ReaderThread::stop_all(self.watchdog.replace(new)).map(drop)
     }
 
@@ -131,7 +133,10 @@ impl Readers {
     }
 
     pub fn enable(&self) -> Result<()> {
-        self.by_cpu.values().try_for_each(|it| it.timer.enable()).context("cannot start the timer")
+        self.by_cpu
+            .values()
+            .try_for_each(|reader| reader.timer.enable())
+            .context("cannot start the timer")
     }
 
     /// Starts the reader of a CPU that has come online, and once `deliver` has its queue, the timer.
@@ -154,25 +159,30 @@ impl Readers {
     }
 
     /// Keeps each reader where it does most good. Two calls must be far enough apart for a sample.
-    pub fn tend(&mut self) {
-        self.by_cpu.values_mut().for_each(CpuReader::tend);
-        let shut_out = self.by_cpu.iter().filter(|(_, it)| it.is_shut_out());
-        self.unpinned = shut_out.map(|(cpu, _)| *cpu).collect();
+    pub fn rebalance(&mut self) {
+        for reader in self.by_cpu.values_mut() {
+            reader.rebalance();
+        }
+        let outside = self.by_cpu.iter().filter(|(_, reader)| reader.is_outside_cpuset());
+        self.unpinned = outside.map(|(cpu, _)| *cpu).collect();
         self.realtime_refused = self
             .by_cpu
             .values()
-            .any(|it| it.scheduling.is_pinned() && !it.scheduling.is_realtime());
+            .any(|reader| reader.scheduling.is_pinned() && !reader.scheduling.is_realtime());
     }
 
-    /// One that has been sampled with a real-time thread.
+    /// Returns a target that has been sampled with a real-time thread.
     pub fn realtime_target(&self) -> Option<Pid> {
-        self.progress.iter().map(|it| Pid(it.realtime_pid.load(Relaxed))).find(|it| it.is_real())
+        self.progress
+            .iter()
+            .map(|progress| Pid(progress.realtime_pid.load(Relaxed)))
+            .find(|pid| pid.is_real())
     }
 
-    /// One that has been sampled on a CPU that our cpuset lacks.
+    /// Returns a target that has been sampled on a CPU that our cpuset lacks.
     pub fn unreachable_target(&self) -> Option<Pid> {
         let missed = |cpu: &Cpu| Pid(self.progress[cpu.0 as usize].missed_pid.swap(0, Relaxed));
-        self.unpinned.iter().map(missed).find(|it| it.is_real())
+        self.unpinned.iter().map(missed).find(|pid| pid.is_real())
     }
 
     /// Stops the timers, and waits until the readers have queued all that they got.
@@ -181,7 +191,8 @@ impl Readers {
             cpu_reader.timer.disable().context("cannot stop the timer")?;
         }
         let known = self.loss_counters();
-        let stuck_readers = ReaderThread::stop_all(self.by_cpu.into_values().map(|it| it.thread))?;
+        let stuck_readers =
+            ReaderThread::stop_all(self.by_cpu.into_values().map(|reader| reader.thread))?;
         ReaderThread::stop_all(self.watchdog)?;
         let mut losses = ReaderLosses { stuck_readers, ring_full: 0, ..known.read() };
         for (cpu, progress) in (0..).map(Cpu).zip(&self.progress) {

@@ -59,14 +59,18 @@ impl ReaderThread {
     pub fn stop_all(threads: impl IntoIterator<Item = Self>) -> Result<usize> {
         let (threads, began) = (Vec::from_iter(threads), Instant::now());
         // The counter cannot overflow.
-        threads.iter().for_each(|it| _ = it.stop.write(1));
+        for thread in &threads {
+            let _ = thread.stop.write(1);
+        }
         let (mut deadline, mut stuck) = (began + READER_STOP_GRACE, 0);
-        let is_running = |it: &Self, deadline: Instant| {
+        let is_running = |thread: &Self, deadline: Instant| {
             let left = deadline.saturating_duration_since(Instant::now());
-            it.alive.recv_timeout(left) == Err(mpsc::RecvTimeoutError::Timeout)
+            thread.alive.recv_timeout(left) == Err(mpsc::RecvTimeoutError::Timeout)
         };
-        while threads.iter().any(|it| is_running(it, deadline)) && began.elapsed() < PATIENCE {
-            for thread in threads.iter().filter(|it| is_running(it, began)) {
+        while threads.iter().any(|thread| is_running(thread, deadline))
+            && began.elapsed() < PATIENCE
+        {
+            for thread in threads.iter().filter(|thread| is_running(thread, began)) {
                 let _ = Priority::Ordinary.give(thread.thread);
                 let _ = priority::confine(thread.thread, |_| true);
             }
@@ -130,7 +134,7 @@ pub struct CpuReader {
     /// The record that was waiting at the previous look.
     waiting: Option<u64>,
     /// Whether its reader has been sent away from a CPU on which it did not get to run.
-    is_exiled: bool,
+    was_moved_away: bool,
 }
 
 impl CpuReader {
@@ -158,13 +162,13 @@ impl CpuReader {
             move |stop, ready| {
                 let stop = wakers.add(stop, EpollEvent::new(EpollFlags::EPOLLIN, STOP));
                 stop.expect("a second descriptor fits into an epoll set");
-                scheduling.put_on(Tid(nix::unistd::gettid().as_raw() as u32));
+                scheduling.set_thread(Tid(nix::unistd::gettid().as_raw() as u32));
                 reader.warm_up();
                 drop(ready);
                 reader.run(ring, &timer, &scheduling, &wakers);
             }
         })?;
-        scheduling.settle(cpu);
+        scheduling.pin(cpu);
         let (ring, progress) = (gauge, Arc::clone(progress));
         let queue = CaptureQueue {
             captures,
@@ -174,13 +178,16 @@ impl CpuReader {
             scheduling: Arc::clone(&scheduling),
             gaps: progress.gaps.load(Ordering::Acquire),
         };
-        let (waiting, is_exiled) = (None, false);
-        Ok((Self { cpu, timer, scheduling, thread, progress, ring, waiting, is_exiled }, queue))
+        let (waiting, was_moved_away) = (None, false);
+        Ok((
+            Self { cpu, timer, scheduling, thread, progress, ring, waiting, was_moved_away },
+            queue,
+        ))
     }
 
     /// Moves a reader that starves behind a real-time thread to where it can at least empty its
     /// ring. Any other gets its pin back, which a change to our cpuset takes away.
-    pub fn tend(&mut self) {
+    pub fn rebalance(&mut self) {
         let oldest = self.ring.oldest();
         let is_starving =
             std::mem::replace(&mut self.waiting, oldest) == oldest && oldest.is_some();
@@ -189,18 +196,18 @@ impl CpuReader {
         let has_met_realtime = last_realtime != Time::default();
         let is_outranked = has_met_realtime || self.scheduling.parks_since() != Time::FOREVER;
         if is_starving && is_outranked && self.scheduling.is_pinned() {
-            self.scheduling.release(self.cpu);
-            self.is_exiled = true;
-        } else if !(self.is_exiled
+            self.scheduling.unpin(self.cpu);
+            self.was_moved_away = true;
+        } else if !(self.was_moved_away
             && (is_starving || clock::now().since(last_realtime) < UNPINNED_TIME))
         {
-            self.scheduling.settle(self.cpu);
-            self.is_exiled = false;
+            self.scheduling.pin(self.cpu);
+            self.was_moved_away = false;
         }
     }
 
     /// Whether our cpuset lacks its CPU.
-    pub fn is_shut_out(&self) -> bool {
-        !self.scheduling.is_pinned() && !self.is_exiled
+    pub fn is_outside_cpuset(&self) -> bool {
+        !self.scheduling.is_pinned() && !self.was_moved_away
     }
 }

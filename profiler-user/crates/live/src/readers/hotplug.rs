@@ -14,26 +14,26 @@ use crate::bpf::online_cpus;
 /// The netlink group in which the kernel itself reports changes to devices.
 const KERNEL_UEVENTS: u32 = 1;
 
-/// Tells one spell online from the next, however short the break: it is the inode of a folder that
+/// Tells one period online from the next, however short the break: it is the inode of a folder that
 /// the kernel makes anew for each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Spell(Option<u64>);
+struct OnlinePeriod(Option<u64>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Plugged {
-    Out(Cpu),
-    In(Cpu),
+pub enum CpuChange {
+    Offline(Cpu),
+    Online(Cpu),
 }
 
 pub struct Hotplug {
-    known: BTreeMap<Cpu, Spell>,
-    /// Readable when some device has changed. In a user namespace it may stay silent.
-    pub bell: Option<OwnedFd>,
+    known: BTreeMap<Cpu, OnlinePeriod>,
+    /// It is readable when some device has changed. In a user namespace it may stay silent.
+    pub uevents: Option<OwnedFd>,
 }
 
 impl Hotplug {
     pub fn watch() -> Result<Self> {
-        Ok(Self { bell: uevents(), known: spells()? })
+        Ok(Self { uevents: uevents(), known: online_periods()? })
     }
 
     pub fn online(&self) -> Vec<Cpu> {
@@ -41,31 +41,39 @@ impl Hotplug {
     }
 
     /// What has happened since the last call.
-    pub fn changes(&mut self) -> Result<Vec<Plugged>> {
-        let now = spells()?;
+    pub fn changes(&mut self) -> Result<Vec<CpuChange>> {
+        let now = online_periods()?;
         Ok(differences(&std::mem::replace(&mut self.known, now), &self.known))
     }
 
-    /// Has a CPU reported as new again.
+    /// Makes the next call report this CPU as new again.
     pub fn forget(&mut self, cpu: Cpu) {
         self.known.remove(&cpu);
     }
 }
 
-fn differences(then: &BTreeMap<Cpu, Spell>, now: &BTreeMap<Cpu, Spell>) -> Vec<Plugged> {
-    let only_in = |these: &BTreeMap<Cpu, Spell>, others: &BTreeMap<Cpu, Spell>| -> Vec<Cpu> {
-        these.iter().filter(|(cpu, it)| others.get(cpu) != Some(it)).map(|(cpu, _)| *cpu).collect()
-    };
-    let gone = only_in(then, now).into_iter().map(Plugged::Out);
-    gone.chain(only_in(now, then).into_iter().map(Plugged::In)).collect()
+fn differences(
+    then: &BTreeMap<Cpu, OnlinePeriod>,
+    now: &BTreeMap<Cpu, OnlinePeriod>,
+) -> Vec<CpuChange> {
+    let only_in =
+        |these: &BTreeMap<Cpu, OnlinePeriod>, others: &BTreeMap<Cpu, OnlinePeriod>| -> Vec<Cpu> {
+            these
+                .iter()
+                .filter(|(cpu, period)| others.get(cpu) != Some(period))
+                .map(|(cpu, _)| *cpu)
+                .collect()
+        };
+    let gone = only_in(then, now).into_iter().map(CpuChange::Offline);
+    gone.chain(only_in(now, then).into_iter().map(CpuChange::Online)).collect()
 }
 
-fn spells() -> Result<BTreeMap<Cpu, Spell>> {
-    let spell = |cpu| {
+fn online_periods() -> Result<BTreeMap<Cpu, OnlinePeriod>> {
+    let period = |cpu| {
         let folder = fs::metadata(format!("/sys/devices/system/cpu/cpu{cpu}/topology"));
-        (cpu, Spell(folder.ok().map(|it| it.ino())))
+        (cpu, OnlinePeriod(folder.ok().map(|folder| folder.ino())))
     };
-    Ok(online_cpus()?.into_iter().map(spell).collect())
+    Ok(online_cpus()?.into_iter().map(period).collect())
 }
 
 fn uevents() -> Option<OwnedFd> {
@@ -89,10 +97,11 @@ mod tests {
 
     #[test]
     fn a_cpu_that_was_away_between_two_looks_goes_and_comes() {
-        let at =
-            |spells: [(u32, u64); 3]| spells.map(|(cpu, it)| (Cpu(cpu), Spell(Some(it)))).into();
+        let at = |online_periods: [(u32, u64); 3]| {
+            online_periods.map(|(cpu, inode)| (Cpu(cpu), OnlinePeriod(Some(inode)))).into()
+        };
         let changes = differences(&at([(0, 7), (1, 8), (2, 9)]), &at([(0, 7), (2, 20), (3, 21)]));
-        let [gone, come] = [Plugged::Out, Plugged::In];
+        let [gone, come] = [CpuChange::Offline, CpuChange::Online];
         assert_eq!(changes, [gone(Cpu(1)), gone(Cpu(2)), come(Cpu(2)), come(Cpu(3))]);
     }
 }

@@ -71,14 +71,14 @@ mod tests {
 
     fn intervals(mean: Duration, delay: Duration, count: usize) -> Vec<Duration> {
         let ticks = Vec::from_iter(ticks(Time(1 << 40), mean, delay).take(count + 1));
-        ticks.windows(2).map(|it| it[1].since(it[0])).collect()
+        ticks.windows(2).map(|pair| pair[1].since(pair[0])).collect()
     }
 
     #[test]
     fn the_intervals_stay_near_the_wanted_one_and_average_to_it() {
         let ratios = intervals(MEAN, Duration::ZERO, 20_000);
-        let ratios = Vec::from_iter(ratios.iter().map(|it| it.div_duration_f64(MEAN)));
-        assert!(ratios.iter().all(|it| (it - 1.0).abs() <= SPREAD + 1e-6));
+        let ratios = Vec::from_iter(ratios.iter().map(|interval| interval.div_duration_f64(MEAN)));
+        assert!(ratios.iter().all(|ratio| (ratio - 1.0).abs() <= SPREAD + 1e-6));
         assert!((ratios.iter().sum::<f64>() / 20_000.0 - 1.0).abs() < 0.002);
     }
 
@@ -90,7 +90,7 @@ mod tests {
             for tick in ticks(Time(random.u64(..1 << 50)), MEAN, Duration::ZERO).take(5000) {
                 fifths[(tick.0 % 2_000_000 / 400_000) as usize] += 1;
             }
-            assert!(fifths.iter().all(|it| (500..1500).contains(it)), "{fifths:?}");
+            assert!(fifths.iter().all(|count| (500..1500).contains(count)), "{fifths:?}");
         }
     }
 
@@ -105,7 +105,7 @@ mod tests {
     #[test]
     fn a_new_rate_is_taken_at_once() {
         let mut jitter = Jitter::new(MEAN);
-        let changes = [MEAN, MEAN * 3, MEAN * 3].map(|it| jitter.change(it));
+        let changes = [MEAN, MEAN * 3, MEAN * 3].map(|interval| jitter.change(interval));
         assert_eq!(changes, [None, Some(MEAN * 3), None]);
     }
 }

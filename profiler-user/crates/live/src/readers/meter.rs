@@ -1,4 +1,4 @@
-//! What the readers cost, and the limits that they are given.
+//! What the readers cost.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,7 +15,7 @@ pub struct Meter {
     target: AtomicU64,
     /// The reader's CPU time, without what it spent for want of rules.
     reading: AtomicU64,
-    /// From the ticks to the reader, while no other thread had the CPU.
+    /// The time from the ticks to the reader, while no other thread had the CPU.
     handover: AtomicU64,
     longest: AtomicU64,
     parked: [AtomicU64; BUCKETS],
@@ -23,7 +23,7 @@ pub struct Meter {
 
 /// One sample's share of a [`Meter`].
 pub struct Charge {
-    /// Absent for another event than a tick.
+    /// It is absent for another event than a tick.
     pub period: Option<Duration>,
     pub reading: Duration,
     pub handover: Duration,
@@ -68,7 +68,7 @@ impl Meter {
 
     pub fn read(&self) -> Reading {
         let [target, reading, handover] = [&self.target, &self.reading, &self.handover]
-            .map(|it| Duration::from_nanos(it.load(Relaxed)));
+            .map(|counter| Duration::from_nanos(counter.load(Relaxed)));
         Reading {
             samples: self.samples.load(Relaxed),
             ticks: self.ticks.load(Relaxed),
@@ -80,6 +80,6 @@ impl Meter {
 
     /// The histogram of the times for which a thread was parked, and the longest.
     pub fn parked(&self) -> ([u64; BUCKETS], u64) {
-        (self.parked.each_ref().map(|it| it.load(Relaxed)), self.longest.load(Relaxed))
+        (self.parked.each_ref().map(|counter| counter.load(Relaxed)), self.longest.load(Relaxed))
     }
 }

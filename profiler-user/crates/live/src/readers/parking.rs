@@ -13,12 +13,12 @@ use crate::bpf::Shared;
 
 /// The calling thread's account with the scheduler.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Usage {
+pub struct SchedulerUsage {
     switches: i64,
     pub cpu_time: Duration,
 }
 
-impl Usage {
+impl SchedulerUsage {
     pub fn switched_since(self, earlier: Self) -> bool {
         self.switches != earlier.switches
     }
@@ -29,7 +29,7 @@ impl Usage {
         // SAFETY: the call writes only to that. With these arguments it cannot fail.
         unsafe { libc::getrusage(libc::RUSAGE_THREAD, &mut usage) };
         let [user, system] =
-            [usage.ru_utime, usage.ru_stime].map(|it| it.tv_sec * 1_000_000 + it.tv_usec);
+            [usage.ru_utime, usage.ru_stime].map(|time| time.tv_sec * 1_000_000 + time.tv_usec);
         Self {
             switches: usage.ru_nvcsw + usage.ru_nivcsw,
             cpu_time: Duration::from_micros((user + system) as u64),
@@ -43,7 +43,7 @@ pub struct ParkCheck<'a> {
     /// The tick of the sample, unless a later one has replaced it.
     pub tick: Option<Tick>,
     /// Taken before `tick` was read.
-    pub began: Usage,
+    pub began: SchedulerUsage,
     pub since_the_tick: bool,
     pub is_realtime: bool,
 }
@@ -74,7 +74,7 @@ impl Parking for ParkCheck<'_> {
         if let Some(escape) = self.lost() {
             return Err(escape);
         }
-        let now = Usage::now();
+        let now = SchedulerUsage::now();
         if CREDULOUS || !now.switched_since(self.began) {
             return Ok(());
         }

@@ -1,4 +1,4 @@
-//! A first estimate of the CPU time that a sample stands for. `process::cpu_time` corrects it.
+//! A first estimate of the CPU time that a sample stands for. `processes::cpu_time` corrects it.
 //!
 //! A CPU's timer runs on while the reader does, so the thread gets less than a whole interval
 //! between two ticks. Charging it the whole would count the reader's time as the target's.
@@ -8,7 +8,7 @@ use std::time::Duration;
 use sgxprof_core::ids::{Time, nanos};
 
 pub struct Periods {
-    /// The timer's, as it is now.
+    /// The timer's present interval.
     pub interval: Duration,
     /// The previous sample's time, and the reader's CPU time when it took that sample up.
     previous: Option<(Time, Duration)>,

@@ -13,7 +13,7 @@ use crate::tuning::{POLICY_LIFE, SHORT_SLICE};
 
 const CALLER: Tid = Tid(0);
 
-/// That of our main thread, which keeps what we were started with.
+/// The nice value of our main thread, which keeps what we were started with.
 static OWN_NICE: LazyLock<i32> = LazyLock::new(|| {
     // SAFETY: the call takes no pointer.
     unsafe { libc::getpriority(libc::PRIO_PROCESS, procfs::own_pid().0) }
@@ -22,11 +22,12 @@ static OWN_NICE: LazyLock<i32> = LazyLock::new(|| {
 #[derive(Clone, Copy, Debug)]
 pub enum Priority {
     Ordinary,
+    /// The collector and the workers have this.
     Collector,
-    /// The collector's while it is behind.
-    Hurried,
+    /// A worker has this while it is behind.
+    CatchingUp,
     /// The most that an ordinary thread can have.
-    Eager,
+    HighestNice,
     /// The lowest real-time priority, so that a real-time target is never held up.
     Reader,
     Watchdog,
@@ -45,8 +46,8 @@ impl Priority {
             // At a better nice value, it could keep the CPU from ksgxd.
             Self::Ordinary => (OWN_NICE.max(0), Duration::ZERO),
             Self::Collector => (-10, Duration::ZERO),
-            Self::Hurried => (-20, Duration::ZERO),
-            Self::Eager => (-20, SHORT_SLICE),
+            Self::CatchingUp => (-20, Duration::ZERO),
+            Self::HighestNice => (-20, SHORT_SLICE),
         };
         (set_share(thread, nice, slice))
             .or_else(|_| set_share(thread, *OWN_NICE, slice))
@@ -87,7 +88,9 @@ fn set_share(thread: Tid, nice: i32, slice: Duration) -> io::Result<()> {
 /// Lets a thread run on those of the wanted CPUs that its cpuset has. It fails if there is none.
 pub(super) fn confine(thread: Tid, is_wanted: impl Fn(Cpu) -> bool) -> nix::Result<()> {
     let mut set = CpuSet::new();
-    (0..CpuSet::count()).filter(|it| is_wanted(Cpu(*it as u32))).try_for_each(|it| set.set(it))?;
+    (0..CpuSet::count())
+        .filter(|cpu| is_wanted(Cpu(*cpu as u32)))
+        .try_for_each(|cpu| set.set(cpu))?;
     sched_setaffinity(nix::unistd::Pid::from_raw(thread.0 as i32), &set)
 }
 
@@ -97,13 +100,16 @@ pub(super) fn is_pinned_to(thread: Tid, cpu: Cpu) -> bool {
         && sched_getaffinity(nix::unistd::Pid::from_raw(thread.0 as i32)) == Ok(only)
 }
 
-/// Those that are online, and on which a thread may run.
+/// The CPUs that are online, and on which a thread may run.
 pub fn cpus_of(thread: Tid) -> Vec<Cpu> {
     let set = sched_getaffinity(nix::unistd::Pid::from_raw(thread.0 as i32)).unwrap_or_default();
-    (0..CpuSet::count()).filter(|it| set.is_set(*it) == Ok(true)).map(|it| Cpu(it as u32)).collect()
+    (0..CpuSet::count())
+        .filter(|cpu| set.is_set(*cpu) == Ok(true))
+        .map(|cpu| Cpu(cpu as u32))
+        .collect()
 }
 
-/// False of a thread that has ended, or that is outside our PID namespace.
+/// It is false of a thread that has ended, or that is outside our PID namespace.
 pub fn is_realtime(thread: Tid) -> bool {
     // SAFETY: the call takes no pointer.
     let ask = || unsafe { syscalls::syscall1(Sysno::sched_getscheduler, thread.0 as usize) };

@@ -18,10 +18,10 @@ const BYTES: usize = 16 << 20;
 const RELEASED_AT_ONCE: usize = 256 << 10;
 
 /// A header, and the lengths of the other fields.
-type Entry = (CaptureHeader, [u32; 5]);
+type QueuedHeader = (CaptureHeader, [u32; 5]);
 
 pub struct Sender {
-    headers: Producer<Entry>,
+    headers: Producer<QueuedHeader>,
     parts: Producer<StackPart>,
     frames: Producer<Pc>,
     copies: Producer<StackCopy>,
@@ -30,7 +30,7 @@ pub struct Sender {
 }
 
 pub struct Receiver {
-    headers: Consumer<Entry>,
+    headers: Consumer<QueuedHeader>,
     parts: Consumer<StackPart>,
     frames: Consumer<Pc>,
     copies: Consumer<StackCopy>,
@@ -135,7 +135,8 @@ impl Receiver {
         into.extend_from_slice(&second[self.spent.saturating_sub(first.len())..]);
         self.spent += len;
         if self.spent >= RELEASED_AT_ONCE {
-            [first, second].into_iter().for_each(release);
+            release(first);
+            release(second);
             chunk.commit_all();
             self.spent = 0;
         }
@@ -173,7 +174,7 @@ mod tests {
                 ..Capture::default()
             };
             let captures = Vec::from_iter((0..5).map(copy));
-            assert!(captures.iter().all(|it| sender.send(it)));
+            assert!(captures.iter().all(|capture| sender.send(capture)));
             for capture in captures {
                 assert!(receiver.receive(&mut received) && received.bytes == capture.bytes);
                 sent += capture.bytes.len();

@@ -21,7 +21,7 @@ use sgxprof_os::clock;
 
 use super::jitter::Jitter;
 use super::meter::{Charge, Meter};
-use super::parking::{ParkCheck, Usage};
+use super::parking::{ParkCheck, SchedulerUsage};
 use super::period::Periods;
 use super::priority::Policies;
 use super::queue::Sender;
@@ -86,7 +86,7 @@ pub struct Reader {
     /// Since when it has been waiting for the timer, or has had the CPU without a break.
     waiting_since: Time,
     /// Its usage at the previous sample, if it has not waited since.
-    awake: Option<Usage>,
+    awake: Option<SchedulerUsage>,
 }
 
 impl Reader {
@@ -151,7 +151,7 @@ impl Reader {
                     }
                     break;
                 };
-                scheduling.hold(|now| self.handle(oldest.bytes, scheduling, now));
+                scheduling.run_watched(|now| self.handle(oldest.bytes, scheduling, now));
             }
             if let Some(interval) = self.jitter.change(self.limits.interval())
                 && timer.set_period(interval).is_ok()
@@ -159,7 +159,8 @@ impl Reader {
                 self.periods.interval = interval;
             }
             self.waiting_since = clock::now();
-            let is_end = |it: &EpollEvent| it.data() == STOP || it.events() != EpollFlags::EPOLLIN;
+            let is_end =
+                |woken: &EpollEvent| woken.data() == STOP || woken.events() != EpollFlags::EPOLLIN;
             if woken[..count].iter().any(is_end) {
                 return;
             }
@@ -182,7 +183,7 @@ impl Reader {
             }
             None => return,
         };
-        let began = Usage::now();
+        let began = SchedulerUsage::now();
         if self.awake.replace(began).is_some_and(|earlier| began.switched_since(earlier)) {
             self.waiting_since = clock::now();
         }
@@ -239,10 +240,14 @@ impl Reader {
             ..CaptureHeader::default()
         };
         self.sampler.may_copy = self.sender.has_room_for_copies();
-        let own_tick = tick.filter(|it| since_the_tick || self.ticks_passed >= it.count);
-        let at = sample.event.map(|it| it.at).or(own_tick.map(|it| it.at)).unwrap_or_default();
-        let memory = view.map(|it| it.memory.for_sample(sample.task.tid, tcs_of(&sample, at)));
-        let was_barred = || memory.as_ref().is_some_and(|it| it.was_barred());
+        let own_tick = tick.filter(|tick| since_the_tick || self.ticks_passed >= tick.count);
+        let at = sample
+            .event
+            .map(|source| source.at)
+            .or(own_tick.map(|source| source.at))
+            .unwrap_or_default();
+        let memory = view.map(|view| view.memory.for_sample(sample.task.tid, tcs_of(&sample, at)));
+        let was_barred = || memory.as_ref().is_some_and(|memory| memory.was_barred());
         self.sampler.may_read_enclaves = !was_barred();
         self.sampler.capture.polls.clear();
         self.sampler.capture.polls.extend(sample.poll());
@@ -277,7 +282,8 @@ impl Reader {
         );
         self.meter.add(Charge {
             period: sample.event.is_none().then_some(self.sampler.capture.header.period),
-            reading: earlier.map_or(Duration::ZERO, |it| began.cpu_time.saturating_sub(it)),
+            reading: earlier
+                .map_or(Duration::ZERO, |earlier| began.cpu_time.saturating_sub(earlier)),
             handover,
             parked: handover + clock::now().since(taken_up),
         });
@@ -286,7 +292,7 @@ impl Reader {
         // After an exec, or with a reused id, the view is that of the process before.
         let is_stale = self.sampler.capture.header.boundary
             == Boundary::Unread(WhyUnread::State(StateError::Gone));
-        if memory.as_ref().is_none_or(|it| it.awaits_collector())
+        if memory.as_ref().is_none_or(|memory| memory.awaits_collector())
             || is_stale
             || self.sampler.awaits_rules()
             || self.sender.is_filling()

@@ -28,7 +28,7 @@ pub struct ReaderScheduling {
     alarm_at: AtomicU64,
     thread: AtomicU32,
     pinned: AtomicBool,
-    /// Since when it has been pinned and real-time, apart from demotions. If it is not, for ever.
+    /// Since when it has been pinned and real-time, apart from demotions. It is `FOREVER` while it is not.
     realtime_since: AtomicU64,
     busy: AtomicBool,
     demoted: AtomicBool,
@@ -43,7 +43,7 @@ impl ReaderScheduling {
         Ok(Self { alarm, alarm_at, thread, pinned, realtime_since, busy, demoted })
     }
 
-    pub fn put_on(&self, thread: Tid) {
+    pub fn set_thread(&self, thread: Tid) {
         self.thread.store(thread.0, Ordering::Release);
     }
 
@@ -52,7 +52,7 @@ impl ReaderScheduling {
     }
 
     /// Pins the reader and raises its priority, as far as we may, unless it has that pin already.
-    pub fn settle(&self, cpu: Cpu) {
+    pub fn pin(&self, cpu: Cpu) {
         if cfg!(feature = "unparked-control") {
             self.pinned.store(true, Ordering::Release);
             return self.realtime_since.store(0, Ordering::Release);
@@ -62,23 +62,23 @@ impl ReaderScheduling {
             return;
         }
         if self.is_pinned() {
-            self.release(cpu);
+            self.unpin(cpu);
         }
-        if priority::confine(thread, |it| it == cpu).is_ok() {
+        if priority::confine(thread, |other| other == cpu).is_ok() {
             self.pinned.store(true, Ordering::Release);
             match Priority::Reader.give(thread) {
                 Ok(()) => self.realtime_since.store(clock::now().0, Ordering::Release),
-                Err(_) => drop(Priority::Eager.give(thread)),
+                Err(_) => drop(Priority::HighestNice.give(thread)),
             }
         }
     }
 
     /// Makes the reader an ordinary thread, on another CPU than its own if there is one.
-    pub fn release(&self, cpu: Cpu) {
+    pub fn unpin(&self, cpu: Cpu) {
         self.realtime_since.store(Time::FOREVER.0, Ordering::Release);
         self.pinned.store(false, Ordering::Release);
         let _ = Priority::Ordinary.give(self.thread());
-        let _ = priority::confine(self.thread(), |it| it != cpu);
+        let _ = priority::confine(self.thread(), |other| other != cpu);
     }
 
     pub fn is_pinned(&self) -> bool {
@@ -98,7 +98,7 @@ impl ReaderScheduling {
     }
 
     /// Runs one sample's work, which is told when it began.
-    pub fn hold(&self, work: impl FnOnce(Time)) {
+    pub fn run_watched(&self, work: impl FnOnce(Time)) {
         let now = clock::now();
         let allowed = if enclave_memory::has_paged_since_start() {
             MAX_SAMPLE_TIME_WHILE_PAGING
@@ -115,19 +115,19 @@ impl ReaderScheduling {
         work(now);
         self.busy.store(false, Ordering::Release);
         if self.demoted.swap(false, Ordering::AcqRel) && self.is_pinned() {
-            self.recover();
+            self.restore_priority();
         }
     }
 
     #[cold]
-    fn recover(&self) {
+    fn restore_priority(&self) {
         if !(self.is_realtime() && Priority::Reader.give(self.thread()).is_ok()) {
             self.realtime_since.store(Time::FOREVER.0, Ordering::Release);
-            let _ = Priority::Eager.give(self.thread());
+            let _ = Priority::HighestNice.give(self.thread());
         }
     }
 
-    fn check(&self) {
+    fn demote_if_overdue(&self) {
         if nix::unistd::read(&self.alarm, &mut [0; 8]).is_ok()
             && self.busy.load(Ordering::Acquire)
             && Priority::Ordinary.give(self.thread()).is_ok()
@@ -138,22 +138,23 @@ impl ReaderScheduling {
 }
 
 /// Starts a watchdog for these readers.
-pub fn watch(leashes: Vec<Arc<ReaderScheduling>>) -> Result<ReaderThread> {
+pub fn start_watchdog(readers: Vec<Arc<ReaderScheduling>>) -> Result<ReaderThread> {
     let watchdog = ReaderThread::start("sgxprof-watch".into(), move |stop, ready| {
-        let fds = leashes.iter().map(|scheduling| scheduling.alarm.as_fd()).chain([stop.as_fd()]);
+        let fds = readers.iter().map(|scheduling| scheduling.alarm.as_fd()).chain([stop.as_fd()]);
         let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         let is_ready = |fd: &PollFd| fd.any() == Some(true);
         drop(ready);
         while !fds.last().is_some_and(is_ready) {
             // A signal only causes another round.
             let _ = poll(&mut fds, PollTimeout::NONE);
-            let ringing = leashes.iter().zip(&fds).filter(|(_, fd)| is_ready(fd));
-            ringing.for_each(|(scheduling, _)| scheduling.check());
+            for (reader, _) in readers.iter().zip(&fds).filter(|(_, fd)| is_ready(fd)) {
+                reader.demote_if_overdue();
+            }
         }
     })?;
     // It has to match readers that are not real-time either.
     let give = |priority: Priority| priority.give(watchdog.thread);
-    let _ = give(Priority::Watchdog).or_else(|_| give(Priority::Eager));
+    let _ = give(Priority::Watchdog).or_else(|_| give(Priority::HighestNice));
     Ok(watchdog)
 }
 
@@ -164,9 +165,9 @@ mod tests {
     #[test]
     fn the_alarm_rings_no_sooner_than_a_sample_may_last() {
         let scheduling = ReaderScheduling::new().unwrap();
-        scheduling.hold(|_| assert_eq!(scheduling.parks_since(), Time::FOREVER));
+        scheduling.run_watched(|_| assert_eq!(scheduling.parks_since(), Time::FOREVER));
         let began = clock::now();
-        scheduling.hold(|_| {
+        scheduling.run_watched(|_| {
             let mut alarm = [PollFd::new(scheduling.alarm.as_fd(), PollFlags::POLLIN)];
             assert_eq!(poll(&mut alarm, PollTimeout::from(60_000u16)), Ok(1));
         });

@@ -25,13 +25,13 @@ pub struct StackBuilder {
 }
 
 /// What one capture is built against.
-struct Context<'a> {
+struct Inputs<'a> {
     header: &'a CaptureHeader,
     process: &'a mut ProcessCode,
     finder: &'a ImageFinder,
 }
 
-impl Context<'_> {
+impl Inputs<'_> {
     fn resolve(&mut self, at: Addr) {
         self.finder.resolve(
             self.process,
@@ -56,7 +56,7 @@ impl StackBuilder {
         finder: &ImageFinder,
     ) -> &mut CallStack {
         let header = &capture.header;
-        let context = &mut Context { header, process, finder };
+        let inputs = &mut Inputs { header, process, finder };
         self.stack.begin(header.boundary);
         self.stack.search = header.search;
         let (mut frames, mut copies) = (&capture.frames[..], capture.raw_stacks());
@@ -76,7 +76,7 @@ impl StackBuilder {
                 }
                 _ => (None, 0),
             };
-            let is_current = self.take_frames(own, context);
+            let is_current = self.take_frames(own, inputs);
             let copy = if end == PartEnd::Copied { copies.next() } else { None };
             let is_searched =
                 (place == Place::Host) == matches!(header.boundary, Boundary::InOcall(_));
@@ -85,14 +85,14 @@ impl StackBuilder {
                 (PartEnd::Is32Bit, _) => Some(Cause::IS_32_BIT),
                 (PartEnd::NoRoom, _) => Some(Cause::RULES_NOT_READY),
                 _ if !is_current => Some(Cause::REMAPPED),
-                (_, Some(copy)) => self.unwind_copy(copy, earlier, entry, context),
+                (_, Some(copy)) => self.unwind_copy(copy, earlier, entry, inputs),
                 (PartEnd::Cut(cut), _) => Some(cut.into()),
                 (PartEnd::Unconfirmed, _) => Some(Cause::HOST_UNCONFIRMED),
                 (PartEnd::Whole | PartEnd::Copied, _) => None,
             };
             self.stack.search = self.unwinder.search.or(self.stack.search);
             let start = self.stack.user.len();
-            let flaw = self.add_valid_frames(context).or(flaw);
+            let flaw = self.add_valid_frames(inputs).or(flaw);
             if place == Place::Enclave {
                 in_enclave += self.stack.user.len() - start;
             }
@@ -113,17 +113,17 @@ impl StackBuilder {
     /// Begins the part with a reader's frames, for as long as each lies in code that the reader
     /// knew. From the first that does not, the reader went by the rules of code that had been
     /// replaced. Returns whether it has taken all.
-    fn take_frames(&mut self, frames: &[Pc], context: &mut Context) -> bool {
+    fn take_frames(&mut self, frames: &[Pc], inputs: &mut Inputs) -> bool {
         self.part.clear();
         let mut known = Range::default();
         for (index, at) in frames.iter().map(|pc| pc.for_lookup()).enumerate() {
             if known.contains(&at) {
                 continue;
             }
-            match context.process.regions.at(at).and_then(|region| region.code.as_ref()) {
-                Some(code) if code.since <= context.header.generation => known = code.range.clone(),
+            match inputs.process.regions.at(at).and_then(|region| region.code.as_ref()) {
+                Some(code) if code.since <= inputs.header.generation => known = code.range.clone(),
                 _ => {
-                    context.resolve(at);
+                    inputs.resolve(at);
                     self.part.extend_from_slice(&frames[..=index]);
                     return false;
                 }
@@ -140,21 +140,21 @@ impl StackBuilder {
         copy: RawStack,
         earlier: usize,
         entry: Option<Addr>,
-        context: &mut Context,
+        inputs: &mut Inputs,
     ) -> Option<Cause> {
         let mut frame = *copy.frame;
         let start = frame.known(Register::RSP).map(Addr).unwrap_or_default();
         let stack = Copied { start, bytes: copy.bytes };
         loop {
-            let process = &*context.process;
+            let process = &*inputs.process;
             let target = Target { map: &process.regions, stack: &stack, code: process, entry };
             match self.unwinder.walk(&mut frame, earlier + self.part.len(), &target, &mut self.part)
             {
                 End::Whole => return None,
                 End::Cut(cut) => return Some(cut.into()),
-                End::NotReady => context.resolve(frame.pc.for_lookup()),
+                End::NotReady => inputs.resolve(frame.pc.for_lookup()),
             }
-            let region = context.process.regions.at(frame.pc.for_lookup());
+            let region = inputs.process.regions.at(frame.pc.for_lookup());
             if region.is_some_and(|region| region.code.is_none()) {
                 self.part.push(frame.pc);
                 return Some(Cause::RULES_NOT_READY);
@@ -164,12 +164,12 @@ impl StackBuilder {
 
     /// Adds the part to the stack, up to a frame whose code may have been replaced: from there on,
     /// neither names nor callers are sure. Enclave code without an image becomes `[jit]`.
-    fn add_valid_frames(&mut self, context: &mut Context) -> Option<Cause> {
-        let (mut valid, time) = (Range::default(), context.header.time);
+    fn add_valid_frames(&mut self, inputs: &mut Inputs) -> Option<Cause> {
+        let (mut valid, time) = (Range::default(), inputs.header.time);
         for (index, &pc) in self.part.iter().enumerate() {
             let at = pc.for_lookup();
             if !valid.contains(&at)
-                && let Some(region) = context.process.revalidate(at, time)
+                && let Some(region) = inputs.process.revalidate(at, time)
             {
                 let in_enclave = region.backing.is_enclave();
                 let doubt = match &region.code {

@@ -26,11 +26,11 @@ pub struct Period {
     /// All that we cost, and the part of it that no lower rate would save.
     pub cost: Duration,
     pub probes: Duration,
-    /// That of the busiest reader.
+    /// The time that the busiest reader has spent.
     pub reading: Duration,
     /// How many of the intervals that were asked for one sample takes.
     pub intervals_per_sample: f64,
-    /// Those of the enclave with the most.
+    /// The most words that were read from one enclave.
     pub words: u64,
 }
 
@@ -40,16 +40,16 @@ pub fn basis(target: Duration, elapsed: Duration) -> Duration {
     target.max(elapsed / 10)
 }
 
-pub struct Governor {
+pub struct RateController {
     /// A share of the targets' CPU time.
     max_overhead: Option<f64>,
-    max_stretch: f64,
-    pub stretch: f64,
+    max_factor: f64,
+    pub period_factor: f64,
 }
 
-impl Governor {
-    pub fn new(max_overhead: Option<f64>, max_stretch: f64) -> Self {
-        Self { max_overhead, max_stretch: max_stretch.max(1.0), stretch: 1.0 }
+impl RateController {
+    pub fn new(max_overhead: Option<f64>, max_factor: f64) -> Self {
+        Self { max_overhead, max_factor: max_factor.max(1.0), period_factor: 1.0 }
     }
 
     /// Returns the reason if a limit has been passed.
@@ -68,7 +68,7 @@ impl Governor {
             )
         });
         if share(period.reading, period.elapsed) > SATURATED {
-            self.stretch = self.stretch.max(period.intervals_per_sample);
+            self.period_factor = self.period_factor.max(period.intervals_per_sample);
         }
         let words =
             period.words as f64 / period.elapsed.as_secs_f64() / MAX_WORDS_PER_SECOND as f64;
@@ -80,11 +80,11 @@ impl Governor {
             loads.into_iter().chain(overhead).max_by(|a, b| a.0.total_cmp(&b.0))?;
         if !(ROOM..=1.0).contains(&load) {
             let step = (load / AIM).clamp(1.0 / MAX_STEP, MAX_STEP);
-            self.stretch = (self.stretch * step).clamp(1.0, self.max_stretch);
+            self.period_factor = (self.period_factor * step).clamp(1.0, self.max_factor);
         }
         (load > 1.0)
             .then_some(reason)
-            .or(overhead.map(|it| it.1).filter(|it| *it == RateLimit::Probes))
+            .or(overhead.map(|(_, reason)| reason).filter(|reason| *reason == RateLimit::Probes))
     }
 }
 
@@ -94,17 +94,17 @@ mod tests {
 
     /// The rate and the last reason after some seconds of one busy CPU at 10 kHz.
     fn settled(
-        governor: &mut Governor,
+        controller: &mut RateController,
         sample: Duration,
         words: u64,
         probes: f64,
     ) -> (f64, Option<RateLimit>) {
         let (elapsed, mut reason) = (Duration::from_secs(1), None);
         for _ in 0..10 {
-            let rate = (10_000.0 / governor.stretch).min(0.9 / sample.as_secs_f64());
+            let rate = (10_000.0 / controller.period_factor).min(0.9 / sample.as_secs_f64());
             let (reading, words) = (sample.mul_f64(rate), (rate * words as f64) as u64);
             let (target, probes) = (elapsed - reading, (elapsed - reading).mul_f64(probes));
-            reason = governor
+            reason = controller
                 .review(Period {
                     elapsed,
                     target,
@@ -116,7 +116,7 @@ mod tests {
                 })
                 .or(reason);
         }
-        (10_000.0 / governor.stretch, reason)
+        (10_000.0 / controller.period_factor, reason)
     }
 
     #[test]
@@ -129,13 +129,16 @@ mod tests {
             (Some(0.01), 40, 20, 0.0, 150.0..250.0, Some(RateLimit::MaxOverhead)),
             (Some(0.01), 40, 20, 0.2, 15.0..25.0, Some(RateLimit::Probes)),
         ] {
-            let mut governor = Governor::new(limit, 2000.0);
-            let (rate, given) = settled(&mut governor, micros(sample), words, probes);
+            let mut controller = RateController::new(limit, 2000.0);
+            let (rate, given) = settled(&mut controller, micros(sample), words, probes);
             assert!(
                 rates.contains(&rate) && given == reason,
                 "{rate} for {given:?}, not {reason:?}"
             );
-            assert_eq!(settled(&mut governor, Duration::from_nanos(100), 1, 0.0), (10_000.0, None));
+            assert_eq!(
+                settled(&mut controller, Duration::from_nanos(100), 1, 0.0),
+                (10_000.0, None)
+            );
         }
     }
 }

@@ -13,7 +13,7 @@ use sgxprof_core::ids::{Time, nanos};
 use sgxprof_core::sampler::SamplingLimits;
 use sgxprof_os::{clock, procfs};
 
-use self::governor::{Governor, Period, basis};
+use self::governor::{Period, RateController, basis};
 use crate::bpf::{Counters, Probes, ProgramTimes};
 use crate::processes::cpu_time::Sums;
 use crate::readers::{Meter, Reading};
@@ -40,7 +40,7 @@ pub struct Usage {
     pub switches: u64,
 }
 
-/// That of the collector's latest round.
+/// The usage as of the collector's latest round.
 #[derive(Clone, Default)]
 pub struct SharedUsage(Arc<Mutex<Usage>>);
 
@@ -69,7 +69,7 @@ pub struct Instruments {
 
 /// The totals at one moment.
 #[derive(Clone)]
-struct Totals {
+struct Readings {
     at: Time,
     readers: Vec<Reading>,
     process: Duration,
@@ -79,23 +79,23 @@ struct Totals {
 
 pub struct Overhead {
     instruments: Instruments,
-    governor: Governor,
-    /// Those that were asked for, of the ticks and of the other events' stacks.
+    controller: RateController,
+    /// The intervals that were asked for, of the ticks and of the other events' stacks.
     intervals: [Duration; 2],
-    first: Totals,
-    reviewed: Totals,
+    first: Readings,
+    reviewed: Readings,
     pause: Duration,
     pub next_review: Instant,
-    greatest_stretch: f64,
+    greatest_factor: f64,
     reasons: BTreeSet<RateLimit>,
     notice: RateNotice,
 }
 
 impl Instruments {
-    fn totals(&self, probes: &Probes) -> Totals {
-        let readers = self.meters.iter().map(|it| it.read()).collect();
+    fn totals(&self, probes: &Probes) -> Readings {
+        let readers = self.meters.iter().map(|meter| meter.read()).collect();
         let process = procfs::cpu_time(procfs::own_pid()).unwrap_or_default();
-        Totals {
+        Readings {
             at: clock::now(),
             readers,
             process,
@@ -105,7 +105,7 @@ impl Instruments {
     }
 
     /// What lies between two moments. Without the targets' `cpu_time`, the readers' estimate serves.
-    fn cost(&self, then: &Totals, now: &Totals, cpu_time: Option<Duration>) -> (Cost, Period) {
+    fn cost(&self, then: &Readings, now: &Readings, cpu_time: Option<Duration>) -> (Cost, Period) {
         let each = |field: fn(&Reading) -> Duration| {
             now.readers.iter().zip(&then.readers).map(move |(now, then)| field(now) - field(then))
         };
@@ -116,10 +116,12 @@ impl Instruments {
                 .map(|(now, then)| field(now) - field(then))
                 .sum::<u64>()
         };
-        let (target, readers): (Duration, Duration) =
-            (cpu_time.unwrap_or_else(|| each(|it| it.target).sum()), each(|it| it.reading).sum());
-        let kernel = each(|it| it.handover).sum::<Duration>()
-            + self.interrupt.mul_f64(count(|it| it.ticks) as f64);
+        let (target, readers): (Duration, Duration) = (
+            cpu_time.unwrap_or_else(|| each(|meter| meter.target).sum()),
+            each(|meter| meter.reading).sum(),
+        );
+        let kernel = each(|meter| meter.handover).sum::<Duration>()
+            + self.interrupt.mul_f64(count(|meter| meter.ticks) as f64);
         let switches = now.usage.switches.saturating_sub(then.usage.switches);
         let programs = now.programs.zip(then.programs);
         let ebpf = programs.map(|(now, then)| now.timer.saturating_sub(then.timer));
@@ -139,7 +141,7 @@ impl Instruments {
             nanos: nanos(all),
             percent: (all.div_duration_f64(basis(target, elapsed)) * 10_000.0).round() / 100.0,
             target_nanos: nanos(target),
-            samples: count(|it| it.samples),
+            samples: count(|meter| meter.samples),
             readers_nanos: nanos(readers),
             other_threads_nanos: nanos(process.saturating_sub(readers)),
             kernel_nanos: nanos(kernel),
@@ -151,7 +153,7 @@ impl Instruments {
             resident_bytes: None,
             peak_resident_bytes: None,
         };
-        let reading = each(|it| it.reading + it.handover).max().unwrap_or_default();
+        let reading = each(|meter| meter.reading + meter.handover).max().unwrap_or_default();
         (
             cost,
             Period {
@@ -177,21 +179,21 @@ impl Overhead {
     ) -> Self {
         let (first, intervals) =
             (instruments.totals(probes), [instruments.limits.interval(), stack_interval]);
-        let governor = Governor::new(
-            max_overhead.map(|it| it / 100.0),
+        let controller = RateController::new(
+            max_overhead.map(|percent| percent / 100.0),
             MAX_TICK_INTERVAL.div_duration_f64(intervals[0].min(intervals[1])),
         );
         let pause =
             if max_overhead.is_some() { COST_REVIEW_PAUSES.start } else { COST_REVIEW_PAUSES.end };
         Self {
             instruments,
-            governor,
+            controller,
             intervals,
             pause,
             next_review: Instant::now() + pause,
             reviewed: first.clone(),
             first,
-            greatest_stretch: 1.0,
+            greatest_factor: 1.0,
             reasons: BTreeSet::new(),
             notice,
         }
@@ -217,15 +219,17 @@ impl Overhead {
         let intervals_per_sample = cost.readers_nanos as f64
             / cost.samples.max(1) as f64
             / nanos(self.intervals[0]) as f64;
-        let reason = self.governor.review(Period {
+        let reason = self.controller.review(Period {
             words: limits.take_most_words(),
             intervals_per_sample,
             ..period
         });
-        let (stretch, asked) = (self.governor.stretch, self.intervals[0]);
-        limits.set_interval(asked.mul_f64(stretch).min(MAX_TICK_INTERVAL).max(asked));
-        counters.iter().for_each(|it| it.set_stretch(stretch.ceil() as u64));
-        (self.reviewed, self.greatest_stretch) = (now, self.greatest_stretch.max(stretch));
+        let (period_factor, asked) = (self.controller.period_factor, self.intervals[0]);
+        limits.set_interval(asked.mul_f64(period_factor).min(MAX_TICK_INTERVAL).max(asked));
+        if let Some(counters) = counters {
+            counters.set_stretch(period_factor.ceil() as u64);
+        }
+        (self.reviewed, self.greatest_factor) = (now, self.greatest_factor.max(period_factor));
         if let Some(reason) = reason {
             self.reasons.insert(reason);
             *self.notice.0.lock().unwrap_or_else(PoisonError::into_inner) =
@@ -234,20 +238,19 @@ impl Overhead {
     }
 
     fn lowest_frequency(&self) -> f64 {
-        (10.0 / self.intervals[0].min(self.intervals[1]).as_secs_f64() / self.greatest_stretch)
+        (10.0 / self.intervals[0].min(self.intervals[1]).as_secs_f64() / self.greatest_factor)
             .round()
             / 10.0
     }
 
-    /// That of the whole run, once the collector has ended.
+    /// The cost of the whole run, once the collector has ended.
     pub fn cost(&self, probes: &Probes) -> Cost {
         let now = self.instruments.totals(probes);
         let mut parked = Durations::default();
-        self.instruments
-            .meters
-            .iter()
-            .map(|it| it.parked())
-            .for_each(|(buckets, longest)| parked.add_histogram(&buckets, longest));
+        for meter in &self.instruments.meters {
+            let (buckets, longest) = meter.parked();
+            parked.add_histogram(&buckets, longest);
+        }
         let percentiles = parked.percentile(50).zip(parked.percentile(99));
         Cost {
             parked: percentiles.map(|(p50_nanos, p99_nanos)| Parked {

@@ -94,7 +94,7 @@ pub struct Tick {
     pub task: Task,
     pub time: Time,
     pub estimate: Duration,
-    /// Absent if the kernel's structs cannot be read, or the reader was late.
+    /// It is absent if the kernel's structs cannot be read, or the reader was late.
     pub usage: Option<ThreadUsage>,
 }
 
@@ -130,10 +130,11 @@ impl ThreadAccount {
 
 impl CpuAccounts {
     pub fn sums(&self) -> Sums {
-        let is_unmeasured = |it: &ProcessAccount| it.settled < self.lost_until;
+        let is_unmeasured = |account: &ProcessAccount| account.settled < self.lost_until;
         let is_missing_more =
             self.sums.is_missing_more || self.processes.values().any(is_unmeasured);
-        let left = self.processes.values().map(|it| it.left).sum::<Nanos>() + self.left_by_reaped;
+        let left = self.processes.values().map(|account| account.left).sum::<Nanos>()
+            + self.left_by_reaped;
         let cpu_time = unless_negative(signed(self.sums.cpu_time + self.sums.missing) + left);
         Sums { cpu_time, is_missing_more, ..self.sums }
     }
@@ -151,7 +152,9 @@ impl CpuAccounts {
 
     /// `cpu_time` is all that the process has had, if it is gone and that is known.
     pub fn close(&mut self, pid: Pid, cpu_time: Option<Duration>) {
-        cpu_time.into_iter().for_each(|it| self.settle(pid, it, Time::FOREVER));
+        if let Some(cpu_time) = cpu_time {
+            self.settle(pid, cpu_time, Time::FOREVER);
+        }
         if let Some(account) = self.processes.remove(&pid) {
             self.left_by_reaped += if cpu_time.is_some() { account.left } else { 0 };
             self.sums.is_missing_more |= account.settled < self.lost_until;
@@ -184,10 +187,10 @@ impl CpuAccounts {
             process.left -= share_of(of_process);
             let of_others = share_of(self.left_by_reaped);
             self.left_by_reaped -= of_others;
-            process.charged.iter_mut().for_each(|it| *it -= of_others);
+            process.charged = process.charged.map(|charged| charged - of_others);
             process.has_new_threads = true;
         }
-        process.charged.iter_mut().for_each(|it| *it += period);
+        process.charged = process.charged.map(|charged| charged + period);
         let period = unless_negative(period.max(1));
         self.sums.cpu_time += period;
         (period, switches)
@@ -195,10 +198,12 @@ impl CpuAccounts {
 
     /// The processes whose clocks should be read now.
     pub fn unsettled(&self) -> impl Iterator<Item = Pid> {
-        let is_due = |it: &ProcessAccount| {
-            it.has_new_threads || it.charged.is_none() || it.settled < self.lost_until
+        let is_due = |account: &ProcessAccount| {
+            account.has_new_threads
+                || account.charged.is_none()
+                || account.settled < self.lost_until
         };
-        self.processes.iter().filter(move |(_, it)| is_due(it)).map(|(pid, _)| *pid)
+        self.processes.iter().filter(move |(_, account)| is_due(account)).map(|(pid, _)| *pid)
     }
 
     /// A process's clock showed `cpu_time` at `time`. Its ticks until then must have been charged.

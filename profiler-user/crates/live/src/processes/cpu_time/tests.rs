@@ -68,8 +68,9 @@ impl Machine {
     /// The sum of the periods of these threads, as a percentage above their CPU time.
     fn excess(&self, is_wanted: impl Fn(u32, u32) -> bool) -> f64 {
         let is_wanted = |(pid, tid): &(Pid, Tid)| pid.0 != 0 && is_wanted(pid.0, tid.0);
-        let periods = self.periods.iter().filter(|(key, _)| is_wanted(key)).flat_map(|it| it.1);
-        let times = self.cpu_times.iter().filter(|(key, _)| is_wanted(key)).map(|it| it.1);
+        let periods =
+            self.periods.iter().filter(|(key, _)| is_wanted(key)).flat_map(|entry| entry.1);
+        let times = self.cpu_times.iter().filter(|(key, _)| is_wanted(key)).map(|entry| entry.1);
         100.0 * (periods.sum::<u64>() as f64 / times.sum::<u64>() as f64 - 1.0)
     }
 
@@ -126,13 +127,13 @@ fn many_threads_with_few_samples_each_add_up() {
     for seed in 0..10 {
         let mut random = fastrand::Rng::with_seed(seed);
         let [mut sleepy, mut preempted] = [(); 2].map(|()| Machine::default());
-        [&mut sleepy, &mut preempted].into_iter().for_each(|it| it.start(1));
+        [&mut sleepy, &mut preempted].into_iter().for_each(|machine| machine.start(1));
         for _ in 0..20_000 {
             sleepy.run(1, random.u32(..300), random.u64(..MILLISECOND / 5));
             sleepy.run(0, 0, random.u64(..MILLISECOND / 5));
         }
         (0..1000).for_each(|turn| preempted.run_until_preempted(&mut random, 1, turn % 300, 2));
-        [sleepy, preempted].iter().for_each(|it| it.expect_within(3.0, |_, _| true));
+        [sleepy, preempted].iter().for_each(|machine| machine.expect_within(3.0, |_, _| true));
     }
 }
 
