@@ -8,10 +8,11 @@ use std::{fs, io};
 
 use nix::time::ClockId;
 use sgxprof_core::addr::Addr;
-use sgxprof_core::ids::{KernelPid, Pid, Task, ThreadName, Tid, Time};
+use sgxprof_core::ids::{KernelPid, Pid, Task, ThreadName, Tid, Time, nanos};
 use sgxprof_core::image::Image;
 use sgxprof_core::mapping::{Mapping, Permissions};
 use sgxprof_os::cgroup::{Cgroup, container_of};
+use sgxprof_os::procfs::Stat;
 use sgxprof_os::target_fs::Root;
 use sgxprof_os::{clock, procfs, vdso};
 
@@ -43,15 +44,10 @@ impl Machine for Linux {
     }
 
     fn origin(&self, pid: Pid) -> Option<Origin> {
-        // The fields follow the process's name, which may hold anything.
-        let stat = fs::read(procfs::entry(pid, "stat")).ok()?;
-        let mut fields = str::from_utf8(stat.rsplit(|byte| *byte == b')').next()?).ok()?.split(' ');
-        let parent = Pid(fields.nth(2)?.parse().ok()?);
-        // This counts from the boot, at 100 ticks a second.
-        let ticks = fields.nth(17)?.parse().ok()?;
+        let Stat { parent, started, .. } = Stat::of(pid)?;
         let uptime = Duration::from(ClockId::CLOCK_BOOTTIME.now().ok()?);
-        let born = clock::now().minus(uptime.saturating_sub(Duration::from_millis(ticks * 10)));
-        Some(Origin { parent, birth: Birth(ticks), born })
+        let born = clock::now().minus(uptime.saturating_sub(started));
+        Some(Origin { parent, birth: Birth(nanos(started)), born })
     }
 
     fn threads(&self, pid: Pid) -> Vec<(Tid, ThreadName)> {

@@ -19,7 +19,7 @@ use super::merger::{CaptureSource, Merger, Stuck};
 use super::overhead::SharedUsage;
 use super::{Signals, Sink};
 use crate::bpf::{Event, ReapedProcesses, Ring, parse_change};
-use crate::readers::{CaptureQueue, LossCounters, Priority, ReaderLosses};
+use crate::readers::{CaptureQueue, LossCounters, Priority};
 use crate::tuning::{READER_PATIENCE, ROUND, UNATTENDED_PATIENCE, WORKER_POLL};
 
 /// One CPU's reports of process changes.
@@ -153,8 +153,8 @@ impl<S: Sink> CollectorThread<S> {
         let _ = self.wakeup.write(1);
     }
 
-    /// Gives the sink all that is queued, and its last interval. The readers must have stopped.
-    pub async fn finish(self, end: Time, losses: ReaderLosses, mut wait: Wait<'_>) -> Result<S> {
+    /// Lets the workers finish all that is queued, as far as they can. The readers must have stopped.
+    pub async fn drain(self, mut wait: Wait<'_>) -> Result<Merger<S>> {
         self.stop.store(true, Ordering::Release);
         self.wakeup.write(1)?;
         let mut stall = Stall::of(&self.thread, Progress::UserTime);
@@ -164,10 +164,10 @@ impl<S: Sink> CollectorThread<S> {
         );
         let Collector { mut merger, usage, .. } =
             self.thread.join().map_err(|_| anyhow!("the collector thread has crashed"))?;
-        // What a stuck process has left over is counted as lost.
+        // What a stuck process leaves over will be counted as lost.
         wait.until_done(|| (!merger.keep_working()).then(|| merger.stall())).await;
         usage.set(merger.usage());
-        merger.finish(end, losses)
+        Ok(merger)
     }
 }
 

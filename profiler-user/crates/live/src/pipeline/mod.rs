@@ -27,6 +27,7 @@ use std::collections::BTreeMap;
 use std::future::pending;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -36,6 +37,7 @@ use sgxprof_core::event::Event;
 use sgxprof_core::ids::Time;
 use sgxprof_core::sampler::SamplingLimits;
 use sgxprof_os::clock;
+use sgxprof_os::stuck::{self, Progress};
 use tokio::io::unix::AsyncFd;
 
 use self::collector::{Collector, CollectorThread, Sideband, Wait};
@@ -263,11 +265,19 @@ impl<S: Sink> Stopped<S> {
     /// time once the user is waiting, or sends a signal.
     pub async fn finish(self, is_user_waiting: bool, signals: &mut Signals) -> Result<Finished<S>> {
         let Self { at, probes, overhead, losses, collector } = self;
-        let sink = collector.finish(at, losses?, Wait { signals, is_user_waiting }).await?;
+        let mut merger = collector.drain(Wait { signals, is_user_waiting }).await?;
+        let sink = merger.finish(at, losses?)?;
         let program_time = |event| Some((event, probes.program_time(event)?));
         let program_times =
             [Event::Epc, Event::OffCpu].into_iter().filter_map(program_time).collect();
-        Ok(Finished { sink, cost: overhead.cost(&probes), program_times })
+        let cost = overhead.cost(&probes);
+        // This takes the probes off and closes the targets' files, which can wait for their server.
+        stuck::join(
+            thread::Builder::new().spawn(|| drop(merger))?,
+            Progress::CpuTime,
+            stuck::PATIENCE,
+        );
+        Ok(Finished { sink, cost, program_times })
     }
 }
 
