@@ -4,6 +4,7 @@ mod garbage;
 mod lifecycle;
 mod output;
 mod paths;
+mod stuck_file;
 mod wild;
 
 use e2e::{Lab, Profile, Sample, Summary, printed};
