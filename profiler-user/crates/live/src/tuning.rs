@@ -100,6 +100,9 @@ pub const THREAD_ACCOUNT_LIFE: Duration = secs(600);
 
 // The workers.
 
+/// A worker looks at its priority and at the process's mirror after samples of this much time. That
+/// is twice in a usual round, and costs far less than a look for each sample.
+pub const WORKER_REVIEW_INTERVAL: Duration = millis(50);
 /// A worker gets a higher priority once its work is this old, which is well over one round.
 pub const WORKER_BEHIND: Duration = millis(200);
 /// It gives that up once its work is this fresh.

@@ -9,6 +9,7 @@ use std::sync::mpsc::{Receiver, SyncSender, TryRecvError};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use crate::tuning::WORKER_REVIEW_INTERVAL;
 use sgxprof_core::ids::{Pid, Time};
 use sgxprof_core::mapping::Mapping;
 use sgxprof_os::target_fs::Rights;
@@ -202,7 +203,7 @@ impl Backlog {
     pub fn work<S: Sink>(&self, tools: &mut Tools, boost: &mut BacklogBoost, context: &Context<S>) {
         let machine = &context.finder.machine;
         let program = &mut *self.program.lock();
-        let (mut is_tidy, mut boosted) = (false, Time::default());
+        let (mut is_tidy, mut reviewed) = (false, Time::default());
         loop {
             let mut queue = self.queue.lock();
             let inherited = match queue.items.front() {
@@ -227,13 +228,15 @@ impl Backlog {
             };
             queue.current = Some((time, Amount::of(&item)));
             drop(queue);
-            if BacklogBoost::is_due(time, boosted) {
+            // A worker that stays behind never finds its queue empty, but the mirror cannot wait.
+            if time.since(reviewed) > WORKER_REVIEW_INTERVAL {
+                let now = machine.now();
                 let memory = program.as_ref().and_then(|program| program.code.memory.as_ref());
-                boost.adjust(
-                    machine.now().since(time),
-                    memory.is_some_and(|own| own.epc_has_been_short()),
-                );
-                boosted = time;
+                if let Some(memory) = memory.filter(|memory| memory.needs_maintenance(now)) {
+                    memory.maintain();
+                }
+                boost.adjust(now.since(time), memory.is_some_and(|own| own.epc_has_been_short()));
+                reviewed = time;
             }
             self.work_on(item, inherited, program, tools, context);
             is_tidy = false;

@@ -5,7 +5,6 @@
 
 use std::time::Duration;
 
-use sgxprof_core::ids::Time;
 
 use crate::readers::Priority;
 use crate::tuning::{WORKER_BEHIND, WORKER_CAUGHT_UP};
@@ -15,10 +14,6 @@ use crate::tuning::{WORKER_BEHIND, WORKER_CAUGHT_UP};
 pub(super) struct BacklogBoost(bool);
 
 impl BacklogBoost {
-    /// Whether an item of `time` is reason to look again, after one of `looked_at`.
-    pub fn is_due(time: Time, looked_at: Time) -> bool {
-        time.since(looked_at) > WORKER_CAUGHT_UP
-    }
 
     /// `lag` is the age of the item that the calling thread works on.
     pub fn adjust(&mut self, lag: Duration, is_epc_short: bool) {

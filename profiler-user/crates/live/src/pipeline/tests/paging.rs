@@ -1,5 +1,6 @@
 //! Enclaves on a machine that pages, where they are read only through a mirror.
 
+use crate::machine::scripted::Call;
 use sgxprof_core::enclave::Geometry;
 use sgxprof_core::sampler::Boundary;
 
@@ -82,5 +83,18 @@ fn a_mirror_lets_go_of_an_enclave_that_has_ended_although_no_sample_comes() {
     memory.remove_enclave(BASE);
     scene.machine.advance(Duration::from_secs(2));
     scene.settle();
+    assert_eq!(memory.activity().mirrors_running, 0);
+}
+
+#[test]
+fn a_worker_that_never_catches_up_still_keeps_the_mirror_up_to_date() {
+    let (mut scene, memory) = with_enclave(|_| ());
+    memory.remove_enclave(BASE);
+    scene.machine.advance(Duration::from_secs(2));
+    let blocked = scene.machine.block(HOST, Call::MappedFile);
+    scene.tick(HOST);
+    assert_eq!(memory.activity().mirrors_running, 1);
+    scene.round();
+    blocked.wait_until_reached();
     assert_eq!(memory.activity().mirrors_running, 0);
 }
