@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::addr::Addr;
+use crate::hash::slot_of;
 use crate::ids::{Pid, Time, nanos};
 
 /// Each word that is read takes a lock that the enclave's page faults need too.
@@ -53,8 +54,7 @@ impl SamplingLimits {
 
     /// The account of the enclave with this entry point, unless it is overdrawn.
     pub(super) fn account(&self, pid: Pid, entry: Addr, now: Time) -> Option<&Account> {
-        let hash = (entry.0 ^ u64::from(pid.0)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
-        let account = &self.accounts[hash as usize % ACCOUNTS];
+        let account = &self.accounts[slot_of::<ACCOUNTS>(entry.0 ^ u64::from(pid.0))];
         (Time(account.paid_until.load(Relaxed)) <= now.plus(BURST)).then_some(account)
     }
 

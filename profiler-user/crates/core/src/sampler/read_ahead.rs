@@ -8,6 +8,7 @@
 use std::cell::{Cell, RefCell};
 
 use crate::addr::Addr;
+use crate::hash::slot_of;
 use crate::memory::{Copied, Memory, ReadError};
 
 /// The most unwanted bytes between two reads that are merged.
@@ -25,7 +26,7 @@ struct Run {
 
 impl Run {
     fn slot(start: Addr) -> usize {
-        (start.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize % REMEMBERED_RUNS
+        slot_of::<REMEMBERED_RUNS>(start.0)
     }
 
     fn extended(self, at: Addr, len: u64) -> Option<Self> {

@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, SyncSender, TryRecvError};
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use crate::tuning::WORKER_REVIEW_INTERVAL;
+use parking_lot::Mutex;
 use sgxprof_core::ids::{Pid, Time};
 use sgxprof_core::mapping::Mapping;
 use sgxprof_os::target_fs::Rights;

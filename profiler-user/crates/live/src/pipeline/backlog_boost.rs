@@ -5,7 +5,6 @@
 
 use std::time::Duration;
 
-
 use crate::readers::Priority;
 use crate::tuning::{WORKER_BEHIND, WORKER_CAUGHT_UP};
 
@@ -14,7 +13,6 @@ use crate::tuning::{WORKER_BEHIND, WORKER_CAUGHT_UP};
 pub(super) struct BacklogBoost(bool);
 
 impl BacklogBoost {
-
     /// `lag` is the age of the item that the calling thread works on.
     pub fn adjust(&mut self, lag: Duration, is_epc_short: bool) {
         if let Some(priority) = self.change(lag, is_epc_short) {
