@@ -1,7 +1,7 @@
 //! Measures what a recording costs, and lowers its rate where that is too much.
 
 mod cost;
-mod governor;
+mod rate_controller;
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -13,7 +13,7 @@ use sgxprof_core::ids::{Time, nanos};
 use sgxprof_core::sampler::SamplingLimits;
 use sgxprof_os::{clock, procfs};
 
-use self::governor::{Period, RateController, basis};
+use self::rate_controller::{Period, RateController, basis};
 use crate::bpf::{Counters, Probes, ProgramTimes};
 use crate::processes::cpu_time::Sums;
 use crate::readers::{Meter, Reading};
