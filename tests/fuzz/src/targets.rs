@@ -4,16 +4,16 @@ use std::sync::{Arc, LazyLock};
 
 use iced_x86::Register::RDI;
 use sgxprof_core::addr::{Addr, Bias, ElfAddr, FileOffset, PAGE};
-use sgxprof_core::image::{Content, GoTable, Image, InMemory, MappedImage, thread_local};
+use sgxprof_core::image::{Content, GoTable, Image, ImageInMemory, MappedImage, thread_local};
 use sgxprof_core::mapping::Mapping;
-use sgxprof_core::memory::Copied;
-use sgxprof_core::runtime::edl::code::Bytes;
-use sgxprof_core::runtime::edl::{Linked, code};
+use sgxprof_core::memory::CopiedMemory;
+use sgxprof_core::runtime::edl::code::SegmentBytes;
+use sgxprof_core::runtime::edl::{LinkedFile, code};
 use sgxprof_core::runtime::{assemble, corrections};
 use sgxprof_core::sampler::record::TimerRecord;
 use sgxprof_core::unwind::{
-    CodeRange, EhFrame, Frame, MAX_FRAMES, MappedRules, Method, Pc, PlainFunction, Register, Rules,
-    Target, Unwinder,
+    CodeRange, EhFrame, FrameState, MAX_FRAMES, MappedRules, Pc, PlainFunction, Register, Rules,
+    UnwindMethod, Unwinder, WalkInput,
 };
 use sgxprof_live::bpf::parse_change;
 
@@ -73,14 +73,14 @@ fn walk(rules: Arc<Rules>, code: &[u8], starts: impl Iterator<Item = ElfAddr>) -
     let image = Some(MappedRules { rules, bias: Bias::default() });
     let map = [CodeRange { range: Addr(0)..Addr(u64::MAX), image }];
     let (code, mut unwinder) =
-        (Copied { start: Addr(0), bytes: code }, Unwinder::new(Method::Auto));
+        (CopiedMemory { start: Addr(0), bytes: code }, Unwinder::new(UnwindMethod::Auto));
     let has_caller = |start: ElfAddr| {
         let words = [start.0.wrapping_add(1).to_le_bytes(); 32];
-        let stack = Copied { start: Addr(STACK), bytes: words.as_flattened() };
-        let frame = Frame::new(Pc::Interrupted(Addr(start.0)));
+        let stack = CopiedMemory { start: Addr(STACK), bytes: words.as_flattened() };
+        let frame = FrameState::new(Pc::Interrupted(Addr(start.0)));
         let mut frame = Register::all().fold(frame, |frame, it| frame.with(it, STACK + 64));
         let (target, mut chain) =
-            (Target { map: &map[..], stack: &stack, code: &code, entry: None }, Vec::new());
+            (WalkInput { map: &map[..], stack: &stack, code: &code, entry: None }, Vec::new());
         unwinder.walk(&mut frame, 0, &target, &mut chain);
         assert!(chain.len() <= MAX_FRAMES);
         chain.len() > 1
@@ -95,7 +95,7 @@ pub fn elf_seeds() -> Vec<Vec<u8>> {
 pub fn elf(bytes: &[u8]) -> bool {
     let Some(image) = load(bytes) else { return false };
     image.bias_of_mapping(Addr(PAGE), FileOffset(PAGE));
-    image.headers.telling_word();
+    image.headers.distinctive_word();
     image.symbols.iter().take(TRIED).for_each(|it| drop(image.symbols.name(it)));
     thread_local::uses(&image);
     for variable in thread_local::variables(&image, "local") {
@@ -106,8 +106,8 @@ pub fn elf(bytes: &[u8]) -> bool {
 
 /// An image as it lies in an enclave.
 pub fn loaded(bytes: &[u8]) -> bool {
-    let memory = Copied { start: Addr(1 << 20), bytes };
-    let Some(image) = InMemory::at(memory.start, &memory) else { return false };
+    let memory = CopiedMemory { start: Addr(1 << 20), bytes };
+    let Some(image) = ImageInMemory::at(memory.start, &memory) else { return false };
     image.came_from(&bytes.to_vec());
     let image = image.into_image(None).corrected(corrections);
     image.lacks_file();
@@ -168,12 +168,12 @@ pub fn derived(code: &[u8]) -> bool {
 pub fn edl(bytes: &[u8]) -> bool {
     let Some(image) = load(bytes) else { return false };
     let placed = MappedImage::new(image.into(), Bias::default());
-    let Some(file) = Linked::read(&placed.image) else { return false };
+    let Some(file) = LinkedFile::read(&placed.image) else { return false };
     let words: Vec<_> =
         file.symbols().take(4 * TRIED).flat_map(|it| file.words(&it.range)).collect();
     let few = &words[..words.len().min(TRIED)];
     few.iter().for_each(|it| drop(file.string(*it)));
-    code::proxies(file.image, &Bytes::of_all(file.image), few, RDI);
+    code::proxies(file.image, &SegmentBytes::of_all(file.image), few, RDI);
     code::start_and_returns(&placed, "sgx_first");
     code::ocall_proxies(&file, ["sgx_ocall", "exported"], 1);
     !file.ocalls(&words, "sgx_", Bias::default()).is_empty()

@@ -2,7 +2,7 @@
 
 use crate::enclave::StateError;
 use crate::sampler::{WhyUnconfirmed, WhyUnread};
-use crate::unwind::Cut;
+use crate::unwind::CutReason;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cause {
@@ -76,26 +76,32 @@ impl From<WhyUnread> for Cause {
     }
 }
 
-impl From<Cut> for Cause {
-    fn from(cut: Cut) -> Self {
+impl From<CutReason> for Cause {
+    fn from(cut: CutReason) -> Self {
         match cut {
-            Cut::TooDeep => cause("too_deep", "cut: deeper than 1,024 frames"),
-            Cut::NoRules => {
+            CutReason::TooDeep => cause("too_deep", "cut: deeper than 1,024 frames"),
+            CutReason::NoRules => {
                 cause("no_unwind_rules", "cut: code with neither .eh_frame nor a frame pointer")
             }
-            Cut::BadRules => cause("bad_unwind_rules", "cut: damaged or unsupported .eh_frame"),
-            Cut::UnknownRegister => {
+            CutReason::BadRules => {
+                cause("bad_unwind_rules", "cut: damaged or unsupported .eh_frame")
+            }
+            CutReason::UnknownRegister => {
                 cause("unknown_register", "cut: a rule needs a register that was not saved")
             }
-            Cut::BadFramePointer => cause("bad_frame_pointer", "cut: rbp was not a frame pointer"),
-            Cut::BadReturnAddress => {
+            CutReason::BadFramePointer => {
+                cause("bad_frame_pointer", "cut: rbp was not a frame pointer")
+            }
+            CutReason::BadReturnAddress => {
                 cause("bad_return_address", "cut: a return address led to no code")
             }
-            Cut::Loop => cause("stack_loop", "cut: the stack led in a circle"),
-            Cut::UnreadableStack => {
+            CutReason::Loop => cause("stack_loop", "cut: the stack led in a circle"),
+            CutReason::UnreadableStack => {
                 cause("unreadable_stack", "cut: the stack led to unreadable memory")
             }
-            Cut::CopyTooShort => cause("copy_too_short", "cut: deeper than the copy of the stack"),
+            CutReason::CopyTooShort => {
+                cause("copy_too_short", "cut: deeper than the copy of the stack")
+            }
         }
     }
 }

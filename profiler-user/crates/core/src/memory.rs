@@ -70,12 +70,12 @@ impl<M: Memory> Memory for Option<&M> {
 
 /// Bytes that were copied from `start` at one moment.
 #[derive(Clone, Copy, Debug)]
-pub struct Copied<'a> {
+pub struct CopiedMemory<'a> {
     pub start: Addr,
     pub bytes: &'a [u8],
 }
 
-impl Memory for Copied<'_> {
+impl Memory for CopiedMemory<'_> {
     #[inline(always)]
     fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {
         let bytes = at
@@ -170,7 +170,7 @@ mod tests {
 
     #[test]
     fn a_copy_refuses_what_it_does_not_hold() {
-        let copy = Copied { start: Addr(0x100), bytes: &[1; 16] };
+        let copy = CopiedMemory { start: Addr(0x100), bytes: &[1; 16] };
         assert_eq!(copy.word(Addr(0x108)), Ok(0x0101_0101_0101_0101));
         for outside in [0xf8, 0x109, u64::MAX] {
             assert_eq!(copy.word(Addr(outside)), Err(ReadError::NotCopied));

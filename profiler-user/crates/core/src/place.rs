@@ -1,6 +1,6 @@
 //! Whose code a sample was running, and how its stacks are taken.
 
-use crate::unwind::Method;
+use crate::unwind::UnwindMethod;
 
 /// Whose code a stack belongs to.
 #[derive(
@@ -22,7 +22,7 @@ const HOST_WINDOW_BYTES: u16 = 8 << 10;
 /// `--call-graph`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CallGraph {
-    Unwind(Method),
+    Unwind(UnwindMethod),
     /// Registers and this many bytes of stack, for perf to unwind.
     Dwarf(u16),
     None,
@@ -37,10 +37,10 @@ impl CallGraph {
         }
     }
 
-    pub fn method(self) -> Method {
+    pub fn method(self) -> UnwindMethod {
         match self {
             Self::Unwind(method) => method,
-            Self::Dwarf(_) | Self::None => Method::Auto,
+            Self::Dwarf(_) | Self::None => UnwindMethod::Auto,
         }
     }
 }

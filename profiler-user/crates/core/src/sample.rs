@@ -9,7 +9,7 @@ use crate::cause::Cause;
 use crate::event::EventSample;
 use crate::ids::{Cpu, Pid, Task, ThreadName, Time};
 use crate::image::MappedImage;
-use crate::label::{Missing, Value};
+use crate::label::{LabelValue, MissingLabel};
 use crate::marker::Marker;
 use crate::place::Place;
 use crate::sampler::{Generation, RawStack};
@@ -34,7 +34,7 @@ pub struct Sample<'a> {
     /// The innermost reason why the frames are not the whole stack.
     pub flaw: Option<Cause>,
     /// With `--label`, this is the thread's label or the reason why it has none.
-    pub label: Option<Result<Value, Missing>>,
+    pub label: Option<Result<LabelValue, MissingLabel>>,
     /// With `--call-graph dwarf`, this is the stack for perf to unwind.
     pub for_perf: Option<StackForPerf<'a>>,
 }

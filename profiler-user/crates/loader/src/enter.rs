@@ -34,7 +34,7 @@ pub enum Exit {
 
 /// A function that enters enclaves.
 #[derive(Clone, Copy)]
-pub struct Door(unsafe extern "C" fn());
+pub struct EntryFunction(unsafe extern "C" fn());
 
 /// This is the kernel's `struct sgx_enclave_run`.
 #[derive(Default)]
@@ -49,7 +49,7 @@ struct Run {
 }
 const _: () = assert!(size_of::<Run>() == 256);
 
-impl Door {
+impl EntryFunction {
     /// The vDSO's `__vdso_sgx_enter_enclave`, which reports exceptions to its caller.
     pub fn vdso() -> Result<Self> {
         let function = in_vdso("__vdso_sgx_enter_enclave")
@@ -112,7 +112,7 @@ unsafe extern "C" fn call_door(
     rsi: u64,
     rdx: u64,
     leaf: Leaf,
-    door: unsafe extern "C" fn(),
+    entry_function: unsafe extern "C" fn(),
     run: *mut Run,
 ) -> i32 {
     naked_asm!(

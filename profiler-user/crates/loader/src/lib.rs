@@ -1,7 +1,7 @@
 //! Signs an SGX1 enclave with a key that anybody can derive, loads it and enters it.
 //!
 //! [`Plan`] is the enclave's pages. [`Enclave::load`] measures, signs and initialises it through
-//! `/dev/sgx_enclave`, and a [`Door`] enters it.
+//! `/dev/sgx_enclave`, and an [`EntryFunction`] enters it.
 
 mod driver;
 mod enter;
@@ -9,7 +9,7 @@ mod plan;
 mod sign;
 
 pub use driver::{DEVICE, Enclave, Placement};
-pub use enter::{Arguments, Door, Exit, Leaf};
+pub use enter::{Arguments, EntryFunction, Exit, Leaf};
 pub use plan::{Access, Offset, PAGE, Plan, Region, Tcs, TcsFields};
 pub use sign::sigstruct;
 

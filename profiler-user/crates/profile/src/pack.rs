@@ -240,7 +240,7 @@ impl<'a> Archive<'a> {
                     self.add_file(&place, &image_file::duplicate(&*file)?, id, digest)?
                 }
                 Content::Generated(bytes) => self.add(&place, bytes.len() as u64, &*bytes)?,
-                Content::Missing(_) => continue,
+                Content::NoFile(_) => continue,
             }
             files.push(found.place);
         }

@@ -11,7 +11,7 @@ use sgxprof_core::marker::Marker;
 use sgxprof_core::place::CallGraph;
 use sgxprof_core::sample::{Code, CodeLocation, Frame, Program, ProgramId, Sample, SampledEnclave};
 use sgxprof_core::sampler::Generation;
-use sgxprof_core::unwind::Method;
+use sgxprof_core::unwind::UnwindMethod;
 use sgxprof_os::sudo::InvokingUser;
 use tempfile::TempDir;
 
@@ -24,7 +24,7 @@ use crate::perf_data::*;
 fn record(fill: impl FnOnce(&mut PerfDataSink)) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join(MANIFEST), "").unwrap();
-    let call_graph = CallGraph::Unwind(Method::Auto);
+    let call_graph = CallGraph::Unwind(UnwindMethod::Auto);
     let format = Format { call_graph, frequency: 1, events: EventSet::CPU, has_labels: false };
     let file = File::create_new(folder.path().join(RECORDING)).unwrap();
     let cache = CacheFolder::at(folder.path().join(SYMBOLS));

@@ -10,7 +10,7 @@ use sgxprof_core::event::{Event, EventSet};
 use sgxprof_core::ids::Cpu;
 use sgxprof_core::place::CallGraph;
 use sgxprof_core::sampler::SamplingLimits;
-use sgxprof_core::unwind::Method;
+use sgxprof_core::unwind::UnwindMethod;
 use sgxprof_live::bpf;
 use sgxprof_live::bpf::{LoadedPrograms, Probes, Refusal, Request, Tracers};
 use sgxprof_live::enclave_memory::obstacle::Obstacle;
@@ -124,7 +124,7 @@ fn timers(LoadedPrograms { mut probes, .. }: LoadedPrograms, cpus: &[Cpu]) -> Re
     let sideband = cpus.iter().map(|cpu| bpf::Event::sideband(*cpu, false));
     let _sideband: Vec<_> = sideband.collect::<Result<_>>()?;
     let (views, wakeup) = (Arc::default(), Arc::new(EventFd::new()?));
-    let stacks = CallGraph::Unwind(Method::Auto);
+    let stacks = CallGraph::Unwind(UnwindMethod::Auto);
     let (readers, _queues) = Readers::start(
         &mut probes,
         cpus,

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use sgxprof_core::label::Missing;
+use sgxprof_core::label::MissingLabel;
 use sgxprof_core::text::{counted, grouped};
 use sgxprof_profile::report::section::{Column, Section};
 use sgxprof_profile::schema::Labels;
@@ -37,35 +37,36 @@ pub fn section(labels: &Labels) -> Section {
 pub fn notices(labels: &Labels) -> impl Iterator<Item = String> {
     let symbol = &labels.symbol;
     // While an enclave starts, its images come one by one.
-    let was_found = labels.was_read || labels.causes.iter().any(|cause| *cause > Missing::NotFound);
+    let was_found =
+        labels.was_read || labels.causes.iter().any(|cause| *cause > MissingLabel::NotFound);
     labels.causes.iter().filter_map(move |cause| match cause {
-        Missing::Production => Some(format!(
+        MissingLabel::Production => Some(format!(
             "The CPU lets nobody read {symbol} in a production enclave. Labels need a debug \
                  enclave, which protects nothing."
         )),
-        Missing::Simulated => Some(format!(
+        MissingLabel::Simulated => Some(format!(
             "{symbol} is not read in a simulated enclave: the kernel's samples lack the FS base."
         )),
-        Missing::NotFound if !was_found => Some(format!(
+        MissingLabel::NotFound if !was_found => Some(format!(
             "No image of an enclave had a symbol {symbol}. Check the name with `nm -C`; if the \
                  image is stripped, name its ELF file with --image."
         )),
         _ if labels.was_read => None,
-        Missing::NotThreadLocal => {
+        MissingLabel::NotThreadLocal => {
             Some(format!("{symbol} is not thread-local. Declare it with __thread or thread_local."))
         }
-        Missing::Ambiguous => Some(format!(
+        MissingLabel::Ambiguous => Some(format!(
             "Several thread-local variables are called {symbol}. Give one a name of its own."
         )),
-        Missing::WrongSize => Some(format!(
+        MissingLabel::WrongSize => Some(format!(
             "The size of {symbol} does not fit its type: an integer has 1, 2, 4 or 8 bytes, and \
                  a pointer 8."
         )),
-        Missing::UnknownLayout => Some(format!(
+        MissingLabel::UnknownLayout => Some(format!(
             "{symbol} was found, but not where its loader keeps it. Labels work in an \
                  enclave's main image, and in programs and libraries under Gramine."
         )),
-        Missing::Unreadable => {
+        MissingLabel::Unreadable => {
             Some(format!("The value of {symbol} led to unreadable memory. Is it of that type?"))
         }
         _ => None,
@@ -74,14 +75,15 @@ pub fn notices(labels: &Labels) -> impl Iterator<Item = String> {
 
 #[cfg(test)]
 mod tests {
-    use sgxprof_core::label::Value;
+    use sgxprof_core::label::LabelValue;
     use sgxprof_profile::schema::LabelShare;
 
     use super::*;
 
     #[test]
     fn values_that_are_not_shown_have_one_row() {
-        let share = |value| LabelShare { value: Value::Unsigned(value), samples: 1, percent: 1.0 };
+        let share =
+            |value| LabelShare { value: LabelValue::Unsigned(value), samples: 1, percent: 1.0 };
         let mut labels = Labels {
             symbol: "id".into(),
             samples: 100,

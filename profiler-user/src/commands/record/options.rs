@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use sgxprof_core::event::EventSet;
-use sgxprof_core::label::Wanted;
+use sgxprof_core::label::LabelSpec;
 use sgxprof_core::place::CallGraph;
 use sgxprof_core::units::{Pids, duration, pids};
-use sgxprof_core::unwind::Method;
+use sgxprof_core::unwind::UnwindMethod;
 use sgxprof_os::cgroup::Cgroup;
 
 use super::series::SwitchRule;
@@ -104,7 +104,7 @@ pub struct RecordOptions {
     /// Read this thread-local variable of the enclave with each sample, and name the thread by it.
     /// TYPE is unsigned, signed, chars (a char array) or pointer (a char *); by default the size decides
     #[arg(long, value_name = "SYMBOL[,TYPE]")]
-    pub label: Option<Wanted>,
+    pub label: Option<LabelSpec>,
 
     /// Also write the closing summary as JSON
     #[arg(long, value_name = "FILE.json", value_parser = file_name())]
@@ -155,8 +155,8 @@ fn call_graph(text: &str) -> Result<CallGraph, String> {
     let text = text.trim().to_ascii_lowercase();
     let (mode, bytes) = text.split_once(',').map_or((&*text, None), |(mode, it)| (mode, Some(it)));
     match (mode.trim_end(), bytes.map(str::trim)) {
-        ("auto", None) => Ok(CallGraph::Unwind(Method::Auto)),
-        ("fp", None) => Ok(CallGraph::Unwind(Method::FramePointer)),
+        ("auto", None) => Ok(CallGraph::Unwind(UnwindMethod::Auto)),
+        ("fp", None) => Ok(CallGraph::Unwind(UnwindMethod::FramePointer)),
         ("none" | "no", None) => Ok(CallGraph::None),
         ("dwarf", None) => Ok(CallGraph::Dwarf(DEFAULT_DWARF_BYTES)),
         ("dwarf", Some(bytes)) => match bytes.parse::<u64>() {

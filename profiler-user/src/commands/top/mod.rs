@@ -28,7 +28,7 @@ use sgxprof_core::event::{Event, EventSet};
 use sgxprof_core::place::CallGraph;
 use sgxprof_core::text::counted;
 use sgxprof_core::units::{Pids, duration, pids};
-use sgxprof_core::unwind::Method;
+use sgxprof_core::unwind::UnwindMethod;
 use sgxprof_live::images::ImageFinder;
 use sgxprof_live::machine::Linux;
 use sgxprof_live::pipeline::{Pipeline, SampleSettings, Settings, Signals};
@@ -141,7 +141,7 @@ async fn top(options: &TopOptions) -> Result<()> {
     let finder = ImageFinder::new(Arc::new(Linux), &options.image)?;
     Limits::raise();
     let events = options.event.iter().flat_map(|set| set.iter()).collect();
-    let call_graph = CallGraph::Unwind(Method::Auto);
+    let call_graph = CallGraph::Unwind(UnwindMethod::Auto);
     let settings = Settings {
         selection: target.selection(),
         samples: SampleSettings { events, call_graph, label: None, wants_fingerprints: false },

@@ -7,8 +7,8 @@ use std::sync::Mutex;
 use std::{io, ptr, slice};
 
 use enclave_host::{
-    Access, Arguments, Door, Enclave, Exit, Leaf, Offset, PAGE, Placement, Plan, Region, Tcs,
-    TcsFields, sigstruct,
+    Access, Arguments, Enclave, EntryFunction, Exit, Leaf, Offset, PAGE, Placement, Plan, Region,
+    Tcs, TcsFields, sigstruct,
 };
 
 std::arch::global_asm!(include_str!("probe.s"), gpr = const FIRST_GPR - FS.0);
@@ -120,7 +120,7 @@ pub enum Step {
 
 pub struct Probe {
     pub enclave: Enclave,
-    pub door: Door,
+    pub entry_function: EntryFunction,
     routine: Offset,
     memory: File,
 }
@@ -134,7 +134,7 @@ impl Probe {
         Self {
             enclave: Enclave::load_signed(plan, placement, &signed(plan)).unwrap(),
             routine,
-            door: Door::vdso().unwrap(),
+            entry_function: EntryFunction::vdso().unwrap(),
             memory: File::options().read(true).write(true).open("/proc/self/mem").unwrap(),
         }
     }
@@ -169,7 +169,9 @@ impl Probe {
                 Step::Resume => (Leaf::Resume, 0, 0),
             };
             // SAFETY: a routine writes only to the enclave, the free stack and the atomics at rsi.
-            after_each(unsafe { self.door.enter(tcs, leaf, Arguments { rdi, rsi, rdx }) });
+            after_each(unsafe {
+                self.entry_function.enter(tcs, leaf, Arguments { rdi, rsi, rdx })
+            });
         }
     }
 

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::{Aex, Exited, GprSgx, MAX_NESTED_EXITS, StateError, Tcs};
+use super::{Aex, ExitedThread, GprSgx, MAX_NESTED_EXITS, StateError, Tcs};
 use crate::addr::{Addr, EnclaveOffset, PAGE};
 use crate::hash::slot_of;
 use crate::ids::{Pid, Time};
@@ -48,10 +48,10 @@ impl Geometry {
     }
 
     /// The thread's state, if the latest frame under this geometry is the one of `aex`.
-    fn try_on(self, aex: Aex, tcs: &Tcs, exits: u32, memory: &impl Memory) -> Option<Exited> {
+    fn try_on(self, aex: Aex, tcs: &Tcs, exits: u32, memory: &impl Memory) -> Option<ExitedThread> {
         let ssa = self.locate(tcs.ssa);
         let (rip, host) = self.register_area(ssa, exits - 1).rip_and_host(memory).ok()?;
-        (host == [aex.host_sp, aex.host_bp] && self.can_hold(rip)).then(|| Exited {
+        (host == [aex.host_sp, aex.host_bp] && self.can_hold(rip)).then(|| ExitedThread {
             geometry: self,
             entry: self.locate(tcs.entry),
             exits,
@@ -71,25 +71,25 @@ struct KnownThread {
 
 /// Remembers each thread's geometry, in a table of fixed size. What it remembers is checked
 /// against every exit, so an enclave may be replaced by another at the same address.
-pub struct Locator {
+pub struct SsaLocator {
     known: Box<[Option<KnownThread>]>,
     failed: [Option<(Pid, Time)>; PAUSED_PROCESSES],
 }
 
-impl Default for Locator {
+impl Default for SsaLocator {
     fn default() -> Self {
         Self { known: vec![None; REMEMBERED_THREADS].into(), failed: [None; _] }
     }
 }
 
-impl Locator {
+impl SsaLocator {
     pub fn locate(
         &mut self,
         pid: Pid,
         aex: Aex,
         now: Time,
         memory: &impl Memory,
-    ) -> Result<Exited, StateError> {
+    ) -> Result<ExitedThread, StateError> {
         let exits = Tcs::frames_in_use(aex.tcs, memory)?;
         if exits > MAX_NESTED_EXITS {
             return Err(StateError::NotFound);
@@ -119,7 +119,7 @@ impl Locator {
 /// A host thread leaves the same rsp and rbp in every SSA frame that it has entered with, so
 /// several pairs can match: a later frame of this TCS, or a frame of a neighbouring enclave. Both
 /// take a larger frame or a lower base than the truth, hence the order of the search.
-fn search(aex: Aex, tcs: &Tcs, exits: u32, memory: &impl Memory) -> Option<Exited> {
+fn search(aex: Aex, tcs: &Tcs, exits: u32, memory: &impl Memory) -> Option<ExitedThread> {
     let largest_offset = tcs.ssa.max(tcs.entry).0.max(PAGE);
     let mut first = None;
     let mut previous = None;
@@ -143,7 +143,7 @@ fn search(aex: Aex, tcs: &Tcs, exits: u32, memory: &impl Memory) -> Option<Exite
 
 /// With nested exits, too small a frame size can put the latest frame on an earlier one. It then
 /// puts the earlier frames inside an XSAVE image.
-fn earlier_frames_are_real(exited: &Exited, memory: &impl Memory) -> bool {
+fn earlier_frames_are_real(exited: &ExitedThread, memory: &impl Memory) -> bool {
     (0..exited.exits - 1).all(|index| {
         let saved = exited.geometry.register_area(exited.ssa, index).rip_and_host(memory);
         saved.is_ok_and(|(rip, [ursp, _])| ursp != 0 && rip.0 != 0 && exited.geometry.can_hold(rip))
@@ -152,7 +152,7 @@ fn earlier_frames_are_real(exited: &Exited, memory: &impl Memory) -> bool {
 
 /// EENTER sets GS to base + OGSBASE, and an AEX saves it. That settles the base, unless the
 /// enclave has moved GS.
-fn has_own_gs_base(exited: &Exited, tcs: &Tcs, memory: &impl Memory) -> bool {
+fn has_own_gs_base(exited: &ExitedThread, tcs: &Tcs, memory: &impl Memory) -> bool {
     let area = exited.geometry.register_area(exited.ssa, exited.exits - 1);
     memory.word(area.0.plus(GprSgx::GS_BASE)) == Ok(exited.geometry.locate(tcs.gs_base).0)
 }

@@ -5,11 +5,11 @@ mod geometry;
 #[cfg(test)]
 pub mod tests;
 
-pub use geometry::{Geometry, Locator};
+pub use geometry::{Geometry, SsaLocator};
 
 use crate::addr::{Addr, EnclaveOffset, PAGE};
 use crate::memory::{Memory, ReadError};
-use crate::unwind::{Frame, Pc};
+use crate::unwind::{FrameState, Pc};
 
 /// The deepest nesting of exits that is followed. Runtimes use two frames.
 pub const MAX_NESTED_EXITS: u32 = 8;
@@ -131,14 +131,14 @@ impl GprSgx {
     }
 
     /// The saved registers, of which none is read until a rule needs it.
-    fn frame(self, rip: Addr) -> Frame {
-        Frame::saved_as_in_ssa(Pc::Interrupted(rip), self.0)
+    fn frame(self, rip: Addr) -> FrameState {
+        FrameState::saved_as_in_ssa(Pc::Interrupted(rip), self.0)
     }
 }
 
 /// An enclave thread that is out of its enclave after one AEX, or after several nested ones.
 #[derive(Clone, Copy, Debug)]
-pub struct Exited {
+pub struct ExitedThread {
     pub geometry: Geometry,
     /// Where EENTER starts this thread.
     pub entry: Addr,
@@ -148,7 +148,7 @@ pub struct Exited {
     latest_rip: Addr,
 }
 
-impl Exited {
+impl ExitedThread {
     /// Reads the FS base of the code that was first interrupted. An exception handler starts with
     /// the FS base that the TCS states.
     pub fn fs_base(&self, memory: &impl Memory) -> Result<Addr, ReadError> {
@@ -156,7 +156,10 @@ impl Exited {
     }
 
     /// The interrupted contexts, latest first. Each but the last is in an exception handler.
-    pub fn contexts(&self, memory: &impl Memory) -> impl Iterator<Item = Result<Frame, ReadError>> {
+    pub fn contexts(
+        &self,
+        memory: &impl Memory,
+    ) -> impl Iterator<Item = Result<FrameState, ReadError>> {
         (0..self.exits).rev().map(|index| {
             let area = self.geometry.register_area(self.ssa, index);
             let is_latest = index + 1 == self.exits;

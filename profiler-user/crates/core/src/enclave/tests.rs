@@ -30,7 +30,7 @@ impl Thread {
     }
 
     /// Does what an AEX does for each of `frames`, oldest first.
-    pub fn exit(self, frames: &[Frame], host: [u64; 2], memory: &mut FakeMemory) -> Aex {
+    pub fn exit(self, frames: &[FrameState], host: [u64; 2], memory: &mut FakeMemory) -> Aex {
         let gs_base = self.tcs + 0x100;
         let in_use = frames.len() as u64 | 4 << 32;
         memory.put_words(self.at(self.tcs + 16), &[self.ssa, in_use, self.entry, 0, 0, gs_base]);
@@ -52,14 +52,14 @@ impl Thread {
 
     fn exit_at(self, offsets: &[u64], memory: &mut FakeMemory) -> Aex {
         let frame = |offset: &u64| {
-            Frame::new(Pc::Interrupted(self.at(*offset))).with(Register::RSP, *offset)
+            FrameState::new(Pc::Interrupted(self.at(*offset))).with(Register::RSP, *offset)
         };
         self.exit(&offsets.iter().map(frame).collect::<Vec<_>>(), HOST, memory)
     }
 }
 
-fn locate(aex: Aex, memory: &FakeMemory) -> Result<Exited, StateError> {
-    Locator::default().locate(Pid(1), aex, Time(0), memory)
+fn locate(aex: Aex, memory: &FakeMemory) -> Result<ExitedThread, StateError> {
+    SsaLocator::default().locate(Pid(1), aex, Time(0), memory)
 }
 
 #[test]
@@ -95,7 +95,7 @@ fn any_layout_is_found_beside_an_enclave_that_the_same_thread_has_entered() {
 
 #[test]
 fn a_known_thread_costs_four_words_and_a_new_enclave_in_its_place_is_noticed() {
-    let (mut locator, mut memory) = (Locator::default(), FakeMemory::default());
+    let (mut locator, mut memory) = (SsaLocator::default(), FakeMemory::default());
     for frame_size in [3 * PAGE, PAGE] {
         let thread =
             Thread { geometry: Geometry { frame_size, ..Thread::USUAL.geometry }, ..Thread::USUAL };
@@ -125,7 +125,7 @@ fn a_state_that_is_not_this_exits_is_refused() {
 
 #[test]
 fn processes_with_a_wild_tcs_each_get_their_pause() {
-    let (mut locator, mut memory) = (Locator::default(), FakeMemory::default());
+    let (mut locator, mut memory) = (SsaLocator::default(), FakeMemory::default());
     let wild = Aex { host_sp: 1, ..Thread::USUAL.exit_at(&[0x1100], &mut memory) };
     let reads = [1, 2, 1, 2].map(|pid| {
         assert!(locator.locate(Pid(pid), wild, Time(1), &memory).is_err());

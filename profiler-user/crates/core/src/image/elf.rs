@@ -117,7 +117,7 @@ impl Headers {
 
     /// A constant word that is likely to differ in any other image: the end of the build id, or
     /// else of the table of functions.
-    pub fn telling_word(&self) -> Option<ElfAddr> {
+    pub fn distinctive_word(&self) -> Option<ElfAddr> {
         // Property notes are aligned to 8 bytes, and a build id begins its segment or follows a tag.
         let notes = self.of_type(PT_NOTE).find(|notes| notes.p_align < 8 && notes.p_filesz >= 24);
         let in_notes = notes

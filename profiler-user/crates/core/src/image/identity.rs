@@ -52,7 +52,7 @@ impl Identity {
 
 /// A function that is to be shown beside others.
 #[derive(Clone, Copy)]
-pub struct Shown<'a, P> {
+pub struct FunctionToName<'a, P> {
     /// What it is called if it has no namesake.
     pub name: &'a str,
     /// Functions in different places need no other distinction.
@@ -63,7 +63,7 @@ pub struct Shown<'a, P> {
     pub identity: &'a Identity,
 }
 
-impl<'a, P> Shown<'a, P> {
+impl<'a, P> FunctionToName<'a, P> {
     /// Describes a function in a list that has one recording and says nothing of images.
     pub fn alone(identity: &'a Identity, place: P) -> Self {
         Self { name: &identity.name, place, image: "", recording: 0, identity }
@@ -143,7 +143,7 @@ impl Qualifiers {
 }
 
 /// Gives each function a name. Two get the same name only if nothing that is known of them differs.
-pub fn distinct_names<P: Copy + Ord>(all: &[Shown<P>]) -> Vec<String> {
+pub fn distinct_names<P: Copy + Ord>(all: &[FunctionToName<P>]) -> Vec<String> {
     let mut names = Vec::from_iter(all.iter().map(|function| function.name.to_owned()));
     let mut order = Vec::from_iter(0..all.len());
     let key = |at: &usize| (all[*at].name, all[*at].place);
@@ -157,7 +157,7 @@ pub fn distinct_names<P: Copy + Ord>(all: &[Shown<P>]) -> Vec<String> {
     names
 }
 
-fn qualify<P>(namesakes: &[Shown<P>]) -> Vec<Qualifiers> {
+fn qualify<P>(namesakes: &[FunctionToName<P>]) -> Vec<Qualifiers> {
     let identities = with_signatures(namesakes);
     // A line moves with every edit above it, so it cannot pair the functions of two builds.
     let is_one_build =
@@ -191,8 +191,8 @@ fn qualify<P>(namesakes: &[Shown<P>]) -> Vec<Qualifiers> {
 }
 
 /// An inlined function may lack the signature that its symbol has. Its line leads to that.
-fn with_signatures<P>(namesakes: &[Shown<P>]) -> Vec<Identity> {
-    let line = |function: &Shown<P>| {
+fn with_signatures<P>(namesakes: &[FunctionToName<P>]) -> Vec<Identity> {
+    let line = |function: &FunctionToName<P>| {
         let Identity { file, line, .. } = function.identity;
         Some((function.recording, file.clone()?, (*line)?))
     };
@@ -200,7 +200,7 @@ fn with_signatures<P>(namesakes: &[Shown<P>]) -> Vec<Identity> {
         .iter()
         .filter_map(|function| line(function).zip(function.identity.signature.clone()));
     let known = BTreeMap::from_iter(known);
-    let completed = |function: &Shown<P>| {
+    let completed = |function: &FunctionToName<P>| {
         let signature =
             function.identity.signature.as_ref().or_else(|| known.get(&line(function)?));
         Identity { signature: signature.cloned(), ..function.identity.clone() }
@@ -220,7 +220,7 @@ mod tests {
 
     fn names(recordings: &[&[Identity]]) -> Vec<String> {
         let all = recordings.iter().enumerate().flat_map(|(recording, all)| {
-            all.iter().map(move |identity| Shown {
+            all.iter().map(move |identity| FunctionToName {
                 name: &identity.name,
                 place: (),
                 image: "app",

@@ -32,7 +32,7 @@ const PIECE_BYTES: u64 = 64;
 const INT3: u8 = 0xcc;
 const MAX_BREAKPOINTS: usize = 16;
 
-pub struct InMemory<'a, M> {
+pub struct ImageInMemory<'a, M> {
     memory: &'a M,
     pub headers: Headers,
     pub bias: Bias,
@@ -49,7 +49,7 @@ impl<M: Memory> Source for MemoryFrom<'_, M> {
     }
 }
 
-impl<M: Memory> Source for InMemory<'_, M> {
+impl<M: Memory> Source for ImageInMemory<'_, M> {
     fn read_at(&self, offset: FileOffset, into: &mut [u8]) -> Result<()> {
         let holds =
             |extent: &Extent| extent.offset <= offset && offset < extent.offset.plus(extent.len);
@@ -64,7 +64,7 @@ impl<M: Memory> Source for InMemory<'_, M> {
     }
 }
 
-impl<'a, M: Memory> InMemory<'a, M> {
+impl<'a, M: Memory> ImageInMemory<'a, M> {
     /// Steps down from `pc` a page at a time, as far as `floor`, to the header of the image whose
     /// code holds it. Returns it with the pages of that code.
     pub fn find(pc: Addr, floor: Addr, memory: &'a M) -> Option<(Self, Range<Addr>)> {
@@ -182,7 +182,7 @@ impl<'a, M: Memory> InMemory<'a, M> {
                 .as_ref()
                 .and_then(|file| Symbols::read(file, &eh_frame).ok())
                 .unwrap_or_default(),
-            content: Content::Missing(names),
+            content: Content::NoFile(names),
             excerpt: self.code_at_entry().and_then(|code| Some((code, code.read(&self).ok()?))),
             rules: Arc::new(Rules::new(eh_frame, Vec::new(), self.headers.entry())),
             headers: self.headers,

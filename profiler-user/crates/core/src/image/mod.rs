@@ -33,8 +33,8 @@ pub use file::{FileVersion, ImageFile, MAX_TABLE_BYTES, Source};
 pub use fingerprint::{Digest, Digests, Fingerprint};
 pub use go_table::{GoFunction, GoTable};
 use goblin::elf::program_header::PT_LOAD;
-pub use identity::{Identity, Shown, distinct_names};
-pub use in_memory::InMemory;
+pub use identity::{FunctionToName, Identity, distinct_names};
+pub use in_memory::ImageInMemory;
 pub(crate) use in_memory::begins_image;
 pub use symbols::{Symbols, is_rust};
 
@@ -53,7 +53,7 @@ pub enum Content {
     /// An image that no file holds, such as the vDSO.
     Generated(Vec<u8>),
     /// An image that is only in an enclave's memory, with a file of its exported names if it has any.
-    Missing(Option<Vec<u8>>),
+    NoFile(Option<Vec<u8>>),
 }
 
 impl Content {
@@ -66,19 +66,19 @@ impl Content {
         match self {
             Self::File(file) => Some(&**file),
             Self::Generated(bytes) => Some(bytes),
-            Self::Missing(_) => None,
+            Self::NoFile(_) => None,
         }
     }
 }
 
 /// What a stripped file says about the separate file that has its symbols.
-pub struct DebugWanted<'a> {
+pub struct DebugFileQuery<'a> {
     pub build_id: Option<&'a BuildId>,
     pub link: Option<DebugLink>,
     stripped: (&'a dyn Source, &'a Headers, &'a Sections),
 }
 
-impl DebugWanted<'_> {
+impl DebugFileQuery<'_> {
     /// Whether `file` has the same sections of code as the stripped file. If those have content, it
     /// must be the same too.
     pub fn fits(&self, file: &dyn Source, headers: &Headers, sections: &Sections) -> bool {
@@ -120,7 +120,7 @@ impl Image {
     pub fn load(
         name: PathBuf,
         content: Content,
-        find_debug_file: impl FnOnce(DebugWanted) -> Option<Box<dyn ImageFile>>,
+        find_debug_file: impl FnOnce(DebugFileQuery) -> Option<Box<dyn ImageFile>>,
     ) -> Result<Self> {
         let version = match &content {
             Content::File(file) => Some(file.version()?),
@@ -134,7 +134,7 @@ impl Image {
         let eh_frame = read_eh_frame(source, &headers, eh_frame);
 
         let build_id = headers.build_id_of_file(source);
-        let wanted = || DebugWanted {
+        let wanted = || DebugFileQuery {
             build_id: build_id.as_ref(),
             link: sections.debug_link(source),
             stripped: (source, &headers, &sections),
@@ -278,7 +278,7 @@ impl Image {
     }
 
     pub fn heap_bytes(&self) -> usize {
-        let names = if let Content::Missing(Some(file)) = &self.content { file.len() } else { 0 };
+        let names = if let Content::NoFile(Some(file)) = &self.content { file.len() } else { 0 };
         let go_names = self.debug_file.as_ref().and_then(|file| file.handle().downcast_ref());
         let names = names + go_names.map_or(0, Vec::<u8>::len);
         let excerpt = self.excerpt.as_ref().map_or(0, |(_, bytes)| bytes.len());

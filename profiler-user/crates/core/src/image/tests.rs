@@ -30,7 +30,7 @@ fn a_running_function_has_its_name_and_rules() {
     assert_eq!(image.rules.eh_frame.function_at(stated), Some(symbol.range()));
 
     let memory = OwnMemory;
-    let without_file = InMemory::find(address, Addr(0), &memory).unwrap().0.into_image(None);
+    let without_file = ImageInMemory::find(address, Addr(0), &memory).unwrap().0.into_image(None);
     assert_eq!(without_file.rules.eh_frame.function_at(stated), Some(symbol.range()));
 }
 
@@ -48,9 +48,12 @@ fn an_image_is_found_below_its_code_and_matches_only_its_own_file() {
         let (base, mut memory) = (Addr(0x10_0000), FakeMemory::default());
         memory.put(base.plus(3 * PAGE), &file);
         let pc = base.plus(3 * PAGE + 0x108);
-        let (found, code) = InMemory::find(pc, base, &memory).unwrap();
+        let (found, code) = ImageInMemory::find(pc, base, &memory).unwrap();
         assert_eq!((found.bias.remove(pc), code.start), (ElfAddr(0x108), pc.page_start()));
-        assert!(InMemory::find(pc.plus(PAGE), base, &memory).is_none(), "past the image's code");
+        assert!(
+            ImageInMemory::find(pc.plus(PAGE), base, &memory).is_none(),
+            "past the image's code"
+        );
 
         assert!(found.came_from(&file));
         let mut rebuilt = file.clone();
@@ -67,7 +70,7 @@ fn a_few_breakpoints_leave_an_image_its_file_and_many_do_not() {
     let code = Bias::default().apply(image.headers.code().next().unwrap().address);
     for (breakpoints, is_same) in [(0, true), (3, true), (100, false)] {
         memory.put(code, &vec![0xcc; breakpoints]);
-        assert_eq!(InMemory::at(Addr(0), &memory).unwrap().has_code_of(file), is_same);
+        assert_eq!(ImageInMemory::at(Addr(0), &memory).unwrap().has_code_of(file), is_same);
     }
 }
 
@@ -84,7 +87,7 @@ fn damaged_memory_gives_an_image_or_none() {
         let at = Addr((extent.address.0 + random.u64(..extent.len)) & !7);
         let (old, wild) = (memory.word(at).unwrap(), [u64::MAX, random.u64(..)][random.usize(..2)]);
         memory.put_words(at, &[wild >> [0, random.u32(..64)][random.usize(..2)]]);
-        let found = InMemory::at(Addr(0), &memory).map(|found| {
+        let found = ImageInMemory::at(Addr(0), &memory).map(|found| {
             found.came_from(image.content.source().unwrap());
             assert!(found.into_image(None).heap_bytes() < 1 << 20);
         });
@@ -127,7 +130,7 @@ fn an_image_that_exports_all_its_functions_lacks_no_file() {
     for (other, lacks_file) in [("", false), ("function; ret; end_function", true)] {
         let image = crate::runtime::assemble(&format!("{exported}; {other}"), false);
         let memory = loaded(&image);
-        let in_memory = InMemory::at(Addr(0), &memory).unwrap().into_image(None);
+        let in_memory = ImageInMemory::at(Addr(0), &memory).unwrap().into_image(None);
         assert_eq!((image.lacks_file(), in_memory.lacks_file()), (false, lacks_file));
     }
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use super::glibc::Glibc;
 use super::plan::{Guard, TlsStorage};
-use super::{Missing, Route, Wanted};
+use super::{LabelLocation, LabelSpec, MissingLabel};
 use crate::addr::Addr;
 use crate::image::thread_local::{TlsModel, TlsRelocation, TlsVariable};
 use crate::image::{Image, MappedImage, thread_local};
@@ -18,7 +18,7 @@ const REMEMBERED_IMAGES: usize = 4096;
 const MUSL_SYMBOL: &str = "__dls3";
 
 /// The images that are loaded in one enclave, each once.
-pub struct Enclave<'a> {
+pub struct EnclaveImages<'a> {
     pub entry: Addr,
     pub images: &'a [MappedImage],
 }
@@ -49,17 +49,21 @@ impl TlsFacts {
 
 type ImageWithFacts<'a> = (&'a MappedImage, &'a TlsFacts);
 
-pub struct Finder {
-    pub wanted: Wanted,
+pub struct LabelLocator {
+    pub wanted: LabelSpec,
     facts: HashMap<RulesId, TlsFacts>,
 }
 
-impl Finder {
-    pub fn new(wanted: Wanted) -> Self {
+impl LabelLocator {
+    pub fn new(wanted: LabelSpec) -> Self {
         Self { wanted, facts: HashMap::new() }
     }
 
-    pub fn route(&mut self, enclave: &Enclave, memory: &impl Memory) -> Result<Route, Missing> {
+    pub fn location(
+        &mut self,
+        enclave: &EnclaveImages,
+        memory: &impl Memory,
+    ) -> Result<LabelLocation, MissingLabel> {
         if self.facts.len() > REMEMBERED_IMAGES {
             self.facts.clear();
         }
@@ -80,11 +84,11 @@ impl Finder {
         let (owner, variable) = match if in_main.is_empty() { &in_libraries[..] } else { &in_main }
         {
             [] if known.iter().any(|(_, facts)| facts.has_name) => {
-                return Err(Missing::NotThreadLocal);
+                return Err(MissingLabel::NotThreadLocal);
             }
-            [] => return Err(Missing::NotFound),
+            [] => return Err(MissingLabel::NotFound),
             [(owner, facts)] if facts.variables.len() == 1 => (*owner, &facts.variables[0]),
-            _ => return Err(Missing::Ambiguous),
+            _ => return Err(MissingLabel::Ambiguous),
         };
         let kind = self.wanted.type_of(variable.size)?;
 
@@ -105,8 +109,8 @@ impl Finder {
         } else {
             by_relocations(&known, owner, variable, memory).zip(guard(owner, memory))
         };
-        let (storage, guard) = found.ok_or(Missing::UnknownLayout)?;
-        Ok(Route { guard, storage, kind, size: variable.size })
+        let (storage, guard) = found.ok_or(MissingLabel::UnknownLayout)?;
+        Ok(LabelLocation { guard, storage, kind, size: variable.size })
     }
 }
 
@@ -115,8 +119,11 @@ fn holds(placed: &MappedImage, at: Addr) -> bool {
 }
 
 fn guard(placed: &MappedImage, memory: &impl Memory) -> Option<Guard> {
-    let at =
-        placed.image.headers.telling_word().map_or(placed.start(), |at| placed.bias().apply(at));
+    let at = placed
+        .image
+        .headers
+        .distinctive_word()
+        .map_or(placed.start(), |at| placed.bias().apply(at));
     Some(Guard { at, word: memory.word(at).ok()? })
 }
 

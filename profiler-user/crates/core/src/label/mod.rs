@@ -12,10 +12,10 @@ mod spec;
 mod tests;
 mod value;
 
-pub use locate::{Enclave, Finder};
-pub use plan::{LabelPlan, Route};
-pub use spec::Wanted;
-pub use value::Value;
+pub use locate::{EnclaveImages, LabelLocator};
+pub use plan::{LabelLocation, LabelPlan};
+pub use spec::LabelSpec;
+pub use value::LabelValue;
 
 use crate::addr::Addr;
 
@@ -24,12 +24,12 @@ use crate::addr::Addr;
 pub struct Label {
     /// The entry point of the thread's TCS, which tells its enclave.
     pub entry: Addr,
-    pub value: Result<Value, Missing>,
+    pub value: Result<LabelValue, MissingLabel>,
 }
 
 /// Why a sample has no label, in the order of how far the search for it got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Missing {
+pub enum MissingLabel {
     // The thread could not be read.
     Outside,
     Production,
@@ -48,7 +48,7 @@ pub enum Missing {
     Unreadable,
 }
 
-impl Missing {
+impl MissingLabel {
     /// Its key in the JSON summary, and its text.
     pub fn names(self) -> (&'static str, &'static str) {
         match self {

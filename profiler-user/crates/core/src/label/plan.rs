@@ -6,12 +6,12 @@
 
 use super::spec::LabelType;
 use super::value::MAX_TEXT;
-use super::{Label, Missing, Value};
+use super::{Label, LabelValue, MissingLabel};
 use crate::addr::Addr;
 use crate::memory::Memory;
 
 /// The most enclaves of one process whose variable has a known location at one time.
-const MAX_ROUTES: usize = 256;
+const MAX_LOCATIONS: usize = 256;
 
 /// How each thread's copy of a variable is found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +39,7 @@ pub(super) struct Guard {
 
 /// Where the variable lies in one enclave, and how it is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Route {
+pub struct LabelLocation {
     pub(super) guard: Guard,
     pub(super) storage: TlsStorage,
     pub(super) kind: LabelType,
@@ -51,57 +51,59 @@ pub struct Route {
 #[derive(Clone, Debug, Default)]
 pub struct LabelPlan {
     pub is_on: bool,
-    routes: Vec<(Addr, Result<Route, Missing>)>,
+    locations: Vec<(Addr, Result<LabelLocation, MissingLabel>)>,
 }
 
 impl LabelPlan {
     /// Reads the label of a thread that stands still. Returns `None` if no label is wanted.
     pub fn read(&self, fs_base: Addr, entry: Addr, memory: &impl Memory) -> Option<Label> {
-        let value = || self.route(entry)?.follow(fs_base, memory);
+        let value = || self.location(entry)?.follow(fs_base, memory);
         self.is_on.then(|| Label { entry, value: value() })
     }
 
-    pub fn route(&self, entry: Addr) -> Result<Route, Missing> {
-        let found = self.routes.iter().find(|(of, _)| *of == entry);
-        found.map_or(Err(Missing::NotReady), |(_, route)| *route)
+    pub fn location(&self, entry: Addr) -> Result<LabelLocation, MissingLabel> {
+        let found = self.locations.iter().find(|(of, _)| *of == entry);
+        found.map_or(Err(MissingLabel::NotReady), |(_, location)| *location)
     }
 
     pub fn entries(&self) -> impl Iterator<Item = Addr> {
-        self.routes.iter().map(|(entry, _)| *entry)
+        self.locations.iter().map(|(entry, _)| *entry)
     }
 
     /// Returns whether that has changed anything.
-    pub fn set(&mut self, entry: Addr, route: Result<Route, Missing>) -> bool {
-        if self.routes.contains(&(entry, route)) {
+    pub fn set(&mut self, entry: Addr, location: Result<LabelLocation, MissingLabel>) -> bool {
+        if self.locations.contains(&(entry, location)) {
             return false;
         }
-        self.routes.retain(|(of, _)| *of != entry);
-        self.routes.truncate(MAX_ROUTES - 1);
-        self.routes.insert(0, (entry, route));
+        self.locations.retain(|(of, _)| *of != entry);
+        self.locations.truncate(MAX_LOCATIONS - 1);
+        self.locations.insert(0, (entry, location));
         true
     }
 }
 
-impl Route {
-    fn follow(&self, fs_base: Addr, memory: &impl Memory) -> Result<Value, Missing> {
+impl LabelLocation {
+    fn follow(&self, fs_base: Addr, memory: &impl Memory) -> Result<LabelValue, MissingLabel> {
         if memory.word(self.guard.at) != Ok(self.guard.word) {
-            return Err(Missing::NotReady);
+            return Err(MissingLabel::NotReady);
         }
-        let at = self.storage.address(fs_base, memory).ok_or(Missing::NoStorage)?;
+        let at = self.storage.address(fs_base, memory).ok_or(MissingLabel::NoStorage)?;
         let integer = || {
             let mut bytes = [0; 8];
-            memory.read(at, &mut bytes[..self.size as usize]).map_err(|_| Missing::Unreadable)?;
+            memory
+                .read(at, &mut bytes[..self.size as usize])
+                .map_err(|_| MissingLabel::Unreadable)?;
             Ok(u64::from_le_bytes(bytes))
         };
         match self.kind {
-            LabelType::Unsigned => integer().map(Value::Unsigned),
+            LabelType::Unsigned => integer().map(LabelValue::Unsigned),
             LabelType::Signed => {
                 let unused = 64 - 8 * self.size;
-                integer().map(|bits| Value::Signed((bits << unused).cast_signed() >> unused))
+                integer().map(|bits| LabelValue::Signed((bits << unused).cast_signed() >> unused))
             }
             LabelType::Chars => string(at, self.size, memory),
             LabelType::Pointer => match integer()? {
-                0 => Err(Missing::NotSet),
+                0 => Err(MissingLabel::NotSet),
                 target => string(Addr(target), u64::MAX, memory),
             },
         }
@@ -126,13 +128,13 @@ impl TlsStorage {
 }
 
 /// A string that ends at a NUL, or after `most` bytes.
-fn string(at: Addr, most: u64, memory: &impl Memory) -> Result<Value, Missing> {
+fn string(at: Addr, most: u64, memory: &impl Memory) -> Result<LabelValue, MissingLabel> {
     let mut buffer = [0; MAX_TEXT + 1];
     let wanted = most.min(buffer.len() as u64) as usize;
     let read = memory.read_until_unreadable(at, &mut buffer[..wanted]);
     match memchr::memchr(0, &buffer[..read]).or((read == wanted).then_some(read)) {
-        None => Err(Missing::Unreadable),
-        Some(0) => Err(Missing::NotSet),
-        Some(len) => Ok(Value::text(&buffer[..len])),
+        None => Err(MissingLabel::Unreadable),
+        Some(0) => Err(MissingLabel::NotSet),
+        Some(len) => Ok(LabelValue::text(&buffer[..len])),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use super::Missing;
+use super::MissingLabel;
 
 /// How a variable's bytes are to be taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,12 +16,12 @@ pub enum LabelType {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Wanted {
+pub struct LabelSpec {
     pub symbol: String,
     stated: Option<LabelType>,
 }
 
-impl FromStr for Wanted {
+impl FromStr for LabelSpec {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -42,16 +42,16 @@ impl FromStr for Wanted {
     }
 }
 
-impl Wanted {
+impl LabelSpec {
     /// The type of a variable of `size` bytes.
-    pub(super) fn type_of(&self, size: u64) -> Result<LabelType, Missing> {
+    pub(super) fn type_of(&self, size: u64) -> Result<LabelType, MissingLabel> {
         match (self.stated, size) {
-            (_, 0) => Err(Missing::WrongSize),
+            (_, 0) => Err(MissingLabel::WrongSize),
             (None | Some(LabelType::Unsigned), 1 | 2 | 4 | 8) => Ok(LabelType::Unsigned),
             (Some(LabelType::Signed), 1 | 2 | 4 | 8) => Ok(LabelType::Signed),
             (Some(LabelType::Pointer), 8) => Ok(LabelType::Pointer),
             (None | Some(LabelType::Chars), _) => Ok(LabelType::Chars),
-            _ => Err(Missing::WrongSize),
+            _ => Err(MissingLabel::WrongSize),
         }
     }
 }

@@ -26,13 +26,13 @@ use crate::memory::fake::{FakeMemory, OwnMemory, own_mappings};
 const ENTRY: Addr = Addr(0x1000);
 
 fn read(
-    route: Result<Route, Missing>,
+    location: Result<LabelLocation, MissingLabel>,
     fs_base: Addr,
     memory: &impl Memory,
-) -> Result<Value, Missing> {
+) -> Result<LabelValue, MissingLabel> {
     let mut plan = LabelPlan::default();
     plan.is_on = true;
-    plan.set(ENTRY, route);
+    plan.set(ENTRY, location);
     plan.read(fs_base, ENTRY, memory).unwrap().value
 }
 
@@ -74,7 +74,7 @@ impl Library {
     }
 
     /// Without libc among the images, only the relocations can tell.
-    fn route(&self, wanted: &str, with_libc: bool) -> Result<Route, Missing> {
+    fn location(&self, wanted: &str, with_libc: bool) -> Result<LabelLocation, MissingLabel> {
         let own = self.folder.path().canonicalize().unwrap();
         let is_wanted =
             |path: &Path| path.starts_with(&own) || (with_libc && path.ends_with("libc.so.6"));
@@ -91,8 +91,8 @@ impl Library {
             }
         }
         images.dedup_by(|a, b| a.image.name == b.image.name);
-        Finder::new(wanted.parse().unwrap())
-            .route(&Enclave { entry: ENTRY, images: &images }, &OwnMemory)
+        LabelLocator::new(wanted.parse().unwrap())
+            .location(&EnclaveImages { entry: ENTRY, images: &images }, &OwnMemory)
     }
 }
 
@@ -122,17 +122,17 @@ fn a_librarys_variable_is_found_under_every_model() {
         let library = Library::load(SOURCE, flags);
         library.function(c"set")(-5);
         for (wanted, expected) in [
-            ("exported", Ok(Value::Unsigned(65_531))),
-            ("exported,signed", Ok(Value::Signed(-5))),
-            ("hidden, Signed", Ok(Value::Signed(-4))),
-            ("app::tenant,signed", Ok(Value::Signed(-3))),
-            ("before", Ok(Value::text(b"padding"))),
-            ("before,pointer", Err(Missing::WrongSize)),
-            ("shared", Err(Missing::NotThreadLocal)),
-            ("twice", Err(Missing::Ambiguous)),
-            ("absent", Err(Missing::NotFound)),
+            ("exported", Ok(LabelValue::Unsigned(65_531))),
+            ("exported,signed", Ok(LabelValue::Signed(-5))),
+            ("hidden, Signed", Ok(LabelValue::Signed(-4))),
+            ("app::tenant,signed", Ok(LabelValue::Signed(-3))),
+            ("before", Ok(LabelValue::text(b"padding"))),
+            ("before,pointer", Err(MissingLabel::WrongSize)),
+            ("shared", Err(MissingLabel::NotThreadLocal)),
+            ("twice", Err(MissingLabel::Ambiguous)),
+            ("absent", Err(MissingLabel::NotFound)),
         ] {
-            let found = read(library.route(wanted, with_libc), own_fs_base(), &OwnMemory);
+            let found = read(library.location(wanted, with_libc), own_fs_base(), &OwnMemory);
             assert_eq!(found, expected, "{wanted} with {flags:?}, {with_libc}");
         }
     }
@@ -149,23 +149,26 @@ fn a_block_of_a_library_that_is_gone_is_never_read() {
         let _ = held.recv();
     });
     let (other, memory) = (reported.recv().unwrap(), OwnMemory);
-    let old_route = old.route("exported", true);
-    assert_eq!(read(old_route, other, &memory), Ok(Value::Unsigned(7)));
-    assert_eq!(read(old_route, own_fs_base(), &memory), Err(Missing::NoStorage));
+    let old_location = old.location("exported", true);
+    assert_eq!(read(old_location, other, &memory), Ok(LabelValue::Unsigned(7)));
+    assert_eq!(read(old_location, own_fs_base(), &memory), Err(MissingLabel::NoStorage));
 
     drop(old);
     let new = Library::load(SOURCE, "");
-    assert_eq!(read(old_route, other, &memory), Err(Missing::NotReady));
-    assert_eq!(read(new.route("exported", true), other, &memory), Err(Missing::NoStorage));
-    assert_eq!(new.route("exported", false), Err(Missing::UnknownLayout));
+    assert_eq!(read(old_location, other, &memory), Err(MissingLabel::NotReady));
+    assert_eq!(read(new.location("exported", true), other, &memory), Err(MissingLabel::NoStorage));
+    assert_eq!(new.location("exported", false), Err(MissingLabel::UnknownLayout));
 }
 
 const FS_BASE: Addr = Addr(0x8000);
 
-fn generated(storage: TlsStorage, kind: LabelType, size: u64) -> (Route, FakeMemory) {
+fn generated(storage: TlsStorage, kind: LabelType, size: u64) -> (LabelLocation, FakeMemory) {
     let mut memory = FakeMemory::default();
     memory.put_words(FS_BASE, &[FS_BASE.0, FS_BASE.0 + 16]);
-    (Route { guard: Guard { at: FS_BASE.plus(0x800), word: 0 }, storage, kind, size }, memory)
+    (
+        LabelLocation { guard: Guard { at: FS_BASE.plus(0x800), word: 0 }, storage, kind, size },
+        memory,
+    )
 }
 
 #[test]
@@ -176,30 +179,32 @@ fn a_string_ends_at_its_nul_its_array_or_the_limit() {
         (LabelType::Chars, 100, &long, Ok("x".repeat(64) + "...")),
         (LabelType::Chars, 64, &long, Ok("x".repeat(64))),
         (LabelType::Pointer, 8, b"ab\0", Ok("ab".into())),
-        (LabelType::Pointer, 8, b"\0", Err(Missing::NotSet)),
-        (LabelType::Pointer, 8, b"no end", Err(Missing::Unreadable)),
+        (LabelType::Pointer, 8, b"\0", Err(MissingLabel::NotSet)),
+        (LabelType::Pointer, 8, b"no end", Err(MissingLabel::Unreadable)),
     ] {
         // The text ends with the readable memory.
         let at = Addr(0x3000).minus(text.len() as u64);
         let variable = if kind == LabelType::Pointer { FS_BASE.minus(8) } else { at };
         let offset = -(FS_BASE.above(variable).unwrap() as i64);
-        let (route, mut memory) = generated(TlsStorage::Static(offset), kind, size);
+        let (location, mut memory) = generated(TlsStorage::Static(offset), kind, size);
         memory.put(at, text);
         memory.put_words(FS_BASE.minus(8), &[at.0]);
-        assert_eq!(read(Ok(route), FS_BASE, &memory).map(|value| value.to_string()), expected);
+        assert_eq!(read(Ok(location), FS_BASE, &memory).map(|value| value.to_string()), expected);
         assert!(memory.reads.get() <= 5);
-        assert_eq!(read(Ok(route), FS_BASE.plus(8), &memory), Err(Missing::NoStorage));
+        assert_eq!(read(Ok(location), FS_BASE.plus(8), &memory), Err(MissingLabel::NoStorage));
     }
 }
 
 #[test]
 fn a_module_beyond_musls_vector_has_no_value() {
-    let (route, mut memory) =
+    let (location, mut memory) =
         generated(TlsStorage::Musl { module: 2, offset: 8 }, LabelType::Unsigned, 4);
     memory.put_words(Addr(0x5000), &[1, 42]);
-    for (modules, expected) in [(2, Ok(Value::Unsigned(42))), (1, Err(Missing::NoStorage))] {
+    for (modules, expected) in
+        [(2, Ok(LabelValue::Unsigned(42))), (1, Err(MissingLabel::NoStorage))]
+    {
         memory.put_words(FS_BASE.plus(16), &[modules, 0x4000, 0x5000]);
-        assert_eq!(read(Ok(route), FS_BASE, &memory), expected);
+        assert_eq!(read(Ok(location), FS_BASE, &memory), expected);
     }
 }
 
@@ -211,7 +216,7 @@ fn different_strings_stay_different_and_harmless() {
         let bytes: Vec<_> = (0..random.usize(1..6))
             .map(|_| *random.choice(b"\\x2c0, \n\x1b\xc3\xa9").unwrap())
             .collect();
-        let shown = Value::text(&bytes).to_string();
+        let shown = LabelValue::text(&bytes).to_string();
         assert!(!shown.contains(|c: char| c.is_control() || c == ',') && !shown.ends_with(' '));
         assert_eq!(*seen.entry(shown).or_insert(bytes.clone()), bytes);
     }
@@ -219,13 +224,14 @@ fn different_strings_stay_different_and_harmless() {
 
 #[test]
 fn json_rounds_no_number() {
-    let values = [Value::Signed(-3), Value::Unsigned(1 << 53), Value::text(b"a,\"\xff")];
+    let values =
+        [LabelValue::Signed(-3), LabelValue::Unsigned(1 << 53), LabelValue::text(b"a,\"\xff")];
     assert_eq!(serde_json::to_string(&values).unwrap(), r#"[-3,"9007199254740992","a,\"\\xff"]"#);
 }
 
 #[test]
 fn a_type_follows_the_last_comma() {
-    let symbol = |text: &str| text.parse::<Wanted>().map(|wanted| wanted.symbol).ok();
+    let symbol = |text: &str| text.parse::<LabelSpec>().map(|wanted| wanted.symbol).ok();
     assert_eq!(symbol(" T<a, b>::id ").as_deref(), Some("T<a, b>::id"));
     assert_eq!(symbol("T<a, b>::id,chars").as_deref(), Some("T<a, b>::id"));
     assert!(["", ",signed", "a,b", "a,string", "a\nb"].iter().all(|text| symbol(text).is_none()));

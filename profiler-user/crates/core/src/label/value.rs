@@ -13,7 +13,7 @@ pub const MAX_TEXT: usize = 64;
 const INEXACT_IN_JSON: u64 = 1 << 53;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Value {
+pub enum LabelValue {
     Unsigned(u64),
     Signed(i64),
     /// The bytes are padded with NULs.
@@ -23,7 +23,7 @@ pub enum Value {
     },
 }
 
-impl Value {
+impl LabelValue {
     pub fn text(text: &[u8]) -> Self {
         let (mut bytes, len) = ([0; MAX_TEXT], text.len().min(MAX_TEXT));
         bytes[..len].copy_from_slice(&text[..len]);
@@ -49,7 +49,7 @@ impl Value {
 }
 
 /// The text is safe for a terminal, and is one item for perf's `--comms`, which has no quoting.
-impl fmt::Display for Value {
+impl fmt::Display for LabelValue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let escape = |text: &str| printable(&text.replace('\\', r"\\").replace(',', r"\x2c"));
         // perf pads with spaces, and would show two values as one.
@@ -58,7 +58,7 @@ impl fmt::Display for Value {
     }
 }
 
-impl Serialize for Value {
+impl Serialize for LabelValue {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match *self {
             Self::Unsigned(number) if number < INEXACT_IN_JSON => serializer.serialize_u64(number),

@@ -9,7 +9,7 @@ pub use sgxprof_ebpf::convention::{Convention, INDIRECT, Match, Operand, Role};
 
 use crate::addr::{Addr, Bias, ElfAddr};
 use crate::image::Image;
-use crate::unwind::{Frame, Register};
+use crate::unwind::{FrameState, Register};
 
 /// The most code of one function that is decoded.
 const MAX_FUNCTION_BYTES: u64 = 64 << 10;
@@ -19,20 +19,20 @@ pub const BREAKPOINTS: usize = 4;
 
 /// The host's instructions at which a thread enters and leaves.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Gates {
+pub struct BoundarySites {
     pub convention: Convention,
     /// Whether it enters through the vDSO, which takes two of the CPU's four breakpoints.
     pub uses_vdso: bool,
     /// Each of the runtime's own sites takes one breakpoint, and must be an instruction's first
     /// byte.
     pub own: Vec<(Addr, Role)>,
-    pub switchless: Vec<Switchless>,
+    pub switchless: Vec<SwitchlessSites>,
     /// The reason why there are no such calls to count, if there are none.
     pub no_ecalls: Option<&'static str>,
     pub no_ocalls: Option<&'static str>,
 }
 
-impl Gates {
+impl BoundarySites {
     pub fn new(convention: Convention) -> Self {
         let (own, switchless) = Default::default();
         Self { convention, uses_vdso: false, own, switchless, no_ecalls: None, no_ocalls: None }
@@ -43,16 +43,16 @@ impl Gates {
 /// file, and each address must be an instruction's first byte. A hit on a thread that is in an
 /// ordinary OCALL does not count, and neither does an ECALL that enters after all.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Switchless {
-    /// It is [`Kind::SwitchlessOcall`] or [`Kind::SwitchlessEcall`].
-    pub kind: Kind,
+pub struct SwitchlessSites {
+    /// It is [`CallKind::SwitchlessOcall`] or [`CallKind::SwitchlessEcall`].
+    pub kind: CallKind,
     pub begins: Addr,
     /// Where the call's number is at `begins`. The address of its handler can serve as the number.
     pub number: Operand,
     pub ends: Vec<Addr>,
 }
 
-impl Switchless {
+impl SwitchlessSites {
     /// Describes the OCALLs that this indirect call serves. They are numbered by its target.
     pub fn served_by(call: &Instruction) -> Option<Self> {
         let dwarf = |register| Some(Register::from_decoded(register)?.index() as u8);
@@ -71,7 +71,7 @@ impl Switchless {
             }
         };
         let (begins, ends) = (Addr(call.ip()), vec![Addr(call.next_ip())]);
-        Some(Self { kind: Kind::SwitchlessOcall, begins, number, ends })
+        Some(Self { kind: CallKind::SwitchlessOcall, begins, number, ends })
     }
 }
 
@@ -84,7 +84,7 @@ pub fn instructions(image: &Image, function: &Range<ElfAddr>, bias: Bias) -> Vec
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
+pub enum CallKind {
     Ecall,
     Ocall,
     SwitchlessEcall,
@@ -105,14 +105,14 @@ pub struct CallNames {
     /// The range in which the enclave's TCSs lie. Without one, the names hold for any enclave of
     /// the process, and for calls that have no TCS: switchless ones, and those with fixed numbers.
     pub enclave: Option<Range<Addr>>,
-    pub calls: BTreeMap<(Kind, u64), Callee>,
+    pub calls: BTreeMap<(CallKind, u64), Callee>,
 }
 
 /// An enclave thread that waits for an OCALL to return.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Suspended {
+pub struct SuspendedThread {
     /// The innermost frame whose state the runtime has saved.
-    pub frame: Frame,
+    pub frame: FrameState,
     /// The TCS's entry point, in whose function the stack ends.
     pub entry: Addr,
     pub fs_base: Option<Addr>,

@@ -7,12 +7,14 @@
 //! and keeps its rsp in the page at its GS base. The runner serves the usercall on another thread,
 //! and any of its workers enters with the result.
 
-use super::boundary::{CallNames, Callee, Convention, Gates, HostFrame, Kind, Match, Suspended};
-use super::{Hints, Host, Runtime};
+use super::boundary::{
+    BoundarySites, CallKind, CallNames, Callee, Convention, HostFrame, Match, SuspendedThread,
+};
+use super::{Hints, HostProcess, Runtime};
 use crate::addr::Addr;
 use crate::enclave::Tcs;
 use crate::memory::Memory;
-use crate::unwind::{Frame, Pc, Register};
+use crate::unwind::{FrameState, Pc, Register};
 
 const NAME: &str = "fortanix-edp";
 
@@ -37,7 +39,7 @@ const SAVED_RETURN_ADDRESS: u64 = 56;
 pub struct Fortanix;
 
 impl Runtime for Fortanix {
-    fn inspect(&self, host: &Host) -> Option<Hints> {
+    fn inspect(&self, host: &HostProcess) -> Option<Hints> {
         let converted = host
             .arguments
             .iter()
@@ -54,27 +56,32 @@ impl Runtime for Fortanix {
         &[NAME]
     }
 
-    fn gates(&self, _host: &Host) -> Option<Gates> {
+    fn boundary_sites(&self, _host: &HostProcess) -> Option<BoundarySites> {
         let no_ecalls = Some("a Fortanix EDP thread enters once, and stays until it ends");
-        Some(Gates { uses_vdso: true, no_ecalls, ..Gates::new(CONVENTION) })
+        Some(BoundarySites { uses_vdso: true, no_ecalls, ..BoundarySites::new(CONVENTION) })
     }
 
-    fn call_names(&self, _host: &Host) -> Vec<CallNames> {
+    fn call_names(&self, _host: &HostProcess) -> Vec<CallNames> {
         let callees = USERCALLS.split(' ').map(|name| Callee { name: name.into(), handler: None });
-        let calls = (1..).map(|number| (Kind::Ocall, number)).zip(callees).collect();
+        let calls = (1..).map(|number| (CallKind::Ocall, number)).zip(callees).collect();
         vec![CallNames { enclave: None, calls }]
     }
 
-    fn suspended(&self, tcs: Addr, memory: &dyn Memory) -> Option<Suspended> {
+    fn suspended(&self, tcs: Addr, memory: &dyn Memory) -> Option<SuspendedThread> {
         let thread = Tcs::read_uninterrupted(tcs, &memory)?.located_by_ssa(tcs);
         let saved = memory.word(thread.gs_base.plus(GS_SAVED_RSP)).ok()?;
         let saved = (saved != 0).then_some(Addr(saved))?;
         let returns_by = saved.plus(SAVED_RETURN_ADDRESS);
-        let frame = Frame::new(Pc::Return(Addr(memory.word(returns_by).ok()?)))
+        let frame = FrameState::new(Pc::Return(Addr(memory.word(returns_by).ok()?)))
             .with(Register::RSP, returns_by.plus(8).0)
             .with_saved(Register::callee_saved(), saved.plus(8));
         // Its thread-local variables lie on the heap, and no FS base leads to them.
-        Some(Suspended { frame, entry: thread.entry, fs_base: None, entered_from: HostFrame::Gone })
+        Some(SuspendedThread {
+            frame,
+            entry: thread.entry,
+            fs_base: None,
+            entered_from: HostFrame::Gone,
+        })
     }
 }
 
@@ -101,9 +108,9 @@ mod tests {
     fn an_exit_is_a_usercall_by_its_number_or_else_a_return() {
         let host = FakeHost { arguments: vec!["ftxsgx-runner", "a.sgxs"], ..FakeHost::default() };
         let module = host.inspect().unwrap().module().unwrap();
-        let convention = module.gates(&host.host()).unwrap().convention;
+        let convention = module.boundary_sites(&host.host()).unwrap().convention;
         let calls = module.call_names(&host.host()).remove(0).calls;
-        let name = |rdi| Some(&*calls.get(&(Kind::Ocall, convention.number(rdi)))?.name);
+        let name = |rdi| Some(&*calls.get(&(CallKind::Ocall, convention.number(rdi)))?.name);
         let expected = [Some("read"), Some("connect_stream"), Some("wait"), Some("async_queues")];
         assert_eq!([1, 8, 11, 16].map(name), expected);
         // An application's own usercalls have the top bit set.
@@ -129,7 +136,7 @@ mod tests {
     #[test]
     fn a_usercall_has_saved_its_caller() {
         let memory = thread(0, SAVED);
-        let Suspended { mut frame, entry, .. } = Fortanix.suspended(TCS, &memory).unwrap();
+        let SuspendedThread { mut frame, entry, .. } = Fortanix.suspended(TCS, &memory).unwrap();
         assert_eq!((frame.pc, entry), (Pc::Return(Addr(107)), BASE.plus(0x1234)));
         let saved = [Register::RBX, Register::RBP, Register::R15, Register::RSP];
         let expected = [101, 102, 106, SAVED.0 + 64];

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Corrections, Hints, Host, Runtime};
+use super::{Corrections, Hints, HostProcess, Runtime};
 use crate::addr::ElfAddr;
 use crate::image::{GoFunction, GoTable, Image};
 use crate::unwind::{Correction, Recovery, Register};
@@ -20,7 +20,7 @@ const MOV_RBP_RSP: [u8; 3] = [0x48, 0x89, 0xe5];
 pub struct Go;
 
 impl Runtime for Go {
-    fn inspect(&self, _host: &Host) -> Option<Hints> {
+    fn inspect(&self, _host: &HostProcess) -> Option<Hints> {
         None
     }
 
@@ -82,7 +82,7 @@ mod tests {
     use super::*;
     use crate::image::Content;
     use crate::runtime::routine::fake::{assemble, caller, stored, value};
-    use crate::unwind::{Cut, End};
+    use crate::unwind::{CutReason, StackEnd};
 
     const FRAMED: &str = "nop; push rbp; at {}_pushed; mov rbp, rsp; sub rsp, 24; at {}_body; nop
         add rsp, 24; pop rbp; at {}_returning; ret";
@@ -136,9 +136,9 @@ mod tests {
             ("systemstack_body", Ok([stored(rbp + 8), stored(rbp)])),
             ("systemstack_returning", Ok([sp(0), rbp])),
             ("asyncPreempt_body", Ok([sp(32), rbp])),
-            ("mcall_body", Err(End::Whole)),
-            ("goexit_body", Err(End::Whole)),
-            ("gogo_body", Err(End::Cut(Cut::NoRules))),
+            ("mcall_body", Err(StackEnd::Whole)),
+            ("goexit_body", Err(StackEnd::Whole)),
+            ("gogo_body", Err(StackEnd::Cut(CutReason::NoRules))),
         ];
         for image in [program(true, true), program(false, true)] {
             for (label, expected) in cases {

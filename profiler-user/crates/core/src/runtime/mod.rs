@@ -3,7 +3,7 @@
 //!
 //! Nothing here is needed for a sample. An image or a file that is named here is used only once it
 //! has been matched with memory, so a wrong hint costs only names. The target can forge everything
-//! in a [`Host`], so every walk must be bounded.
+//! in a [`HostProcess`], so every walk must be bounded.
 
 pub mod boundary;
 pub mod edl;
@@ -21,7 +21,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use boundary::{CallNames, Gates, Suspended};
+use boundary::{BoundarySites, CallNames, SuspendedThread};
 #[cfg(any(test, feature = "testing"))]
 pub use routine::fake::assemble;
 
@@ -47,7 +47,7 @@ pub type Corrections = Vec<(Range<ElfAddr>, Correction)>;
 pub trait Runtime: Sync {
     /// What the runtime knows of the process now, or `None` if the process does not use this
     /// runtime. It is asked again whenever a sample lands in code that no hint has covered.
-    fn inspect(&self, host: &Host) -> Option<Hints>;
+    fn inspect(&self, host: &HostProcess) -> Option<Hints>;
 
     /// Whether an executable mapping hints at a simulated enclave, which makes `record -a` ask
     /// [`Self::inspect`]. This is asked of every mapping on the machine.
@@ -67,18 +67,18 @@ pub trait Runtime: Sync {
 
     /// This is asked as soon as the process maps an enclave, which may be before the enclave is
     /// built or listed. Calls go uncounted until the answer is there, so it must be fast.
-    fn gates(&self, _host: &Host) -> Option<Gates> {
+    fn boundary_sites(&self, _host: &HostProcess) -> Option<BoundarySites> {
         None
     }
 
-    /// This is asked after [`Self::gates`], and again when a call has no name. Later answers win.
-    fn call_names(&self, _host: &Host) -> Vec<CallNames> {
+    /// This is asked after [`Self::boundary_sites`], and again when a call has no name. Later answers win.
+    fn call_names(&self, _host: &HostProcess) -> Vec<CallNames> {
         Vec::new()
     }
 
     /// The state of the thread of `tcs`, if that is in an OCALL. A reader asks, so this allocates
     /// nothing and reads few words.
-    fn suspended(&self, _tcs: Addr, _memory: &dyn Memory) -> Option<Suspended> {
+    fn suspended(&self, _tcs: Addr, _memory: &dyn Memory) -> Option<SuspendedThread> {
         None
     }
 
@@ -136,7 +136,7 @@ pub struct ListedImage {
 }
 
 /// The files of a process, by the paths that it would use.
-pub trait Files {
+pub trait ProcessFiles {
     /// Reads the start of a regular file.
     fn read(&self, path: &Path, most: u64) -> Option<Vec<u8>>;
 
@@ -150,22 +150,22 @@ pub trait Files {
 }
 
 /// A process, as a runtime sees it. Its memory includes that of debug enclaves.
-pub struct Host<'a> {
+pub struct HostProcess<'a> {
     pub memory: &'a dyn Memory,
-    pub files: &'a dyn Files,
+    pub files: &'a dyn ProcessFiles,
     pub program: Option<PathBuf>,
     pub arguments: Vec<PathBuf>,
     /// All mappings, in the order of their addresses.
     pub mappings: Vec<(Mapping, Permissions)>,
 }
 
-impl Memory for Host<'_> {
+impl Memory for HostProcess<'_> {
     fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {
         self.memory.read(at, into)
     }
 }
 
-impl Host<'_> {
+impl HostProcess<'_> {
     fn is_program(&self, path: &Path) -> bool {
         Some(path) == self.program.as_deref()
     }
@@ -240,7 +240,7 @@ impl Host<'_> {
     }
 }
 
-pub fn inspect(host: &Host) -> Option<Hints> {
+pub fn inspect(host: &HostProcess) -> Option<Hints> {
     RUNTIMES.iter().find_map(|runtime| runtime.inspect(host))
 }
 
@@ -281,8 +281,8 @@ pub mod fake {
             inspect(&self.host())
         }
 
-        pub fn host(&self) -> Host<'_> {
-            Host {
+        pub fn host(&self) -> HostProcess<'_> {
+            HostProcess {
                 memory: &self.memory,
                 files: self,
                 program: self.arguments.first().map(PathBuf::from),
@@ -296,7 +296,7 @@ pub mod fake {
         }
     }
 
-    impl Files for FakeHost {
+    impl ProcessFiles for FakeHost {
         fn read(&self, path: &Path, most: u64) -> Option<Vec<u8>> {
             Some(self.contents.get(path.to_str()?)?.iter().copied().take(most as usize).collect())
         }

@@ -7,11 +7,11 @@
 
 use std::path::Path;
 
-use super::boundary::{CallNames, Convention, Gates, Match, Suspended};
-use super::edl::code::Bytes;
+use super::boundary::{BoundarySites, CallNames, Convention, Match, SuspendedThread};
+use super::edl::code::SegmentBytes;
 use super::intel_sdk::{is_library, sites};
 use super::routine::{NO_CALLER, Stage, by_name, pushed};
-use super::{Corrections, Hints, Host, Runtime, intel_sdk};
+use super::{Corrections, Hints, HostProcess, Runtime, intel_sdk};
 use crate::addr::Addr;
 use crate::image::Image;
 use crate::mapping::Mapping;
@@ -43,7 +43,7 @@ const CONVENTION: Convention = Convention {
 pub struct Occlum;
 
 impl Runtime for Occlum {
-    fn inspect(&self, host: &Host) -> Option<Hints> {
+    fn inspect(&self, host: &HostProcess) -> Option<Hints> {
         let (pal, _) = host.mapped_file(is_pal)?;
         let listed = intel_sdk::listed(host, is_pal);
 
@@ -79,17 +79,17 @@ impl Runtime for Occlum {
     }
 
     /// Its uRTS never uses the vDSO.
-    fn gates(&self, host: &Host) -> Option<Gates> {
+    fn boundary_sites(&self, host: &HostProcess) -> Option<BoundarySites> {
         let pal = host.image(is_pal)?;
-        let own = sites::own_sites(&pal, &Bytes::of_code(&pal.image))?;
-        Some(Gates { own, ..Gates::new(CONVENTION) })
+        let own = sites::own_sites(&pal, &SegmentBytes::of_code(&pal.image))?;
+        Some(BoundarySites { own, ..BoundarySites::new(CONVENTION) })
     }
 
-    fn call_names(&self, host: &Host) -> Vec<CallNames> {
+    fn call_names(&self, host: &HostProcess) -> Vec<CallNames> {
         intel_sdk::call_names(host, host.image(is_pal).as_slice(), is_pal)
     }
 
-    fn suspended(&self, tcs: Addr, memory: &dyn Memory) -> Option<Suspended> {
+    fn suspended(&self, tcs: Addr, memory: &dyn Memory) -> Option<SuspendedThread> {
         intel_sdk::suspended(tcs, &memory)
     }
 }
@@ -187,7 +187,7 @@ mod tests {
     use crate::runtime::intel_sdk::call_tests::{own_sites, urts};
     use crate::runtime::intel_sdk::tests::{BASE, with_enclave};
     use crate::runtime::routine::fake::{assemble, caller, stored, value};
-    use crate::unwind::{Cut, End};
+    use crate::unwind::{CutReason, StackEnd};
 
     #[test]
     fn an_instance_gives_the_libos_and_the_folders_of_its_programs() {
@@ -215,9 +215,9 @@ mod tests {
         let mut host = FakeHost::default();
         let pal = urts(&mut host, "/lib/libocclum-pal.so", "enclu", VDSO_ENTRY);
         add_vdso(&mut host, VDSO_ENTRY);
-        let gates = host.inspect().unwrap().module().unwrap().gates(&host.host()).unwrap();
-        assert_eq!((gates.uses_vdso, gates.own), (false, own_sites(&pal)));
-        let Convention { handles, signals, .. } = gates.convention;
+        let sites = host.inspect().unwrap().module().unwrap().boundary_sites(&host.host()).unwrap();
+        assert_eq!((sites.uses_vdso, sites.own), (false, own_sites(&pal)));
+        let Convention { handles, signals, .. } = sites.convention;
         let reasons =
             [-32, -3, -2, 0].map(|rdi| (handles.fits(rdi as u64), signals.fits(rdi as u64)));
         assert_eq!(reasons, [(true, true), (true, false), (false, false), (false, false)]);
@@ -261,11 +261,11 @@ mod tests {
         let called = Ok([stored(value(Register::RSP, 0)), value(Register::RBP, 0)]);
         assert_eq!(caller(&hardware, "returning"), called);
         assert_eq!(caller(&hardware, "restoring"), context(Register::RDI, 0));
-        assert_eq!(caller(&hardware, "restored"), Err(End::Cut(Cut::NoRules)));
+        assert_eq!(caller(&hardware, "restored"), Err(StackEnd::Cut(CutReason::NoRules)));
     }
 
     #[test]
     fn a_context_of_another_size_gives_no_caller() {
-        assert_eq!(caller(&libos(2, "", ""), "calling"), Err(End::Cut(Cut::NoRules)));
+        assert_eq!(caller(&libos(2, "", ""), "calling"), Err(StackEnd::Cut(CutReason::NoRules)));
     }
 }

@@ -131,7 +131,9 @@ pub mod fake {
     use crate::addr::{Addr, Bias};
     use crate::image::example::read_file;
     use crate::memory::{Memory, ReadError};
-    use crate::unwind::{CodeRange, End, Frame, MappedRules, Method, Pc, Target, Unwinder};
+    use crate::unwind::{
+        CodeRange, FrameState, MappedRules, Pc, StackEnd, UnwindMethod, Unwinder, WalkInput,
+    };
 
     /// `function` begins one that states the rules of a leaf, and `at` exports a label. So does
     /// `place`, but as data, which does not end a routine that has only a symbol.
@@ -183,15 +185,16 @@ pub mod fake {
     }
 
     /// The rip and rbp of the caller of code that was interrupted at `label`, or how its walk ends.
-    pub fn caller(image: &Image, label: &str) -> Result<[u64; 2], End> {
+    pub fn caller(image: &Image, label: &str) -> Result<[u64; 2], StackEnd> {
         let loaded = MappedRules { rules: image.rules.clone(), bias: Bias::default() };
         let map = [CodeRange { range: Addr(0)..Addr(1 << 20), image: Some(loaded) }];
         let pc = Pc::Interrupted(loaded_at(image, label));
         let mut frame = Register::all()
-            .fold(Frame::new(pc), |frame, register| frame.with(register, value(register, 0)));
-        let target = Target { map: &map[..], stack: &AddressEcho, code: &AddressEcho, entry: None };
-        match Unwinder::new(Method::Auto).walk(&mut frame, 0, &target, &mut Vec::new()) {
-            End::NotReady => {
+            .fold(FrameState::new(pc), |frame, register| frame.with(register, value(register, 0)));
+        let target =
+            WalkInput { map: &map[..], stack: &AddressEcho, code: &AddressEcho, entry: None };
+        match Unwinder::new(UnwindMethod::Auto).walk(&mut frame, 0, &target, &mut Vec::new()) {
+            StackEnd::NotReady => {
                 Ok([frame.pc.addr().0, frame.value(Register::RBP, &AddressEcho).unwrap()])
             }
             end => Err(end),

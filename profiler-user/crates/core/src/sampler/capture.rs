@@ -11,7 +11,7 @@ use crate::enclave::{Geometry, MAX_NESTED_EXITS, StateError};
 use crate::ids::{Cpu, KernelPid, Task, Time};
 use crate::label::Label;
 use crate::place::Place;
-use crate::unwind::{Cut, Frame, FrameSearch, MAX_FRAMES, Pc};
+use crate::unwind::{CutReason, FrameSearch, FrameState, MAX_FRAMES, Pc};
 
 /// The most kernel frames that are kept. The kernel's own default limit is 127.
 pub const MAX_KERNEL_FRAMES: usize = 512;
@@ -89,7 +89,7 @@ pub struct StackPart {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PartEnd {
     Whole,
-    Cut(Cut),
+    Cut(CutReason),
     /// The rest of the stack is the next of [`Capture::copies`].
     Copied,
     /// The rules were not ready, and the queue had no room for a copy.
@@ -103,7 +103,7 @@ pub enum PartEnd {
 /// A frame with all its registers read, and its share of [`Capture::bytes`], from its rsp up.
 #[derive(Clone, Copy, Debug)]
 pub struct StackCopy {
-    pub frame: Frame,
+    pub frame: FrameState,
     pub len: u32,
 }
 
@@ -216,7 +216,7 @@ impl Capture {
 /// Registers and stack for perf's own unwinder.
 #[derive(Clone, Copy, Debug)]
 pub struct RawStack<'a> {
-    pub frame: &'a Frame,
+    pub frame: &'a FrameState,
     pub bytes: &'a [u8],
 }
 

@@ -8,7 +8,7 @@ use crate::addr::Addr;
 use crate::enclave::{StateError, Tcs};
 use crate::memory::{Memory, ReadError};
 use crate::place::{CallGraph, Place};
-use crate::runtime::boundary::{HostFrame, Suspended};
+use crate::runtime::boundary::{HostFrame, SuspendedThread};
 use crate::sampler::record::{Sample, UserState};
 use crate::unwind::FrameSearch;
 
@@ -97,7 +97,7 @@ impl Sampler {
 
     fn caller_part<M: Memory>(
         &mut self,
-        suspended: Suspended,
+        suspended: SuspendedThread,
         process: &Process<M>,
         parking: &impl Parking,
     ) -> Result<Addr, WhyUnread> {
@@ -124,7 +124,7 @@ fn suspended<M: Memory>(
     is_expected: bool,
     process: &Process<M>,
     parking: &impl Parking,
-) -> Result<Suspended, WhyUnread> {
+) -> Result<SuspendedThread, WhyUnread> {
     let (memory, runtime) = process.memory.zip(process.runtime).ok_or(WhyUnread::NotAttached)?;
     if let Some(why) =
         parking.lost().or((!parking.since_the_tick()).then_some(WhyUnconfirmed::Late))

@@ -9,7 +9,7 @@ use std::cell::{Cell, RefCell};
 
 use crate::addr::Addr;
 use crate::hash::slot_of;
-use crate::memory::{Copied, Memory, ReadError};
+use crate::memory::{CopiedMemory, Memory, ReadError};
 
 /// The most unwanted bytes between two reads that are merged.
 const MAX_GAP: u64 = 48;
@@ -86,8 +86,11 @@ impl State<'_> {
     }
 
     #[inline]
-    fn held(&self) -> Copied<'_> {
-        Copied { start: self.held.start, bytes: &self.prefetch.buffer[..self.held.len as usize] }
+    fn held(&self) -> CopiedMemory<'_> {
+        CopiedMemory {
+            start: self.held.start,
+            bytes: &self.prefetch.buffer[..self.held.len as usize],
+        }
     }
 }
 

@@ -8,8 +8,8 @@ use sgxprof_ebpf::{ExitRegisters, RESUME_FLAG};
 use crate::addr::Addr;
 use crate::enclave::Aex;
 use crate::ids::{Pid, Task, Tid, Time};
-use crate::memory::Copied;
-use crate::unwind::{Frame, Pc, Register};
+use crate::memory::CopiedMemory;
+use crate::unwind::{FrameState, Pc, Register};
 
 /// perf's mask for the general registers and rip.
 pub const USER_REGISTERS: u64 = 0xff_01ff;
@@ -43,12 +43,12 @@ pub struct Sample<'a> {
 /// A thread as it last left user mode.
 #[derive(Clone, Copy, Debug)]
 pub struct UserState<'a> {
-    pub frame: Frame,
+    pub frame: FrameState,
     pub is_32_bit: bool,
     /// Whether it has just been through a breakpoint or a fault at this instruction.
     pub has_resume_flag: bool,
     /// The top of the stack, which the kernel copied during the tick, up to the first absent page.
-    pub stack: Copied<'a>,
+    pub stack: CopiedMemory<'a>,
 }
 
 impl Sample<'_> {
@@ -171,8 +171,8 @@ impl<'a> Sample<'a> {
             // The kernel's own fields are those of the thread that has made way.
             self.task = Task { pid: Pid(event.key.pid), tid: Tid(event.tid) };
             let [values @ .., rip] = registers;
-            let frame = Frame::with_values(Pc::Interrupted(Addr(rip)), values);
-            let stack = Copied { start: Addr(registers[Register::RSP.index()]), bytes: &[] };
+            let frame = FrameState::with_values(Pc::Interrupted(Addr(rip)), values);
+            let stack = CopiedMemory { start: Addr(registers[Register::RSP.index()]), bytes: &[] };
             let is_32_bit = is_narrow != 0;
             self.user = Some(UserState { frame, is_32_bit, has_resume_flag: false, stack });
         }
@@ -217,12 +217,12 @@ impl<'a> Fields<'a> {
             words.map(u64::from_le_bytes);
         let [r8, r9, r10, r11, r12, r13, r14, r15] = numbered;
         let values = [rax, rdx, rcx, rbx, rsi, rdi, rbp, rsp, r8, r9, r10, r11, r12, r13, r14, r15];
-        let frame = Frame::with_values(Pc::Interrupted(Addr(rip)), values);
+        let frame = FrameState::with_values(Pc::Interrupted(Addr(rip)), values);
         let room = self.u64()?;
         let bytes = self.bytes(room)?;
         let filled = if room == 0 { 0 } else { self.u64()? };
         let start = Addr(rsp);
-        let stack = Copied { start, bytes: bytes.get(..filled as usize)? };
+        let stack = CopiedMemory { start, bytes: bytes.get(..filled as usize)? };
         Some(UserState { frame, is_32_bit, has_resume_flag: rflags & RESUME_FLAG != 0, stack })
     }
 }

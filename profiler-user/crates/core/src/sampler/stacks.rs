@@ -12,14 +12,16 @@ use super::{
     StackCopy, StackPart, View, WhyUnconfirmed, WhyUnread,
 };
 use crate::addr::{Addr, PAGE};
-use crate::enclave::{Aex, Locator, StateError, Tcs};
+use crate::enclave::{Aex, SsaLocator, StateError, Tcs};
 use crate::ids::Pid;
-use crate::label::{LabelPlan, Missing};
-use crate::memory::{Copied, Memory, ReadError};
+use crate::label::{LabelPlan, MissingLabel};
+use crate::memory::{CopiedMemory, Memory, ReadError};
 use crate::place::{CallGraph, Place};
 use crate::runtime::Runtime;
 use crate::sampler::record::{Sample, UserState};
-use crate::unwind::{CodeRange, Cut, End, Frame, FrameSearch, Pc, Register, Target, Unwinder};
+use crate::unwind::{
+    CodeRange, CutReason, FrameSearch, FrameState, Pc, Register, StackEnd, Unwinder, WalkInput,
+};
 
 /// Under paging a read sleeps on the enclave's lock, and the thread runs meanwhile.
 const TRIES: u32 = 3;
@@ -32,7 +34,7 @@ const REMEMBERED_PROCESSES: usize = 64;
 pub struct Sampler {
     pub(super) call_graph: CallGraph,
     unwinder: Unwinder,
-    locator: Locator,
+    locator: SsaLocator,
     /// It is absent only while it is in use.
     workspace: Option<(PrefetchTable, Arc<SamplingLimits>)>,
     /// The latest processes that have proved to have a production enclave, each in its id's place.
@@ -69,7 +71,7 @@ impl Sampler {
         Self {
             call_graph,
             unwinder: Unwinder::for_reader(call_graph.method()),
-            locator: Locator::default(),
+            locator: SsaLocator::default(),
             workspace: Some((PrefetchTable::default(), limits)),
             production: [None; _],
             capture: Capture::with_full_capacity(),
@@ -129,7 +131,11 @@ impl Sampler {
     /// Whether the capture met code whose rules, or a label whose route, a worker has yet to load.
     pub fn awaits_rules(&self) -> bool {
         matches!(self.call_graph, CallGraph::Unwind(_)) && !self.capture.copies.is_empty()
-            || self.capture.header.label.is_some_and(|label| label.value == Err(Missing::NotReady))
+            || self
+                .capture
+                .header
+                .label
+                .is_some_and(|label| label.value == Err(MissingLabel::NotReady))
     }
 
     fn kernel_part(&mut self, sample: &Sample) {
@@ -302,7 +308,7 @@ impl Sampler {
             self.capture.header.search = search;
         }
         self.part(Place::Host, frame, None, &HostStack::<M>::new(Some(user), None), process);
-        if let Some(StackPart { end: end @ PartEnd::Cut(Cut::CopyTooShort), .. }) =
+        if let Some(StackPart { end: end @ PartEnd::Cut(CutReason::CopyTooShort), .. }) =
             self.capture.parts.last_mut()
         {
             *end = PartEnd::Unconfirmed;
@@ -313,7 +319,7 @@ impl Sampler {
     pub(super) fn part<M: Memory>(
         &mut self,
         place: Place,
-        mut frame: Frame,
+        mut frame: FrameState,
         entry: Option<Addr>,
         stack: &impl Memory,
         process: &Process<M>,
@@ -330,14 +336,14 @@ impl Sampler {
                 // Nested exits share one limit of frames.
                 let same_place = parts.iter().filter(|part| part.place == place);
                 let found = same_place.map(|part| usize::from(part.frames)).sum();
-                let target = Target { map: process.code, stack, code: &process.memory, entry };
+                let target = WalkInput { map: process.code, stack, code: &process.memory, entry };
                 self.unwinder.search = header.search;
                 let end = self.unwinder.walk(&mut frame, found, &target, frames);
                 header.search = self.unwinder.search;
                 match end {
-                    End::Whole => PartEnd::Whole,
-                    End::Cut(cut) => PartEnd::Cut(cut),
-                    End::NotReady => self.copy(frame, stack, MAX_COPY_BYTES, start),
+                    StackEnd::Whole => PartEnd::Whole,
+                    StackEnd::Cut(cut) => PartEnd::Cut(cut),
+                    StackEnd::NotReady => self.copy(frame, stack, MAX_COPY_BYTES, start),
                 }
             }
         };
@@ -348,7 +354,7 @@ impl Sampler {
     /// Leaves the rest of a stack, whose part begins at frame `start`, to somebody else.
     fn copy(
         &mut self,
-        mut frame: Frame,
+        mut frame: FrameState,
         stack: &impl Memory,
         most: usize,
         start: usize,
@@ -374,13 +380,15 @@ impl Sampler {
 }
 
 /// After an AEX, the host's other registers hold synthetic values.
-fn host_frame(user: &UserState) -> Frame {
+fn host_frame(user: &UserState) -> FrameState {
     user.aex().map_or(user.frame, |aex| {
-        Frame::new(user.frame.pc).with(Register::RSP, aex.host_sp).with(Register::RBP, aex.host_bp)
+        FrameState::new(user.frame.pc)
+            .with(Register::RSP, aex.host_sp)
+            .with(Register::RBP, aex.host_bp)
     })
 }
 
-fn unchanged(copy: Copied, memory: &impl Memory) -> bool {
+fn unchanged(copy: CopiedMemory, memory: &impl Memory) -> bool {
     let mut buffer = [0; PAGE as usize];
     copy.bytes.chunks(buffer.len()).zip((0..).step_by(buffer.len())).all(|(then, offset)| {
         let now = &mut buffer[..then.len()];
@@ -390,7 +398,7 @@ fn unchanged(copy: Copied, memory: &impl Memory) -> bool {
 
 /// A host stack: the kernel's copy of its top, and the live memory for the rest.
 struct HostStack<'a, M> {
-    window: Copied<'a>,
+    window: CopiedMemory<'a>,
     live: Option<&'a M>,
     /// Whether a copy for a worker goes on in the live memory. That read is mostly of no use,
     /// and if any thread is in a call such as `mmap`, it stops the reader until that thread's next turn.
@@ -401,7 +409,7 @@ struct HostStack<'a, M> {
 impl<'a, M> HostStack<'a, M> {
     fn new(user: Option<&UserState<'a>>, live: Option<&'a M>) -> Self {
         Self {
-            window: user.map_or(Copied { start: Addr(0), bytes: &[] }, |user| user.stack),
+            window: user.map_or(CopiedMemory { start: Addr(0), bytes: &[] }, |user| user.stack),
             live,
             copies_live: true,
             read_live: Cell::new(false),

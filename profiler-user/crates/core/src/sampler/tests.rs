@@ -10,16 +10,16 @@ use crate::enclave::StateError;
 use crate::enclave::tests::Thread;
 use crate::ids::{Task, Tid, Time};
 use crate::memory::fake::FakeMemory;
-use crate::memory::{Copied, Memory};
+use crate::memory::{CopiedMemory, Memory};
 use crate::place::{CallGraph, Place};
-use crate::runtime::boundary::{HostFrame, Suspended};
-use crate::runtime::{Hints, Host, Runtime};
+use crate::runtime::boundary::{HostFrame, SuspendedThread};
+use crate::runtime::{Hints, HostProcess, Runtime};
 use crate::sampler::record::{Sample, UserState};
 use crate::unwind::tests::Shape::*;
-use crate::unwind::tests::{Program, Shape};
-use crate::unwind::{Frame, Method, Register};
+use crate::unwind::tests::{GeneratedProgram, Shape};
+use crate::unwind::{FrameState, Register, UnwindMethod};
 
-const AUTO: CallGraph = CallGraph::Unwind(Method::Auto);
+const AUTO: CallGraph = CallGraph::Unwind(UnwindMethod::Auto);
 const HOST_CALLS: [Shape; 3] = [Root, Fixed, Framed];
 const ENCLAVE_CALLS: [Shape; 3] = [Root, ByRbx, Fixed];
 const KERNEL_IP: Addr = Addr(0xffff_ffff_8100_0000);
@@ -49,23 +49,23 @@ impl Parking for Scripted {
 /// In the host's stack, whose frames have 48 bytes.
 const IN_SECOND_FRAME: Addr = Addr(0x7ffc_0000_0800 - 60);
 
-struct Answering(Option<Suspended>);
+struct Answering(Option<SuspendedThread>);
 
 impl Runtime for Answering {
-    fn inspect(&self, _: &Host) -> Option<Hints> {
+    fn inspect(&self, _: &HostProcess) -> Option<Hints> {
         None
     }
 
-    fn suspended(&self, _: Addr, _: &dyn Memory) -> Option<Suspended> {
+    fn suspended(&self, _: Addr, _: &dyn Memory) -> Option<SuspendedThread> {
         self.0
     }
 }
 
 struct Scene {
-    host: Program,
-    enclave: Program,
+    host: GeneratedProgram,
+    enclave: GeneratedProgram,
     view: View<FakeMemory>,
-    frame: Frame,
+    frame: FrameState,
     window: Vec<u8>,
     task: Task,
     in_kernel: bool,
@@ -76,8 +76,8 @@ impl Scene {
     /// A host thread, whose stack the kernel has copied `window_len` bytes of.
     fn in_host(window_len: usize) -> Self {
         let mut memory = FakeMemory::default();
-        let host = Program::at(Addr(0x40_0000), &mut memory);
-        let enclave = Program::at(Thread::USUAL.at(0), &mut memory);
+        let host = GeneratedProgram::at(Addr(0x40_0000), &mut memory);
+        let enclave = GeneratedProgram::at(Thread::USUAL.at(0), &mut memory);
         let frame = host.call(&HOST_CALLS, Addr(0x7ffc_0000_0800), &mut memory);
         let mut window = vec![0; window_len];
         memory.read(Addr(frame.known(Register::RSP).unwrap()), &mut window).unwrap();
@@ -114,7 +114,7 @@ impl Scene {
         let frame =
             scene.enclave.call(&ENCLAVE_CALLS, Thread::USUAL.at(0x1_0000), &mut scene.view.memory);
         let entry = scene.enclave.start(Root);
-        let suspended = entered_from.map(|entered_from| Suspended {
+        let suspended = entered_from.map(|entered_from| SuspendedThread {
             frame,
             entry,
             fs_base: None,
@@ -138,7 +138,7 @@ impl Scene {
 
     fn sample_by(&self, sampler: &mut Sampler, answers: &[Result<(), WhyUnconfirmed>]) {
         let start = Addr(self.frame.known(Register::RSP).unwrap());
-        let stack = Copied { start, bytes: &self.window };
+        let stack = CopiedMemory { start, bytes: &self.window };
         let sample = Sample {
             event: None,
             with_poll: None,

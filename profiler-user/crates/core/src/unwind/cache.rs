@@ -1,6 +1,6 @@
 //! The rules of the addresses that walks have met recently, so that each is compiled once.
 
-use super::Cut;
+use super::CutReason;
 use super::eh_frame::CfiContext;
 use super::rule::Rule;
 use super::rules::{MappedRules, RulesId};
@@ -14,7 +14,7 @@ const SETS: usize = 512;
 pub struct CachedRule {
     key: Option<(RulesId, ElfAddr)>,
     pub simple: Option<SimpleRule>,
-    pub rule: Option<Result<Rule, Cut>>,
+    pub rule: Option<Result<Rule, CutReason>>,
     /// The bytes that a call of the vDSO from here has pushed without a rule for them, once that is
     /// known.
     pub undeclared: Option<u8>,
@@ -35,7 +35,7 @@ impl CachedRule {
     }
 }
 
-fn simplified(rule: Option<Result<Rule, Cut>>) -> Option<SimpleRule> {
+fn simplified(rule: Option<Result<Rule, CutReason>>) -> Option<SimpleRule> {
     SimpleRule::of(&rule?.ok()?)
 }
 
@@ -70,7 +70,7 @@ impl RuleCache {
             *latest = !*latest;
             let way = &mut ways[usize::from(*latest)];
             if way.key != key && self.cfi.is_over_budget() {
-                *way = CachedRule { rule: Some(Err(Cut::BadRules)), ..CachedRule::default() };
+                *way = CachedRule { rule: Some(Err(CutReason::BadRules)), ..CachedRule::default() };
             } else if way.key != key {
                 let rule = image.rules.rule_at(address, &mut self.cfi);
                 let is_open_end = image

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Code, CodeMap, MappedRules};
+use super::{CodeLookup, CodeMap, MappedRules};
 use crate::addr::{Addr, find_in_ranges};
 
 #[derive(Clone, Debug)]
@@ -12,9 +12,10 @@ pub struct CodeRange {
 }
 
 impl CodeMap for [CodeRange] {
-    fn code_at(&self, at: Addr) -> Code<'_> {
+    fn code_at(&self, at: Addr) -> CodeLookup<'_> {
         // An address that is not listed may have been mapped since the snapshot.
-        find_in_ranges(self, at, |code| code.range.clone())
-            .map_or(Code::NotReady, |code| code.image.as_ref().map_or(Code::Bare, Code::Image))
+        find_in_ranges(self, at, |code| code.range.clone()).map_or(CodeLookup::NotReady, |code| {
+            code.image.as_ref().map_or(CodeLookup::Bare, CodeLookup::Image)
+        })
     }
 }

@@ -1,7 +1,7 @@
 //! The step from a function that may have overwritten its own frame record.
 
-use super::frame::{Frame, Pc, Register};
-use super::{Cut, MappedRules};
+use super::frame::{FrameState, Pc, Register};
+use super::{CutReason, MappedRules};
 use crate::addr::Addr;
 use crate::memory::Memory;
 
@@ -13,7 +13,11 @@ const MAX_CALLER_BYTES: u64 = 16 << 10;
 
 /// Takes the record at rbp or else the nearest below it that leads to a function of the same image,
 /// just above on the same stack. Where the compiler puts the copy is its own choice.
-pub fn caller(frame: &mut Frame, image: &MappedRules, stack: &impl Memory) -> Result<Frame, Cut> {
+pub fn caller(
+    frame: &mut FrameState,
+    image: &MappedRules,
+    stack: &impl Memory,
+) -> Result<FrameState, CutReason> {
     let (sp, fp) = (frame.sp(stack)?, Addr(frame.value(Register::RBP, stack)?));
     for record in
         (0..=MAX_WORDS).map(|words| fp.minus(8 * words)).take_while(|record| *record >= sp)
@@ -23,9 +27,9 @@ pub fn caller(frame: &mut Frame, image: &MappedRules, stack: &impl Memory) -> Re
         if saved_fp.above(fp).is_some_and(|bytes| (16..MAX_CALLER_BYTES).contains(&bytes))
             && image.rules.function_at(stated).is_some_and(|function| function.start != stated)
         {
-            let caller = Frame::new(Pc::Return(pc)).with(Register::RBP, saved_fp.0);
+            let caller = FrameState::new(Pc::Return(pc)).with(Register::RBP, saved_fp.0);
             return Ok(caller.with(Register::RSP, fp.plus(16).0));
         }
     }
-    Err(Cut::BadReturnAddress)
+    Err(CutReason::BadReturnAddress)
 }

@@ -1,6 +1,6 @@
 //! Replacements for the rules of hand-written assembly, where they are wrong or missing.
 
-use super::Cut;
+use super::CutReason;
 use super::frame::Register;
 use super::rule::{Cfa, Recovery, Rule};
 
@@ -46,8 +46,8 @@ pub enum Correction {
 }
 
 impl Correction {
-    pub(super) fn apply(self, stated: Option<Result<Rule, Cut>>) -> Result<Rule, Cut> {
-        let stated = stated.unwrap_or(Err(Cut::NoRules));
+    pub(super) fn apply(self, stated: Option<Result<Rule, CutReason>>) -> Result<Rule, CutReason> {
+        let stated = stated.unwrap_or(Err(CutReason::NoRules));
         let rule = |cfa, return_address| {
             let mut registers = [Recovery::Undefined; Register::COUNT];
             registers[Register::RSP.index()] = Recovery::Same;
@@ -55,10 +55,10 @@ impl Correction {
         };
         match self {
             Self::Outermost => Ok(rule(Cfa::Offset(Register::RSP, 0), Recovery::Undefined)),
-            Self::NoCaller => Err(Cut::NoRules),
+            Self::NoCaller => Err(CutReason::NoRules),
             Self::Deeper(bytes) => {
                 let mut stated = stated?;
-                let Cfa::Offset(base, size) = stated.cfa else { return Err(Cut::BadRules) };
+                let Cfa::Offset(base, size) = stated.cfa else { return Err(CutReason::BadRules) };
                 stated.cfa = Cfa::Offset(base, size.wrapping_add(bytes));
                 // What it has saved stays where it is.
                 for recovery in &mut stated.registers {
@@ -93,7 +93,7 @@ impl Correction {
                 Ok(saved(cfa, offset, Register::in_ssa_order(), 136))
             }
             Self::AlignedHandler { alignment, offset } => {
-                let Cfa::Offset(base, size) = stated?.cfa else { return Err(Cut::BadRules) };
+                let Cfa::Offset(base, size) = stated?.cfa else { return Err(CutReason::BadRules) };
                 let cfa = Cfa::RoundedUp(base, size, alignment);
                 Ok(saved(cfa, offset, Register::in_ssa_order(), 136))
             }
@@ -147,7 +147,7 @@ mod tests {
     use super::*;
     use crate::addr::Addr;
     use crate::memory::fake::FakeMemory;
-    use crate::unwind::{EhFrame, Frame, Pc};
+    use crate::unwind::{EhFrame, FrameState, Pc};
 
     /// The caller's pc, rsp and rbx. rsp is 0x1000, and each word of the stack holds its address.
     fn caller(correction: Correction) -> (Pc, u64, u64) {
@@ -155,8 +155,9 @@ mod tests {
         stack.put_words(Addr(0x1000), &Vec::from_iter((0x1000..0x1200).step_by(8)));
         let stated = Correction::Plain { base: Register::RSP, size: 24, saved_rbp: None };
         let rule = correction.apply(Some(stated.apply(None))).unwrap();
-        let mut frame =
-            Frame::new(Pc::Interrupted(Addr(1))).with(Register::RSP, 0x1000).with(Register::RBX, 7);
+        let mut frame = FrameState::new(Pc::Interrupted(Addr(1)))
+            .with(Register::RSP, 0x1000)
+            .with(Register::RBX, 7);
         let mut caller = rule.caller(&mut frame, &EhFrame::default(), &stack).unwrap().unwrap();
         let [sp, rbx] =
             [Register::RSP, Register::RBX].map(|register| caller.value(register, &stack).unwrap());

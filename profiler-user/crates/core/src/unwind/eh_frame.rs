@@ -8,7 +8,7 @@ use gimli::{
 };
 
 use crate::addr::{ElfAddr, find_in_ranges};
-use crate::unwind::Cut;
+use crate::unwind::CutReason;
 use crate::unwind::frame::Register;
 use crate::unwind::rule::{Cfa, Expression, Recovery, Rule};
 
@@ -118,9 +118,9 @@ impl EhFrame {
     }
 
     /// The rule at `at`, or `None` if no entry covers it.
-    pub fn rule_at(&self, at: ElfAddr, cfi: &mut CfiContext) -> Option<Result<Rule, Cut>> {
+    pub fn rule_at(&self, at: ElfAddr, cfi: &mut CfiContext) -> Option<Result<Rule, CutReason>> {
         let function = find_in_ranges(&self.functions, at, IndexedFde::range)?;
-        Some(self.run(function, at, cfi).ok_or(Cut::BadRules))
+        Some(self.run(function, at, cfi).ok_or(CutReason::BadRules))
     }
 
     fn run(&self, function: &IndexedFde, at: ElfAddr, cfi: &mut CfiContext) -> Option<Rule> {

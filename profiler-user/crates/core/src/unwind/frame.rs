@@ -2,7 +2,7 @@
 
 use crate::addr::Addr;
 use crate::memory::Memory;
-use crate::unwind::Cut;
+use crate::unwind::CutReason;
 
 /// A general register, numbered as DWARF does for x86-64.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,9 +101,9 @@ pub enum Slot {
 }
 
 impl Slot {
-    pub fn read(self, memory: &impl Memory) -> Result<u64, Cut> {
+    pub fn read(self, memory: &impl Memory) -> Result<u64, CutReason> {
         match self {
-            Self::Unknown => Err(Cut::UnknownRegister),
+            Self::Unknown => Err(CutReason::UnknownRegister),
             Self::Value(value) => Ok(value),
             Self::SavedAt(at) => Ok(memory.word(at)?),
         }
@@ -136,7 +136,7 @@ impl Pc {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Frame {
+pub struct FrameState {
     pub pc: Pc,
     pub called_vdso: bool,
     /// `values` has a bit for each register whose word is its value, and `saved` has one for each
@@ -146,16 +146,16 @@ pub struct Frame {
     words: [u64; Register::COUNT],
 }
 
-impl PartialEq for Frame {
+impl PartialEq for FrameState {
     fn eq(&self, other: &Self) -> bool {
         (self.pc, self.called_vdso) == (other.pc, other.called_vdso)
             && Register::all().all(|register| self.slot(register) == other.slot(register))
     }
 }
 
-impl Eq for Frame {}
+impl Eq for FrameState {}
 
-impl Frame {
+impl FrameState {
     /// A frame whose registers are all unknown.
     pub fn new(pc: Pc) -> Self {
         Self { pc, called_vdso: false, values: 0, saved: 0, words: [0; _] }
@@ -233,7 +233,7 @@ impl Frame {
     }
 
     #[inline]
-    pub fn value(&mut self, register: Register, memory: &impl Memory) -> Result<u64, Cut> {
+    pub fn value(&mut self, register: Register, memory: &impl Memory) -> Result<u64, CutReason> {
         if let Some(value) = self.known(register) {
             return Ok(value);
         }
@@ -242,7 +242,7 @@ impl Frame {
         Ok(value)
     }
 
-    pub fn sp(&mut self, memory: &impl Memory) -> Result<Addr, Cut> {
+    pub fn sp(&mut self, memory: &impl Memory) -> Result<Addr, CutReason> {
         self.value(Register::RSP, memory).map(Addr)
     }
 

@@ -7,9 +7,9 @@ use std::ops::Range;
 
 use crate::addr::Addr;
 use crate::memory::Memory;
-use crate::unwind::frame::{Frame, Pc, Register, Slot};
+use crate::unwind::frame::{FrameState, Pc, Register, Slot};
 use crate::unwind::rules::MappedRules;
-use crate::unwind::{Cut, Method};
+use crate::unwind::{CutReason, UnwindMethod};
 
 /// How far into a function [`frame_setup_len`] looks.
 pub const PROLOGUE_BYTES: usize = 64;
@@ -33,12 +33,12 @@ struct MappedFunction {
 
 /// The caller of `frame`, or `None` at the zero that marks the outermost frame.
 pub fn caller(
-    frame: &mut Frame,
-    method: Method,
+    frame: &mut FrameState,
+    method: UnwindMethod,
     image: Option<&MappedRules>,
     stack: &impl Memory,
     code: &impl Memory,
-) -> Result<Option<Frame>, Cut> {
+) -> Result<Option<FrameState>, CutReason> {
     let at = frame.pc.for_lookup();
     let function = image.and_then(|MappedRules { rules, bias }| {
         let plain = rules.plain_function_at(bias.remove(at))?;
@@ -50,27 +50,27 @@ pub fn caller(
     if let Pc::Interrupted(pc) = frame.pc
         && let Some(slot) = unframed_return_slot(frame, pc, function.as_ref(), stack, code)?
     {
-        let mut caller = Frame::new(Pc::Return(Addr(stack.word(slot)?)));
+        let mut caller = FrameState::new(Pc::Return(Addr(stack.word(slot)?)));
         caller.set(Register::RBP, frame.slot(Register::RBP));
         return Ok(Some(caller.with(Register::RSP, slot.plus(8).0)));
     }
 
     let fp = Addr(frame.value(Register::RBP, stack)?);
     // In a leaf, a zero is more likely a variable of a function that keeps no frame pointer.
-    if method == Method::FramePointer && fp.0 == 0 && matches!(frame.pc, Pc::Return(_)) {
+    if method == UnwindMethod::FramePointer && fp.0 == 0 && matches!(frame.pc, Pc::Return(_)) {
         return Ok(None);
     }
     let makes_no_frame = function.as_ref().is_some_and(|function| function.framed_from.is_none());
-    if method == Method::Auto && makes_no_frame {
-        return Err(Cut::NoRules);
+    if method == UnwindMethod::Auto && makes_no_frame {
+        return Err(CutReason::NoRules);
     }
     if !fp.0.is_multiple_of(8) || fp < sp {
-        return Err(Cut::BadFramePointer);
+        return Err(CutReason::BadFramePointer);
     }
     let [saved_fp, return_address] = stack.words(fp)?;
     let return_address = Addr(return_address);
-    if method == Method::Auto && return_address.0 != 0 {
-        let call = call_before(return_address, code).ok_or(Cut::BadFramePointer)?;
+    if method == UnwindMethod::Auto && return_address.0 != 0 {
+        let call = call_before(return_address, code).ok_or(CutReason::BadFramePointer)?;
         // Among code that has rules, a piece with neither rules nor a symbol may well leave rbp
         // to its caller. The frame is its own only if the call leads into it.
         if function.is_none()
@@ -79,10 +79,10 @@ pub fn caller(
             && !matches!(call, Call::To(target)
                 if target <= at && rules.eh_frame.gap_at(bias.remove(at)).contains(&bias.remove(target)))
         {
-            return Err(Cut::NoRules);
+            return Err(CutReason::NoRules);
         }
     }
-    let mut caller = Frame::new(Pc::Return(return_address));
+    let mut caller = FrameState::new(Pc::Return(return_address));
     caller.set(Register::RBP, Slot::Value(saved_fp));
     Ok(Some(caller.with(Register::RSP, fp.plus(16).0)))
 }
@@ -90,12 +90,12 @@ pub fn caller(
 /// Where the return address lies if the interrupted function has no frame at `pc`: before its
 /// prologue, after its epilogue, or because it makes none. Following rbp would skip its caller.
 fn unframed_return_slot(
-    frame: &mut Frame,
+    frame: &mut FrameState,
     pc: Addr,
     function: Option<&MappedFunction>,
     stack: &impl Memory,
     code: &impl Memory,
-) -> Result<Option<Addr>, Cut> {
+) -> Result<Option<Addr>, CutReason> {
     let sp = frame.sp(stack)?;
     let top = stack.word(sp)?;
     let mut next = [0; 3];
@@ -164,12 +164,12 @@ fn is_indirect_call(code: &[u8]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::memory::Copied;
+    use crate::memory::CopiedMemory;
 
     fn call(instruction: &[u8]) -> Option<Call> {
         let bytes = [&[0x90; 8], instruction].concat();
         let end = Addr(0x1000 + bytes.len() as u64);
-        call_before(end, &Copied { start: Addr(0x1000), bytes: &bytes })
+        call_before(end, &CopiedMemory { start: Addr(0x1000), bytes: &bytes })
     }
 
     #[test]

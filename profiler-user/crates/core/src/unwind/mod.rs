@@ -22,11 +22,11 @@ use cache::RuleCache;
 pub use code_range::CodeRange;
 pub use correction::Correction;
 pub use eh_frame::EhFrame;
-pub use frame::{Frame, Pc, Register, Slot};
+pub use frame::{FrameState, Pc, Register, Slot};
 pub use frame_pointer::{PROLOGUE_BYTES, frame_setup_len};
 pub use rule::Recovery;
 use rule::{Cfa, Rule};
-pub use rules::{Code, CodeMap, MappedRules, PlainFunction, Rules, RulesId};
+pub use rules::{CodeLookup, CodeMap, MappedRules, PlainFunction, Rules, RulesId};
 pub use search::FrameSearch;
 
 use crate::addr::Addr;
@@ -49,7 +49,7 @@ const SYSCALL: [u8; 2] = [0x0f, 0x05];
 const START_STUB_BYTES: u64 = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Method {
+pub enum UnwindMethod {
     /// It uses `.eh_frame`, and frame pointers where that has no entry.
     Auto,
     FramePointer,
@@ -57,7 +57,7 @@ pub enum Method {
 
 /// Why a walk ended before the outermost frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Cut {
+pub enum CutReason {
     TooDeep,
     NoRules,
     BadRules,
@@ -69,7 +69,7 @@ pub enum Cut {
     CopyTooShort,
 }
 
-impl From<ReadError> for Cut {
+impl From<ReadError> for CutReason {
     fn from(error: ReadError) -> Self {
         match error {
             ReadError::Unreadable | ReadError::Gone => Self::UnreadableStack,
@@ -79,16 +79,16 @@ impl From<ReadError> for Cut {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum End {
+pub enum StackEnd {
     Whole,
-    Cut(Cut),
+    Cut(CutReason),
     /// The rules for the frame that the walk left behind are not ready. That frame is not in the
     /// chain yet, and a later walk can go on from it.
     NotReady,
 }
 
 /// What a walk looks at.
-pub struct Target<'a, C: ?Sized, S, M> {
+pub struct WalkInput<'a, C: ?Sized, S, M> {
     pub map: &'a C,
     pub stack: &'a S,
     /// Machine code, which is read only where the rules fall short.
@@ -106,7 +106,7 @@ struct WalkCost {
 }
 
 pub struct Unwinder {
-    method: Method,
+    method: UnwindMethod,
     /// Whether it may work rules out from machine code. If not, it leaves that to an unwinder that
     /// may.
     derives: bool,
@@ -116,11 +116,11 @@ pub struct Unwinder {
 }
 
 impl Unwinder {
-    pub fn new(method: Method) -> Self {
+    pub fn new(method: UnwindMethod) -> Self {
         Self { method, derives: true, cache: RuleCache::default(), search: None }
     }
 
-    pub fn for_reader(method: Method) -> Self {
+    pub fn for_reader(method: UnwindMethod) -> Self {
         Self { derives: false, ..Self::new(method) }
     }
 
@@ -128,37 +128,40 @@ impl Unwinder {
     /// frames that earlier walks gave for the same stack.
     pub fn walk(
         &mut self,
-        frame: &mut Frame,
+        frame: &mut FrameState,
         mut found: usize,
-        target: &Target<impl CodeMap + ?Sized, impl Memory, impl Memory>,
+        target: &WalkInput<impl CodeMap + ?Sized, impl Memory, impl Memory>,
         chain: &mut Vec<Pc>,
-    ) -> End {
+    ) -> StackEnd {
         let outermost = target.entry.and_then(|entry| entry_function(entry, target));
         let mut spent = WalkCost::default();
         self.cache.begin_walk();
         loop {
             let at = frame.pc.for_lookup();
             let image = match target.map.code_at(at) {
-                Code::NotReady => return End::NotReady,
-                Code::Nothing if found > 0 => return End::Cut(Cut::BadReturnAddress),
-                Code::Nothing => {
-                    chain.push(frame.pc);
-                    return End::Cut(Cut::NoRules);
+                CodeLookup::NotReady => return StackEnd::NotReady,
+                CodeLookup::Nothing if found > 0 => {
+                    return StackEnd::Cut(CutReason::BadReturnAddress);
                 }
-                Code::Bare => None,
-                Code::Image(image) => Some(image),
+                CodeLookup::Nothing => {
+                    chain.push(frame.pc);
+                    return StackEnd::Cut(CutReason::NoRules);
+                }
+                CodeLookup::Bare => None,
+                CodeLookup::Image(image) => Some(image),
             };
             if found >= MAX_FRAMES {
-                return End::Cut(Cut::TooDeep);
+                return StackEnd::Cut(CutReason::TooDeep);
             }
             let is_outermost = outermost.as_ref().is_some_and(|function| function.contains(&at));
             let mut shown = frame.pc;
             if frame.called_vdso
-                && let Some(image) = image.filter(|_| self.method == Method::Auto && !is_outermost)
+                && let Some(image) =
+                    image.filter(|_| self.method == UnwindMethod::Auto && !is_outermost)
             {
                 self.drop_undeclared_arguments(frame, image, target.code);
             }
-            let is_plain = self.method == Method::Auto && self.search.is_none();
+            let is_plain = self.method == UnwindMethod::Auto && self.search.is_none();
             if let Some(image) = image.filter(|_| is_plain && !is_outermost)
                 && let Some(simple) = &self.cache.at(at, image).simple
                 && simple.step(frame, target.stack).is_some()
@@ -168,17 +171,19 @@ impl Unwinder {
                 found += 1;
                 continue;
             }
-            if let Some(image) = image.filter(|_| self.method == Method::Auto && !is_outermost) {
+            if let Some(image) =
+                image.filter(|_| self.method == UnwindMethod::Auto && !is_outermost)
+            {
                 if let Pc::Return(pc) = frame.pc
                     && !(self.cache.at(at, image))
                         .may_precede_return(|| frame_pointer::follows_call(pc, target.code))
                 {
-                    return End::Cut(Cut::BadReturnAddress);
+                    return StackEnd::Cut(CutReason::BadReturnAddress);
                 }
                 match (self.rule_at(at, image), frame.pc) {
                     (None, _) if image.awaits_derived_rules(at) => match self.derives {
                         true => image.derive_rules(at, target.code),
-                        false => return End::NotReady,
+                        false => return StackEnd::NotReady,
                     },
                     // A handler returns to a trampoline's first byte. The one before has another name.
                     (Some(Ok(Rule { is_signal_frame: true, .. })), Pc::Return(pc))
@@ -192,32 +197,32 @@ impl Unwinder {
             chain.push(shown);
             found += 1;
             if is_outermost {
-                return End::Whole;
+                return StackEnd::Whole;
             }
             match self.step(frame, image, target, &mut spent) {
                 Ok(Some(caller)) => *frame = caller,
-                Ok(None) => return End::Whole,
-                Err(cut) => return End::Cut(cut),
+                Ok(None) => return StackEnd::Whole,
+                Err(cut) => return StackEnd::Cut(cut),
             }
         }
     }
 
     fn step(
         &mut self,
-        frame: &mut Frame,
+        frame: &mut FrameState,
         image: Option<&MappedRules>,
-        target: &Target<impl CodeMap + ?Sized, impl Memory, impl Memory>,
+        target: &WalkInput<impl CodeMap + ?Sized, impl Memory, impl Memory>,
         spent: &mut WalkCost,
-    ) -> Result<Option<Frame>, Cut> {
+    ) -> Result<Option<FrameState>, CutReason> {
         let stack = target.stack;
         let rule = image
-            .filter(|_| self.method == Method::Auto)
+            .filter(|_| self.method == UnwindMethod::Auto)
             .and_then(|image| Some((self.rule_for(frame, image, target.code)?, image)));
         if let Some((Ok(rule), _)) = &rule {
             spent.expression_bytes += rule.expression_bytes();
         }
         let caller = match rule {
-            _ if spent.expression_bytes > MAX_EXPRESSION_BYTES => return Err(Cut::BadRules),
+            _ if spent.expression_bytes > MAX_EXPRESSION_BYTES => return Err(CutReason::BadRules),
             Some((Ok(Rule { cfa: Cfa::Host, .. }), _)) if target.entry.is_some() => None,
             Some((Ok(Rule { cfa: Cfa::CopiedRecord, .. }), image)) => {
                 Some(copied_record::caller(frame, image, stack)?)
@@ -232,18 +237,18 @@ impl Unwinder {
         let Some(mut caller) = caller else { return Ok(None) };
         // Such a record is still there after an EEXIT, when the vDSO's frame is not.
         if let Some((Ok(Rule { cfa: Cfa::Record(..), .. }), _)) = rule
-            && matches!(target.map.code_at(caller.pc.addr()), Code::Image(code) if code.rules.is_vdso)
+            && matches!(target.map.code_at(caller.pc.addr()), CodeLookup::Image(code) if code.rules.is_vdso)
         {
-            return Err(Cut::NoRules);
+            return Err(CutReason::NoRules);
         }
         caller.called_vdso = image.is_some_and(|image| image.rules.is_vdso);
         if caller.pc.addr().0 == 0 {
-            return Err(Cut::BadReturnAddress);
+            return Err(CutReason::BadReturnAddress);
         }
         let (sp, caller_sp) = (frame.sp(stack)?, caller.sp(stack)?);
         spent.stack_switches += u32::from(caller_sp <= sp);
         if spent.stack_switches > MAX_STACK_SWITCHES || (caller_sp, caller.pc) == (sp, frame.pc) {
-            return Err(Cut::Loop);
+            return Err(CutReason::Loop);
         }
         if let Some(search) = &mut self.search {
             let rule = rule.as_ref().and_then(|(rule, _)| rule.as_ref().ok());
@@ -255,11 +260,11 @@ impl Unwinder {
     /// Nobody has stated these rules, so they count only if they lead to a call.
     fn derived_caller(
         &self,
-        frame: &mut Frame,
+        frame: &mut FrameState,
         image: Option<&MappedRules>,
-        target: &Target<impl CodeMap + ?Sized, impl Memory, impl Memory>,
-    ) -> Option<Frame> {
-        let image = image.filter(|_| self.method == Method::Auto)?;
+        target: &WalkInput<impl CodeMap + ?Sized, impl Memory, impl Memory>,
+    ) -> Option<FrameState> {
+        let image = image.filter(|_| self.method == UnwindMethod::Auto)?;
         let rule = image.derived_rule_at(frame.pc.for_lookup())?;
         let caller = rule.caller(frame, &image.rules.eh_frame, target.stack).ok()??;
         frame_pointer::follows_call(caller.pc.addr(), target.code).then_some(caller)
@@ -270,7 +275,7 @@ impl Unwinder {
     /// rsp-based rule stays the same.
     fn drop_undeclared_arguments(
         &mut self,
-        frame: &mut Frame,
+        frame: &mut FrameState,
         image: &MappedRules,
         code: &impl Memory,
     ) {
@@ -292,10 +297,10 @@ impl Unwinder {
     /// ends with its call. The rules of `clone` end before it, since they are wrong for the child.
     fn rule_for(
         &mut self,
-        frame: &Frame,
+        frame: &FrameState,
         image: &MappedRules,
         code: &impl Memory,
-    ) -> Option<Result<Rule, Cut>> {
+    ) -> Option<Result<Rule, CutReason>> {
         self.rule_at(frame.pc.for_lookup(), image).or_else(|| {
             let Pc::Interrupted(pc) = frame.pc else { return None };
             let is_no_child = frame.known(Register::RAX).is_some_and(|result| result != 0);
@@ -308,7 +313,7 @@ impl Unwinder {
         })
     }
 
-    fn rule_at(&mut self, at: Addr, image: &MappedRules) -> Option<Result<Rule, Cut>> {
+    fn rule_at(&mut self, at: Addr, image: &MappedRules) -> Option<Result<Rule, CutReason>> {
         self.cache.at(at, image).rule
     }
 }
@@ -316,7 +321,7 @@ impl Unwinder {
 /// The function at an enclave's entry point, or its target if it is nothing but a jump.
 fn entry_function(
     entry: Addr,
-    target: &Target<impl CodeMap + ?Sized, impl Memory, impl Memory>,
+    target: &WalkInput<impl CodeMap + ?Sized, impl Memory, impl Memory>,
 ) -> Option<Range<Addr>> {
     let function = function_at(entry, target.map)?;
     let mut code = [0; 5];
@@ -330,12 +335,12 @@ fn entry_function(
 }
 
 fn function_at(at: Addr, map: &(impl CodeMap + ?Sized)) -> Option<Range<Addr>> {
-    let Code::Image(MappedRules { rules, bias }) = map.code_at(at) else { return None };
+    let CodeLookup::Image(MappedRules { rules, bias }) = map.code_at(at) else { return None };
     rules.function_at(bias.remove(at)).map(|function| bias.apply_range(&function))
 }
 
 /// The dynamic loader's `_start` has no rules. It runs with the zero rbp that `execve` left.
-fn is_start_stub(frame: &mut Frame, image: &MappedRules, stack: &impl Memory) -> bool {
+fn is_start_stub(frame: &mut FrameState, image: &MappedRules, stack: &impl Memory) -> bool {
     let into = image.bias.remove(frame.pc.for_lookup()).above(image.rules.entry);
     into.is_some_and(|into| into < START_STUB_BYTES) && frame.value(Register::RBP, stack) == Ok(0)
 }

@@ -4,9 +4,9 @@ use gimli::{EndianSlice, Evaluation, EvaluationResult, LittleEndian, Location, V
 
 use crate::addr::Addr;
 use crate::memory::Memory;
-use crate::unwind::Cut;
+use crate::unwind::CutReason;
 use crate::unwind::eh_frame::EhFrame;
-use crate::unwind::frame::{Frame, Pc, Register, Slot};
+use crate::unwind::frame::{FrameState, Pc, Register, Slot};
 
 /// A DWARF expression, by its place in `.eh_frame`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,10 +76,10 @@ impl Rule {
     /// The caller of `frame`, or `None` if the rule says that it has none.
     pub fn caller(
         &self,
-        frame: &mut Frame,
+        frame: &mut FrameState,
         eh_frame: &EhFrame,
         memory: &impl Memory,
-    ) -> Result<Option<Frame>, Cut> {
+    ) -> Result<Option<FrameState>, CutReason> {
         if self.return_address == Recovery::Undefined {
             return Ok(None);
         }
@@ -89,7 +89,7 @@ impl Rule {
             }
             Cfa::RoundedUp(base, offset, alignment) => {
                 let cfa = frame.value(base, memory)?.wrapping_add_signed(offset.into());
-                cfa.checked_next_multiple_of(alignment.into()).ok_or(Cut::BadRules)?
+                cfa.checked_next_multiple_of(alignment.into()).ok_or(CutReason::BadRules)?
             }
             Cfa::SavedFrame(offset) => {
                 memory.word(frame.sp(memory)?.offset(offset.into()))?.wrapping_add(16)
@@ -98,7 +98,7 @@ impl Rule {
                 memory.word(Addr(frame.value(base, memory)?).offset(offset.into()))?
             }
             Cfa::Host => frame.sp(memory)?.0,
-            Cfa::CopiedRecord => return Err(Cut::BadRules),
+            Cfa::CopiedRecord => return Err(CutReason::BadRules),
             Cfa::Expression(code) => evaluate(eh_frame.expression(code), None, frame, memory)?,
         });
         let mut recover = |recovery, same: Option<Register>| {
@@ -113,7 +113,7 @@ impl Rule {
                 Recovery::SavedNear(base, offset) => {
                     Slot::SavedAt(Addr(frame.value(base, memory)?).offset(offset.into()))
                 }
-                Recovery::Same => match same.ok_or(Cut::BadRules)? {
+                Recovery::Same => match same.ok_or(CutReason::BadRules)? {
                     Register::RSP => Slot::Value(cfa.0),
                     register => frame.slot(register),
                 },
@@ -121,8 +121,11 @@ impl Rule {
         };
 
         let pc = Addr(recover(self.return_address, None).and_then(|slot| slot.read(memory))?);
-        let mut caller =
-            Frame::new(if self.is_signal_frame { Pc::Interrupted(pc) } else { Pc::Return(pc) });
+        let mut caller = FrameState::new(if self.is_signal_frame {
+            Pc::Interrupted(pc)
+        } else {
+            Pc::Return(pc)
+        });
         for (register, &recovery) in Register::all().zip(&self.registers) {
             if recovery == Recovery::Undefined {
                 continue;
@@ -147,9 +150,9 @@ impl<'a> gimli::EvaluationStorage<DwarfBytes<'a>> for ExpressionStorage {
 fn evaluate(
     code: &[u8],
     cfa: Option<Addr>,
-    frame: &mut Frame,
+    frame: &mut FrameState,
     memory: &impl Memory,
-) -> Result<u64, Cut> {
+) -> Result<u64, CutReason> {
     let encoding = gimli::Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 4 };
     let mut evaluation =
         Evaluation::<_, ExpressionStorage>::new_in(DwarfBytes::new(code, LittleEndian), encoding);
@@ -160,7 +163,7 @@ fn evaluate(
     }
     let mut state = evaluation.evaluate();
     loop {
-        state = match state.map_err(|_| Cut::BadRules)? {
+        state = match state.map_err(|_| CutReason::BadRules)? {
             EvaluationResult::Complete => break,
             EvaluationResult::RequiresMemory { address, size: size @ 1..=8, .. } => {
                 let mut bytes = [0; 8];
@@ -172,15 +175,15 @@ fn evaluate(
                     Some(register) => frame.value(register, memory)?,
                     // The rules for a PLT compute with rip.
                     None if register == gimli::X86_64::RA => frame.pc.addr().0,
-                    None => return Err(Cut::BadRules),
+                    None => return Err(CutReason::BadRules),
                 };
                 evaluation.resume_with_register(Value::Generic(value))
             }
-            _ => return Err(Cut::BadRules),
+            _ => return Err(CutReason::BadRules),
         };
     }
     match evaluation.as_result() {
         [gimli::Piece { location: Location::Address { address }, .. }] => Ok(*address),
-        _ => Err(Cut::BadRules),
+        _ => Err(CutReason::BadRules),
     }
 }

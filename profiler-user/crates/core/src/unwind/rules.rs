@@ -10,7 +10,7 @@ use crate::memory::Memory;
 use crate::unwind::derived::{DerivedRules, MAX_FUNCTION_BYTES};
 use crate::unwind::eh_frame::{CfiContext, EhFrame};
 use crate::unwind::rule::Rule;
-use crate::unwind::{Correction, Cut};
+use crate::unwind::{Correction, CutReason};
 
 /// A function that has a symbol but no `.eh_frame` entry.
 #[derive(Clone, Debug)]
@@ -64,7 +64,11 @@ impl Rules {
     }
 
     /// Returns `None` if nothing covers `at`.
-    pub(super) fn rule_at(&self, at: ElfAddr, cfi: &mut CfiContext) -> Option<Result<Rule, Cut>> {
+    pub(super) fn rule_at(
+        &self,
+        at: ElfAddr,
+        cfi: &mut CfiContext,
+    ) -> Option<Result<Rule, CutReason>> {
         let stated = self.eh_frame.rule_at(at, cfi);
         self.corrections.get(at).map(|(_, correction)| correction.apply(stated)).or(stated)
     }
@@ -119,7 +123,7 @@ impl MappedRules {
 
 /// What lies at an address.
 #[derive(Clone, Copy, Debug)]
-pub enum Code<'a> {
+pub enum CodeLookup<'a> {
     Image(&'a MappedRules),
     /// Code that belongs to no image that we can read, such as a JIT's.
     Bare,
@@ -130,7 +134,7 @@ pub enum Code<'a> {
 }
 
 pub trait CodeMap {
-    fn code_at(&self, at: Addr) -> Code<'_>;
+    fn code_at(&self, at: Addr) -> CodeLookup<'_>;
 }
 
 #[cfg(test)]

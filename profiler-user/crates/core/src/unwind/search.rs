@@ -1,6 +1,6 @@
 //! Finds, during a walk, the frame that holds some address of the stack.
 
-use super::frame::{Frame, Register};
+use super::frame::{FrameState, Register};
 use super::rule::{Cfa, Rule};
 use crate::addr::{Addr, PAGE};
 use crate::memory::Memory;
@@ -47,7 +47,7 @@ impl FrameSearch {
     /// `frame` has the stack from `sp` up to `caller_sp`.
     pub(super) fn visit(
         &mut self,
-        frame: &mut Frame,
+        frame: &mut FrameState,
         rule: Option<&Rule>,
         [sp, caller_sp]: [Addr; 2],
         stack: &impl Memory,

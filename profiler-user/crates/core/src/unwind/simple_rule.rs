@@ -1,6 +1,6 @@
 //! The rule of nearly every frame, in a form that takes a few instructions to apply.
 
-use super::frame::{Frame, Pc, Register, Slot};
+use super::frame::{FrameState, Pc, Register, Slot};
 use super::rule::{Cfa, Recovery, Rule};
 use crate::addr::Addr;
 use crate::memory::Memory;
@@ -47,7 +47,7 @@ impl SimpleRule {
 
     /// Turns `frame` into its caller. If anything is amiss, it leaves that to the full rule.
     #[inline]
-    pub fn step(&self, frame: &mut Frame, stack: &impl Memory) -> Option<()> {
+    pub fn step(&self, frame: &mut FrameState, stack: &impl Memory) -> Option<()> {
         let cfa = Addr(frame.value(self.base, stack).ok()?).offset(self.cfa.into());
         if cfa <= frame.sp(stack).ok()? {
             return None;
@@ -88,7 +88,7 @@ mod tests {
                 registers,
                 is_signal_frame: false,
             };
-            let mut frame = Frame::new(Pc::Interrupted(Addr(1)));
+            let mut frame = FrameState::new(Pc::Interrupted(Addr(1)));
             for register in Register::all() {
                 let at = 0x1000 + 8 * random.u64(..600);
                 frame.set(

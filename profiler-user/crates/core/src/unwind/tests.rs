@@ -90,12 +90,12 @@ fn eh_frame_bytes() -> Vec<u8> {
 }
 
 /// One image with a function of each shape.
-pub struct Program {
+pub struct GeneratedProgram {
     pub code: CodeRange,
     bias: Bias,
 }
 
-impl Program {
+impl GeneratedProgram {
     pub fn at(base: Addr, memory: &mut FakeMemory) -> Self {
         Self::with_eh_frame(base, eh_frame_bytes(), memory)
     }
@@ -127,7 +127,7 @@ impl Program {
     }
 
     /// Lays out the frames of `calls`, outermost first, below `top`. Returns the innermost.
-    pub fn call(&self, calls: &[Shape], top: Addr, memory: &mut FakeMemory) -> Frame {
+    pub fn call(&self, calls: &[Shape], top: Addr, memory: &mut FakeMemory) -> FrameState {
         let (mut sp, mut rbp, mut rbx, mut pc) = (top, 0, 0, Addr(0));
         for &shape in calls {
             let cfa = sp;
@@ -149,7 +149,7 @@ impl Program {
             }
             pc = self.body(shape);
         }
-        let frame = Frame::new(Pc::Interrupted(pc));
+        let frame = FrameState::new(Pc::Interrupted(pc));
         frame.with(Register::RSP, sp.0).with(Register::RBP, rbp).with(Register::RBX, rbx)
     }
 
@@ -160,30 +160,30 @@ impl Program {
 
 const TOP: Addr = Addr(0x7000_0000);
 
-struct Scene {
-    program: Program,
+struct WalkCase {
+    program: GeneratedProgram,
     memory: FakeMemory,
-    frame: Frame,
+    frame: FrameState,
     entry: Option<Addr>,
 }
 
-impl Scene {
+impl WalkCase {
     fn of(calls: &[Shape]) -> Self {
         let mut memory = FakeMemory::default();
-        let program = Program::at(Addr(0x40_0000), &mut memory);
+        let program = GeneratedProgram::at(Addr(0x40_0000), &mut memory);
         let frame = program.call(calls, TOP, &mut memory);
         Self { program, memory, frame, entry: None }
     }
 
-    fn walk_by(&self, method: Method) -> (Vec<Pc>, End) {
+    fn walk_by(&self, method: UnwindMethod) -> (Vec<Pc>, StackEnd) {
         let (map, memory) = (std::slice::from_ref(&self.program.code), &self.memory);
-        let target = Target { map, stack: memory, code: memory, entry: self.entry };
+        let target = WalkInput { map, stack: memory, code: memory, entry: self.entry };
         let mut chain = Vec::new();
         let end = Unwinder::new(method).walk(&mut self.frame.clone(), 0, &target, &mut chain);
         (chain, end)
     }
 
-    fn expect(&self, method: Method, calls: &[Shape], end: End) {
+    fn expect(&self, method: UnwindMethod, calls: &[Shape], end: StackEnd) {
         let (chain, found) = self.walk_by(method);
         let chain: Vec<_> = chain.iter().map(|pc| pc.addr()).collect();
         assert_eq!((chain, found), (self.program.bodies(calls), end), "{calls:?}");
@@ -194,8 +194,8 @@ impl Scene {
     }
 }
 
-use Method::{Auto, FramePointer};
 use Shape::*;
+use UnwindMethod::{Auto, FramePointer};
 
 #[test]
 fn any_mix_of_frames_comes_out_whole() {
@@ -208,25 +208,25 @@ fn any_mix_of_frames_comes_out_whole() {
         let calls: Vec<_> =
             [vec![Root], pick([Fixed, ByExpression, Framed]), pick([Fixed, ByExpression, ByRbx])]
                 .concat();
-        Scene::of(&calls).expect(Auto, &calls, End::Whole);
+        WalkCase::of(&calls).expect(Auto, &calls, StackEnd::Whole);
     }
 }
 
 #[test]
 fn a_thread_in_sigreturn_goes_by_the_rules_of_its_trampoline() {
-    let mut scene = Scene::of(&[Root, Fixed, Signal]);
+    let mut scene = WalkCase::of(&[Root, Fixed, Signal]);
     let end = scene.program.start(Signal).plus(FUNCTION_LEN);
     scene.frame.pc = Pc::Interrupted(end);
     assert_eq!(scene.walk_by(Auto).0.len(), 1, "other code that follows a trampoline");
     scene.memory.put(end.minus(2), &SYSCALL);
     let (chain, end) = scene.walk_by(Auto);
-    assert_eq!((chain[1], end), (Pc::Interrupted(scene.program.body(Fixed)), End::Whole));
+    assert_eq!((chain[1], end), (Pc::Interrupted(scene.program.body(Fixed)), StackEnd::Whole));
 }
 
 #[test]
 fn a_walk_reads_one_word_for_each_plain_frame() {
-    let scene = Scene::of(&[&[Root][..], &[Fixed; 10]].concat());
-    assert_eq!(scene.walk_by(Auto).1, End::Whole);
+    let scene = WalkCase::of(&[&[Root][..], &[Fixed; 10]].concat());
+    assert_eq!(scene.walk_by(Auto).1, StackEnd::Whole);
     assert_eq!(scene.memory.words_read.get(), 10);
 }
 
@@ -234,57 +234,61 @@ fn a_walk_reads_one_word_for_each_plain_frame() {
 fn the_limit_is_1024_frames_by_either_method() {
     for (method, shape) in [(Auto, Fixed), (FramePointer, Framed)] {
         let calls = |depth: usize| [vec![Root], vec![shape; depth - 1]].concat();
-        Scene::of(&calls(MAX_FRAMES)).expect(method, &calls(MAX_FRAMES), End::Whole);
-        Scene::of(&calls(MAX_FRAMES + 1)).expect(
+        WalkCase::of(&calls(MAX_FRAMES)).expect(method, &calls(MAX_FRAMES), StackEnd::Whole);
+        WalkCase::of(&calls(MAX_FRAMES + 1)).expect(
             method,
             &[shape; MAX_FRAMES],
-            End::Cut(Cut::TooDeep),
+            StackEnd::Cut(CutReason::TooDeep),
         );
     }
 }
 
 #[test]
 fn a_register_that_a_frame_pointer_step_lost_is_not_guessed() {
-    Scene::of(&[Root, ByRbx, Framed]).expect(
+    WalkCase::of(&[Root, ByRbx, Framed]).expect(
         Auto,
         &[ByRbx, Framed],
-        End::Cut(Cut::UnknownRegister),
+        StackEnd::Cut(CutReason::UnknownRegister),
     );
 }
 
 #[test]
 fn a_function_without_a_frame_does_not_borrow_its_callers() {
-    Scene::of(&[Root, Framed, Bare, Fixed]).expect(Auto, &[Bare, Fixed], End::Cut(Cut::NoRules));
+    WalkCase::of(&[Root, Framed, Bare, Fixed]).expect(
+        Auto,
+        &[Bare, Fixed],
+        StackEnd::Cut(CutReason::NoRules),
+    );
 }
 
 #[test]
 fn assembly_without_rules_or_a_frame_is_unwound_by_its_code() {
     let calls = [Root, ByRbx, Bare];
-    let mut scene = Scene::of(&calls);
+    let mut scene = WalkCase::of(&calls);
     let (sub_rsp_40, add_rsp_40) = ([0x48, 0x83, 0xec, 40], [0x48, 0x83, 0xc4, 40]);
     let code = [&sub_rsp_40[..], &[0x90; 2 * BODY as usize], &add_rsp_40, &[0xc3]].concat();
     scene.memory.put(scene.program.start(Bare), &code);
     let by_reader = || {
         let (map, memory) = (std::slice::from_ref(&scene.program.code), &scene.memory);
-        let target = Target { map, stack: memory, code: memory, entry: None };
+        let target = WalkInput { map, stack: memory, code: memory, entry: None };
         Unwinder::for_reader(Auto).walk(&mut scene.frame.clone(), 0, &target, &mut Vec::new())
     };
-    assert_eq!(by_reader(), End::NotReady);
-    scene.expect(Auto, &calls, End::Whole);
-    assert_eq!(by_reader(), End::Whole);
+    assert_eq!(by_reader(), StackEnd::NotReady);
+    scene.expect(Auto, &calls, StackEnd::Whole);
+    assert_eq!(by_reader(), StackEnd::Whole);
 
     scene.memory.put(scene.program.body(ByRbx).minus(2), &[0x90; 2]);
-    scene.expect(Auto, &[Bare], End::Cut(Cut::NoRules));
+    scene.expect(Auto, &[Bare], StackEnd::Cut(CutReason::NoRules));
 }
 
 #[test]
 fn a_bad_frame_pointer_ends_the_walk() {
     for method in [Auto, FramePointer] {
-        let mut scene = Scene::of(&[Root, Framed, Framed]);
+        let mut scene = WalkCase::of(&[Root, Framed, Framed]);
         let fp = scene.register(Register::RBP);
         for bad in [fp, fp.minus(0x100), fp.plus(0x33)] {
             scene.memory.put_words(fp, &[bad.0]);
-            scene.expect(method, &[Framed, Framed], End::Cut(Cut::BadFramePointer));
+            scene.expect(method, &[Framed, Framed], StackEnd::Cut(CutReason::BadFramePointer));
         }
     }
 }
@@ -292,14 +296,14 @@ fn a_bad_frame_pointer_ends_the_walk() {
 #[test]
 fn a_prologue_does_not_skip_the_caller() {
     for method in [Auto, FramePointer] {
-        let mut scene = Scene::of(&[Root, Framed]);
+        let mut scene = WalkCase::of(&[Root, Framed]);
         let (sp, fp) = (scene.register(Register::RSP), scene.register(Register::RBP));
         scene.memory.put_words(sp.minus(16), &[fp.0, scene.program.body(Framed).0]);
         for (offset, pushed) in [(0, 8), (1, 16)] {
             scene.frame.pc = Pc::Interrupted(scene.program.start(Framed).plus(offset));
             scene.frame = scene.frame.with(Register::RSP, sp.minus(pushed).0);
             let (chain, end) = scene.walk_by(method);
-            assert_eq!((chain.len(), end), (3, End::Whole));
+            assert_eq!((chain.len(), end), (3, StackEnd::Whole));
         }
     }
 }
@@ -307,24 +311,24 @@ fn a_prologue_does_not_skip_the_caller() {
 #[test]
 fn an_argument_that_inline_assembly_pushed_for_the_vdso_is_stepped_over() {
     let calls = [Root, Fixed, Fixed];
-    let mut scene = Scene::of(&calls);
+    let mut scene = WalkCase::of(&calls);
     scene.frame = scene.frame.with(Register::RSP, scene.register(Register::RSP).minus(16).0);
     scene.frame.pc = Pc::Return(scene.program.body(Fixed));
     scene.frame.called_vdso = true;
-    scene.expect(Auto, &[Fixed], End::Cut(Cut::BadReturnAddress));
+    scene.expect(Auto, &[Fixed], StackEnd::Cut(CutReason::BadReturnAddress));
     scene.memory.put(scene.program.body(Fixed), &[0x48, 0x83, 0xc4, 16]);
-    scene.expect(Auto, &calls, End::Whole);
+    scene.expect(Auto, &calls, StackEnd::Whole);
 }
 
 #[test]
 fn a_popped_register_is_not_looked_for_below_the_stack() {
     let calls = [Root, Framed, Popped];
-    Scene::of(&calls).expect(Auto, &calls, End::Whole);
+    WalkCase::of(&calls).expect(Auto, &calls, StackEnd::Whole);
 }
 
 #[test]
 fn the_frame_below_a_signal_was_interrupted() {
-    let scene = Scene::of(&[Root, Fixed, Signal, Fixed]);
+    let scene = WalkCase::of(&[Root, Fixed, Signal, Fixed]);
     let interrupted: Vec<_> =
         scene.walk_by(Auto).0.iter().map(|pc| matches!(pc, Pc::Interrupted(_))).collect();
     assert_eq!(interrupted, [true, false, true, false]);
@@ -332,42 +336,42 @@ fn the_frame_below_a_signal_was_interrupted() {
 
 #[test]
 fn a_trampoline_that_made_no_call_is_named_by_its_own_address() {
-    let mut scene = Scene::of(&[Root, Signal, Fixed]);
+    let mut scene = WalkCase::of(&[Root, Signal, Fixed]);
     let trampoline = scene.program.body(Signal);
     scene.memory.put(trampoline.minus(2), &[0x90; 2]);
     let (chain, end) = scene.walk_by(Auto);
-    assert_eq!((chain[1].for_lookup(), end), (trampoline, End::Whole));
+    assert_eq!((chain[1].for_lookup(), end), (trampoline, StackEnd::Whole));
 }
 
 #[test]
 fn an_enclaves_stack_ends_in_the_function_of_its_entry_point() {
-    let mut scene = Scene::of(&[Root, Fixed, Bare, Fixed]);
+    let mut scene = WalkCase::of(&[Root, Fixed, Bare, Fixed]);
     scene.entry = Some(scene.program.start(Bare));
-    scene.expect(Auto, &[Bare, Fixed], End::Whole);
+    scene.expect(Auto, &[Bare, Fixed], StackEnd::Whole);
 }
 
 #[test]
 fn a_pointer_to_a_functions_end_is_its_frame_only_after_a_call() {
-    let mut scene = Scene::of(&[Root, Fixed, Fixed]);
+    let mut scene = WalkCase::of(&[Root, Fixed, Fixed]);
     let end = scene.program.start(Fixed).plus(FUNCTION_LEN);
     scene.memory.put_words(scene.register(Register::RSP).plus(40), &[end.0]);
     scene.memory.put(end.minus(2), &[0x5d, 0xc3]);
-    scene.expect(Auto, &[Fixed], End::Cut(Cut::BadReturnAddress));
+    scene.expect(Auto, &[Fixed], StackEnd::Cut(CutReason::BadReturnAddress));
     scene.memory.put(end.minus(2), &[0xff, 0xd0]);
     let (chain, found) = scene.walk_by(Auto);
-    assert_eq!((chain[1], found), (Pc::Return(end), End::Whole));
+    assert_eq!((chain[1], found), (Pc::Return(end), StackEnd::Whole));
 }
 
 #[test]
 fn a_stack_that_leads_in_a_circle_is_cut() {
-    let mut scene = Scene::of(&[Root, ByExpression, ByExpression]);
+    let mut scene = WalkCase::of(&[Root, ByExpression, ByExpression]);
     let sp = scene.register(Register::RSP);
     scene.memory.put_words(sp.plus(48 + 8), &[sp.0 + 48]);
-    scene.expect(Auto, &[ByExpression, ByExpression], End::Cut(Cut::Loop));
+    scene.expect(Auto, &[ByExpression, ByExpression], StackEnd::Cut(CutReason::Loop));
 }
 
 /// A walk through a function that calls itself from a new place each time. Each step runs `rules`.
-fn walk_by_costly_rules(rules: Vec<Cfi>) -> (usize, End, usize) {
+fn walk_by_costly_rules(rules: Vec<Cfi>) -> (usize, StackEnd, usize) {
     let encoding = gimli::Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 1 };
     let mut cie = CommonInformationEntry::new(encoding, 1, -8, X86_64::RA);
     cie.add_instruction(Cfi::Cfa(X86_64::RSP, 8));
@@ -382,8 +386,8 @@ fn walk_by_costly_rules(rules: Vec<Cfi>) -> (usize, End, usize) {
     table.add_fde(cie, fde);
     table.write_eh_frame(&mut section).unwrap();
 
-    let (mut scene, base) = (Scene::of(&[Root]), Addr(0x40_0000));
-    scene.program = Program::with_eh_frame(base, section.0.into_vec(), &mut scene.memory);
+    let (mut scene, base) = (WalkCase::of(&[Root]), Addr(0x40_0000));
+    scene.program = GeneratedProgram::with_eh_frame(base, section.0.into_vec(), &mut scene.memory);
     let returns = Vec::from_iter((1..2000).map(|place| base.0 + place));
     scene.memory.put_words(scene.register(Register::RSP), &returns);
     let (chain, end) = scene.walk_by(Auto);
@@ -392,9 +396,9 @@ fn walk_by_costly_rules(rules: Vec<Cfi>) -> (usize, End, usize) {
 
 #[test]
 fn costly_rules_end_a_walk_early() {
-    assert_eq!(walk_by_costly_rules(Vec::new()).1, End::Cut(Cut::TooDeep));
+    assert_eq!(walk_by_costly_rules(Vec::new()).1, StackEnd::Cut(CutReason::TooDeep));
     let (frames, end, _) = walk_by_costly_rules(vec![Cfi::CfaOffset(8); 50_000]);
-    assert_eq!((frames, end), (4, End::Cut(Cut::BadRules)));
+    assert_eq!((frames, end), (4, StackEnd::Cut(CutReason::BadRules)));
 
     // DW_OP_breg7 0, DW_OP_deref, DW_OP_drop: 50 times over, or with a DW_OP_skip back.
     let read = [0x77, 0, 0x06, 0x13];
@@ -402,7 +406,10 @@ fn costly_rules_end_a_walk_early() {
         let rule =
             |number| Cfi::ValExpression(gimli::Register(number), Expression::raw(code.clone()));
         let (_, end, reads) = walk_by_costly_rules((0..7).map(rule).collect());
-        assert!(end == End::Cut(Cut::BadRules) && reads < 2000, "{end:?} after {reads} reads");
+        assert!(
+            end == StackEnd::Cut(CutReason::BadRules) && reads < 2000,
+            "{end:?} after {reads} reads"
+        );
     }
 }
 
@@ -412,7 +419,7 @@ fn garbage_rules_and_stacks_give_a_bounded_walk() {
     let calls = [Root, Framed, ByExpression, Signal, ByRbx, Fixed];
     let mut whole = 0;
     for _ in 0..3000 {
-        let mut scene = Scene::of(&calls);
+        let mut scene = WalkCase::of(&calls);
         let mut eh_frame = eh_frame_bytes();
         for _ in 0..random.usize(..4) {
             let at = random.usize(..eh_frame.len());
@@ -420,10 +427,11 @@ fn garbage_rules_and_stacks_give_a_bounded_walk() {
             let junk = [random.u64(..), TOP.0 - random.u64(..300)][random.usize(..2)];
             scene.memory.put_words(TOP.minus(8 * random.u64(1..36)), &[junk]);
         }
-        scene.program = Program::with_eh_frame(Addr(0x40_0000), eh_frame, &mut scene.memory);
+        scene.program =
+            GeneratedProgram::with_eh_frame(Addr(0x40_0000), eh_frame, &mut scene.memory);
         let (chain, end) = scene.walk_by(Auto);
         assert!(chain.len() <= MAX_FRAMES && chain[0] == scene.frame.pc);
-        whole += u32::from(end == End::Whole);
+        whole += u32::from(end == StackEnd::Whole);
     }
     assert!((500..2900).contains(&whole), "{whole} walks were whole");
 }

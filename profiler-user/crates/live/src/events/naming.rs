@@ -68,12 +68,12 @@ impl RowName {
     }
 }
 
-pub fn kind_of_call(key: &Key) -> Option<boundary::Kind> {
+pub fn kind_of_call(key: &Key) -> Option<boundary::CallKind> {
     Some(match Kind::of(key.kind)? {
-        Kind::Ecall => boundary::Kind::Ecall,
-        Kind::Ocall => boundary::Kind::Ocall,
-        Kind::SwitchlessEcall => boundary::Kind::SwitchlessEcall,
-        Kind::SwitchlessOcall => boundary::Kind::SwitchlessOcall,
+        Kind::Ecall => boundary::CallKind::Ecall,
+        Kind::Ocall => boundary::CallKind::Ocall,
+        Kind::SwitchlessEcall => boundary::CallKind::SwitchlessEcall,
+        Kind::SwitchlessOcall => boundary::CallKind::SwitchlessOcall,
         _ => return None,
     })
 }
@@ -142,7 +142,7 @@ mod tests {
 
     fn names(enclave: Option<std::ops::Range<Addr>>, name: &str) -> CallNames {
         let callee = Callee { name: name.into(), handler: None };
-        CallNames { enclave, calls: [((boundary::Kind::Ocall, 3), callee)].into() }
+        CallNames { enclave, calls: [((boundary::CallKind::Ocall, 3), callee)].into() }
     }
 
     #[test]

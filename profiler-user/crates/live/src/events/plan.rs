@@ -6,8 +6,10 @@ use sgxprof_core::addr::{Addr, FileOffset};
 use sgxprof_core::image::Extent;
 use sgxprof_core::mapping::Backing;
 use sgxprof_core::memory::Memory;
-use sgxprof_core::runtime::Host;
-use sgxprof_core::runtime::boundary::{BREAKPOINTS, Convention, Gates, Kind, Role, Switchless};
+use sgxprof_core::runtime::HostProcess;
+use sgxprof_core::runtime::boundary::{
+    BREAKPOINTS, BoundarySites, CallKind, Convention, Role, SwitchlessSites,
+};
 
 use crate::bpf::Probe;
 
@@ -33,17 +35,17 @@ pub struct Plan {
 
 impl Plan {
     /// Without a runtime's `gates`, exits can be counted and calls cannot.
-    pub fn new(host: &Host, gates: Option<Gates>, simulated: bool) -> Self {
+    pub fn new(host: &HostProcess, gates: Option<BoundarySites>, simulated: bool) -> Self {
         let gates = gates.unwrap_or_else(|| {
             let why = Some("the runtime is not one whose calls sgxprof can tell apart");
-            Gates {
+            BoundarySites {
                 uses_vdso: true,
                 no_ecalls: why,
                 no_ocalls: why,
-                ..Gates::new(Convention::UNKNOWN)
+                ..BoundarySites::new(Convention::UNKNOWN)
             }
         });
-        let Gates { convention, uses_vdso, own, switchless, no_ecalls, no_ocalls } = gates;
+        let BoundarySites { convention, uses_vdso, own, switchless, no_ecalls, no_ocalls } = gates;
         let probes = own.iter().map(|&(at, role)| Probe::breakpoint(at, role)).collect();
         let mut plan = Self { convention, probes, no_ecalls, no_ocalls };
         if uses_vdso && !simulated {
@@ -95,7 +97,7 @@ fn own_aep(code: &[u8], start: Addr) -> Option<Addr> {
     memchr::memmem::find_iter(code, &ENCLU).find(is_own).map(|at| start.plus(at as u64))
 }
 
-fn in_vdso(host: &Host) -> Option<Addr> {
+fn in_vdso(host: &HostProcess) -> Option<Addr> {
     let (vdso, _) = host.mappings.iter().find(|(mapping, _)| mapping.backing == Backing::Vdso)?;
     let mut code = vec![0; vdso.range.end.above(vdso.range.start)?.min(MAX_VDSO_BYTES) as usize];
     let len = host.read_until_unreadable(vdso.range.start, &mut code);
@@ -103,7 +105,7 @@ fn in_vdso(host: &Host) -> Option<Addr> {
 }
 
 /// From its file, since a read of its memory would make all of it resident.
-fn in_program(host: &Host) -> Option<Addr> {
+fn in_program(host: &HostProcess) -> Option<Addr> {
     const PIECE: u64 = 256 << 10;
     let placed = host.image(|path| Some(path) == host.program.as_deref())?;
     let code = placed.image.headers.code().next()?;
@@ -118,9 +120,9 @@ fn in_program(host: &Host) -> Option<Addr> {
     })
 }
 
-fn uprobes(host: &Host, calls: &Switchless) -> Option<Vec<Probe>> {
+fn uprobes(host: &HostProcess, calls: &SwitchlessSites) -> Option<Vec<Probe>> {
     let begins = match calls.kind {
-        Kind::SwitchlessEcall => Role::SwitchlessEcall,
+        CallKind::SwitchlessEcall => Role::SwitchlessEcall,
         _ => Role::SwitchlessOcall,
     };
     let ends = calls.ends.iter().map(|at| (*at, Role::SwitchlessEnd));
@@ -131,7 +133,7 @@ fn uprobes(host: &Host, calls: &Switchless) -> Option<Vec<Probe>> {
     [(calls.begins, begins)].into_iter().chain(ends).map(probe).collect()
 }
 
-fn in_file<'a>(host: &'a Host, at: Addr) -> Option<(&'a Path, FileOffset)> {
+fn in_file<'a>(host: &'a HostProcess, at: Addr) -> Option<(&'a Path, FileOffset)> {
     let (mapping, _) = host
         .mappings
         .iter()

@@ -95,7 +95,7 @@ impl ProcessProbes {
         }
         let module = process.hints.as_ref().and_then(|hints| hints.module());
         let plan = finder.with_host(process, |host| {
-            Plan::new(host, module.and_then(|module| module.gates(host)), is_simulated)
+            Plan::new(host, module.and_then(|module| module.boundary_sites(host)), is_simulated)
         });
         if let Some(plan) = plan {
             self.runtime = process.runtime();

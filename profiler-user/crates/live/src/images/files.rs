@@ -13,10 +13,10 @@ use nix::sys::stat::Mode;
 use parking_lot::Mutex;
 use sgxprof_core::addr::Addr;
 use sgxprof_core::ids::Time;
-use sgxprof_core::image::{Headers, Image, InMemory};
+use sgxprof_core::image::{Headers, Image, ImageInMemory};
 use sgxprof_core::mapping::{Backing, Inode, former_path};
 use sgxprof_core::memory::Memory;
-use sgxprof_core::runtime::{self, Files};
+use sgxprof_core::runtime::{self, ProcessFiles};
 use sgxprof_os::image_file::{self, DiskFile};
 use sgxprof_os::target_fs::{
     HANDLE, MAX_FOLDER_ENTRIES, Rights, Root, debug_file, given_files, has_inode, open_held,
@@ -126,7 +126,7 @@ impl ImageFiles {
     pub fn of_copy(
         &self,
         process: &ProcessCode,
-        found: &InMemory<impl Memory>,
+        found: &ImageInMemory<impl Memory>,
         listed: Option<&Path>,
     ) -> Option<Arc<Image>> {
         let (layout, now) = (found.headers.layout(), process.machine.now());
@@ -151,7 +151,7 @@ impl ImageFiles {
     fn among_own_files(
         &self,
         process: &ProcessCode,
-        found: &InMemory<impl Memory>,
+        found: &ImageInMemory<impl Memory>,
         listed: Option<&Path>,
     ) -> Option<Arc<Image>> {
         let ProcessCode { pid, machine, .. } = process;
@@ -186,7 +186,7 @@ fn with_value(argument: PathBuf) -> impl Iterator<Item = PathBuf> {
 /// The files as one process sees them, for its runtime's module.
 pub(super) struct SeenFrom<'a>(pub &'a ImageFiles, pub &'a Root);
 
-impl Files for SeenFrom<'_> {
+impl ProcessFiles for SeenFrom<'_> {
     fn read(&self, path: &Path, most: u64) -> Option<Vec<u8>> {
         let mut bytes = Vec::new();
         self.1.open(path).ok()?.take(most).read_to_end(&mut bytes).ok().map(|_| bytes)

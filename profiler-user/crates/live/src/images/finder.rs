@@ -8,10 +8,10 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow};
 use sgxprof_core::addr::{Addr, FileOffset, PAGE};
 use sgxprof_core::ids::{Pid, Time};
-use sgxprof_core::image::{Image, InMemory, MappedImage};
+use sgxprof_core::image::{Image, ImageInMemory, MappedImage};
 use sgxprof_core::mapping::Backing;
 use sgxprof_core::memory::Memory;
-use sgxprof_core::runtime::{self, Hints, Host, suggests_simulation};
+use sgxprof_core::runtime::{self, Hints, HostProcess, suggests_simulation};
 use sgxprof_core::sample::{Code, CodeLocation};
 
 use super::files::{ImageFiles, SeenFrom};
@@ -36,7 +36,7 @@ pub struct ImageFinder {
 }
 
 /// An image in an enclave, the pages of its code, and the path that the runtime gave for it.
-type Found<'a> = (InMemory<'a, ProcessMemory>, Range<Addr>, Option<PathBuf>);
+type Found<'a> = (ImageInMemory<'a, ProcessMemory>, Range<Addr>, Option<PathBuf>);
 
 impl ImageFinder {
     /// `given` are the paths of `--image`.
@@ -73,11 +73,11 @@ impl ImageFinder {
     pub(crate) fn with_host<T>(
         &self,
         process: &ProcessCode,
-        question: impl FnOnce(&Host) -> T,
+        question: impl FnOnce(&HostProcess) -> T,
     ) -> Option<T> {
         let (pid, machine) = (process.pid, &self.machine);
         let root = machine.root(pid).ok()?;
-        Some(question(&Host {
+        Some(question(&HostProcess {
             memory: process.memory.as_deref()?,
             files: &SeenFrom(&self.files, &root),
             program: machine.program(pid),
@@ -106,7 +106,7 @@ impl ImageFinder {
             // Code that has no header nearby is left for a sample, which knows the base.
             if self.machine.now() < deadline
                 && process.regions.image_at(start).is_none()
-                && InMemory::find(start, floor, &*memory).is_some()
+                && ImageInMemory::find(start, floor, &*memory).is_some()
             {
                 self.resolve(process, start, floor, Time::default());
             }
@@ -121,7 +121,8 @@ impl ImageFinder {
         };
         let listed = process.hints.iter().flat_map(|hints| &hints.images);
         for header in Vec::from_iter(listed.map(|image| image.header)) {
-            if let Some(start) = InMemory::at(header, &*memory).and_then(|image| image.first_code())
+            if let Some(start) =
+                ImageInMemory::at(header, &*memory).and_then(|image| image.first_code())
                 && process.regions.at(start).is_some_and(|region| region.code.is_none())
             {
                 self.resolve(process, start, header, Time::default());
@@ -269,7 +270,7 @@ fn listed<'a>(
 ) -> Option<Found<'a>> {
     let below = hints?.images.iter().filter(|image| image.header <= address);
     let nearest = below.max_by_key(|image| image.header)?;
-    let (found, code) = InMemory::holding(address, nearest.header, memory)?;
+    let (found, code) = ImageInMemory::holding(address, nearest.header, memory)?;
     Some((found, code, nearest.path.clone()))
 }
 

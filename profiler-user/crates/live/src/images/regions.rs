@@ -140,12 +140,12 @@ impl Regions {
 }
 
 impl CodeMap for Regions {
-    fn code_at(&self, at: Addr) -> unwind::Code<'_> {
+    fn code_at(&self, at: Addr) -> unwind::CodeLookup<'_> {
         match self.at(at).map(|region| &region.code) {
-            None => unwind::Code::Nothing,
-            Some(None) => unwind::Code::NotReady,
-            Some(Some(Code { image: None, .. })) => unwind::Code::Bare,
-            Some(Some(Code { image: Some(image), .. })) => unwind::Code::Image(&image.loaded),
+            None => unwind::CodeLookup::Nothing,
+            Some(None) => unwind::CodeLookup::NotReady,
+            Some(Some(Code { image: None, .. })) => unwind::CodeLookup::Bare,
+            Some(Some(Code { image: Some(image), .. })) => unwind::CodeLookup::Image(&image.loaded),
         }
     }
 }

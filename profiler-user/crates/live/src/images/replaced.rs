@@ -5,7 +5,7 @@
 
 use sgxprof_core::addr::Addr;
 use sgxprof_core::ids::Time;
-use sgxprof_core::image::{InMemory, MappedImage};
+use sgxprof_core::image::{ImageInMemory, MappedImage};
 use sgxprof_core::memory::Memory;
 
 use super::process::ProcessCode;
@@ -22,7 +22,7 @@ pub(super) struct ImageFingerprint {
 
 impl ImageFingerprint {
     pub fn of(mapped: &MappedImage, memory: &ProcessMemory, now: Time) -> Option<Self> {
-        let at = mapped.bias().apply(mapped.image.headers.telling_word()?);
+        let at = mapped.bias().apply(mapped.image.headers.distinctive_word()?);
         Some(Self { at, word: memory.word(at).ok()?, checked: now })
     }
 }
@@ -63,7 +63,7 @@ fn is_replaced(
     // A breakpoint changes code too. Only a smaller image's header on top of this one is proof.
     let header = || mapped.image.headers.header_address().map(|at| mapped.bias().apply(at));
     let is_covered = || {
-        InMemory::find(pc, header()?.plus(1), memory)
+        ImageInMemory::find(pc, header()?.plus(1), memory)
             .filter(|(found, _)| found.bias != mapped.bias())
     };
     differs(fingerprint.at, fingerprint.word) || (code_differs && is_covered().is_some())

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use sgxprof_core::addr::{Addr, PAGE};
 use sgxprof_core::ids::Time;
-use sgxprof_core::image::InMemory;
+use sgxprof_core::image::ImageInMemory;
 use sgxprof_core::memory::Memory;
 
 use crate::tuning::FAILED_SEARCH_LIFE;
@@ -42,9 +42,9 @@ impl Searches {
         floor: Addr,
         now: Time,
         memory: &'a M,
-    ) -> Option<(InMemory<'a, M>, Range<Addr>)> {
+    ) -> Option<(ImageInMemory<'a, M>, Range<Addr>)> {
         self.0.retain(|failed| now.since(failed.time) < FAILED_SEARCH_LIFE);
-        let holding = |header| InMemory::holding(address, header, memory);
+        let holding = |header| ImageInMemory::holding(address, header, memory);
         let below = self.0.iter().filter(|failed| failed.pages.start <= address);
         let passed =
             below.clone().flat_map(|failed| &failed.headers).filter(|header| **header <= address);
@@ -59,7 +59,8 @@ impl Searches {
             return None;
         }
         let mut headers = Vec::new();
-        let candidates = InMemory::headers_below(address, floor, memory).take(MAX_PASSED_HEADERS);
+        let candidates =
+            ImageInMemory::headers_below(address, floor, memory).take(MAX_PASSED_HEADERS);
         let found = candidates.inspect(|header| headers.push(*header)).find_map(holding);
         if found.is_none() {
             self.0.push(Failed { pages: floor..page.plus(PAGE), headers, time: now });

@@ -7,7 +7,9 @@ use sgxprof_core::addr::Addr;
 use sgxprof_core::enclave::StateError;
 use sgxprof_core::ids::Time;
 use sgxprof_core::image::{Image, MappedImage, thread_local};
-use sgxprof_core::label::{Enclave, Finder, Label, LabelPlan, Missing, Route, Value};
+use sgxprof_core::label::{
+    EnclaveImages, Label, LabelLocation, LabelLocator, LabelPlan, LabelValue, MissingLabel,
+};
 use sgxprof_core::memory::Memory;
 use sgxprof_core::sampler::{Boundary, CaptureHeader, Generation, Ocall, WhyUnread};
 
@@ -46,11 +48,12 @@ impl ProcessLabels {
         (header, stack): (&CaptureHeader, &CallStack),
         process: &mut ProcessCode,
         images: &ImageFinder,
-        variables: &mut Finder,
-    ) -> Result<Value, Missing> {
+        variables: &mut LabelLocator,
+    ) -> Result<LabelValue, MissingLabel> {
         let Label { entry, value } = self.as_read(header, stack, process)?;
-        let is_settled = matches!(value, Ok(_) | Err(Missing::NotSet | Missing::Unreadable));
-        let is_new = self.plan.route(entry) == Err(Missing::NotReady);
+        let is_settled =
+            matches!(value, Ok(_) | Err(MissingLabel::NotSet | MissingLabel::Unreadable));
+        let is_new = self.plan.location(entry) == Err(MissingLabel::NotReady);
         if is_new || (!is_settled && header.time >= self.next_search) {
             let (began, resolved_before) = (process.machine.now(), process.last_resolved);
             drop_replaced(process, |_| true);
@@ -71,7 +74,7 @@ impl ProcessLabels {
             self.pause = Duration::ZERO;
         }
         let is_current = header.generation >= self.valid_from;
-        value.and_then(|value| is_current.then_some(value).ok_or(Missing::NotReady))
+        value.and_then(|value| is_current.then_some(value).ok_or(MissingLabel::NotReady))
     }
 
     fn as_read(
@@ -79,33 +82,37 @@ impl ProcessLabels {
         header: &CaptureHeader,
         stack: &CallStack,
         process: &ProcessCode,
-    ) -> Result<Label, Missing> {
+    ) -> Result<Label, MissingLabel> {
         match header.boundary {
-            _ if process.is_simulated() => Err(Missing::Simulated),
-            _ if stack.is_others_ocall => Err(Missing::Outside),
+            _ if process.is_simulated() => Err(MissingLabel::Simulated),
+            _ if stack.is_others_ocall => Err(MissingLabel::Outside),
             Boundary::Inside { entry, .. } | Boundary::InOcall(Ocall { entry: Ok(entry), .. }) => {
                 // The reader had not been told yet, or the runtime has saved no FS base.
                 let unread = match header.generation >= self.told_from {
-                    true => self.plan.route(entry).err().unwrap_or(Missing::NoStorage),
-                    false => Missing::NotReady,
+                    true => self.plan.location(entry).err().unwrap_or(MissingLabel::NoStorage),
+                    false => MissingLabel::NotReady,
                 };
                 Ok(header.label.unwrap_or(Label { entry, value: Err(unread) }))
             }
             Boundary::Unread(why) | Boundary::InOcall(Ocall { entry: Err(why), .. }) => {
                 let is_production = why == WhyUnread::State(StateError::Production);
-                Err(if is_production { Missing::Production } else { Missing::Unconfirmed })
+                Err(if is_production {
+                    MissingLabel::Production
+                } else {
+                    MissingLabel::Unconfirmed
+                })
             }
-            Boundary::Outside | Boundary::Exiting => Err(Missing::Outside),
+            Boundary::Outside | Boundary::Exiting => Err(MissingLabel::Outside),
         }
     }
 
     /// Works out the routes of this enclave and of the process's others.
-    fn update(&mut self, entry: Addr, process: &mut ProcessCode, variables: &mut Finder) {
+    fn update(&mut self, entry: Addr, process: &mut ProcessCode, variables: &mut LabelLocator) {
         drop_replaced(process, thread_local::has_variables);
         let others = self.plan.entries().filter(|other| *other != entry);
         for entry in Vec::from_iter(others.chain([entry])) {
-            let route = route(entry, process, variables);
-            let had_route = self.plan.route(entry).is_ok();
+            let route = location(entry, process, variables);
+            let had_route = self.plan.location(entry).is_ok();
             // The last samples of an enclave that is gone were read by a good route.
             if had_route && process.memory.as_deref().word(entry).is_err() {
                 continue;
@@ -121,12 +128,16 @@ impl ProcessLabels {
     }
 }
 
-fn route(entry: Addr, process: &ProcessCode, variables: &mut Finder) -> Result<Route, Missing> {
+fn location(
+    entry: Addr,
+    process: &ProcessCode,
+    variables: &mut LabelLocator,
+) -> Result<LabelLocation, MissingLabel> {
     if process.runtime() == Some(MANY_PROGRAMS) {
-        return Err(Missing::UnknownLayout);
+        return Err(MissingLabel::UnknownLayout);
     }
-    let enclave = Enclave { entry, images: &images_of(entry, process) };
-    variables.route(&enclave, &process.memory.as_deref())
+    let enclave = EnclaveImages { entry, images: &images_of(entry, process) };
+    variables.location(&enclave, &process.memory.as_deref())
 }
 
 /// Forgets those of the suspect images in enclaves that other code has replaced.

@@ -7,7 +7,7 @@ use anyhow::{Error, Result};
 use parking_lot::Mutex;
 use sgxprof_core::event::EventSet;
 use sgxprof_core::ids::Pid;
-use sgxprof_core::label::Wanted;
+use sgxprof_core::label::LabelSpec;
 use sgxprof_core::place::CallGraph;
 
 use super::Sink;
@@ -20,7 +20,7 @@ use crate::readers::Views;
 pub struct SampleSettings {
     pub events: EventSet,
     pub call_graph: CallGraph,
-    pub label: Option<Wanted>,
+    pub label: Option<LabelSpec>,
     /// Whether the sink will ask for the images' fingerprints. The workers then read the files
     /// for that beforehand.
     pub wants_fingerprints: bool,

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use sgxprof_core::enclave::StateError;
 use sgxprof_core::event::Event;
 use sgxprof_core::ids::Time;
-use sgxprof_core::label::Finder;
+use sgxprof_core::label::LabelLocator;
 use sgxprof_core::marker::Marker;
 use sgxprof_core::place::{CallGraph, Place};
 use sgxprof_core::runtime::Hints;
@@ -35,12 +35,12 @@ pub(super) struct MergedCapture {
 /// What a worker keeps from one process to the next.
 pub(super) struct Tools {
     builder: StackBuilder,
-    variables: Option<Finder>,
+    variables: Option<LabelLocator>,
 }
 
 impl Tools {
     pub fn new(settings: &SampleSettings) -> Self {
-        let variables = settings.label.clone().map(Finder::new);
+        let variables = settings.label.clone().map(LabelLocator::new);
         Self { builder: StackBuilder::new(settings.call_graph), variables }
     }
 }

@@ -5,12 +5,12 @@ use std::ops::Range;
 use sgxprof_core::addr::Addr;
 use sgxprof_core::cause::Cause;
 use sgxprof_core::marker::Marker;
-use sgxprof_core::memory::Copied;
+use sgxprof_core::memory::CopiedMemory;
 use sgxprof_core::place::{CallGraph, Place};
 use sgxprof_core::sampler::{
     Boundary, Capture, CaptureHeader, Ocall, PartEnd, RawStack, StackPart,
 };
-use sgxprof_core::unwind::{End, Pc, Register, Target, Unwinder};
+use sgxprof_core::unwind::{Pc, Register, StackEnd, Unwinder, WalkInput};
 
 use super::{CallStack, Entry};
 use crate::images::{ImageFinder, ProcessCode};
@@ -144,15 +144,15 @@ impl StackBuilder {
     ) -> Option<Cause> {
         let mut frame = *copy.frame;
         let start = frame.known(Register::RSP).map(Addr).unwrap_or_default();
-        let stack = Copied { start, bytes: copy.bytes };
+        let stack = CopiedMemory { start, bytes: copy.bytes };
         loop {
             let process = &*inputs.process;
-            let target = Target { map: &process.regions, stack: &stack, code: process, entry };
+            let target = WalkInput { map: &process.regions, stack: &stack, code: process, entry };
             match self.unwinder.walk(&mut frame, earlier + self.part.len(), &target, &mut self.part)
             {
-                End::Whole => return None,
-                End::Cut(cut) => return Some(cut.into()),
-                End::NotReady => inputs.resolve(frame.pc.for_lookup()),
+                StackEnd::Whole => return None,
+                StackEnd::Cut(cut) => return Some(cut.into()),
+                StackEnd::NotReady => inputs.resolve(frame.pc.for_lookup()),
             }
             let region = inputs.process.regions.at(frame.pc.for_lookup());
             if region.is_some_and(|region| region.code.is_none()) {
@@ -204,7 +204,7 @@ mod tests {
     use sgxprof_core::ids::{Pid, Time};
     use sgxprof_core::mapping::{Backing, Mapping};
     use sgxprof_core::sampler::StackCopy;
-    use sgxprof_core::unwind::{Frame, Method};
+    use sgxprof_core::unwind::{FrameState, UnwindMethod};
 
     use super::*;
     use crate::machine::Linux;
@@ -217,10 +217,13 @@ mod tests {
         unopened.map(mapping, Time::default());
         let mut capture = Capture {
             parts: vec![StackPart { place: Place::Enclave, frames: 0, end: PartEnd::Copied }],
-            copies: vec![StackCopy { frame: Frame::new(Pc::Interrupted(Addr(0x1800))), len: 0 }],
+            copies: vec![StackCopy {
+                frame: FrameState::new(Pc::Interrupted(Addr(0x1800))),
+                len: 0,
+            }],
             ..Capture::default()
         };
-        let mut builder = StackBuilder::new(CallGraph::Unwind(Method::Auto));
+        let mut builder = StackBuilder::new(CallGraph::Unwind(UnwindMethod::Auto));
         for _ in ["with its copy", "without"] {
             let stack = builder.build(&capture, &mut unopened, &finder);
             assert_eq!(stack.user, [Marker::Enclave, Marker::Cut].map(Entry::Marker));

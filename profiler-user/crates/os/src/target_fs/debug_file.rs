@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek};
 use std::path::{Path, PathBuf};
 
-use sgxprof_core::image::{DebugWanted, Headers, ImageFile};
+use sgxprof_core::image::{DebugFileQuery, Headers, ImageFile};
 
 use crate::image_file;
 use crate::image_file::DiskFile;
@@ -21,7 +21,7 @@ const MAX_RECHECKED_BYTES: u64 = 256 << 20;
 /// Searches the target's `root` first, and then our own by the build id. Without a `root`, the image's
 /// path is one of ours.
 pub fn find(
-    wanted: &DebugWanted,
+    wanted: &DebugFileQuery,
     image: &Path,
     root: Option<&Root>,
     given: &[PathBuf],
@@ -33,7 +33,7 @@ pub fn find(
 }
 
 pub fn in_usual_places<'a>(
-    wanted: &'a DebugWanted,
+    wanted: &'a DebugFileQuery,
     image: &'a Path,
     root: Option<&'a Root>,
 ) -> impl Iterator<Item = File> + 'a {
@@ -60,7 +60,10 @@ pub fn in_usual_places<'a>(
 }
 
 /// Opens the files of `--image` that have the wanted symbols.
-pub fn among<'a>(wanted: &'a DebugWanted, given: &'a [PathBuf]) -> impl Iterator<Item = File> + 'a {
+pub fn among<'a>(
+    wanted: &'a DebugFileQuery,
+    given: &'a [PathBuf],
+) -> impl Iterator<Item = File> + 'a {
     let link = wanted.link.as_ref().map(|link| &*link.name);
     // Without a build id, only the name says which files are worth a checksum.
     let given =
@@ -68,11 +71,11 @@ pub fn among<'a>(wanted: &'a DebugWanted, given: &'a [PathBuf]) -> impl Iterator
     given.flat_map(|path| open_regular(path)).filter(|file| belongs(wanted, file))
 }
 
-fn has_checksum(wanted: &DebugWanted, file: &File) -> bool {
+fn has_checksum(wanted: &DebugFileQuery, file: &File) -> bool {
     wanted.link.as_ref().is_some_and(|link| checksum(file).is_ok_and(|sum| sum == link.checksum))
 }
 
-fn belongs(wanted: &DebugWanted, file: &File) -> bool {
+fn belongs(wanted: &DebugFileQuery, file: &File) -> bool {
     let elf = &DiskFile(file);
     let Ok(headers) = Headers::read(elf) else { return false };
     let Ok(sections) = headers.sections(elf) else { return false };

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use sgxprof_core::ids::nanos;
-use sgxprof_core::label::{Missing, Value};
+use sgxprof_core::label::{LabelValue, MissingLabel};
 use sgxprof_core::sample::{Sample, Trigger};
 
 use super::{Sums, Weight};
@@ -15,11 +15,11 @@ const LISTED_VALUES: usize = 100;
 
 pub struct LabelSums {
     symbol: String,
-    values: Sums<Value, Weight>,
+    values: Sums<LabelValue, Weight>,
     labelled: Weight,
-    unlabelled: BTreeMap<Missing, Weight>,
+    unlabelled: BTreeMap<MissingLabel, Weight>,
     /// What came of reading the label, in the samples of any event.
-    outcomes: BTreeSet<Result<(), Missing>>,
+    outcomes: BTreeSet<Result<(), MissingLabel>>,
 }
 
 impl LabelSums {
@@ -51,7 +51,7 @@ impl LabelSums {
         let distinct = self.values.is_exact().then_some(values.len());
         values.truncate(LISTED_VALUES);
         let listed: u64 = values.iter().map(|(_, weight)| weight.value).sum();
-        let share = |(value, weight): (&Value, &Weight)| LabelShare {
+        let share = |(value, weight): (&LabelValue, &Weight)| LabelShare {
             value: *value,
             samples: weight.samples,
             percent: percent(weight.value),

@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock};
 
 use sgxprof_core::addr::{Addr, ElfAddr};
-use sgxprof_core::image::{Identity, Image, MappedImage, Shown};
+use sgxprof_core::image::{FunctionToName, Identity, Image, MappedImage};
 use sgxprof_core::marker::Marker;
 use sgxprof_core::place::Place;
 use sgxprof_core::sample::{Code, CodeLocation, Frame, Sample};
@@ -53,9 +53,9 @@ impl Function {
     }
 
     /// The input of `distinct_names`, for a function of the recording with this index.
-    pub fn shown(&self, recording: usize) -> Shown<'_, Place> {
+    pub fn shown(&self, recording: usize) -> FunctionToName<'_, Place> {
         let Self { identity, place, image, .. } = self;
-        Shown { name: &identity.name, place: *place, image, recording, identity }
+        FunctionToName { name: &identity.name, place: *place, image, recording, identity }
     }
 }
 

@@ -7,7 +7,7 @@ use sgxprof_core::addr::{Addr, Bias, ElfAddr};
 use sgxprof_core::cause::Cause;
 use sgxprof_core::ids::Pid;
 use sgxprof_core::image::{Image, MappedImage};
-use sgxprof_core::label::Value;
+use sgxprof_core::label::LabelValue;
 use sgxprof_core::marker::Marker;
 use sgxprof_core::place::Place;
 use sgxprof_core::runtime::assemble;
@@ -127,13 +127,13 @@ fn a_heavy_label_that_comes_late_among_a_great_many_keeps_its_share() {
     let early = (0..150_000).map(|turn| turn % 15_000);
     let late = (0..250_000).map(|turn| if turn % 25 == 0 { u64::MAX } else { 1 << 20 | turn });
     for value in early.chain(late) {
-        sums.add(&Sample { label: Some(Ok(Value::Unsigned(value))), ..tick(&program, &[]) });
+        sums.add(&Sample { label: Some(Ok(LabelValue::Unsigned(value))), ..tick(&program, &[]) });
     }
     let labels = sums.finish();
     let first = &labels.values[0];
     assert_eq!(
         (first.value, labels.distinct, labels.samples),
-        (Value::Unsigned(!0), None, 400_000)
+        (LabelValue::Unsigned(!0), None, 400_000)
     );
     assert!((2.49..=2.5).contains(&first.percent), "{}", first.percent);
 }

@@ -1,7 +1,7 @@
 //! The names by which the functions of two builds are paired.
 
 use rustc_hash::FxHashMap;
-use sgxprof_core::image::{Shown, distinct_names};
+use sgxprof_core::image::{FunctionToName, distinct_names};
 
 use crate::model::{Function, Profile};
 
@@ -23,7 +23,7 @@ const BARE: [&str; 5] = [".cold", ".localalias", ".constprop", ".isra", ".argpro
 pub fn paired(profiles: [&Profile; 2]) -> [FxHashMap<&Function, String>; 2] {
     let functions = profiles.map(|profile| profile.stacks.functions());
     let shown = [0, 1].into_iter().flat_map(|side| {
-        functions[side].iter().map(move |function| Shown {
+        functions[side].iter().map(move |function| FunctionToName {
             name: stable(&function.identity.name),
             ..function.shown(side)
         })

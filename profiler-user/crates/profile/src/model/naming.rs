@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use sgxprof_core::addr::Addr;
 use sgxprof_core::ids::Pid;
 use sgxprof_core::place::Place;
-use sgxprof_core::unwind::{Method, Unwinder};
+use sgxprof_core::unwind::{UnwindMethod, Unwinder};
 use sgxprof_os::kernel::Kernel;
 
 use super::frames::Frames;
@@ -51,7 +51,7 @@ impl Namer {
         wanted: Option<WantedEnclave>,
     ) -> Self {
         let (stacks, kernel, spaces, mappings, markers, chain, with_image) = Default::default();
-        let unwinder = Unwinder::new(Method::Auto);
+        let unwinder = Unwinder::new(UnwindMethod::Auto);
         Self {
             images,
             frames,

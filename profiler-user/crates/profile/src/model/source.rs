@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use sgxprof_core::image::{BuildId, Content, DebugWanted, Digest, Fingerprint, Headers, Image};
+use sgxprof_core::image::{BuildId, Content, DebugFileQuery, Digest, Fingerprint, Headers, Image};
 use sgxprof_core::runtime;
 use sgxprof_os::image_file::DiskFile;
 use sgxprof_os::kernel::Kernel;
@@ -160,7 +160,7 @@ impl Files {
         fingerprint: Option<&Fingerprint>,
         debug: Option<&File>,
     ) -> Option<Image> {
-        let find = |wanted: DebugWanted| {
+        let find = |wanted: DebugFileQuery| {
             // Our copy may have another id than its original.
             let mut wanted = wanted;
             let digests = fingerprint.and_then(|it| it.digests.as_ref());

@@ -7,9 +7,11 @@ use sgxprof_core::addr::{Addr, FileOffset};
 use sgxprof_core::address_map::AddressMap;
 use sgxprof_core::image::MappedImage;
 use sgxprof_core::marker::Marker;
-use sgxprof_core::memory::{Copied, Memory, ReadError};
+use sgxprof_core::memory::{CopiedMemory, Memory, ReadError};
 use sgxprof_core::place::Place;
-use sgxprof_core::unwind::{Code, CodeMap, End, Frame, Pc, Register, Target, Unwinder};
+use sgxprof_core::unwind::{
+    CodeLookup, CodeMap, FrameState, Pc, Register, StackEnd, Unwinder, WalkInput,
+};
 
 use super::images::{ImageId, Images};
 use crate::perf_data::markers;
@@ -68,20 +70,20 @@ impl Space {
     /// Appends the frames of a copied stack, from the leaf on, and a marker if it is not whole.
     pub fn unwind(
         &self,
-        (mut frame, bytes): (Frame, &[u8]),
+        (mut frame, bytes): (FrameState, &[u8]),
         images: &Images,
         unwinder: &mut Unwinder,
         chain: &mut Vec<Addr>,
     ) {
-        let stack = Copied { start: Addr(frame.known(Register::RSP).unwrap_or(0)), bytes };
+        let stack = CopiedMemory { start: Addr(frame.known(Register::RSP).unwrap_or(0)), bytes };
         let is_inside = self.at(frame.pc.addr()).is_some_and(|it| it.place == Place::Enclave);
         let entry =
             is_inside.then(|| *self.entry.get_or_init(|| self.find_entry(images))).flatten();
         let (code, mut frames) = (MappedRules(self, images), Vec::new());
-        let target = Target { map: &code, stack: &stack, code: &code, entry };
+        let target = WalkInput { map: &code, stack: &stack, code: &code, entry };
         let end = unwinder.walk(&mut frame, 0, &target, &mut frames);
         chain.extend(frames.into_iter().map(Pc::for_lookup));
-        chain.extend((end != End::Whole).then(|| markers::address_of(Marker::Cut)));
+        chain.extend((end != StackEnd::Whole).then(|| markers::address_of(Marker::Cut)));
     }
 
     fn find_entry(&self, images: &Images) -> Option<Addr> {
@@ -101,10 +103,12 @@ impl Space {
 struct MappedRules<'a>(&'a Space, &'a Images);
 
 impl CodeMap for MappedRules<'_> {
-    fn code_at(&self, at: Addr) -> Code<'_> {
+    fn code_at(&self, at: Addr) -> CodeLookup<'_> {
         match self.0.at(at) {
-            None => Code::Nothing,
-            Some(region) => region.placed(self.1).map_or(Code::Bare, |it| Code::Image(&it.loaded)),
+            None => CodeLookup::Nothing,
+            Some(region) => {
+                region.placed(self.1).map_or(CodeLookup::Bare, |it| CodeLookup::Image(&it.loaded))
+            }
         }
     }
 }

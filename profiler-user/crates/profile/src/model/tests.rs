@@ -6,7 +6,7 @@ use std::time::Duration;
 use sgxprof_core::event::Event;
 use sgxprof_core::place::{CallGraph, Place};
 use sgxprof_core::units::pids;
-use sgxprof_core::unwind::Method;
+use sgxprof_core::unwind::UnwindMethod;
 
 use super::*;
 use crate::perf_data::example::{NOTES, TOTALS, machine, recording, write, written};
@@ -36,7 +36,7 @@ fn read(bytes: &[u8], options: &str) -> anyhow::Result<Profile> {
 
 #[test]
 fn each_filter_takes_its_samples() {
-    let bytes = recording(CallGraph::Unwind(Method::Auto));
+    let bytes = recording(CallGraph::Unwind(UnwindMethod::Auto));
     for (options, ticks, ocalls) in [
         ("", 20, 10),
         ("-p 7 -t 8,9", 10, 0),
@@ -56,7 +56,7 @@ fn each_filter_takes_its_samples() {
 
 #[test]
 fn rows_are_exact_unless_a_filter_makes_them_estimates() {
-    let bytes = recording(CallGraph::Unwind(Method::Auto));
+    let bytes = recording(CallGraph::Unwind(UnwindMethod::Auto));
     let [whole, part] = ["", "--time 0,4"].map(|it| read(&bytes, it).unwrap());
     let row = |profile: &Profile| profile.events[&Event::Ocall].rows[0].clone();
     assert_eq!((row(&whole).count, row(&whole).samples), (99, None));
@@ -78,7 +78,7 @@ fn rows_are_exact_unless_a_filter_makes_them_estimates() {
 
 #[test]
 fn a_cut_file_gives_what_came_before_and_says_so() {
-    let bytes = recording(CallGraph::Unwind(Method::Auto));
+    let bytes = recording(CallGraph::Unwind(UnwindMethod::Auto));
     let profile = read(&bytes[..bytes.len() / 2], "").unwrap();
     assert!((1..20).contains(&profile.events[&Event::Cpu].total.samples));
     assert!(

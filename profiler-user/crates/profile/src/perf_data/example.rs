@@ -13,13 +13,13 @@ use sgxprof_core::marker::Marker;
 use sgxprof_core::place::{CallGraph, Place};
 use sgxprof_core::sample::{self, Program, Trigger};
 use sgxprof_core::sampler::RawStack;
-use sgxprof_core::unwind::{Frame, Method, Pc, Register};
+use sgxprof_core::unwind::{FrameState, Pc, Register, UnwindMethod};
 
 use super::{Format, Machine, Map, NewSample, Stamp, Writer};
 use crate::perf_data::markers;
 
 pub const CALL_GRAPHS: [CallGraph; 3] =
-    [CallGraph::Unwind(Method::Auto), CallGraph::Dwarf(64), CallGraph::None];
+    [CallGraph::Unwind(UnwindMethod::Auto), CallGraph::Dwarf(64), CallGraph::None];
 
 const SECOND: u64 = 1_000_000_000;
 pub const NOTES: &str = r#"{"kind":"call","name":"write","weight":3,"nanos":1000}"#;
@@ -59,7 +59,7 @@ pub fn write(file: File, call_graph: CallGraph, ocall: &[u8], totals: &[u8]) {
     for (tid, name) in [(7, "main"), (8, "worker"), (8, "tenant=a")] {
         writer.comm(stamp(tid, 1), &ThreadName::unbounded(name.into()));
     }
-    let frame = Frame::new(Pc::Interrupted(Addr(0x2010))).with(Register::RSP, 0x100);
+    let frame = FrameState::new(Pc::Interrupted(Addr(0x2010))).with(Register::RSP, 0x100);
     let raw = Some(RawStack { frame: &frame, bytes: &[1; 64] });
     for second in 1..=10 {
         for (event, tid, notes, user) in [

@@ -14,7 +14,7 @@ use sgxprof_core::address_map::AddressMap;
 use sgxprof_core::event::{Event, EventSample};
 use sgxprof_core::ids::{Task, ThreadName, Time, nanos};
 use sgxprof_core::image::MappedImage;
-use sgxprof_core::label::Value;
+use sgxprof_core::label::LabelValue;
 use sgxprof_core::place::CallGraph;
 use sgxprof_core::sample::{Code, CodeLocation, Frame, ProgramId, Sample, Trigger};
 use sgxprof_core::sampler::Generation;
@@ -78,7 +78,7 @@ struct NotesToWrite<'a> {
     #[serde(flatten)]
     event: Option<&'a EventSample>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    label: Option<Value>,
+    label: Option<LabelValue>,
 }
 
 impl PerfDataSink {
@@ -149,7 +149,7 @@ impl PerfDataSink {
         &mut self,
         sample: &Sample,
         stamp: Stamp,
-        label: Option<Value>,
+        label: Option<LabelValue>,
         event: Option<&EventSample>,
     ) {
         let FileState { programs, thread_names, event_markers, interpreted, .. } = &mut self.file;

@@ -11,7 +11,7 @@ use sgxprof_core::ids::{Cpu, Pid, Task, Tid, Time};
 use sgxprof_core::image::BuildId;
 use sgxprof_core::place::CallGraph;
 use sgxprof_core::sampler::RawStack;
-use sgxprof_core::unwind::{Frame, Method, Pc, Register};
+use sgxprof_core::unwind::{FrameState, Pc, Register, UnwindMethod};
 
 use super::*;
 
@@ -75,7 +75,7 @@ fn each_event_has_its_name_and_its_samples_their_notes() {
 
 #[test]
 fn the_file_is_readable_at_every_stage() {
-    let (mut writer, read) = writer(CallGraph::Unwind(Method::Auto));
+    let (mut writer, read) = writer(CallGraph::Unwind(UnwindMethod::Auto));
     let samples = || {
         for_each_sample(read(), |sample| {
             assert_eq!((sample.pid, sample.tid, sample.cpu), (Some(7), Some(8), Some(3)));
@@ -103,7 +103,7 @@ fn the_file_is_readable_at_every_stage() {
 #[test]
 fn a_raw_stack_is_cut_to_what_a_record_can_hold() {
     let (mut writer, read) = writer(CallGraph::Dwarf(65_528));
-    let frame = Frame::new(Pc::Interrupted(Addr(0x10))).with(Register::RSP, 0x7000);
+    let frame = FrameState::new(Pc::Interrupted(Addr(0x10))).with(Register::RSP, 0x7000);
     for len in [0, 13, 65_528] {
         let raw = Some(RawStack { frame: &frame, bytes: &vec![1; len] });
         writer.sample(&NewSample { kernel: &[], user: &[], raw, ..SAMPLE });
@@ -136,7 +136,7 @@ fn map_image(writer: &mut Writer, path: &str, id: u8) {
 
 #[test]
 fn a_growing_file_is_copied_as_it_was_when_its_images_were_listed() {
-    let (mut writer, read) = writer(CallGraph::Unwind(Method::Auto));
+    let (mut writer, read) = writer(CallGraph::Unwind(UnwindMethod::Auto));
     map_image(&mut writer, "[kernel.kallsyms]_text", 1);
     map_image(&mut writer, "/my app", 2);
     writer.sample(&NewSample { kernel: &[], ..SAMPLE });

@@ -4,7 +4,7 @@
 
 use rustc_hash::FxHashMap;
 use sgxprof_core::ids::{Task, ThreadName, Tid, Time};
-use sgxprof_core::label::Value;
+use sgxprof_core::label::LabelValue;
 use sgxprof_core::sample::ProgramId;
 
 use super::{Stamp, Writer};
@@ -17,7 +17,7 @@ struct NamedThread {
     program: ProgramId,
     task: Task,
     own_name: ThreadName,
-    label: Option<Value>,
+    label: Option<LabelValue>,
     has_had_label: bool,
 }
 
@@ -37,7 +37,7 @@ impl ThreadNames {
         stamp: Stamp,
         program: ProgramId,
         own_name: &ThreadName,
-        label: Option<(&str, Value)>,
+        label: Option<(&str, LabelValue)>,
     ) {
         let value = label.map(|(_, value)| value);
         let known = self.threads.get(&stamp.task.tid);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize, Serializer};
 use sgxprof_core::event::Event;
-use sgxprof_core::label::{Missing, Value};
+use sgxprof_core::label::{LabelValue, MissingLabel};
 use sgxprof_core::place::Place;
 
 use super::{ByCause, Cost, Enclave, EventTotals};
@@ -91,24 +91,24 @@ pub struct Labels {
     pub other_percent: f64,
     pub unlabelled_percent: f64,
     #[serde(serialize_with = "by_missing_key")]
-    pub unlabelled: BTreeMap<Missing, u64>,
+    pub unlabelled: BTreeMap<MissingLabel, u64>,
     /// Whether a sample of any event had a label.
     #[serde(skip)]
     pub was_read: bool,
     /// Why samples of any event had none.
     #[serde(skip)]
-    pub causes: Vec<Missing>,
+    pub causes: Vec<MissingLabel>,
 }
 
 #[derive(Debug, Serialize)]
 pub struct LabelShare {
-    pub value: Value,
+    pub value: LabelValue,
     pub samples: u64,
     pub percent: f64,
 }
 
 fn by_missing_key<S: Serializer>(
-    counts: &BTreeMap<Missing, u64>,
+    counts: &BTreeMap<MissingLabel, u64>,
     serializer: S,
 ) -> Result<S::Ok, S::Error> {
     serializer.collect_map(counts.iter().map(|(cause, count)| (cause.names().0, count)))

@@ -8,7 +8,8 @@ use sgxprof_core::addr::{Addr, ElfAddr};
 use sgxprof_core::memory::Memory;
 use sgxprof_live::enclave_memory::ProcessMemory;
 use sgxprof_loader::{
-    Access, Arguments, Door, Enclave, Exit, Leaf, Offset, PAGE, Placement, Plan, Region, TcsFields,
+    Access, Arguments, Enclave, EntryFunction, Exit, Leaf, Offset, PAGE, Placement, Plan, Region,
+    TcsFields,
 };
 use sgxprof_os::procfs;
 
@@ -54,12 +55,15 @@ fn plan() -> Result<Plan> {
 
 pub struct BuiltIn {
     enclave: Enclave,
-    door: Door,
+    entry_function: EntryFunction,
 }
 
 impl BuiltIn {
     pub fn load() -> Result<Self> {
-        Ok(Self { enclave: Enclave::load(&plan()?, Placement::Anywhere)?, door: Door::vdso()? })
+        Ok(Self {
+            enclave: Enclave::load(&plan()?, Placement::Anywhere)?,
+            entry_function: EntryFunction::vdso()?,
+        })
     }
 
     /// Enters it, and reads its file back as a reader would, by EDBGRD.
@@ -94,7 +98,8 @@ impl BuiltIn {
     unsafe fn call(&self, arguments: Arguments) -> Result<()> {
         ensure!(arguments.rdi > 0, "an ECALL needs some work");
         // SAFETY: the caller's promise. The entry point restores rsp, and never changes rbp.
-        let exit = unsafe { self.door.enter(self.enclave.threads()[0], Leaf::Enter, arguments) };
+        let exit =
+            unsafe { self.entry_function.enter(self.enclave.threads()[0], Leaf::Enter, arguments) };
         ensure!(exit == Exit::Left, "a debug enclave loads, but entering it fails: {exit:x?}");
         Ok(())
     }

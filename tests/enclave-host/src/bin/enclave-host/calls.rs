@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::{io, ptr};
 
 use anyhow::{Context, Result, bail, ensure};
-use enclave_host::{Arguments, Door, Exit, Leaf, PAGE, Tcs};
+use enclave_host::{Arguments, EntryFunction, Exit, Leaf, PAGE, Tcs};
 
 const ENTER_ECALL: u64 = 0;
 const ENTER_AFTER_OCALL: u64 = 1;
@@ -33,7 +33,7 @@ struct Call<'a> {
 
 /// One host thread's use of one TCS.
 pub struct Caller<'a> {
-    door: Door,
+    entry_function: EntryFunction,
     tcs: Tcs,
     workload: &'a CStr,
     call: Call<'a>,
@@ -44,7 +44,7 @@ pub struct Caller<'a> {
 
 impl<'a> Caller<'a> {
     pub fn new(
-        door: Door,
+        entry_function: EntryFunction,
         tcs: Tcs,
         workload: &'a CStr,
         parameter: u64,
@@ -59,7 +59,7 @@ impl<'a> Caller<'a> {
             request: RETURNED,
             argument: 0,
         };
-        Self { door, tcs, workload, call, pages: None, plugins: Vec::new() }
+        Self { entry_function, tcs, workload, call, pages: None, plugins: Vec::new() }
     }
 
     pub fn checksum(&self) -> u64 {
@@ -70,7 +70,7 @@ impl<'a> Caller<'a> {
     fn enter(&mut self, leaf: Leaf, reason: u64) -> Exit {
         let arguments = Arguments { rdi: &raw mut self.call as u64, rsi: reason, rdx: 0 };
         // SAFETY: a test enclave writes only to `call` and to the pages that an OCALL gave it.
-        unsafe { self.door.enter(self.tcs, leaf, arguments) }
+        unsafe { self.entry_function.enter(self.tcs, leaf, arguments) }
     }
 }
 

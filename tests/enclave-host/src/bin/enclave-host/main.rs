@@ -14,7 +14,7 @@ use std::{fs, io, thread};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use enclave_host::{Access, Door, Enclave, Layout, Offset, PAGE, Placement, Tcs};
+use enclave_host::{Access, Enclave, EntryFunction, Layout, Offset, PAGE, Placement, Tcs};
 
 use crate::calls::{Caller, FreshPages, host_ecall};
 
@@ -95,7 +95,7 @@ struct Job<'a> {
     options: &'a Options,
     stop: Arc<AtomicBool>,
     workload: CString,
-    door: Door,
+    entry_function: EntryFunction,
     entered: Barrier,
 }
 
@@ -159,7 +159,11 @@ fn run(options: &Options, image: &Path) -> Result<()> {
     let job = &Job {
         stop: Arc::default(),
         workload: CString::new(options.workload.as_str())?,
-        door: if options.own_enclu { Door::own_enclu() } else { Door::vdso()? },
+        entry_function: if options.own_enclu {
+            EntryFunction::own_enclu()
+        } else {
+            EntryFunction::vdso()?
+        },
         entered: Barrier::new(enclave.threads().len()),
         options,
     };
@@ -215,7 +219,8 @@ struct Outcome {
 #[inline(never)]
 fn host_thread(job: &Job, tcs: Tcs) -> Result<Outcome> {
     let options = job.options;
-    let mut caller = Caller::new(job.door, tcs, &job.workload, options.parameter, &job.stop);
+    let mut caller =
+        Caller::new(job.entry_function, tcs, &job.workload, options.parameter, &job.stop);
     caller.plugins = options.plugin.iter().map(fs::read).collect::<io::Result<_>>()?;
     let first_visit = host_ecall(&mut caller, 0);
     let speaks = job.entered.wait().is_leader();

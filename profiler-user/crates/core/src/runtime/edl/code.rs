@@ -6,10 +6,10 @@ use std::ops::Range;
 use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
 
 use super::file::unsuffixed;
-use super::{Calls, Linked, call};
+use super::{Calls, LinkedFile, call};
 use crate::addr::{Addr, Bias, ElfAddr};
 use crate::image::{Extent, Image, MappedImage};
-use crate::runtime::boundary::{Kind, instructions};
+use crate::runtime::boundary::{CallKind, instructions};
 
 /// No more than this is searched of an image.
 const MAX_SEARCHED_BYTES: u64 = 128 << 20;
@@ -20,9 +20,9 @@ const MAX_PROXIES: usize = 1 << 14;
 const MAX_TAIL_CALLS: usize = 4;
 
 /// Some segments of an image, each with its address.
-pub struct Bytes(Vec<(ElfAddr, Vec<u8>)>);
+pub struct SegmentBytes(Vec<(ElfAddr, Vec<u8>)>);
 
-impl Bytes {
+impl SegmentBytes {
     pub fn of_code(image: &Image) -> Self {
         Self::of(image, image.headers.code())
     }
@@ -72,7 +72,7 @@ impl Bytes {
 /// its function or as an argument. A constant that several of them pass has no name.
 pub fn proxies(
     image: &Image,
-    code: &Bytes,
+    code: &SegmentBytes,
     targets: &[ElfAddr],
     register: Register,
 ) -> BTreeMap<u64, String> {
@@ -152,14 +152,14 @@ pub fn start_and_returns(placed: &MappedImage, name: &str) -> Option<(Addr, Vec<
 
 /// An enclave's OCALLs, by the proxies that pass an index to one of `functions`. Their numbers are
 /// that index plus `first`.
-pub fn ocall_proxies(file: &Linked, functions: [&str; 2], first: u64) -> Calls {
+pub fn ocall_proxies(file: &LinkedFile, functions: [&str; 2], first: u64) -> Calls {
     if !file.has_source("_t.c") {
         return Calls::new();
     }
     let targets: Vec<_> =
         functions.iter().filter_map(|name| Some(file.image.symbol(name)?.start)).collect();
-    let found = proxies(file.image, &Bytes::of_code(file.image), &targets, Register::RDI);
+    let found = proxies(file.image, &SegmentBytes::of_code(file.image), &targets, Register::RDI);
     // The runtime's own calls have negative indices.
     let declared = found.into_iter().filter(|(index, _)| i32::try_from(*index).is_ok());
-    declared.map(|(index, name)| call(Kind::Ocall, first + index, name)).collect()
+    declared.map(|(index, name)| call(CallKind::Ocall, first + index, name)).collect()
 }

@@ -24,14 +24,14 @@ pub struct DefinedSymbol<'a> {
 }
 
 /// A 64-bit image that has all of its symbols.
-pub struct Linked<'a> {
+pub struct LinkedFile<'a> {
     pub image: &'a Image,
     symbols: Vec<u8>,
     names: Vec<u8>,
     relocations: Vec<u8>,
 }
 
-impl<'a> Linked<'a> {
+impl<'a> LinkedFile<'a> {
     pub fn read(image: &'a Image) -> Option<Self> {
         let section = |file: &dyn Source, name| {
             Headers::read(file).ok()?.sections(file).ok()?.named(name)?.read(file).ok()

@@ -15,12 +15,12 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
 
-pub use file::{DefinedSymbol, Linked};
+pub use file::{DefinedSymbol, LinkedFile};
 
-use super::boundary::{CallNames, Callee, Kind};
-use super::{Host, ListedImage};
+use super::boundary::{CallKind, CallNames, Callee};
+use super::{HostProcess, ListedImage};
 use crate::addr::Addr;
-use crate::image::{InMemory, MappedImage, begins_image};
+use crate::image::{ImageInMemory, MappedImage, begins_image};
 use crate::mapping::Backing;
 use crate::memory::Memory;
 
@@ -36,10 +36,10 @@ const MAX_IMPORTS_BYTES: u64 = 4 << 20;
 
 pub const VDSO_ENTRY: &str = "__vdso_sgx_enter_enclave";
 
-pub type Calls = BTreeMap<(Kind, u64), Callee>;
+pub type Calls = BTreeMap<(CallKind, u64), Callee>;
 
 /// A call whose handler is not known.
-pub fn call(kind: Kind, number: u64, name: impl Into<String>) -> ((Kind, u64), Callee) {
+pub fn call(kind: CallKind, number: u64, name: impl Into<String>) -> ((CallKind, u64), Callee) {
     ((kind, number), Callee { name: name.into(), handler: None })
 }
 
@@ -70,7 +70,11 @@ pub struct HostEdls {
 
 impl HostEdls {
     /// Names the calls of each enclave. `of_file` gives the names in an enclave's file.
-    pub fn names(self, host: &Host, of_file: impl Fn(&Linked) -> Calls) -> Vec<CallNames> {
+    pub fn names(
+        self,
+        host: &HostProcess,
+        of_file: impl Fn(&LinkedFile) -> Calls,
+    ) -> Vec<CallNames> {
         let is_sole = |edl: &&Edl| {
             let mut tables = self.enclaves.iter().filter_map(|enclave| enclave.table);
             self.is_complete && self.edls.len() == 1 && tables.all(|table| table == edl.table)
@@ -94,13 +98,17 @@ impl HostEdls {
 }
 
 /// A file may have been replaced since it was loaded. Only a production enclave cannot show that.
-fn in_file(host: &Host, listed: &ListedImage, of_file: impl Fn(&Linked) -> Calls) -> Option<Calls> {
+fn in_file(
+    host: &HostProcess,
+    listed: &ListedImage,
+    of_file: impl Fn(&LinkedFile) -> Calls,
+) -> Option<Calls> {
     let image = host.files.image(listed.path.as_ref()?)?;
     let source = image.content.source()?;
-    let loaded = InMemory::at(listed.header, host);
+    let loaded = ImageInMemory::at(listed.header, host);
     loaded
         .is_none_or(|loaded| loaded.came_from(source))
-        .then(|| Some(of_file(&Linked::read(&image)?)))?
+        .then(|| Some(of_file(&LinkedFile::read(&image)?)))?
 }
 
 /// The host's proxies can have a prefix. Any other difference shows that the file is not theirs.
@@ -115,7 +123,11 @@ fn add_from_file(calls: &mut Calls, of_file: Option<Calls>) {
 }
 
 /// The mapped files that import or export a name that begins with `name`.
-pub fn users_of(host: &Host, name: &str, except: impl Fn(&Path) -> bool) -> Vec<MappedImage> {
+pub fn users_of(
+    host: &HostProcess,
+    name: &str,
+    except: impl Fn(&Path) -> bool,
+) -> Vec<MappedImage> {
     let mut files = BTreeMap::new();
     for (path, range) in host.file_starts() {
         if files.len() < MAX_FILES {
@@ -127,7 +139,7 @@ pub fn users_of(host: &Host, name: &str, except: impl Fn(&Path) -> bool) -> Vec<
 }
 
 /// Whether `range` is the start of an ELF file, with `text` in it.
-fn holds(host: &Host, range: &Range<Addr>, text: &str) -> bool {
+fn holds(host: &HostProcess, range: &Range<Addr>, text: &str) -> bool {
     if !begins_image(host, range.start) {
         return false;
     }
@@ -139,7 +151,7 @@ fn holds(host: &Host, range: &Range<Addr>, text: &str) -> bool {
 }
 
 /// Both runtimes enter through the vDSO whenever it has the function.
-pub fn vdso_can_enter(host: &Host) -> bool {
+pub fn vdso_can_enter(host: &HostProcess) -> bool {
     let mut mappings = host.mappings.iter().map(|(mapping, _)| mapping);
     mappings
         .any(|mapping| mapping.backing == Backing::Vdso && holds(host, &mapping.range, VDSO_ENTRY))

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use iced_x86::Register;
 
-use super::code::Bytes;
+use super::code::SegmentBytes;
 use super::{code, *};
 use crate::addr::{Bias, FileOffset, PAGE};
 use crate::image::{Content, Image};
@@ -56,7 +56,7 @@ pub fn linked(source: &str, symbols: bool) -> Image {
 }
 
 /// The names of one kind in the answer for a TCS, or for calls that have none.
-pub fn named(names: &[CallNames], tcs: Option<Addr>, kind: Kind) -> Vec<(u64, &str)> {
+pub fn named(names: &[CallNames], tcs: Option<Addr>, kind: CallKind) -> Vec<(u64, &str)> {
     let is_for = |names: &&CallNames| match (&names.enclave, tcs) {
         (Some(range), Some(tcs)) => range.contains(&tcs),
         (range, tcs) => range.is_none() && tcs.is_none(),
@@ -85,7 +85,7 @@ const PROXIES: &str = r#"
 fn a_proxy_has_a_number_only_if_it_alone_passes_that_constant() {
     let image = linked(PROXIES, true);
     let target = [image.symbol("target").unwrap().start];
-    let found = code::proxies(&image, &Bytes::of_code(&image), &target, Register::RDI);
+    let found = code::proxies(&image, &SegmentBytes::of_code(&image), &target, Register::RDI);
     let expected = [(0, "first"), (1, "after_a_call"), (5, "split")];
     assert_eq!(found, expected.map(|(number, name)| (number, name.into())).into());
 }
@@ -93,7 +93,7 @@ fn a_proxy_has_a_number_only_if_it_alone_passes_that_constant() {
 #[test]
 fn a_bridge_that_serves_two_calls_names_neither() {
     let image = linked(PROXIES, true);
-    let file = Linked::read(&image).unwrap();
+    let file = LinkedFile::read(&image).unwrap();
     let bridges = file.words(&image.symbol("table").unwrap());
     assert_eq!(file.served_by(&bridges, ""), [(0, "first".into())].into());
 }
@@ -122,12 +122,17 @@ fn a_damaged_file_gives_names_or_none() {
             bytes[at] = random.u8(..);
         }
         let image = Image::load("a.so".into(), Content::Generated(bytes), |_| None).ok()?;
-        let file = Linked::read(&image)?;
+        let file = LinkedFile::read(&image)?;
         let words: Vec<_> = file.symbols().flat_map(|symbol| file.words(&symbol.range)).collect();
         for word in &words {
             file.string(*word);
         }
-        code::proxies(&image, &Bytes::of_all(&image), &words[..words.len().min(8)], Register::RDI);
+        code::proxies(
+            &image,
+            &SegmentBytes::of_all(&image),
+            &words[..words.len().min(8)],
+            Register::RDI,
+        );
         file.ocalls(&words, "fir", Bias::default()).pop()
     });
     assert!((50..500).contains(&named.count()));

@@ -190,7 +190,7 @@ fn correct(image: &Image, &(symbol, (from, to), stages): &NamedRoutine) -> Optio
 mod tests {
     use super::*;
     use crate::runtime::routine::fake::{assemble, caller, stored, value};
-    use crate::unwind::End;
+    use crate::unwind::StackEnd;
 
     fn libos(first_call: &str, debug_only: &str) -> Image {
         let source = format!(
@@ -205,7 +205,7 @@ mod tests {
     fn the_libos_begins_a_stack_however_its_first_call_is_linked() {
         for call in ["call [rip + 1f]", ".byte 0x67; call 1f"] {
             let image = libos(call, "");
-            assert_eq!(caller(&image, "starting"), Err(End::Whole), "{call}");
+            assert_eq!(caller(&image, "starting"), Err(StackEnd::Whole), "{call}");
             assert!(caller(&image, "libos_syscall_entry").is_ok(), "{call}");
         }
     }
@@ -254,6 +254,6 @@ mod tests {
     fn an_unpatched_dynamic_loader_begins_a_stack_whatever_rbp_holds() {
         let source = "at _start; mov rdi, rsp; at starting; call 1f
             at _dl_start_user; mov r12, rax; jmp r12; 1: ret";
-        assert_eq!(caller(&assemble(source, true), "starting"), Err(End::Whole));
+        assert_eq!(caller(&assemble(source, true), "starting"), Err(StackEnd::Whole));
     }
 }

@@ -9,10 +9,11 @@ use crate::enclave::Tcs;
 use crate::image::MappedImage;
 use crate::memory::Memory;
 use crate::runtime::boundary::{
-    CallNames, Callee, Convention, Gates, HostFrame, Kind, Match, Role, Suspended, Switchless,
+    BoundarySites, CallKind, CallNames, Callee, Convention, HostFrame, Match, Role,
+    SuspendedThread, SwitchlessSites,
 };
-use crate::runtime::{Host, boundary};
-use crate::unwind::{Frame, Pc};
+use crate::runtime::{HostProcess, boundary};
+use crate::unwind::{FrameState, Pc};
 
 /// An entry has an OCALL's result in rdi, which can be anything. After an AEX it has a `pal_event`,
 /// of which 4 and 5 stand for SIGTERM and SIGCONT.
@@ -34,12 +35,12 @@ const GS_SIGNAL_STACK: u64 = 304;
 /// The context has the layout of an SSA's GPRSGX.
 const CONTEXT_RIP: u64 = 136;
 
-pub fn direct_gates() -> Gates {
+pub fn direct_sites() -> BoundarySites {
     let why = Some("gramine-direct makes its system calls itself, and has no boundary to cross");
-    Gates { no_ecalls: why, no_ocalls: why, ..Gates::new(Convention::UNKNOWN) }
+    BoundarySites { no_ecalls: why, no_ocalls: why, ..BoundarySites::new(Convention::UNKNOWN) }
 }
 
-pub fn gates(loader: &MappedImage) -> Option<Gates> {
+pub fn boundary_sites(loader: &MappedImage) -> Option<BoundarySites> {
     let code = sgx_ecall(loader)?;
     let enter = code.iter().find(|instruction| instruction.mnemonic() == Mnemonic::Enclu)?;
     let label_in = |register| {
@@ -50,7 +51,7 @@ pub fn gates(loader: &MappedImage) -> Option<Gates> {
         };
         Some(Addr(code.iter().find(loads)?.ip_rel_memory_address()))
     };
-    Some(Gates {
+    Some(BoundarySites {
         own: vec![
             (Addr(enter.ip()), Role::Enter),
             (label_in(iced_x86::Register::RCX)?, Role::Resume),
@@ -59,7 +60,7 @@ pub fn gates(loader: &MappedImage) -> Option<Gates> {
         ],
         switchless: exitless(loader),
         no_ecalls: Some("a Gramine thread enters once, and stays until it ends"),
-        ..Gates::new(CONVENTION)
+        ..BoundarySites::new(CONVENTION)
     })
 }
 
@@ -73,14 +74,14 @@ fn sgx_ecall(loader: &MappedImage) -> Option<Vec<Instruction>> {
 }
 
 /// The threads that serve exitless calls make no other call through a register.
-fn exitless(loader: &MappedImage) -> Vec<Switchless> {
+fn exitless(loader: &MappedImage) -> Vec<SwitchlessSites> {
     let function = loader.image.symbol("rpc_thread_loop").unwrap_or_default();
     let code = boundary::instructions(&loader.image, &function, loader.bias());
-    code.iter().filter_map(Switchless::served_by).collect()
+    code.iter().filter_map(SwitchlessSites::served_by).collect()
 }
 
 /// The numbers differ between releases, so the names are those of the handlers in `ocall_table`.
-pub fn names(host: &Host, loader: &MappedImage) -> Option<CallNames> {
+pub fn names(host: &HostProcess, loader: &MappedImage) -> Option<CallNames> {
     let (image, bias) = (&loader.image, loader.bias());
     let table = image.symbol("ocall_table")?;
     let mut handlers = vec![[0; 8]; (table.end.above(table.start)? / 8).min(MAX_OCALLS) as usize];
@@ -95,8 +96,8 @@ pub fn names(host: &Host, loader: &MappedImage) -> Option<CallNames> {
     let mut names = CallNames::default();
     for (handler, number) in handlers.into_iter().map(u64::from_le_bytes).zip(0..) {
         if let Some(callee) = callee(Addr(handler)) {
-            names.calls.insert((Kind::SwitchlessOcall, handler), callee.clone());
-            names.calls.insert((Kind::Ocall, number), callee);
+            names.calls.insert((CallKind::SwitchlessOcall, handler), callee.clone());
+            names.calls.insert((CallKind::Ocall, number), callee);
         }
     }
     Some(names)
@@ -104,7 +105,7 @@ pub fn names(host: &Host, loader: &MappedImage) -> Option<CallNames> {
 
 /// Finds the caller of `sgx_ocall`, which has saved that caller's registers on the signal stack. It
 /// saves none for the OCALL that ends a thread.
-pub fn suspended(tcs: Addr, memory: &dyn Memory) -> Option<Suspended> {
+pub fn suspended(tcs: Addr, memory: &dyn Memory) -> Option<SuspendedThread> {
     // The enclave's base is 0.
     let locate = |offset: EnclaveOffset| Addr(offset.0);
     let fields = Tcs::read_uninterrupted(tcs, &memory)?;
@@ -112,8 +113,8 @@ pub fn suspended(tcs: Addr, memory: &dyn Memory) -> Option<Suspended> {
         (&memory).words(locate(fields.gs_base).plus(GS_SIGNAL_STACK)).ok()?;
     let context = (context != 0 && (low..high).contains(&context)).then_some(Addr(context))?;
     let pc = Pc::Return(Addr(memory.word(context.plus(CONTEXT_RIP)).ok()?));
-    Some(Suspended {
-        frame: Frame::saved_as_in_ssa(pc, context),
+    Some(SuspendedThread {
+        frame: FrameState::saved_as_in_ssa(pc, context),
         entry: locate(fields.entry),
         fs_base: (fs_base != 0).then_some(Addr(fs_base)),
         entered_from: HostFrame::None,
@@ -167,7 +168,7 @@ mod tests {
     }
 
     #[test]
-    fn the_four_gates_need_neither_an_enclave_nor_symbols() {
+    fn the_four_sites_need_neither_an_enclave_nor_symbols() {
         for host in [true, false].map(launched) {
             let expected = [
                 ("enter", Role::Enter),
@@ -175,38 +176,38 @@ mod tests {
                 ("ocall", Role::Ocall),
                 ("left", Role::Return),
             ];
-            let gates = module(&host).gates(&host.host()).unwrap();
-            assert_eq!(gates.own, expected.map(|(label, role)| (at(&host, label), role)));
-            assert!(!gates.uses_vdso && gates.no_ocalls.is_none() && gates.no_ecalls.is_some());
+            let sites = module(&host).boundary_sites(&host.host()).unwrap();
+            assert_eq!(sites.own, expected.map(|(label, role)| (at(&host, label), role)));
+            assert!(!sites.uses_vdso && sites.no_ocalls.is_none() && sites.no_ecalls.is_some());
         }
     }
 
     #[test]
-    fn a_loader_of_another_make_has_no_gates() {
+    fn a_loader_of_another_make_has_no_sites() {
         let mut host = launched(true);
         for changed in ["mov rax, 2", "lea rdx, [rip + 2f]"] {
             host.images.insert(LOADER, Arc::new(assemble(&SOURCE.replace(changed, "nop"), true)));
-            assert_eq!(module(&host).gates(&host.host()), None, "{changed}");
+            assert_eq!(module(&host).boundary_sites(&host.host()), None, "{changed}");
         }
     }
 
     #[test]
     fn gramine_direct_says_why_it_has_no_calls() {
         let host = FakeHost { arguments: vec![PAL, PAL, "init", "app"], ..FakeHost::default() };
-        let gates = module(&host).gates(&host.host()).unwrap();
-        assert!(gates.own.is_empty() && gates.no_ocalls.is_some() && gates.no_ecalls.is_some());
+        let sites = module(&host).boundary_sites(&host.host()).unwrap();
+        assert!(sites.own.is_empty() && sites.no_ocalls.is_some() && sites.no_ecalls.is_some());
     }
 
     #[test]
     fn an_exitless_call_is_numbered_by_its_handler() {
         let host = launched(true);
-        let expected = Switchless {
-            kind: Kind::SwitchlessOcall,
+        let expected = SwitchlessSites {
+            kind: CallKind::SwitchlessOcall,
             begins: at(&host, "serve"),
             number: Operand { base: 12, index: 1, scale: 8, width: 8, displacement: 0 },
             ends: vec![at(&host, "served")],
         };
-        assert_eq!(module(&host).gates(&host.host()).unwrap().switchless, [expected]);
+        assert_eq!(module(&host).boundary_sites(&host.host()).unwrap().switchless, [expected]);
     }
 
     #[test]
@@ -218,10 +219,10 @@ mod tests {
         host.memory.put_words(table, &[write.0, 0, other.0, write.0 + 1, read.0, read.0]);
         let callee = |name: &str, handler| Callee { name: name.into(), handler: Some(handler) };
         let calls = [
-            ((Kind::Ocall, 0), callee("write", write)),
-            ((Kind::Ocall, 4), callee("read", read)),
-            ((Kind::SwitchlessOcall, write.0), callee("write", write)),
-            ((Kind::SwitchlessOcall, read.0), callee("read", read)),
+            ((CallKind::Ocall, 0), callee("write", write)),
+            ((CallKind::Ocall, 4), callee("read", read)),
+            ((CallKind::SwitchlessOcall, write.0), callee("write", write)),
+            ((CallKind::SwitchlessOcall, read.0), callee("read", read)),
         ];
         let expected = CallNames { enclave: None, calls: calls.into() };
         assert_eq!(module(&host).call_names(&host.host()), [expected]);
@@ -247,7 +248,7 @@ mod tests {
     #[test]
     fn an_ocall_has_saved_its_caller() {
         let memory = thread(0, 0x5000);
-        let Suspended { mut frame, entry, fs_base, .. } = suspended(TCS, &memory).unwrap();
+        let SuspendedThread { mut frame, entry, fs_base, .. } = suspended(TCS, &memory).unwrap();
         assert_eq!(memory.reads.get(), 3);
         assert_eq!((frame.pc, entry), (Pc::Return(Addr(117)), Addr(0x1234)));
         assert_eq!(fs_base, Some(Addr(0x7700)));

@@ -11,7 +11,7 @@ use super::host_path;
 use crate::addr::Addr;
 use crate::image::begins_image;
 use crate::memory::Memory;
-use crate::runtime::{Host, ListedImage};
+use crate::runtime::{HostProcess, ListedImage};
 
 /// The most entries of one tree or list.
 pub(super) const MAX_ENTRIES: usize = 16384;
@@ -20,14 +20,14 @@ pub(super) const MAX_ENTRIES: usize = 16384;
 const HANDLE_URI: u64 = 96;
 
 /// Finds the LibOS by the PAL's `link_map` for it, which has a bias, the first address and a name.
-pub fn libos(host: &Host, pal: Addr, pal_file: &Path) -> Option<ListedImage> {
+pub fn libos(host: &HostProcess, pal: Addr, pal_file: &Path) -> Option<ListedImage> {
     let map = pal.plus(host.files.symbol(pal_file, "g_entrypoint_map")?);
     let [_, header, name] = host.words(map).ok()?;
     (header != 0).then(|| ListedImage { header: Addr(header), path: host.path_at(Addr(name)) })
 }
 
 /// The images among the LibOS's mappings, in order. Its vDSO has no file.
-pub fn mapped(host: &Host, libos: &ListedImage) -> Vec<ListedImage> {
+pub fn mapped(host: &HostProcess, libos: &ListedImage) -> Vec<ListedImage> {
     let tree = libos.path.as_ref().and_then(|path| host.files.symbol(path, "vma_tree"));
     let root = tree.and_then(|tree| host.word(libos.header.plus(tree)).ok());
     let mut vmas = root.map_or_else(Vec::new, |root| vmas(host, Addr(root)));
@@ -51,7 +51,7 @@ pub fn mapped(host: &Host, libos: &ListedImage) -> Vec<ListedImage> {
 
 /// Reads the list for gdb, which only a debug build of Gramine fills. A node has a name, a bias and
 /// the next node. A program that is not position-independent has bias 0, and is left to the search.
-pub fn in_debug_map(host: &Host) -> Vec<ListedImage> {
+pub fn in_debug_map(host: &HostProcess) -> Vec<ListedImage> {
     let head = host.symbol(|path| host.is_program(path), "g_debug_map");
     let mut seen = HashSet::new();
     let mut node = |at: u64| host.words::<3>(Addr(at)).ok().filter(|_| at != 0 && seen.insert(at));
@@ -72,7 +72,7 @@ struct Vma {
 }
 
 /// Links point at the node within each `libos_vma`, which follows the fields that we want.
-fn vmas(host: &Host, root: Addr) -> Vec<Vma> {
+fn vmas(host: &HostProcess, root: Addr) -> Vec<Vma> {
     let (mut vmas, mut pending, mut seen) = (Vec::new(), vec![root], HashSet::new());
     while seen.len() < MAX_ENTRIES
         && let Some(node) = pending.pop()

@@ -18,8 +18,8 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::boundary::{CallNames, Gates, Suspended};
-use super::{Corrections, Hints, Host, ListedEnclave, ListedImage, Runtime};
+use super::boundary::{BoundarySites, CallNames, SuspendedThread};
+use super::{Corrections, Hints, HostProcess, ListedEnclave, ListedImage, Runtime};
 use crate::addr::Addr;
 use crate::image::Image;
 use crate::mapping::Mapping;
@@ -49,7 +49,7 @@ const MAX_MANIFEST_FILES: usize = 4096;
 pub struct Gramine;
 
 impl Runtime for Gramine {
-    fn inspect(&self, host: &Host) -> Option<Hints> {
+    fn inspect(&self, host: &HostProcess) -> Option<Hints> {
         let launch = Launch::of(host)?;
         let enclave = DebugInfo::of(host);
         let pal = match &enclave {
@@ -92,18 +92,18 @@ impl Runtime for Gramine {
         &[NAME]
     }
 
-    fn gates(&self, host: &Host) -> Option<Gates> {
+    fn boundary_sites(&self, host: &HostProcess) -> Option<BoundarySites> {
         match Launch::of(host)?.is_direct {
-            true => Some(calls::direct_gates()),
-            false => calls::gates(&host.program_image()?),
+            true => Some(calls::direct_sites()),
+            false => calls::boundary_sites(&host.program_image()?),
         }
     }
 
-    fn call_names(&self, host: &Host) -> Vec<CallNames> {
+    fn call_names(&self, host: &HostProcess) -> Vec<CallNames> {
         host.program_image().and_then(|loader| calls::names(host, &loader)).into_iter().collect()
     }
 
-    fn suspended(&self, tcs: Addr, memory: &dyn Memory) -> Option<Suspended> {
+    fn suspended(&self, tcs: Addr, memory: &dyn Memory) -> Option<SuspendedThread> {
         calls::suspended(tcs, memory)
     }
 
@@ -121,7 +121,7 @@ struct Launch<'a> {
 }
 
 impl<'a> Launch<'a> {
-    fn of(host: &'a Host) -> Option<Self> {
+    fn of(host: &'a HostProcess) -> Option<Self> {
         let [_, pal, role, next, ..] = &host.arguments[..] else { return None };
         let application = match role.to_str()? {
             "init" => Some(&**next),
@@ -133,7 +133,7 @@ impl<'a> Launch<'a> {
     }
 
     /// The LibOS at its usual place, and what the manifest names.
-    fn likely_files(&self, host: &Host, enclave: Option<&DebugInfo>) -> Vec<PathBuf> {
+    fn likely_files(&self, host: &HostProcess, enclave: Option<&DebugInfo>) -> Vec<PathBuf> {
         let on_disk = self.application.and_then(|application| {
             let mut path = application.as_os_str().to_owned();
             path.push(if self.is_direct { ".manifest" } else { ".manifest.sgx" });
@@ -163,7 +163,7 @@ struct DebugInfo {
 
 impl DebugInfo {
     /// Returns `None` until the enclave is initialised.
-    fn of(host: &Host) -> Option<Self> {
+    fn of(host: &HostProcess) -> Option<Self> {
         let [_, base, size] = host.words(DBGINFO).ok()?;
         let tcss: [u64; MAX_TCSS] = host.words(DBGINFO.plus(DBGINFO_TCSS)).ok()?;
         let base = Addr(base);
@@ -183,12 +183,12 @@ impl DebugInfo {
         }
     }
 
-    fn field(&self, host: &Host, offset: u64) -> Option<u64> {
+    fn field(&self, host: &HostProcess, offset: u64) -> Option<u64> {
         host.word(self.thread_page?.plus(offset)).ok()
     }
 
     /// Reads the start of the manifest's copy in the enclave's last pages.
-    fn manifest(&self, host: &Host) -> Option<Vec<u8>> {
+    fn manifest(&self, host: &HostProcess) -> Option<Vec<u8>> {
         let size = self.field(host, GS_MANIFEST_SIZE)?;
         let start = self.base.plus(self.size).minus(size).page_start();
         let mut text = vec![0; size.min(MAX_MANIFEST_BYTES_IN_ENCLAVE) as usize];

@@ -14,12 +14,12 @@ const LIBOS_AT: u64 = 0x3c0_0000;
 const HEAP: u64 = 0x300_0000;
 const SYMBOL: u64 = 0x8000;
 
-struct Scene {
+struct FakeGramine {
     host: FakeHost,
     free: u64,
 }
 
-impl Scene {
+impl FakeGramine {
     /// What the host shows of an enclave with two TCSs.
     fn production() -> Self {
         let arguments = vec![LOADER, SGX_PAL, "init", "app"];
@@ -104,7 +104,7 @@ fn image(header: u64, path: &str) -> ListedImage {
 
 #[test]
 fn a_release_build_gives_its_images_by_the_tree_of_mappings() {
-    let mut scene = Scene::debug();
+    let mut scene = FakeGramine::debug();
     let [app, libc] = ["file:app", "file:/lib/libc.so.6"].map(|uri| scene.handle(uri));
     let data = scene.area(0x40_1000, app, 0, [0, 0]);
     let program = scene.area(0x40_0000, app, 0, [0, data]);
@@ -135,7 +135,7 @@ fn a_release_build_gives_its_images_by_the_tree_of_mappings() {
 
 #[test]
 fn a_mapping_of_v1_7_has_no_valid_end() {
-    let mut scene = Scene::debug();
+    let mut scene = FakeGramine::debug();
     let app = scene.handle("file:app");
     scene.host.memory.put(Addr(0x40_0000), b"\x7fELF");
     let root = scene.record(&[0, 0x40_0000, 0x40_1000, 1, app, 0, 0, 0]) + 48;
@@ -145,7 +145,7 @@ fn a_mapping_of_v1_7_has_no_valid_end() {
 
 #[test]
 fn a_production_enclave_is_listed_without_images() {
-    let hints = Scene::production().hints();
+    let hints = FakeGramine::production().hints();
     let enclave =
         ListedEnclave { base: Addr(0), size: Some(SIZE), debug: Some(false), threads: Some(2) };
     assert_eq!((hints.enclaves, hints.images), (vec![enclave], vec![]));
@@ -153,7 +153,7 @@ fn a_production_enclave_is_listed_without_images() {
 
 #[test]
 fn gramine_direct_is_a_simulation_whose_pal_is_a_mapped_file() {
-    let mut scene = Scene::direct();
+    let mut scene = FakeGramine::direct();
     let app = scene.handle("file:app");
     let root = scene.area(0x40_0000, app, 0, [0, 0]);
     scene.plant(root);
@@ -166,7 +166,7 @@ fn gramine_direct_is_a_simulation_whose_pal_is_a_mapped_file() {
 
 #[test]
 fn a_command_that_only_names_the_pal_is_not_gramine() {
-    let mut scene = Scene::debug();
+    let mut scene = FakeGramine::debug();
     scene.host.arguments = vec!["/bin/cp", SGX_PAL, "here", "there"];
     assert_eq!(scene.host.inspect(), None);
 }
@@ -175,7 +175,7 @@ fn a_command_that_only_names_the_pal_is_not_gramine() {
 fn without_the_tree_the_manifest_names_the_files() {
     let manifest = b"uri = \"file:/opt/lib/\"\nother = 'file:app'\npath = \"/app\"";
     let expected = [LIBOS, "/opt/lib/", "app"].map(PathBuf::from);
-    let mut scene = Scene::debug();
+    let mut scene = FakeGramine::debug();
     scene.host.contents.insert("app.manifest.sgx", manifest.into());
     assert_eq!(scene.hints().files, expected);
 
@@ -188,7 +188,7 @@ fn without_the_tree_the_manifest_names_the_files() {
 
 #[test]
 fn a_cyclic_tree_and_a_cyclic_list_end() {
-    let mut scene = Scene::debug();
+    let mut scene = FakeGramine::debug();
     let app = scene.handle("file:app");
     let root = scene.area(0x40_0000, app, 0, [0, 0]);
     scene.host.memory.put_words(Addr(root), &[root, root]);
@@ -207,7 +207,7 @@ fn a_cyclic_tree_and_a_cyclic_list_end() {
 
 #[test]
 fn an_endless_tree_is_given_up() {
-    let mut scene = Scene::debug();
+    let mut scene = FakeGramine::debug();
     let most = images::MAX_ENTRIES;
     let root = (0..2 * most).fold(0, |left, _| scene.record(&[0, 0, 0, 0, 0, 0, left, 0]) + 48);
     scene.plant(root);

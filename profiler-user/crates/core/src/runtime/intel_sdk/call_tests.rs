@@ -5,7 +5,7 @@ use super::tests::{BASE, with_enclave};
 use super::{IntelSdk, Runtime};
 use crate::addr::Addr;
 use crate::memory::fake::FakeMemory;
-use crate::runtime::boundary::{HostFrame, Kind, Operand, Role};
+use crate::runtime::boundary::{CallKind, HostFrame, Operand, Role};
 use crate::runtime::edl::VDSO_ENTRY;
 use crate::runtime::edl::tests::{Mapped, add_vdso, linked, named};
 use crate::runtime::fake::FakeHost;
@@ -48,9 +48,9 @@ fn the_vdso_is_used_only_by_a_real_urts_that_knows_it_and_finds_it() {
         let mut host = FakeHost::default();
         let urts = urts(&mut host, path, enclu, known);
         add_vdso(&mut host, offered);
-        let gates = host.inspect().unwrap().module().unwrap().gates(&host.host()).unwrap();
+        let sites = host.inspect().unwrap().module().unwrap().boundary_sites(&host.host()).unwrap();
         let own = if uses_vdso { Vec::new() } else { own_sites(&urts) };
-        assert_eq!((gates.uses_vdso, gates.own, gates.switchless), (uses_vdso, own, Vec::new()));
+        assert_eq!((sites.uses_vdso, sites.own, sites.switchless), (uses_vdso, own, Vec::new()));
     }
 }
 
@@ -63,20 +63,25 @@ fn switchless_calls_get_probes_where_the_library_is_linked() {
         routine process_switchless_call, "place serves; call rax; place served; ret"
     "#;
     let app = Mapped::new(&mut host, "/app/host", 0x200_0000, linked(source, true));
-    let [ocalls, ecalls] = &IntelSdk.gates(&host.host()).unwrap().switchless[..] else { panic!() };
+    let [ocalls, ecalls] = &IntelSdk.boundary_sites(&host.host()).unwrap().switchless[..] else {
+        panic!()
+    };
     assert_eq!((ocalls.begins, &ocalls.ends), (app.at("serves"), &vec![app.at("served")]));
     assert_eq!(ocalls.number, Operand::register(0));
     assert_eq!(ecalls.begins, urts.at("sgx_ecall_switchless"));
-    assert_eq!((ecalls.kind, &ecalls.ends), (Kind::SwitchlessEcall, &vec![urts.at("ecall_ends")]));
+    assert_eq!(
+        (ecalls.kind, &ecalls.ends),
+        (CallKind::SwitchlessEcall, &vec![urts.at("ecall_ends")])
+    );
 
     let handover = r#"routine sl_uswitchless_do_switchless_ecall, "ret""#;
     let source = [&untrusted("my_app", ""), source, handover].concat();
     host.maps.pop();
     let app = Mapped::new(&mut host, "/app/host", 0x200_0000, linked(&source, true));
-    let ecalls = &IntelSdk.gates(&host.host()).unwrap().switchless[1];
+    let ecalls = &IntelSdk.boundary_sites(&host.host()).unwrap().switchless[1];
     assert_eq!(ecalls.begins, app.at("sl_uswitchless_do_switchless_ecall"));
     let names = IntelSdk.call_names(&host.host());
-    assert_eq!(named(&names, None, Kind::SwitchlessEcall)[..2], ECALLS);
+    assert_eq!(named(&names, None, CallKind::SwitchlessEcall)[..2], ECALLS);
 }
 
 /// The host's side of an EDL with two ECALLs and two OCALLs, whose names end in `mark`.
@@ -119,26 +124,29 @@ fn a_sole_edl_has_names_before_its_enclave_is_built() {
     let (mut host, app) = with_host(&untrusted("my_app", ""), true);
     host.maps.drain(..4);
     let names = IntelSdk.call_names(&host.host());
-    assert_eq!([Kind::Ecall, Kind::Ocall].map(|kind| named(&names, None, kind)), [ECALLS, OCALLS]);
+    assert_eq!(
+        [CallKind::Ecall, CallKind::Ocall].map(|kind| named(&names, None, kind)),
+        [ECALLS, OCALLS]
+    );
     let callee = |kind, number| &names[0].calls[&(kind, number)];
-    assert_eq!(callee(Kind::Ocall, 0).handler, Some(app.at("print")));
-    assert_eq!(callee(Kind::Ocall, 1).handler, Some(app.at("my_app_wait")));
-    assert_eq!(callee(Kind::Ocall, 0xffff_fffa).name, "EDMM_ALLOC");
-    assert_eq!(callee(Kind::SwitchlessOcall, app.at("my_app_wait").0).name, "wait");
+    assert_eq!(callee(CallKind::Ocall, 0).handler, Some(app.at("print")));
+    assert_eq!(callee(CallKind::Ocall, 1).handler, Some(app.at("my_app_wait")));
+    assert_eq!(callee(CallKind::Ocall, 0xffff_fffa).name, "EDMM_ALLOC");
+    assert_eq!(callee(CallKind::SwitchlessOcall, app.at("my_app_wait").0).name, "wait");
     let number = switchless_number(app.at("ocall_table_my_app"), 1);
-    assert_eq!(callee(Kind::SwitchlessEcall, number).name, "open");
+    assert_eq!(callee(CallKind::SwitchlessEcall, number).name, "open");
 }
 
 #[test]
 fn of_two_edls_an_enclave_has_that_whose_table_it_was_given() {
     let (mut host, _) = with_host(&untrusted("my_app", ""), true);
     let other = Mapped::new(&mut host, "/lib/b.so", 0x300_0000, linked(&untrusted("b", "2"), true));
-    assert_eq!(named(&IntelSdk.call_names(&host.host()), Some(TCS), Kind::Ecall), []);
+    assert_eq!(named(&IntelSdk.call_names(&host.host()), Some(TCS), CallKind::Ecall), []);
     host.memory.put_words(TABLE_AT, &[other.at("ocall_table_b").0]);
     let names = IntelSdk.call_names(&host.host());
-    assert_eq!(named(&names, Some(TCS), Kind::Ecall), [(0, "seal2"), (1, "open2")]);
-    assert_eq!(named(&names, Some(TCS), Kind::Ocall), [(0, "print2"), (1, "wait2")]);
-    assert_eq!(named(&names, None, Kind::Ocall), []);
+    assert_eq!(named(&names, Some(TCS), CallKind::Ecall), [(0, "seal2"), (1, "open2")]);
+    assert_eq!(named(&names, Some(TCS), CallKind::Ocall), [(0, "print2"), (1, "wait2")]);
+    assert_eq!(named(&names, None, CallKind::Ocall), []);
 }
 
 #[test]
@@ -146,7 +154,7 @@ fn the_enclave_of_a_stripped_library_does_not_get_the_programs_names() {
     let (mut host, _) = with_host(&untrusted("my_app", ""), true);
     Mapped::new(&mut host, "/lib/quote.so", 0x300_0000, linked(&untrusted("qe", "2"), false));
     let names = IntelSdk.call_names(&host.host());
-    assert_eq!([None, Some(TCS)].map(|tcs| named(&names, tcs, Kind::Ecall)), [[], []]);
+    assert_eq!([None, Some(TCS)].map(|tcs| named(&names, tcs, CallKind::Ecall)), [[], []]);
 }
 
 #[test]
@@ -156,14 +164,17 @@ fn a_stripped_hosts_names_come_from_the_enclaves_file_unless_that_was_replaced()
     host.images.insert(ENCLAVE, linked(TRUSTED, true).into());
     let names = IntelSdk.call_names(&host.host());
     assert_eq!(
-        [Kind::Ecall, Kind::Ocall].map(|kind| named(&names, Some(TCS), kind)),
+        [CallKind::Ecall, CallKind::Ocall].map(|kind| named(&names, Some(TCS), kind)),
         [ECALLS, OCALLS]
     );
     let first = switchless_number(Addr(0x200_4000), 0);
-    assert_eq!(named(&names, None, Kind::SwitchlessEcall), [(first, "seal"), (first + 1, "open")]);
+    assert_eq!(
+        named(&names, None, CallKind::SwitchlessEcall),
+        [(first, "seal"), (first + 1, "open")]
+    );
 
     Mapped::copy(&mut host, "/app/older.so", BASE, linked("nop", true));
-    assert_eq!(named(&IntelSdk.call_names(&host.host()), Some(TCS), Kind::Ecall), []);
+    assert_eq!(named(&IntelSdk.call_names(&host.host()), Some(TCS), CallKind::Ecall), []);
 }
 
 #[test]
@@ -172,7 +183,7 @@ fn the_enclaves_file_takes_a_prefix_off_and_gives_no_other_name() {
         let (mut host, _) = with_host(&untrusted("my_app", "").replace(from, to), true);
         host.images.insert(ENCLAVE, linked(TRUSTED, true).into());
         assert_eq!(
-            named(&IntelSdk.call_names(&host.host()), Some(TCS), Kind::Ecall)[0].1,
+            named(&IntelSdk.call_names(&host.host()), Some(TCS), CallKind::Ecall)[0].1,
             expected
         );
     }
@@ -182,8 +193,8 @@ fn the_enclaves_file_takes_a_prefix_off_and_gives_no_other_name() {
 fn a_function_into_which_a_proxy_may_be_inlined_names_no_ecall() {
     let (host, _) = with_host(&untrusted("my_app", "").replace("my_app_u.c", "<artificial>"), true);
     let names = IntelSdk.call_names(&host.host());
-    assert_eq!(named(&names, None, Kind::Ecall), []);
-    assert_eq!(named(&names, None, Kind::Ocall), OCALLS);
+    assert_eq!(named(&names, None, CallKind::Ecall), []);
+    assert_eq!(named(&names, None, CallKind::Ocall), OCALLS);
 }
 
 #[test]

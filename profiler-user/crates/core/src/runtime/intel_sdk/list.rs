@@ -12,7 +12,7 @@ use crate::addr::{Addr, PAGE};
 use crate::mapping::Backing;
 use crate::memory::Memory;
 use crate::runtime::edl::EdlEnclave;
-use crate::runtime::{Hints, Host, ListedEnclave, ListedImage};
+use crate::runtime::{Hints, HostProcess, ListedEnclave, ListedImage};
 
 const MARKER: u32 = 0x83d0_ce23;
 
@@ -48,7 +48,7 @@ struct Node {
 }
 
 impl Node {
-    fn read(at: Addr, host: &Host) -> Option<Self> {
+    fn read(at: Addr, host: &HostProcess) -> Option<Self> {
         let words: [u64; 10] = host.words(at).ok()?;
         let marked = MARKER_WORDS.into_iter().find(|word| (words[*word] >> 32) as u32 == MARKER)?;
         let [next, image, threads, kind, path, _, _, elrange, ..] = words.map(Addr);
@@ -67,22 +67,22 @@ impl Node {
     }
 
     /// The size of an ELRANGE is kept nowhere.
-    fn size(&self, host: &Host) -> Option<u64> {
+    fn size(&self, host: &HostProcess) -> Option<u64> {
         self.image_size(host).filter(|size| self.image == self.base && size.is_power_of_two())
     }
 
     /// The size of the image with its heap and its threads.
-    fn image_size(&self, host: &Host) -> Option<u64> {
+    fn image_size(&self, host: &HostProcess) -> Option<u64> {
         let [image, size] = host.words(self.at.minus(OWNER_BYTES)).ok()?;
         (Addr(image) == self.image).then_some(size)
     }
 
-    fn listed_image(&self, host: &Host) -> ListedImage {
+    fn listed_image(&self, host: &HostProcess) -> ListedImage {
         ListedImage { header: self.image, path: host.path_at(self.path) }
     }
 
     /// Takes the nodes that it reads from `budget`.
-    fn count_threads(&self, host: &Host, budget: &mut usize) -> Option<u32> {
+    fn count_threads(&self, host: &HostProcess, budget: &mut usize) -> Option<u32> {
         let (mut at, mut count) = (self.threads, 0);
         while at.0 != 0 {
             *budget = budget.checked_sub(1)?;
@@ -92,7 +92,7 @@ impl Node {
     }
 }
 
-fn nodes(host: &Host, holds_urts: impl Fn(&Path) -> bool) -> Vec<Node> {
+fn nodes(host: &HostProcess, holds_urts: impl Fn(&Path) -> bool) -> Vec<Node> {
     let mut seen = BTreeSet::new();
     let mut nodes = Vec::new();
     let pointers = host.heap_pointers(data(host, holds_urts), MAX_DATA_BYTES);
@@ -106,7 +106,7 @@ fn nodes(host: &Host, holds_urts: impl Fn(&Path) -> bool) -> Vec<Node> {
 }
 
 /// The enclaves and images that the libraries which hold a uRTS have listed.
-pub fn listed(host: &Host, holds_urts: impl Fn(&Path) -> bool) -> Hints {
+pub fn listed(host: &HostProcess, holds_urts: impl Fn(&Path) -> bool) -> Hints {
     let nodes = nodes(host, holds_urts);
     let mut budget = MAX_THREADS;
     let enclave = |node: &Node| ListedEnclave {
@@ -123,7 +123,7 @@ pub fn listed(host: &Host, holds_urts: impl Fn(&Path) -> bool) -> Hints {
 }
 
 /// An enclave gets its table with the program's first ECALL.
-pub fn with_tables(host: &Host, holds_urts: impl Fn(&Path) -> bool) -> Vec<EdlEnclave> {
+pub fn with_tables(host: &HostProcess, holds_urts: impl Fn(&Path) -> bool) -> Vec<EdlEnclave> {
     let enclave = |node: &Node| {
         Some(EdlEnclave {
             range: node.image..node.image.plus(node.image_size(host)?),
@@ -136,7 +136,10 @@ pub fn with_tables(host: &Host, holds_urts: impl Fn(&Path) -> bool) -> Vec<EdlEn
 
 /// Each library's writable mapping, and the anonymous one after it, where a large `.bss` goes on.
 /// The kernel may have merged that with a neighbour, of which only the start is taken.
-fn data(host: &Host, holds_urts: impl Fn(&Path) -> bool) -> impl Iterator<Item = Range<Addr>> {
+fn data(
+    host: &HostProcess,
+    holds_urts: impl Fn(&Path) -> bool,
+) -> impl Iterator<Item = Range<Addr>> {
     host.mappings.iter().enumerate().filter_map(move |(index, (mapping, permissions))| {
         let path = mapping.backing.path()?;
         let Range { start, end } = mapping.range;

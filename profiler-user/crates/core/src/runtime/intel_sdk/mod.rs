@@ -23,8 +23,8 @@ pub use list::listed;
 pub use names::call_names;
 pub use ocall::suspended;
 
-use super::boundary::{CallNames, Gates, Suspended};
-use super::{Corrections, Hints, Host, Runtime, edl};
+use super::boundary::{BoundarySites, CallNames, SuspendedThread};
+use super::{Corrections, Hints, HostProcess, Runtime, edl};
 use crate::addr::Addr;
 use crate::image::Image;
 use crate::mapping::Mapping;
@@ -40,7 +40,7 @@ const LIBRARIES: [&str; 3] = ["libsgx_urts.so", SIMULATOR, "liburts_internal.so"
 pub struct IntelSdk;
 
 impl Runtime for IntelSdk {
-    fn inspect(&self, host: &Host) -> Option<Hints> {
+    fn inspect(&self, host: &HostProcess) -> Option<Hints> {
         host.mapped_file(is_urts)?;
         let simulated = host.mapped_file(|path| is_library(path, SIMULATOR)).is_some();
         Some(Hints { runtime: NAME, simulated, ..listed(host, is_urts) })
@@ -65,17 +65,17 @@ impl Runtime for IntelSdk {
         &[NAME]
     }
 
-    fn gates(&self, host: &Host) -> Option<Gates> {
+    fn boundary_sites(&self, host: &HostProcess) -> Option<BoundarySites> {
         let urts =
             host.image(|path| is_library(path, SIMULATOR)).or_else(|| host.image(is_urts))?;
-        sites::gates(host, &urts, is_urts)
+        sites::boundary_sites(host, &urts, is_urts)
     }
 
-    fn call_names(&self, host: &Host) -> Vec<CallNames> {
+    fn call_names(&self, host: &HostProcess) -> Vec<CallNames> {
         call_names(host, &edl::users_of(host, "sgx_ecall", is_urts), is_urts)
     }
 
-    fn suspended(&self, tcs: Addr, memory: &dyn Memory) -> Option<Suspended> {
+    fn suspended(&self, tcs: Addr, memory: &dyn Memory) -> Option<SuspendedThread> {
         suspended(tcs, &memory)
     }
 }

@@ -8,24 +8,24 @@ use super::sites::SWITCHLESS_ECALL;
 use super::{list, sites};
 use crate::addr::{Addr, ElfAddr};
 use crate::image::MappedImage;
-use crate::runtime::Host;
-use crate::runtime::boundary::{CallNames, Kind};
-use crate::runtime::edl::code::Bytes;
+use crate::runtime::HostProcess;
+use crate::runtime::boundary::{CallKind, CallNames};
+use crate::runtime::edl::code::SegmentBytes;
 use crate::runtime::edl::{
-    Calls, DefinedSymbol, Edl, HostEdls, Linked, MAX_EDLS, call, code, users_of,
+    Calls, DefinedSymbol, Edl, HostEdls, LinkedFile, MAX_EDLS, call, code, users_of,
 };
 
-const BUILT_IN: [(Kind, i32, &str); 10] = [
-    (Kind::Ecall, -1, "ECMD_INIT_ENCLAVE"),
-    (Kind::Ecall, -4, "ECMD_MKTCS"),
-    (Kind::Ecall, -5, "ECMD_UNINIT_ENCLAVE"),
-    (Kind::Ecall, -6, "ECMD_ECALL_PTHREAD"),
-    (Kind::Ocall, -2, "EDMM_TRIM"),
-    (Kind::Ocall, -3, "EDMM_TRIM_COMMIT"),
-    (Kind::Ocall, -4, "EDMM_MODPR"),
-    (Kind::Ocall, -5, "EDMM_MPROTECT"),
-    (Kind::Ocall, -6, "EDMM_ALLOC"),
-    (Kind::Ocall, -7, "EDMM_MODIFY"),
+const BUILT_IN: [(CallKind, i32, &str); 10] = [
+    (CallKind::Ecall, -1, "ECMD_INIT_ENCLAVE"),
+    (CallKind::Ecall, -4, "ECMD_MKTCS"),
+    (CallKind::Ecall, -5, "ECMD_UNINIT_ENCLAVE"),
+    (CallKind::Ecall, -6, "ECMD_ECALL_PTHREAD"),
+    (CallKind::Ocall, -2, "EDMM_TRIM"),
+    (CallKind::Ocall, -3, "EDMM_TRIM_COMMIT"),
+    (CallKind::Ocall, -4, "EDMM_MODPR"),
+    (CallKind::Ocall, -5, "EDMM_MPROTECT"),
+    (CallKind::Ocall, -6, "EDMM_ALLOC"),
+    (CallKind::Ocall, -7, "EDMM_MODIFY"),
 ];
 
 /// The table's symbol is this prefix and the EDL's name. The table has a count and then the
@@ -34,7 +34,7 @@ const OCALL_TABLE: &str = "ocall_table_";
 
 /// `users` are the files that may make ECALLs.
 pub fn call_names(
-    host: &Host,
+    host: &HostProcess,
     users: &[MappedImage],
     holds_urts: impl Fn(&Path) -> bool,
 ) -> Vec<CallNames> {
@@ -60,16 +60,16 @@ pub fn call_names(
     names
 }
 
-pub fn ocall_tables<'a>(file: &'a Linked) -> impl Iterator<Item = DefinedSymbol<'a>> {
+pub fn ocall_tables<'a>(file: &'a LinkedFile) -> impl Iterator<Item = DefinedSymbol<'a>> {
     file.symbols().filter(|symbol| symbol.name.starts_with(OCALL_TABLE)).take(MAX_EDLS)
 }
 
 /// Returns `None` if the file is stripped, and so may have any EDLs.
 fn edls(placed: &MappedImage) -> Option<Vec<Edl>> {
-    let file = Linked::read(&placed.image)?;
+    let file = LinkedFile::read(&placed.image)?;
     let mut code = None;
     let edl = |table: DefinedSymbol| {
-        let code = code.get_or_insert_with(|| Bytes::of_code(file.image));
+        let code = code.get_or_insert_with(|| SegmentBytes::of_code(file.image));
         let (start, bias) = (table.range.start, placed.bias());
         // Only proxies can name a table that is local to the generated file.
         let is_apart = table.source.is_some_and(|source| source.ends_with("_u.c"));
@@ -77,15 +77,15 @@ fn edls(placed: &MappedImage) -> Option<Vec<Edl>> {
         let mut calls: Calls = proxies
             .into_iter()
             .flatten()
-            .map(|(index, name)| call(Kind::Ecall, index, name))
+            .map(|(index, name)| call(CallKind::Ecall, index, name))
             .collect();
         let mut switchless = switchless_ecalls(bias.apply(start), &calls);
 
         let prefix = table.name[OCALL_TABLE.len()..].split('.').next().unwrap_or_default();
         let bridges = counted(&file.words(&table.range), 1);
         for (index, bridge, callee) in file.ocalls(&bridges, &format!("{prefix}_"), bias) {
-            switchless.insert((Kind::SwitchlessOcall, bridge.0), callee.clone());
-            calls.insert((Kind::Ocall, index), callee);
+            switchless.insert((CallKind::SwitchlessOcall, bridge.0), callee.clone());
+            calls.insert((CallKind::Ocall, index), callee);
         }
         Edl { table: bias.apply(start), calls, switchless }
     };
@@ -95,10 +95,10 @@ fn edls(placed: &MappedImage) -> Option<Vec<Edl>> {
 /// Numbers the ECALLs in `calls` as switchless ones. With a `table` of 0, they are numbered by
 /// their indices.
 fn switchless_ecalls(table: Addr, calls: &Calls) -> Calls {
-    let declared = calls.range((Kind::Ecall, 0)..=(Kind::Ecall, i32::MAX as u64));
+    let declared = calls.range((CallKind::Ecall, 0)..=(CallKind::Ecall, i32::MAX as u64));
     let numbered =
         declared.map(|((_, index), callee)| (sites::switchless_number(table, *index), callee));
-    numbered.map(|(number, callee)| ((Kind::SwitchlessEcall, number), callee.clone())).collect()
+    numbered.map(|(number, callee)| ((CallKind::SwitchlessEcall, number), callee.clone())).collect()
 }
 
 /// The first word of each entry, in a table that begins with the number of its entries.
@@ -107,12 +107,12 @@ fn counted(table: &[ElfAddr], entry_words: usize) -> Vec<ElfAddr> {
     entries.iter().step_by(entry_words).take(count.0 as usize).copied().collect()
 }
 
-fn of_enclave(file: &Linked) -> Calls {
+fn of_enclave(file: &LinkedFile) -> Calls {
     let table =
         file.image.symbol("g_ecall_table").map(|table| file.words(&table)).unwrap_or_default();
     let ecalls = file.served_by(&counted(&table, 2), "sgx_");
     let mut calls: Calls =
-        ecalls.into_iter().map(|(at, name)| call(Kind::Ecall, at, name)).collect();
+        ecalls.into_iter().map(|(at, name)| call(CallKind::Ecall, at, name)).collect();
     calls.extend(code::ocall_proxies(file, ["sgx_ocall", "sgx_ocall_switchless"], 0));
     calls
 }

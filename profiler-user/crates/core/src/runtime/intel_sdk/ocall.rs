@@ -6,8 +6,8 @@
 use crate::addr::Addr;
 use crate::enclave::Tcs;
 use crate::memory::Memory;
-use crate::runtime::boundary::{HostFrame, Suspended};
-use crate::unwind::{Frame, Pc, Register};
+use crate::runtime::boundary::{HostFrame, SuspendedThread};
+use crate::unwind::{FrameState, Pc, Register};
 
 /// This is "OCID" in ASCII.
 const MARKER: u64 = 0x4f43_4944;
@@ -18,7 +18,7 @@ const R15_AT: u64 = 56;
 const RBP_AT: u64 = 88;
 const RBX_AT: u64 = 112;
 
-pub fn suspended(tcs: Addr, memory: &impl Memory) -> Option<Suspended> {
+pub fn suspended(tcs: Addr, memory: &impl Memory) -> Option<SuspendedThread> {
     let thread = Tcs::read(tcs, memory).ok()?.located_by_ssa(tcs);
     let [own, context, stack_top] = memory.words(thread.gs_base).ok()?.map(Addr);
     if own != thread.gs_base || context >= stack_top {
@@ -35,12 +35,12 @@ pub fn suspended(tcs: Addr, memory: &impl Memory) -> Option<Suspended> {
 
     let [rbx, _, r12, r13, r14, r15] = Register::callee_saved();
     let [rbp, rip] = memory.words(pointer).ok()?;
-    let frame = Frame::new(Pc::Return(Addr(rip))).with(Register::RBP, rbp);
+    let frame = FrameState::new(Pc::Return(Addr(rip))).with(Register::RBP, rbp);
     let frame = frame
         .with(Register::RSP, pointer.plus(16).0)
         .with_saved([rbx], context.plus(RBX_AT))
         .with_saved([r15, r14, r13, r12], context.plus(R15_AT));
-    Some(Suspended {
+    Some(SuspendedThread {
         frame,
         entry: thread.entry,
         fs_base: Some(thread.fs_base),

@@ -8,11 +8,11 @@ use super::names::ocall_tables;
 use crate::addr::{Addr, ElfAddr};
 use crate::image::MappedImage;
 use crate::runtime::boundary::{
-    Convention, Gates, Kind, Match, Operand, Role, Switchless, instructions,
+    BoundarySites, CallKind, Convention, Match, Operand, Role, SwitchlessSites, instructions,
 };
-use crate::runtime::edl::code::Bytes;
-use crate::runtime::edl::{Linked, VDSO_ENTRY, code};
-use crate::runtime::{Host, edl};
+use crate::runtime::edl::code::SegmentBytes;
+use crate::runtime::edl::{LinkedFile, VDSO_ENTRY, code};
+use crate::runtime::{HostProcess, edl};
 use crate::unwind::Register;
 
 /// rdi is an index of the EDL, or one of the SDK's negative commands.
@@ -40,25 +40,29 @@ pub fn switchless_number(table: Addr, index: u64) -> u64 {
 }
 
 /// Finds the sites of a process whose uRTS is `urts`.
-pub fn gates(host: &Host, urts: &MappedImage, is_urts: impl Fn(&Path) -> bool) -> Option<Gates> {
-    let bytes = Bytes::of_all(&urts.image);
+pub fn boundary_sites(
+    host: &HostProcess,
+    urts: &MappedImage,
+    is_urts: impl Fn(&Path) -> bool,
+) -> Option<BoundarySites> {
+    let bytes = SegmentBytes::of_all(&urts.image);
     let own = own_sites(urts, &bytes)?;
     // The simulator has the name too, and no ENCLU.
     let is_real = bytes.find(&[&LEAF[..], &[0x0f, 0x01, 0xd7]].concat()).len() == 1;
     let uses_vdso =
         is_real && !bytes.find(VDSO_ENTRY.as_bytes()).is_empty() && edl::vdso_can_enter(host);
     let own = if uses_vdso { Vec::new() } else { own };
-    Some(Gates {
+    Some(BoundarySites {
         uses_vdso,
         own,
         switchless: switchless(host, urts, is_urts),
-        ..Gates::new(CONVENTION)
+        ..BoundarySites::new(CONVENTION)
     })
 }
 
 /// Under AEX-Notify a signal handler turns the AEP's ERESUME into an EENTER, from which the thread
 /// goes on inside. So that is a resumption too.
-pub fn own_sites(urts: &MappedImage, bytes: &Bytes) -> Option<Vec<(Addr, Role)>> {
+pub fn own_sites(urts: &MappedImage, bytes: &SegmentBytes) -> Option<Vec<(Addr, Role)>> {
     bytes.find_all(&LEAF).take(MAX_CANDIDATES).find_map(|leaf| {
         let start = ElfAddr(leaf.0.checked_sub(LEAF.len() as u64)?);
         let code = instructions(&urts.image, &(start..start.plus(ENTRY_BYTES)), urts.bias());
@@ -79,10 +83,14 @@ pub fn own_sites(urts: &MappedImage, bytes: &Bytes) -> Option<Vec<(Addr, Role)>>
 
 /// The switchless library is linked into the program. Ordinary ECALLs return where switchless ones
 /// do, so a process that makes none of those gets no probe there.
-fn switchless(host: &Host, urts: &MappedImage, is_urts: impl Fn(&Path) -> bool) -> Vec<Switchless> {
+fn switchless(
+    host: &HostProcess,
+    urts: &MappedImage,
+    is_urts: impl Fn(&Path) -> bool,
+) -> Vec<SwitchlessSites> {
     let workers = edl::users_of(host, "sgx_set_switchless_itf", &is_urts).into_iter();
     let workers = workers.filter_map(|worker| code::function(&worker, "process_switchless_call"));
-    let ocalls = workers.filter_map(|worker| worker.iter().find_map(Switchless::served_by));
+    let ocalls = workers.filter_map(|worker| worker.iter().find_map(SwitchlessSites::served_by));
 
     let callers = edl::users_of(host, SWITCHLESS_ECALL, &is_urts);
     let in_urts = callers.first().and_then(|_| code::start_and_returns(urts, SWITCHLESS_ECALL));
@@ -93,7 +101,7 @@ fn switchless(host: &Host, urts: &MappedImage, is_urts: impl Fn(&Path) -> bool) 
             Some((handover, _)) => (handover, by_index),
             None => (start, Operand { index, scale: TABLE_SCALE, ..by_index }),
         };
-        Switchless { kind: Kind::SwitchlessEcall, begins, number, ends }
+        SwitchlessSites { kind: CallKind::SwitchlessEcall, begins, number, ends }
     });
     ocalls.chain(ecalls).collect()
 }
@@ -105,7 +113,7 @@ fn switchless(host: &Host, urts: &MappedImage, is_urts: impl Fn(&Path) -> bool) 
 pub fn sole_handover(callers: &[MappedImage]) -> Option<(Addr, Addr)> {
     let [caller] = callers else { return None };
     let handover = caller.address_of("sl_uswitchless_do_switchless_ecall")?;
-    let file = Linked::read(&caller.image)?;
+    let file = LinkedFile::read(&caller.image)?;
     let [table] = &Vec::from_iter(ocall_tables(&file))[..] else { return None };
     Some((handover, caller.bias().apply(table.range.start)))
 }

@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use crate::addr::Addr;
-use crate::image::InMemory;
+use crate::image::ImageInMemory;
 use crate::mapping::Mapping;
 use crate::memory::fake::FakeMemory;
 use crate::runtime::fake::FakeHost;
 use crate::runtime::routine::fake::{assemble, caller, stored, value};
 use crate::runtime::{ListedEnclave, ListedImage, corrections, suggests_simulation};
-use crate::unwind::{Cut, End, Register};
+use crate::unwind::{CutReason, Register, StackEnd};
 
 pub const BASE: Addr = Addr(0x7000_0000);
 const URTS: &str = "/usr/lib/libsgx_urts.so.2.0.108.0";
@@ -180,25 +180,25 @@ const SIMULATED: &str = "
     .data; at g_global_data_sim
 ";
 
-const CUT: Result<[u64; 2], End> = Err(End::Cut(Cut::NoRules));
+const CUT: Result<[u64; 2], StackEnd> = Err(StackEnd::Cut(CutReason::NoRules));
 
-fn leaf(pushed_bytes: i64) -> Result<[u64; 2], End> {
+fn leaf(pushed_bytes: i64) -> Result<[u64; 2], StackEnd> {
     Ok([stored(value(Register::RSP, pushed_bytes)), value(Register::RBP, 0)])
 }
 
-fn frame_at(pointer: u64) -> Result<[u64; 2], End> {
+fn frame_at(pointer: u64) -> Result<[u64; 2], StackEnd> {
     Ok([stored(pointer + 8), stored(pointer)])
 }
 
-fn info_at(address: u64) -> Result<[u64; 2], End> {
+fn info_at(address: u64) -> Result<[u64; 2], StackEnd> {
     Ok([stored(address + 136), stored(address + 40)])
 }
 
-fn below_the_red_zone() -> Result<[u64; 2], End> {
+fn below_the_red_zone() -> Result<[u64; 2], StackEnd> {
     Ok([-0x88, -0xb0].map(|offset| stored(value(Register::RSP, offset))))
 }
 
-fn in_register(register: Register) -> Result<[u64; 2], End> {
+fn in_register(register: Register) -> Result<[u64; 2], StackEnd> {
     Ok([value(register, 0), value(Register::RBP, 0)])
 }
 
@@ -214,7 +214,7 @@ fn a_stripped_enclaves_handler_leads_into_the_interrupted_code() {
 #[test]
 fn a_notification_leads_into_the_interrupted_code_exactly_once() {
     let image = assemble(ENCLAVE, false);
-    assert_eq!(caller(&image, "before_edeccssa"), Err(End::Whole));
+    assert_eq!(caller(&image, "before_edeccssa"), Err(StackEnd::Whole));
     for label in ["after_edeccssa", "before_mitigation"] {
         assert_eq!(caller(&image, label), info_at(value(Register::RDI, 0)));
     }
@@ -245,7 +245,7 @@ fn an_older_enclaves_routines_have_symbols_and_no_rules() {
             xchg rax, rsp; push rcx; push rbp; mov rbp, rsp; place in_entry; enclu; .cfi_endproc
     ";
     let image = assemble(older, true);
-    assert_eq!(caller(&image, "in_entry"), Err(End::Whole));
+    assert_eq!(caller(&image, "in_entry"), Err(StackEnd::Whole));
     assert_eq!(caller(&image, "called"), leaf(0));
     assert_eq!(caller(&image, "in_ocall"), frame_at(value(Register::RBP, 0)));
     assert_eq!(caller(&image, "in_mitigation"), below_the_red_zone());
@@ -260,7 +260,7 @@ fn an_enclave_without_a_file_is_corrected_from_its_memory() {
     }
     // This is e_entry.
     memory.put_words(BASE.plus(24), &[file.symbol("left").unwrap().start.0]);
-    let image = InMemory::at(BASE, &memory).unwrap().into_image(None);
+    let image = ImageInMemory::at(BASE, &memory).unwrap().into_image(None);
     assert!(corrections(&file).len() > 10);
     assert_eq!(corrections(&image), corrections(&file));
 }

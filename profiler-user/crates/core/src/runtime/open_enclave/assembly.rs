@@ -129,7 +129,8 @@ mod tests {
     use crate::memory::fake::FakeMemory;
     use crate::runtime::routine::fake::{assemble, caller, stored, value};
     use crate::unwind::{
-        CodeRange, Cut, EhFrame, End, Frame, MappedRules, Method, Pc, Rules, Target, Unwinder,
+        CodeRange, CutReason, EhFrame, FrameState, MappedRules, Pc, Rules, StackEnd, UnwindMethod,
+        Unwinder, WalkInput,
     };
 
     const ENCLAVE: &str = r"
@@ -157,7 +158,12 @@ mod tests {
     ";
 
     /// The frames from `label` on, where rsp is 0x20_0000 and rbp lies four words above it.
-    fn walk(image: &Image, label: &str, stack: [u64; 6], entry: Option<Addr>) -> (Vec<Pc>, End) {
+    fn walk(
+        image: &Image,
+        label: &str,
+        stack: [u64; 6],
+        entry: Option<Addr>,
+    ) -> (Vec<Pc>, StackEnd) {
         let mut memory = FakeMemory::default();
         memory.put_words(Addr(0x20_0000), &stack);
         if let Some(entry) = entry {
@@ -167,11 +173,11 @@ mod tests {
         }
         let loaded = MappedRules { rules: image.rules.clone(), bias: Bias::default() };
         let map = [CodeRange { range: Addr(0)..Addr(1 << 20), image: Some(loaded) }];
-        let frame = Frame::new(Pc::Interrupted(at(image, label)));
+        let frame = FrameState::new(Pc::Interrupted(at(image, label)));
         let mut frame = frame.with(Register::RSP, 0x20_0000).with(Register::RBP, 0x20_0020);
         let (target, mut chain) =
-            (Target { map: &map[..], stack: &memory, code: &memory, entry }, Vec::new());
-        let end = Unwinder::new(Method::Auto).walk(&mut frame, 0, &target, &mut chain);
+            (WalkInput { map: &map[..], stack: &memory, code: &memory, entry }, Vec::new());
+        let end = Unwinder::new(UnwindMethod::Auto).walk(&mut frame, 0, &target, &mut chain);
         (chain, end)
     }
 
@@ -184,7 +190,7 @@ mod tests {
         let image = assemble(ENCLAVE, false);
         for label in ["in_main", "exiting"] {
             let (chain, end) = walk(&image, label, [0; 6], Some(at(&image, "_start")));
-            assert_eq!((chain.len(), end), (1, End::Whole), "{label}");
+            assert_eq!((chain.len(), end), (1, StackEnd::Whole), "{label}");
         }
     }
 
@@ -194,14 +200,14 @@ mod tests {
         let in_place = [value(Register::RCX, 0), value(Register::RBP, 0)];
         assert_eq!(caller(&image, "oe_enter"), Ok(in_place));
         assert_eq!(caller(&image, "exiting"), Ok(in_place));
-        assert_eq!(caller(&image, "leaving"), Err(End::Cut(Cut::NoRules)));
-        assert_eq!(caller(&image, "half_framed"), Err(End::Cut(Cut::NoRules)));
+        assert_eq!(caller(&image, "leaving"), Err(StackEnd::Cut(CutReason::NoRules)));
+        assert_eq!(caller(&image, "half_framed"), Err(StackEnd::Cut(CutReason::NoRules)));
         let rip = stored(stored(value(Register::RBP, -24)) + 0xc0);
         let rbp = stored(value(Register::RBX, 0x1fe0));
         assert_eq!(caller(&image, "in_main"), Ok([rip, rbp]));
 
         let other_layout = assemble(&ENCLAVE.replace("0xc0", "0xc8"), false);
-        assert_eq!(caller(&other_layout, "in_main"), Err(End::Cut(Cut::NoRules)));
+        assert_eq!(caller(&other_layout, "in_main"), Err(StackEnd::Cut(CutReason::NoRules)));
     }
 
     /// A host without symbols has no correction, so an OCALL's walk arrives here.
@@ -218,12 +224,13 @@ mod tests {
             let image = Some(MappedRules { rules, bias: Bias::default() });
             CodeRange { range: Addr(start)..Addr(start + (1 << 20)), image }
         });
-        let frame = Frame::new(Pc::Interrupted(at(&image, "in_main"))).with(Register::RBX, tcs);
+        let frame =
+            FrameState::new(Pc::Interrupted(at(&image, "in_main"))).with(Register::RBX, tcs);
         let mut frame = frame.with(Register::RSP, rbp - 32).with(Register::RBP, rbp);
-        let target = Target { map: &map[..], stack: &memory, code: &memory, entry: None };
+        let target = WalkInput { map: &map[..], stack: &memory, code: &memory, entry: None };
         let mut chain = Vec::new();
-        let end = Unwinder::new(Method::Auto).walk(&mut frame, 0, &target, &mut chain);
-        assert_eq!((chain.len(), end), (1, End::Cut(Cut::NoRules)));
+        let end = Unwinder::new(UnwindMethod::Auto).walk(&mut frame, 0, &target, &mut chain);
+        assert_eq!((chain.len(), end), (1, StackEnd::Cut(CutReason::NoRules)));
     }
 
     #[test]
@@ -234,7 +241,7 @@ mod tests {
         assert_eq!(caller(&image, "handling"), context(Register::RSP, 16));
         assert_eq!(caller(&image, "oe_continue_execution"), context(Register::RDI, 0));
         for label in ["oe_exception_dispatcher", "returning"] {
-            assert_eq!(caller(&image, label), Err(End::Cut(Cut::NoRules)), "{label}");
+            assert_eq!(caller(&image, label), Err(StackEnd::Cut(CutReason::NoRules)), "{label}");
         }
     }
 
@@ -261,9 +268,9 @@ mod tests {
             [rbp, called, rbp, outer, enclave_rbp, enclave_rip],
         ] {
             let (chain, end) = walk(&image, "bridging", stack, None);
-            assert_eq!((&chain[1..], end), (&[Pc::Return(Addr(called))][..], End::Whole));
+            assert_eq!((&chain[1..], end), (&[Pc::Return(Addr(called))][..], StackEnd::Whole));
         }
         let (chain, end) = walk(&image, "bridging", [0, called, 0, 0, rbp, enclave_rip], None);
-        assert_eq!((chain.len(), end), (1, End::Cut(Cut::BadReturnAddress)));
+        assert_eq!((chain.len(), end), (1, StackEnd::Cut(CutReason::BadReturnAddress)));
     }
 }

@@ -3,7 +3,7 @@
 use super::{OpenEnclave, Runtime};
 use crate::addr::Addr;
 use crate::memory::fake::FakeMemory;
-use crate::runtime::boundary::{Gates, HostFrame, INDIRECT, Kind, Role};
+use crate::runtime::boundary::{BoundarySites, CallKind, HostFrame, INDIRECT, Role};
 use crate::runtime::edl::VDSO_ENTRY;
 use crate::runtime::edl::tests::{Mapped, add_vdso, linked, named};
 use crate::runtime::fake::FakeHost;
@@ -49,8 +49,8 @@ fn process(source: &str, symbols: bool, maps: &[&str]) -> (FakeHost, Mapped) {
     (host, program)
 }
 
-fn gates(host: &FakeHost) -> Gates {
-    host.inspect().unwrap().module().unwrap().gates(&host.host()).unwrap()
+fn boundary_sites(host: &FakeHost) -> BoundarySites {
+    host.inspect().unwrap().module().unwrap().boundary_sites(&host.host()).unwrap()
 }
 
 #[test]
@@ -69,7 +69,11 @@ fn a_stripped_host_is_watched_where_it_enters() {
         host.arguments.push(argument);
         add_vdso(&mut host, offered);
         let own: Vec<_> = own.iter().map(|(label, role)| (program.at(label), *role)).collect();
-        assert_eq!((gates(&host).uses_vdso, gates(&host).own), (uses_vdso, own), "{maps:?}");
+        assert_eq!(
+            (boundary_sites(&host).uses_vdso, boundary_sites(&host).own),
+            (uses_vdso, own),
+            "{maps:?}"
+        );
     }
 }
 
@@ -77,34 +81,38 @@ fn a_stripped_host_is_watched_where_it_enters() {
 fn the_librarys_own_choice_of_entry_holds() {
     let (mut host, _) = process("object oe_sgx_is_vdso_enabled, 0", true, &[DEVICE]);
     add_vdso(&mut host, VDSO_ENTRY);
-    assert_eq!((gates(&host).uses_vdso, gates(&host).own.len()), (false, 3));
+    assert_eq!((boundary_sites(&host).uses_vdso, boundary_sites(&host).own.len()), (false, 3));
 }
 
 #[test]
 fn too_many_entries_give_a_reason_and_no_partial_count() {
-    let gates = gates(&process(".text; pushfq; enclu; popfq", false, &[DEVICE]).0);
-    assert!(gates.own.is_empty() && gates.no_ecalls.is_some() && gates.no_ocalls.is_some());
+    let sites = boundary_sites(&process(".text; pushfq; enclu; popfq", false, &[DEVICE]).0);
+    assert!(sites.own.is_empty() && sites.no_ecalls.is_some() && sites.no_ocalls.is_some());
 }
 
 #[test]
 fn a_sole_edl_has_names_before_its_enclave_is_built() {
     let (host, program) = process(&untrusted("a"), true, &[DEVICE]);
     let names = OpenEnclave.call_names(&host.host());
-    assert_eq!(named(&names, None, Kind::Ecall), [(INDIRECT, "a_seal")]);
-    assert_eq!(named(&names, None, Kind::Ocall), [(INDIRECT, "a_print")]);
-    let handler = |number| names[0].calls[&(Kind::Ocall, number)].handler.unwrap();
+    assert_eq!(named(&names, None, CallKind::Ecall), [(INDIRECT, "a_seal")]);
+    assert_eq!(named(&names, None, CallKind::Ocall), [(INDIRECT, "a_print")]);
+    let handler = |number| names[0].calls[&(CallKind::Ocall, number)].handler.unwrap();
     assert_eq!(
         [INDIRECT, 0x8002].map(handler),
         ["a_print", "HandleThreadWait"].map(|label| program.at(label))
     );
 
-    let begins: Vec<_> = gates(&host).switchless.iter().map(|sites| sites.begins).collect();
+    let begins: Vec<_> =
+        boundary_sites(&host).switchless.iter().map(|sites| sites.begins).collect();
     assert_eq!(
         begins,
         ["works", "oe_switchless_call_enclave_function"].map(|label| program.at(label))
     );
-    assert_eq!(named(&names, None, Kind::SwitchlessOcall)[0], (0, "a_print"));
-    assert_eq!(named(&names, None, Kind::SwitchlessEcall), [(program.at("a_name").0, "a_seal")]);
+    assert_eq!(named(&names, None, CallKind::SwitchlessOcall)[0], (0, "a_print"));
+    assert_eq!(
+        named(&names, None, CallKind::SwitchlessEcall),
+        [(program.at("a_name").0, "a_seal")]
+    );
 }
 
 /// Lists one enclave, in a list that has no end.
@@ -122,13 +130,13 @@ fn of_two_edls_an_enclave_has_that_whose_table_it_was_given() {
     let (mut host, program) = process(&(untrusted("a") + &untrusted("b")), true, &[DEVICE]);
     add_instance(&mut host, &program, program.at("_b_ocall_function_table").0);
     let names = OpenEnclave.call_names(&host.host());
-    assert_eq!(named(&names, Some(TCS), Kind::Ecall), [(INDIRECT, "b_seal")]);
-    assert_eq!(named(&names, Some(TCS), Kind::Ocall), [(INDIRECT, "b_print")]);
-    assert_eq!(named(&names, None, Kind::Ocall), []);
+    assert_eq!(named(&names, Some(TCS), CallKind::Ecall), [(INDIRECT, "b_seal")]);
+    assert_eq!(named(&names, Some(TCS), CallKind::Ocall), [(INDIRECT, "b_print")]);
+    assert_eq!(named(&names, None, CallKind::Ocall), []);
 
-    assert_eq!(gates(&host).switchless[0].begins, program.at("serves"));
+    assert_eq!(boundary_sites(&host).switchless[0].begins, program.at("serves"));
     let bridges = ["a_print", "b_print"].map(|name| (program.at(&format!("ocall_{name}")).0, name));
-    assert_eq!(named(&names, None, Kind::SwitchlessOcall), bridges);
+    assert_eq!(named(&names, None, CallKind::SwitchlessOcall), bridges);
 }
 
 #[test]
@@ -144,8 +152,8 @@ fn a_production_enclaves_file_has_names_too() {
     "#;
     host.images.insert("/app/enclave", linked(trusted, true).into());
     let names = OpenEnclave.call_names(&host.host());
-    assert_eq!(named(&names, Some(TCS), Kind::Ecall), [(INDIRECT, "seal")]);
-    assert_eq!(named(&names, Some(TCS), Kind::Ocall), [(INDIRECT + 7, "print")]);
+    assert_eq!(named(&names, Some(TCS), CallKind::Ecall), [(INDIRECT, "seal")]);
+    assert_eq!(named(&names, Some(TCS), CallKind::Ocall), [(INDIRECT + 7, "print")]);
 }
 
 #[test]

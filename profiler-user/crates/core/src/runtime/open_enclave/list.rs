@@ -9,7 +9,7 @@ use std::ops::Range;
 use crate::addr::{Addr, PAGE};
 use crate::mapping::Backing;
 use crate::memory::Memory;
-use crate::runtime::{Host, ListedEnclave, ListedImage};
+use crate::runtime::{HostProcess, ListedEnclave, ListedImage};
 
 pub const HEAD: &str = "oe_debug_enclaves_list";
 pub const ENCLAVE_MAGIC: u64 = 0xabc5_40ee_14fa_48ce;
@@ -34,7 +34,7 @@ pub struct DebugList {
 }
 
 /// Returns `None` if the process has no such list.
-pub fn read(host: &Host) -> Option<DebugList> {
+pub fn read(host: &HostProcess) -> Option<DebugList> {
     let mut next = match host.symbol(|path| host.is_program(path), HEAD) {
         Some(head) => host.word(head).ok()?,
         None => search(host)?.0,
@@ -73,14 +73,14 @@ pub fn read(host: &Host) -> Option<DebugList> {
 
 /// An enclave may have the base 0 and its image further up, and the list then states only the
 /// image's place and size. The SSA follows its TCS, and OSSA counts from the base.
-fn base_by_tcs(host: &Host, tcss: Addr) -> Option<Addr> {
+fn base_by_tcs(host: &HostProcess, tcss: Addr) -> Option<Addr> {
     let tcs = Addr(host.word(tcss).ok()?);
     Some(tcs.plus(PAGE).minus(host.word(tcs.plus(SSA_OFFSET_AT)).ok()?))
 }
 
 /// Looks for the first node, in a program that is stripped or has Open Enclave in a library.
 /// Nothing else in static data points at a node.
-fn search(host: &Host) -> Option<Addr> {
+fn search(host: &HostProcess) -> Option<Addr> {
     host.heap_pointers(static_data(host), MAX_SEARCHED_BYTES)
         .filter(|at| at.0 != 0 && at.0.is_multiple_of(16))
         .take(MAX_FOLLOWED)
@@ -89,7 +89,7 @@ fn search(host: &Host) -> Option<Addr> {
 
 /// Each file's `.data`, and the anonymous mapping that continues it with `.bss`. That can be merged
 /// with other memory, so only its start counts.
-fn static_data<'a>(host: &'a Host) -> impl Iterator<Item = Range<Addr>> + 'a {
+fn static_data<'a>(host: &'a HostProcess) -> impl Iterator<Item = Range<Addr>> + 'a {
     let mut end_of_data = None;
     host.mappings.iter().filter(|(_, rights)| rights.writable).filter_map(move |(mapping, _)| {
         let Range { start, end } = mapping.range;

@@ -22,8 +22,8 @@ use std::path::{Path, PathBuf};
 
 use sites::HostLibrary;
 
-use super::boundary::{CallNames, Gates, Suspended};
-use super::{Corrections, Hints, Host, Runtime};
+use super::boundary::{BoundarySites, CallNames, SuspendedThread};
+use super::{Corrections, Hints, HostProcess, Runtime};
 use crate::addr::Addr;
 use crate::image::Image;
 use crate::mapping::{Backing, Mapping};
@@ -38,7 +38,7 @@ const EGO_IMAGE: &[u8] = b"ego-enclave";
 pub struct OpenEnclave;
 
 impl Runtime for OpenEnclave {
-    fn inspect(&self, host: &Host) -> Option<Hints> {
+    fn inspect(&self, host: &HostProcess) -> Option<Hints> {
         let mut code = host
             .mappings
             .iter()
@@ -77,17 +77,17 @@ impl Runtime for OpenEnclave {
         &[NAME, EGO]
     }
 
-    fn gates(&self, host: &Host) -> Option<Gates> {
+    fn boundary_sites(&self, host: &HostProcess) -> Option<BoundarySites> {
         let library = HostLibrary::find(host)?;
         let is_ego = !ego_files(host).is_empty();
-        Some(library.gates(host, is_ego, names::has_one_edl(&library.placed)))
+        Some(library.boundary_sites(host, is_ego, names::has_one_edl(&library.placed)))
     }
 
-    fn call_names(&self, host: &Host) -> Vec<CallNames> {
+    fn call_names(&self, host: &HostProcess) -> Vec<CallNames> {
         names::call_names(host)
     }
 
-    fn suspended(&self, tcs: Addr, memory: &dyn Memory) -> Option<Suspended> {
+    fn suspended(&self, tcs: Addr, memory: &dyn Memory) -> Option<SuspendedThread> {
         ocall::suspended(tcs, &memory)
     }
 }
@@ -97,7 +97,7 @@ fn is_ego_image(path: &Path) -> bool {
 }
 
 /// The first argument of EGo's host is `MAIN_IMAGE:GO_PROGRAM`.
-fn ego_files(host: &Host) -> Vec<PathBuf> {
+fn ego_files(host: &HostProcess) -> Vec<PathBuf> {
     let argument =
         host.arguments.get(1).map_or(&[][..], |argument| argument.as_os_str().as_bytes());
     let parts = argument.splitn(2, |byte| *byte == b':');

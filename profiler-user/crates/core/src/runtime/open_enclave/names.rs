@@ -6,21 +6,21 @@ use super::{list, sites};
 use crate::addr::Addr;
 use crate::image::MappedImage;
 use crate::memory::Memory;
-use crate::runtime::boundary::{CallNames, INDIRECT, Kind};
+use crate::runtime::boundary::{CallKind, CallNames, INDIRECT};
 use crate::runtime::edl::{
-    Calls, DefinedSymbol, Edl, EdlEnclave, HostEdls, Linked, MAX_EDLS, call,
+    Calls, DefinedSymbol, Edl, EdlEnclave, HostEdls, LinkedFile, MAX_EDLS, call,
 };
-use crate::runtime::{Host, ListedEnclave, ListedImage, edl};
+use crate::runtime::{HostProcess, ListedEnclave, ListedImage, edl};
 
-const BUILT_IN: [(Kind, u64, &str); 8] = [
-    (Kind::Ecall, 0, "OE_ECALL_DESTRUCTOR"),
-    (Kind::Ecall, 1, "OE_ECALL_INIT_ENCLAVE"),
-    (Kind::Ecall, 4, "OE_ECALL_CALL_AT_EXIT_FUNCTIONS"),
-    (Kind::Ocall, 0x8001, "OE_OCALL_THREAD_WAKE"),
-    (Kind::Ocall, 0x8002, "OE_OCALL_THREAD_WAIT"),
-    (Kind::Ocall, 0x8003, "OE_OCALL_MALLOC"),
-    (Kind::Ocall, 0x8004, "OE_OCALL_FREE"),
-    (Kind::Ocall, 0x8005, "OE_OCALL_GET_TIME"),
+const BUILT_IN: [(CallKind, u64, &str); 8] = [
+    (CallKind::Ecall, 0, "OE_ECALL_DESTRUCTOR"),
+    (CallKind::Ecall, 1, "OE_ECALL_INIT_ENCLAVE"),
+    (CallKind::Ecall, 4, "OE_ECALL_CALL_AT_EXIT_FUNCTIONS"),
+    (CallKind::Ocall, 0x8001, "OE_OCALL_THREAD_WAKE"),
+    (CallKind::Ocall, 0x8002, "OE_OCALL_THREAD_WAIT"),
+    (CallKind::Ocall, 0x8003, "OE_OCALL_MALLOC"),
+    (CallKind::Ocall, 0x8004, "OE_OCALL_FREE"),
+    (CallKind::Ocall, 0x8005, "OE_OCALL_GET_TIME"),
 ];
 
 /// The host's functions for the OCALLs above.
@@ -40,21 +40,21 @@ const INSTANCE_MAGIC: u64 = 0x20dc_9846_3a5a_d8b8;
 const MAX_INSTANCE_BYTES: usize = 66 << 10;
 const MAX_INSTANCES: usize = 256;
 
-pub fn call_names(host: &Host) -> Vec<CallNames> {
+pub fn call_names(host: &HostProcess) -> Vec<CallNames> {
     let users = sites::users(host);
     let of_users: Vec<_> = users.iter().map(edls).collect();
     let is_complete = of_users.iter().all(Option::is_some);
     let mut edls: Vec<_> = of_users.into_iter().flatten().flatten().collect();
     if let [sole] = &mut edls[..] {
-        let ocalls = sole.calls.iter().filter(|((kind, _), _)| *kind == Kind::Ocall);
+        let ocalls = sole.calls.iter().filter(|((kind, _), _)| *kind == CallKind::Ocall);
         let by_index = ocalls.map(|((_, number), callee)| (number - INDIRECT, callee.clone()));
         sole.switchless
-            .extend(by_index.map(|(index, callee)| ((Kind::SwitchlessOcall, index), callee)));
+            .extend(by_index.map(|(index, callee)| ((CallKind::SwitchlessOcall, index), callee)));
     }
 
     let address = |name: &str| users.iter().find_map(|user| user.address_of(name));
     let mut built_in = Calls::from(BUILT_IN.map(|(kind, number, name)| call(kind, number, name)));
-    for ((_, callee), handler) in built_in.range_mut((Kind::Ocall, 0)..).zip(HANDLERS) {
+    for ((_, callee), handler) in built_in.range_mut((CallKind::Ocall, 0)..).zip(HANDLERS) {
         callee.handler = address(handler);
     }
     let enclaves = match address(INSTANCES) {
@@ -65,21 +65,21 @@ pub fn call_names(host: &Host) -> Vec<CallNames> {
 }
 
 pub fn has_one_edl(placed: &MappedImage) -> bool {
-    Linked::read(&placed.image).is_some_and(|file| ocall_tables(&file).count() == 1)
+    LinkedFile::read(&placed.image).is_some_and(|file| ocall_tables(&file).count() == 1)
 }
 
-fn ocall_tables<'a>(file: &'a Linked) -> impl Iterator<Item = DefinedSymbol<'a>> {
+fn ocall_tables<'a>(file: &'a LinkedFile) -> impl Iterator<Item = DefinedSymbol<'a>> {
     file.symbols().filter(|symbol| symbol.name.contains(OCALL_TABLE)).take(MAX_EDLS)
 }
 
 /// Returns `None` if the file is stripped, and so may have any EDLs.
 fn edls(placed: &MappedImage) -> Option<Vec<Edl>> {
-    let (file, bias) = (Linked::read(&placed.image)?, placed.bias());
+    let (file, bias) = (LinkedFile::read(&placed.image)?, placed.bias());
     let edl = |table: DefinedSymbol| {
         let (mut calls, mut switchless) = (Calls::new(), Calls::new());
         for (index, bridge, callee) in file.ocalls(&file.words(&table.range), "ocall_", bias) {
-            switchless.insert((Kind::SwitchlessOcall, bridge.0), callee.clone());
-            calls.insert((Kind::Ocall, INDIRECT + index), callee);
+            switchless.insert((CallKind::SwitchlessOcall, bridge.0), callee.clone());
+            calls.insert((CallKind::Ocall, INDIRECT + index), callee);
         }
         // Two EDLs of one name cannot be told apart.
         let wanted = table.name.replace(OCALL_TABLE, ECALL_TABLE);
@@ -88,8 +88,8 @@ fn edls(placed: &MappedImage) -> Option<Vec<Edl>> {
         let texts = if let [ecalls] = &ecalls[..] { file.words(&ecalls.range) } else { Vec::new() };
         for (text, number) in texts.into_iter().zip(INDIRECT..) {
             let Some(name) = file.string(text) else { continue };
-            switchless.extend([call(Kind::SwitchlessEcall, bias.apply(text).0, &name)]);
-            calls.extend([call(Kind::Ecall, number, name)]);
+            switchless.extend([call(CallKind::SwitchlessEcall, bias.apply(text).0, &name)]);
+            calls.extend([call(CallKind::Ecall, number, name)]);
         }
         Edl { table: bias.apply(table.range.start), calls, switchless }
     };
@@ -97,7 +97,7 @@ fn edls(placed: &MappedImage) -> Option<Vec<Edl>> {
 }
 
 /// An entry of the list has the next entry, a link back, and the instance.
-fn instances(host: &Host, head: Addr, edls: &[Edl]) -> Vec<EdlEnclave> {
+fn instances(host: &HostProcess, head: Addr, edls: &[Edl]) -> Vec<EdlEnclave> {
     let entry = |at: u64| host.words::<3>(Addr(at)).ok();
     let entries =
         iter::successors(host.word(head).ok().and_then(entry), |previous| entry(previous[0]));
@@ -114,7 +114,7 @@ fn instances(host: &Host, head: Addr, edls: &[Edl]) -> Vec<EdlEnclave> {
 }
 
 /// The table's place in an instance depends on the version's limit on threads, so it is looked for.
-fn table_of(host: &Host, instance: Addr, edls: &[Edl]) -> Option<Addr> {
+fn table_of(host: &HostProcess, instance: Addr, edls: &[Edl]) -> Option<Addr> {
     let mut bytes = vec![0; MAX_INSTANCE_BYTES];
     host.read_until_unreadable(instance.plus(8), &mut bytes);
     let words = bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
@@ -123,7 +123,7 @@ fn table_of(host: &Host, instance: Addr, edls: &[Edl]) -> Option<Addr> {
 }
 
 /// The debug enclaves are all that a stripped host shows.
-fn debug_enclaves(host: &Host) -> Vec<EdlEnclave> {
+fn debug_enclaves(host: &HostProcess) -> Vec<EdlEnclave> {
     let listed = list::read(host).unwrap_or_default();
     let enclave = |enclave: &ListedEnclave| {
         let image = listed.images.iter().find(|image| image.header == enclave.base)?.clone();
@@ -136,12 +136,12 @@ fn debug_enclaves(host: &Host) -> Vec<EdlEnclave> {
     listed.enclaves.iter().filter_map(enclave).collect()
 }
 
-fn of_enclave(file: &Linked) -> Calls {
+fn of_enclave(file: &LinkedFile) -> Calls {
     let table =
         file.image.symbol("oe_ecalls_table").map(|table| file.words(&table)).unwrap_or_default();
     let ecalls = file.served_by(&table, "ecall_").into_iter();
     let mut calls: Calls =
-        ecalls.map(|(at, name)| call(Kind::Ecall, INDIRECT + at, name)).collect();
+        ecalls.map(|(at, name)| call(CallKind::Ecall, INDIRECT + at, name)).collect();
     let functions = ["oe_call_host_function", "oe_switchless_call_host_function"];
     calls.extend(edl::code::ocall_proxies(file, functions, INDIRECT));
     calls

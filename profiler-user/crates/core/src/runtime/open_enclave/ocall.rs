@@ -6,8 +6,8 @@
 use crate::addr::{Addr, PAGE};
 use crate::enclave::Tcs;
 use crate::memory::Memory;
-use crate::runtime::boundary::{HostFrame, Suspended};
-use crate::unwind::{Frame, Pc, Register};
+use crate::runtime::boundary::{HostFrame, SuspendedThread};
+use crate::unwind::{FrameState, Pc, Register};
 
 const MAGIC: u64 = 0xc90a_fe90_6c5d_19a3;
 
@@ -27,7 +27,7 @@ const CSSA_AT: u64 = 24;
 /// The host's function pushes up to 40 bytes on its way in, and its frame has over 112.
 const INTO_HOST_FRAME: u64 = 64;
 
-pub fn suspended(tcs: Addr, memory: &impl Memory) -> Option<Suspended> {
+pub fn suspended(tcs: Addr, memory: &impl Memory) -> Option<SuspendedThread> {
     let thread = Tcs::read(tcs, memory).ok()?.located_by_ssa(tcs);
     // A nested ECALL is refused before it can make an OCALL.
     let [MAGIC, 1] = memory.words(thread.gs_base.plus(MAGIC_AT)).ok()? else { return None };
@@ -48,11 +48,11 @@ pub fn suspended(tcs: Addr, memory: &impl Memory) -> Option<Suspended> {
 
     let [rsp, rbp, rip] = memory.words(Addr(buffer)).ok()?;
     let [rbx, _, r12, r13, r14, r15] = Register::callee_saved();
-    let frame = Frame::new(Pc::Return(Addr(rip)))
+    let frame = FrameState::new(Pc::Return(Addr(rip)))
         .with(Register::RSP, rsp)
         .with(Register::RBP, rbp)
         .with_saved([rbx, r12, r13, r14, r15], Addr(buffer).plus(24));
-    Some(Suspended {
+    Some(SuspendedThread {
         frame,
         entry: thread.entry,
         fs_base: Some(thread.fs_base),

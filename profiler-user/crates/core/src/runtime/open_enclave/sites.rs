@@ -5,11 +5,11 @@ use crate::image::MappedImage;
 use crate::mapping::Backing;
 use crate::memory::Memory;
 use crate::runtime::boundary::{
-    BREAKPOINTS, Convention, Gates, Kind, Match, Operand, Role, Switchless,
+    BREAKPOINTS, BoundarySites, CallKind, Convention, Match, Operand, Role, SwitchlessSites,
 };
-use crate::runtime::edl::code::Bytes;
+use crate::runtime::edl::code::SegmentBytes;
 use crate::runtime::edl::{VDSO_ENTRY, code};
-use crate::runtime::{Host, edl};
+use crate::runtime::{HostProcess, edl};
 use crate::unwind::Register;
 
 /// rdi holds what happens in its top 16 bits, and to which function in the next.
@@ -51,27 +51,32 @@ const DISPATCHER: &str = "oe_handle_call_host_function";
 /// The file that the host library is linked into.
 pub struct HostLibrary {
     pub placed: MappedImage,
-    code: Bytes,
+    code: SegmentBytes,
 }
 
 impl HostLibrary {
     fn is_in(MappedImage { image, .. }: &MappedImage) -> bool {
-        image.search_once(DIRECT.0, || !Bytes::of_code(image).find(DIRECT.0).is_empty())
+        image.search_once(DIRECT.0, || !SegmentBytes::of_code(image).find(DIRECT.0).is_empty())
     }
 
     /// The process's program, if the library is linked into it.
-    pub fn program_with_it(host: &Host) -> Option<MappedImage> {
+    pub fn program_with_it(host: &HostProcess) -> Option<MappedImage> {
         host.program_image().filter(Self::is_in)
     }
 
-    pub fn find(host: &Host) -> Option<Self> {
+    pub fn find(host: &HostProcess) -> Option<Self> {
         let in_library = || users(host).into_iter().find(Self::is_in);
         let placed = Self::program_with_it(host).or_else(in_library)?;
-        Some(Self { code: Bytes::of_code(&placed.image), placed })
+        Some(Self { code: SegmentBytes::of_code(&placed.image), placed })
     }
 
     /// EGo never uses the vDSO.
-    pub fn gates(&self, host: &Host, is_ego: bool, has_one_edl: bool) -> Gates {
+    pub fn boundary_sites(
+        &self,
+        host: &HostProcess,
+        is_ego: bool,
+        has_one_edl: bool,
+    ) -> BoundarySites {
         let has = |backing| host.mappings.iter().any(|(mapping, _)| mapping.backing == backing);
         let is_real = has(Backing::Enclave);
         let uses_vdso = is_real && !is_ego && self.uses_vdso(host);
@@ -84,21 +89,27 @@ impl HostLibrary {
         }
         if own.len() > room {
             let reason = Some(TOO_MANY_ENTRIES);
-            return Gates { no_ecalls: reason, no_ocalls: reason, ..Gates::new(CONVENTION) };
+            return BoundarySites {
+                no_ecalls: reason,
+                no_ocalls: reason,
+                ..BoundarySites::new(CONVENTION)
+            };
         }
         let switchless = [self.switchless_ocalls(has_one_edl), self.switchless_ecalls()];
         let switchless = switchless.into_iter().flatten().collect();
-        Gates { uses_vdso, own, switchless, ..Gates::new(CONVENTION) }
+        BoundarySites { uses_vdso, own, switchless, ..BoundarySites::new(CONVENTION) }
     }
 
     /// The library has decided before it maps an enclave. Before 0.18 it does not know the vDSO.
-    fn uses_vdso(&self, host: &Host) -> bool {
+    fn uses_vdso(&self, host: &HostProcess) -> bool {
         let mut decided = [0];
         match self.placed.address_of("oe_sgx_is_vdso_enabled") {
             Some(flag) if host.read(flag, &mut decided).is_ok() => decided != [0],
             _ => {
                 edl::vdso_can_enter(host)
-                    && !Bytes::of_all(&self.placed.image).find(VDSO_ENTRY.as_bytes()).is_empty()
+                    && !SegmentBytes::of_all(&self.placed.image)
+                        .find(VDSO_ENTRY.as_bytes())
+                        .is_empty()
             }
         }
     }
@@ -121,7 +132,7 @@ impl HostLibrary {
 
     /// A worker knows only a call's index. The dispatcher knows its bridge, which tells EDLs apart,
     /// but ordinary OCALLs pay for a probe there.
-    fn switchless_ocalls(&self, has_one_edl: bool) -> Option<Switchless> {
+    fn switchless_ocalls(&self, has_one_edl: bool) -> Option<SwitchlessSites> {
         let dispatcher = code::function(&self.placed, DISPATCHER)?;
         let in_worker = || {
             let start = dispatcher.first()?.ip();
@@ -131,23 +142,23 @@ impl HostLibrary {
             let call = calls.next().filter(|call| call.is_call_near() && calls.next().is_none())?;
             let number = Operand { width: 4, ..Operand::register(Register::RDI.index() as u8) };
             let (begins, ends) = (Addr(call.ip()), vec![Addr(call.next_ip())]);
-            Some(Switchless { kind: Kind::SwitchlessOcall, begins, number, ends })
+            Some(SwitchlessSites { kind: CallKind::SwitchlessOcall, begins, number, ends })
         };
-        let in_dispatcher = || dispatcher.iter().find_map(Switchless::served_by);
+        let in_dispatcher = || dispatcher.iter().find_map(SwitchlessSites::served_by);
         has_one_edl.then(in_worker).flatten().or_else(in_dispatcher)
     }
 
     /// Switchless ECALLs are numbered by the address of their name.
-    fn switchless_ecalls(&self) -> Option<Switchless> {
+    fn switchless_ecalls(&self) -> Option<SwitchlessSites> {
         let (begins, ends) =
             code::start_and_returns(&self.placed, "oe_switchless_call_enclave_function")?;
         let number = Operand::register(Register::RDX.index() as u8);
-        Some(Switchless { kind: Kind::SwitchlessEcall, begins, number, ends })
+        Some(SwitchlessSites { kind: CallKind::SwitchlessEcall, begins, number, ends })
     }
 }
 
 /// The files that may hold the library or an EDL.
-pub fn users(host: &Host) -> Vec<MappedImage> {
+pub fn users(host: &HostProcess) -> Vec<MappedImage> {
     let libraries = edl::users_of(host, "oe_create_", |path| host.is_program(path));
     host.program_image().into_iter().chain(libraries).collect()
 }

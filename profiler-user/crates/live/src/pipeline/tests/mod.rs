@@ -20,7 +20,7 @@ use sgxprof_core::mapping::{Backing, Mapping};
 use sgxprof_core::place::{CallGraph, Place};
 use sgxprof_core::sample::{Frame, ProgramId, Sample};
 use sgxprof_core::sampler::{Capture, CaptureHeader, Generation, PartEnd, StackCopy, StackPart};
-use sgxprof_core::unwind::{self, Method, Pc};
+use sgxprof_core::unwind::{self, Pc, UnwindMethod};
 
 use super::{Interval, Merger, MergerParts, Round, SampleSettings, Sink};
 use crate::bpf::Change;
@@ -146,7 +146,7 @@ impl Scene {
 
     fn of(machine: Arc<ScriptedMachine>, selection: Selection) -> Self {
         let (log, ignored) = (Arc::<Mutex<Log>>::default(), Ignored::default());
-        let (events, call_graph) = (EventSet::CPU, CallGraph::Unwind(Method::Auto));
+        let (events, call_graph) = (EventSet::CPU, CallGraph::Unwind(UnwindMethod::Auto));
         let mut merger = Merger::new(MergerParts {
             selection,
             settings: SampleSettings { events, call_graph, label: None, wants_fingerprints: true },
@@ -188,7 +188,7 @@ impl Scene {
 
     /// Queues a tick in the process's program, whose reader has left the unwinding to the worker.
     fn tick(&mut self, pid: Pid) -> &mut Capture {
-        let frame = unwind::Frame::new(Pc::Interrupted(CODE_AT.plus(0x108)));
+        let frame = unwind::FrameState::new(Pc::Interrupted(CODE_AT.plus(0x108)));
         self.cpus[0].push_back(Capture {
             header: CaptureHeader {
                 time: self.machine.advance(PERIOD),

@@ -72,10 +72,10 @@ impl EntryWriter {
         let is_new = !is_there(&link_to(id)) || (request.is_mapped && !is_there(&place));
         let folder_bytes = BLOCK_BYTES * (place.iter().count() as u64 + 2);
         let cost = match &image.content {
-            Content::Missing(None) => return Ok(()),
+            Content::NoFile(None) => return Ok(()),
             // These are our own, and there are only so many.
             Content::Generated(_) => None,
-            Content::Missing(Some(names)) => Some(folder_bytes + names.len() as u64),
+            Content::NoFile(Some(names)) => Some(folder_bytes + names.len() as u64),
             Content::File(_) => Some(folder_bytes),
         };
         if is_new && cost.is_some_and(|bytes| !self.budget.names.take(owner, bytes)) {
@@ -88,10 +88,10 @@ impl EntryWriter {
             Content::File(file) => {
                 self.copy_files(&folder, &image_file::duplicate(&**file)?, request)?
             }
-            Content::Generated(bytes) | Content::Missing(Some(bytes)) => {
+            Content::Generated(bytes) | Content::NoFile(Some(bytes)) => {
                 create_if_absent(&main, |mut to| Ok(to.write_all(bytes)?))?
             }
-            Content::Missing(None) => {}
+            Content::NoFile(None) => {}
         }
         if request.is_mapped && main.exists() {
             let folder = root.beneath(&place, Missing::Make)?;

@@ -17,7 +17,7 @@ use sgxprof_core::event::Event;
 use sgxprof_core::place::CallGraph;
 use sgxprof_core::sampler::record::{Fields, USER_REGISTERS};
 use sgxprof_core::text::memory_size;
-use sgxprof_core::unwind::Method;
+use sgxprof_core::unwind::UnwindMethod;
 
 use super::machine::{Machine, string, strings};
 use super::records::{ATTR_LEN, FIRST_CONFIG, Format, RECORD_FINISHED_ROUND, attribute};
@@ -99,7 +99,7 @@ impl<F: Read + Seek> Reader<F> {
         let first = self.layouts[0];
         let call_graph = match first.has(sys::PERF_SAMPLE_CALLCHAIN) {
             _ if first.has(sys::PERF_SAMPLE_STACK_USER) => CallGraph::Dwarf(first.stack_bytes),
-            true => CallGraph::Unwind(Method::Auto),
+            true => CallGraph::Unwind(UnwindMethod::Auto),
             false => CallGraph::None,
         };
         let has_labels = first.event == Event::Cpu && first.has(sys::PERF_SAMPLE_RAW);

@@ -11,7 +11,7 @@ use sgxprof_core::event::Event;
 use sgxprof_core::ids::{Pid, Task, Time};
 use sgxprof_core::image::BuildId;
 use sgxprof_core::sampler::record::{Fields, USER_REGISTERS, user_register_order};
-use sgxprof_core::unwind::{Frame, Pc, Slot};
+use sgxprof_core::unwind::{FrameState, Pc, Slot};
 
 use super::header::RawRecord;
 use crate::perf_data::records::event_id;
@@ -58,7 +58,7 @@ pub struct Sample<'a> {
     chain: &'a [[u8; 8]],
     /// A JSON object, or nothing.
     pub notes: &'a [u8],
-    pub raw_stack: Option<(Frame, &'a [u8])>,
+    pub raw_stack: Option<(FrameState, &'a [u8])>,
 }
 
 impl Sample<'_> {
@@ -131,8 +131,8 @@ fn sample<'a>(raw: RawRecord<'a>, layouts: &[SampleLayout]) -> Option<Sample<'a>
     Some(Sample { event: layout.event, task, time, period, ip, chain, notes, raw_stack })
 }
 
-fn raw_stack(mut fields: Fields<'_>, registers: u64) -> Option<(Frame, &[u8])> {
-    let mut frame = Frame::new(Pc::Interrupted(Addr(0)));
+fn raw_stack(mut fields: Fields<'_>, registers: u64) -> Option<(FrameState, &[u8])> {
+    let mut frame = FrameState::new(Pc::Interrupted(Addr(0)));
     let mut order = user_register_order();
     for bit in (0..u64::BITS).map(|bit| 1 << bit).filter(|bit| registers & bit != 0) {
         let value = fields.u64()?;
