@@ -13,6 +13,7 @@ pub mod privilege;
 pub mod process;
 pub mod readers;
 pub mod release;
+pub mod replays;
 mod rust_src;
 pub mod suite;
 pub mod tools;

@@ -29,6 +29,7 @@ enum Task {
         long: bool,
     },
     Matrix(matrix::Options),
+    Replays(xtask::replays::Options),
     /// Measure the targets for speed and memory
     Bench {
         /// The default is all of them
@@ -68,6 +69,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Run { args } => match privilege::become_sgxprof(&release::sgxprof()?, &args)? {},
         Task::Check => suite::check()?,
         Task::Test { filters, long } => suite::test(&filters, long)?,
+        Task::Replays(options) => xtask::replays::run(&options)?,
         Task::Matrix(options) => matrix::run(&options)?,
         Task::Bench { parts } => bench::run(&parts)?,
         Task::Fuzz { seconds, targets } => fuzz::run(seconds, &targets)?,
