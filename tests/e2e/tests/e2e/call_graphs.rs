@@ -1,8 +1,9 @@
-//! The modes of `--call-graph`, their limits and their cuts.
+//! The modes of `--call-graph`, where the kernel or perf has a part in them. `tests/replays` has
+//! the unwinding of odd frames.
 
 use e2e::{CpuMode, Lab, Profile, Recording, Sample, counted};
 
-use crate::shares::{SHARES, whole_from, whole_in_enclave};
+use crate::shares::{SHARES, whole_from};
 
 /// Records a short run for each `(mode, enclave and workload)`, and keeps the workers' samples.
 fn record<const N: usize>(lab: &Lab, runs: [(&str, &str); N]) -> [Profile; N] {
@@ -43,22 +44,6 @@ const AT_THE_BOTTOM: f64 = 95.0;
 
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
-fn recursion_300_deep_over_40_kib_is_whole() {
-    let lab = Lab::new().without_kernel_names();
-    let [auto, fp] = record_deep(
-        &lab,
-        [("auto", r#""$ENCLAVE" recursion"#), ("fp", r#""$ENCLAVE_FP" recursion"#)],
-    );
-    let path = recursion(300);
-    auto.expect(AT_THE_BOTTOM, "whole", |sample| sample.is_whole(&path));
-    auto.expect(100.0, "not cut", |sample| !sample.has("[cut]"));
-    fp.expect(AT_THE_BOTTOM, "whole", |sample| {
-        enclave_part(sample) == format!("enclave_entry enclave_main {path}")
-    });
-}
-
-#[test]
-#[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn chains_reach_1024_frames_and_mark_the_cut() {
     let lab = Lab::new().without_kernel_names();
     let [within, auto, fp] = record_deep(
@@ -79,62 +64,6 @@ fn chains_reach_1024_frames_and_mark_the_cut() {
             depth >= 1024 && recursion(1500).ends_with(above_cut)
         });
     }
-}
-
-#[test]
-#[ignore = "needs the emulated machine: run with cargo xtask test"]
-fn auto_follows_expressions_and_any_register() {
-    let lab = Lab::new().without_kernel_names();
-    let [odd, misaligned] = record(
-        &lab,
-        [("auto", r#""$ENCLAVE" odd_frames"#), ("auto", r#""$ENCLAVE_FP" misaligned_pointer"#)],
-    );
-    odd.expect(99.0, "whole", |sample| {
-        sample.is_whole("odd_frames cfa_by_expression cfa_in_r12 odd_leaf")
-    });
-    misaligned.expect(99.0, "whole, as the table is right", |sample| {
-        sample.is_whole("misaligned_pointer frame_with_misaligned_pointer odd_leaf")
-    });
-}
-
-#[test]
-#[ignore = "needs the emulated machine: run with cargo xtask test"]
-fn auto_falls_back_to_frame_pointers() {
-    let lab = Lab::new().without_kernel_names();
-    let [all, one] = record(
-        &lab,
-        [("auto", r#""$ENCLAVE_NO_TABLES" shares"#), ("auto", r#""$ENCLAVE" missing_table"#)],
-    );
-    all.expect(99.0, "whole", whole_in_enclave);
-    one.expect(99.0, "whole", |sample| {
-        sample.is_whole("missing_table frame_without_table odd_leaf")
-    });
-}
-
-#[test]
-#[ignore = "needs the emulated machine: run with cargo xtask test"]
-fn fp_follows_good_pointers_and_stops_at_bad_ones() {
-    let lab = Lab::new().without_kernel_names();
-    let [good, misaligned, circular] = record(
-        &lab,
-        [
-            ("fp", r#""$ENCLAVE_FP" shares"#),
-            ("fp", r#""$ENCLAVE_FP" misaligned_pointer"#),
-            ("fp", r#""$ENCLAVE_FP" circular_pointer"#),
-        ],
-    );
-    good.expect(99.0, "whole", |sample| {
-        enclave_part(sample).starts_with("enclave_entry enclave_main")
-            && whole_from("enclave_main", sample)
-    });
-    misaligned.expect(99.0, "cut at the misaligned pointer", |sample| {
-        enclave_part(sample) == "[cut] frame_with_misaligned_pointer odd_leaf"
-    });
-    // The record that points at itself holds a true return address, which may be used or not.
-    circular.expect(99.0, "cut at the pointer that does not climb", |sample| {
-        let part = enclave_part(sample).replacen("[cut] circular_pointer", "[cut]", 1);
-        part == "[cut] frame_with_circular_pointer odd_leaf"
-    });
 }
 
 #[test]

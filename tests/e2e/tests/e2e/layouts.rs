@@ -1,41 +1,8 @@
-//! The enclave's geometry and its image are found by the architecture alone.
+//! Enclaves that hide their memory or their file. `tests/replays` has the odd layouts.
 
-use e2e::{Lab, Recording, counted, printed};
+use e2e::{Lab, counted};
 
 use crate::shares::whole_in_enclave;
-
-const PAGE: u64 = 4096;
-
-#[track_caller]
-fn expect_found(run: &Recording, ssa_frame_pages: u64, image_gap_pages: u64) {
-    let workers = run.profile.workers().at_least(150);
-    workers.expect(99.0, "whole", whole_in_enclave);
-    let [enclave] = &run.summary.enclaves[..] else { panic!("{:?}", run.summary) };
-    let base = printed::<u64>(&run.output, "base");
-    assert_eq!((enclave.pid, enclave.debug), (workers.samples[0].pid, true));
-    assert_eq!(enclave.base, Some(format!("{base:#x}")));
-    assert_eq!(enclave.ssa_frame_size, Some(ssa_frame_pages * PAGE));
-    let [image] = &enclave.images[..] else { panic!("{enclave:?}") };
-    assert_eq!(image.address, format!("{:#x}", base + image_gap_pages * PAGE));
-    assert!(image.path.as_ref().is_some_and(|path| path.ends_with("enclave.elf")), "{image:?}");
-    assert_eq!(image.build_id.as_ref().map(String::len), Some(40), "{image:?}");
-}
-
-#[test]
-#[ignore = "needs the emulated machine: run with cargo xtask test"]
-fn odd_layouts_give_whole_chains() {
-    let lab = Lab::new().without_kernel_names();
-    let runs = [
-        "--ssa-frame-pages 3 --far-ssa --image-gap-pages 37 --threads 3",
-        "--base-zero --image-gap-pages 16",
-        "--own-enclu",
-    ]
-    .map(|layout| format!(r#"-F 1999 -- enclave-host "$ENCLAVE" shares --seconds 0.5 {layout}"#));
-    let [far, at_zero, own_enclu] = lab.record(counted(), runs.each_ref().map(String::as_str));
-    expect_found(&far, 3, 37);
-    expect_found(&at_zero, 1, 16);
-    expect_found(&own_enclu, 1, 0);
-}
 
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
