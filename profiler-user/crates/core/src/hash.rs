@@ -1,4 +1,5 @@
-//! The slot of a key in a table of fixed size, for the tables that a reader keeps without allocating.
+//! The slot of a key in a table of fixed size, for the tables that a reader keeps without
+//! allocating.
 
 /// Fibonacci hashing, which takes one multiplication. `SLOTS` must be a power of two above 1.
 #[inline(always)]

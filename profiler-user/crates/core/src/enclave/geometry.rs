@@ -83,7 +83,7 @@ impl Default for SsaLocator {
 }
 
 impl SsaLocator {
-    pub fn locate(
+    pub(crate) fn locate(
         &mut self,
         pid: Pid,
         aex: Aex,

@@ -12,7 +12,7 @@ use crate::memory::{Memory, ReadError};
 use crate::unwind::{FrameState, Pc};
 
 /// The deepest nesting of exits that is followed. Runtimes use two frames.
-pub const MAX_NESTED_EXITS: u32 = 8;
+pub(crate) const MAX_NESTED_EXITS: u32 = 8;
 
 /// What the kernel sees of an AEX.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

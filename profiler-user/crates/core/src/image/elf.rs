@@ -91,7 +91,7 @@ impl Headers {
     }
 
     /// Fails if the file is shorter than its headers say. Its build id would still be there.
-    pub fn check_length(&self, source: &(impl Source + ?Sized)) -> Result<()> {
+    pub(crate) fn check_length(&self, source: &(impl Source + ?Sized)) -> Result<()> {
         let (table, _) = self.section_table();
         let last = Some(table).filter(|table| table.len > 0).or(self.code().last());
         last.map_or(Ok(()), |last| {
@@ -118,7 +118,8 @@ impl Headers {
     /// A constant word that is likely to differ in any other image: the end of the build id, or
     /// else of the table of functions.
     pub fn distinctive_word(&self) -> Option<ElfAddr> {
-        // Property notes are aligned to 8 bytes, and a build id begins its segment or follows a tag.
+        // Property notes are aligned to 8 bytes, and a build id begins its segment or follows a
+        // tag.
         let notes = self.of_type(PT_NOTE).find(|notes| notes.p_align < 8 && notes.p_filesz >= 24);
         let in_notes = notes
             .map(|notes| ElfAddr(notes.p_vaddr).plus(if notes.p_filesz >= 36 { 28 } else { 16 }));
@@ -127,7 +128,7 @@ impl Headers {
         })
     }
 
-    pub fn dynamic(&self) -> Option<Extent> {
+    pub(crate) fn dynamic(&self) -> Option<Extent> {
         self.of_type(PT_DYNAMIC).next().map(Extent::of_segment)
     }
 
@@ -142,7 +143,7 @@ impl Headers {
         (table, self.header.e_shstrndx.into())
     }
 
-    pub fn has_fixed_addresses(&self) -> bool {
+    pub(crate) fn has_fixed_addresses(&self) -> bool {
         self.header.e_type == ET_EXEC
     }
 
@@ -166,7 +167,7 @@ impl Headers {
     }
 
     /// The part of a segment from `address` to its end.
-    pub fn loaded_from(&self, address: ElfAddr) -> Option<Extent> {
+    pub(crate) fn loaded_from(&self, address: ElfAddr) -> Option<Extent> {
         self.segments().find_map(|segment| segment.extent.from(address))
     }
 
@@ -183,7 +184,7 @@ impl Headers {
         self.build_id(file).or_else(|| self.sections(file).ok()?.build_id(file))
     }
 
-    pub fn eh_frame_hdr(&self) -> Option<Extent> {
+    pub(crate) fn eh_frame_hdr(&self) -> Option<Extent> {
         self.of_type(PT_GNU_EH_FRAME).next().map(Extent::of_segment)
     }
 
@@ -231,7 +232,7 @@ impl Sections {
         BuildId::in_notes(&note.read(source).ok()?, 4)
     }
 
-    pub fn debug_link(&self, source: &(impl Source + ?Sized)) -> Option<DebugLink> {
+    pub(crate) fn debug_link(&self, source: &(impl Source + ?Sized)) -> Option<DebugLink> {
         let link =
             self.named(".gnu_debuglink").filter(|link| link.len <= 4096)?.read(source).ok()?;
         let name =

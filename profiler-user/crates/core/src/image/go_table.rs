@@ -73,7 +73,7 @@ impl GoTable {
     }
 
     /// A debug file for a stripped program, with Go's functions and the `exported` ones.
-    pub fn names_file(
+    pub(crate) fn names_file(
         &self,
         id: &BuildId,
         headers: &Headers,

@@ -52,7 +52,8 @@ pub enum Content {
     File(Box<dyn ImageFile>),
     /// An image that no file holds, such as the vDSO.
     Generated(Vec<u8>),
-    /// An image that is only in an enclave's memory, with a file of its exported names if it has any.
+    /// An image that is only in an enclave's memory, with a file of its exported names if it has
+    /// any.
     NoFile(Option<Vec<u8>>),
 }
 
@@ -229,7 +230,7 @@ impl Image {
 
     /// Whether `search` finds `wanted` in the image. The result is kept, since a search reads the
     /// whole file and each process that maps it would repeat that.
-    pub fn search_once(&self, wanted: &'static [u8], search: impl FnOnce() -> bool) -> bool {
+    pub(crate) fn search_once(&self, wanted: &'static [u8], search: impl FnOnce() -> bool) -> bool {
         let mut searched = self.searched.lock().unwrap_or_else(PoisonError::into_inner);
         *searched.entry(wanted).or_insert_with(search)
     }
@@ -263,7 +264,7 @@ impl Image {
     }
 
     /// The only part that can be read of an image that has no file.
-    pub fn excerpt(&self) -> Option<Extent> {
+    pub(crate) fn excerpt(&self) -> Option<Extent> {
         self.excerpt.as_ref().map(|(extent, _)| *extent)
     }
 

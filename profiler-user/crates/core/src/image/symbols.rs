@@ -232,7 +232,8 @@ impl Write for BoundedText {
     }
 }
 
-/// Go writes the dots in the last part of a package's path as `%2e`, and marks functions in assembly.
+/// Go writes the dots in the last part of a package's path as `%2e`, and marks functions in
+/// assembly.
 fn from_go(name: &str) -> String {
     name.strip_suffix(".abi0").unwrap_or(name).replace("%2e", ".")
 }

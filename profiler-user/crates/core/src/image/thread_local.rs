@@ -88,7 +88,7 @@ pub fn offset_in_main(image: &Image, variable: &TlsVariable) -> Option<i64> {
 }
 
 /// Whether it was linked as a program, and not as a library.
-pub fn is_program(image: &Image) -> bool {
+pub(crate) fn is_program(image: &Image) -> bool {
     let entries =
         image.content.source().and_then(|source| exports::dynamic(source, &image.headers));
     let says_so =

@@ -54,7 +54,7 @@ pub struct SwitchlessSites {
 
 impl SwitchlessSites {
     /// Describes the OCALLs that this indirect call serves. They are numbered by its target.
-    pub fn served_by(call: &Instruction) -> Option<Self> {
+    pub(crate) fn served_by(call: &Instruction) -> Option<Self> {
         let dwarf = |register| Some(Register::from_decoded(register)?.index() as u8);
         let number = match call.op0_kind() {
             _ if !call.is_call_near_indirect() || call.has_segment_prefix() => return None,

@@ -71,7 +71,8 @@ pub trait Runtime: Sync {
         None
     }
 
-    /// This is asked after [`Self::boundary_sites`], and again when a call has no name. Later answers win.
+    /// This is asked after [`Self::boundary_sites`], and again when a call has no name. Later
+    /// answers win.
     fn call_names(&self, _host: &HostProcess) -> Vec<CallNames> {
         Vec::new()
     }
@@ -225,7 +226,7 @@ impl HostProcess<'_> {
 
     /// Reads a path that ends in a NUL. It reads in small steps, since the path may lie in an
     /// enclave.
-    pub fn path_at(&self, at: Addr) -> Option<PathBuf> {
+    pub(crate) fn path_at(&self, at: Addr) -> Option<PathBuf> {
         let mut path = Vec::new();
         while path.len() < libc::PATH_MAX as usize {
             let (next, mut piece) = (at.plus(path.len() as u64), [0; 64]);

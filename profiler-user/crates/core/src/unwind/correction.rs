@@ -27,7 +27,8 @@ pub enum Correction {
     /// This is like [`Self::Handler`], but `offset` counts from its CFA rounded up to a multiple of
     /// `alignment`.
     AlignedHandler { alignment: u8, offset: i32 },
-    /// The caller's registers lie in the layout of Linux's `sigcontext`, `offset` bytes from `base`.
+    /// The caller's registers lie in the layout of Linux's `sigcontext`, `offset` bytes from
+    /// `base`.
     Sigcontext { base: Register, offset: i32 },
     /// The caller goes on at `pc` with `sp`, whose offsets count from rsp. Its other registers are
     /// in place.

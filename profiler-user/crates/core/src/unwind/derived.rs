@@ -3,7 +3,8 @@
 //!
 //! Every path from the function's first instruction is followed, to see which registers point into
 //! its frame and where it keeps its caller's. What two paths disagree on is unknown. A symbol need
-//! not be where calls arrive, so its code must return, and only ever by the word that it found at rsp.
+//! not be where calls arrive, so its code must return, and only ever by the word that it found at
+//! rsp.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;

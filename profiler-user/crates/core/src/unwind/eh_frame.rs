@@ -63,7 +63,7 @@ impl Default for CfiContext {
 
 impl CfiContext {
     /// Whether the current walk has run as many bytes of entries as it may.
-    pub fn is_over_budget(&self) -> bool {
+    pub(crate) fn is_over_budget(&self) -> bool {
         self.bytes_run > MAX_ENTRY_BYTES
     }
 }
@@ -107,18 +107,22 @@ impl EhFrame {
     }
 
     /// The stretch without rules that holds `at`, which itself has none.
-    pub fn gap_at(&self, at: ElfAddr) -> Range<ElfAddr> {
+    pub(crate) fn gap_at(&self, at: ElfAddr) -> Range<ElfAddr> {
         let after = self.functions.partition_point(|function| function.start <= at);
         let start = self.functions[..after].last().map_or(ElfAddr(0), |before| before.range().end);
         start..self.functions.get(after).map_or(ElfAddr(u64::MAX), |next| next.start)
     }
 
-    pub fn expression(&self, expression: Expression) -> &[u8] {
+    pub(crate) fn expression(&self, expression: Expression) -> &[u8] {
         &self.bytes[expression.start as usize..][..expression.len.into()]
     }
 
     /// The rule at `at`, or `None` if no entry covers it.
-    pub fn rule_at(&self, at: ElfAddr, cfi: &mut CfiContext) -> Option<Result<Rule, CutReason>> {
+    pub(crate) fn rule_at(
+        &self,
+        at: ElfAddr,
+        cfi: &mut CfiContext,
+    ) -> Option<Result<Rule, CutReason>> {
         let function = find_in_ranges(&self.functions, at, IndexedFde::range)?;
         Some(self.run(function, at, cfi).ok_or(CutReason::BadRules))
     }

@@ -21,7 +21,7 @@ impl Register {
     pub const R11: Self = Self(11);
     pub const R15: Self = Self(15);
 
-    pub fn from_dwarf(number: u16) -> Option<Self> {
+    pub(crate) fn from_dwarf(number: u16) -> Option<Self> {
         (usize::from(number) < Self::COUNT).then_some(Self(number as u8))
     }
 
@@ -66,12 +66,12 @@ impl Register {
     ]);
 
     /// The order of an SSA's GPRSGX.
-    pub fn in_ssa_order() -> impl Iterator<Item = Self> {
+    pub(crate) fn in_ssa_order() -> impl Iterator<Item = Self> {
         Self::SSA_ORDER.into_iter()
     }
 
     /// The order of Linux's `sigcontext`.
-    pub fn in_sigcontext_order() -> impl Iterator<Item = Self> {
+    pub(crate) fn in_sigcontext_order() -> impl Iterator<Item = Self> {
         let low = [
             Self::RDI,
             Self::RSI,
@@ -162,7 +162,7 @@ impl FrameState {
     }
 
     /// A frame whose registers all lie from `at` on, as in an SSA's GPRSGX.
-    pub fn saved_as_in_ssa(pc: Pc, at: Addr) -> Self {
+    pub(crate) fn saved_as_in_ssa(pc: Pc, at: Addr) -> Self {
         let mut frame = Self { saved: u16::MAX, ..Self::new(pc) };
         for (word, register) in Register::SSA_ORDER.iter().enumerate() {
             frame.words[register.index()] = at.plus(word as u64 * 8).0;

@@ -23,7 +23,7 @@ pub use code_range::CodeRange;
 pub use correction::Correction;
 pub use eh_frame::EhFrame;
 pub use frame::{FrameState, Pc, Register, Slot};
-pub use frame_pointer::{PROLOGUE_BYTES, frame_setup_len};
+pub(crate) use frame_pointer::{PROLOGUE_BYTES, frame_setup_len};
 pub use rule::Recovery;
 use rule::{Cfa, Rule};
 pub use rules::{CodeLookup, CodeMap, MappedRules, PlainFunction, Rules, RulesId};
@@ -185,7 +185,8 @@ impl Unwinder {
                         true => image.derive_rules(at, target.code),
                         false => return StackEnd::NotReady,
                     },
-                    // A handler returns to a trampoline's first byte. The one before has another name.
+                    // A handler returns to a trampoline's first byte. The one before has another
+                    // name.
                     (Some(Ok(Rule { is_signal_frame: true, .. })), Pc::Return(pc))
                         if !frame_pointer::follows_call(pc, target.code) =>
                     {

@@ -60,7 +60,7 @@ pub struct Rule {
 
 impl Rule {
     /// The length of its DWARF expressions, which bounds their steps and their reads.
-    pub fn expression_bytes(&self) -> u32 {
+    pub(crate) fn expression_bytes(&self) -> u32 {
         let of = |recovery: &Recovery| match recovery {
             Recovery::SavedAtExpression(code) | Recovery::IsExpression(code) => code.len.into(),
             _ => 0,

@@ -53,7 +53,7 @@ impl Rules {
     }
 
     /// Where corrections overlap, the first one holds.
-    pub fn correct(&mut self, corrections: Vec<(Range<ElfAddr>, Correction)>) {
+    pub(crate) fn correct(&mut self, corrections: Vec<(Range<ElfAddr>, Correction)>) {
         self.corrections = corrections.into_iter().rev().collect();
     }
 
@@ -73,7 +73,7 @@ impl Rules {
         self.corrections.get(at).map(|(_, correction)| correction.apply(stated)).or(stated)
     }
 
-    pub fn plain_function_at(&self, at: ElfAddr) -> Option<&PlainFunction> {
+    pub(crate) fn plain_function_at(&self, at: ElfAddr) -> Option<&PlainFunction> {
         self.plain_at(at).map(|(function, _)| function)
     }
 

@@ -26,11 +26,11 @@ impl FrameSearch {
         Self { start, len: 1, is_frame_pointer: false, passed: 0, found: false }
     }
 
-    pub fn with_frame_pointer(at: Addr) -> Self {
+    pub(crate) fn with_frame_pointer(at: Addr) -> Self {
         Self { is_frame_pointer: true, ..Self::holding(at) }
     }
 
-    pub fn touching_page(at: Addr) -> Self {
+    pub(crate) fn touching_page(at: Addr) -> Self {
         Self { len: PAGE + BELOW_RSP, ..Self::holding(at.page_start()) }
     }
 

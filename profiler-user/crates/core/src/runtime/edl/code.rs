@@ -23,7 +23,7 @@ const MAX_TAIL_CALLS: usize = 4;
 pub struct SegmentBytes(Vec<(ElfAddr, Vec<u8>)>);
 
 impl SegmentBytes {
-    pub fn of_code(image: &Image) -> Self {
+    pub(crate) fn of_code(image: &Image) -> Self {
         Self::of(image, image.headers.code())
     }
 
@@ -116,7 +116,7 @@ fn constant_passed(code: &[Instruction], targets: &[ElfAddr], register: Register
 }
 
 /// The target of a direct call or jump.
-pub fn branch_target(instruction: &Instruction) -> Option<u64> {
+pub(crate) fn branch_target(instruction: &Instruction) -> Option<u64> {
     (instruction.op0_kind() == OpKind::NearBranch64).then(|| instruction.near_branch64())
 }
 

@@ -62,9 +62,9 @@ impl<'a> LinkedFile<'a> {
         })
     }
 
-    /// Whether a source file whose name ends so was compiled by itself. If it was optimised together
-    /// with its callers, any of those may hold a proxy's code.
-    pub fn has_source(&self, ending: &str) -> bool {
+    /// Whether a source file whose name ends so was compiled by itself. If it was optimised
+    /// together with its callers, any of those may hold a proxy's code.
+    pub(crate) fn has_source(&self, ending: &str) -> bool {
         self.symbols().any(|symbol| symbol.source.is_some_and(|source| source.ends_with(ending)))
     }
 
@@ -93,7 +93,7 @@ impl<'a> LinkedFile<'a> {
 
     /// The calls that `bridges` serve, by their places there. A bridge has its call's name after
     /// `prefix`. One that the linker has merged with another has only one of their names.
-    pub fn served_by(&self, bridges: &[ElfAddr], prefix: &str) -> BTreeMap<u64, String> {
+    pub(crate) fn served_by(&self, bridges: &[ElfAddr], prefix: &str) -> BTreeMap<u64, String> {
         let mut uses = HashMap::<_, u32>::new();
         for bridge in bridges {
             *uses.entry(bridge).or_default() += 1;

@@ -25,7 +25,7 @@ use crate::mapping::Backing;
 use crate::memory::Memory;
 
 /// The most EDLs of one file that are named.
-pub const MAX_EDLS: usize = 64;
+pub(crate) const MAX_EDLS: usize = 64;
 
 /// These bound the files that are looked at, and the enclaves whose files are read.
 const MAX_FILES: usize = 1024;
@@ -34,7 +34,7 @@ const MAX_NAMED_ENCLAVES: usize = 64;
 /// How much of a file's first mapping is searched for the names that it imports.
 const MAX_IMPORTS_BYTES: u64 = 4 << 20;
 
-pub const VDSO_ENTRY: &str = "__vdso_sgx_enter_enclave";
+pub(crate) const VDSO_ENTRY: &str = "__vdso_sgx_enter_enclave";
 
 pub type Calls = BTreeMap<(CallKind, u64), Callee>;
 
@@ -123,7 +123,7 @@ fn add_from_file(calls: &mut Calls, of_file: Option<Calls>) {
 }
 
 /// The mapped files that import or export a name that begins with `name`.
-pub fn users_of(
+pub(crate) fn users_of(
     host: &HostProcess,
     name: &str,
     except: impl Fn(&Path) -> bool,
@@ -151,7 +151,7 @@ fn holds(host: &HostProcess, range: &Range<Addr>, text: &str) -> bool {
 }
 
 /// Both runtimes enter through the vDSO whenever it has the function.
-pub fn vdso_can_enter(host: &HostProcess) -> bool {
+pub(crate) fn vdso_can_enter(host: &HostProcess) -> bool {
     let mut mappings = host.mappings.iter().map(|(mapping, _)| mapping);
     mappings
         .any(|mapping| mapping.backing == Backing::Vdso && holds(host, &mapping.range, VDSO_ENTRY))

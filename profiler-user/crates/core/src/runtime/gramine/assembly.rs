@@ -1,8 +1,8 @@
 //! Unwind rules for Gramine's assembly, which switches stacks and restores contexts without
 //! describing it.
 //!
-//! Its routines state no size, and several run on past other labels. So the last stage of each marks
-//! its end, and one in which a stage is missing gets no correction.
+//! Its routines state no size, and several run on past other labels. So the last stage of each
+//! marks its end, and one in which a stage is missing gets no correction.
 
 use crate::addr::ElfAddr;
 use crate::image::Image;
@@ -121,7 +121,8 @@ const RETURN_FROM_SYSCALL: &[Stage] = &[
 ];
 
 const LIBOS: &[NamedRoutine] = &[
-    // It aligns rsp and makes a call, which the linker may turn into a direct one of the same length.
+    // It aligns rsp and makes a call, which the linker may turn into a direct one of the same
+    // length.
     ("libos_start", (0, 32), &[("", OUTERMOST), ("48 83 e4 f0 .. .. .. .. .. ..", END)]),
     // Only a debug build points r14 at a made-up caller, which is there for gdb.
     (
@@ -147,8 +148,8 @@ const LIBOS: &[NamedRoutine] = &[
 const DYNAMIC_LOADER: &[NamedRoutine] =
     &[("_dl_start_user", (-8, 80), &[("", OUTERMOST), ("41 ff e4", END)])];
 
-/// The rules of `clone` end before its system call, since they are wrong for the child. In Gramine's
-/// glibc that call is a jump to the LibOS, and the child begins after it.
+/// The rules of `clone` end before its system call, since they are wrong for the child. In
+/// Gramine's glibc that call is a jump to the LibOS, and the child begins after it.
 const PATCHED_LIBC: &[NamedRoutine] =
     &[("__clone", (0, 96), &[("", STATED), ("b8 38 00 00 00", pushed(0)), (JMP_VIA_GS, END)])];
 

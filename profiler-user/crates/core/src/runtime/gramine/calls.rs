@@ -1,6 +1,6 @@
 //! Gramine's OCALLs. The loader has one EENTER, in `sgx_ecall`, which also carries the results of
-//! OCALLs and delivers signals. The enclave leaves to one label for an OCALL, and to the instruction
-//! after the EENTER for anything else.
+//! OCALLs and delivers signals. The enclave leaves to one label for an OCALL, and to the
+//! instruction after the EENTER for anything else.
 
 use iced_x86::{Instruction, Mnemonic};
 

@@ -257,7 +257,8 @@ pub fn of_host(image: &Image) -> Corrections {
     let routines: Vec<_> = code.flat_map(|code| routines_in(image, code)).collect();
     let mut corrections = correct(&routines, HOST);
 
-    // Without the vDSO, the AEP follows the routine that enters, outside its rules but in its frame.
+    // Without the vDSO, the AEP follows the routine that enters, outside its rules but in its
+    // frame.
     let (enters, eh_frame) = (Pattern::new(DIRECT_ENTRY), &image.rules.eh_frame);
     let aeps = routines
         .iter()
