@@ -1,12 +1,12 @@
 //! The modes of `--call-graph`, their limits and their cuts.
 
 use sgxprof_core::place::CallGraph;
-use sgxprof_core::unwind::Method;
+use sgxprof_core::unwind::UnwindMethod;
 
 use crate::replay::{Replay, Targets};
 use crate::stacks::{HOST, in_enclave, whole};
 
-const FP: CallGraph = CallGraph::Unwind(Method::FramePointer);
+const FP: CallGraph = CallGraph::Unwind(UnwindMethod::FramePointer);
 
 const LEVELS: &str =
     "shares level_1 level_2 level_3 level_4 level_5 level_6 level_7 level_8 level_9";

@@ -10,7 +10,7 @@ use anyhow::Result;
 use replays::trace::INTERVAL;
 use sgxprof_core::event::EventSet;
 use sgxprof_core::ids::{KernelPid, Pid, Tid, Time};
-use sgxprof_core::label::Wanted;
+use sgxprof_core::label::LabelSpec;
 use sgxprof_core::place::CallGraph;
 use sgxprof_core::sample::{ProgramId, Sample};
 use sgxprof_core::sampler::record::TimerRecord;
@@ -35,7 +35,7 @@ const GIVE_UP: Duration = Duration::from_secs(120);
 pub struct Options {
     pub selection: Selection,
     pub call_graph: CallGraph,
-    pub label: Option<Wanted>,
+    pub label: Option<LabelSpec>,
     pub output: PathBuf,
     pub build_id_cache: PathBuf,
 }

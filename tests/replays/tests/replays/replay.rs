@@ -5,9 +5,9 @@ use std::path::Path;
 
 use replays::trace::Trace;
 use sgxprof_core::event::Event;
-use sgxprof_core::label::Wanted;
+use sgxprof_core::label::LabelSpec;
 use sgxprof_core::place::CallGraph;
-use sgxprof_core::unwind::Method;
+use sgxprof_core::unwind::UnwindMethod;
 use sgxprof_live::machine::Machine;
 use sgxprof_live::processes::Selection;
 use sgxprof_profile::export::folded;
@@ -26,7 +26,7 @@ pub struct Replay {
     trace: &'static str,
     targets: Targets,
     call_graph: CallGraph,
-    label: Option<Wanted>,
+    label: Option<LabelSpec>,
     steps_per_round: usize,
 }
 
@@ -56,7 +56,7 @@ pub fn read_trace(name: &str) -> Trace {
 
 impl Replay {
     pub fn of(trace: &'static str) -> Self {
-        let call_graph = CallGraph::Unwind(Method::Auto);
+        let call_graph = CallGraph::Unwind(UnwindMethod::Auto);
         Self { trace, targets: Targets::Command, call_graph, label: None, steps_per_round: 1 }
     }
 

@@ -16,7 +16,7 @@ use sgxprof_core::event::EventSet;
 use sgxprof_core::ids::{Cpu, Pid};
 use sgxprof_core::place::CallGraph;
 use sgxprof_core::sampler::record::TimerRecord;
-use sgxprof_core::unwind::Method;
+use sgxprof_core::unwind::UnwindMethod;
 use sgxprof_live::bpf::{
     Change, Event, LoadedPrograms, Probes, Request, Ring, TimerOptions, online_cpus, parse_change,
 };
@@ -55,7 +55,7 @@ impl Tracer {
     }
 
     pub fn trace(&mut self, run: &Run) -> Result<Trace> {
-        let stack_bytes = CallGraph::Unwind(Method::Auto).host_window_bytes();
+        let stack_bytes = CallGraph::Unwind(UnwindMethod::Auto).host_window_bytes();
         let options = TimerOptions { period: INTERVAL, stack_bytes, spare: 0 };
         let (timer, mut ticks) = self.programs.probes.open_timer(CPU, options)?;
         let (_sideband, mut changes) = Event::sideband(CPU, false)?;
