@@ -4,6 +4,7 @@
 /// A test of rdi, in which every known runtime passes its reason.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 pub struct Match {
     pub mask: u64,
     pub value: u64,
@@ -13,7 +14,7 @@ impl Match {
     pub const ALWAYS: Self = Self { mask: 0, value: 0 };
     pub const NEVER: Self = Self { mask: 0, value: 1 };
 
-    /// The low half of the register is this.
+    /// Tests that the low half of the register has this value.
     pub const fn int(value: i32) -> Self {
         Self { mask: u32::MAX as u64, value: value as u32 as u64 }
     }
@@ -24,34 +25,35 @@ impl Match {
     }
 }
 
-/// Set in the number of a call that came from memory, to keep it apart from those in rdi.
+/// This bit is set in a call's number that was read from memory, to keep it apart from numbers in rdi.
 pub const INDIRECT: u64 = 1 << 32;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 pub struct Convention {
-    /// An entry that ends an OCALL. Any other begins an ECALL.
+    /// Matches an entry that ends an OCALL. Any other begins an ECALL.
     pub resumes: Match,
-    /// An exit that ends an ECALL or a handler. Any other begins an OCALL.
+    /// Matches an exit that ends an ECALL or a handler. Any other begins an OCALL.
     pub returns: Match,
-    /// An entry after an AEX whose handler will leave again, for an ERESUME to follow.
+    /// Matches an entry after an AEX whose handler will leave again, for an ERESUME to follow.
     pub handles: Match,
-    /// An entry after an AEX that delivers a signal, and shows no exception.
+    /// Matches an entry after an AEX that delivers a signal, and shows no exception.
     pub signals: Match,
-    /// An ECALL or an OCALL whose number is the 32 bits of host memory at rsi, plus [`INDIRECT`].
+    /// These match an ECALL or an OCALL whose number is the 32 bits of host memory at rsi, plus [`INDIRECT`].
     pub indirect_ecall: Match,
     pub indirect_ocall: Match,
     /// Any other call's number is `(rdi >> number_shift) & number_mask`.
     pub number_shift: u32,
     pub number_mask: u32,
-    /// Non-zero if a number means the same in all enclaves of a process.
+    /// This is non-zero if a number means the same in all enclaves of a process.
     pub numbers_are_fixed: u32,
-    /// Non-zero if the thread that leaves for an OCALL need not be the one that serves it.
+    /// This is non-zero if the thread that leaves for an OCALL need not be the one that serves it.
     pub ocalls_change_thread: u32,
 }
 
 impl Convention {
-    /// Finds exits and exceptions, and no call.
+    /// For an unknown runtime, the programs find exits and exceptions, but no calls.
     pub const UNKNOWN: Self = Self {
         resumes: Match::ALWAYS,
         returns: Match::ALWAYS,
@@ -74,6 +76,7 @@ impl Convention {
 /// What it means that a thread is about to run a probed instruction.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 pub enum Role {
     /// EENTER, or what simulates it, with the TCS in rbx.
     Enter,
@@ -83,29 +86,31 @@ pub enum Role {
     EnterOrResume,
     /// The target of EEXIT.
     Exit,
-    /// The same in the vDSO, whose frame leads to the TCS.
+    /// The target of EEXIT in the vDSO, whose frame leads to the TCS.
     VdsoExit,
-    /// A target that only OCALLs have.
+    /// A target of EEXIT that only OCALLs have.
     Ocall,
-    /// One that they never have.
+    /// A target of EEXIT that OCALLs never have.
     Return,
     /// A host thread begins to serve an OCALL that has not left the enclave.
     SwitchlessOcall,
-    /// It hands an ECALL to a thread that is inside already.
+    /// A host thread hands an ECALL to a thread that is inside already.
     SwitchlessEcall,
-    /// Either is over.
+    /// A switchless call of either kind is over.
     SwitchlessEnd,
 }
 
-/// `base + index * scale + displacement`, or with `width` the bytes of host memory there.
+/// Its value is `base + index * scale + displacement`. With a `width`, that is an address in host
+/// memory, and the value is read from there.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 pub struct Operand {
-    /// Registers, by their DWARF numbers.
+    /// `base` and `index` are the DWARF numbers of registers.
     pub base: u8,
     pub index: u8,
     pub scale: u8,
-    /// 0, 4 or 8.
+    /// This is 0, 4 or 8 bytes.
     pub width: u8,
     pub displacement: i32,
 }

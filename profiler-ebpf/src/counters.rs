@@ -11,7 +11,8 @@ numbered! {
         SwitchlessOcall,
         /// The number is a [`crate::thread::Cause`].
         Aex,
-        /// The scope is an enclave's base, here and up to `Pages`. The number is a [`Fault`].
+        /// The scope is an enclave's base, as for the other kinds that count pages. The number is a
+        /// [`Fault`].
         Fault,
         /// A request to the driver, by its number.
         Request,
@@ -19,7 +20,7 @@ numbered! {
         PageIn,
         Eviction,
         PageAdded,
-        /// The number is a [`Visit`].
+        /// The number is a [`NthFault`].
         Pages,
         /// The number is a system call's, or one of the `WAIT_` constants.
         Sleep,
@@ -59,14 +60,14 @@ numbered! {
     pub enum Phase {
         Running = 0,
         Building,
-        /// By our own reads.
+        /// Our own reads have brought the page in.
         Profiling,
     }
 }
 
 numbered! {
     /// How often a page has faulted.
-    pub enum Visit {
+    pub enum NthFault {
         First = 0,
         Second,
         /// There was no room to tell.
@@ -79,8 +80,9 @@ pub const WAIT_AFTER_AEX: u64 = u64::MAX - 1;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::Pod, bytemuck::Zeroable))]
 pub struct Key {
-    /// In our own PID namespace, or 0 for a process outside it.
+    /// The id in our own PID namespace, or 0 for a process outside it.
     pub pid: u32,
     pub kind: u32,
     pub scope: u64,
@@ -93,7 +95,7 @@ impl Key {
         Self { pid, kind: kind as u32, scope, number }
     }
 
-    /// Never 0, which marks a free row.
+    /// Hashes the key. The result is never 0, which marks a free row.
     #[inline(always)]
     pub const fn tag(&self) -> u64 {
         const fn mix(hash: u64, word: u64) -> u64 {
@@ -104,36 +106,38 @@ impl Key {
     }
 }
 
-/// The length of the array `ROWS`. A key's row is the first of [`PROBES`] in a run that is free or
-/// has its tag. Once user space has freed a row, a key may get a second one, so rows must be added up.
+/// The length of the array `ROWS`. A key's row is the first in a run of [`ROWS_PER_KEY`] that is free
+/// or has its tag. Once user space has freed a row, a key may get a second one, so rows must be added up.
 pub const ROWS: u32 = 8192;
-pub const PROBES: u32 = 16;
+pub const ROWS_PER_KEY: u32 = 16;
 /// The first rows take what finds no room, each for the [`Kind`] of its number.
 pub const SPARE_ROWS: u32 = Kind::Unmatched as u32 + 1;
 
 #[inline(always)]
 pub const fn first_row(tag: u64) -> u32 {
-    SPARE_ROWS + (tag >> 32) as u32 % (ROWS - SPARE_ROWS - PROBES)
+    SPARE_ROWS + (tag >> 32) as u32 % (ROWS - SPARE_ROWS - ROWS_PER_KEY)
 }
 
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::Pod, bytemuck::Zeroable))]
 pub struct Row {
     pub tag: u64,
-    /// Valid once `count` is above 0.
+    /// This is valid once `count` is above 0.
     pub key: Key,
     pub count: u64,
-    /// Nanoseconds, like the next two.
+    /// This and the next two are in nanoseconds.
     pub time: u64,
     /// An ECALL's time in its OCALLs.
     pub inner_time: u64,
     pub longest: u64,
-    /// These wrap round.
+    /// A histogram of the durations. Its counts wrap round.
     pub buckets: [u32; BUCKETS],
 }
 const _: () = assert!(size_of::<Row>() == 1024);
 
-/// Eight to each power of two, from 128 ns to 137 s. The outermost take all beyond.
+/// There are eight buckets to each power of two, from 128 ns to 137 s. The first and the last also
+/// take the durations beyond.
 pub const BUCKETS: usize = 240;
 const FIRST_POWER: u32 = 7;
 
@@ -167,12 +171,12 @@ mod tests {
     #[test]
     fn half_as_many_keys_as_rows_nearly_all_find_one() {
         let mut taken = [false; ROWS as usize];
-        let keys =
-            (0..u64::from(ROWS) / 2).map(|it| Key::new(7, Kind::Ocall, (it / 40) << 20, it % 40));
-        let homeless = keys.filter(|key| {
-            let run = &mut taken[first_row(key.tag()) as usize..][..PROBES as usize];
+        let keys = (0..u64::from(ROWS) / 2)
+            .map(|index| Key::new(7, Kind::Ocall, (index / 40) << 20, index % 40));
+        let without_row = keys.filter(|key| {
+            let run = &mut taken[first_row(key.tag()) as usize..][..ROWS_PER_KEY as usize];
             run.iter_mut().find(|taken| !**taken).map(|taken| *taken = true).is_none()
         });
-        assert!(homeless.count() < 10);
+        assert!(without_row.count() < 10);
     }
 }

@@ -10,13 +10,14 @@ pub const MAX_THREADS: u32 = 1 << 14;
 pub const MAX_PROCESSES: u32 = 1 << 14;
 pub const MAX_SITES: u32 = 1 << 15;
 pub const MAX_ENCLAVES: u32 = 1 << 12;
-/// Each stands for 2 MiB of an enclave.
+/// Each group stands for 2 MiB of an enclave.
 pub const MAX_PAGE_GROUPS: u32 = 1 << 15;
 /// The most descriptors of a poll that are kept.
 pub const MAX_DESCRIPTORS: usize = 32;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::Pod, bytemuck::Zeroable))]
 pub struct Settings {
     /// A bit for each [`Event`] whose stacks are wanted.
     pub events: u32,
@@ -24,7 +25,7 @@ pub struct Settings {
     pub slow_nanos: u64,
     /// How long a batch of samples should last.
     pub window_nanos: u64,
-    /// Zero under confidentiality lockdown, where aya turns a read of user memory into a forbidden one.
+    /// This is zero under confidentiality lockdown, where aya turns a read of user memory into a forbidden one.
     pub may_read: u64,
 }
 
@@ -34,8 +35,8 @@ pub struct Settings {
 pub struct CpuState {
     /// User space sets this while the recording lasts.
     pub counting: u64,
-    /// And this while stacks are to be taken so many times less often.
-    pub stretch: u64,
+    /// User space sets this to have stacks taken so many times less often.
+    pub interval_factor: u64,
     /// The time that our threads have run here, and when the present one began, if any.
     pub own_time: u64,
     pub own_since: u64,
@@ -45,9 +46,10 @@ pub struct CpuState {
 /// A probed instruction. The key of `SITES` is a process and an address.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 pub struct Site {
     pub convention: Convention,
-    /// That of a switchless call.
+    /// Where a switchless call's number is.
     pub number: Operand,
     pub role: Role,
     /// Tells the process from an earlier one with its id. The key of `CALLS` is this and a TCS.
@@ -57,6 +59,7 @@ pub struct Site {
 /// An event whose stack is to be taken: the raw data of its record.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::Pod, bytemuck::Zeroable))]
 pub struct RawEvent {
     pub key: Key,
     pub tid: u32,
@@ -70,6 +73,7 @@ pub struct RawEvent {
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::Pod, bytemuck::Zeroable))]
 pub struct Descriptor {
     /// These three are a `struct pollfd`.
     pub fd: i32,
@@ -85,8 +89,9 @@ impl Descriptor {
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::Pod, bytemuck::Zeroable))]
 pub struct Poll {
-    /// Negative for none.
+    /// This is negative if the poll has no timeout.
     pub timeout_nanos: i64,
     pub count: u64,
     pub result: i64,
@@ -96,26 +101,28 @@ pub struct Poll {
 }
 
 /// The raw data of a wait. It is sent as the thread gets a CPU again, when the kernel still takes
-/// another for the running one. Only that of a poll goes on to its end.
+/// another for the running one. The record ends before `poll`, unless the wait was a poll.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::Pod, bytemuck::Zeroable))]
 pub struct WaitRecord {
     pub event: RawEvent,
-    /// By their DWARF numbers, and then rip.
+    /// The registers in the order of their DWARF numbers, and then rip.
     pub registers: [u64; 17],
-    /// Non-zero for a 32-bit process.
-    pub is_narrow: u64,
+    /// This is non-zero for a 32-bit process.
+    pub is_32_bit: u64,
     pub poll: Poll,
 }
 
 /// The value of `WAITS`, whose key is a task's address.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::Pod, bytemuck::Zeroable))]
 pub struct Wait {
     pub record: WaitRecord,
-    /// 0 while the thread has a CPU.
+    /// When the thread lost its CPU, or 0 while it has one.
     pub off_since: u64,
-    /// 0 unless it has slept.
+    /// When it was woken, or 0 if it has not slept.
     pub woken_at: u64,
     /// The `own_time` of the CPU that it left, at that moment.
     pub own_time: u64,

@@ -36,7 +36,7 @@ pub enum Field {
     SignalsCpuTime,
 }
 
-/// In bytes, for each [`Field`].
+/// The offset of each [`Field`] in bytes.
 pub type Offsets = [u32; Field::COUNT];
 
 /// The offset of a field that is not to be read. The verifier then skips the read, so the program
@@ -46,7 +46,7 @@ pub const MISSING: u32 = u32::MAX;
 impl Field {
     pub const COUNT: usize = Self::SignalsCpuTime as usize + 1;
 
-    /// Each one's struct and name, in order.
+    /// Each field's struct and name, in the order of the variants.
     pub const NAMES: [(&str, &str); Self::COUNT] = [
         ("task_struct", "tgid"),
         ("vm_area_struct", "vm_start"),
@@ -79,19 +79,20 @@ impl Field {
         ("signal_struct", "sum_sched_runtime"),
     ];
 
-    /// Those that are needed for the SGX driver. The next ones lead to a descriptor's kind.
+    /// These fields are needed for the SGX driver. The next ones lead to a descriptor's kind.
     pub const OF_DRIVER: Range<usize> = 0..Self::TaskFiles as usize;
 
-    /// Those that lead to a task's ids in a PID namespace.
+    /// These fields lead to a task's ids in a PID namespace.
     pub const OF_NAMESPACES: Range<usize> = Self::TaskLeader as usize..Self::TaskThread as usize;
 
-    /// Those that hold the scheduler's account of CPU time.
+    /// These fields hold the scheduler's account of CPU time.
     pub const OF_USAGE: Range<usize> = Self::TaskThread as usize..Self::COUNT;
 }
 
 /// One mapping of an enclave.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::Pod, bytemuck::Zeroable))]
 pub struct MappedEnclave {
     pub pid: u64,
     pub mapped_at: u64,
@@ -99,8 +100,8 @@ pub struct MappedEnclave {
     pub size: u64,
     /// The low half of SECS.ATTRIBUTES.
     pub attributes: u64,
-    /// All that have been added, and the SECS.
+    /// The number of pages that have been added, plus one for the SECS.
     pub pages: u64,
-    /// Those in the EPC, without the SECS.
+    /// The number of pages in the EPC, without the SECS.
     pub resident_pages: u64,
 }

@@ -3,7 +3,7 @@
 
 #![no_std]
 
-/// An enum that crosses the boundary as a number.
+/// Defines an enum that passes between the kernel and user space as a number.
 macro_rules! numbered {
     ($(#[$meta:meta])* pub enum $name:ident { $($(#[$doc:meta])* $variant:ident $(= $value:literal)?,)+ }) => {
         $(#[$meta])*
@@ -17,7 +17,7 @@ macro_rules! numbered {
 
             pub fn of(number: impl Into<u64>) -> Option<Self> {
                 let number = number.into();
-                Self::ALL.iter().copied().find(|it| *it as u64 == number)
+                Self::ALL.iter().copied().find(|variant| *variant as u64 == number)
             }
         }
     };
@@ -75,6 +75,7 @@ impl ExitRegisters {
 /// event. The array `TICKS` holds one for each CPU, in cache lines of its own.
 #[repr(C, align(64))]
 #[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::AnyBitPattern))]
 pub struct Tick {
     /// How many records were let through. Those that the reader never saw were lost.
     pub count: u64,
@@ -90,8 +91,9 @@ pub struct Tick {
     pub at: ThreadState,
     /// How many of the records were the timer's.
     pub timer_count: u64,
-    /// That of the thread of the timer's record with the number `usage_of`.
+    /// The usage of the thread that a tick of the timer last interrupted.
     pub usage: ThreadUsage,
+    /// `count` at that tick.
     pub usage_of: u64,
 }
 
@@ -99,6 +101,7 @@ pub struct Tick {
 /// ticks and at each context switch.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::Pod, bytemuck::Zeroable))]
 pub struct ThreadUsage {
     pub cpu_nanos: u64,
     pub switches: u64,
@@ -107,10 +110,11 @@ pub struct ThreadUsage {
 /// A record of the ring `REAPED`: a process is gone, and this is all the CPU time that it had.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::Pod, bytemuck::Zeroable))]
 pub struct Reaped {
     pub time: u64,
     pub cpu_nanos: u64,
-    /// In our own PID namespace.
+    /// The process id in our own PID namespace.
     pub pid: u64,
 }
 

@@ -13,17 +13,17 @@ pub const BATCH: u32 = 16;
 pub const SLOW_PER_SECOND: u32 = 500;
 
 const SECOND: u64 = 1_000_000_000;
-/// A whole chance.
+/// Chances are fixed-point numbers, in which this is a certainty.
 const WHOLE: u64 = 1 << 32;
 const MAX_SHIFT: u32 = 20;
 const MAX_NANOS: u64 = 1 << 40;
 
-/// One event on one CPU.
+/// There is one for each event on each CPU.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct StackSelector {
     batch_began: u64,
-    /// The usual duration of late.
+    /// The moving average of the durations.
     mean: u64,
     second_began: u64,
     /// The chances so far, and where among them the next sample lies. Both wrap round.
@@ -35,7 +35,7 @@ pub struct StackSelector {
 }
 
 impl StackSelector {
-    /// How many events this one stands for, or 0 if it is not taken. A batch should last `window`.
+    /// Returns how many events this one stands for, or 0 if it is not taken. A batch should last `window`.
     #[inline(always)]
     pub fn weigh(
         &mut self,
@@ -48,7 +48,7 @@ impl StackSelector {
         let mut weight = u64::from(odds == 1);
         if odds > 1 {
             self.chances = self.chances.wrapping_add(WHOLE / odds);
-            // It can reach from one whole into the next.
+            // An event's chance can reach from one whole into the next.
             for _ in 0..2 {
                 if self.chances.wrapping_sub(self.point) as i64 > 0 {
                     self.point = (self.point | (WHOLE - 1)).wrapping_add(1 + u64::from(random()));
@@ -57,12 +57,12 @@ impl StackSelector {
             }
         }
         if weight > 0 {
-            self.took(now, window);
+            self.note_taken(now, window);
         }
         weight
     }
 
-    /// One in how many events like this is to be taken.
+    /// Returns n, such that one in n events like this is to be taken.
     #[inline(always)]
     fn odds(&mut self, now: u64, nanos: u64, window: u64) -> u64 {
         let windows = now.wrapping_sub(self.batch_began) / (window | 1);
@@ -76,7 +76,7 @@ impl StackSelector {
     }
 
     #[inline(always)]
-    fn took(&mut self, now: u64, window: u64) {
+    fn note_taken(&mut self, now: u64, window: u64) {
         self.taken += 1;
         if self.taken >= BATCH {
             if now.wrapping_sub(self.batch_began) < window && self.shift < MAX_SHIFT {

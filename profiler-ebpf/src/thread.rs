@@ -27,9 +27,10 @@ numbered! {
     }
 }
 
-/// Where a thread stands, for a reader.
+/// Where a thread is, relative to its enclave. Readers get this with each record.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::Pod, bytemuck::Zeroable))]
 pub struct ThreadState {
     pub tcs: u64,
     /// The host's rsp and rbp at the entry.
@@ -47,7 +48,7 @@ impl ThreadState {
 
 /// The registers at a probed instruction.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Hit {
+pub struct ProbedRegisters {
     pub rax: u64,
     pub rbx: u64,
     pub rdi: u64,
@@ -55,31 +56,38 @@ pub struct Hit {
     pub rbp: u64,
 }
 
+/// What a thread has done at a probe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum Transition {
     Nothing,
-    /// The ERESUME of an AEX with this [`Cause`].
+    /// The thread resumes from an AEX with this [`Cause`].
     Resumed(u32),
-    /// An entry that deals with one.
+    /// The thread enters to handle an AEX with this [`Cause`].
     Handling(u32),
     Entered,
     LeftForOcall,
     Returned,
 }
 
+/// Follows one thread from probe to probe.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Crossing {
+pub struct BoundaryTracker {
     pub at: ThreadState,
-    /// Of the AEX that the thread has yet to resume from.
+    /// The [`Cause`] of the AEX that the thread has yet to resume from.
     pub cause: u32,
-    /// The handlers that have entered and not left.
+    /// How many handlers have entered and not left.
     handlers: u32,
 }
 
-impl Crossing {
+impl BoundaryTracker {
     #[inline(always)]
-    pub fn step(&mut self, role: Role, hit: &Hit, convention: &Convention) -> Step {
+    pub fn step(
+        &mut self,
+        role: Role,
+        hit: &ProbedRegisters,
+        convention: &Convention,
+    ) -> Transition {
         match role {
             Role::EnterOrResume if hit.rax == ERESUME => self.resume(hit),
             Role::Resume => self.resume(hit),
@@ -87,49 +95,51 @@ impl Crossing {
             Role::Exit | Role::VdsoExit => self.exit(convention.returns.fits(hit.rdi), convention),
             Role::Return => self.exit(true, convention),
             Role::Ocall => self.exit(false, convention),
-            Role::SwitchlessOcall | Role::SwitchlessEcall | Role::SwitchlessEnd => Step::Nothing,
+            Role::SwitchlessOcall | Role::SwitchlessEcall | Role::SwitchlessEnd => {
+                Transition::Nothing
+            }
         }
     }
 
     #[inline(always)]
-    fn resume(&mut self, hit: &Hit) -> Step {
+    fn resume(&mut self, hit: &ProbedRegisters) -> Transition {
         let is_counted = self.at.is(State::Handled);
         let cause = self.go_inside(hit);
-        if is_counted { Step::Nothing } else { Step::Resumed(cause) }
+        if is_counted { Transition::Nothing } else { Transition::Resumed(cause) }
     }
 
     #[inline(always)]
-    fn enter(&mut self, hit: &Hit, convention: &Convention) -> Step {
+    fn enter(&mut self, hit: &ProbedRegisters, convention: &Convention) -> Transition {
         let never_left = self.at.is(State::Inside) && self.at.tcs == hit.rbx;
         let cause = self.go_inside(hit);
         if !never_left {
             self.handlers = 0;
-            return Step::Entered;
+            return Transition::Entered;
         }
         self.handlers += u32::from(convention.handles.fits(hit.rdi));
         // An interrupt can come while the kernel deals with an exception, which itself has no trace.
-        let stands = cause == Cause::PageFault as u32 || convention.signals.fits(hit.rdi);
-        Step::Handling(if stands { cause } else { Cause::Exception as u32 })
+        let keeps_cause = cause == Cause::PageFault as u32 || convention.signals.fits(hit.rdi);
+        Transition::Handling(if keeps_cause { cause } else { Cause::Exception as u32 })
     }
 
     #[inline(always)]
-    fn go_inside(&mut self, hit: &Hit) -> u32 {
+    fn go_inside(&mut self, hit: &ProbedRegisters) -> u32 {
         let state = State::Inside as u64;
         self.at = ThreadState { tcs: hit.rbx, host_sp: hit.rsp, host_bp: hit.rbp, state };
         core::mem::take(&mut self.cause)
     }
 
     #[inline(always)]
-    fn exit(&mut self, returns: bool, convention: &Convention) -> Step {
-        let (state, step) = match (returns, self.handlers) {
-            (true, 0) => (State::Outside, Step::Returned),
-            (true, _) => (State::Handled, Step::Nothing),
-            _ if convention.ocalls_change_thread != 0 => (State::Outside, Step::LeftForOcall),
-            _ => (State::InOcall, Step::LeftForOcall),
+    fn exit(&mut self, returns: bool, convention: &Convention) -> Transition {
+        let (state, transition) = match (returns, self.handlers) {
+            (true, 0) => (State::Outside, Transition::Returned),
+            (true, _) => (State::Handled, Transition::Nothing),
+            _ if convention.ocalls_change_thread != 0 => (State::Outside, Transition::LeftForOcall),
+            _ => (State::InOcall, Transition::LeftForOcall),
         };
         self.handlers = self.handlers.saturating_sub(1);
         self.at.state = state as u64;
-        step
+        transition
     }
 }
 
@@ -138,18 +148,20 @@ const MAX_OPEN_CALLS: u64 = 8;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::Pod, bytemuck::Zeroable))]
 pub struct Call {
     pub number: u64,
     pub began: u64,
-    /// An ECALL's time in the OCALLs that have ended. For an OCALL, the host's rsp at the entry.
-    pub more: u64,
-    /// Twice the depth, plus one for an OCALL.
+    /// For an ECALL this is the time in its finished OCALLs. For an OCALL it is the host's rsp at the entry.
+    pub detail: u64,
+    /// This is twice the depth, plus one for an OCALL.
     place: u64,
 }
 
 /// The open calls of one TCS. ECALLs and OCALLs alternate, which mends a transition that was missed.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::Pod, bytemuck::Zeroable))]
 pub struct Calls {
     depth: u64,
     open: [Call; MAX_OPEN_CALLS as usize],
@@ -164,11 +176,11 @@ impl Calls {
     }
 
     #[inline(always)]
-    pub fn begin(&mut self, is_ocall: bool, number: u64, began: u64, more: u64) {
+    pub fn begin(&mut self, is_ocall: bool, number: u64, began: u64, detail: u64) {
         let depth = self.depth + u64::from(self.innermost(is_ocall).is_none());
         let place = 2 * depth + u64::from(is_ocall);
         self.depth = depth;
-        self.open[(depth % MAX_OPEN_CALLS) as usize] = Call { number, began, more, place };
+        self.open[(depth % MAX_OPEN_CALLS) as usize] = Call { number, began, detail, place };
     }
 
     #[inline(always)]
@@ -176,12 +188,12 @@ impl Calls {
         let call = *self.innermost(is_ocall)?;
         self.depth -= 1;
         if is_ocall && let Some(ecall) = self.innermost(false) {
-            ecall.more += now.wrapping_sub(call.began);
+            ecall.detail += now.wrapping_sub(call.began);
         }
         Some(call)
     }
 
-    /// Whether each call that has not ended is an OCALL.
+    /// Tells for each call that has not ended whether it is an OCALL.
     pub fn unfinished(&self) -> impl Iterator<Item = bool> {
         let is_open = |call: &&Call| (1..=self.depth).contains(&(call.place / 2));
         self.open.iter().filter(is_open).map(|call| call.place % 2 == 1)
@@ -203,17 +215,21 @@ mod tests {
     const EXCEPTION: u32 = Cause::Exception as u32;
 
     /// Each hit is a role, rdi, and the cause that was traced before it.
-    fn steps<const N: usize>(hits: [(Role, i64, u32); N]) -> [Step; N] {
-        let mut thread = Crossing::default();
+    fn steps<const N: usize>(hits: [(Role, i64, u32); N]) -> [Transition; N] {
+        let mut thread = BoundaryTracker::default();
         hits.map(|(role, rdi, cause)| {
             thread.cause = cause;
-            thread.step(role, &Hit { rbx: 0x1000, rdi: rdi as u64, ..Hit::default() }, &SDK)
+            thread.step(
+                role,
+                &ProbedRegisters { rbx: 0x1000, rdi: rdi as u64, ..ProbedRegisters::default() },
+                &SDK,
+            )
         })
     }
 
     #[test]
     fn an_exception_is_one_exit_and_its_handler_is_no_call() {
-        use {Role::*, Step::*};
+        use {Role::*, Transition::*};
         let hits = [(Enter, 0, 0), (Enter, -3, TIMER), (Resume, 0, TIMER), (Exit, -1, 0)];
         let [a, b, c, d] = hits;
         assert_eq!(
@@ -224,7 +240,7 @@ mod tests {
 
     #[test]
     fn a_signal_keeps_its_cause_and_a_notification_needs_no_exit() {
-        use {Role::*, Step::*};
+        use {Role::*, Transition::*};
         assert_eq!(
             steps([(Resume, 0, 0), (Enter, -32, TIMER), (Enter, 6, 0), (Exit, -1, 0)]),
             [Resumed(0), Handling(TIMER), Handling(EXCEPTION), Returned]
@@ -240,18 +256,20 @@ mod tests {
         calls.begin(false, 3, 25, 0);
         assert!(calls.unfinished().eq([false, true, false]));
         assert_eq!(calls.end(true, 28), None);
-        assert_eq!(calls.end(false, 30).map(|it| (it.number, it.more)), Some((3, 0)));
-        assert_eq!(calls.end(true, 50).map(|it| it.number), Some(2));
-        assert_eq!(calls.end(false, 60).map(|it| (it.number, it.more)), Some((1, 30)));
+        assert_eq!(calls.end(false, 30).map(|call| (call.number, call.detail)), Some((3, 0)));
+        assert_eq!(calls.end(true, 50).map(|call| call.number), Some(2));
+        assert_eq!(calls.end(false, 60).map(|call| (call.number, call.detail)), Some((1, 30)));
         assert_eq!(calls.unfinished().count(), 0);
     }
 
     #[test]
     fn calls_nested_too_deeply_are_forgotten_and_never_mistaken() {
         let mut calls = Calls::default();
-        (0..20).for_each(|depth| calls.begin(depth % 2 == 1, depth, 0, 0));
+        for depth in 0..20 {
+            calls.begin(depth % 2 == 1, depth, 0, 0);
+        }
         for depth in (0..20).rev() {
-            let number = calls.end(depth % 2 == 1, 0).map(|it| it.number);
+            let number = calls.end(depth % 2 == 1, 0).map(|call| call.number);
             assert_eq!(number, (depth >= 12).then_some(depth));
         }
     }

@@ -78,10 +78,10 @@ impl Target {
 
     /// The values of `-p`. With none, it is every enclave.
     pub fn of_pids(pids: &[Pids]) -> Result<Self> {
-        procfs::check_view()?;
+        procfs::check_proc_mount()?;
         let open = |id: &Pid| {
             let pid = procfs::process_of(*id)
-                .with_context(|| format!("there is no process {id}{}", procfs::unless_hidden()))?;
+                .with_context(|| format!("there is no process {id}{}", procfs::namespace_hint()))?;
             let end = procfs::pidfd(pid).and_then(watch);
             Ok((pid, end.with_context(|| format!("cannot watch process {pid}"))?))
         };

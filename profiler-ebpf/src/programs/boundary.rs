@@ -11,7 +11,7 @@ use aya_ebpf::programs::RawTracePointContext;
 use sgxprof_ebpf::convention::{INDIRECT, Match, Operand, Role};
 use sgxprof_ebpf::counters::{Event, Key, Kind};
 use sgxprof_ebpf::events::{RawEvent, Site};
-use sgxprof_ebpf::thread::{Calls, Cause, Hit, State, Step};
+use sgxprof_ebpf::thread::{Calls, Cause, ProbedRegisters, State, Transition};
 
 use crate::counting::{count, record};
 use crate::task::{Current, Registers, Thread, existing, now, read_user, register, zeroed};
@@ -22,7 +22,7 @@ static SITES: HashMap<[u64; 2], Site> = HashMap::with_max_entries(1, 0);
 #[map]
 static CALLS: LruHashMap<[u64; 2], Calls> = LruHashMap::with_max_entries(1, 0);
 
-/// The number of a call whose own could not be read.
+/// A call gets this number if its real one could not be read.
 const UNREADABLE: u64 = u64::MAX;
 
 /// A thread's open switchless call, unless `began` is 0.
@@ -40,39 +40,39 @@ fn site(pid: u32, registers: Registers) -> Option<&'static Site> {
     SITES.get_ptr(key).map(|site| unsafe { &*site })
 }
 
-/// A hardware breakpoint. The result keeps the kernel from writing a record of its own.
+/// Runs at a hardware breakpoint. The result keeps the kernel from writing a record of its own.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "perf_event")]
-fn on_gate(ctx: *mut c_void) -> u32 {
-    cross(ctx);
+fn on_breakpoint(ctx: *mut c_void) -> u32 {
+    follow_transition(ctx);
     0
 }
 
 #[inline(always)]
-fn cross(ctx: *mut c_void) -> Option<()> {
+fn follow_transition(ctx: *mut c_void) -> Option<()> {
     let (current, registers) = (Current::get(), Registers(ctx.cast()));
     let pid = current.pid();
     let (site, thread) = (site(pid, registers)?, current.thread()?);
-    let hit = Hit {
+    let hit = ProbedRegisters {
         rax: register!(registers, rax),
         rbx: register!(registers, rbx),
         rdi: register!(registers, rdi),
         rsp: register!(registers, rsp),
         rbp: register!(registers, rbp),
     };
-    let mut event = RawEvent { at: thread.crossing.at, ..RawEvent::default() };
+    let mut event = RawEvent { at: thread.boundary.at, ..RawEvent::default() };
     event.key.pid = pid;
     if site.role == Role::VdsoExit && !event.at.is(State::Inside) {
-        // The entry was before our time. The vDSO's last argument begins with the TCS.
-        thread.crossing.at.tcs = read_user(read_user(hit.rbp.wrapping_add(16))?)?;
+        // The thread entered before the probes were set. The vDSO's last argument begins with the TCS.
+        thread.boundary.at.tcs = read_user(read_user(hit.rbp.wrapping_add(16))?)?;
     }
-    let step = thread.crossing.step(site.role, &hit, &site.convention);
-    match step {
-        Step::Nothing => return None,
-        Step::Resumed(cause) | Step::Handling(cause) => {
+    let transition = thread.boundary.step(site.role, &hit, &site.convention);
+    match transition {
+        Transition::Nothing => return None,
+        Transition::Resumed(cause) | Transition::Handling(cause) => {
             // The SSA has the host's registers of the entry before a handler's.
-            if step == Step::Resumed(cause) {
-                event.at = thread.crossing.at;
+            if transition == Transition::Resumed(cause) {
+                event.at = thread.boundary.at;
             }
             event.key = Key::new(event.key.pid, Kind::Aex, 0, cause.into());
             if cause == Cause::OurTimer as u32 {
@@ -82,12 +82,12 @@ fn cross(ctx: *mut c_void) -> Option<()> {
             }
             return None;
         }
-        Step::Entered => thread.switchless.began = 0,
-        Step::LeftForOcall | Step::Returned => {}
+        Transition::Entered => thread.switchless.began = 0,
+        Transition::LeftForOcall | Transition::Returned => {}
     }
 
     let convention = &site.convention;
-    event.at = thread.crossing.at;
+    event.at = thread.boundary.at;
     let key = [site.attachment.into(), event.at.tcs];
     let calls = existing(&CALLS, &key).or_else(|| zeroed(&CALLS, &key))?;
     let number = |indirect: Match| match indirect.fits(hit.rdi) {
@@ -95,16 +95,16 @@ fn cross(ctx: *mut c_void) -> Option<()> {
             .map_or(UNREADABLE, |number| INDIRECT | u64::from(number)),
         false => convention.number(hit.rdi),
     };
-    let is_ocall = match step {
-        Step::LeftForOcall => {
+    let is_ocall = match transition {
+        Transition::LeftForOcall => {
             calls.begin(true, number(convention.indirect_ocall), now(), event.at.host_sp);
             return None;
         }
-        Step::Entered if !convention.resumes.fits(hit.rdi) => {
+        Transition::Entered if !convention.resumes.fits(hit.rdi) => {
             calls.begin(false, number(convention.indirect_ecall), now(), 0);
             return None;
         }
-        _ => step == Step::Entered,
+        _ => transition == Transition::Entered,
     };
 
     let ended = now();
@@ -123,11 +123,11 @@ fn cross(ctx: *mut c_void) -> Option<()> {
         record(ctx, Event::Ocall, &mut event);
     } else {
         if let Some(outer) = calls.innermost(true) {
-            thread.crossing.at.state = State::InOcall as u64;
-            thread.crossing.at.host_sp = outer.more;
+            thread.boundary.at.state = State::InOcall as u64;
+            thread.boundary.at.host_sp = outer.detail;
         }
         event.key = Key::new(event.key.pid, Kind::Ecall, scope, call.number);
-        event.detail = call.more;
+        event.detail = call.detail;
         record(ctx, Event::Ecall, &mut event);
     }
     None
@@ -148,8 +148,8 @@ fn switchless(ctx: *mut c_void) -> Option<()> {
     let call = &mut thread.switchless;
     if site.role != Role::SwitchlessEnd {
         let is_ocall = site.role == Role::SwitchlessOcall;
-        if !(is_ocall && thread.crossing.at.is(State::InOcall)) {
-            let number = value(site.number, registers).unwrap_or(UNREADABLE);
+        if !(is_ocall && thread.boundary.at.is(State::InOcall)) {
+            let number = evaluate(site.number, registers).unwrap_or(UNREADABLE);
             *call = Switchless { began: now(), number, is_ocall: is_ocall.into() };
         }
         return None;
@@ -170,7 +170,7 @@ fn switchless(ctx: *mut c_void) -> Option<()> {
 }
 
 #[inline(always)]
-fn value(operand: Operand, registers: Registers) -> Option<u64> {
+fn evaluate(operand: Operand, registers: Registers) -> Option<u64> {
     let mut all = [0; 17];
     registers.copy_to(&mut all);
     let [base, index] = [operand.base, operand.index].map(|number| all[usize::from(number % 16)]);
@@ -186,27 +186,27 @@ fn value(operand: Operand, registers: Registers) -> Option<u64> {
 /// The first thing that the kernel does after an AEX is its cause. But it allows interrupts before
 /// it traces a page fault.
 #[inline(always)]
-fn blame(cause: Cause) -> u32 {
+fn note_aex_cause(cause: Cause) -> u32 {
     if Registers::of_user().after_uncounted_aex()
-        && let Some(Thread { crossing, .. }) = Current::get().thread()
-        && (crossing.cause == Cause::Unknown as u32 || cause == Cause::PageFault)
+        && let Some(Thread { boundary, .. }) = Current::get().thread()
+        && (boundary.cause == Cause::Unknown as u32 || cause == Cause::PageFault)
     {
-        crossing.cause = cause as u32;
+        boundary.cause = cause as u32;
     }
     0
 }
 
 #[raw_tracepoint]
 fn on_timer(_: RawTracePointContext) -> u32 {
-    blame(Cause::Timer)
+    note_aex_cause(Cause::Timer)
 }
 
 #[raw_tracepoint]
 fn on_interrupt(_: RawTracePointContext) -> u32 {
-    blame(Cause::Interrupt)
+    note_aex_cause(Cause::Interrupt)
 }
 
 #[raw_tracepoint]
 fn on_page_fault(_: RawTracePointContext) -> u32 {
-    blame(Cause::PageFault)
+    note_aex_cause(Cause::PageFault)
 }

@@ -9,15 +9,15 @@ use aya_ebpf::bindings::{BPF_F_CURRENT_CPU, BPF_F_MMAPABLE};
 use aya_ebpf::helpers::generated::{bpf_get_prandom_u32, bpf_perf_event_output};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, PerfEventByteArray};
-use sgxprof_ebpf::counters::{BUCKETS, Event, Key, Kind, PROBES, Row, bucket, first_row};
+use sgxprof_ebpf::counters::{BUCKETS, Event, Key, Kind, ROWS_PER_KEY, Row, bucket, first_row};
 use sgxprof_ebpf::events::{CpuState, RawEvent, Settings};
 use sgxprof_ebpf::kernel::Field;
 
-use crate::cpu::{add, announce, cpu};
+use crate::cpu::{add, cpu, update_tick};
 use crate::namespace;
 use crate::task::{Current, field, now};
 
-/// So that a rare call has a stack too.
+/// This many of each row's first events are always taken, so that a rare call has a stack too.
 const ALWAYS_TAKEN: u64 = 4;
 
 #[unsafe(no_mangle)]
@@ -30,7 +30,7 @@ static ROWS: Array<Row> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
 static CPUS: Array<CpuState> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 
-/// For each CPU, an event that writes to its timer's ring.
+/// For each CPU, this holds a perf event that writes to its timer's ring.
 #[map]
 static OUTPUT: PerfEventByteArray = PerfEventByteArray::new(0);
 
@@ -42,7 +42,7 @@ pub fn cpu_state(cpu: u32) -> Option<&'static mut CpuState> {
 
 /// Returns the value that was there.
 #[inline(always)]
-fn swap_if(place: &mut u64, expected: u64, new: u64) -> u64 {
+fn compare_and_swap(place: &mut u64, expected: u64, new: u64) -> u64 {
     use AtomicOrdering::Relaxed;
     // SAFETY: the place is a live, aligned integer.
     unsafe { atomic_cxchg::<u64, { Relaxed }, { Relaxed }>(place, expected, new).0 }
@@ -53,9 +53,9 @@ fn row_of(key: &Key) -> Option<&'static mut Row> {
     // SAFETY: the pointer is to a live map value of plain integers.
     let row = |index| ROWS.get_ptr_mut(index).map(|row| unsafe { &mut *row });
     let tag = key.tag();
-    for probe in 0..PROBES {
+    for probe in 0..ROWS_PER_KEY {
         let row = row(first_row(tag) + probe)?;
-        let holder = if row.tag == 0 { swap_if(&mut row.tag, 0, tag) } else { row.tag };
+        let holder = if row.tag == 0 { compare_and_swap(&mut row.tag, 0, tag) } else { row.tag };
         if holder == 0 || holder == tag {
             row.key = *key;
             return Some(row);
@@ -64,7 +64,7 @@ fn row_of(key: &Key) -> Option<&'static mut Row> {
     row(key.kind)
 }
 
-/// Returns how many its row has now, or 0 outside the recording. Our own process counts at any
+/// Counts an event. Returns how many its row has now, or 0 outside the recording. Our own process counts at any
 /// time, since it measures the probes first.
 #[inline(never)]
 pub fn count(key: &Key, nanos: u64, inner_nanos: u64) -> u64 {
@@ -80,20 +80,20 @@ pub fn count(key: &Key, nanos: u64, inner_nanos: u64) -> u64 {
     for _ in 0..2 {
         let longest = row.longest;
         if nanos > longest {
-            swap_if(&mut row.longest, longest, nanos);
+            compare_and_swap(&mut row.longest, longest, nanos);
         }
     }
     add(&mut row.count, 1);
     row.count
 }
 
-/// How many events this one stands for, or 0 if its stack is not wanted. `number` is from [`count`].
+/// Returns how many events this one stands for, or 0 if its stack is not wanted. `number` is from [`count`].
 #[inline(always)]
 pub fn weigh(event: Event, raw_event: &RawEvent, number: u64) -> u32 {
     let (settings, now, pid) = (SETTINGS.load(), now(), raw_event.key.pid);
     let is_wanted = settings.events >> event as u32 & 1 != 0 && pid != settings.own_pid;
     let Some(state) = cpu_state(cpu()).filter(|_| is_wanted && number > 0) else { return 0 };
-    let window = settings.window_nanos * state.stretch.max(1);
+    let window = settings.window_nanos * state.interval_factor.max(1);
     let selector = &mut state.selectors[event as usize];
     let is_slow = raw_event.nanos >= settings.slow_nanos;
     if (is_slow && selector.admits_slow(now)) || number <= ALWAYS_TAKEN {
@@ -115,7 +115,7 @@ pub fn send(ctx: *mut c_void, task: u64, data: &RawEvent, len: usize) {
         true => field(task, Field::TaskProcess).unwrap_or(0),
         false => data.key.pid,
     };
-    if announce(task, kernel_pid, &data.at).is_some() {
+    if update_tick(task, kernel_pid, &data.at).is_some() {
         let (map, data) = ((&raw const OUTPUT).cast_mut().cast(), (&raw const *data).cast_mut());
         // SAFETY: the context is the program's, and the verifier checks the length.
         unsafe { bpf_perf_event_output(ctx, map, BPF_F_CURRENT_CPU, data.cast(), len as u64) };

@@ -27,7 +27,7 @@ static MIGRATIONS: Array<u64> = Array::with_max_entries(MIGRATION_BUCKETS, BPF_F
 #[map]
 static IGNORED: LruHashMap<u32, u64> = LruHashMap::with_max_entries(MAX_IGNORED, 0);
 
-/// Non-zero if an ignored process becomes of interest by running an enclave.
+/// This is non-zero if an ignored process becomes of interest by running an enclave.
 #[unsafe(no_mangle)]
 static ANY_ENCLAVE: Global<u8> = Global::new(0);
 
@@ -54,14 +54,14 @@ fn accept(ctx: &PerfEventContext) -> Option<()> {
     }
 
     let mut at = ThreadState::default();
-    if let Some(thread) = if in_enclave { current.thread() } else { current.known() } {
+    if let Some(thread) = if in_enclave { current.thread() } else { current.known_thread() } {
         if registers.after_uncounted_aex() {
-            thread.crossing.at.tcs = register!(registers, rbx);
-            thread.crossing.cause = Cause::OurTimer as u32;
+            thread.boundary.at.tcs = register!(registers, rbx);
+            thread.boundary.cause = Cause::OurTimer as u32;
         }
-        at = thread.crossing.at;
+        at = thread.boundary.at;
     }
-    let tick = announce(current.task, pid, &at)?;
+    let tick = update_tick(current.task, pid, &at)?;
     tick.timer_count += 1;
     if let Some(usage) = usage::of_thread(current.task) {
         (tick.usage, tick.usage_of) = (usage, tick.count);
@@ -72,9 +72,9 @@ fn accept(ctx: &PerfEventContext) -> Option<()> {
     Some(())
 }
 
-/// Must come before each record for the ring. Returns this CPU's entry of `TICKS`.
+/// Updates and returns this CPU's entry of `TICKS`. This must come before each record for the ring.
 #[inline(always)]
-pub fn announce(task: u64, pid: u32, at: &ThreadState) -> Option<&'static mut Tick> {
+pub fn update_tick(task: u64, pid: u32, at: &ThreadState) -> Option<&'static mut Tick> {
     let bucket = migration_bucket(task);
     let migrated_at = *MIGRATIONS.get(bucket)?;
     // SAFETY: the pointer is to a live map value that only this CPU writes. A tick can come in

@@ -9,9 +9,9 @@ use crate::namespace;
 use crate::paging::owner;
 use crate::task::field;
 
-/// `struct bpf_iter__task_vma`. The first word of `meta` is the file that is being read.
+/// This is `struct bpf_iter__task_vma`. The first word of `meta` is the file that is being read.
 #[repr(C)]
-struct Visit {
+struct IteratorContext {
     meta: *const *mut c_void,
     task: u64,
     vma: u64,
@@ -20,9 +20,9 @@ struct Visit {
 /// Runs for every mapping of every process.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "iter/task_vma")]
-fn on_mapping(visit: *const Visit) -> u32 {
+fn on_mapping(context: *const IteratorContext) -> u32 {
     // SAFETY: the kernel passes a valid context, whose `meta` is never null.
-    let (output, task, vma) = unsafe { (*(*visit).meta, (*visit).task, (*visit).vma) };
+    let (output, task, vma) = unsafe { (*(*context).meta, (*context).task, (*context).vma) };
     if task != 0
         && vma != 0
         && let Some(enclave) = enclave_of(task, vma)
@@ -37,7 +37,7 @@ fn on_mapping(visit: *const Visit) -> u32 {
 /// Other drivers' private data can look like an enclave's. User space sorts those out.
 #[inline(always)]
 fn enclave_of(task: u64, vma: u64) -> Option<MappedEnclave> {
-    let private: u64 = field(vma, Field::MappingPrivate).filter(|it| *it != 0)?;
+    let private: u64 = field(vma, Field::MappingPrivate).filter(|address| *address != 0)?;
     let mut enclave = MappedEnclave {
         pid: field::<u32>(task, Field::TaskProcess)?.into(),
         mapped_at: field(vma, Field::MappingStart)?,
@@ -53,7 +53,7 @@ fn enclave_of(task: u64, vma: u64) -> Option<MappedEnclave> {
     if namespace::is_nested() {
         enclave.pid = namespace::process_id(task).into();
     }
-    // An idle enclave is evicted without a sign of whose it is.
+    // An eviction does not show which process owns the enclave, so that is noted here.
     if let Some(owner) = owner(private) {
         owner.pid = enclave.pid as u32;
     }

@@ -20,7 +20,7 @@ pub fn is_nested() -> bool {
     PID_NAMESPACE.load() != 0
 }
 
-/// 0 for a task that we cannot see, as in perf's records.
+/// Returns 0 for a task that we cannot see, as in perf's records.
 #[inline(never)]
 pub fn thread_id(task: u64) -> u32 {
     number_of(task).unwrap_or(0)

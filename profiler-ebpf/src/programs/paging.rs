@@ -11,7 +11,7 @@ use aya_ebpf::bindings::bpf_perf_event_data;
 use aya_ebpf::macros::{kprobe, map, raw_tracepoint};
 use aya_ebpf::maps::LruHashMap;
 use aya_ebpf::programs::{ProbeContext, RawTracePointContext};
-use sgxprof_ebpf::counters::{Event, Fault, Key, Kind, Phase, Visit};
+use sgxprof_ebpf::counters::{Event, Fault, Key, Kind, NthFault, Phase};
 use sgxprof_ebpf::events::RawEvent;
 use sgxprof_ebpf::kernel::Field;
 use sgxprof_ebpf::thread::State;
@@ -19,12 +19,12 @@ use sgxprof_ebpf::thread::State;
 use crate::counting::{SETTINGS, count, record};
 use crate::task::{Current, Registers, existing, field, now, read_kernel, register, zeroed};
 
-/// By the address of a `struct sgx_encl`.
+/// The key is the address of a `struct sgx_encl`.
 #[map]
 static OWNERS: LruHashMap<u64, Owner> = LruHashMap::with_max_entries(1, 0);
 
-/// By an enclave's serial and 512 pages of it: a bit for each page that has faulted, and one for
-/// each that has faulted again.
+/// The key is an enclave's serial and a group of 512 of its pages. The value has a bit for each page
+/// that has faulted, and one for each that has faulted again.
 #[map]
 static PAGES: LruHashMap<[u64; 2], [[u64; 2]; 8]> = LruHashMap::with_max_entries(1, 0);
 
@@ -44,10 +44,11 @@ pub struct Owner {
 /// What a thread is doing in the driver.
 #[repr(C)]
 pub struct InDriver {
-    /// The one of its latest fault or new page.
+    /// The enclave of its latest fault or new page.
     enclave: u64,
-    /// 0 outside a fault, like the next outside a request.
+    /// This is 0 outside a fault.
     fault_since: u64,
+    /// This is 0 outside a request.
     request_since: u64,
     request: u32,
     fault: u32,
@@ -66,7 +67,7 @@ fn key(enclave: u64, pid: u32, kind: Kind, number: u64) -> Option<Key> {
     Some(Key::new(pid, kind, field(enclave, Field::EnclaveBase)?, number))
 }
 
-/// `sgx_vma_fault(vmf)`, whose argument begins with the mapping.
+/// Runs at `sgx_vma_fault(vmf)`, whose argument begins with the mapping.
 #[kprobe]
 fn on_fault(ctx: ProbeContext) -> u32 {
     let current = Current::get();
@@ -83,8 +84,8 @@ fn on_fault(ctx: ProbeContext) -> u32 {
     0
 }
 
-/// `sgx_encl_eldu(page, secs)`, which gives up if the EPC has no free page. It is the SECS itself
-/// that has none, and the page follows only if that has loaded.
+/// Runs at `sgx_encl_eldu(page, secs)`, which gives up if the EPC has no free page. A call
+/// without `secs` loads the SECS itself, and the page follows only if that has succeeded.
 #[kprobe]
 fn on_load(ctx: ProbeContext) -> u32 {
     if let Some(thread) = Current::get().thread() {
@@ -95,7 +96,7 @@ fn on_load(ctx: ProbeContext) -> u32 {
     0
 }
 
-/// `sgx_mark_page_reclaimable(epc_page)`, which follows each page that has come into the EPC.
+/// Runs at `sgx_mark_page_reclaimable(epc_page)`, which follows each page that has come into the EPC.
 #[kprobe]
 fn on_resident(ctx: ProbeContext) -> u32 {
     resident(ctx.arg(0).unwrap_or(0));
@@ -106,7 +107,7 @@ fn on_resident(ctx: ProbeContext) -> u32 {
 fn resident(epc_page: u64) -> Option<()> {
     let enclave = field(field(epc_page, Field::EpcPageOwner)?, Field::PageEnclave)?;
     let current = Current::get();
-    let (state, owner) = (&mut current.known()?.in_driver, owner(enclave)?);
+    let (state, owner) = (&mut current.known_thread()?.in_driver, owner(enclave)?);
     let is_adding = state.request_since != 0 && state.request == ADD_PAGES;
     let loaded = take(&mut state.loading);
     if state.fault_since != 0 {
@@ -129,7 +130,7 @@ fn resident(epc_page: u64) -> Option<()> {
     None
 }
 
-/// `vmf_insert_pfn(vma, address)`, with which a fault succeeds. The enclave's lock is held.
+/// Runs at `vmf_insert_pfn(vma, address)`, with which a fault succeeds. The enclave's lock is held.
 #[kprobe]
 fn on_mapped(ctx: ProbeContext) -> u32 {
     mapped(ctx.arg(1).unwrap_or(0));
@@ -139,28 +140,29 @@ fn on_mapped(ctx: ProbeContext) -> u32 {
 #[inline(always)]
 fn mapped(address: u64) -> Option<()> {
     let current = Current::get();
-    let state = Some(&mut current.known()?.in_driver).filter(|it| it.fault_since != 0)?;
+    let state =
+        Some(&mut current.known_thread()?.in_driver).filter(|state| state.fault_since != 0)?;
     state.fault = state.fault.max(Fault::FirstTouch as u32);
     let page = address >> 12;
     let group = [owner(state.enclave)?.serial ^ state.enclave, page >> 9];
-    let visit = match existing(&PAGES, &group).or_else(|| zeroed(&PAGES, &group)) {
-        None => Visit::Untracked,
+    let nth = match existing(&PAGES, &group).or_else(|| zeroed(&PAGES, &group)) {
+        None => NthFault::Untracked,
         Some(bits) => {
             let ([once, twice], bit) = (&mut bits[(page >> 6 & 7) as usize], 1 << (page & 63));
             if replace(once, *once | bit) & bit == 0 {
-                Visit::First
+                NthFault::First
             } else if replace(twice, *twice | bit) & bit == 0 {
-                Visit::Second
+                NthFault::Second
             } else {
                 return None;
             }
         }
     };
-    count(&key(state.enclave, current.pid(), Kind::Pages, visit as u64)?, 0, 0);
+    count(&key(state.enclave, current.pid(), Kind::Pages, nth as u64)?, 0, 0);
     None
 }
 
-/// The end of any minor fault. The enclave's lock is free again, so a reader can get at its stack.
+/// Runs at the end of any minor fault. The enclave's lock is free again, so a reader can get at its stack.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "perf_event")]
 fn on_fault_end(ctx: *mut bpf_perf_event_data) -> u32 {
@@ -172,7 +174,7 @@ fn on_fault_end(ctx: *mut bpf_perf_event_data) -> u32 {
 #[inline(always)]
 fn end_fault(ctx: *mut c_void, address: u64) -> Option<()> {
     let current = Current::get();
-    let state = &mut current.known()?.in_driver;
+    let state = &mut current.known_thread()?.in_driver;
     let since = Some(take(&mut state.fault_since)).filter(|since| *since != 0)?;
     let key = key(state.enclave, current.pid(), Kind::Fault, state.fault.into())?;
     // A fault that fails has no such end, and this is then a later one.
@@ -188,7 +190,7 @@ fn end_fault(ctx: *mut c_void, address: u64) -> Option<()> {
     None
 }
 
-/// `sgx_encl_alloc_backing(encl)`, which comes once before each eviction.
+/// Runs at `sgx_encl_alloc_backing(encl)`, which comes once before each eviction.
 #[kprobe]
 fn on_evict(ctx: ProbeContext) -> u32 {
     if let Some(enclave) = ctx.arg(0)
@@ -200,7 +202,7 @@ fn on_evict(ctx: ProbeContext) -> u32 {
     0
 }
 
-/// `sgx_ioctl(file, request)`.
+/// Runs at `sgx_ioctl(file, request)`.
 #[kprobe]
 fn on_request(ctx: ProbeContext) -> u32 {
     if let Some(thread) = Current::get().thread() {
@@ -222,7 +224,7 @@ fn on_request_end(ctx: RawTracePointContext) -> u32 {
 #[inline(always)]
 fn end_request(ctx: &RawTracePointContext) -> Option<()> {
     let current = Current::get();
-    let state = &mut current.known()?.in_driver;
+    let state = &mut current.known_thread()?.in_driver;
     let since = Some(take(&mut state.request_since)).filter(|since| *since != 0)?;
     if state.request == INIT
         && let Some(owner) = existing(&OWNERS, &state.enclave)

@@ -10,7 +10,7 @@ use aya_ebpf::helpers::{bpf_probe_read_kernel, bpf_probe_read_user};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::LruHashMap;
 use sgxprof_ebpf::kernel::{Field, MISSING, Offsets};
-use sgxprof_ebpf::thread::Crossing;
+use sgxprof_ebpf::thread::BoundaryTracker;
 use sgxprof_ebpf::{ExitRegisters, RESUME_FLAG};
 
 use crate::boundary::Switchless;
@@ -18,21 +18,21 @@ use crate::counting::SETTINGS;
 use crate::namespace;
 use crate::paging::InDriver;
 
-/// By the address of a task.
+/// The key is the address of a task.
 #[map]
 pub static THREADS: LruHashMap<u64, Thread> = LruHashMap::with_max_entries(1, 0);
 
 #[unsafe(no_mangle)]
 static OFFSETS: Global<Offsets> = Global::new([MISSING; Field::COUNT]);
 
-/// The largest value that starts as zeros. The stack has no room for one.
+/// New values of maps are copied from here, since the stack has no room for the largest.
 static ZEROS: [u64; 128] = [0; _];
 
 #[repr(C)]
 pub struct Thread {
     /// Tells it from an earlier task at its address.
     ids: u64,
-    pub crossing: Crossing,
+    pub boundary: BoundaryTracker,
     pub switchless: Switchless,
     pub in_driver: InDriver,
     /// Its process's id in our own PID namespace, once it has exited.
@@ -59,13 +59,13 @@ impl Current {
         unsafe { Self { task: bpf_get_current_task(), ids: bpf_get_current_pid_tgid() } }
     }
 
-    /// In the initial PID namespace. It takes no read of the kernel's memory.
+    /// Returns the process id in the initial PID namespace. It takes no read of the kernel's memory.
     #[inline(always)]
     pub fn kernel_pid(self) -> u32 {
         (self.ids >> 32) as u32
     }
 
-    /// In our own PID namespace, like the next.
+    /// This and `tid` return ids in our own PID namespace.
     #[inline(always)]
     pub fn pid(self) -> u32 {
         if namespace::is_nested() { namespace::process_id(self.task) } else { self.kernel_pid() }
@@ -77,13 +77,13 @@ impl Current {
     }
 
     #[inline(always)]
-    pub fn known(self) -> Option<&'static mut Thread> {
+    pub fn known_thread(self) -> Option<&'static mut Thread> {
         existing(&THREADS, &self.task).filter(|thread| thread.ids == self.ids)
     }
 
     #[inline(always)]
     pub fn thread(self) -> Option<&'static mut Thread> {
-        self.known().or_else(|| {
+        self.known_thread().or_else(|| {
             let thread = zeroed(&THREADS, &self.task)?;
             thread.ids = self.ids;
             Some(thread)
@@ -98,7 +98,7 @@ pub fn existing<K, V>(map: &LruHashMap<K, V>, key: &K) -> Option<&'static mut V>
     map.get_ptr_mut(key).map(|value| unsafe { &mut *value })
 }
 
-/// A new value for `key`.
+/// Inserts a value of zeros for `key`, and returns it.
 #[inline(always)]
 pub fn zeroed<K, V>(map: &LruHashMap<K, V>, key: &K) -> Option<&'static mut V> {
     const { assert!(size_of::<V>() <= size_of::<[u64; 128]>()) };
@@ -117,7 +117,7 @@ pub fn now() -> u64 {
 #[derive(Clone, Copy)]
 pub struct Registers(pub *const pt_regs);
 
-/// The bitwise OR of some registers.
+/// Reads one register, or the bitwise OR of several.
 macro_rules! register {
     ($registers:expr, $($name:ident)+) => {{
         let at = $registers.0;
@@ -129,7 +129,7 @@ macro_rules! register {
 pub(crate) use register;
 
 impl Registers {
-    /// Those with which the running thread left user mode. This takes Linux 5.15 and BTF.
+    /// Returns the registers with which the running thread left user mode. This needs Linux 5.15 and BTF.
     #[inline(always)]
     pub fn of_user() -> Self {
         // SAFETY: the argument is the running task.
@@ -155,7 +155,7 @@ impl Registers {
         self.after_aex() && register!(self, eflags) & RESUME_FLAG == 0
     }
 
-    /// By their DWARF numbers.
+    /// Copies the registers in the order of their DWARF numbers.
     #[inline(always)]
     pub fn copy_to(self, into: &mut [u64; 17]) {
         macro_rules! copy {
@@ -166,7 +166,7 @@ impl Registers {
     }
 }
 
-/// An integer of the host's memory. It fails if the page is not present.
+/// Reads an integer from the host's memory. It fails if the page is not present.
 #[inline(always)]
 pub fn read_user<T>(at: u64) -> Option<T> {
     if SETTINGS.load().may_read == 0 {
@@ -178,7 +178,7 @@ pub fn read_user<T>(at: u64) -> Option<T> {
 
 #[inline(always)]
 pub fn read_kernel<T>(at: u64) -> Option<T> {
-    // SAFETY: as above.
+    // SAFETY: the helper fails on a bad address, and every caller asks for integers.
     unsafe { bpf_probe_read_kernel(at as *const T) }.ok()
 }
 

@@ -14,7 +14,7 @@ use crate::task::{Current, THREADS, existing, field, now};
 #[map]
 static REAPED: RingBuf = RingBuf::with_byte_size(256 << 10, 0);
 
-/// Absent where the kernel's memory may not be read.
+/// Returns `None` where the kernel's memory may not be read.
 #[inline(always)]
 pub fn of_thread(task: u64) -> Option<ThreadUsage> {
     let cpu_nanos = field(task, Field::TaskCpuTime)?;
@@ -50,7 +50,11 @@ fn report_reaped(task: u64) -> Option<()> {
     let kernel_pid: u32 = field(task, Field::TaskProcess)?;
     field::<u32>(task, Field::TaskThread).filter(|tid| *tid == kernel_pid)?;
     let pid = match namespace::is_nested() {
-        true => existing(&THREADS, &task).filter(|it| it.kernel_pid() == kernel_pid)?.pid_at_exit,
+        true => {
+            existing(&THREADS, &task)
+                .filter(|thread| thread.kernel_pid() == kernel_pid)?
+                .pid_at_exit
+        }
         false => kernel_pid,
     };
     let cpu_nanos = field(field(task, Field::TaskSignals)?, Field::SignalsCpuTime)?;

@@ -26,7 +26,7 @@ static WAITS: LruHashMap<u64, Wait> = LruHashMap::with_max_entries(1, 0);
 
 const POLL: u64 = 7;
 const PPOLL: u64 = 271;
-/// In rax from a system call's start until it has a result.
+/// This is in rax from a system call's start until it has a result.
 const ENOSYS: u64 = -38i64 as u64;
 const USER_64_BIT_CS: u64 = 0x33;
 
@@ -72,17 +72,17 @@ fn leave(now: u64, own_time: u64) -> Option<()> {
 
     let (registers, record) = (Registers::of_user(), &mut wait.record);
     registers.copy_to(&mut record.registers);
-    record.is_narrow = (register!(registers, cs) & 0xffff != USER_64_BIT_CS).into();
+    record.is_32_bit = (register!(registers, cs) & 0xffff != USER_64_BIT_CS).into();
     let call = register!(registers, orig_rax);
     let number = match register!(registers, rax) == ENOSYS && (call as i64) >= 0 {
-        true if record.is_narrow == 0 => call,
+        true if record.is_32_bit == 0 => call,
         false if registers.after_aex() => WAIT_AFTER_AEX,
         _ => WAIT_IN_HOST,
     };
     let event = &mut record.event;
     event.key = Key::new(pid, Kind::Sleep, 0, number);
     (event.tid, event.nanos, event.detail) = (current.tid(), 0, 0);
-    event.at = current.known().map(|thread| thread.crossing.at).unwrap_or_default();
+    event.at = current.known_thread().map(|thread| thread.boundary.at).unwrap_or_default();
     if (number == POLL || number == PPOLL) && SETTINGS.load().may_read != 0 {
         // ppoll writes the time that is left over its argument, so this cannot wait.
         let timeout = register!(registers, rdx);
@@ -142,7 +142,7 @@ fn on_wakeup(ctx: RawTracePointContext) -> u32 {
     0
 }
 
-/// The last switch of a task that had this address was no wait.
+/// Forgets an earlier task at this address, whose last switch would otherwise count as a wait.
 #[raw_tracepoint]
 fn on_new_task(ctx: RawTracePointContext) -> u32 {
     let _ = WAITS.remove(ctx.arg::<u64>(0));
@@ -173,7 +173,11 @@ fn end_poll(ctx: &RawTracePointContext) -> Option<()> {
     let table = field(task, Field::TaskFiles).and_then(|files| field(files, Field::FilesTable));
     for index in 0..MAX_DESCRIPTORS {
         if index as u64 >= poll.count
-            || !describe(array + 8 * index as u64, table.unwrap_or(0), &mut poll.descriptors[index])
+            || !read_descriptor(
+                array + 8 * index as u64,
+                table.unwrap_or(0),
+                &mut poll.descriptors[index],
+            )
         {
             break;
         }
@@ -183,9 +187,10 @@ fn end_poll(ctx: &RawTracePointContext) -> Option<()> {
     None
 }
 
-/// User space would look too late: the descriptor may be closed by then, and its number reused.
+/// Reads a `struct pollfd`, and the mode of its file. User space would look too late: the descriptor
+/// may be closed by then, and its number reused.
 #[inline(never)]
-fn describe(at: u64, table: u64, into: &mut Descriptor) -> bool {
+fn read_descriptor(at: u64, table: u64, into: &mut Descriptor) -> bool {
     let Some(word) = read_user::<u64>(at) else { return false };
     let fd = word as u32;
     let mode = || {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use sgxprof_core::text::{printable, size};
-use sgxprof_os::sudo::{Existing, InvokingUser};
+use sgxprof_os::sudo::{IfExists, InvokingUser};
 use sgxprof_os::terminal;
 use sgxprof_os::terminal::Screen;
 
@@ -75,7 +75,7 @@ impl<'a> ResultWriter<'a> {
                 other => other.context("cannot write to standard output"),
             };
         };
-        let mut file = InvokingUser::detect().create(path, Existing::Replace)?;
+        let mut file = InvokingUser::detect().create(path, IfExists::Replace)?;
         let ending = path.extension().unwrap_or_default().to_ascii_lowercase();
         // pprof's format has gzip as a part of it.
         let written = if (ending == "gz" || ending == "svgz") && format != OutputFormat::Pprof {

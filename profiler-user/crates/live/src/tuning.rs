@@ -63,6 +63,9 @@ pub const START_PATIENCE: Duration = secs(12);
 pub const PRELOAD_TIME: Duration = millis(400);
 /// The start waits this long for an image whose loading has begun by then.
 pub const PRELOAD_PATIENCE: Duration = secs(3);
+/// At the end, a reader or a worker may show no progress for this long while the user waits. It is
+/// then taken to be stuck in the kernel. The build-id cache allows its thread the same time.
+pub const STUCK_PATIENCE: Duration = sgxprof_os::stuck::PATIENCE;
 /// At the end, a worker that shows no progress is waited for this long if nobody asks us to stop. A
 /// network's file system can take that long to come back.
 pub const UNATTENDED_PATIENCE: Duration = secs(60);
@@ -125,7 +128,7 @@ pub const LAYOUT_INDEX_LIFE: Duration = secs(10);
 pub const CALL_NAME_PAUSES: Range<Duration> = millis(20)..secs(60);
 /// The end of an interval waits this long for a worker that is setting probes, which takes
 /// milliseconds. After that, the unfinished calls count as not measured.
-pub const GATES_PATIENCE: Duration = millis(500);
+pub const PROBE_SETTING_PATIENCE: Duration = millis(500);
 /// A library need never be sampled, so while there is no label the runtime is asked again and again
 /// what it has loaded. The pauses double within these bounds.
 pub const LABEL_PAUSES: Range<Duration> = millis(10)..secs(1);
@@ -133,3 +136,42 @@ pub const LABEL_PAUSES: Range<Duration> = millis(10)..secs(1);
 pub const LABEL_PAUSE_FACTOR: u32 = 20;
 /// One search for a label goes on loading images for this long, and then lets samples through.
 pub const LABEL_LOAD_TIME: Duration = millis(100);
+
+// Enclave memory and mirrors.
+
+/// A process's enclaves are listed again this often, so that a mirror lets go of one that has ended.
+pub const SPAN_REVIEW_INTERVAL: Duration = secs(1);
+/// Unless a new enclave is known of, the pause after such a review lasts this many times as long as
+/// the review, since a process can have very many mappings.
+pub const SPAN_REVIEW_PAUSE_FACTOR: u32 = 20;
+/// A worker's read waits for a mirror that is younger than this, since most are ready by then.
+pub const USUAL_MIRROR_START: Duration = millis(100);
+/// A command's start waits for a mirror that is younger than this, since the driver visits every page
+/// of a large enclave. A mirror that takes longer is used once it is there.
+pub const SLOW_MIRROR_START: Duration = secs(10);
+/// No mirror is started for this long after one has failed, which bounds what a target that keeps
+/// changing can cost.
+pub const MIRROR_RETRY_PAUSE: Duration = millis(250);
+/// ksgxd's state is read again after this time. It is woken with 31 pages left, and paging those in
+/// takes longer.
+pub const KSGXD_STATE_LIFE: Duration = Duration::from_micros(200);
+/// Paging counts as over once ksgxd has slept for this long, since it also sleeps briefly between
+/// two batches of evictions.
+pub const QUIET_AFTER_PAGING: Duration = millis(250);
+/// The kernel's mode of preemption is read again after this time. A switch of the mode patches the
+/// kernel's code, which takes longer.
+pub const PREEMPTION_MODE_LIFE: Duration = Duration::from_micros(200);
+/// A system call that tries whether the kernel preempts has to last this long, which spans a time
+/// slice and the two ticks that `preempt=lazy` needs.
+pub const PREEMPTION_TRIAL_TIME: Duration = millis(16);
+
+// The eBPF programs and perf events.
+
+/// A CPU's ring has room for the samples of this time, so that its reader may be held up for that long.
+pub const RING_TIME: Duration = millis(50);
+/// A process is ignored for only this long if we would not learn that it has ended, or has become a
+/// target.
+pub const BRIEF_IGNORE_TIME: Duration = secs(1);
+/// The timer that measures what an interrupt costs ticks this often, so that the trial delays the
+/// start by only a few milliseconds.
+pub const TRIAL_TICK_INTERVAL: Duration = Duration::from_micros(250);

@@ -42,7 +42,7 @@ impl Cgroup {
             hierarchies().iter().any(|hierarchy| hierarchy.join(within).is_dir()),
             "there is no cgroup {}; `cat /proc/PID/cgroup` shows a process's cgroup{}",
             folder.display(),
-            procfs::unless_hidden()
+            procfs::namespace_hint()
         );
         Ok(Self(Path::new("/").join(within)))
     }
@@ -52,7 +52,7 @@ impl Cgroup {
             procfs::in_initial_pid_namespace() || !has_only_hidden_members(folder),
             "the processes in {} are outside sgxprof's PID namespace. {}",
             folder.display(),
-            procfs::TO_SEE_ALL
+            procfs::HOST_PID_ADVICE
         );
         let within = hierarchies().iter().find_map(|hierarchy| folder.strip_prefix(hierarchy).ok());
         Ok(Self(
@@ -94,7 +94,7 @@ impl Cgroup {
         found.into_values().next().with_context(|| {
             format!(
                 "no running container's id begins with {id}; `docker ps` or `crictl ps` lists them{}",
-                procfs::unless_hidden()
+                procfs::namespace_hint()
             )
         })?
     }

@@ -15,8 +15,8 @@ use sgxprof_core::image::{BuildId, Content, Digest};
 use sgxprof_core::text::{counted, printable, shell_word, size};
 use sgxprof_os::image_file;
 use sgxprof_os::image_file::DiskFile;
-use sgxprof_os::sudo::{Existing, InvokingUser};
-use sgxprof_os::target_fs::{Rights, Root, open_regular};
+use sgxprof_os::sudo::{IfExists, InvokingUser};
+use sgxprof_os::target_fs::{FileRights, Root, open_regular};
 
 use crate::perf_data::{CacheFolder, Contents, Description, Unchanged, copy_with_id};
 
@@ -79,7 +79,7 @@ impl Pack {
             "-o names the recording itself; name another file"
         );
         let cache = CacheFolder::of(user)?;
-        let file = user.create(output, Existing::KeepAsOld)?;
+        let file = user.create(output, IfExists::KeepAsOld)?;
         Self::fill(&mut recording, &contents, &file, output, &cache, user)
             .inspect_err(|_| remove_unfinished(output))
     }
@@ -152,7 +152,7 @@ impl Pack {
 /// it is not opened with root's rights.
 pub fn open_recorded(path: &Path) -> io::Result<File> {
     match geteuid().is_root() && !InvokingUser::detect().is_under_sudo() {
-        true => Root::own(Rights::default())?.open(path),
+        true => Root::own(FileRights::default())?.open(path),
         false => open_regular(path),
     }
 }

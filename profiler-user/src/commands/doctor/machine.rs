@@ -6,7 +6,7 @@ use std::io::{ErrorKind, Read};
 use std::path::Path;
 
 use nix::sys::statvfs::{FsFlags, statvfs};
-use sgxprof_live::bpf::{Rights, online_cpus};
+use sgxprof_live::bpf::{Privileges, online_cpus};
 use sgxprof_loader::DEVICE;
 
 /// The longest file is `/proc/cpuinfo`, and only its start is needed.
@@ -17,7 +17,7 @@ pub struct Machine {
     pub cpu: Processor,
     pub driver: Driver,
     pub kernel: Kernel,
-    pub rights: Rights,
+    pub rights: Privileges,
     pub security: Security,
 }
 
@@ -72,7 +72,7 @@ impl Machine {
             cpu: Processor::read(),
             driver: Driver::read(),
             kernel: Kernel::read(),
-            rights: Rights::read(),
+            rights: Privileges::read(),
             security: Security::read(),
         }
     }

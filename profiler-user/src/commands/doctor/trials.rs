@@ -12,9 +12,9 @@ use sgxprof_core::place::CallGraph;
 use sgxprof_core::sampler::SamplingLimits;
 use sgxprof_core::unwind::UnwindMethod;
 use sgxprof_live::bpf;
-use sgxprof_live::bpf::{LoadedPrograms, Probes, Refusal, Request, Tracers};
-use sgxprof_live::enclave_memory::obstacle::Obstacle;
-use sgxprof_live::enclave_memory::{ProcessMemory, obstacle};
+use sgxprof_live::bpf::{EbpfPrograms, EventPrograms, LoadOptions, LoadedPrograms, Refusal};
+use sgxprof_live::enclave_memory::read_problem::ReadProblem;
+use sgxprof_live::enclave_memory::{ProcessMemory, read_problem};
 use sgxprof_live::events::EventProbes;
 use sgxprof_live::readers::Readers;
 use sgxprof_os::procfs;
@@ -39,8 +39,8 @@ pub struct Trials {
     /// Whether `/proc` is that of our PID namespace.
     pub view: Result<(), Why>,
     /// What would keep an enclave that pages from being read.
-    pub preemption: Option<Obstacle>,
-    pub mirrors: Option<Obstacle>,
+    pub preemption: Option<ReadProblem>,
+    pub mirrors: Option<ReadProblem>,
     pub programs: Result<Programs, Why>,
     /// Why the programs or the timers failed, if that is known.
     pub refusal: Option<Refusal>,
@@ -79,9 +79,9 @@ impl Trials {
         Self {
             enclave: machine.driver.refusal.is_none().then(enclave),
             memory: open_a_child().map_err(why),
-            view: procfs::check_view().map_err(why),
-            preemption: obstacle::of_preemption(),
-            mirrors: obstacle::of_mirrors(),
+            view: procfs::check_proc_mount().map_err(why),
+            preemption: read_problem::of_preemption(),
+            mirrors: read_problem::of_mirrors(),
             programs: programs(&mut noted).map_err(noted),
             refusal,
         }
@@ -101,7 +101,7 @@ fn open_a_child() -> Result<()> {
 fn programs(noted: impl FnOnce(anyhow::Error) -> Why) -> Result<Programs> {
     let cpus = bpf::online_cpus()?;
     let load = |events| {
-        Probes::load(&Request {
+        EbpfPrograms::load(&LoadOptions {
             any_enclave: false,
             events,
             slow: SLOW,
@@ -120,13 +120,13 @@ fn programs(noted: impl FnOnce(anyhow::Error) -> Why) -> Result<Programs> {
     Ok(Programs { may_read_kernel: aya::features().bpf_probe_read_kernel(), timers, gaps })
 }
 
-fn timers(LoadedPrograms { mut probes, .. }: LoadedPrograms, cpus: &[Cpu]) -> Result<Timers> {
-    let sideband = cpus.iter().map(|cpu| bpf::Event::sideband(*cpu, false));
+fn timers(LoadedPrograms { mut programs, .. }: LoadedPrograms, cpus: &[Cpu]) -> Result<Timers> {
+    let sideband = cpus.iter().map(|cpu| bpf::PerfEvent::process_changes(*cpu, false));
     let _sideband: Vec<_> = sideband.collect::<Result<_>>()?;
     let (views, wakeup) = (Arc::default(), Arc::new(EventFd::new()?));
     let stacks = CallGraph::Unwind(UnwindMethod::Auto);
     let (readers, _queues) = Readers::start(
-        &mut probes,
+        &mut programs,
         cpus,
         &SamplingLimits::new(INTERVAL).into(),
         EventSet::CPU,
@@ -140,7 +140,8 @@ fn timers(LoadedPrograms { mut probes, .. }: LoadedPrograms, cpus: &[Cpu]) -> Re
     Ok(timers)
 }
 
-fn gaps(tracers: Tracers) -> BTreeMap<Event, Gap> {
+fn gaps(programs: EventPrograms) -> BTreeMap<Event, Gap> {
+    let tracers = &programs.tracers;
     fn refusal<T>(result: &Result<T>) -> Option<Why> {
         result.as_ref().err().map(|error| format!("{error:#}"))
     }
@@ -150,7 +151,7 @@ fn gaps(tracers: Tracers) -> BTreeMap<Event, Gap> {
     let evictions = tracers.paging.as_ref().ok().and_then(|it| refusal(&it.evictions));
     // Making the probes also finds out whether hardware breakpoints fire.
     let gates =
-        EventProbes::new(EventSet::from_iter([Event::Ocall]), tracers).refusal(Event::Ocall);
+        EventProbes::new(EventSet::from_iter([Event::Ocall]), programs).refusal(Event::Ocall);
     let calls = gates.clone().map(Gap::All);
     let in_waits = part("enclave frames", gates).or(part("the arguments of polls", polls));
     let gaps = [

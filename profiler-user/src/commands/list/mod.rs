@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use serde::Serialize;
-use sgxprof_live::bpf::{Driver, Rights};
-use sgxprof_live::enclave_memory::obstacle;
+use sgxprof_live::bpf::{Driver, Privileges};
+use sgxprof_live::enclave_memory::read_problem;
 use sgxprof_live::images::ImageFinder;
 use sgxprof_live::inventory::{Candidate, Listed, ask_driver};
 use sgxprof_live::machine::Linux;
@@ -47,12 +47,12 @@ struct Listing {
 }
 
 pub fn run(options: &ListOptions) -> Result<ExitCode> {
-    procfs::check_view()?;
+    procfs::check_proc_mount()?;
     Limits::raise();
     let finder = ImageFinder::new(Arc::new(Linux), &options.image)?;
     let pids = procfs::all_processes().filter(|pid| finder.has_enclave(*pid));
     let mut candidates: BTreeMap<_, _> = pids.map(|pid| (pid, Candidate::new(pid))).collect();
-    let rights = Rights::read();
+    let rights = Privileges::read();
     let mut notices = Vec::from_iter(rights.blind_spots());
     if candidates.values().any(Candidate::maps_the_device)
         && let Err(error) =
@@ -65,7 +65,7 @@ pub fn run(options: &ListOptions) -> Result<ExitCode> {
     }
     let enclaves = candidates.iter().flat_map(|(pid, candidate)| candidate.describe(*pid, &finder));
     let enclaves = enclaves.collect();
-    notices.extend(obstacle::notice());
+    notices.extend(read_problem::notice());
     let listing = Listing { version: FORMAT_VERSION, enclaves, notices };
 
     if options.json {

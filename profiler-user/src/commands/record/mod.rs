@@ -29,7 +29,7 @@ use sgxprof_live::pipeline::{
 use sgxprof_live::readers::{Priority, disable_huge_pages};
 use sgxprof_os::kernel::Kernel;
 use sgxprof_os::limits::Limits;
-use sgxprof_os::sudo::{Existing, InvokingUser, ensure_not_in_use};
+use sgxprof_os::sudo::{IfExists, InvokingUser, ensure_not_in_use};
 use sgxprof_os::{clock, procfs, terminal};
 use sgxprof_profile::aggregate::LabelSums;
 use sgxprof_profile::pack;
@@ -62,7 +62,7 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
         "-o and --summary name the same file"
     );
     if options.switch_output.is_none() {
-        ensure_not_in_use(&options.output, Existing::KeepAsOld)
+        ensure_not_in_use(&options.output, IfExists::KeepAsOld)
             .with_context(|| format!("cannot create {}", options.output.display()))?;
     }
     let limits = Limits::raise();
@@ -82,7 +82,7 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
     let recorded = RecordedEvents { wanted: events, refusal: pipeline.refusal.clone() };
 
     let user = InvokingUser::detect();
-    let json = options.summary.as_ref().map(|path| user.create(path, Existing::Replace));
+    let json = options.summary.as_ref().map(|path| user.create(path, IfExists::Replace));
     let json = json.transpose()?;
     let cannot_write = || format!("cannot write {}", options.output.display());
     let symbol = options.label.as_ref().map(|label| label.symbol.clone());

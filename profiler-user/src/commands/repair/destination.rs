@@ -5,7 +5,7 @@ use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use sgxprof_os::sudo::{Folder, InvokingUser, Missing};
+use sgxprof_os::sudo::{Folder, IfMissing, InvokingUser};
 use sgxprof_profile::perf_data::UNFINISHED;
 use tempfile::NamedTempFile;
 
@@ -29,7 +29,7 @@ impl<'a> Destination<'a> {
             }
             None => original.into(),
         };
-        let folder = user.folder(new.parent().unwrap_or(&new), Missing::Refuse);
+        let folder = user.folder(new.parent().unwrap_or(&new), IfMissing::Refuse);
         let folder = folder.with_context(|| format!("cannot create {}", new.display()))?;
         Ok(Self { original, new, folder, renames_original: output.is_none() })
     }

@@ -163,7 +163,7 @@ impl<'a> Sample<'a> {
     }
 
     fn described_by(mut self, raw: &'a [u8]) -> Self {
-        let WaitRecord { event, registers, is_narrow, .. } = wait_record(raw);
+        let WaitRecord { event, registers, is_32_bit, .. } = wait_record(raw);
         (self.in_kernel, self.event) = (false, Some(event));
         if raw.len() >= size_of::<WaitRecord>() {
             self.with_poll = Some(raw);
@@ -173,7 +173,7 @@ impl<'a> Sample<'a> {
             let [values @ .., rip] = registers;
             let frame = FrameState::with_values(Pc::Interrupted(Addr(rip)), values);
             let stack = CopiedMemory { start: Addr(registers[Register::RSP.index()]), bytes: &[] };
-            let is_32_bit = is_narrow != 0;
+            let is_32_bit = is_32_bit != 0;
             self.user = Some(UserState { frame, is_32_bit, has_resume_flag: false, stack });
         }
         self

@@ -9,9 +9,9 @@ use sgxprof_core::addr::{Addr, FileOffset};
 use sgxprof_core::ids::{Pid, Task, ThreadName, Tid, Time};
 use sgxprof_core::mapping::{Inode, Mapping, Permissions, RawMapping};
 use sgxprof_core::sampler::record::Fields;
-use sgxprof_os::procfs::device::Recognizer;
+use sgxprof_os::procfs::device::EnclaveRecognizer;
 
-/// Parses a record of the sideband ring.
+/// Parses a record from the ring of [`PerfEvent::process_changes`](super::PerfEvent::process_changes).
 pub fn parse_change(bytes: &[u8]) -> Option<(Time, Change)> {
     let time = Time(u64::from_le_bytes(*bytes.last_chunk()?));
     let (kind, misc, mut fields) = Fields::of(bytes)?;
@@ -47,7 +47,7 @@ pub fn parse_change(bytes: &[u8]) -> Option<(Time, Change)> {
                 inode: Inode { device: Some(libc::makedev(major, minor)), number: inode },
                 name: OsStr::from_bytes(fields.text()),
             };
-            let is_enclave = Recognizer::new(tid).is_enclave(&raw);
+            let is_enclave = EnclaveRecognizer::new(tid).is_enclave(&raw);
             Change::Mapped { pid, mapping: raw.into_mapping(is_enclave) }
         }
         _ => return None,

@@ -9,7 +9,7 @@ use memmap2::MmapRaw;
 use sgxprof_ebpf::counters::{Key, ROWS, Row, SPARE_ROWS};
 use sgxprof_ebpf::events::CpuState;
 
-use super::shared::{element, map_array};
+use super::tick_arrays::{element, map_array};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RowIndex(u32);
@@ -31,8 +31,8 @@ impl Counters {
         self.set_on_each_cpu(offset_of!(CpuState, counting), on.into());
     }
 
-    pub fn set_stretch(&self, factor: u64) {
-        self.set_on_each_cpu(offset_of!(CpuState, stretch), factor);
+    pub fn set_interval_factor(&self, factor: u64) {
+        self.set_on_each_cpu(offset_of!(CpuState, interval_factor), factor);
     }
 
     fn set_on_each_cpu(&self, field: usize, value: u64) {
@@ -45,8 +45,7 @@ impl Counters {
     pub fn rows(&self) -> impl Iterator<Item = (RowIndex, Row)> {
         let count = |index: &u32| word(&self.rows, row_offset(*index) + offset_of!(Row, count));
         (0..ROWS).filter(move |index| count(index).load(Ordering::Acquire) > 0).map(|index| {
-            // SAFETY: the array holds `Row`s, which are plain integers.
-            let mut row: Row = unsafe { element(&self.rows, index) };
+            let mut row: Row = element(&self.rows, index);
             if index < SPARE_ROWS {
                 row.key = Key { kind: index, number: Self::NO_NUMBER, ..Key::default() };
             }

@@ -12,7 +12,7 @@ use sgxprof_ebpf::kernel::MappedEnclave;
 use sgxprof_os::procfs::Namespace;
 
 use super::offsets::{KernelLayout, read_btf};
-use super::{OBJECT, Refusal, Rights};
+use super::{OBJECT, Privileges, Refusal};
 
 const ATTRIBUTE_DEBUG: u64 = 1 << 1;
 
@@ -32,13 +32,13 @@ pub struct Driver(Ebpf);
 
 impl Driver {
     pub fn load() -> Result<Self> {
-        if let Some(refusal) = Refusal::of_identity(&Rights::read()) {
+        if let Some(refusal) = Refusal::of_identity(&Privileges::read()) {
             bail!(refusal);
         }
         let btf = read_btf()?;
         let layout = KernelLayout::of(&btf)?;
         layout.check_driver()?;
-        let namespace = Namespace::Pid.unless_initial();
+        let namespace = Namespace::Pid.inode_unless_initial();
         namespace.map(|_| layout.check_namespaces()).transpose()?;
         let mut ebpf = EbpfLoader::new()
             .btf(None)
@@ -86,8 +86,7 @@ fn iterate(ebpf: &mut Ebpf, mut visit: impl FnMut(Pid, Addr, DriverEnclave)) -> 
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(()),
             other => other?,
         }
-        // SAFETY: the struct is nothing but integers, so any bytes are one.
-        let mapped: MappedEnclave = unsafe { std::mem::transmute(bytes) };
+        let mapped: MappedEnclave = bytemuck::must_cast(bytes);
         let enclave = DriverEnclave {
             base: Addr(mapped.base),
             size: mapped.size,

@@ -1,22 +1,20 @@
 //! Tells the timer program which processes to leave alone.
 
 use std::collections::HashMap;
-use std::time::Duration;
 
 use aya::maps::MapData;
 use sgxprof_core::ids::{KernelPid, Pid, Time};
 use sgxprof_os::clock;
 
-/// How long a process is ignored if we would not learn that it has ended, or has become a target.
-const IGNORE_BRIEFLY: Duration = Duration::from_secs(1);
+use crate::tuning::BRIEF_IGNORE_TIME;
 
 /// A failed update is not reported: the map then lets through a tick that is dropped later.
-pub struct Filter {
+pub struct ProcessFilter {
     ignored: aya::maps::HashMap<MapData, u32, u64>,
     keys: HashMap<Pid, KernelPid>,
 }
 
-impl Filter {
+impl ProcessFilter {
     pub(super) fn new(ignored: aya::maps::HashMap<MapData, u32, u64>) -> Self {
         Self { ignored, keys: HashMap::new() }
     }
@@ -29,7 +27,7 @@ impl Filter {
         let until = if permanently && pid.is_real() {
             Time::FOREVER
         } else {
-            clock::now().plus(IGNORE_BRIEFLY)
+            clock::now().plus(BRIEF_IGNORE_TIME)
         };
         let _ = self.ignored.insert(key.0, until.0, 0);
     }

@@ -4,18 +4,18 @@ mod btf;
 mod change;
 mod counters;
 mod driver;
-mod event;
 mod filter;
-mod gates;
 mod offsets;
+mod perf_event;
+mod privileges;
 mod reaped;
 mod refusal;
-mod rights;
 mod ring;
-mod shared;
 mod switch_time;
+mod tick_arrays;
 mod timing;
 mod tracers;
+mod transitions;
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
@@ -24,20 +24,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use aya::maps::{Array, Map, MapData};
-use aya::programs::{PerfEvent, RawTracePoint};
+use aya::programs::RawTracePoint;
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 pub use change::{Change, parse_change};
 pub use counters::{Counters, RowIndex};
 pub use driver::{Driver, DriverEnclave};
-pub use event::{Event, TimerOptions};
-pub use filter::Filter;
-use gates::Plain;
-pub use gates::{Attachment, Breakpoints, GateProbes, Probe};
+pub use filter::ProcessFilter;
 use offsets::KernelLayout;
+pub use perf_event::{PerfEvent, TimerOptions};
+pub use privileges::{Capability, Privileges};
 pub use reaped::ReapedProcesses;
-pub use refusal::{Call, Refusal};
-pub use rights::{Capability, Rights};
+pub use refusal::{Refusal, SystemCall};
 pub use ring::{Ring, RingGauge};
 use sgxprof_core::event::EventSet;
 use sgxprof_core::ids::{Cpu, nanos};
@@ -46,9 +44,10 @@ use sgxprof_ebpf::events::{MAX_THREADS, Settings};
 use sgxprof_ebpf::stack_selector::BATCH;
 use sgxprof_os::procfs;
 use sgxprof_os::procfs::Namespace;
-pub use shared::Shared;
+pub use tick_arrays::TickArrays;
 pub use timing::{ProgramTimes, interrupt_time};
-pub use tracers::Tracers;
+pub use tracers::{EventPrograms, Tracers};
+pub use transitions::{Attachment, Breakpoints, Probe, TransitionProbes};
 
 /// `cargo xtask ebpf` builds this from `profiler-ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../ebpf/sgxprof.bpf.o");
@@ -56,17 +55,17 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("../../ebpf/sgxprof.bpf.o");
 pub type Logger = EbpfLogger<&'static dyn log::Log>;
 
 /// The loaded programs. Dropping this, or dying, detaches them.
-pub struct Probes {
+pub struct EbpfPrograms {
     ebpf: Ebpf,
-    pub shared: Arc<Shared>,
+    pub tick_arrays: Arc<TickArrays>,
     /// Where the programs of other events find each CPU's ring, if there are any.
-    outputs: Option<(Array<MapData, RawFd>, BTreeMap<Cpu, Event>)>,
+    outputs: Option<(Array<MapData, RawFd>, BTreeMap<Cpu, PerfEvent>)>,
     /// While this is open, the kernel times all eBPF programs.
     timing: Option<OwnedFd>,
 }
 
-pub struct Request<'a> {
-    /// Whether a process that the [`Filter`] ignores is reported again when it is caught in an enclave.
+pub struct LoadOptions<'a> {
+    /// Whether a process that the [`ProcessFilter`] ignores is reported again when it is caught in an enclave.
     pub any_enclave: bool,
     pub events: EventSet,
     pub slow: Duration,
@@ -76,38 +75,38 @@ pub struct Request<'a> {
 }
 
 pub struct LoadedPrograms {
-    pub probes: Probes,
-    pub filter: Filter,
+    pub programs: EbpfPrograms,
+    pub filter: ProcessFilter,
     /// This is `None` where the programs cannot read the scheduler's account of CPU time.
     pub reaped: Option<ReapedProcesses>,
     /// It exists only if the log level asks for one.
     pub logger: Option<Logger>,
     /// This is `None` if `cpu` is the only event.
-    pub tracers: Option<Result<Tracers>>,
+    pub tracers: Option<Result<EventPrograms>>,
 }
 
-impl Probes {
-    pub fn load(request: &Request) -> Result<LoadedPrograms> {
-        procfs::check_view()?;
-        Self::try_load(request).map_err(explain_refusal)
+impl EbpfPrograms {
+    pub fn load(options: &LoadOptions) -> Result<LoadedPrograms> {
+        procfs::check_proc_mount()?;
+        Self::try_load(options).map_err(explain_refusal)
     }
 
-    fn try_load(request: &Request) -> Result<LoadedPrograms> {
+    fn try_load(options: &LoadOptions) -> Result<LoadedPrograms> {
         let cpus = aya::util::nr_cpus().map_err(|(path, error)| anyhow!(error).context(path))?;
         let verbose = log::log_enabled!(log::Level::Info);
         let log_level = if verbose { aya_log::Level::Debug as u8 } else { 0 };
-        let events = request.events;
-        let settings = Plain(Settings {
+        let events = options.events;
+        let settings = Settings {
             events: events.bits(),
             own_pid: procfs::own_pid().0,
-            slow_nanos: nanos(request.slow),
-            window_nanos: nanos(request.interval * BATCH),
+            slow_nanos: nanos(options.slow),
+            window_nanos: nanos(options.interval * BATCH),
             may_read: offsets::check_lockdown().is_ok().into(),
-        });
-        let namespace = Namespace::Pid.unless_initial();
+        };
+        let namespace = Namespace::Pid.inode_unless_initial();
         let layout = layout(namespace.is_some());
         let offsets = layout.as_ref().map_or(KernelLayout::UNKNOWN.0, |(_, layout)| layout.0);
-        let (any_enclave, inode) = (u8::from(request.any_enclave), namespace.unwrap_or(0));
+        let (any_enclave, inode) = (u8::from(options.any_enclave), namespace.unwrap_or(0));
         let mut loader = EbpfLoader::new();
         loader
             .btf(None)
@@ -115,7 +114,7 @@ impl Probes {
             .map_max_entries("THREADS", lru_length(MAX_THREADS, cpus as u32))
             .map_max_entries("IGNORED", lru_length(MAX_IGNORED, cpus as u32))
             .override_global("ANY_ENCLAVE", &any_enclave, true)
-            .override_global("SETTINGS", &settings, true)
+            .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
             .override_global("OFFSETS", &offsets, true)
             .override_global("PID_NAMESPACE", &inode, true)
             .override_global(aya_log::LEVEL, &log_level, true);
@@ -127,7 +126,8 @@ impl Probes {
         }
         let mut ebpf = loader.load(OBJECT)?;
 
-        let timer: &mut PerfEvent = ebpf.program_mut("on_tick").context("on_tick")?.try_into()?;
+        let timer: &mut aya::programs::PerfEvent =
+            ebpf.program_mut("on_tick").context("on_tick")?.try_into()?;
         timer.load()?;
         let migrate: &mut RawTracePoint =
             ebpf.program_mut("on_migrate").context("on_migrate")?.try_into()?;
@@ -140,13 +140,13 @@ impl Probes {
             if let (Some(_), Err(why)) = (namespace, &layout) {
                 bail!("{why:#}, so sgxprof must run in the host's PID namespace (--pid=host)");
             }
-            Tracers::attach(&mut ebpf, events, layout, (cpus, request.cpus))
+            EventPrograms::attach(&mut ebpf, events, layout, (cpus, options.cpus))
         });
 
         let logger = verbose.then(|| EbpfLogger::init(&mut ebpf)).transpose()?;
         let mut map = |name| ebpf.take_map(name).context(name);
-        let shared = Arc::new(Shared::map(map("TICKS")?, cpus, map("MIGRATIONS")?)?);
-        let filter = Filter::new(map("IGNORED")?.try_into()?);
+        let tick_arrays = Arc::new(TickArrays::map(map("TICKS")?, cpus, map("MIGRATIONS")?)?);
+        let filter = ProcessFilter::new(map("IGNORED")?.try_into()?);
         // aya would open these events itself, with another sample type.
         let outputs = match map("OUTPUT")? {
             Map::PerfEventArray(array) if is_traced => {
@@ -156,7 +156,7 @@ impl Probes {
         };
         let timing = aya::sys::enable_stats(aya::sys::Stats::RunTime).ok();
         Ok(LoadedPrograms {
-            probes: Self { ebpf, shared, outputs, timing },
+            programs: Self { ebpf, tick_arrays, outputs, timing },
             filter,
             reaped,
             logger,
@@ -165,9 +165,9 @@ impl Probes {
     }
 
     /// Opens a CPU's timer, not yet running, with our program as its filter.
-    pub fn open_timer(&mut self, cpu: Cpu, options: TimerOptions) -> Result<(Event, Ring)> {
+    pub fn open_timer(&mut self, cpu: Cpu, options: TimerOptions) -> Result<(PerfEvent, Ring)> {
         let program = self.ebpf.program("on_tick").context("on_tick")?.fd()?;
-        let opened = Event::timer(cpu, options, program.as_fd());
+        let opened = PerfEvent::timer(cpu, options, program.as_fd());
         let (timer, ring) =
             opened.with_context(|| format!("cannot open the timer of CPU {cpu}"))?;
         if let Some((array, events)) = &mut self.outputs {

@@ -30,9 +30,7 @@ impl Iterator for ReapedProcesses {
     /// `None` means that there is no further one for now.
     fn next(&mut self) -> Option<Self::Item> {
         let bytes: [u8; size_of::<Reaped>()] = *self.0.next()?.first_chunk()?;
-        // SAFETY: the struct is nothing but integers, so any bytes are one.
-        let Reaped { time, cpu_nanos, pid } =
-            unsafe { std::mem::transmute::<[u8; _], Reaped>(bytes) };
+        let Reaped { time, cpu_nanos, pid } = bytemuck::must_cast(bytes);
         let (pid, cpu_time) = (Pid(pid as u32), Duration::from_nanos(cpu_nanos));
         Some((Time(time), Change::Reaped { pid, cpu_time }))
     }

@@ -5,7 +5,7 @@ use std::fmt;
 use nix::errno::Errno;
 use sgxprof_core::text::memory_size;
 
-use super::rights::{Capability, Rights};
+use super::privileges::{Capability, Privileges};
 
 /// Why the kernel has refused. Its text names the cause, and then the fix.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,17 +19,17 @@ pub enum Refusal {
     /// The ring buffers exceed this limit on locked memory, in bytes.
     RingsDoNotFit(u64),
     Paranoid(i32),
-    Forbidden(Call),
-    NoSuchCall(Call),
+    Forbidden(SystemCall),
+    NoSuchCall(SystemCall),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Call {
+pub enum SystemCall {
     Bpf,
     PerfEventOpen,
 }
 
-impl fmt::Display for Call {
+impl fmt::Display for SystemCall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if *self == Self::Bpf { "bpf" } else { "perf_event_open" })
     }
@@ -42,58 +42,58 @@ impl Refusal {
         let errno = causes.filter_map(std::io::Error::raw_os_error).next().map(Errno::from_raw);
         // SAFETY: the kernel reads nothing of an argument whose length is 0.
         let answer = Errno::result(unsafe { libc::syscall(libc::SYS_bpf, NO_COMMAND, 0, 0) });
-        Self::judge_programs(&Rights::read(), errno, answer.err())
+        Self::judge_programs(&Privileges::read(), errno, answer.err())
     }
 
     /// `errno_of_invalid_command` is EINVAL if nothing keeps the system call from reaching the kernel.
     fn judge_programs(
-        rights: &Rights,
+        privileges: &Privileges,
         errno: Option<Errno>,
         errno_of_invalid_command: Option<Errno>,
     ) -> Option<Self> {
-        Self::of_identity(rights).or(
-            match (errno, errno_of_invalid_command, rights.memlock_bytes) {
-                (_, Some(Errno::ENOSYS), _) => Some(Self::NoSuchCall(Call::Bpf)),
+        Self::of_identity(privileges).or(
+            match (errno, errno_of_invalid_command, privileges.memlock_bytes) {
+                (_, Some(Errno::ENOSYS), _) => Some(Self::NoSuchCall(SystemCall::Bpf)),
                 (Some(Errno::EPERM), Some(Errno::EINVAL), Some(limit)) => {
                     Some(Self::MapsDoNotFit(limit))
                 }
                 (Some(Errno::EPERM), ..) | (_, Some(Errno::EPERM | Errno::EACCES), _) => {
-                    Some(Self::Forbidden(Call::Bpf))
+                    Some(Self::Forbidden(SystemCall::Bpf))
                 }
                 _ => None,
             },
         )
     }
 
-    pub(super) fn of_perf_event(rights: &Rights, errno: Errno) -> Option<Self> {
+    pub(super) fn of_perf_event(privileges: &Privileges, errno: Errno) -> Option<Self> {
         // The levels above 2 are a patch of Debian's and Ubuntu's, which asks for CAP_SYS_ADMIN.
-        let paranoid = rights
+        let paranoid = privileges
             .perf_event_paranoid
-            .filter(|level| *level > 2 && !rights.has(Capability::SysAdmin));
+            .filter(|level| *level > 2 && !privileges.has(Capability::SysAdmin));
         match (errno, paranoid) {
-            (Errno::ENOSYS, _) => Some(Self::NoSuchCall(Call::PerfEventOpen)),
+            (Errno::ENOSYS, _) => Some(Self::NoSuchCall(SystemCall::PerfEventOpen)),
             (Errno::EACCES, Some(level)) => {
-                Self::of_identity(rights).or(Some(Self::Paranoid(level)))
+                Self::of_identity(privileges).or(Some(Self::Paranoid(level)))
             }
             (Errno::EACCES | Errno::EPERM, _) => {
-                Self::of_identity(rights).or(Some(Self::Forbidden(Call::PerfEventOpen)))
+                Self::of_identity(privileges).or(Some(Self::Forbidden(SystemCall::PerfEventOpen)))
             }
             _ => None,
         }
     }
 
-    pub(super) fn of_ring(rights: &Rights, errno: Errno) -> Option<Self> {
-        rights.memlock_bytes.filter(|_| errno == Errno::EPERM).map(Self::RingsDoNotFit)
+    pub(super) fn of_ring(privileges: &Privileges, errno: Errno) -> Option<Self> {
+        privileges.memlock_bytes.filter(|_| errno == Errno::EPERM).map(Self::RingsDoNotFit)
     }
 
     /// Finds what rules out any recording by this process.
-    pub(super) fn of_identity(rights: &Rights) -> Option<Self> {
-        if rights.in_user_namespace {
+    pub(super) fn of_identity(privileges: &Privileges) -> Option<Self> {
+        if privileges.in_user_namespace {
             Some(Self::UserNamespace)
-        } else if rights.are_ordinary() {
+        } else if privileges.are_ordinary() {
             Some(Self::OrdinaryUser)
         } else {
-            rights.lacks(&Capability::TO_SAMPLE).map(Self::Capabilities)
+            privileges.lacks(&Capability::TO_SAMPLE).map(Self::Capabilities)
         }
     }
 
@@ -129,7 +129,7 @@ impl Refusal {
         match self {
             Self::OrdinaryUser => format!(
                 "Run it with sudo, or give it {}",
-                Rights::default().lacks(&Capability::USUAL).unwrap_or_default()
+                Privileges::default().lacks(&Capability::USUAL).unwrap_or_default()
             ),
             Self::UserNamespace => {
                 "Run it as the host's root, outside any rootless container".into()
@@ -171,19 +171,19 @@ mod tests {
 
     use super::*;
 
-    fn with(capabilities: &[Capability]) -> Rights {
-        Rights {
+    fn with(capabilities: &[Capability]) -> Privileges {
+        Privileges {
             capabilities: capabilities.iter().map(|capability| 1 << *capability as u32).sum(),
             memlock_bytes: Some(4096),
             perf_event_paranoid: Some(3),
-            ..Rights::default()
+            ..Privileges::default()
         }
     }
 
     #[test]
     fn one_error_number_is_put_down_to_each_of_its_causes() {
-        let judge = |rights: &Rights, errno, errno_of_invalid_command| {
-            Refusal::judge_programs(rights, Some(errno), Some(errno_of_invalid_command))
+        let judge = |privileges: &Privileges, errno, errno_of_invalid_command| {
+            Refusal::judge_programs(privileges, Some(errno), Some(errno_of_invalid_command))
         };
         let enough = with(&Capability::TO_SAMPLE);
         assert_eq!(judge(&with(&[]), EPERM, EINVAL), Some(Refusal::OrdinaryUser));
@@ -191,11 +191,11 @@ mod tests {
             judge(&with(&[Capability::Bpf]), EPERM, EINVAL),
             Some(Refusal::Capabilities("CAP_PERFMON".into()))
         );
-        let rootless = Rights { in_user_namespace: true, ..enough.clone() };
+        let rootless = Privileges { in_user_namespace: true, ..enough.clone() };
         assert_eq!(judge(&rootless, EPERM, EINVAL), Some(Refusal::UserNamespace));
         assert_eq!(judge(&enough, EPERM, EINVAL), Some(Refusal::MapsDoNotFit(4096)));
-        assert_eq!(judge(&enough, EPERM, EPERM), Some(Refusal::Forbidden(Call::Bpf)));
-        assert_eq!(judge(&enough, ENOSYS, ENOSYS), Some(Refusal::NoSuchCall(Call::Bpf)));
+        assert_eq!(judge(&enough, EPERM, EPERM), Some(Refusal::Forbidden(SystemCall::Bpf)));
+        assert_eq!(judge(&enough, ENOSYS, ENOSYS), Some(Refusal::NoSuchCall(SystemCall::Bpf)));
         // The verifier's answer to a program that is too new for it.
         assert_eq!(judge(&enough, EACCES, EINVAL), None);
     }
@@ -203,7 +203,7 @@ mod tests {
     #[test]
     fn paranoia_is_blamed_only_where_it_can_be_the_cause() {
         let (enough, admin) = (with(&Capability::TO_SAMPLE), with(&[Capability::SysAdmin]));
-        let forbidden = Some(Refusal::Forbidden(Call::PerfEventOpen));
+        let forbidden = Some(Refusal::Forbidden(SystemCall::PerfEventOpen));
         assert_eq!(Refusal::of_perf_event(&enough, EACCES), Some(Refusal::Paranoid(3)));
         assert_eq!(Refusal::of_perf_event(&enough, EPERM), forbidden);
         assert_eq!(Refusal::of_perf_event(&admin, EACCES), forbidden);

@@ -2,14 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Event, Probes};
+use super::{EbpfPrograms, PerfEvent};
+use crate::tuning::TRIAL_TICK_INTERVAL;
 
 /// These programs run even if `cpu` is the only event.
 const TIMER_PROGRAMS: [&str; 2] = ["on_tick", "on_migrate"];
 /// A breakpoint or a uprobe sets these programs off.
-const TRAP_PROGRAMS: [&str; 2] = ["on_gate", "on_switchless"];
+const TRAP_PROGRAMS: [&str; 2] = ["on_breakpoint", "on_switchless"];
 
-const TRIAL_INTERVAL: Duration = Duration::from_micros(250);
 const TRIAL_TICKS: u32 = 12;
 
 /// Totals since the programs were loaded.
@@ -21,7 +21,7 @@ pub struct ProgramTimes {
     pub traps: u64,
 }
 
-impl Probes {
+impl EbpfPrograms {
     /// Returns `None` if the kernel does not time the programs.
     pub fn program_times(&self) -> Option<ProgramTimes> {
         self.timing.as_ref()?;
@@ -41,12 +41,12 @@ impl Probes {
 
 /// Measures what a tick that takes no sample costs a thread, as the usual gap that it leaves in a loop.
 pub fn interrupt_time() -> anyhow::Result<Duration> {
-    let _timer = Event::own_timer(TRIAL_INTERVAL)?;
+    let _timer = PerfEvent::own_timer(TRIAL_TICK_INTERVAL)?;
     let (start, mut gaps) = (Instant::now(), Vec::with_capacity(TRIAL_TICKS as usize));
     let mut last = start;
     for tick in 1..=TRIAL_TICKS {
         let mut longest = Duration::ZERO;
-        while last < start + TRIAL_INTERVAL * tick {
+        while last < start + TRIAL_TICK_INTERVAL * tick {
             let earlier = std::mem::replace(&mut last, Instant::now());
             longest = longest.max(last - earlier);
         }
@@ -56,6 +56,6 @@ pub fn interrupt_time() -> anyhow::Result<Duration> {
     Ok(gaps
         .get(gaps.len().saturating_sub(1) / 2)
         .copied()
-        .filter(|gap| *gap < TRIAL_INTERVAL)
+        .filter(|gap| *gap < TRIAL_TICK_INTERVAL)
         .unwrap_or_default())
 }

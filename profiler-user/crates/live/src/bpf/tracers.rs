@@ -8,24 +8,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use aya::Ebpf;
 use aya::maps::{HashMap, MapData};
-use aya::programs::{KProbe, PerfEvent, ProgramFd, RawTracePoint, UProbe};
-use aya::{Ebpf, Pod};
+use aya::programs::{KProbe, ProgramFd, RawTracePoint, UProbe};
 use sgxprof_core::event::EventSet;
 use sgxprof_core::ids::{Cpu, Pid, Task, Tid, Time};
-use sgxprof_ebpf::counters::{Event as Id, ROWS};
-use sgxprof_ebpf::events::{self as limits, Settings, Wait};
+use sgxprof_ebpf::counters::{Event, ROWS};
+use sgxprof_ebpf::events::{self as limits, Wait};
 use sgxprof_os::procfs;
 
 use super::counters::Counters;
-use super::gates::{GateProbes, Plain};
 use super::offsets::{KernelLayout, check_lockdown};
-use super::{Event, Probes, driver, lru_length};
-
-// SAFETY: it is nothing but integers, without padding.
-unsafe impl Pod for Plain<Settings> {}
-// SAFETY: the same.
-unsafe impl Pod for Plain<Wait> {}
+use super::transitions::TransitionProbes;
+use super::{EbpfPrograms, PerfEvent, driver, lru_length};
 
 const TOO_OLD: &str =
     "the kernel refuses the eBPF program, which needs Linux 5.15 or later with BTF";
@@ -56,9 +51,14 @@ const IN_A_FAULT: [&str; 5] = ["on_fault", "on_load", "on_resident", "on_mapped"
 const IN_A_WAIT: [&str; 3] = ["on_switch", "on_wakeup", "on_switch"];
 
 /// What the programs other than `on_tick` can do on this kernel.
+pub struct EventPrograms {
+    pub transitions: Result<TransitionProbes>,
+    pub tracers: Tracers,
+}
+
+/// The programs that are attached to the kernel itself, and the counters of all programs.
 pub struct Tracers {
     pub counters: Arc<Counters>,
-    pub gates: Result<GateProbes>,
     /// Whether AEXs get their causes.
     pub causes: Result<()>,
     /// Whether a poll's arguments can be read.
@@ -69,14 +69,14 @@ pub struct Tracers {
 
 pub struct PagingProbes {
     on_fault_end: ProgramFd,
-    fault_ends: BTreeMap<Cpu, Event>,
+    fault_ends: BTreeMap<Cpu, PerfEvent>,
     pub evictions: Result<()>,
     reclaimer: Option<(Pid, Duration)>,
 }
 
 pub struct WaitProbes {
     pub targets: HashMap<MapData, u32, u8>,
-    open: HashMap<MapData, u64, Plain<Wait>>,
+    open: HashMap<MapData, u64, [u8; size_of::<Wait>()]>,
 }
 
 /// The maps that `events` need, and their lengths.
@@ -86,19 +86,19 @@ pub(super) fn map_lengths(events: EventSet, cpus: u32) -> Vec<(&'static str, u32
     if events.needs_gates() {
         lengths.extend([("SITES", limits::MAX_SITES), ("CALLS", lru(limits::MAX_THREADS))]);
     }
-    if events.has(Id::Epc) {
+    if events.has(Event::Epc) {
         lengths.extend([
             ("OWNERS", lru(limits::MAX_ENCLAVES)),
             ("PAGES", lru(limits::MAX_PAGE_GROUPS)),
         ]);
     }
-    if events.has(Id::OffCpu) {
+    if events.has(Event::OffCpu) {
         lengths.extend([("TARGETS", limits::MAX_PROCESSES), ("WAITS", lru(limits::MAX_THREADS))]);
     }
     lengths
 }
 
-impl Tracers {
+impl EventPrograms {
     pub(super) fn attach(
         ebpf: &mut Ebpf,
         events: EventSet,
@@ -106,25 +106,26 @@ impl Tracers {
         (possible_cpus, online): (usize, &[Cpu]),
     ) -> Result<Self> {
         let wanted = |is: bool| is.then_some(()).context("it is not recorded");
-        let gates = wanted(events.needs_gates()).and_then(|()| gates(ebpf));
-        let causes = wanted(events.has(Id::Aex)).and_then(|()| causes(ebpf));
-        let paging = wanted(events.has(Id::Epc)).and_then(|()| paging(ebpf, layout, online));
-        let waits = wanted(events.has(Id::OffCpu)).and_then(|()| waits(ebpf));
+        let transitions = wanted(events.needs_gates()).and_then(|()| transitions(ebpf));
+        let causes = wanted(events.has(Event::Aex)).and_then(|()| causes(ebpf));
+        let paging = wanted(events.has(Event::Epc)).and_then(|()| paging(ebpf, layout, online));
+        let waits = wanted(events.has(Event::OffCpu)).and_then(|()| waits(ebpf));
         // A program that is loaded later than this would not find them.
         let mut map = |name| ebpf.take_map(name).context(name);
         let counters = Arc::new(Counters::map(map("ROWS")?, map("CPUS")?, possible_cpus)?);
-        Ok(Self { counters, gates, causes, polls: check_lockdown(), paging, waits })
+        let tracers = Tracers { counters, causes, polls: check_lockdown(), paging, waits };
+        Ok(Self { transitions, tracers })
     }
 }
 
-impl Probes {
+impl EbpfPrograms {
     /// How long our programs have run in one fault or one wait, on average.
-    pub fn program_time(&self, event: Id) -> Option<Duration> {
+    pub fn program_time(&self, event: Event) -> Option<Duration> {
         let mean = |name: &&str| {
             let info = self.ebpf.program(name)?.info().ok()?;
             Some(info.run_time().div_f64(info.run_count().max(1) as f64))
         };
-        let programs = if event == Id::Epc { &IN_A_FAULT[..] } else { &IN_A_WAIT };
+        let programs = if event == Event::Epc { &IN_A_FAULT[..] } else { &IN_A_WAIT };
         programs.iter().map(mean).sum::<Option<Duration>>().filter(|time| !time.is_zero())
     }
 }
@@ -134,7 +135,7 @@ impl PagingProbes {
     /// would count each fault twice.
     pub fn follow(&mut self, cpu: Cpu) -> Result<()> {
         self.fault_ends.remove(&cpu);
-        self.fault_ends.insert(cpu, Event::minor_faults(cpu, self.on_fault_end.as_fd())?);
+        self.fault_ends.insert(cpu, PerfEvent::minor_faults(cpu, self.on_fault_end.as_fd())?);
         Ok(())
     }
 
@@ -148,7 +149,8 @@ impl PagingProbes {
 impl WaitProbes {
     /// The threads that have no CPU now, and since when.
     pub fn unfinished(&self) -> impl Iterator<Item = (Task, Time)> {
-        let waits = self.open.iter().flatten().map(|(_, wait)| wait.0);
+        let waits =
+            self.open.iter().flatten().map(|(_, bytes)| bytemuck::must_cast::<_, Wait>(bytes));
         waits.filter(|wait| wait.off_since != 0).map(|Wait { record, off_since, .. }| {
             let (pid, tid) = (Pid(record.event.key.pid), Tid(record.event.tid));
             (Task { pid, tid }, Time(off_since))
@@ -188,9 +190,9 @@ fn attach_kprobe(ebpf: &mut Ebpf, program: &'static str, function: &str) -> Resu
     Ok(())
 }
 
-fn gates(ebpf: &mut Ebpf) -> Result<GateProbes> {
-    Ok(GateProbes {
-        on_gate: load!(ebpf, PerfEvent, "on_gate").fd()?.try_clone()?,
+fn transitions(ebpf: &mut Ebpf) -> Result<TransitionProbes> {
+    Ok(TransitionProbes {
+        on_breakpoint: load!(ebpf, aya::programs::PerfEvent, "on_breakpoint").fd()?.try_clone()?,
         on_switchless: load!(ebpf, UProbe, "on_switchless").fd()?.try_clone()?,
         sites: ebpf.take_map("SITES").context("SITES")?.try_into()?,
         calls: ebpf.take_map("CALLS").context("CALLS")?.try_into()?,
@@ -221,7 +223,7 @@ fn paging(
     for (program, function) in DRIVER_PROBES {
         attach_kprobe(ebpf, program, function)?;
     }
-    let on_fault_end = load!(ebpf, PerfEvent, "on_fault_end").fd()?.try_clone()?;
+    let on_fault_end = load!(ebpf, aya::programs::PerfEvent, "on_fault_end").fd()?.try_clone()?;
     let evictions = attach_kprobe(ebpf, "on_evict", "sgx_encl_alloc_backing");
     driver::register_owners(ebpf, &btf)?;
     let reclaimer =

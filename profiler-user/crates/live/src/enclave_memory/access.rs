@@ -12,7 +12,7 @@ use sgxprof_core::ids::{Tid, Time};
 use sgxprof_core::memory::ReadError;
 
 use super::maps::TooManyMappings;
-use super::obstacle::NoMirror;
+use super::read_problem::NoMirror;
 use super::spans::Spans;
 
 // The product has only the implementation for Linux. It names that type, so that a reader's calls

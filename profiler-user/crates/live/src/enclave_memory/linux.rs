@@ -18,8 +18,8 @@ use syscalls::Sysno;
 use super::access::{MirrorMemory, MirrorProcess, ProcessAccess};
 use super::maps::TooManyMappings;
 use super::mirror::{self, Mirror};
-use super::obstacle::{self, NoMirror};
 use super::pressure;
+use super::read_problem::{self, NoMirror};
 use super::spans::{self, Spans};
 use super::stack_gap::StackGap;
 
@@ -121,7 +121,7 @@ impl ProcessAccess for LinuxAccess {
     }
 
     fn report_missing_mirror(&self, why: NoMirror) {
-        obstacle::note(self.pid, why);
+        read_problem::note(self.pid, why);
     }
 }
 

@@ -11,22 +11,10 @@ use sgxprof_core::ids::Time;
 
 use super::access::*;
 use super::mirror::MirrorManager;
-use super::obstacle::NoMirror;
+use super::read_problem::NoMirror;
 use super::spans::Spans;
 use super::{EnclaveLayout, ProcessMemory};
-
-/// The spans are read again this often, so that a mirror lets go of an enclave that has ended.
-const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
-
-/// Unless a new span is known of, the pause after a review is this many times as long as the review.
-const REVIEW_PAUSE_FACTOR: u32 = 20;
-
-/// A read by an ordinary thread waits for a mirror that is younger than this.
-pub(super) const USUAL_MIRROR_START: Duration = Duration::from_millis(100);
-
-/// A command's start waits for a mirror that is younger than this. One that takes longer is used
-/// once it is there.
-const SLOW_MIRROR_START: Duration = Duration::from_secs(10);
+use crate::tuning::{SLOW_MIRROR_START, SPAN_REVIEW_INTERVAL, SPAN_REVIEW_PAUSE_FACTOR};
 
 /// What ordinary threads keep of a process, under a lock.
 #[derive(Debug, Default)]
@@ -89,7 +77,7 @@ impl ProcessMemory {
             || has_come(&schedule.regular_review)
             || (self.has_failed_read.load(Relaxed) && has_come(&schedule.earliest_review))
             || (has_come(&schedule.mirror) && self.access.has_paged_since_boot())
-            || (schedule.has_unreported_refusal.load(Relaxed) && self.barred_reads() > 0)
+            || (schedule.has_unreported_refusal.load(Relaxed) && self.skipped_reads() > 0)
     }
 
     /// Reviews the spans, and starts or ends a mirror. It does not wait for a mirror, but reading
@@ -101,7 +89,7 @@ impl ProcessMemory {
         }
         self.access.check_for_paging();
         let wait =
-            if self.has_failed_read.load(Relaxed) { Duration::ZERO } else { REVIEW_INTERVAL };
+            if self.has_failed_read.load(Relaxed) { Duration::ZERO } else { SPAN_REVIEW_INTERVAL };
         self.review_if_due(&mut state, wait);
         state.mirrors.end_if_charged(&*self.access);
         self.advance_mirror(&mut state, Duration::ZERO);
@@ -136,7 +124,7 @@ impl ProcessMemory {
             state.mirrors.review(&*self.access, spans != self.layout.load().spans);
             self.layout.publish(EnclaveLayout { spans, mirror: state.mirrors.memory().cloned() });
             state.reviewed = self.access.now();
-            state.pause = REVIEW_PAUSE_FACTOR * state.reviewed.since(began);
+            state.pause = SPAN_REVIEW_PAUSE_FACTOR * state.reviewed.since(began);
             self.update_schedule(state);
         }
         is_due
@@ -160,7 +148,7 @@ impl ProcessMemory {
         drop(layout);
         self.layout.free_unused();
 
-        let (refusal, has_skipped) = (state.mirrors.refusal, self.barred_reads() > 0);
+        let (refusal, has_skipped) = (state.mirrors.refusal, self.skipped_reads() > 0);
         if let Some(why) = refusal.filter(|_| has_skipped) {
             self.access.report_missing_mirror(why);
         }
@@ -171,7 +159,7 @@ impl ProcessMemory {
     fn update_schedule(&self, state: &Maintenance) {
         let (schedule, is_idle) = (&self.schedule, self.has_nothing_to_maintain(state));
         for (slot, time) in [
-            (&schedule.regular_review, state.reviewed.plus(REVIEW_INTERVAL.max(state.pause))),
+            (&schedule.regular_review, state.reviewed.plus(SPAN_REVIEW_INTERVAL.max(state.pause))),
             (&schedule.earliest_review, state.reviewed.plus(state.pause)),
             (&schedule.mirror, state.mirrors.due()),
         ] {

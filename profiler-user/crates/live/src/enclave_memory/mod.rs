@@ -14,8 +14,8 @@ mod linux;
 mod maintenance;
 mod maps;
 mod mirror;
-pub mod obstacle;
 mod pressure;
+pub mod read_problem;
 mod sample;
 #[cfg(any(test, feature = "testing"))]
 pub mod scripted;
@@ -37,12 +37,13 @@ use sgxprof_core::memory::{Memory, ReadError};
 
 use self::access::*;
 use self::linux::LinuxAccess;
-use self::maintenance::{Maintenance, MaintenanceSchedule, USUAL_MIRROR_START};
+use self::maintenance::{Maintenance, MaintenanceSchedule};
 pub use self::mirror::Mirror;
 pub(crate) use self::pressure::has_paged_since_start;
 pub use self::sample::SampleMemory;
 use self::spans::Spans;
 use crate::snapshot::Snapshot;
+use crate::tuning::USUAL_MIRROR_START;
 
 /// Where the enclaves are, and the mirror that they can be read through.
 #[derive(Debug, Default)]
@@ -60,7 +61,7 @@ pub struct ProcessMemory {
     has_new_span: AtomicBool,
     /// Whether a read outside the spans has failed since the last review.
     has_failed_read: AtomicBool,
-    barred_reads: AtomicU64,
+    skipped_reads: AtomicU64,
     maintenance: Mutex<Maintenance>,
     schedule: MaintenanceSchedule,
 }
@@ -92,7 +93,7 @@ impl ProcessMemory {
             layout: Snapshot::default(),
             has_new_span: AtomicBool::new(false),
             has_failed_read: AtomicBool::new(false),
-            barred_reads: AtomicU64::new(0),
+            skipped_reads: AtomicU64::new(0),
             maintenance: Mutex::default(),
             schedule: MaintenanceSchedule::default(),
         }
@@ -101,7 +102,7 @@ impl ProcessMemory {
     /// Whether no enclave may be read now, because the machine could hang. The first call on a
     /// machine that has paged can take some tenths of a second.
     #[inline]
-    pub fn bars_enclaves(&self) -> bool {
+    pub fn enclave_reads_could_hang(&self) -> bool {
         self.access.has_paged_since_boot()
             && !self.access.find_out_preemption()
             && self.read_could_spin()
@@ -115,13 +116,13 @@ impl ProcessMemory {
 
     /// Whether the machine has paged since sgxprof started. It makes no system call.
     #[inline]
-    pub fn epc_has_been_short(&self) -> bool {
+    pub fn has_paged_since_start(&self) -> bool {
         self.access.has_paged_since_start()
     }
 
     /// How many reads were skipped because they were not safe. They say nothing of the enclave.
-    pub fn barred_reads(&self) -> u64 {
-        self.barred_reads.load(Relaxed)
+    pub fn skipped_reads(&self) -> u64 {
+        self.skipped_reads.load(Relaxed)
     }
 
     /// Whether the process has ended, or has left the program whose memory this is.
@@ -151,7 +152,7 @@ impl ProcessMemory {
             Some(result @ (Ok(()) | Err(ReadError::Unreadable))) => result.map_err(Failed),
             _ if self.is_gone() => Err(Failed(ReadError::Gone)),
             _ => {
-                self.barred_reads.fetch_add(1, Relaxed);
+                self.skipped_reads.fetch_add(1, Relaxed);
                 Err(Skipped)
             }
         }

@@ -24,7 +24,7 @@ pub struct SampleMemory<'a> {
     own_span: Range<Addr>,
     /// Whether the layout still lacks that span.
     is_span_new: bool,
-    was_barred: Cell<bool>,
+    has_skipped_read: Cell<bool>,
 }
 
 impl ProcessMemory {
@@ -42,7 +42,7 @@ impl ProcessMemory {
             thread,
             own_span,
             is_span_new: false,
-            was_barred: Cell::new(false),
+            has_skipped_read: Cell::new(false),
         };
         if let Some(tcs) = tcs.filter(|_| memory.own_span.is_empty()) {
             memory.find_new_span(tcs);
@@ -60,7 +60,7 @@ impl SampleMemory<'_> {
                 Ok(span) => {
                     (self.is_span_new, self.own_span) = (span.is_some(), span.unwrap_or_default())
                 }
-                Err(TooManyMappings) => self.was_barred.set(true),
+                Err(TooManyMappings) => self.has_skipped_read.set(true),
             }
             self.process.has_new_span.fetch_or(self.is_span_new, Relaxed);
             self.process.has_failed_read.store(true, Relaxed);
@@ -80,21 +80,22 @@ impl SampleMemory<'_> {
             return result.inspect_err(|_| process.has_failed_read.store(true, Relaxed));
         };
         process.read_enclave(&self.layout, span, at, into).map_err(|error| {
-            self.was_barred.update(|earlier| earlier || matches!(error, EnclaveReadError::Skipped));
+            self.has_skipped_read
+                .update(|earlier| earlier || matches!(error, EnclaveReadError::Skipped));
             error.into()
         })
     }
 
     /// Whether a read was skipped because it was not safe. Its failure says nothing of the enclave.
     #[inline]
-    pub fn was_barred(&self) -> bool {
-        self.was_barred.get()
+    pub fn has_skipped_read(&self) -> bool {
+        self.has_skipped_read.get()
     }
 
     /// Whether the process should be maintained before its next sample.
     #[inline]
-    pub fn awaits_collector(&self) -> bool {
-        self.is_span_new || (self.was_barred() && !self.process.schedule.is_mirror_settled())
+    pub fn awaits_maintenance(&self) -> bool {
+        self.is_span_new || (self.has_skipped_read() && !self.process.schedule.is_mirror_settled())
     }
 }
 

@@ -15,7 +15,7 @@ use sgxprof_core::memory::ReadError;
 use super::ProcessMemory;
 use super::access::{MappedMirror, MirrorMemory, MirrorProcess, ProcessAccess};
 use super::maps::TooManyMappings;
-pub use super::obstacle::NoMirror;
+pub use super::read_problem::NoMirror;
 use super::spans::Spans;
 
 /// How the machine behaves. By default it has never paged, and its mirrors are ready at once.

@@ -10,7 +10,7 @@ use sgxprof_core::ids::{Pid, Tid};
 use sgxprof_core::mapping::RawMapping;
 use sgxprof_os::procfs;
 use sgxprof_os::procfs::device;
-use sgxprof_os::procfs::device::Recognizer;
+use sgxprof_os::procfs::device::EnclaveRecognizer;
 
 use super::maps::{TooManyMappings, find_in_mappings};
 
@@ -76,7 +76,7 @@ impl SpanJoiner {
 /// Finds the span that holds `address` now. It allocates nothing.
 #[cold]
 pub fn look_up(thread: Tid, address: Addr) -> Result<Option<Range<Addr>>, TooManyMappings> {
-    let (mut joiner, mut recognizer) = (SpanJoiner::default(), Recognizer::new(thread));
+    let (mut joiner, mut recognizer) = (SpanJoiner::default(), EnclaveRecognizer::new(thread));
     let ended = find_in_mappings(thread, |mapping| {
         joiner.add(&mapping, recognizer.is_enclave(&mapping)).filter(|span| span.end > address)
     })?;

@@ -127,8 +127,8 @@ fn a_reader_finds_a_new_enclave_itself_and_asks_for_maintenance() {
     let target = Target::unknown(|_| {});
     let sample = target.sample();
     assert_eq!(sample.word(IN_ENCLAVE), Ok(7));
-    assert!(sample.awaits_collector() && target.pass(0));
-    assert!(!target.sample().awaits_collector() && !target.pass(0));
+    assert!(sample.awaits_maintenance() && target.pass(0));
+    assert!(!target.sample().awaits_maintenance() && !target.pass(0));
 }
 
 #[test]
@@ -137,8 +137,8 @@ fn once_the_machine_has_paged_no_read_goes_through_the_target() {
     target.set_paging(true);
     let sample = target.sample();
     assert_eq!((sample.word(IN_ENCLAVE), sample.word(IN_HOST)), (SKIPPED, Ok(3)));
-    assert!(sample.was_barred() && sample.awaits_collector());
-    assert!(target.memory.epc_has_been_short() && target.pass(0));
+    assert!(sample.has_skipped_read() && sample.awaits_maintenance());
+    assert!(target.memory.has_paged_since_start() && target.pass(0));
     // Pages stay evicted when the paging is over.
     target.set_paging(false);
     assert_eq!((target.sample().word(IN_ENCLAVE), target.memory.word(IN_ENCLAVE)), (Ok(7), Ok(7)));
@@ -169,10 +169,10 @@ fn without_preemption_nothing_is_read_while_the_machine_pages() {
     target.set_paging(true);
     let sample = target.sample();
     assert_eq!((sample.word(IN_ENCLAVE), target.memory.word(IN_ENCLAVE)), (SKIPPED, SKIPPED));
-    assert!(sample.was_barred() && target.memory.bars_enclaves());
-    assert_eq!((target.reads(), target.memory.barred_reads()), ((0, 0), 2));
+    assert!(sample.has_skipped_read() && target.memory.enclave_reads_could_hang());
+    assert_eq!((target.reads(), target.memory.skipped_reads()), ((0, 0), 2));
     target.set_paging(false);
-    assert!(!target.memory.bars_enclaves());
+    assert!(!target.memory.enclave_reads_could_hang());
     assert_eq!((target.sample().word(IN_ENCLAVE), target.reads()), (Ok(7), (0, 1)));
 }
 
@@ -180,7 +180,7 @@ fn without_preemption_nothing_is_read_while_the_machine_pages() {
 fn with_preemption_a_mirror_is_read_while_the_machine_pages() {
     let target = Target::new(|conditions| conditions.is_paging = true);
     assert_eq!((target.sample().word(IN_ENCLAVE), target.reads()), (Ok(7), (0, 1)));
-    assert!(!target.memory.bars_enclaves());
+    assert!(!target.memory.enclave_reads_could_hang());
 }
 
 #[test]
@@ -193,7 +193,7 @@ fn a_slow_mirror_is_used_once_it_is_there() {
     assert!(target.pass(11_990));
     let sample = target.sample();
     assert_eq!(sample.word(IN_ENCLAVE), SKIPPED);
-    assert!(sample.awaits_collector() && target.pass(10));
+    assert!(sample.awaits_maintenance() && target.pass(10));
     assert_eq!(target.sample().word(IN_ENCLAVE), Ok(7));
     assert_eq!((target.reads(), target.mirrors()), ((0, 1), (1, 1)));
 }
@@ -218,7 +218,7 @@ fn a_refusal_is_reported_once_it_has_cost_a_read() {
     assert_eq!(target.notice(), None);
     let sample = target.sample();
     assert_eq!(sample.word(IN_ENCLAVE), SKIPPED);
-    assert!(sample.was_barred() && !sample.awaits_collector());
+    assert!(sample.has_skipped_read() && !sample.awaits_maintenance());
     assert!(target.pass(10) && !target.pass(10));
     let notice = target.notice().unwrap();
     assert!(notice.contains("process 40") && notice.contains("CAP_SYS_PTRACE"), "{notice}");
@@ -297,7 +297,7 @@ fn a_span_that_grows_gets_a_new_mirror_while_the_old_one_serves() {
     assert!(target.pass(10));
     let sample = target.sample();
     assert_eq!((sample.word(IN_ENCLAVE), sample.word(added)), (Ok(7), SKIPPED));
-    assert!(sample.was_barred());
+    assert!(sample.has_skipped_read());
     target.pass(1000);
     assert_eq!(target.sample().word(added), Ok(8));
     assert_eq!((target.reads(), target.mirrors()), ((0, 2), (2, 1)));
@@ -330,7 +330,7 @@ fn a_process_that_has_ended_is_gone_and_not_skipped() {
         for at in [IN_ENCLAVE, IN_HOST] {
             assert_eq!([sample.word(at), target.memory.word(at)], [Err(ReadError::Gone); 2]);
         }
-        assert!(target.memory.is_gone() && !sample.was_barred());
+        assert!(target.memory.is_gone() && !sample.has_skipped_read());
         target.pass(1000);
         assert_eq!((target.mirrors().1, target.notice()), (0, None));
         assert!(!target.pass(5000));

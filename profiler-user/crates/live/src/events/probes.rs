@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 use sgxprof_core::event::{Durations, Event, EventSet};
 use sgxprof_core::ids::{Cpu, Pid, Time};
@@ -17,15 +17,15 @@ use super::probe_code::ProbeCode;
 use super::switches::SlowedSwitches;
 use super::totals::gained;
 use super::{Coverage, EventCounts, EventTotals, Unfinished};
-use crate::bpf::{Attachment, Counters, GateProbes, RowIndex, Tracers};
+use crate::bpf::{Attachment, Counters, EventPrograms, RowIndex, Tracers, TransitionProbes};
 use crate::machine::Machine;
-use crate::tuning::GATES_PATIENCE;
+use crate::tuning::PROBE_SETTING_PATIENCE;
 
 pub struct EventProbes {
     pub(super) events: EventSet,
     pub(crate) counters: Arc<Counters>,
     /// A worker holds this while it sets a process's probes, which can wait for a target's file.
-    pub(super) gates: Result<Mutex<GateProbes>, String>,
+    pub(super) transitions: Result<Mutex<TransitionProbes>, String>,
     pub(super) code: ProbeCode,
     /// What one hit of a breakpoint takes, and what breakpoints add to a context switch.
     pub(crate) breakpoint_times: [Duration; 2],
@@ -76,12 +76,12 @@ fn why<T>(result: &Result<T>) -> Option<String> {
 
 impl EventProbes {
     /// It tries the breakpoints on calls of its own, which also shows what they cost.
-    pub fn new(events: EventSet, mut tracers: Tracers) -> Self {
+    pub fn new(events: EventSet, programs: EventPrograms) -> Self {
+        let EventPrograms { transitions, tracers } = programs;
         let counters = Arc::clone(&tracers.counters);
-        let gates = std::mem::replace(&mut tracers.gates, Err(anyhow!("they have been taken")));
         let mut empty = Durations::default();
-        let tried = gates.and_then(|mut gates| {
-            let own_probes = gates.make_empty_calls();
+        let tried = transitions.and_then(|mut transitions| {
+            let own_probes = transitions.make_empty_calls();
             for (index, row) in counters.rows() {
                 if Kind::of(row.key.kind) == Some(Kind::Ocall) {
                     empty.add(&row, None);
@@ -90,7 +90,7 @@ impl EventProbes {
             }
             let own_probes = own_probes?;
             ensure!(empty.count > 0, "hardware breakpoints do not fire on this machine");
-            Ok((gates, own_probes))
+            Ok((transitions, own_probes))
         });
         let Tracers { causes, polls, paging, waits, .. } = &tracers;
         let evictions = paging.as_ref().ok().and_then(|paging| why(&paging.evictions));
@@ -106,16 +106,16 @@ impl EventProbes {
             let is_measured = event == Event::OffCpu && waits.is_ok();
             (event, Coverage { is_measured, gaps: gap.into_iter().collect() })
         });
-        let (gates, own_probes) = match tried {
-            Ok((gates, own_probes)) => (Ok(gates), Some(own_probes)),
+        let (transitions, own_probes) = match tried {
+            Ok((transitions, own_probes)) => (Ok(transitions), Some(own_probes)),
             Err(error) => (Err(format!("{error:#}")), None),
         };
         Self {
             events,
             counters,
-            breakpoint_times: (gates.as_ref())
-                .map_or_else(|_| Default::default(), |gates| [gates.hit_time, gates.switch_time]),
-            gates: gates.map(Mutex::new),
+            breakpoint_times: (transitions.as_ref())
+                .map_or_else(|_| Default::default(), |tried| [tried.hit_time, tried.switch_time]),
+            transitions: transitions.map(Mutex::new),
             // Reading the kernel's symbols takes some 50 ms.
             code: match events.has(Event::Cpu) {
                 true => ProbeCode::new(&Kernel::symbols()),
@@ -151,7 +151,7 @@ impl EventProbes {
 
     fn refusal_in(&self, state: &ProbeState, event: Event) -> Option<String> {
         match event {
-            Event::Ocall | Event::Ecall | Event::Aex => self.gates.as_ref().err().cloned(),
+            Event::Ocall | Event::Ecall | Event::Aex => self.transitions.as_ref().err().cloned(),
             Event::Epc => why(&state.tracers.paging),
             Event::OffCpu => why(&state.tracers.waits),
             Event::Cpu => None,
@@ -195,8 +195,9 @@ impl EventProbes {
         end: Time,
         is_last: bool,
     ) -> EventCounts {
-        let gates = self.gates.as_ref().ok().and_then(|gates| gates.try_lock_for(GATES_PATIENCE));
-        let calls = gates.map(|gates| gates.unfinished());
+        let transitions = self.transitions.as_ref().ok();
+        let locked = transitions.and_then(|lock| lock.try_lock_for(PROBE_SETTING_PATIENCE));
+        let calls = locked.map(|locked| locked.unfinished());
         let mut state = self.state.lock();
         state.add_rows(if is_last { Occasion::RecordingEnd } else { Occasion::IntervalEnd });
 

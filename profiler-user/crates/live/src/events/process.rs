@@ -78,7 +78,7 @@ impl ProcessProbes {
     }
 
     fn attach(&mut self, process: &mut ProcessCode, finder: &ImageFinder) {
-        if self.all.gates.is_ok() {
+        if self.all.transitions.is_ok() {
             finder.ask_runtime(process);
         }
         let is_real = process.regions.iter().any(|(_, region)| region.backing == Backing::Enclave);
@@ -90,7 +90,7 @@ impl ProcessProbes {
                 state.tracers.paging.is_ok();
         }
         drop(state);
-        if self.all.gates.is_err() || !(is_real || is_simulated) {
+        if self.all.transitions.is_err() || !(is_real || is_simulated) {
             return;
         }
         let module = process.hints.as_ref().and_then(|hints| hints.module());
@@ -110,9 +110,9 @@ impl ProcessProbes {
             return;
         }
         self.detach();
-        let (Ok(gates), pid) = (&self.all.gates, self.pid) else { return };
+        let (Ok(transitions), pid) = (&self.all.transitions, self.pid) else { return };
         let attached = (process.machine.root(pid).map_err(anyhow::Error::from))
-            .and_then(|root| gates.lock().attach(pid, &root, plan.convention, &plan.probes));
+            .and_then(|root| transitions.lock().attach(pid, &root, plan.convention, &plan.probes));
         let places = Vec::from_iter(plan.probes.iter().map(|probe| probe.at));
         log::info!("process {pid}: probes at {places:?}");
         let measured = match &attached {
@@ -141,8 +141,9 @@ impl ProcessProbes {
     }
 
     fn detach(&mut self) {
-        if let (Some(attachment), Ok(gates)) = (self.attachment.take(), &self.all.gates) {
-            gates.lock().detach(attachment);
+        if let (Some(attachment), Ok(transitions)) = (self.attachment.take(), &self.all.transitions)
+        {
+            transitions.lock().detach(attachment);
         }
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use sgxprof_core::addr::Addr;
 use sgxprof_core::event::{Durations, Evictions, PageIns};
 use sgxprof_core::ids::Pid;
-use sgxprof_ebpf::counters::{Event, Key, Kind, Phase, Row, Visit};
+use sgxprof_ebpf::counters::{Event, Key, Kind, NthFault, Phase, Row};
 
 use super::naming::RowName;
 
@@ -101,15 +101,15 @@ impl EventTotals {
 
     fn add_paging(&mut self, key: Key, count: u64) {
         let paging = self.enclave((Pid(key.pid), Addr(key.scope)));
-        *match (Kind::of(key.kind), Phase::of(key.number), Visit::of(key.number)) {
+        *match (Kind::of(key.kind), Phase::of(key.number), NthFault::of(key.number)) {
             (Some(Kind::PageIn), Some(Phase::Building), _) => &mut paging.page_ins.building,
             (Some(Kind::PageIn), Some(Phase::Profiling), _) => &mut paging.page_ins.profiler,
             (Some(Kind::PageIn), ..) => &mut paging.page_ins.running,
             (Some(Kind::Eviction), Some(Phase::Building), _) => &mut paging.evictions.building,
             (Some(Kind::Eviction), ..) => &mut paging.evictions.running,
             (Some(Kind::PageAdded), ..) => &mut paging.pages_built,
-            (_, _, Some(Visit::First)) => &mut paging.distinct_pages,
-            (_, _, Some(Visit::Second)) => &mut paging.repeated_pages,
+            (_, _, Some(NthFault::First)) => &mut paging.distinct_pages,
+            (_, _, Some(NthFault::Second)) => &mut paging.repeated_pages,
             _ => &mut paging.untracked_faults,
         } += count;
     }

@@ -19,8 +19,8 @@ use sgxprof_core::memory::Memory;
 use sgxprof_core::runtime::{self, ProcessFiles};
 use sgxprof_os::image_file::{self, DiskFile};
 use sgxprof_os::target_fs::{
-    HANDLE, MAX_FOLDER_ENTRIES, Rights, Root, debug_file, given_files, has_inode, open_held,
-    open_regular, solid_len,
+    FileRights, MAX_FOLDER_ENTRIES, PATH_ONLY, Root, debug_file, given_files, has_inode,
+    len_unless_sparse, open_descriptor, open_regular,
 };
 
 use super::cache::ImageCache;
@@ -76,7 +76,7 @@ impl ImageFiles {
     /// `root` is that of the process to which `path` means this file, unless it is our own path.
     fn load(&self, path: &Path, file: File, root: Option<&Root>) -> Result<Arc<Image>> {
         self.cache.get_or_load(file, |file| {
-            solid_len(&file)?;
+            len_unless_sparse(&file)?;
             let image = Image::load(path.to_owned(), image_file::content(file), |wanted| {
                 debug_file::find(&wanted, path, root, &self.given)
             });
@@ -87,7 +87,7 @@ impl ImageFiles {
     /// The image of the file at `path`, if that has this `inode` and is loaded already. The file is
     /// not opened, which on a network's file system would wait for the server.
     fn loaded(&self, path: &Path, inode: Inode) -> Option<Arc<Image>> {
-        let handle = open(path, HANDLE, Mode::empty()).ok().map(File::from)?;
+        let handle = open(path, PATH_ONLY, Mode::empty()).ok().map(File::from)?;
         self.cache.get(image_file::version(&handle).ok().filter(|_| has_inode(&handle, inode))?)
     }
 
@@ -117,7 +117,7 @@ impl ImageFiles {
             .or_else(|| open(&Root::own(process.rights_here.clone()?).ok()?))
             .context("the file that was mapped is gone")?;
         // A process that has ended may have given its rights up since we saw them.
-        let root = root.map_or_else(|| Root::own(Rights::default()), Ok)?;
+        let root = root.map_or_else(|| Root::own(FileRights::default()), Ok)?;
         self.load(path, file, Some(&root))
     }
 
@@ -165,7 +165,7 @@ impl ImageFiles {
         let named = listed.map(PathBuf::from).into_iter().chain(arguments).chain(mapped);
         let named = named.filter_map(|path| open(&path).map(|file| (path, file)));
         let held = machine.open_files(*pid, MAX_OPEN_FILES).into_iter().filter_map(|link| {
-            Some((root.inside(former_path(&fs::read_link(&link).ok()?)), open_held(&link)?))
+            Some((root.inside(former_path(&fs::read_link(&link).ok()?)), open_descriptor(&link)?))
         });
         let mut entries_left = MAX_FOLDER_ENTRIES;
         let hinted = process.hints.iter().flat_map(|hints| &hints.files);

@@ -170,14 +170,14 @@ impl ImageFinder {
                     (process.memory.clone(), region.backing == Backing::Enclave);
                 // That no image is found in an enclave that has ended does not show that it had none.
                 let is_gone = || is_real && memory.as_deref().read(address, &mut [0]).is_err();
-                let barred_reads = || memory.as_ref().map(|memory| memory.barred_reads());
-                let barred_before = barred_reads();
+                let skipped_reads = || memory.as_ref().map(|memory| memory.skipped_reads());
+                let skipped_before = skipped_reads();
                 let place = (&mut range, &mut region.backing);
                 let image = (!is_gone())
                     .then(|| self.copied_image(process, place, address, floor, time))
                     .flatten();
                 process.budget.end(began, self.machine.now());
-                if barred_reads() != barred_before || (image.is_none() && is_gone()) {
+                if skipped_reads() != skipped_before || (image.is_none() && is_gone()) {
                     return;
                 }
                 image

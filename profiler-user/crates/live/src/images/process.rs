@@ -9,7 +9,7 @@ use sgxprof_core::mapping::{Backing, Mapping};
 use sgxprof_core::memory::{Memory, ReadError};
 use sgxprof_core::runtime::{Hints, suggests_simulation};
 use sgxprof_core::sampler::Generation;
-use sgxprof_os::target_fs::{Rights, Root};
+use sgxprof_os::target_fs::{FileRights, Root};
 
 use super::cpu_budget::CpuBudget;
 use super::files::LayoutIndex;
@@ -28,7 +28,7 @@ pub struct ProcessCode {
     /// It is absent if the process was gone before we could open it.
     pub memory: Option<Arc<ProcessMemory>>,
     /// Its rights, if it was last seen in our own root. Its files are then found after its end too.
-    pub rights_here: Option<Rights>,
+    pub rights_here: Option<FileRights>,
     pub regions: Regions,
     /// It advances with each change that the readers have to hear of.
     pub generation: Generation,
@@ -55,7 +55,7 @@ fn code_mappings(machine: &dyn Machine, pid: Pid) -> impl Iterator<Item = Mappin
 impl ProcessCode {
     /// A process that has nothing mapped, and is not open yet. `rights_here` are those of its
     /// parent or of its earlier program, in case it is gone already.
-    pub fn new(machine: &Arc<dyn Machine>, pid: Pid, rights_here: Option<Rights>) -> Self {
+    pub fn new(machine: &Arc<dyn Machine>, pid: Pid, rights_here: Option<FileRights>) -> Self {
         Self {
             pid,
             machine: Arc::clone(machine),

@@ -127,9 +127,10 @@ impl Candidate {
         let own = self.mappings_in(enclave.extent());
         if enclave.debug.is_none() && own.clone().next().is_some() {
             let mut starts = own.take(MAX_MAPPINGS_TRIED).map(|(range, _)| range.start);
-            let barred = memory.barred_reads();
+            let skipped = memory.skipped_reads();
             let is_readable = starts.any(|start| memory.word(start).is_ok());
-            enclave.debug = (is_readable || memory.barred_reads() == barred).then_some(is_readable);
+            enclave.debug =
+                (is_readable || memory.skipped_reads() == skipped).then_some(is_readable);
         }
     }
 
@@ -144,10 +145,10 @@ impl Candidate {
             && enclave.debug == Some(true)
             && pages.clone().nth(most as usize).is_none()
         {
-            let barred = memory.barred_reads();
+            let skipped = memory.skipped_reads();
             let count = pages.filter(|page| is_tcs(*page, memory)).count();
             enclave.threads =
-                (count > 0 && memory.barred_reads() == barred).then_some(count as u32);
+                (count > 0 && memory.skipped_reads() == skipped).then_some(count as u32);
         }
     }
 }

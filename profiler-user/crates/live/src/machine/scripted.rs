@@ -18,7 +18,7 @@ use sgxprof_core::image::Image;
 use sgxprof_core::mapping::{Backing, Inode, Mapping, Permissions};
 use sgxprof_os::cgroup::Cgroup;
 use sgxprof_os::procfs;
-use sgxprof_os::target_fs::{Rights, Root, own_link};
+use sgxprof_os::target_fs::{FileRights, Root, descriptor_path};
 use tempfile::TempDir;
 
 use super::{Birth, Machine, Origin};
@@ -307,7 +307,10 @@ impl Machine for ScriptedMachine {
 
     fn root(&self, pid: Pid) -> io::Result<Root> {
         self.wait_and_ask(pid, Call::Root, |_| ()).ok_or(io::ErrorKind::NotFound)?;
-        Root::at(self.root.path(), Rights::of(procfs::own_pid()).ok_or(io::ErrorKind::NotFound)?)
+        Root::at(
+            self.root.path(),
+            FileRights::of(procfs::own_pid()).ok_or(io::ErrorKind::NotFound)?,
+        )
     }
 
     /// Where there is no such mapping, the path is empty, and so leads nowhere.
@@ -323,7 +326,7 @@ impl Machine for ScriptedMachine {
 
     fn open_files(&self, pid: Pid, most: usize) -> Vec<PathBuf> {
         let links = self.wait_and_ask(pid, Call::OpenFiles, |process| {
-            process.open_files.iter().take(most).map(own_link).collect()
+            process.open_files.iter().take(most).map(descriptor_path).collect()
         });
         links.unwrap_or_default()
     }

@@ -8,11 +8,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, SyncSender, TryRecvError};
 use std::time::Duration;
 
-use crate::tuning::WORKER_REVIEW_INTERVAL;
 use parking_lot::Mutex;
 use sgxprof_core::ids::{Pid, Time};
 use sgxprof_core::mapping::Mapping;
-use sgxprof_os::target_fs::Rights;
+use sgxprof_os::target_fs::FileRights;
 
 use super::Sink;
 use super::backlog_boost::BacklogBoost;
@@ -20,6 +19,7 @@ use super::context::Context;
 use super::program::{MergedCapture, ProgramState, Tools};
 use crate::enclave_memory::ProcessMemory;
 use crate::images::{CpuBudget, ProcessCode};
+use crate::tuning::WORKER_REVIEW_INTERVAL;
 
 /// While one process's captures hold this much, or those of all, further ones lose their copied
 /// stacks. At twice as much they are lost whole.
@@ -235,7 +235,8 @@ impl Backlog {
                 if let Some(memory) = memory.filter(|memory| memory.needs_maintenance(now)) {
                     memory.maintain();
                 }
-                boost.adjust(now.since(time), memory.is_some_and(|own| own.epc_has_been_short()));
+                boost
+                    .adjust(now.since(time), memory.is_some_and(|own| own.has_paged_since_start()));
                 reviewed = time;
             }
             self.work_on(item, inherited, program, tools, context);
@@ -261,7 +262,7 @@ impl Backlog {
             (Item::BeginExec, earlier) => {
                 let rights = match earlier {
                     Some(earlier) => earlier.code.rights_here.clone(),
-                    None => Rights::of(machine.own_pid()),
+                    None => FileRights::of(machine.own_pid()),
                 };
                 self.begin(program, new(rights).open(), context);
                 if let Some(program) = program {

@@ -12,26 +12,26 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::EventFd;
 use sgxprof_core::ids::{Cpu, Time};
 use sgxprof_core::sampler::Capture;
-use sgxprof_os::stuck::{self, Progress, Stall};
+use sgxprof_os::stuck::{Progress, Stall};
 use tokio::sync::oneshot;
 
 use super::merger::{CaptureSource, Merger, Stuck};
 use super::overhead::SharedUsage;
 use super::{Signals, Sink};
-use crate::bpf::{Event, ReapedProcesses, Ring, parse_change};
+use crate::bpf::{PerfEvent, ReapedProcesses, Ring, parse_change};
 use crate::readers::{CaptureQueue, LossCounters, Priority};
-use crate::tuning::{READER_PATIENCE, ROUND, UNATTENDED_PATIENCE, WORKER_POLL};
+use crate::tuning::{READER_PATIENCE, ROUND, STUCK_PATIENCE, UNATTENDED_PATIENCE, WORKER_POLL};
 
 /// One CPU's reports of process changes.
 pub struct Sideband {
-    event: Event,
+    event: PerfEvent,
     ring: Ring,
 }
 
 impl Sideband {
     /// If it is `prompt`, each change wakes the collector.
     pub fn open(cpu: Cpu, prompt: bool) -> Result<Self> {
-        Event::sideband(cpu, prompt).map(|(event, ring)| Self { event, ring })
+        PerfEvent::process_changes(cpu, prompt).map(|(event, ring)| Self { event, ring })
     }
 }
 
@@ -184,7 +184,7 @@ impl Wait<'_> {
     async fn until_done(&mut self, mut stall: impl FnMut() -> Option<Duration>) -> bool {
         let began = Instant::now();
         while let Some(stall) = stall() {
-            if stall > if self.is_user_waiting { stuck::PATIENCE } else { UNATTENDED_PATIENCE } {
+            if stall > if self.is_user_waiting { STUCK_PATIENCE } else { UNATTENDED_PATIENCE } {
                 return false;
             }
             let pause = (began.elapsed() / 4).clamp(WORKER_POLL.start, ROUND);

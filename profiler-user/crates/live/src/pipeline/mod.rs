@@ -49,13 +49,13 @@ use self::overhead::{Instruments, Overhead, SharedUsage};
 pub use self::signals::{Signals, watch};
 pub use self::sink::{Interval, Losses, Round, Sink};
 use self::supervisor::Supervisor;
-use crate::bpf::{self, Counters, LoadedPrograms, Logger, Probes};
+use crate::bpf::{self, Counters, EbpfPrograms, LoadedPrograms, Logger};
 use crate::events::EventProbes;
 use crate::images::ImageFinder;
 use crate::inventory::Inventory;
 use crate::processes::Selection;
 use crate::readers::{Hotplug, ReaderLosses, Readers};
-use crate::tuning::IDLE_TICK_INTERVAL;
+use crate::tuning::{IDLE_TICK_INTERVAL, STUCK_PATIENCE};
 
 /// What is to be measured.
 pub struct Settings {
@@ -81,7 +81,7 @@ pub struct Pipeline<S> {
     pub rate_notice: RateNotice,
     pub notices: Notices,
     finder: Arc<ImageFinder>,
-    probes: Probes,
+    programs: EbpfPrograms,
     logger: Option<Logger>,
     instruments: Instruments,
     stack_interval: Duration,
@@ -91,7 +91,7 @@ pub struct Pipeline<S> {
 }
 
 pub struct Running<S> {
-    probes: Probes,
+    programs: EbpfPrograms,
     logger: Option<(Logger, AsyncFd<OwnedFd>)>,
     counters: Option<Arc<Counters>>,
     overhead: Overhead,
@@ -102,7 +102,7 @@ pub struct Running<S> {
 /// A pipeline that measures no more, but may still have captures in its queues.
 pub struct Stopped<S> {
     pub at: Time,
-    probes: Probes,
+    programs: EbpfPrograms,
     overhead: Overhead,
     losses: Result<ReaderLosses>,
     collector: CollectorThread<S>,
@@ -123,8 +123,8 @@ impl<S: Sink> Pipeline<S> {
         let (events, call_graph, finder) = (samples.events, samples.call_graph, Arc::new(finder));
         let hotplug = Hotplug::watch()?;
         let cpus = hotplug.online();
-        let LoadedPrograms { mut probes, filter, reaped, logger, tracers } =
-            Probes::load(&bpf::Request {
+        let LoadedPrograms { mut programs, filter, reaped, logger, tracers } =
+            EbpfPrograms::load(&bpf::LoadOptions {
                 any_enclave: selection == Selection::AnyEnclave,
                 events,
                 slow,
@@ -160,7 +160,7 @@ impl<S: Sink> Pipeline<S> {
 
         let limits = Arc::new(SamplingLimits::new(tick_interval));
         let (readers, queues) = Readers::start(
-            &mut probes,
+            &mut programs,
             &cpus,
             &limits,
             events,
@@ -188,7 +188,7 @@ impl<S: Sink> Pipeline<S> {
             rate_notice: RateNotice::default(),
             notices: supervisor.notices.clone(),
             finder,
-            probes,
+            programs,
             logger,
             instruments,
             stack_interval,
@@ -209,7 +209,7 @@ impl<S: Sink> Pipeline<S> {
     }
 
     pub fn start(self, sink: S) -> Result<Running<S>> {
-        let Self { probes, logger, instruments, supervisor, mut collector, .. } = self;
+        let Self { programs, logger, instruments, supervisor, mut collector, .. } = self;
         let with_watch = |logger: Logger| {
             logger.as_fd().try_clone_to_owned().and_then(watch).map(|fd| (logger, fd))
         };
@@ -218,7 +218,7 @@ impl<S: Sink> Pipeline<S> {
         let (collector, counters) = (collector.start()?, instruments.counters.clone());
         let overhead = Overhead::begin(
             instruments,
-            &probes,
+            &programs,
             self.stack_interval,
             self.max_overhead,
             self.rate_notice,
@@ -227,7 +227,7 @@ impl<S: Sink> Pipeline<S> {
         if let Some(counters) = &counters {
             counters.set_counting(true);
         }
-        Ok(Running { probes, logger, counters, overhead, supervisor, collector })
+        Ok(Running { programs, logger, counters, overhead, supervisor, collector })
     }
 }
 
@@ -240,15 +240,15 @@ impl<S: Sink> Running<S> {
             tokio::select! {
                 biased;
                 () = self.collector.failed() => return Ok(()),
-                () = next_review => self.overhead.review(&self.probes),
-                () = self.supervisor.due() => self.supervisor.review(&mut self.probes, &self.collector),
+                () = next_review => self.overhead.review(&self.programs),
+                () = self.supervisor.due() => self.supervisor.review(&mut self.programs, &self.collector),
                 result = show_log(&mut self.logger) => result?,
             }
         }
     }
 
     pub fn stop(self) -> Stopped<S> {
-        let Self { probes, logger, counters, overhead, supervisor, collector } = self;
+        let Self { programs, logger, counters, overhead, supervisor, collector } = self;
         if let Some(counters) = counters {
             counters.set_counting(false);
         }
@@ -256,7 +256,7 @@ impl<S: Sink> Running<S> {
         if let Some((mut logger, _)) = logger {
             logger.flush();
         }
-        Stopped { at, losses: supervisor.stop(), probes, overhead, collector }
+        Stopped { at, losses: supervisor.stop(), programs, overhead, collector }
     }
 }
 
@@ -264,18 +264,18 @@ impl<S: Sink> Stopped<S> {
     /// Gives the sink all that is queued, and its last interval. A thread that is stuck gets little
     /// time once the user is waiting, or sends a signal.
     pub async fn finish(self, is_user_waiting: bool, signals: &mut Signals) -> Result<Finished<S>> {
-        let Self { at, probes, overhead, losses, collector } = self;
+        let Self { at, programs, overhead, losses, collector } = self;
         let mut merger = collector.drain(Wait { signals, is_user_waiting }).await?;
         let sink = merger.finish(at, losses?)?;
-        let program_time = |event| Some((event, probes.program_time(event)?));
+        let program_time = |event| Some((event, programs.program_time(event)?));
         let program_times =
             [Event::Epc, Event::OffCpu].into_iter().filter_map(program_time).collect();
-        let cost = overhead.cost(&probes);
+        let cost = overhead.cost(&programs);
         // This takes the probes off and closes the targets' files, which can wait for their server.
         stuck::join(
             thread::Builder::new().spawn(|| drop(merger))?,
             Progress::CpuTime,
-            stuck::PATIENCE,
+            STUCK_PATIENCE,
         );
         Ok(Finished { sink, cost, program_times })
     }

@@ -115,7 +115,7 @@ impl ProgramState {
         let (settings, finder) = (&context.settings, &*context.finder);
         self.publish(context);
         // The images of its frames could not be looked at.
-        if self.code.memory.as_ref().is_some_and(|memory| memory.bars_enclaves()) {
+        if self.code.memory.as_ref().is_some_and(|memory| memory.enclave_reads_could_hang()) {
             capture.hide_enclave(WhyUnread::State(StateError::Paging));
         }
         // Until `exec` returns, the user registers are those of a program that is gone.

@@ -14,8 +14,8 @@ use tokio::io::unix::AsyncFd;
 use super::collector::{Arrival, CollectorThread, Sideband};
 use super::notices::{Notices, Topic};
 use super::{Sink, watch};
-use crate::bpf::{Probes, Rights};
-use crate::enclave_memory::obstacle;
+use crate::bpf::{EbpfPrograms, Privileges};
+use crate::enclave_memory::read_problem;
 use crate::readers::{CpuChange, Hotplug, ReaderLosses, Readers, cpus_of, is_realtime};
 use crate::tuning::{HOTPLUG_PAUSE, SUPERVISOR_PAUSE, SUPERVISOR_SHORT_PAUSE};
 
@@ -47,7 +47,7 @@ impl Supervisor {
             rebalanced: now,
             cpus_due,
         };
-        for (number, text) in Rights::read().blind_spots().enumerate() {
+        for (number, text) in Privileges::read().blind_spots().enumerate() {
             supervisor.notices.post(Topic::Rights(number), text);
         }
         let find = |has: &dyn Fn(_) -> bool| {
@@ -73,11 +73,11 @@ impl Supervisor {
         }
     }
 
-    pub fn review<S: Sink>(&mut self, probes: &mut Probes, collector: &CollectorThread<S>) {
+    pub fn review<S: Sink>(&mut self, programs: &mut EbpfPrograms, collector: &CollectorThread<S>) {
         if self.cpus_due <= Instant::now() {
             self.cpus_due = Instant::now() + HOTPLUG_PAUSE;
             for change in self.hotplug.changes().unwrap_or_default() {
-                self.follow(change, probes, collector);
+                self.follow(change, programs, collector);
             }
         }
         if self.rebalanced.elapsed() >= self.pause {
@@ -90,7 +90,7 @@ impl Supervisor {
     fn follow<S: Sink>(
         &mut self,
         change: CpuChange,
-        probes: &mut Probes,
+        programs: &mut EbpfPrograms,
         collector: &CollectorThread<S>,
     ) {
         let (CpuChange::Offline(cpu) | CpuChange::Online(cpu)) = change;
@@ -98,7 +98,7 @@ impl Supervisor {
             if change == CpuChange::Online(cpu) {
                 let sideband = Sideband::open(cpu, self.is_prompt)?;
                 self.readers
-                    .add(probes, cpu, |queue| collector.add(Arrival { cpu, sideband, queue }))?;
+                    .add(programs, cpu, |queue| collector.add(Arrival { cpu, sideband, queue }))?;
                 self.notices.post(Topic::NewCpu, new_cpu(cpu));
             }
             Ok(())
@@ -124,7 +124,7 @@ impl Supervisor {
             self.notices.post(Topic::RealtimeTarget, realtime_target(pid));
             self.pause = SUPERVISOR_SHORT_PAUSE;
         }
-        if let Some(text) = obstacle::notice() {
+        if let Some(text) = read_problem::notice() {
             self.notices.post(Topic::Paging, text);
         }
     }

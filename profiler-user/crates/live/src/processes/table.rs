@@ -13,7 +13,7 @@ use sgxprof_os::cgroup::Cgroup;
 
 use super::cpu_time::{CpuAccounts, Tick};
 use super::process::Process;
-use crate::bpf::{Change, Filter};
+use crate::bpf::{Change, ProcessFilter};
 use crate::machine::Machine;
 use crate::tuning::ENDED_THREAD_LIFE;
 
@@ -45,7 +45,7 @@ pub trait TickFilter: Send {
     fn forget_all(&mut self);
 }
 
-impl TickFilter for Filter {
+impl TickFilter for ProcessFilter {
     fn ignore(&mut self, pid: Pid, key: KernelPid, for_good: bool) {
         self.ignore(pid, key, for_good);
     }

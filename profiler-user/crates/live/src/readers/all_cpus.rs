@@ -18,7 +18,7 @@ use super::meter::Meter;
 use super::reader::{Progress, ReaderContext};
 use super::view::Views;
 use super::watchdog::start_watchdog;
-use crate::bpf::Probes;
+use crate::bpf::EbpfPrograms;
 
 /// Room in a ring for the other events. Each record parks its thread, so few wait at a time.
 const SPARE_RECORDS: usize = 64;
@@ -77,7 +77,7 @@ impl Readers {
     /// Starts the readers, with their timers still off. They write to `wakeup` when the collector
     /// should not wait for its next round.
     pub fn start(
-        probes: &mut Probes,
+        programs: &mut EbpfPrograms,
         cpus: &[Cpu],
         limits: &Arc<SamplingLimits>,
         events: EventSet,
@@ -91,7 +91,7 @@ impl Readers {
             aya::util::nr_cpus().map_err(|(path, error)| anyhow!(error).context(path))?;
         let mut readers = Self {
             context: ReaderContext {
-                shared: Arc::clone(&probes.shared),
+                shared: Arc::clone(&programs.tick_arrays),
                 views: Arc::clone(views),
                 wakeup: Arc::clone(wakeup),
                 limits: Arc::clone(limits),
@@ -105,17 +105,17 @@ impl Readers {
             unpinned: Vec::new(),
             realtime_refused: false,
         };
-        let queues = cpus.iter().map(|cpu| readers.open(probes, *cpu)).collect::<Result<_>>()?;
+        let queues = cpus.iter().map(|cpu| readers.open(programs, *cpu)).collect::<Result<_>>()?;
         readers.renew_watchdog()?;
         readers.rebalance();
         Ok((readers, queues))
     }
 
-    fn open(&mut self, probes: &mut Probes, cpu: Cpu) -> Result<CaptureQueue> {
+    fn open(&mut self, programs: &mut EbpfPrograms, cpu: Cpu) -> Result<CaptureQueue> {
         let own = self.progress.iter().zip(&self.meters).nth(cpu.0 as usize);
         let (progress, meter) = own.with_context(|| format!("the kernel has no CPU {cpu}"))?;
         let (cpu_reader, queue) =
-            CpuReader::start(probes, cpu, &self.context, self.spare, progress, meter)?;
+            CpuReader::start(programs, cpu, &self.context, self.spare, progress, meter)?;
         self.by_cpu.insert(cpu, cpu_reader);
         Ok(queue)
     }
@@ -142,11 +142,11 @@ impl Readers {
     /// Starts the reader of a CPU that has come online, and once `deliver` has its queue, the timer.
     pub fn add(
         &mut self,
-        probes: &mut Probes,
+        programs: &mut EbpfPrograms,
         cpu: Cpu,
         deliver: impl FnOnce(CaptureQueue),
     ) -> Result<()> {
-        deliver(self.open(probes, cpu)?);
+        deliver(self.open(programs, cpu)?);
         self.renew_watchdog()?;
         self.by_cpu[&cpu].timer.enable().context("cannot start the timer")
     }

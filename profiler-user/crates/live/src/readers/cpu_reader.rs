@@ -11,7 +11,6 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use sgxprof_core::ids::{Cpu, Tid, Time};
 use sgxprof_os::clock;
-use sgxprof_os::stuck::PATIENCE;
 
 use super::meter::Meter;
 use super::priority;
@@ -19,8 +18,8 @@ use super::priority::Priority;
 use super::queue::{Receiver, queue};
 use super::reader::{Progress, Reader, ReaderContext, STOP};
 use super::watchdog::ReaderScheduling;
-use crate::bpf::{Event, Probes, RingGauge, TimerOptions};
-use crate::tuning::{READER_STOP_GRACE, UNPINNED_TIME};
+use crate::bpf::{EbpfPrograms, PerfEvent, RingGauge, TimerOptions};
+use crate::tuning::{READER_STOP_GRACE, STUCK_PATIENCE, UNPINNED_TIME};
 
 /// A thread of ours that a real-time target may keep from running.
 pub struct ReaderThread {
@@ -68,7 +67,7 @@ impl ReaderThread {
             thread.alive.recv_timeout(left) == Err(mpsc::RecvTimeoutError::Timeout)
         };
         while threads.iter().any(|thread| is_running(thread, deadline))
-            && began.elapsed() < PATIENCE
+            && began.elapsed() < STUCK_PATIENCE
         {
             for thread in threads.iter().filter(|thread| is_running(thread, began)) {
                 let _ = Priority::Ordinary.give(thread.thread);
@@ -126,7 +125,7 @@ impl CaptureQueue {
 
 pub struct CpuReader {
     cpu: Cpu,
-    pub timer: Arc<Event>,
+    pub timer: Arc<PerfEvent>,
     pub scheduling: Arc<ReaderScheduling>,
     pub thread: ReaderThread,
     progress: Arc<Progress>,
@@ -140,7 +139,7 @@ pub struct CpuReader {
 impl CpuReader {
     /// Its timer is still off. `spare` is as in [`TimerOptions`].
     pub fn start(
-        probes: &mut Probes,
+        programs: &mut EbpfPrograms,
         cpu: Cpu,
         context: &ReaderContext,
         spare: usize,
@@ -152,7 +151,8 @@ impl CpuReader {
         let ((sender, captures), began) = (queue(), clock::now());
         let reader =
             Reader::new(cpu, context.clone(), period, sender, progress.clone(), meter.clone());
-        let (timer, ring) = probes.open_timer(cpu, TimerOptions { period, stack_bytes, spare })?;
+        let (timer, ring) =
+            programs.open_timer(cpu, TimerOptions { period, stack_bytes, spare })?;
         let (timer, scheduling, gauge) =
             (Arc::new(timer), Arc::new(ReaderScheduling::new()?), ring.gauge());
         let wakers = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;

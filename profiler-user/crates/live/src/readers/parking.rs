@@ -9,7 +9,7 @@ use sgxprof_core::ids::Cpu;
 use sgxprof_core::sampler::{Parking, WhyUnconfirmed};
 use sgxprof_ebpf::Tick;
 
-use crate::bpf::Shared;
+use crate::bpf::TickArrays;
 
 /// The calling thread's account with the scheduler.
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,7 +38,7 @@ impl SchedulerUsage {
 }
 
 pub struct ParkCheck<'a> {
-    pub shared: &'a Shared,
+    pub shared: &'a TickArrays,
     pub cpu: Cpu,
     /// The tick of the sample, unless a later one has replaced it.
     pub tick: Option<Tick>,

@@ -27,7 +27,7 @@ use super::priority::Policies;
 use super::queue::Sender;
 use super::view::Views;
 use super::watchdog::ReaderScheduling;
-use crate::bpf::{Event, Ring, Shared};
+use crate::bpf::{PerfEvent, Ring, TickArrays};
 use crate::tuning::MAX_HANDOVER;
 
 /// Tells the request to stop from the timer.
@@ -36,7 +36,7 @@ pub const STOP: u64 = 1;
 /// What all readers are given.
 #[derive(Clone)]
 pub struct ReaderContext {
-    pub shared: Arc<Shared>,
+    pub shared: Arc<TickArrays>,
     pub views: Arc<Views>,
     pub wakeup: Arc<EventFd>,
     pub limits: Arc<SamplingLimits>,
@@ -66,7 +66,7 @@ pub struct Progress {
 
 pub struct Reader {
     cpu: Cpu,
-    shared: Arc<Shared>,
+    shared: Arc<TickArrays>,
     views: Arc<Views>,
     progress: Arc<Progress>,
     wakeup: Arc<EventFd>,
@@ -128,7 +128,7 @@ impl Reader {
     pub fn run(
         mut self,
         mut ring: Ring,
-        timer: &Event,
+        timer: &PerfEvent,
         scheduling: &ReaderScheduling,
         wakers: &Epoll,
     ) {
@@ -247,8 +247,8 @@ impl Reader {
             .or(own_tick.map(|source| source.at))
             .unwrap_or_default();
         let memory = view.map(|view| view.memory.for_sample(sample.task.tid, tcs_of(&sample, at)));
-        let was_barred = || memory.as_ref().is_some_and(|memory| memory.was_barred());
-        self.sampler.may_read_enclaves = !was_barred();
+        let has_skipped_read = || memory.as_ref().is_some_and(|memory| memory.has_skipped_read());
+        self.sampler.may_read_enclaves = !has_skipped_read();
         self.sampler.capture.polls.clear();
         self.sampler.capture.polls.extend(sample.poll());
         if let (Some(user), Some(memory), Some(_)) = (&mut sample.user, &memory, sample.event)
@@ -261,7 +261,7 @@ impl Reader {
         let process = Process::new(view, memory.as_ref());
         loop {
             self.sampler.sample(&sample, at, &process, &mut parking);
-            if !(self.sampler.may_read_enclaves && was_barred()) {
+            if !(self.sampler.may_read_enclaves && has_skipped_read()) {
                 break;
             }
             self.sampler.stop_reading_enclaves();
@@ -292,7 +292,7 @@ impl Reader {
         // After an exec, or with a reused id, the view is that of the process before.
         let is_stale = self.sampler.capture.header.boundary
             == Boundary::Unread(WhyUnread::State(StateError::Gone));
-        if memory.as_ref().is_none_or(|memory| memory.awaits_collector())
+        if memory.as_ref().is_none_or(|memory| memory.awaits_maintenance())
             || is_stale
             || self.sampler.awaits_rules()
             || self.sender.is_filling()

@@ -105,12 +105,12 @@ pub fn descriptors(pid: Pid) -> Vec<RawFd> {
 }
 
 /// Tells which mappings of one thread are enclaves'. It allocates nothing.
-pub struct Recognizer {
+pub struct EnclaveRecognizer {
     thread: Tid,
     latest: Option<(Inode, bool)>,
 }
 
-impl Recognizer {
+impl EnclaveRecognizer {
     pub fn new(thread: Tid) -> Self {
         Self { thread, latest: None }
     }

@@ -15,8 +15,8 @@ use std::time::Duration;
 use sgxprof_core::ids::{Pid, Task, ThreadName, Tid};
 use sgxprof_core::mapping::{Mapping, Permissions, RawMapping};
 
-use self::device::Recognizer;
-pub use self::namespaces::{Namespace, TO_SEE_ALL, check_view, unless_hidden};
+use self::device::EnclaveRecognizer;
+pub use self::namespaces::{HOST_PID_ADVICE, Namespace, check_proc_mount, namespace_hint};
 pub use self::status::{Stat, Status};
 
 const MAX_COMMAND_LINE_BYTES: u64 = 256 << 10;
@@ -33,7 +33,7 @@ pub fn live_thread(pid: Pid) -> Tid {
 }
 
 /// Whether a thread has given up its memory, its files and its root.
-pub fn has_exited(Task { pid, tid }: Task) -> bool {
+fn has_exited(Task { pid, tid }: Task) -> bool {
     let program = fs::read_link(entry(pid, &format!("task/{tid}/exe")));
     program.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
 }
@@ -93,7 +93,7 @@ pub fn for_each_mapping(pid: Pid, mut visit: impl FnMut(RawMapping, bool)) {
     let thread = live_thread(pid);
     let Ok(file) = File::open(format!("/proc/{thread}/maps")) else { return };
     let (mut maps, mut line, mut recognizer) =
-        (BufReader::new(file), Vec::new(), Recognizer::new(thread));
+        (BufReader::new(file), Vec::new(), EnclaveRecognizer::new(thread));
     while maps.read_until(b'\n', &mut line).is_ok_and(|len| len > 0) {
         if let Some(mapping) = RawMapping::parse(line.strip_suffix(b"\n").unwrap_or(&line)) {
             let is_enclave = recognizer.is_enclave(&mapping);
@@ -130,7 +130,7 @@ pub fn open_files(pid: Pid, most: usize) -> impl Iterator<Item = PathBuf> {
 
 /// Whether our process ids are the ones that eBPF's helpers give.
 pub fn in_initial_pid_namespace() -> bool {
-    Namespace::Pid.unless_initial().is_none()
+    Namespace::Pid.inode_unless_initial().is_none()
 }
 
 pub fn pidfd(pid: Pid) -> io::Result<OwnedFd> {

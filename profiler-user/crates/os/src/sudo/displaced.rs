@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::{Existing, InvokingUser};
-use crate::target_fs::own_link;
+use super::{IfExists, InvokingUser};
+use crate::target_fs::descriptor_path;
 
 const MAX_SAVED_NAMES: u32 = 100;
 
@@ -57,7 +57,7 @@ impl InvokingUser {
             })
         };
         let places = [path.into(), name.into(), std::env::temp_dir().join(name)];
-        let create = |place: PathBuf| Some((self.create(&place, Existing::Refuse).ok()?, place));
+        let create = |place: PathBuf| Some((self.create(&place, IfExists::Refuse).ok()?, place));
         let (mut copy, new) = places
             .into_iter()
             .flat_map(numbered)
@@ -77,7 +77,7 @@ pub fn present_path(file: &File, path: &Path) -> Option<PathBuf> {
         let found = fs::metadata(Path::new(".").join(path));
         found.is_ok_and(|found| (found.dev(), found.ino()) == (ours.dev(), ours.ino()))
     };
-    [path.into()].into_iter().chain(fs::read_link(own_link(file))).find(leads_to_it)
+    [path.into()].into_iter().chain(fs::read_link(descriptor_path(file))).find(leads_to_it)
 }
 
 #[cfg(test)]
@@ -91,14 +91,14 @@ mod tests {
         let (place, user) = (tempfile::tempdir().unwrap(), InvokingUser::detect());
         let [path, old] = ["p", "p.old"].map(|name| place.path().join(name));
         let refusal = |existing| format!("{:#}", user.create(&path, existing).unwrap_err());
-        let live = user.create(&path, Existing::KeepAsOld).unwrap();
-        for existing in [Existing::KeepAsOld, Existing::Replace] {
+        let live = user.create(&path, IfExists::KeepAsOld).unwrap();
+        for existing in [IfExists::KeepAsOld, IfExists::Replace] {
             assert!(refusal(existing).contains("still writing it"));
         }
         fs::rename(&path, &old).and_then(|()| fs::write(&path, "later")).unwrap();
-        assert!(refusal(Existing::KeepAsOld).contains("still writing p.old"));
+        assert!(refusal(IfExists::KeepAsOld).contains("still writing p.old"));
         live.unlock().unwrap();
-        user.create(&path, Existing::KeepAsOld).unwrap();
+        user.create(&path, IfExists::KeepAsOld).unwrap();
         assert_eq!(fs::read(old).unwrap(), b"later");
     }
 
@@ -107,7 +107,7 @@ mod tests {
         let (place, user) = (tempfile::tempdir().unwrap(), InvokingUser::detect());
         let [path, moved, saved] =
             ["p", "moved", "p.saved"].map(|name| place.path().canonicalize().unwrap().join(name));
-        let mut file = user.create(&path, Existing::Replace).unwrap();
+        let mut file = user.create(&path, IfExists::Replace).unwrap();
         file.write_all(b"samples").unwrap();
         let found = || user.find_again(&file, &path).unwrap().map(|displaced| displaced.path);
         assert_eq!(found(), None);

@@ -11,7 +11,7 @@ use nix::fcntl::{OFlag, OpenHow, ResolveFlag, open, openat, openat2, readlinkat}
 use nix::sys::stat::Mode;
 use nix::sys::statfs::{PROC_SUPER_MAGIC, fstatfs};
 
-use crate::target_fs::{HANDLE, own_link};
+use crate::target_fs::{PATH_ONLY, descriptor_path};
 
 /// The kernel follows no more links than this either.
 const MAX_LINKS: u32 = 40;
@@ -20,30 +20,30 @@ pub struct Folder(File);
 
 /// What becomes of a folder that does not exist.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Missing {
+pub enum IfMissing {
     Refuse,
     Make,
 }
 
 impl Folder {
     /// Follows only the symbolic links that belong to one of the `trusted` users.
-    pub(super) fn open(path: &Path, missing: Missing, trusted: &[u32]) -> Result<Self> {
-        let start = open(if path.has_root() { "/" } else { "." }, HANDLE, Mode::empty());
+    pub(super) fn open(path: &Path, missing: IfMissing, trusted: &[u32]) -> Result<Self> {
+        let start = open(if path.has_root() { "/" } else { "." }, PATH_ONLY, Mode::empty());
         Self(start.map_err(io::Error::from)?.into()).follow(path, missing, trusted, &mut 0)
     }
 
     fn follow(
         self,
         path: &Path,
-        missing: Missing,
+        missing: IfMissing,
         trusted: &[u32],
         links: &mut u32,
     ) -> Result<Self> {
         path.iter().try_fold(self, |folder, name| {
             let open_entry =
-                |flags| openat(&folder.0, name, HANDLE | flags, Mode::empty()).map(File::from);
+                |flags| openat(&folder.0, name, PATH_ONLY | flags, Mode::empty()).map(File::from);
             let next = match open_entry(OFlag::O_NOFOLLOW) {
-                Err(Errno::ENOENT) if missing == Missing::Refuse => {
+                Err(Errno::ENOENT) if missing == IfMissing::Refuse => {
                     bail!("its folder does not exist")
                 }
                 Err(Errno::ENOENT) => {
@@ -76,8 +76,8 @@ impl Folder {
     }
 
     /// Opens a folder within this one. No link leads out, whoever has made it.
-    pub fn beneath(&self, path: &Path, missing: Missing) -> Result<Self> {
-        let how = OpenHow::new().flags(HANDLE | OFlag::O_DIRECTORY);
+    pub fn beneath(&self, path: &Path, missing: IfMissing) -> Result<Self> {
+        let how = OpenHow::new().flags(PATH_ONLY | OFlag::O_DIRECTORY);
         let how = how.resolve(ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_MAGICLINKS);
         let path_from_here = Path::new(".").join(path);
         // The kernel asks for another try if anything was renamed while it followed a `..`.
@@ -87,9 +87,9 @@ impl Folder {
             (Err(Errno::EXDEV), _) => {
                 bail!("a symbolic link in {} leads out of it", path.display())
             }
-            (Err(Errno::ENOENT), Some((parent, name))) if missing == Missing::Make => {
+            (Err(Errno::ENOENT), Some((parent, name))) if missing == IfMissing::Make => {
                 self.beneath(parent, missing)?.make(name.as_ref())?;
-                self.beneath(path, Missing::Refuse)
+                self.beneath(path, IfMissing::Refuse)
             }
             (found, _) => found
                 .map(|handle| Self(handle.into()))
@@ -107,7 +107,7 @@ impl Folder {
 
     /// Returns a path to one of its entries, which is valid for as long as this lives.
     pub fn path_of(&self, name: impl AsRef<Path>) -> PathBuf {
-        own_link(&self.0).join(name)
+        descriptor_path(&self.0).join(name)
     }
 }
 
@@ -134,12 +134,12 @@ mod tests {
             symlink::<PathBuf, _>(to, path(link)).unwrap();
         }
         let us = [nix::unistd::geteuid().as_raw()];
-        let made = Folder::open(&path("far/../far/new"), Missing::Make, &us).unwrap();
+        let made = Folder::open(&path("far/../far/new"), IfMissing::Make, &us).unwrap();
         assert_eq!(made.path_of("").canonicalize().unwrap(), path("real/new"));
         for (name, trusted, why) in
             [("far", &[][..], "another user"), ("loop", &us, "circle"), ("none", &us, "not exist")]
         {
-            let error = Folder::open(&path(name), Missing::Refuse, trusted).err().unwrap();
+            let error = Folder::open(&path(name), IfMissing::Refuse, trusted).err().unwrap();
             assert!(error.to_string().contains(why), "{error}");
         }
     }
@@ -148,12 +148,12 @@ mod tests {
     fn no_link_leads_out_of_a_folder() {
         let place = tempfile::tempdir().unwrap();
         let top = place.path().canonicalize().unwrap().join("top");
-        let folder = Folder::open(&top, Missing::Make, &[]).unwrap();
-        folder.beneath("a/b".as_ref(), Missing::Make).unwrap();
+        let folder = Folder::open(&top, IfMissing::Make, &[]).unwrap();
+        folder.beneath("a/b".as_ref(), IfMissing::Make).unwrap();
         for (link, to) in [("a/in", "../a/b"), ("a/up", "../.."), ("a/nowhere", "../../new")] {
             symlink(to, top.join(link)).unwrap();
         }
-        let make = |path: &str| folder.beneath(path.as_ref(), Missing::Make).is_ok();
+        let make = |path: &str| folder.beneath(path.as_ref(), IfMissing::Make).is_ok();
         assert_eq!(["a/in/c", "a/up/c", "a/nowhere/c"].map(make), [true, false, false]);
         assert!(top.join("a/b/c").is_dir() && fs::read_dir(&place).unwrap().count() == 1);
     }

@@ -15,7 +15,7 @@ use nix::unistd::{Gid, Uid, geteuid, setfsgid, setfsuid};
 
 use self::account::Account;
 pub use self::displaced::present_path;
-pub use self::folder::{Folder, Missing};
+pub use self::folder::{Folder, IfMissing};
 use crate::target_fs::open_regular;
 
 #[derive(Clone, Debug)]
@@ -27,7 +27,7 @@ pub struct InvokingUser {
 
 /// What becomes of a file that is in the way.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Existing {
+pub enum IfExists {
     KeepAsOld,
     Replace,
     Refuse,
@@ -40,7 +40,7 @@ pub fn is_being_written(file: &File) -> bool {
 }
 
 /// Fails if creating `path` would replace or rename a file that another sgxprof is writing.
-pub fn ensure_not_in_use(path: &Path, existing: Existing) -> Result<()> {
+pub fn ensure_not_in_use(path: &Path, existing: IfExists) -> Result<()> {
     const REMEDY: &str = "name another file, or wait until that sgxprof ends";
     let is_in_use = |path: &Path| {
         !path.is_symlink() && open_regular(path).is_ok_and(|file| is_being_written(&file))
@@ -48,7 +48,7 @@ pub fn ensure_not_in_use(path: &Path, existing: Existing) -> Result<()> {
     ensure!(!is_in_use(path), "a running sgxprof is still writing it; {REMEDY}");
     let old = path.with_added_extension("old");
     ensure!(
-        !(existing == Existing::KeepAsOld && path.is_file() && is_in_use(&old)),
+        !(existing == IfExists::KeepAsOld && path.is_file() && is_in_use(&old)),
         "a running sgxprof is still writing {}, which it would replace; {REMEDY}",
         old.file_name().unwrap_or_default().display()
     );
@@ -104,7 +104,7 @@ impl InvokingUser {
     }
 
     /// Opens a folder for output. A symbolic link on the way must be this user's or root's.
-    pub fn folder(&self, path: &Path, missing: Missing) -> Result<Folder> {
+    pub fn folder(&self, path: &Path, missing: IfMissing) -> Result<Folder> {
         Folder::open(path, missing, &self.trusted())
     }
 
@@ -124,17 +124,17 @@ impl InvokingUser {
 
     /// Creates a new file that only this user can read. It never writes through a link, and
     /// displaces no file that is still being written.
-    pub fn create(&self, path: &Path, existing: Existing) -> Result<File> {
+    pub fn create(&self, path: &Path, existing: IfExists) -> Result<File> {
         self.try_create(path, existing).with_context(|| format!("cannot create {}", path.display()))
     }
 
-    fn try_create(&self, given: &Path, existing: Existing) -> Result<File> {
+    fn try_create(&self, given: &Path, existing: IfExists) -> Result<File> {
         let is_folder = given.as_os_str().as_encoded_bytes().ends_with(b"/");
         let (Some(folder), Some(name), false) = (given.parent(), given.file_name(), is_folder)
         else {
             bail!("it is a folder; name a file in it")
         };
-        let folder = self.folder(folder, Missing::Refuse)?;
+        let folder = self.folder(folder, IfMissing::Refuse)?;
         let path = &folder.path_of(name);
         let mut options = OpenOptions::new();
         options.read(true).write(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
@@ -148,8 +148,8 @@ impl InvokingUser {
             Ok(kind) if kind.is_dir() => bail!("it is a folder; name a file in it"),
             Ok(kind) if kind.is_symlink() => bail!("it is a symbolic link; name the file itself"),
             Ok(kind) if !kind.is_file() => bail!("it is a pipe or a device; name a regular file"),
-            Ok(_) if existing == Existing::Refuse => bail!("it exists"),
-            Ok(_) if existing == Existing::KeepAsOld => {
+            Ok(_) if existing == IfExists::Refuse => bail!("it exists"),
+            Ok(_) if existing == IfExists::KeepAsOld => {
                 fs::rename(path, path.with_added_extension("old"))?;
             }
             Ok(_) => fs::remove_file(path)?,

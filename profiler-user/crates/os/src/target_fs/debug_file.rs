@@ -8,7 +8,7 @@ use sgxprof_core::image::{DebugFileQuery, Headers, ImageFile};
 
 use crate::image_file;
 use crate::image_file::DiskFile;
-use crate::target_fs::{Rights, Root, open_regular, solid_len};
+use crate::target_fs::{FileRights, Root, len_unless_sparse, open_regular};
 
 const DEBUG_FOLDER: &str = "/usr/lib/debug";
 
@@ -55,7 +55,7 @@ pub fn in_usual_places<'a>(
     let theirs = by_id.clone().into_iter().filter_map(open);
     let theirs = theirs.chain(by_link.filter_map(open).filter(is_linked));
     // A process may claim any id, so that finds only what everybody may read.
-    let public = by_id.into_iter().flat_map(|path| Root::own(Rights::default())?.open(&path));
+    let public = by_id.into_iter().flat_map(|path| Root::own(FileRights::default())?.open(&path));
     theirs.chain(public).filter(|file| belongs(wanted, file))
 }
 
@@ -86,7 +86,7 @@ fn belongs(wanted: &DebugFileQuery, file: &File) -> bool {
         }
         None => has_checksum(wanted, file),
     };
-    sections.named(".symtab").is_some() && solid_len(file).is_ok() && is_match()
+    sections.named(".symtab").is_some() && len_unless_sparse(file).is_ok() && is_match()
 }
 
 fn checksum(mut file: &File) -> io::Result<u32> {

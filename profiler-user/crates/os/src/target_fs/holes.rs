@@ -9,7 +9,7 @@ use nix::unistd::{Whence, lseek};
 const MAX_HOLE_BYTES: u64 = 64 << 20;
 
 /// Returns a file's length, unless it is largely holes. This moves the file's position.
-pub fn solid_len(file: &File) -> Result<u64> {
+pub fn len_unless_sparse(file: &File) -> Result<u64> {
     let len = file.metadata()?.len();
     let next =
         |kind, from: u64| lseek(file, from as i64, kind).map_or(len, |at| len.min(at as u64));
@@ -33,7 +33,8 @@ mod tests {
     #[test]
     fn holes_are_added_up() {
         let file = tempfile::tempfile().unwrap();
-        let extend = |at| file.write_all_at(b"data", at).map(|()| solid_len(&file).ok()).unwrap();
+        let extend =
+            |at| file.write_all_at(b"data", at).map(|()| len_unless_sparse(&file).ok()).unwrap();
         assert_eq!([0, 40 << 20].map(extend), [Some(4), Some((40 << 20) + 4)]);
         assert_eq!([80 << 20, 1 << 40].map(extend), [None, None]);
     }

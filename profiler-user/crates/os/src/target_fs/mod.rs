@@ -9,8 +9,8 @@ mod rights;
 mod root;
 
 pub use given::{MAX_FOLDER_ENTRIES, given_files};
-pub use holes::solid_len;
+pub use holes::len_unless_sparse;
 pub use inode::has_inode;
-pub use regular::{HANDLE, open_held, open_regular, own_link};
-pub use rights::Rights;
+pub use regular::{PATH_ONLY, descriptor_path, open_descriptor, open_regular};
+pub use rights::FileRights;
 pub use root::Root;

@@ -13,7 +13,7 @@ use nix::sys::statfs::{self, FsType, fstatfs};
 use crate::procfs::Status;
 
 /// These flags give a descriptor that names a file without opening it.
-pub const HANDLE: OFlag = OFlag::O_PATH.union(OFlag::O_CLOEXEC);
+pub const PATH_ONLY: OFlag = OFlag::O_PATH.union(OFlag::O_CLOEXEC);
 
 /// File systems that may state no size, and still hold real files. The last two are ramfs and 9p.
 const SIZELESS: [FsType; 6] = [
@@ -29,13 +29,13 @@ const SIZELESS: [FsType; 6] = [
 const MAX_INFO_BYTES: u64 = 64 << 10;
 
 /// Returns a path to the file that our descriptor `fd` names.
-pub fn own_link(fd: &impl AsRawFd) -> PathBuf {
+pub fn descriptor_path(fd: &impl AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
 }
 
 /// Opens a regular file of ours for reading.
 pub fn open_regular(path: &Path) -> io::Result<File> {
-    reopen_regular(open(path, HANDLE, Mode::empty())?)
+    reopen_regular(open(path, PATH_ONLY, Mode::empty())?)
 }
 
 pub(super) fn reopen_regular(handle: OwnedFd) -> io::Result<File> {
@@ -52,15 +52,15 @@ pub(super) fn reopen_regular(handle: OwnedFd) -> io::Result<File> {
         return Err(io::Error::other("it is an interface of the kernel, not a stored file"));
     }
     // Without the flag, somebody's lease on the file would hold us up for 45 s.
-    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(own_link(&handle))
+    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(descriptor_path(&handle))
 }
 
 /// Opens the file behind `/proc/PID/fd/N`, if that process has it open for reading. One on which it
 /// has a lease is left alone, since the kernel would send it SIGIO.
-pub fn open_held(link: &Path) -> Option<File> {
-    let handle = open(link, HANDLE, Mode::empty()).ok()?;
-    fs::metadata(own_link(&handle)).ok().filter(fs::Metadata::is_file)?;
-    let [theirs, ours] = [link, &own_link(&handle)].map(descriptor_info);
+pub fn open_descriptor(link: &Path) -> Option<File> {
+    let handle = open(link, PATH_ONLY, Mode::empty()).ok()?;
+    fs::metadata(descriptor_path(&handle)).ok().filter(fs::Metadata::is_file)?;
+    let [theirs, ours] = [link, &descriptor_path(&handle)].map(descriptor_info);
     let (theirs, ours) = (theirs?, ours?);
     let has_lease = theirs.contains("LEASE");
     let [theirs, ours] = [theirs, ours].map(|info| Status::new(info.as_bytes()));
@@ -95,7 +95,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         let opens = |flags| {
             let held = open(file.path(), flags | OFlag::O_CLOEXEC, Mode::empty()).unwrap();
-            open_held(&own_link(&held)).is_some()
+            open_descriptor(&descriptor_path(&held)).is_some()
         };
         let modes = [OFlag::O_RDONLY, OFlag::O_RDWR, OFlag::O_WRONLY, OFlag::O_PATH];
         assert_eq!(modes.map(opens), [true, true, false, false]);

@@ -19,14 +19,14 @@ const ALL_IDS: Range<u64> = 0..u32::MAX as u64;
 
 /// The default is the rights that everybody has.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Rights {
+pub struct FileRights {
     user: Option<u32>,
     groups: Vec<u32>,
     /// The users and the groups whose files a capability opens: those of its user namespace.
     overridden: [Vec<Range<u64>>; 2],
 }
 
-impl Rights {
+impl FileRights {
     pub fn of(pid: Pid) -> Option<Self> {
         let status = Status::read(&procfs::live_entry(pid, "status"))?;
         Self::parse(&status, |name| fs::read_to_string(procfs::live_entry(pid, name)).ok())
@@ -44,12 +44,12 @@ impl Rights {
         Some(Self { user: Some(for_files("Uid")?), groups, overridden })
     }
 
-    pub fn are_unlimited(&self) -> bool {
+    pub(super) fn are_unlimited(&self) -> bool {
         self.overridden.iter().all(|ids| ids.contains(&ALL_IDS))
     }
 
     /// Whether it may read this file, or pass through this folder.
-    pub fn allow(&self, file: &Metadata) -> bool {
+    pub(super) fn allow(&self, file: &Metadata) -> bool {
         self.allow_bit(if file.is_dir() { 1 } else { 4 }, file.mode(), [file.uid(), file.gid()])
     }
 
@@ -83,12 +83,12 @@ fn mapped_ids(map: &str) -> Vec<Range<u64>> {
 mod tests {
     use super::*;
 
-    fn rights(capabilities: &str, map: &str) -> Rights {
+    fn rights(capabilities: &str, map: &str) -> FileRights {
         let status = format!(
             "Name:\tUid: 0 0 0 0\nUid:\t1\t2\t3\t1000\nGid:\t1\t2\t3\t100\nGroups:\t7 8 \n\
              CapEff:\t{capabilities}\n"
         );
-        Rights::parse(&Status::new(status.as_bytes()), |_| Some(map.into())).unwrap()
+        FileRights::parse(&Status::new(status.as_bytes()), |_| Some(map.into())).unwrap()
     }
 
     #[test]
@@ -98,7 +98,7 @@ mod tests {
         assert!(may_read(0o400, [1000, 0]) && may_read(0o040, [0, 100]) && may_read(0o040, [0, 8]));
         assert!(!may_read(0o044, [1000, 0]) && !may_read(0o404, [0, 7]));
         assert!(may_read(0o004, [0, 0]) && !may_read(0o773, [0, 0]));
-        assert!(!Rights::default().allow_bit(4, 0o440, [0, 0]));
+        assert!(!FileRights::default().allow_bit(4, 0o440, [0, 0]));
     }
 
     #[test]

@@ -10,8 +10,8 @@ use nix::fcntl::{OFlag, OpenHow, ResolveFlag, open, openat, openat2};
 use nix::sys::stat::Mode;
 use sgxprof_core::ids::Pid;
 
-use super::Rights;
-use super::regular::{HANDLE, own_link, reopen_regular};
+use super::FileRights;
+use super::regular::{PATH_ONLY, descriptor_path, reopen_regular};
 use crate::procfs;
 
 /// Opens paths as one process would: in its mount namespace, and with its rights. Neither `..` nor
@@ -23,33 +23,33 @@ pub struct Root {
     working_folder: PathBuf,
     /// A process may work in a folder that it could not reach from its root.
     working_handle: Option<File>,
-    rights: Rights,
+    rights: FileRights,
 }
 
 impl Root {
     pub fn of(pid: Pid) -> io::Result<Self> {
         let (root, cwd) = (procfs::live_entry(pid, "root"), procfs::live_entry(pid, "cwd"));
-        let mut root = Self::at(&root, Rights::of(pid).ok_or(io::ErrorKind::NotFound)?)?;
-        let working = open(&cwd, HANDLE, Mode::empty())?;
-        root.working_folder = root.inside(&fs::read_link(own_link(&working))?);
+        let mut root = Self::at(&root, FileRights::of(pid).ok_or(io::ErrorKind::NotFound)?)?;
+        let working = open(&cwd, PATH_ONLY, Mode::empty())?;
+        root.working_folder = root.inside(&fs::read_link(descriptor_path(&working))?);
         root.working_handle = Some(working.into());
         Ok(root)
     }
 
     /// Opens our own root for somebody with these rights.
-    pub fn own(rights: Rights) -> io::Result<Self> {
+    pub fn own(rights: FileRights) -> io::Result<Self> {
         Self::at("/".as_ref(), rights)
     }
 
     /// The folder at `path` as a root, for somebody with these rights.
-    pub fn at(path: &Path, rights: Rights) -> io::Result<Self> {
-        let handle = File::from(open(path, HANDLE, Mode::empty())?);
-        let prefix = fs::read_link(own_link(&handle))?;
+    pub fn at(path: &Path, rights: FileRights) -> io::Result<Self> {
+        let handle = File::from(open(path, PATH_ONLY, Mode::empty())?);
+        let prefix = fs::read_link(descriptor_path(&handle))?;
         Ok(Self { handle, prefix, working_folder: "/".into(), working_handle: None, rights })
     }
 
     /// Returns the process's rights, if its root is ours.
-    pub fn rights_in_ours(self) -> Option<Rights> {
+    pub fn rights_in_ours(self) -> Option<FileRights> {
         is_same(&self.handle.metadata().ok()?, &fs::metadata("/").ok()?).then_some(self.rights)
     }
 
@@ -64,7 +64,7 @@ impl Root {
 
     fn handle(&self, path: &Path) -> io::Result<OwnedFd> {
         let resolve = ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS;
-        let how = OpenHow::new().flags(HANDLE).resolve(resolve);
+        let how = OpenHow::new().flags(PATH_ONLY).resolve(resolve);
         Ok(openat2(&self.handle, &self.absolute(path), how)?)
     }
 
@@ -78,7 +78,7 @@ impl Root {
     }
 
     fn could_read(&self, file: &OwnedFd) -> io::Result<bool> {
-        let link = own_link(file);
+        let link = descriptor_path(file);
         let (path, file) = (self.inside(&fs::read_link(&link)?), fs::metadata(&link)?);
         let working = self.working_handle.as_ref().map(|handle| (handle, &*self.working_folder));
         Ok([(&self.handle, Path::new("/"))].into_iter().chain(working).any(|(start, its_path)| {
@@ -93,7 +93,7 @@ impl Root {
         let allowed = |entry: &File| entry.metadata().ok().filter(|entry| self.rights.allow(entry));
         let last = path.iter().try_fold(start.try_clone().ok()?, |folder, name| {
             allowed(&folder)?;
-            openat(&folder, name, HANDLE | OFlag::O_NOFOLLOW, Mode::empty()).ok().map(File::from)
+            openat(&folder, name, PATH_ONLY | OFlag::O_NOFOLLOW, Mode::empty()).ok().map(File::from)
         })?;
         allowed(&last)
     }
@@ -101,7 +101,7 @@ impl Root {
     /// Returns `path` itself, or if it is a folder the files below it. Each entry is taken from `budget`.
     pub fn expand(&self, path: &Path, budget: &mut usize) -> Vec<PathBuf> {
         let Ok(handle) = self.handle(path) else { return Vec::new() };
-        let ours = own_link(&handle);
+        let ours = descriptor_path(&handle);
         if !ours.is_dir() {
             return vec![path.to_owned()];
         }
@@ -132,7 +132,7 @@ mod tests {
         symlink(&outside, inside.join("escape")).unwrap();
         symlink("/app/lib/a.so", inside.join("absolute")).unwrap();
         nix::unistd::mkfifo(&inside.join("fifo"), Mode::S_IRWXU).unwrap();
-        let root = Root::at(&inside, Rights::of(procfs::own_pid()).unwrap()).unwrap();
+        let root = Root::at(&inside, FileRights::of(procfs::own_pid()).unwrap()).unwrap();
         let root = Root { working_folder: "/app".into(), ..root };
 
         assert!(["lib/a.so", "/absolute"].iter().all(|path| root.open(path.as_ref()).is_ok()));
@@ -164,7 +164,7 @@ mod tests {
             ["/public", "/private", "/closed/open/file", "/link"]
                 .map(|path| root.open(path.as_ref()).is_ok())
         };
-        let mut root = Root::at(folder.path(), Rights::default()).unwrap();
+        let mut root = Root::at(folder.path(), FileRights::default()).unwrap();
         assert_eq!(opened(&root), [true, false, false, false]);
         root.working_folder = "/closed/open".into();
         root.working_handle = File::open(path("closed/open")).ok();

@@ -1,7 +1,7 @@
 //! Whether this process is allowed what a recording does.
 
 use sgxprof_core::text::memory_size;
-use sgxprof_live::bpf::{Call, Capability, Refusal};
+use sgxprof_live::bpf::{Capability, Refusal, SystemCall};
 use sgxprof_os::procfs;
 
 use super::{Facts, Verdict};
@@ -24,7 +24,7 @@ pub fn capabilities(facts: Facts) -> Verdict {
 
 pub fn perf_events(facts: Facts) -> Verdict {
     let is_relevant = |refusal: &Refusal| match refusal {
-        Refusal::Forbidden(call) | Refusal::NoSuchCall(call) => *call == Call::PerfEventOpen,
+        Refusal::Forbidden(call) | Refusal::NoSuchCall(call) => *call == SystemCall::PerfEventOpen,
         other => matches!(other, Refusal::Paranoid(_)),
     };
     let level = facts.machine.rights.perf_event_paranoid;
@@ -59,7 +59,7 @@ pub fn pid_namespace(facts: Facts) -> Verdict {
         (_, false) => Verdict::ok("sgxprof runs in the host's PID namespace"),
         (_, true) => Verdict::warning(
             "not the host's: only processes in this namespace and in those below it can be recorded",
-            procfs::TO_SEE_ALL,
+            procfs::HOST_PID_ADVICE,
         ),
     }
 }

@@ -1,7 +1,7 @@
 //! What the kernel offers, and how it schedules the readers.
 
 use sgxprof_live::bpf::Refusal;
-use sgxprof_live::enclave_memory::obstacle::Obstacle;
+use sgxprof_live::enclave_memory::read_problem::ReadProblem;
 
 use super::{Facts, Verdict};
 
@@ -67,7 +67,7 @@ pub fn preemption(facts: Facts) -> Verdict {
         None => {
             Verdict::ok("the kernel preempts, so enclaves can be read safely during EPC paging")
         }
-        Some(Obstacle { cause, fix }) => Verdict::warning(cause, fix),
+        Some(ReadProblem { cause, fix }) => Verdict::warning(cause, fix),
     }
 }
 
@@ -77,7 +77,7 @@ pub fn mirrors(facts: Facts) -> Verdict {
         None => Verdict::ok(
             "during EPC paging, an enclave can be read through a second mapping (a mirror)",
         ),
-        Some(Obstacle { cause, fix }) => Verdict::warning(
+        Some(ReadProblem { cause, fix }) => Verdict::warning(
             format!("enclave stacks are not read during EPC paging, since {cause}"),
             fix,
         ),

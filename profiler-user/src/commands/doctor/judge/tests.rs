@@ -1,8 +1,8 @@
 use std::io::ErrorKind;
 
 use sgxprof_core::ids::Cpu;
-use sgxprof_live::bpf::Call;
-use sgxprof_live::enclave_memory::obstacle::Obstacle;
+use sgxprof_live::bpf::SystemCall;
+use sgxprof_live::enclave_memory::read_problem::ReadProblem;
 
 use super::*;
 use crate::commands::doctor::check::Status;
@@ -115,7 +115,7 @@ fn a_refusal_of_root_is_put_down_to_its_cause() {
     });
     expect("kernel", Failed, "filter is in force", |machine, trials| {
         machine.rights.has_seccomp = true;
-        refuse(trials, Refusal::Forbidden(Call::Bpf));
+        refuse(trials, Refusal::Forbidden(SystemCall::Bpf));
     });
     expect("kernel", Failed, "5.10", |_, trials| trials.programs = Err("EINVAL".into()));
     expect("event cpu", Failed, "EPERM", |_, trials| trials.programs = Err("EPERM".into()));
@@ -163,11 +163,11 @@ fn security_modules_count_only_where_they_confine() {
 
 #[test]
 fn what_would_keep_a_recording_from_reading_is_a_warning() {
-    fn obstacle() -> Option<Obstacle> {
-        Some(Obstacle { cause: "a cause".into(), fix: "A fix.".into() })
+    fn problem() -> Option<ReadProblem> {
+        Some(ReadProblem { cause: "a cause".into(), fix: "A fix.".into() })
     }
-    expect("preemption", Warning, "a cause A fix.", |_, trials| trials.preemption = obstacle());
-    expect("mirrors", Warning, "a cause A fix.", |_, trials| trials.mirrors = obstacle());
+    expect("preemption", Warning, "a cause A fix.", |_, trials| trials.preemption = problem());
+    expect("mirrors", Warning, "a cause A fix.", |_, trials| trials.mirrors = problem());
 }
 
 #[test]

@@ -16,7 +16,7 @@ use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, RenameFlags, openat, renameat2};
 use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
-use sgxprof_os::sudo::{InvokingUser, Missing, present_path};
+use sgxprof_os::sudo::{IfMissing, InvokingUser, present_path};
 use sgxprof_profile::perf_data::UNFINISHED;
 
 const MAX_TRIES: u64 = 1000;
@@ -77,7 +77,7 @@ impl Folder {
             )
         };
         let handle = user
-            .folder(path, Missing::Refuse)
+            .folder(path, IfMissing::Refuse)
             .with_context(|| format!("cannot open the folder of {}", output.display()))?;
         let user = user.clone();
         Ok(Self { handle: handle.into(), path: path.into(), stem: stem.into(), user })

@@ -20,7 +20,7 @@ pub use rule::SwitchRule;
 use sgxprof_core::ids::Time;
 use sgxprof_core::text;
 use sgxprof_core::text::{counted, printable};
-use sgxprof_os::sudo::{Existing, InvokingUser, Missing};
+use sgxprof_os::sudo::{IfExists, IfMissing, InvokingUser};
 use sgxprof_os::{clock, terminal};
 use sgxprof_profile::perf_data::{Finished, Machine, PerfDataSink, Writer};
 use sgxprof_profile::schema::{Totals, WrittenFile};
@@ -194,7 +194,7 @@ impl Output {
         };
         let Some(rule) = options.switch_output else {
             let had_file = options.output.is_file();
-            let file = user.create(&options.output, Existing::KeepAsOld)?;
+            let file = user.create(&options.output, IfExists::KeepAsOld)?;
             let writer = (file.try_clone().and_then(new_writer))
                 .inspect_err(|_| drop(take_back(&options.output, had_file, user)));
             let (path, user) = (options.output.clone(), user.clone());
@@ -333,7 +333,7 @@ impl Series {
 
 /// Removes a file that could not begin. The next try would keep it in place of a recording.
 fn take_back(path: &Path, had_file: bool, user: &InvokingUser) -> Result<()> {
-    let folder = user.folder(path.parent().unwrap_or(path), Missing::Refuse)?;
+    let folder = user.folder(path.parent().unwrap_or(path), IfMissing::Refuse)?;
     let path = folder.path_of(path.file_name().unwrap_or_default());
     match had_file {
         true => fs::rename(path.with_added_extension("old"), path)?,

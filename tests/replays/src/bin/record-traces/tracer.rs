@@ -18,7 +18,8 @@ use sgxprof_core::place::CallGraph;
 use sgxprof_core::sampler::record::TimerRecord;
 use sgxprof_core::unwind::UnwindMethod;
 use sgxprof_live::bpf::{
-    Change, Event, LoadedPrograms, Probes, Request, Ring, TimerOptions, online_cpus, parse_change,
+    Change, EbpfPrograms, LoadOptions, LoadedPrograms, PerfEvent, Ring, TimerOptions, online_cpus,
+    parse_change,
 };
 use sgxprof_live::readers::Priority;
 use sgxprof_os::{clock, procfs};
@@ -33,7 +34,7 @@ const CPU: Cpu = Cpu(0);
 const PATIENCE_MILLIS: u16 = 100;
 
 pub struct Tracer {
-    programs: LoadedPrograms,
+    loaded: LoadedPrograms,
 }
 
 /// The program and its descendants.
@@ -42,7 +43,7 @@ type Family = BTreeMap<Pid, Pages>;
 impl Tracer {
     pub fn new() -> Result<Self> {
         ensure!(online_cpus()? == [CPU], "a thread stands still only on a machine with one CPU");
-        let programs = Probes::load(&Request {
+        let loaded = EbpfPrograms::load(&LoadOptions {
             any_enclave: false,
             events: EventSet::CPU,
             slow: Duration::ZERO,
@@ -51,14 +52,14 @@ impl Tracer {
         })?;
         // Otherwise the kernel would take the CPU from the recorder in the midst of a snapshot.
         fs::write("/proc/sys/kernel/sched_rt_runtime_us", "-1")?;
-        Ok(Self { programs })
+        Ok(Self { loaded })
     }
 
     pub fn trace(&mut self, run: &Run) -> Result<Trace> {
         let stack_bytes = CallGraph::Unwind(UnwindMethod::Auto).host_window_bytes();
         let options = TimerOptions { period: INTERVAL, stack_bytes, spare: 0 };
-        let (timer, mut ticks) = self.programs.probes.open_timer(CPU, options)?;
-        let (_sideband, mut changes) = Event::sideband(CPU, false)?;
+        let (timer, mut ticks) = self.loaded.programs.open_timer(CPU, options)?;
+        let (_change_event, mut changes) = PerfEvent::process_changes(CPU, false)?;
         // The program inherits our priority.
         Priority::Ordinary.take()?;
         let (mut child, files) = launch(&run.program)?;

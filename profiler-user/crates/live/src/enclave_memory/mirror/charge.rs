@@ -63,6 +63,7 @@ pub fn join_cgroup_of(target: Pid) -> bool {
 /// Whether mirrors could not enter the cgroups of other services. It changes nothing.
 pub fn is_kept_out_of_cgroups() -> bool {
     MemoryCgroup::of(procfs::own_pid()).is_some_and(|own| {
-        Namespace::Cgroup.unless_initial().is_some() || open_member_list(&own.root()).is_none()
+        Namespace::Cgroup.inode_unless_initial().is_some()
+            || open_member_list(&own.root()).is_none()
     })
 }

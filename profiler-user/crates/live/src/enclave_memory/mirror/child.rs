@@ -12,7 +12,7 @@ use sgxprof_os::procfs;
 use sgxprof_os::procfs::device;
 
 use super::{NAME, charge};
-use crate::enclave_memory::obstacle::NoMirror;
+use crate::enclave_memory::read_problem::NoMirror;
 use crate::enclave_memory::spans::Spans;
 
 /// The one byte that a mirror writes.

@@ -6,14 +6,12 @@ use std::time::Duration;
 use sgxprof_core::ids::Time;
 
 use crate::enclave_memory::access::*;
-use crate::enclave_memory::obstacle::NoMirror;
+use crate::enclave_memory::read_problem::NoMirror;
 use crate::enclave_memory::spans::Spans;
+use crate::tuning::MIRROR_RETRY_PAUSE;
 
 /// A mirror's own libraries may happen to lie where an enclave must go.
 const TRIES_FOR_ADDRESSES: u32 = 4;
-
-/// The pause after a refusal bounds what a target that keeps changing can cost.
-const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
 struct ReadyMirror {
@@ -135,6 +133,6 @@ impl MirrorManager {
     }
 
     fn note_refusal(&mut self, why: NoMirror, now: Time) {
-        (self.refusal, self.tries, self.not_before) = (Some(why), 0, now.plus(PAUSE_AFTER_REFUSAL));
+        (self.refusal, self.tries, self.not_before) = (Some(why), 0, now.plus(MIRROR_RETRY_PAUSE));
     }
 }

@@ -28,7 +28,7 @@ use self::child::MirrorAnswer;
 pub use self::manager::MirrorManager;
 use super::access::{MappedMirror, MirrorProcess};
 use super::linux::LinuxMirrorMemory;
-use super::obstacle::NoMirror;
+use super::read_problem::NoMirror;
 
 /// This variable holds the target's id, and makes sgxprof run as its mirror.
 const TARGET_VARIABLE: &str = "SGXPROF_MIRROR_OF";

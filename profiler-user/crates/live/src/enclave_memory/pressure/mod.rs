@@ -10,7 +10,6 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{LazyLock, OnceLock};
-use std::time::Duration;
 
 use nix::time::{ClockId, clock_getcpuclockid};
 use sgxprof_core::ids::{Pid, Time, nanos};
@@ -18,12 +17,7 @@ use sgxprof_os::procfs::{Stat, Status, device};
 use sgxprof_os::{clock, procfs};
 
 use self::preemption::Preemption;
-
-/// ksgxd is woken with 31 pages left, and paging those in takes longer than this.
-const STATE_CHECK_INTERVAL: Duration = Duration::from_micros(200);
-
-/// Paging is over once ksgxd has slept for this long.
-const QUIET_AFTER_PAGING: Duration = Duration::from_millis(250);
+use crate::tuning::{KSGXD_STATE_LIFE, QUIET_AFTER_PAGING};
 
 /// ksgxd sleeps when it is made, and again when it has cleared the EPC.
 const SLEEPS_AT_BOOT: u64 = 2;
@@ -81,7 +75,7 @@ impl Reclaimer {
 
     /// Notices if ksgxd is waiting for a CPU. A caller that lost its own CPU meanwhile checks again.
     fn check_state(&self) {
-        let mut patience = STATE_CHECK_INTERVAL;
+        let mut patience = KSGXD_STATE_LIFE;
         loop {
             let now = clock::now();
             if now.since(Time(self.state_read_at.load(Relaxed))) <= patience {

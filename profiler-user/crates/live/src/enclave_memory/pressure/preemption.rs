@@ -19,8 +19,9 @@ use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, 
 use sgxprof_core::ids::Time;
 use sgxprof_os::clock;
 
-/// A call of this length spans a time slice and the two ticks that `preempt=lazy` needs.
-const LONG_CALL: Duration = Duration::from_millis(16);
+use crate::tuning::{PREEMPTION_MODE_LIFE, PREEMPTION_TRIAL_TIME};
+
+/// After this many long calls without preemption, the kernel is taken not to preempt.
 const LONG_CALLS: usize = 3;
 
 const PIECE_BYTES: usize = 3000;
@@ -28,9 +29,6 @@ const MAX_PIECES: usize = 1000;
 
 const DEBUGFS: &str = "/sys/kernel/debug";
 const MODE: &str = "sched/preempt";
-
-/// The mode is read again after this time. A switch patches the kernel's code, which takes longer.
-const MODE_CHECK_INTERVAL: Duration = Duration::from_micros(200);
 
 /// A kernel with `PREEMPT_DYNAMIC` can switch its mode at any time, through a file in debugfs.
 pub struct Preemption {
@@ -63,7 +61,7 @@ impl Preemption {
     pub fn is_on(&self) -> bool {
         if let Some(mode) = &self.mode
             && let now = clock::now()
-            && now.since(Time(self.read_at.load(SeqCst))) > MODE_CHECK_INTERVAL
+            && now.since(Time(self.read_at.load(SeqCst))) > PREEMPTION_MODE_LIFE
         {
             let is_on = is_on_according_to(mode);
             self.is_on.store(is_on, SeqCst);
@@ -106,7 +104,9 @@ fn preempts_in_trial() -> bool {
         match watched_call(pieces) {
             None => return false,
             Some((true, _)) => return true,
-            Some((false, time)) if time >= LONG_CALL || pieces == MAX_PIECES => long_calls += 1,
+            Some((false, time)) if time >= PREEMPTION_TRIAL_TIME || pieces == MAX_PIECES => {
+                long_calls += 1
+            }
             Some(_) => pieces = MAX_PIECES.min(2 * pieces),
         }
     }
@@ -129,7 +129,8 @@ fn watched_call(pieces: usize) -> Option<(bool, Duration)> {
     };
     thread::scope(|scope| {
         let watcher = thread::Builder::new().spawn_scoped(scope, watch).ok()?;
-        let cpu_time = || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(LONG_CALL, Duration::from);
+        let cpu_time =
+            || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(PREEMPTION_TRIAL_TIME, Duration::from);
         let began = cpu_time();
         // SAFETY: each part is live memory of its stated length. The other thread sees two single
         // bytes of it, as atomics.

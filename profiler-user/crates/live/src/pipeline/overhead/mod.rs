@@ -14,7 +14,7 @@ use sgxprof_core::sampler::SamplingLimits;
 use sgxprof_os::{clock, procfs};
 
 use self::rate_controller::{Period, RateController, basis};
-use crate::bpf::{Counters, Probes, ProgramTimes};
+use crate::bpf::{Counters, EbpfPrograms, ProgramTimes};
 use crate::processes::cpu_time::Sums;
 use crate::readers::{Meter, Reading};
 use crate::tuning::{COST_REVIEW_PATIENCE, COST_REVIEW_PAUSES, MAX_TICK_INTERVAL};
@@ -92,14 +92,14 @@ pub struct Overhead {
 }
 
 impl Instruments {
-    fn totals(&self, probes: &Probes) -> Readings {
+    fn totals(&self, programs: &EbpfPrograms) -> Readings {
         let readers = self.meters.iter().map(|meter| meter.read()).collect();
         let process = procfs::cpu_time(procfs::own_pid()).unwrap_or_default();
         Readings {
             at: clock::now(),
             readers,
             process,
-            programs: probes.program_times(),
+            programs: programs.program_times(),
             usage: self.usage.get(),
         }
     }
@@ -172,13 +172,13 @@ impl Overhead {
     /// `max_overhead` is a percentage.
     pub fn begin(
         instruments: Instruments,
-        probes: &Probes,
+        programs: &EbpfPrograms,
         stack_interval: Duration,
         max_overhead: Option<f64>,
         notice: RateNotice,
     ) -> Self {
         let (first, intervals) =
-            (instruments.totals(probes), [instruments.limits.interval(), stack_interval]);
+            (instruments.totals(programs), [instruments.limits.interval(), stack_interval]);
         let controller = RateController::new(
             max_overhead.map(|percent| percent / 100.0),
             MAX_TICK_INTERVAL.div_duration_f64(intervals[0].min(intervals[1])),
@@ -199,7 +199,7 @@ impl Overhead {
         }
     }
 
-    pub fn review(&mut self, probes: &Probes) {
+    pub fn review(&mut self, programs: &EbpfPrograms) {
         self.pause = (self.pause * 2).min(COST_REVIEW_PAUSES.end);
         self.next_review = Instant::now() + self.pause;
         let samples = self
@@ -213,7 +213,7 @@ impl Overhead {
         {
             return;
         }
-        let now = self.instruments.totals(probes);
+        let now = self.instruments.totals(programs);
         let (cost, period) = self.instruments.cost(&self.reviewed, &now, None);
         let Instruments { limits, counters, .. } = &self.instruments;
         let intervals_per_sample = cost.readers_nanos as f64
@@ -227,7 +227,7 @@ impl Overhead {
         let (period_factor, asked) = (self.controller.period_factor, self.intervals[0]);
         limits.set_interval(asked.mul_f64(period_factor).min(MAX_TICK_INTERVAL).max(asked));
         if let Some(counters) = counters {
-            counters.set_stretch(period_factor.ceil() as u64);
+            counters.set_interval_factor(period_factor.ceil() as u64);
         }
         (self.reviewed, self.greatest_factor) = (now, self.greatest_factor.max(period_factor));
         if let Some(reason) = reason {
@@ -244,8 +244,8 @@ impl Overhead {
     }
 
     /// The cost of the whole run, once the collector has ended.
-    pub fn cost(&self, probes: &Probes) -> Cost {
-        let now = self.instruments.totals(probes);
+    pub fn cost(&self, programs: &EbpfPrograms) -> Cost {
+        let now = self.instruments.totals(programs);
         let mut parked = Durations::default();
         for meter in &self.instruments.meters {
             let (buckets, longest) = meter.parked();

@@ -1,12 +1,12 @@
 //! Enclaves on a machine that pages, where they are read only through a mirror.
 
-use crate::machine::scripted::Call;
 use sgxprof_core::enclave::Geometry;
 use sgxprof_core::sampler::Boundary;
 
 use super::*;
-use crate::enclave_memory::obstacle::NoMirror;
+use crate::enclave_memory::read_problem::NoMirror;
 use crate::enclave_memory::scripted::{Conditions, ScriptedProcess};
+use crate::machine::scripted::Call;
 
 const HOST: Pid = Pid(11);
 const BASE: Addr = Addr(1 << 32);

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use sgxprof_core::image::{BuildId, Digest, Digests, Image};
 use sgxprof_os::image_file;
 use sgxprof_os::image_file::DiskFile;
-use sgxprof_os::sudo::{Folder, InvokingUser, Missing};
+use sgxprof_os::sudo::{Folder, IfMissing, InvokingUser};
 use sgxprof_os::target_fs::open_regular;
 
 use super::folder::{DEBUG_FILE, ELF_FILE, KERNEL_FILE, VDSO_FILE, is_ours, link_to};
@@ -27,7 +27,7 @@ pub fn choose(
     let registry = root.and_then(|root| IdRegistry::open(root).ok());
     let is_usable = |id: &BuildId| {
         let claim = registry.as_ref().and_then(|registry| registry.is_for(id, digests));
-        let entry = root.and_then(|root| root.beneath(&link_to(id), Missing::Refuse).ok());
+        let entry = root.and_then(|root| root.beneath(&link_to(id), IfMissing::Refuse).ok());
         claim != Some(false) && entry.is_none_or(|entry| agrees(&entry, digests, claim.is_some()))
     };
     let own = image.build_id.clone().filter(|id| {

@@ -11,7 +11,7 @@ use anyhow::Result;
 use nix::fcntl::{FcntlArg, fcntl};
 use sgxprof_core::image::{BuildId, Digest, Digests};
 use sgxprof_os::image_file::DiskFile;
-use sgxprof_os::sudo::{Folder, Missing};
+use sgxprof_os::sudo::{Folder, IfMissing};
 
 const FOLDER: &str = ".sgxprof";
 const LOCK_FILE: &str = "in-use";
@@ -20,7 +20,7 @@ pub struct IdRegistry(Folder);
 
 impl IdRegistry {
     pub fn open(root: &Folder) -> Result<Self> {
-        root.beneath(FOLDER.as_ref(), Missing::Make).map(Self)
+        root.beneath(FOLDER.as_ref(), IfMissing::Make).map(Self)
     }
 
     /// Whether the id stands for these files, or `None` if nobody has claimed it.

@@ -9,7 +9,7 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 use sgxprof_core::image::{BuildId, Digest, Digests};
 use sgxprof_os::image_file::DiskFile;
-use sgxprof_os::sudo::{Folder, InvokingUser, Missing};
+use sgxprof_os::sudo::{Folder, IfMissing, InvokingUser};
 use sgxprof_os::target_fs::open_regular;
 use walkdir::WalkDir;
 
@@ -43,7 +43,7 @@ impl CacheListing {
         if !cache.root.try_exists()? {
             return Ok(Self { root: None, entries: Vec::new() });
         }
-        let root = user.folder(&cache.root, Missing::Refuse)?;
+        let root = user.folder(&cache.root, IfMissing::Refuse)?;
         let (top, mut folders) = (root.path_of(""), HashMap::<_, Vec<_>>::new());
         fs::read_dir(&top)?;
         let all = WalkDir::new(&top).min_depth(2).sort_by_file_name().into_iter();
@@ -71,7 +71,7 @@ impl CacheListing {
             registry.claim(&entry.id, &digests);
         }
         for place in &entry.folders {
-            let folder = root.beneath(place, Missing::Refuse)?;
+            let folder = root.beneath(place, IfMissing::Refuse)?;
             for (path, _) in files_in(&folder.path_of("")) {
                 fs::remove_file(path)?;
             }
@@ -79,7 +79,7 @@ impl CacheListing {
         }
         let links = link.parent().context("no folder")?;
         let name = link.file_name().unwrap_or_default();
-        fs::remove_file(root.beneath(links, Missing::Refuse)?.path_of(name))?;
+        fs::remove_file(root.beneath(links, IfMissing::Refuse)?.path_of(name))?;
         remove_empty_folders(root, links);
         Ok(true)
     }
@@ -120,7 +120,7 @@ impl CacheEntry {
     /// Returns `None` unless the entry is a plain copy. The id of any other entry follows from its
     /// content, or is claimed already.
     fn digests(&self, root: &Folder) -> Option<Digests> {
-        let folder = root.beneath(&link_to(&self.id), Missing::Refuse).ok()?;
+        let folder = root.beneath(&link_to(&self.id), IfMissing::Refuse).ok()?;
         let open = |name| open_regular(&folder.path_of(name)).ok().map(DiskFile);
         let is_plain =
             |file: &DiskFile<_>| self.name.has_root() && Digest::stated_in(file).is_none();
@@ -139,7 +139,7 @@ fn files_in(folder: &Path) -> impl Iterator<Item = (PathBuf, fs::Metadata)> + us
 /// Removes `place` and the folders above it, as far as they are empty.
 fn remove_empty_folders(root: &Folder, place: &Path) {
     let remove = |place: &Path| {
-        let parent = root.beneath(place.parent()?, Missing::Refuse).ok()?;
+        let parent = root.beneath(place.parent()?, IfMissing::Refuse).ok()?;
         let removed: io::Result<()> = fs::remove_dir(parent.path_of(place.file_name()?));
         removed.ok()
     };

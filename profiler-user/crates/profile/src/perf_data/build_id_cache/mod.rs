@@ -21,7 +21,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use sgxprof_core::image::{BuildId, Digests, Image};
 use sgxprof_os::stuck::Progress;
-use sgxprof_os::sudo::{InvokingUser, Missing};
+use sgxprof_os::sudo::{IfMissing, InvokingUser};
 use sgxprof_os::{image_file, stuck};
 
 use self::budget::CacheLimits;
@@ -97,7 +97,7 @@ impl BuildIdCache {
         let worker = thread::Builder::new().name("sgxprof-cache".into()).spawn(move || {
             owner.act_on_files();
             let mut store = EntryWriter::new(owner.clone(), limits);
-            let root = || owner.folder(&root, Missing::Make);
+            let root = || owner.folder(&root, IfMissing::Make);
             let run = |job| match job {
                 Job::Image(request) => store.add_image(&root()?, &request),
                 Job::Kernel(symbols, id) => store.add_kernel(&root()?, &id, symbols),
@@ -155,7 +155,7 @@ impl BuildIdCache {
         let may_claim =
             is_intact && self.chosen.len() < MAX_CLAIMS && id_choice::is_trusted(image, user);
         let id = user.with_own_rights(|| {
-            let root = user.folder(root, Missing::Make).ok();
+            let root = user.folder(root, IfMissing::Make).ok();
             id_choice::choose(root.as_ref(), image, digests, may_claim)
         });
         self.chosen.entry(digests.clone()).or_insert(id.ok().flatten()).clone()
@@ -176,7 +176,7 @@ impl BuildIdCache {
         };
         let Some(image) = image else { return };
         let is_refused = |digests| {
-            let root = self.user.folder(&self.root, Missing::Make);
+            let root = self.user.folder(&self.root, IfMissing::Make);
             root.and_then(|root| IdRegistry::open(&root))
                 .is_ok_and(|registry| !registry.claim(id, digests))
         };

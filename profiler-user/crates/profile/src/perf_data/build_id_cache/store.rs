@@ -13,8 +13,8 @@ use sgxprof_core::image::{BuildId, Content, Digest, Digests, Image, VDSO, stub};
 use sgxprof_os::image_file;
 use sgxprof_os::image_file::DiskFile;
 use sgxprof_os::kernel::Kernel;
-use sgxprof_os::sudo::{Folder, InvokingUser, Missing};
-use sgxprof_os::target_fs::{open_regular, solid_len};
+use sgxprof_os::sudo::{Folder, IfMissing, InvokingUser};
+use sgxprof_os::target_fs::{len_unless_sparse, open_regular};
 use tempfile::NamedTempFile;
 
 use super::budget::{Budget, CacheLimits, FileOwner};
@@ -68,7 +68,7 @@ impl EntryWriter {
     pub fn add_image(&mut self, root: &Folder, request: &StoreRequest) -> Result<()> {
         let StoreRequest { image, id, .. } = request;
         let (place, owner) = (entry(&image.name, id), self.owner(image));
-        let is_there = |path: &Path| root.beneath(path, Missing::Refuse).is_ok();
+        let is_there = |path: &Path| root.beneath(path, IfMissing::Refuse).is_ok();
         let is_new = !is_there(&link_to(id)) || (request.is_mapped && !is_there(&place));
         let folder_bytes = BLOCK_BYTES * (place.iter().count() as u64 + 2);
         let cost = match &image.content {
@@ -94,7 +94,7 @@ impl EntryWriter {
             Content::NoFile(None) => {}
         }
         if request.is_mapped && main.exists() {
-            let folder = root.beneath(&place, Missing::Make)?;
+            let folder = root.beneath(&place, IfMissing::Make)?;
             let named = folder.path_of(image.name.file_name().unwrap_or_default());
             if fs::hard_link(&main, &named).is_err() {
                 create_if_absent(&named, |mut to| {
@@ -138,7 +138,7 @@ impl EntryWriter {
         ];
         let copies = Vec::from_iter(copies.into_iter().flatten());
         // The target can make its file any length meanwhile.
-        let lens = copies.iter().map(|(file, ..)| solid_len(file).unwrap_or(u64::MAX));
+        let lens = copies.iter().map(|(file, ..)| len_unless_sparse(file).unwrap_or(u64::MAX));
         let lens = Vec::from_iter(lens);
         let (bytes, owner) = (lens.iter().copied().fold(0, u64::saturating_add), self.owner(image));
         let is_intact = image.fingerprint().is_some_and(|fingerprint| fingerprint.code.is_some())
@@ -192,10 +192,10 @@ impl EntryWriter {
             locks.hold(id);
         }
         let link = link_to(id);
-        let follow = || root.beneath(&link, Missing::Refuse);
+        let follow = || root.beneath(&link, IfMissing::Refuse);
         let folder = follow().or_else(|_| {
-            root.beneath(&entry(name, id), Missing::Make)?;
-            let links = root.beneath(link.parent().context("no folder")?, Missing::Make)?;
+            root.beneath(&entry(name, id), IfMissing::Make)?;
+            let links = root.beneath(link.parent().context("no folder")?, IfMissing::Make)?;
             let place = links.path_of(link.file_name().unwrap_or_default());
             // A link may be there whose folder was deleted, or which leads out of the cache.
             let _ = fs::remove_file(&place);

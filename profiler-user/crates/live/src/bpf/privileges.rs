@@ -66,7 +66,7 @@ impl fmt::Display for Capability {
 
 /// What this process is allowed. A setting that cannot be read is `None`.
 #[derive(Clone, Debug, Default)]
-pub struct Rights {
+pub struct Privileges {
     pub is_root: bool,
     /// This has a bit for each effective capability.
     pub capabilities: u64,
@@ -79,7 +79,7 @@ pub struct Rights {
     pub kptr_restrict: Option<i32>,
 }
 
-impl Rights {
+impl Privileges {
     pub fn read() -> Self {
         let setting = |name: &str| {
             fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
@@ -89,8 +89,8 @@ impl Rights {
         Self {
             is_root: nix::unistd::geteuid().is_root(),
             capabilities: status.as_ref().and_then(Status::capabilities).unwrap_or(0),
-            in_user_namespace: Namespace::User.unless_initial().is_some(),
-            in_pid_namespace: Namespace::Pid.unless_initial().is_some(),
+            in_user_namespace: Namespace::User.inode_unless_initial().is_some(),
+            in_pid_namespace: Namespace::Pid.inode_unless_initial().is_some(),
             has_seccomp: status
                 .is_some_and(|status| status.field("Seccomp").is_some_and(|mode| mode != "0")),
             memlock_bytes: memlock.filter(|bytes| *bytes != libc::RLIM_INFINITY),
@@ -126,7 +126,10 @@ impl Rights {
             )
         });
         let unseen = self.in_pid_namespace.then(|| {
-            format!("Only the processes of this PID namespace can be seen. {}", procfs::TO_SEE_ALL)
+            format!(
+                "Only the processes of this PID namespace can be seen. {}",
+                procfs::HOST_PID_ADVICE
+            )
         });
         unreadable.into_iter().chain(unseen)
     }

@@ -14,10 +14,9 @@ use sgxprof_core::addr::{Addr, FileOffset};
 use sgxprof_core::ids::{Cpu, Tid, nanos};
 use sgxprof_core::sampler::record::SAMPLED_REGISTERS;
 
-use super::{Capability, Refusal, Rights, Ring};
+use super::{Capability, Privileges, Refusal, Ring};
+use crate::tuning::RING_TIME;
 
-/// How long a reader may be held up before its ring overflows.
-const RING_TIME: Duration = Duration::from_millis(50);
 const MAX_RING_BYTES: usize = 8 << 20;
 
 /// This is room for about 2,000 records.
@@ -32,9 +31,9 @@ pub struct TimerOptions {
     pub spare: usize,
 }
 
-pub struct Event(OwnedFd);
+pub struct PerfEvent(OwnedFd);
 
-impl Event {
+impl PerfEvent {
     /// Opens a `cpu-clock` event that takes samples. It needs no PMU, and
     /// unlike the hardware counters it keeps running inside an enclave.
     pub(super) fn timer(
@@ -95,7 +94,10 @@ impl Event {
         (attr.config1, attr.config2) = (path.as_ptr() as u64, offset.0);
         let opened = Self::open(attr, thread.0 as i32, -1).map_err(|error| {
             // The timers have opened, so this is the rule that some kernels have for uprobes alone.
-            match Rights::read().lacks(&[Capability::SysAdmin]).filter(|_| error.is::<Refusal>()) {
+            match Privileges::read()
+                .lacks(&[Capability::SysAdmin])
+                .filter(|_| error.is::<Refusal>())
+            {
                 Some(name) => anyhow!("on this kernel, uprobes need {name}"),
                 None => error,
             }
@@ -119,7 +121,7 @@ impl Event {
     /// Opens an event without samples that reports forks, exits, names and new code mappings. It is
     /// running on return. Unless it is `prompt`, it wakes its reader only when a quarter of the ring
     /// is full.
-    pub fn sideband(cpu: Cpu, prompt: bool) -> Result<(Self, Ring)> {
+    pub fn process_changes(cpu: Cpu, prompt: bool) -> Result<(Self, Ring)> {
         let mut attr = software(sys::PERF_COUNT_SW_DUMMY);
         attr.wakeup_watermark = if prompt { 1 } else { CHANGE_RING_BYTES as u32 / 4 };
         attr.set_watermark(1);
@@ -170,7 +172,7 @@ impl Event {
     }
 }
 
-impl AsFd for Event {
+impl AsFd for PerfEvent {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
@@ -217,8 +219,8 @@ fn check(result: i32) -> io::Result<i32> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
-fn explain(error: io::Error, judge: fn(&Rights, Errno) -> Option<Refusal>) -> anyhow::Error {
+fn explain(error: io::Error, judge: fn(&Privileges, Errno) -> Option<Refusal>) -> anyhow::Error {
     let refusal =
-        error.raw_os_error().and_then(|number| judge(&Rights::read(), Errno::from_raw(number)));
+        error.raw_os_error().and_then(|number| judge(&Privileges::read(), Errno::from_raw(number)));
     refusal.map_or_else(|| anyhow!(error), Into::into)
 }

@@ -4,16 +4,18 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use anyhow::{Result, bail};
 use aya::maps::Map;
+use bytemuck::AnyBitPattern;
 use memmap2::{MmapOptions, MmapRaw};
 use sgxprof_core::ids::Cpu;
 use sgxprof_ebpf::{MIGRATION_BUCKETS, Tick};
 
-pub struct Shared {
+/// Each CPU's latest tick, and when each thread last changed CPU.
+pub struct TickArrays {
     ticks: MmapRaw,
     migrations: MmapRaw,
 }
 
-impl Shared {
+impl TickArrays {
     pub(super) fn map(ticks: Map, cpus: usize, migrations: Map) -> Result<Self> {
         Ok(Self {
             ticks: map_array::<Tick>(ticks, cpus)?,
@@ -22,14 +24,12 @@ impl Shared {
     }
 
     pub fn latest_tick(&self, cpu: Cpu) -> Tick {
-        // SAFETY: the array holds `Tick`s, which are plain integers.
-        unsafe { element(&self.ticks, cpu.0) }
+        element(&self.ticks, cpu.0)
     }
 
     /// Whether the thread of `tick` may have been moved to another CPU since.
     pub fn migrated_since(&self, tick: &Tick) -> bool {
-        // SAFETY: the array holds `u64`s.
-        unsafe { element::<u64>(&self.migrations, tick.bucket) != tick.migrated_at }
+        element::<u64>(&self.migrations, tick.bucket) != tick.migrated_at
     }
 }
 
@@ -39,12 +39,9 @@ pub(super) fn map_array<T>(map: Map, len: usize) -> Result<MmapRaw> {
     Ok(MmapOptions::new().len(len * size_of::<T>()).populate().map_raw(fd)?)
 }
 
-/// # Safety
-///
-/// Every bit pattern must be a valid `T`.
-pub(super) unsafe fn element<T>(array: &MmapRaw, index: u32) -> T {
+pub(super) fn element<T: AnyBitPattern>(array: &MmapRaw, index: u32) -> T {
     assert!((index as usize) < array.len() / size_of::<T>());
-    // SAFETY: the element is inside the page-aligned mapping. The kernel writes it, so the read
-    // is volatile.
+    // SAFETY: the element is inside the page-aligned mapping, and any bytes are a valid `T`. The
+    // kernel writes it, so the read is volatile.
     unsafe { array.as_ptr().cast::<T>().add(index as usize).read_volatile() }
 }

@@ -9,7 +9,6 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
-use aya::Pod;
 use aya::maps::{HashMap, MapData};
 use aya::programs::ProgramFd;
 use sgxprof_core::addr::{Addr, FileOffset};
@@ -20,23 +19,13 @@ use sgxprof_ebpf::thread::Calls;
 use sgxprof_os::procfs;
 use sgxprof_os::target_fs::Root;
 
-use super::Event;
+use super::PerfEvent;
 use super::switch_time::with_switch_timer;
 
 /// How often the breakpoints are set afresh because a thread has begun meanwhile.
 const TRIES: u32 = 8;
 
 const EMPTY_CALLS: usize = 64;
-
-/// A map's key or value that is nothing but integers.
-#[repr(transparent)]
-#[derive(Clone, Copy)]
-pub(super) struct Plain<T>(pub T);
-
-// SAFETY: it has no padding, and we never read one back, so its enum stays valid.
-unsafe impl Pod for Plain<Site> {}
-// SAFETY: it is nothing but 64-bit integers.
-unsafe impl Pod for Plain<Calls> {}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Probe {
@@ -56,7 +45,7 @@ impl Probe {
 /// The probes of one process. They are gone once this is dropped.
 #[derive(Default)]
 pub struct Attachment {
-    events: Vec<Event>,
+    events: Vec<PerfEvent>,
     sites: Vec<[u64; 2]>,
     /// The threads that were given breakpoints. Later ones inherit them.
     threads: BTreeSet<Tid>,
@@ -81,11 +70,11 @@ impl Attachment {
     }
 }
 
-pub struct GateProbes {
-    pub(super) on_gate: ProgramFd,
+pub struct TransitionProbes {
+    pub(super) on_breakpoint: ProgramFd,
     pub(super) on_switchless: ProgramFd,
-    pub(super) sites: HashMap<MapData, [u64; 2], Plain<Site>>,
-    pub(super) calls: HashMap<MapData, [u64; 2], Plain<Calls>>,
+    pub(super) sites: HashMap<MapData, [u64; 2], [u8; size_of::<Site>()]>,
+    pub(super) calls: HashMap<MapData, [u64; 2], [u8; size_of::<Calls>()]>,
     pub(super) attachments: u32,
     /// What one hit of a breakpoint takes in all, once that has been tried.
     pub hit_time: Duration,
@@ -93,7 +82,7 @@ pub struct GateProbes {
     pub switch_time: Duration,
 }
 
-impl GateProbes {
+impl TransitionProbes {
     /// A thread that begins later inherits the breakpoints. One that begins now may have some, all
     /// or none, and a second set would count its calls twice; so then all are set again.
     pub fn attach(
@@ -121,7 +110,7 @@ impl GateProbes {
         let in_files = probes.iter().filter_map(|probe| probe.in_file.as_ref());
         let uprobe = |(path, offset): &(PathBuf, _)| {
             let file = root.open(&root.inside(path))?;
-            Event::uprobe(procfs::live_thread(pid), &file, *offset, self.on_switchless.as_fd())
+            PerfEvent::uprobe(procfs::live_thread(pid), &file, *offset, self.on_switchless.as_fd())
         };
         match in_files.map(uprobe).collect::<Result<Vec<_>>>() {
             Ok(uprobes) => attachment.events.extend(uprobes),
@@ -134,10 +123,10 @@ impl GateProbes {
         &self,
         thread: Tid,
         probes: &[Probe],
-        events: &mut Vec<Event>,
+        events: &mut Vec<PerfEvent>,
     ) -> Result<()> {
         for probe in probes.iter().filter(|probe| probe.in_file.is_none()) {
-            match Event::breakpoint(thread, probe.at, self.on_gate.as_fd()) {
+            match PerfEvent::breakpoint(thread, probe.at, self.on_breakpoint.as_fd()) {
                 Ok(event) => events.push(event),
                 Err(error) => match error.downcast_ref().and_then(io::Error::raw_os_error) {
                     Some(libc::ESRCH) => {}
@@ -163,7 +152,7 @@ impl GateProbes {
         for &Probe { at, role, number, .. } in probes {
             let key = [pid.0.into(), at.0];
             let site = Site { convention, number, role, attachment: self.attachments };
-            if let Err(error) = self.sites.insert(key, Plain(site), 0) {
+            if let Err(error) = self.sites.insert(key, bytemuck::must_cast::<_, [u8; _]>(site), 0) {
                 self.detach(attachment);
                 return Err(anyhow!(error)
                     .context("sgxprof cannot probe any more processes; record fewer at once"));
@@ -212,11 +201,9 @@ impl GateProbes {
 
     /// Tells for each call that has not ended whether it is an OCALL.
     pub fn unfinished(&self) -> Vec<bool> {
-        self.calls
-            .iter()
-            .flatten()
-            .flat_map(|(_, calls)| Vec::from_iter(calls.0.unfinished()))
-            .collect()
+        let all =
+            self.calls.iter().flatten().map(|(_, bytes)| bytemuck::must_cast::<_, Calls>(bytes));
+        all.flat_map(|calls| Vec::from_iter(calls.unfinished())).collect()
     }
 }
 

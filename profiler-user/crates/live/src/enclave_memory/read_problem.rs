@@ -22,7 +22,7 @@ pub enum NoMirror {
 
 /// A cause, and a whole sentence that says what to do.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Obstacle {
+pub struct ReadProblem {
     pub cause: String,
     pub fix: String,
 }
@@ -31,7 +31,7 @@ static LATEST: Mutex<Option<(Pid, NoMirror)>> = Mutex::new(None);
 
 impl NoMirror {
     pub(super) fn notice(self, pid: Pid) -> String {
-        let Obstacle { cause, fix } = self.obstacle();
+        let ReadProblem { cause, fix } = self.problem();
         format!(
             "An enclave of process {pid} is not read, so its samples show only [enclave]. This machine \
              may have evicted enclave pages, and a direct read could then hang it. sgxprof would read \
@@ -39,7 +39,7 @@ impl NoMirror {
         )
     }
 
-    fn obstacle(self) -> Obstacle {
+    fn problem(self) -> ReadProblem {
         let (cause, fix) = match self {
             Self::Closed => (
                 "the process has closed its descriptor of the SGX device",
@@ -75,7 +75,7 @@ impl NoMirror {
             ),
             Self::Failed => ("the helper process has failed", "Run sgxprof with -v to see why."),
         };
-        Obstacle { cause: cause.into(), fix: fix.into() }
+        ReadProblem { cause: cause.into(), fix: fix.into() }
     }
 }
 
@@ -83,7 +83,7 @@ pub(super) fn note(pid: Pid, why: NoMirror) {
     *LATEST.lock().unwrap_or_else(PoisonError::into_inner) = Some((pid, why));
 }
 
-fn without_preemption() -> Obstacle {
+fn without_preemption() -> ReadProblem {
     let build =
         nix::sys::utsname::uname().map(|kernel| kernel.version().to_string_lossy().into_owned());
     lack_of_preemption(
@@ -92,7 +92,7 @@ fn without_preemption() -> Obstacle {
     )
 }
 
-fn lack_of_preemption(sees_reclaimer: bool, is_dynamic: bool) -> Obstacle {
+fn lack_of_preemption(sees_reclaimer: bool, is_dynamic: bool) -> ReadProblem {
     let (when, alternative) = match sees_reclaimer {
         true => ("while the EPC is short", ""),
         false => (
@@ -108,7 +108,7 @@ fn lack_of_preemption(sees_reclaimer: bool, is_dynamic: bool) -> Obstacle {
             "Use a kernel that is built with CONFIG_PREEMPT_VOLUNTARY or CONFIG_PREEMPT_DYNAMIC."
         }
     };
-    Obstacle {
+    ReadProblem {
         cause: format!(
             "this kernel does not preempt, so a read could hang the machine, and enclaves are not read {when}"
         ),
@@ -117,20 +117,20 @@ fn lack_of_preemption(sees_reclaimer: bool, is_dynamic: bool) -> Obstacle {
 }
 
 /// What keeps enclaves from being read while the EPC is short, if the kernel does not preempt now.
-pub fn of_preemption() -> Option<Obstacle> {
+pub fn of_preemption() -> Option<ReadProblem> {
     (!pressure::find_out_preemption()).then(without_preemption)
 }
 
 /// What would keep enclaves from getting the mirrors that they need once the EPC has been short.
-pub fn of_mirrors() -> Option<Obstacle> {
+pub fn of_mirrors() -> Option<ReadProblem> {
     let cgroup = || mirror::is_kept_out_of_cgroups().then_some(NoMirror::Cgroup);
-    device::is_isgx().then_some(NoMirror::Isgx).or_else(cgroup).map(NoMirror::obstacle)
+    device::is_isgx().then_some(NoMirror::Isgx).or_else(cgroup).map(NoMirror::problem)
 }
 
 /// If some enclave has had to go unread, this says why, and what would help.
 pub fn notice() -> Option<String> {
     if pressure::has_paged_without_preemption() {
-        let Obstacle { cause, fix } = without_preemption();
+        let ReadProblem { cause, fix } = without_preemption();
         return Some(format!("Some samples show only [enclave]: {cause}. {fix}"));
     }
     let (pid, why) = (*LATEST.lock().unwrap_or_else(PoisonError::into_inner))?;
