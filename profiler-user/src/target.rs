@@ -86,7 +86,7 @@ impl Target {
             Ok((pid, end.with_context(|| format!("cannot watch process {pid}"))?))
         };
         let processes: Vec<_> =
-            pids.iter().flat_map(|it| &it.0).map(open).collect::<Result<_>>()?;
+            pids.iter().flat_map(|list| &list.0).map(open).collect::<Result<_>>()?;
         Ok(if processes.is_empty() { Self::AnyEnclave } else { Self::Processes(processes) })
     }
 
@@ -180,7 +180,7 @@ impl Target {
         };
         match status.map(|status| (status.code(), status.signal())) {
             Some((Some(code), _)) => ExitCode::from(code as u8),
-            Some((_, Some(signal))) if asked_by.iter().all(|it| *it as i32 != signal) => {
+            Some((_, Some(signal))) if asked_by.iter().all(|asked| *asked as i32 != signal) => {
                 ExitCode::from(128 + signal as u8)
             }
             Some(_) => ExitCode::SUCCESS,
@@ -195,7 +195,7 @@ impl Target {
 
 fn changes_user(words: &[OsString]) -> bool {
     let name = Path::new(&words[0]).file_name().unwrap_or_default();
-    ["sudo", "runuser", "setpriv", "su", "doas"].iter().any(|it| name == *it)
+    ["sudo", "runuser", "setpriv", "su", "doas"].iter().any(|program_name| name == *program_name)
 }
 
 fn is_bare(program: &Path) -> bool {
@@ -209,7 +209,9 @@ fn check_program(program: &Path) -> io::Result<()> {
         result => Ok(result?),
     };
     match std::env::var_os("PATH").filter(|_| is_bare(program)) {
-        Some(path) if std::env::split_paths(&path).any(|it| check(&it.join(program)).is_ok()) => {
+        Some(path)
+            if std::env::split_paths(&path).any(|folder| check(&folder.join(program)).is_ok()) =>
+        {
             Ok(())
         }
         Some(_) => Err(io::Error::new(io::ErrorKind::NotFound, "command not found")),

@@ -18,7 +18,7 @@ use sgxprof_os::image_file::DiskFile;
 use sgxprof_os::sudo::{IfExists, InvokingUser};
 use sgxprof_os::target_fs::{FileRights, Root, open_regular};
 
-use crate::perf_data::{CacheFolder, Contents, Description, Unchanged, copy_with_id};
+use crate::perf_data::{CacheFolder, Contents, Description, OverwriteGuard, copy_with_id};
 
 const FORMAT_VERSION: u32 = 1;
 const SUFFIX: &str = "tar.gz";
@@ -67,7 +67,7 @@ impl Pack {
     pub fn write(input: &Path, output: &Path, user: &InvokingUser) -> Result<Self> {
         let cannot_pack = || format!("cannot pack {}", input.display());
         let mut recording =
-            open_regular(input).and_then(Unchanged::new).with_context(cannot_pack)?;
+            open_regular(input).and_then(OverwriteGuard::new).with_context(cannot_pack)?;
         let contents = Contents::read(&mut recording).with_context(cannot_pack)?;
         ensure!(
             contents.samples == 0 || !contents.images.is_empty(),

@@ -23,25 +23,25 @@ use super::child::{Child, Role};
 use super::machine::Machine;
 use super::self_test::BuiltIn;
 
-/// As in a recording with no options. The interval decides the size of the rings.
+/// These are the values of a recording with no options. The interval decides the size of the rings.
 const INTERVAL: Duration = Duration::from_millis(2);
 const SLOW: Duration = Duration::from_millis(10);
 
 /// An error, with its causes.
-pub type Why = String;
+pub type ErrorText = String;
 
 #[derive(Clone, Debug)]
 pub struct Trials {
-    /// Loading, entering and reading the built-in enclave. `None` if the device does not open.
-    pub enclave: Option<Result<(), Why>>,
-    /// Opening the memory of a child.
-    pub memory: Result<(), Why>,
+    /// The result of loading, entering and reading the built-in enclave, if the device opens.
+    pub enclave: Option<Result<(), ErrorText>>,
+    /// The result of opening a child's memory.
+    pub memory: Result<(), ErrorText>,
     /// Whether `/proc` is that of our PID namespace.
-    pub view: Result<(), Why>,
+    pub view: Result<(), ErrorText>,
     /// What would keep an enclave that pages from being read.
     pub preemption: Option<ReadProblem>,
     pub mirrors: Option<ReadProblem>,
-    pub programs: Result<Programs, Why>,
+    pub programs: Result<Programs, ErrorText>,
     /// Why the programs or the timers failed, if that is known.
     pub refusal: Option<Refusal>,
 }
@@ -50,8 +50,8 @@ pub struct Trials {
 #[derive(Clone, Debug)]
 pub struct Programs {
     pub may_read_kernel: bool,
-    pub timers: Result<Timers, Why>,
-    /// Of the events other than `cpu`.
+    pub timers: Result<Timers, ErrorText>,
+    /// What cannot be measured of the events other than `cpu`.
     pub gaps: BTreeMap<Event, Gap>,
 }
 
@@ -63,14 +63,14 @@ pub struct Timers {
 
 #[derive(Clone, Debug)]
 pub enum Gap {
-    All(Why),
+    All(ErrorText),
     /// The part that is missing, and why.
-    Part(&'static str, Why),
+    Part(&'static str, ErrorText),
 }
 
 impl Trials {
     pub fn make(machine: &Machine) -> Self {
-        let enclave = || BuiltIn::load().and_then(|it| it.try_out()).map_err(why);
+        let enclave = || BuiltIn::load().and_then(|enclave| enclave.try_out()).map_err(why);
         let mut refusal = None;
         let mut noted = |error: anyhow::Error| {
             refusal = error.downcast_ref().cloned();
@@ -88,7 +88,7 @@ impl Trials {
     }
 }
 
-fn why(error: anyhow::Error) -> Why {
+fn why(error: anyhow::Error) -> ErrorText {
     // The verifier's log follows the first line.
     format!("{error:#}").lines().next().unwrap_or_default().to_owned()
 }
@@ -98,7 +98,7 @@ fn open_a_child() -> Result<()> {
     ProcessMemory::open(child.pid()).map(drop).context("cannot open a child's memory")
 }
 
-fn programs(noted: impl FnOnce(anyhow::Error) -> Why) -> Result<Programs> {
+fn programs(noted: impl FnOnce(anyhow::Error) -> ErrorText) -> Result<Programs> {
     let cpus = bpf::online_cpus()?;
     let load = |events| {
         EbpfPrograms::load(&LoadOptions {
@@ -109,11 +109,11 @@ fn programs(noted: impl FnOnce(anyhow::Error) -> Why) -> Result<Programs> {
             cpus: &cpus,
         })
     };
-    // Apart from the others, which ask more of the kernel.
+    // The timers are tried apart from the other events, which ask more of the kernel.
     let timers = timers(load(EventSet::CPU)?, &cpus).map_err(noted);
     let others = Event::ALL.iter().copied().filter(|event| *event != Event::Cpu);
-    let traced =
-        load(others.clone().collect()).and_then(|it| Ok(gaps(it.tracers.context("no probes")??)));
+    let traced = load(others.clone().collect())
+        .and_then(|loaded| Ok(gaps(loaded.tracers.context("no probes")??)));
     let gaps = traced
         .map_err(why)
         .unwrap_or_else(|why| others.map(|event| (event, Gap::All(why.clone()))).collect());
@@ -142,13 +142,13 @@ fn timers(LoadedPrograms { mut programs, .. }: LoadedPrograms, cpus: &[Cpu]) -> 
 
 fn gaps(programs: EventPrograms) -> BTreeMap<Event, Gap> {
     let tracers = &programs.tracers;
-    fn refusal<T>(result: &Result<T>) -> Option<Why> {
+    fn refusal<T>(result: &Result<T>) -> Option<ErrorText> {
         result.as_ref().err().map(|error| format!("{error:#}"))
     }
-    let part = |name, why: Option<Why>| why.map(|why| Gap::Part(name, why));
+    let part = |name, why: Option<ErrorText>| why.map(|why| Gap::Part(name, why));
     let (causes, polls) = (refusal(&tracers.causes), refusal(&tracers.polls));
     let (paging, waits) = (refusal(&tracers.paging), refusal(&tracers.waits));
-    let evictions = tracers.paging.as_ref().ok().and_then(|it| refusal(&it.evictions));
+    let evictions = tracers.paging.as_ref().ok().and_then(|paging| refusal(&paging.evictions));
     // Making the probes also finds out whether hardware breakpoints fire.
     let gates =
         EventProbes::new(EventSet::from_iter([Event::Ocall]), programs).refusal(Event::Ocall);

@@ -39,7 +39,7 @@ impl RequiredImages {
                 ensure!(self.images.len() <= MAX_IMAGES, "it names over {MAX_IMAGES} images");
             }
             Record::Sample(sample) => {
-                self.has_kernel_time |= (sample.ip.0 as i64) < 0;
+                self.has_kernel_time |= sample.is_in_kernel();
                 if !sample.notes.is_empty()
                     && self.markers.len() < MAX_EVENT_MARKERS
                     && let Ok(notes) = serde_json::from_slice::<Notes>(sample.notes)

@@ -12,7 +12,7 @@ use sgxprof_os::kernel::Kernel;
 
 use super::source::{Files, most_names};
 use crate::model::UNKNOWN;
-use crate::perf_data::{Description, Descriptions, MAX_IMAGES, Mapping, Producer};
+use crate::perf_data::{Description, Descriptions, MAX_IMAGES, MappingRecord, Producer};
 use crate::schema::{ListedImage, Totals};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -64,7 +64,7 @@ impl Images {
         Self { files, producer, descriptions, entries, ids }
     }
 
-    pub fn add(&mut self, mapping: &Mapping, totals: Option<&Totals>) -> Result<ImageId> {
+    pub fn add(&mut self, mapping: &MappingRecord, totals: Option<&Totals>) -> Result<ImageId> {
         let (start, build_id) = (mapping.range.start, mapping.build_id.clone());
         let is_described = build_id.as_ref().is_some_and(|it| self.descriptions.get(it).is_some());
         let is_code_of_none = ["//anon", "[unknown-code]"].map(Path::new).contains(&mapping.path);

@@ -17,7 +17,7 @@ use super::options::WantedEnclave;
 use super::space::{Region, Space};
 use super::{Frame, FrameId, Function, StackId, Stacks, UNKNOWN};
 use crate::perf_data::markers::{is_event_marker, is_in_marker_page, marker_at};
-use crate::perf_data::{Mapping, Producer, ReadSample as Sample};
+use crate::perf_data::{MappingRecord, Producer, SampleRecord as Sample};
 use crate::schema::Totals;
 
 /// A day of a build server has some millions.
@@ -68,7 +68,7 @@ impl Namer {
         }
     }
 
-    pub fn map(&mut self, mapping: &Mapping, totals: Option<&Totals>) -> Result<()> {
+    pub fn map(&mut self, mapping: &MappingRecord, totals: Option<&Totals>) -> Result<()> {
         self.images.descriptions.add(mapping)?;
         if !mapping.is_code
             || is_in_marker_page(mapping.range.start)
@@ -105,7 +105,7 @@ impl Namer {
 
     /// Must see every mapping before [`Self::map`] does, if an enclave is wanted by an image: its
     /// other images may come earlier.
-    pub fn look_ahead(&mut self, mapping: &Mapping, totals: Option<&Totals>) {
+    pub fn look_ahead(&mut self, mapping: &MappingRecord, totals: Option<&Totals>) {
         if let Some(WantedEnclave::Image(name)) = &self.wanted
             && mapping.in_enclave
             && mapping.path.ends_with(name)

@@ -20,7 +20,7 @@ use super::source::Files;
 use super::threads::Threads;
 use super::whole_run::is_whole_run;
 use super::{Cell, Origin, Profile, ReadOptions, Split, ThreadId, Timeline, Weight};
-use crate::perf_data::{End, Machine, Producer, ReadSample as Sample, Reader, Record};
+use crate::perf_data::{Machine, Producer, Reader, Record, SampleRecord as Sample, WalkEnd};
 use crate::schema::Totals;
 
 /// Each takes about 30 bytes while the file is read.
@@ -110,7 +110,7 @@ impl<'a> Pass<'a> {
                 .map(|it| pass.slots(it));
         }
         let end = reader.walk(|record| pass.take(record))?;
-        let is_complete = matches!(end, End::Complete);
+        let is_complete = matches!(end, WalkEnd::Complete);
         notes.extend(pass.remarks(end, &mut reader));
         pass.totals.iter_mut().for_each(|it| pass.namer.images.drop_followed_advice(it));
         let Machine { hostname, kernel_release, command_line, .. } = reader.machine();
@@ -224,30 +224,30 @@ impl<'a> Pass<'a> {
         Ok(())
     }
 
-    fn remarks(&self, end: End, reader: &mut Reader<impl Read + Seek>) -> Vec<String> {
+    fn remarks(&self, end: WalkEnd, reader: &mut Reader<impl Read + Seek>) -> Vec<String> {
         let of_file = match end {
-            End::Cut(at) => Some(format!(
+            WalkEnd::Cut(at) => Some(format!(
                 "The file is cut short at byte {at}; copy it again. This is what came before."
             )),
-            End::Damaged(at) => {
+            WalkEnd::Damaged(at) => {
                 Some(format!("The file is damaged at byte {at}. This is what came before."))
             }
-            End::Complete if reader.producer == Producer::Gramine => Some(
+            WalkEnd::Complete if reader.producer == Producer::Gramine => Some(
                 "Gramine's profiler wrote this file. It sees only the enclave, and its images are \
                  matched by path and size, so names are right only if none has been rebuilt."
                     .into(),
             ),
-            End::Complete if !reader.header.is_finished() => Some(
+            WalkEnd::Complete if !reader.header.is_finished() => Some(
                 "The recording is still running, or was killed. This is what it has written. After a \
                  kill, `sgxprof repair` finishes the file."
                     .into(),
             ),
-            End::Complete if !reader.has_event_names() => Some(
+            WalkEnd::Complete if !reader.has_event_names() => Some(
                 "The file's end is cut or damaged, so samples may be missing. Copy it again, or run \
                  `sgxprof repair`."
                     .into(),
             ),
-            End::Complete => None,
+            WalkEnd::Complete => None,
         };
         let unreadable = (self.unreadable > 0)
             .then(|| format!("Left out as damaged: {}.", counted(self.unreadable, "sample")));

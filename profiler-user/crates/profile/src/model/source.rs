@@ -19,7 +19,7 @@ use tempfile::TempDir;
 
 use super::unpack::unpack;
 use crate::pack::{MANIFEST, RECORDING, SYMBOLS};
-use crate::perf_data::{CacheFolder, Description, NamesFile, Unchanged};
+use crate::perf_data::{CacheFolder, Description, NamesFile, OverwriteGuard};
 
 /// Opens it for reading, with advice if that fails.
 pub fn open_recording(path: &Path) -> Result<File> {
@@ -46,7 +46,7 @@ pub struct Files {
 
 impl Files {
     /// `path` is a perf.data, a pack, or a pack's folder. `images` are those of `--image`.
-    pub fn open(path: &Path, images: &[PathBuf]) -> Result<(Unchanged, Self)> {
+    pub fn open(path: &Path, images: &[PathBuf]) -> Result<(OverwriteGuard, Self)> {
         let mut path =
             if path.join(MANIFEST).is_file() { path.join(RECORDING) } else { path.into() };
         let mut file = open_recording(&path)?;
@@ -54,7 +54,7 @@ impl Files {
         if file.read_exact_at(&mut magic, 0).is_ok() && magic == *b"\x1f\x8b" {
             let folder =
                 unpacked.insert(tempfile::tempdir().context("cannot make a folder in TMPDIR")?);
-            unpack(Unchanged::new(file)?, folder.path())?;
+            unpack(OverwriteGuard::new(file)?, folder.path())?;
             path = folder.path().join(RECORDING);
             file = open_regular(&path).context("the pack has no recording")?;
         }
@@ -64,7 +64,7 @@ impl Files {
             .into_iter()
             .chain(CacheFolder::of(&InvokingUser::detect()).ok());
         Ok((
-            Unchanged::new(file)?,
+            OverwriteGuard::new(file)?,
             Self { _unpacked: unpacked, ..Self::new(caches.collect(), open_regular, images)? },
         ))
     }

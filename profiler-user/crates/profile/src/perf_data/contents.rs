@@ -10,7 +10,7 @@ use sgxprof_core::image::BuildId;
 use sgxprof_os::kernel::Kernel;
 
 use super::Descriptions;
-use super::read::{End, Header, Mapping};
+use super::read::{Header, MappingRecord, WalkEnd};
 use super::writer::HEADER_LEN;
 
 /// A large machine runs some thousands of different images.
@@ -39,7 +39,7 @@ impl Contents {
                 has_kernel_time |=
                     raw.misc & sys::PERF_RECORD_MISC_CPUMODE_MASK == sys::PERF_RECORD_MISC_KERNEL;
             } else if raw.kind == sys::PERF_RECORD_MMAP2 {
-                let Some(mapping) = Mapping::parse(raw) else { return Ok(false) };
+                let Some(mapping) = MappingRecord::parse(raw) else { return Ok(false) };
                 descriptions.add(&mapping)?;
                 if let Some(id) = mapping.build_id {
                     images.entry(id).or_insert_with(|| mapping.path.to_owned());
@@ -49,9 +49,9 @@ impl Contents {
             Ok(true)
         })?;
         match end {
-            End::Damaged(at) => bail!("the record at byte {at} is damaged"),
-            End::Complete if header.data.end <= header.file_len => {}
-            End::Complete | End::Cut(_) => bail!("it is cut short; copy it again"),
+            WalkEnd::Damaged(at) => bail!("the record at byte {at} is damaged"),
+            WalkEnd::Complete if header.data.end <= header.file_len => {}
+            WalkEnd::Complete | WalkEnd::Cut(_) => bail!("it is cut short; copy it again"),
         }
         images.retain(|_, path| has_kernel_time || !Kernel::is_named(path));
         let len = if header.is_finished() { header.file_len } else { header.data.end };

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use sgxprof_core::addr::{Addr, FileOffset, PAGE};
 use sgxprof_core::image::{BuildId, Fingerprint};
 
-use super::{MAX_IMAGES, Map, Mapping, Stamp, Writer};
+use super::{MAX_IMAGES, Map, MappingRecord, Stamp, Writer};
 
 const PREFIX: &[u8] = b"[sgxprof-image]";
 
@@ -64,7 +64,7 @@ pub struct Descriptions(HashMap<BuildId, Description>);
 
 impl Descriptions {
     /// Takes note of the mapping, if it is a description.
-    pub fn add(&mut self, mapping: &Mapping) -> Result<()> {
+    pub fn add(&mut self, mapping: &MappingRecord) -> Result<()> {
         if mapping.range.start == MAPPED_AT
             && let Some(description) = Description::decode(mapping.path.as_os_str().as_bytes())
         {

@@ -8,6 +8,7 @@ mod description;
 pub mod example;
 mod machine;
 pub mod markers;
+mod overwrite_guard;
 mod read;
 mod records;
 mod recovery;
@@ -15,18 +16,18 @@ mod sink;
 #[cfg(test)]
 mod tests;
 mod thread_names;
-mod unchanged;
 mod writer;
 
 pub use build_id_cache::{
-    BuildIdCache, CacheEntry, CacheFolder, CacheListing, Kept, NamesFile, Stored, copy_with_id,
+    BuildIdCache, CacheEntry, CacheFolder, CacheListing, PendingStores, StoredImage,
 };
+pub(crate) use build_id_cache::{NamesFile, copy_with_id};
 pub use contents::{Contents, MAX_IMAGES};
 pub use description::{Description, Descriptions};
 pub use machine::Machine;
-pub use read::{End, Mapping, Producer, Reader, Record, Sample as ReadSample};
+pub use overwrite_guard::OverwriteGuard;
+pub use read::{MappingRecord, Producer, Reader, Record, SampleRecord, WalkEnd};
 pub use records::{Format, Map, NewSample, Stamp};
 pub use recovery::Recovery;
 pub use sink::PerfDataSink;
-pub use unchanged::Unchanged;
 pub use writer::{Finished, UNFINISHED, Writer};

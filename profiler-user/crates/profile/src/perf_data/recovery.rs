@@ -11,7 +11,7 @@ use perf_event_open_sys::bindings as sys;
 
 use super::read::RawRecord;
 use super::records::RECORD_FINISHED_ROUND;
-use super::{End, Producer, Reader, Record, Writer};
+use super::{Producer, Reader, Record, WalkEnd, Writer};
 
 const MAX_PENDING_BYTES: usize = 1 << 20;
 
@@ -57,8 +57,8 @@ impl<F: Read + Seek> Recovery<F> {
             Ok(is_ours(raw))
         })?;
         let end = match end {
-            End::Complete => file_len,
-            End::Cut(at) | End::Damaged(at) => at,
+            WalkEnd::Complete => file_len,
+            WalkEnd::Cut(at) | WalkEnd::Damaged(at) => at,
         };
         reader.header.data.end = end;
         let is_complete = reader.has_event_names();
@@ -94,7 +94,7 @@ impl<F: Read + Seek> Recovery<F> {
             }
             Ok(is_ours(raw))
         })?;
-        ensure!(end == End::Complete, "it has changed while it was read");
+        ensure!(end == WalkEnd::Complete, "it has changed while it was read");
         let mut finished = writer.finish(&machine)?;
         Ok(self.totals().map_or(Ok(()), |json| finished.add_totals(&json))?)
     }

@@ -22,7 +22,7 @@ use sgxprof_os::kernel::{Kernel, KernelSymbols};
 
 use super::markers::{self, NamedFrame, NamedFrames};
 use super::thread_names::ThreadNames;
-use super::{BuildIdCache, Kept, Map, NewSample, Stamp, Stored, Writer};
+use super::{BuildIdCache, Map, NewSample, PendingStores, Stamp, StoredImage, Writer};
 
 pub struct PerfDataSink {
     /// The owner decides when to flush it.
@@ -221,7 +221,7 @@ impl PerfDataSink {
 
     /// Goes on in the file of `next`, which will stand alone. Returns the writer of the file that has
     /// ended, and a way to wait until the cache has that file's names.
-    pub fn switch_file(&mut self, next: Writer) -> (Writer, Stored) {
+    pub fn switch_file(&mut self, next: Writer) -> (Writer, PendingStores) {
         self.end_file(None);
         let ended = mem::replace(&mut self.writer, next);
         self.map_kernel();
@@ -287,7 +287,7 @@ impl MappingWriter<'_> {
 
     /// Code is mapped only `within` a range, since other code may have replaced the rest.
     fn image(&mut self, mapped: &MappedImage, within: Option<&Range<Addr>>, in_enclave: bool) {
-        let Kept { path, id, description } = self.cache.keep(&mapped.image);
+        let StoredImage { path, id, description } = self.cache.keep(&mapped.image);
         if let Some(description) = description {
             description.write(self.writer, self.stamp);
         }

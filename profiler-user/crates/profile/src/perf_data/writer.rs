@@ -20,7 +20,7 @@ use sgxprof_core::ids::ThreadName;
 use sgxprof_core::image::BuildId;
 use sgxprof_os::kernel::Kernel;
 
-use super::read::{Mapping, RawRecord};
+use super::read::{MappingRecord, RawRecord};
 use super::records::{ATTR_LEN, Bytes, Format, Map, NewSample, Stamp, event_id};
 use super::{Machine, records};
 
@@ -172,7 +172,7 @@ impl Writer {
         self.pending.record(raw.kind, raw.misc, |out| _ = out.raw(raw.fields));
         self.pending_samples += u64::from(raw.kind == sys::PERF_RECORD_SAMPLE);
         if raw.kind == sys::PERF_RECORD_MMAP2
-            && let Some(Mapping { pid, path, build_id, .. }) = Mapping::parse(raw)
+            && let Some(MappingRecord { pid, path, build_id, .. }) = MappingRecord::parse(raw)
         {
             self.list(path, build_id.as_ref(), pid == Stamp::KERNEL.task.pid);
         }

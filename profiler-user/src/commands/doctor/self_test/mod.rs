@@ -1,7 +1,7 @@
 //! `doctor --self-test`: records a built-in enclave whose profile is known.
 
 mod enclave;
-mod measurements;
+mod figures;
 mod recording;
 pub mod workload;
 
@@ -12,7 +12,7 @@ pub use enclave::BuiltIn;
 use serde::Serialize;
 use sgxprof_profile::schema::Summary;
 
-use self::measurements::Measurement;
+use self::figures::CheckedFigure;
 use self::recording::TestRecording;
 use super::check::{Check, Status};
 use super::child::Role;
@@ -21,7 +21,7 @@ use super::judge::ESSENTIAL;
 #[derive(Serialize)]
 pub struct SelfTest {
     pub status: Status,
-    pub figures: Vec<Measurement>,
+    pub figures: Vec<CheckedFigure>,
     /// Why it did not run or finish, and what else the recordings said.
     pub notes: Vec<String>,
 }
@@ -54,7 +54,7 @@ impl SelfTest {
             }
         };
         let is_short =
-            |figure: &Measurement| figure.id == "CPU time" && figure.measured < figure.least;
+            |figure: &CheckedFigure| figure.id == "CPU time" && figure.measured < figure.least;
         if result.figures.iter().any(is_short) {
             result.notes.push(
                 "A virtual machine on a busy host misses timer ticks, so CPU time is too low."
@@ -72,12 +72,7 @@ impl SelfTest {
         let nanos = recording.output.parse().context("the profiled process gave no CPU time")?;
         let samples = recording.samples().context("its perf.data is damaged")?;
         let (functions, cpu_time) = (enclave::functions()?, Duration::from_nanos(nanos));
-        self.figures.extend(measurements::of_shares(
-            &recording.summary,
-            &samples,
-            &functions,
-            cpu_time,
-        ));
+        self.figures.extend(figures::of_shares(&recording.summary, &samples, &functions, cpu_time));
         Ok(())
     }
 
@@ -85,7 +80,7 @@ impl SelfTest {
         let TestRecording { summary, .. } = TestRecording::make(Role::Faults, "aex")?;
         self.note(&summary);
         self.list("Exits", recording::exits(&summary).map(|row| (&row.name, &row.count)));
-        self.figures.push(measurements::of_faults(&summary));
+        self.figures.push(figures::of_faults(&summary));
         Ok(())
     }
 

@@ -1,16 +1,16 @@
 //! Runs `sgxprof record` on the built-in enclave, and reads what it wrote.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Cursor};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
-use perf_event_open_sys::bindings as sys;
 use sgxprof_core::addr::Addr;
 use sgxprof_core::event::{Group, Row};
+use sgxprof_profile::perf_data::{Reader, Record, WalkEnd};
 use sgxprof_profile::schema::Summary;
 
 use super::enclave;
@@ -18,10 +18,10 @@ use crate::commands::doctor::child::{Child, Role, this_program};
 
 pub const FREQUENCY: u32 = 1999;
 
-/// Only a hang reaches it.
+/// Only a recording that hangs reaches this.
 const DEADLINE: &str = "120s";
 
-/// The rows of exits, without those that our own timer caused.
+/// Returns the rows of exits, without those that our own timer caused.
 pub fn exits(summary: &Summary) -> impl Iterator<Item = &Row> {
     summary.events.values().flat_map(|event| &event.rows).filter(|row| row.kind == Group::Exit)
 }
@@ -30,7 +30,7 @@ pub fn exits(summary: &Summary) -> impl Iterator<Item = &Row> {
 pub struct FileSample {
     pub period: Duration,
     pub in_kernel: bool,
-    /// From the leaf on.
+    /// The addresses from the leaf to the root.
     pub chain: Vec<Addr>,
 }
 
@@ -71,7 +71,8 @@ impl TestRecording {
             .spawn()
             .context("cannot start the recorder")?;
         let mut last_words = String::new();
-        for line in recorder.stderr.take().into_iter().flat_map(|it| BufReader::new(it).lines()) {
+        for line in recorder.stderr.take().into_iter().flat_map(|pipe| BufReader::new(pipe).lines())
+        {
             last_words = line.unwrap_or_default();
             log::info!("the recorder says: {last_words}");
             if last_words.starts_with("Recording ") {
@@ -88,28 +89,19 @@ impl TestRecording {
         })
     }
 
-    /// Those of a recording of `cpu` alone. A damaged file has none.
-    pub fn samples(&self) -> Option<Vec<FileSample>> {
-        /// The header's word that places the records; the next has their length.
-        const DATA: usize = 5;
-        let words =
-            Vec::from_iter(self.file.as_chunks().0.iter().map(|it| u64::from_le_bytes(*it)));
-        let [start, len] = words.get(DATA..)?.first_chunk()?.map(|bytes| bytes as usize / 8);
-        let (mut rest, mut samples) = (words.get(start..)?.get(..len)?, Vec::new());
-        while let Some(&head) = rest.first() {
-            let record = rest.split_off(..(head >> 48) as usize / 8)?.get(1..)?;
-            if head as u32 == sys::PERF_RECORD_SAMPLE {
-                let [_id, _ip, _task, _time, _cpu, period, depth, rest @ ..] = record else {
-                    return None;
-                };
-                let mode = (head >> 32) as u32 & sys::PERF_RECORD_MISC_CPUMODE_MASK;
+    pub fn samples(&self) -> Result<Vec<FileSample>> {
+        let mut samples = Vec::new();
+        let end = Reader::new(Cursor::new(&self.file))?.walk(|record| {
+            if let Record::Sample(sample) = record {
                 samples.push(FileSample {
-                    period: Duration::from_nanos(*period),
-                    in_kernel: mode == sys::PERF_RECORD_MISC_KERNEL,
-                    chain: rest.get(..*depth as usize)?.iter().copied().map(Addr).collect(),
+                    period: Duration::from_nanos(sample.period),
+                    in_kernel: sample.is_in_kernel(),
+                    chain: sample.chain().collect(),
                 });
             }
-        }
-        Some(samples)
+            Ok(())
+        })?;
+        ensure!(end == WalkEnd::Complete, "a record is invalid or cut short");
+        Ok(samples)
     }
 }

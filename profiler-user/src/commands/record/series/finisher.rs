@@ -12,7 +12,7 @@ use sgxprof_os::sudo::InvokingUser;
 use sgxprof_os::terminal;
 use sgxprof_profile::pack;
 use sgxprof_profile::pack::Pack;
-use sgxprof_profile::perf_data::{Machine, Stored, Writer};
+use sgxprof_profile::perf_data::{Machine, PendingStores, Writer};
 use sgxprof_profile::schema::{Totals, WrittenFile};
 
 use super::WrittenFiles;
@@ -28,7 +28,7 @@ pub struct EndedFile {
     pub file: File,
     pub created: CreatedFile,
     /// It tells when the cache has the names that the file needs.
-    pub names: Option<Stored>,
+    pub names: Option<PendingStores>,
 }
 
 struct KeptFile {

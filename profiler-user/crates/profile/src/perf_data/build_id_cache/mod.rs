@@ -50,12 +50,12 @@ enum Job {
 }
 
 /// Tells when all that was queued before it is in the cache.
-pub struct Stored {
+pub struct PendingStores {
     mark: mpsc::Receiver<()>,
     cache: Weak<()>,
 }
 
-impl Stored {
+impl PendingStores {
     /// It also returns if the cache has given up on a copy.
     pub fn wait(self) {
         while self.mark.recv_timeout(stuck::PATIENCE) == Err(mpsc::RecvTimeoutError::Timeout)
@@ -65,7 +65,7 @@ impl Stored {
 }
 
 /// How the mappings of an image name it.
-pub struct Kept {
+pub struct StoredImage {
     pub path: PathBuf,
     pub id: Option<BuildId>,
     /// It is given once for each file of the recording, and must be written before the mappings.
@@ -112,7 +112,7 @@ impl BuildIdCache {
     }
 
     /// Stores an image, and says how its mappings are to name it.
-    pub fn keep(&mut self, image: &Arc<Image>) -> Kept {
+    pub fn keep(&mut self, image: &Arc<Image>) -> StoredImage {
         let fingerprint = image.fingerprint();
         let digests = fingerprint.and_then(|fingerprint| fingerprint.digests.as_ref());
         let id = image.perf_id.clone().and_then(|id| match digests {
@@ -123,7 +123,7 @@ impl BuildIdCache {
             // With a path and no id, perf would take whatever file it finds there.
             let is_file = image.content.file().is_some() && image.build_id.is_some();
             let path = if is_file { "[unknown-code]".into() } else { image.name.clone() };
-            return Kept { path, id: None, description: None };
+            return StoredImage { path, id: None, description: None };
         };
         let is_mapped = !has_own_path(image, &id);
         let file_name = image.name.file_name().unwrap_or_default();
@@ -143,7 +143,7 @@ impl BuildIdCache {
                     path: image.name.clone(),
                 }
             });
-        Kept { path, id: Some(id), description }
+        StoredImage { path, id: Some(id), description }
     }
 
     fn id_for(&mut self, image: &Image, digests: &Digests) -> Option<BuildId> {
@@ -197,12 +197,12 @@ impl BuildIdCache {
     }
 
     /// Ends one file of several. The next one's images are stored again if they have been deleted.
-    pub fn end_file(&mut self) -> Stored {
+    pub fn end_file(&mut self) -> PendingStores {
         self.queued.clear();
         self.described.clear();
         let (mark, stored) = mpsc::channel();
         self.queue(Job::Mark(mark));
-        Stored { mark: stored, cache: Arc::downgrade(&self.is_open) }
+        PendingStores { mark: stored, cache: Arc::downgrade(&self.is_open) }
     }
 
     /// Waits until all is stored. Returns a notice if a limit has kept something out.

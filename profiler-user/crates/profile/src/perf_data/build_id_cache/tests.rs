@@ -61,36 +61,43 @@ impl Sandbox {
         BuildIdCache::with_limits(&self.folder(), &InvokingUser::detect(), limits).unwrap()
     }
 
-    fn record(&self, image: &Arc<Image>) -> Kept {
+    fn record(&self, image: &Arc<Image>) -> StoredImage {
         let mut cache = self.begin(CacheLimits::DEFAULT);
-        let kept = cache.keep(image);
+        let stored = cache.keep(image);
         assert_eq!(cache.close().unwrap(), None);
-        kept
+        stored
     }
 
-    fn restore(&self, kept: &Kept, image: Arc<Image>) {
+    fn restore(&self, stored: &StoredImage, image: Arc<Image>) {
         let cache = self.begin(CacheLimits::DEFAULT);
-        cache.restore(image, (kept.id.as_ref().unwrap(), &kept.path), kept.description.as_ref());
+        cache.restore(
+            image,
+            (stored.id.as_ref().unwrap(), &stored.path),
+            stored.description.as_ref(),
+        );
         assert_eq!(cache.close().unwrap(), None);
     }
 
     /// What perf finds in the cache.
-    fn in_perf(&self, kept: &Kept) -> Option<String> {
-        let entry = self.folder().root.join(folder::link_to(kept.id.as_ref()?));
+    fn in_perf(&self, stored: &StoredImage) -> Option<String> {
+        let entry = self.folder().root.join(folder::link_to(stored.id.as_ref()?));
         let (id, name) = function_in(File::open(entry.join("elf")).ok()?);
-        (Some(id) == kept.id).then_some(name)
+        (Some(id) == stored.id).then_some(name)
     }
 
-    fn in_report(&self, kept: &Kept) -> Option<String> {
-        let mapped = (kept.id.as_ref()?, &*kept.path);
+    fn in_report(&self, stored: &StoredImage) -> Option<String> {
+        let mapped = (stored.id.as_ref()?, &*stored.path);
         let found =
-            self.folder().files_of(mapped, kept.description.as_ref(), open_regular).pop()?;
+            self.folder().files_of(mapped, stored.description.as_ref(), open_regular).pop()?;
         Some(function_in(image_file::duplicate(found.content.file()?).unwrap()).1)
     }
 
     #[track_caller]
-    fn expect(&self, kept: &Kept, name: &str) {
-        assert_eq!([self.in_perf(kept), self.in_report(kept)], [(); 2].map(|()| Some(name.into())));
+    fn expect(&self, stored: &StoredImage, name: &str) {
+        assert_eq!(
+            [self.in_perf(stored), self.in_report(stored)],
+            [(); 2].map(|()| Some(name.into()))
+        );
     }
 
     /// Returns how many entries were removed.
@@ -120,8 +127,8 @@ fn each_file_with_one_id_keeps_its_names_and_is_stored_once() {
     let sandbox = Sandbox::new();
     let recorded = ["first", "other", "a longer one", "first", "other"]
         .map(|name| (sandbox.record(&sandbox.install("app", &program(name))), name));
-    for (kept, name) in &recorded {
-        sandbox.expect(kept, name);
+    for (stored, name) in &recorded {
+        sandbox.expect(stored, name);
     }
     assert_eq!(
         (&recorded[0].0.id, &recorded[0].0.path),
@@ -134,11 +141,11 @@ fn each_file_with_one_id_keeps_its_names_and_is_stored_once() {
 fn two_files_of_one_recording_keep_their_names() {
     let sandbox = Sandbox::new();
     let mut cache = sandbox.begin(CacheLimits::DEFAULT);
-    let kept =
+    let stored =
         ["first", "other"].map(|name| (cache.keep(&sandbox.install(name, &program(name))), name));
     cache.close().unwrap();
-    for (kept, name) in &kept {
-        sandbox.expect(kept, name);
+    for (stored, name) in &stored {
+        sandbox.expect(stored, name);
     }
 }
 
@@ -163,11 +170,11 @@ fn only_the_recorded_file_is_restored_under_its_id() {
         .map(|name| (sandbox.record(&sandbox.install("app", &program(name))), name));
     fs::remove_file(sandbox.0.path().join("app")).unwrap();
     assert_eq!(sandbox.prune(), 2);
-    for (kept, name) in &recorded {
-        sandbox.restore(kept, sandbox.install("given", &program("third")));
-        assert_eq!([sandbox.in_perf(kept), sandbox.in_report(kept)], [None, None], "{name}");
-        sandbox.restore(kept, sandbox.install("given", &program(name)));
-        sandbox.expect(kept, name);
+    for (stored, name) in &recorded {
+        sandbox.restore(stored, sandbox.install("given", &program("third")));
+        assert_eq!([sandbox.in_perf(stored), sandbox.in_report(stored)], [None, None], "{name}");
+        sandbox.restore(stored, sandbox.install("given", &program(name)));
+        sandbox.expect(stored, name);
     }
 }
 
@@ -175,7 +182,7 @@ fn only_the_recorded_file_is_restored_under_its_id() {
 fn a_debug_file_that_was_not_recorded_is_not_restored() {
     let sandbox = Sandbox::new();
     let stripped = sandbox.install("app", &without_symbols(program("first")));
-    let kept = sandbox.record(&stripped);
+    let stored = sandbox.record(&stripped);
     assert_eq!(sandbox.prune(), 1);
     let [file, debug] = [stripped, sandbox.install("debug", &program("other"))]
         .map(|image| File::open(&image.name).unwrap());
@@ -183,8 +190,8 @@ fn a_debug_file_that_was_not_recorded_is_not_restored() {
         Image::load("app".into(), image_file::content(file), |_| Some(image_file::boxed(debug)));
     let with_debug = with_debug.unwrap();
     assert!(with_debug.debug_file.is_some());
-    sandbox.restore(&kept, with_debug.into());
-    let entry = sandbox.folder().root.join(folder::link_to(kept.id.as_ref().unwrap()));
+    sandbox.restore(&stored, with_debug.into());
+    let entry = sandbox.folder().root.join(folder::link_to(stored.id.as_ref().unwrap()));
     assert!(entry.join("elf").exists() && !entry.join("debug").exists());
 }
 
@@ -203,7 +210,11 @@ fn an_entry_of_the_first_version_keeps_its_names_and_its_id() {
     let elf = sandbox.plant().join("elf");
     fs::write(&elf, program("first")).unwrap();
     fs::set_permissions(elf, PermissionsExt::from_mode(0o600)).unwrap();
-    let old = Kept { path: sandbox.0.path().join("app"), id: Some(shared_id()), description: None };
+    let old = StoredImage {
+        path: sandbox.0.path().join("app"),
+        id: Some(shared_id()),
+        description: None,
+    };
     let other = sandbox.install("app", &program("a longer one"));
     sandbox.expect(&sandbox.record(&other), "a longer one");
     sandbox.expect(&old, "first");

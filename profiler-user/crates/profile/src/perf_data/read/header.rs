@@ -25,7 +25,7 @@ pub struct RawRecord<'a> {
 
 /// Where a walk through the records has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum End {
+pub enum WalkEnd {
     Complete,
     /// The file ends within the record at this offset.
     Cut(u64),
@@ -74,7 +74,7 @@ impl Header {
         &self,
         file: &mut (impl Read + Seek),
         mut visit: impl FnMut(RawRecord) -> Result<bool>,
-    ) -> Result<End> {
+    ) -> Result<WalkEnd> {
         let mut at = self.data.start;
         file.seek(SeekFrom::Start(at.min(self.file_len)))?;
         let mut data = BufReader::with_capacity(self.file_len.min(1 << 20) as usize, file);
@@ -82,12 +82,12 @@ impl Header {
         while at < self.data.end {
             let mut head = [0; 8];
             if hit_end_of_file(data.read_exact(&mut head))? {
-                return Ok(End::Cut(at));
+                return Ok(WalkEnd::Cut(at));
             }
             let head = u64::from_le_bytes(head);
             let (kind, misc, len) = (head as u32, u32::from((head >> 32) as u16), head >> 48);
             if !(8..=self.data.end - at).contains(&len) {
-                return Ok(End::Damaged(at));
+                return Ok(WalkEnd::Damaged(at));
             }
             let wanted = len as usize - 8;
             let is_valid = if let Some(fields) = data.buffer().get(..wanted) {
@@ -95,16 +95,16 @@ impl Header {
                 data.consume(wanted);
                 is_valid
             } else if hit_end_of_file(data.read_exact(&mut spare[..wanted]))? {
-                return Ok(End::Cut(at));
+                return Ok(WalkEnd::Cut(at));
             } else {
                 visit(RawRecord { kind, misc, fields: &spare[..wanted] })?
             };
             if !is_valid {
-                return Ok(End::Damaged(at));
+                return Ok(WalkEnd::Damaged(at));
             }
             at += len;
         }
-        Ok(End::Complete)
+        Ok(WalkEnd::Complete)
     }
 }
 

@@ -8,10 +8,10 @@ mod record;
 use std::io::{Read, Seek, SeekFrom};
 
 use anyhow::{Context, Result, ensure};
-pub use header::{End, Header, RawRecord};
+pub use header::{Header, RawRecord, WalkEnd};
 use perf_event_open_sys::bindings as sys;
 use record::SampleLayout;
-pub use record::{Mapping, Record, Sample};
+pub use record::{MappingRecord, Record, SampleRecord};
 use serde::Serialize;
 use sgxprof_core::event::Event;
 use sgxprof_core::place::CallGraph;
@@ -170,14 +170,14 @@ impl<F: Read + Seek> Reader<F> {
     pub(super) fn walk_raw(
         &mut self,
         mut visit: impl FnMut(RawRecord, Record) -> Result<bool>,
-    ) -> Result<End> {
+    ) -> Result<WalkEnd> {
         self.header.walk(&mut self.file, |raw| {
             Record::parse(raw, &self.layouts).map_or(Ok(false), |record| visit(raw, record))
         })
     }
 
     /// Visits the records up to the first that is damaged.
-    pub fn walk(&mut self, mut visit: impl FnMut(Record) -> Result<()>) -> Result<End> {
+    pub fn walk(&mut self, mut visit: impl FnMut(Record) -> Result<()>) -> Result<WalkEnd> {
         self.walk_raw(|_, record| visit(record).map(|()| true))
     }
 }

@@ -34,12 +34,12 @@ impl SampleLayout {
 
 pub enum Record<'a> {
     Name(Task, &'a [u8]),
-    Mapping(Mapping<'a>),
-    Sample(Sample<'a>),
+    Mapping(MappingRecord<'a>),
+    Sample(SampleRecord<'a>),
     Other,
 }
 
-pub struct Mapping<'a> {
+pub struct MappingRecord<'a> {
     pub pid: Pid,
     pub range: Range<Addr>,
     pub offset: FileOffset,
@@ -49,7 +49,7 @@ pub struct Mapping<'a> {
     pub in_enclave: bool,
 }
 
-pub struct Sample<'a> {
+pub struct SampleRecord<'a> {
     pub event: Event,
     pub task: Task,
     pub time: Option<Time>,
@@ -61,7 +61,12 @@ pub struct Sample<'a> {
     pub raw_stack: Option<(FrameState, &'a [u8])>,
 }
 
-impl Sample<'_> {
+impl SampleRecord<'_> {
+    /// The kernel has the upper half of the address space.
+    pub fn is_in_kernel(&self) -> bool {
+        (self.ip.0 as i64) < 0
+    }
+
     /// Returns the addresses from the leaf to the root, without the words that switch between kernel and user.
     pub fn chain(&self) -> impl DoubleEndedIterator<Item = Addr> {
         let words = self.chain.iter().map(|word| u64::from_le_bytes(*word));
@@ -75,14 +80,16 @@ impl<'a> Record<'a> {
         let mut fields = Fields(raw.fields);
         Some(match raw.kind {
             sys::PERF_RECORD_COMM => Self::Name(fields.task()?, fields.text()),
-            sys::PERF_RECORD_MMAP | sys::PERF_RECORD_MMAP2 => Self::Mapping(Mapping::parse(raw)?),
+            sys::PERF_RECORD_MMAP | sys::PERF_RECORD_MMAP2 => {
+                Self::Mapping(MappingRecord::parse(raw)?)
+            }
             sys::PERF_RECORD_SAMPLE => Self::Sample(sample(raw, layouts)?),
             _ => Self::Other,
         })
     }
 }
 
-impl<'a> Mapping<'a> {
+impl<'a> MappingRecord<'a> {
     pub fn parse(raw: RawRecord<'a>) -> Option<Self> {
         let mut fields = Fields(raw.fields);
         let (pid, start, len, offset) =
@@ -109,7 +116,7 @@ impl<'a> Mapping<'a> {
     }
 }
 
-fn sample<'a>(raw: RawRecord<'a>, layouts: &[SampleLayout]) -> Option<Sample<'a>> {
+fn sample<'a>(raw: RawRecord<'a>, layouts: &[SampleLayout]) -> Option<SampleRecord<'a>> {
     let mut fields = Fields(raw.fields);
     let mut layout = *layouts.first()?;
     if layout.has(sys::PERF_SAMPLE_IDENTIFIER) {
@@ -128,7 +135,7 @@ fn sample<'a>(raw: RawRecord<'a>, layouts: &[SampleLayout]) -> Option<Sample<'a>
     let has_registers = layout.has(sys::PERF_SAMPLE_STACK_USER)
         && fields.u64()? != u64::from(sys::PERF_SAMPLE_REGS_ABI_NONE);
     let raw_stack = if has_registers { Some(raw_stack(fields, layout.registers)?) } else { None };
-    Some(Sample { event: layout.event, task, time, period, ip, chain, notes, raw_stack })
+    Some(SampleRecord { event: layout.event, task, time, period, ip, chain, notes, raw_stack })
 }
 
 fn raw_stack(mut fields: Fields<'_>, registers: u64) -> Option<(FrameState, &[u8])> {

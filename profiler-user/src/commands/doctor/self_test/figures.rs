@@ -20,7 +20,7 @@ const MIN_SAMPLES: f64 = 200.0;
 const MIN_WHOLE_PERCENT: f64 = 90.0;
 
 #[derive(Debug, Serialize)]
-pub struct Measurement {
+pub struct CheckedFigure {
     pub id: &'static str,
     pub status: Status,
     pub measured: f64,
@@ -29,7 +29,7 @@ pub struct Measurement {
     pub unit: &'static str,
 }
 
-impl Measurement {
+impl CheckedFigure {
     fn new(id: &'static str, measured: f64, good: RangeInclusive<f64>, unit: &'static str) -> Self {
         let digits = if unit == "%" { 10.0 } else { 1.0 };
         let [measured, least, most] =
@@ -60,11 +60,11 @@ pub fn of_shares(
     samples: &[FileSample],
     functions: &[(&str, Range<ElfAddr>)],
     cpu_time: Duration,
-) -> Vec<Measurement> {
+) -> Vec<CheckedFigure> {
     let counts = summary.samples.unwrap_or_default();
     let ticks = WORK.as_secs_f64() * f64::from(FREQUENCY);
     // The timer runs on while a reader has the CPU, so slow reads add ticks.
-    let mut figures = vec![Measurement::new(
+    let mut figures = vec![CheckedFigure::new(
         "enclave samples",
         counts.enclave as f64,
         ticks / 2.0..=ticks * 2.0,
@@ -76,7 +76,7 @@ pub fn of_shares(
     figures.extend(LEAVES.into_iter().zip(times).map(|((name, share), time)| {
         let error = (share * (100.0 - share) / (counts.enclave as f64).max(MIN_SAMPLES)).sqrt();
         let good = around(share, STANDARD_ERRORS * error);
-        Measurement::new(name, percent(time, times.iter().sum()), good, "%")
+        CheckedFigure::new(name, percent(time, times.iter().sum()), good, "%")
     }));
 
     let base = summary.enclaves.iter().find_map(|enclave| enclave.base);
@@ -97,10 +97,10 @@ pub fn of_shares(
     let periods: Duration = samples.iter().map(|sample| sample.period).sum();
     let [periods, cpu_time] = [periods, cpu_time].map(|time| time.as_secs_f64() * 1000.0);
     figures.extend([
-        Measurement::new("whole stacks", whole, MIN_WHOLE_PERCENT..=100.0, "%"),
-        Measurement::new("known chain", known, MIN_WHOLE_PERCENT..=100.0, "%"),
-        Measurement::new("wrong stacks", wrong.into(), 0.0..=0.0, ""),
-        Measurement::new("CPU time", periods, around(cpu_time, cpu_time / 10.0), "ms"),
+        CheckedFigure::new("whole stacks", whole, MIN_WHOLE_PERCENT..=100.0, "%"),
+        CheckedFigure::new("known chain", known, MIN_WHOLE_PERCENT..=100.0, "%"),
+        CheckedFigure::new("wrong stacks", wrong.into(), 0.0..=0.0, ""),
+        CheckedFigure::new("CPU time", periods, around(cpu_time, cpu_time / 10.0), "ms"),
     ]);
     figures
 }
@@ -117,10 +117,10 @@ fn is_possible(names: &[&str]) -> bool {
 }
 
 /// The kernel may add a few faults, as when it moves or evicts a page.
-pub fn of_faults(summary: &Summary) -> Measurement {
+pub fn of_faults(summary: &Summary) -> CheckedFigure {
     let count = exits(summary).find(|row| row.name == "page fault").map_or(0, |row| row.count);
     let expected = PAGE_FAULTS as f64;
-    Measurement::new("page-fault exits", count as f64, expected..=expected * 1.01, "")
+    CheckedFigure::new("page-fault exits", count as f64, expected..=expected * 1.01, "")
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ use super::writer::HEADER_LEN;
 const COMPARED_BYTES: u64 = 16 << 10;
 
 /// A running recording may go on growing: it changes its header, and none of the records that it has.
-pub struct Unchanged {
+pub struct OverwriteGuard {
     file: File,
     version: FileVersion,
     /// The first and the last bytes of the records, each with their offset. They hold the samples'
@@ -21,7 +21,7 @@ pub struct Unchanged {
     known: [(u64, Vec<u8>); 2],
 }
 
-impl Unchanged {
+impl OverwriteGuard {
     pub fn new(mut file: File) -> io::Result<Self> {
         let version = image_file::version(&file)?;
         let growing = Header::read(&mut file).ok().filter(|header| !header.is_finished());
@@ -55,14 +55,14 @@ fn overwritten() -> io::Error {
     io::Error::other("it was overwritten while it was read; try again")
 }
 
-impl Read for Unchanged {
+impl Read for OverwriteGuard {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let len = self.file.read(into)?;
         self.check().map(|()| len)
     }
 }
 
-impl Seek for Unchanged {
+impl Seek for OverwriteGuard {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         self.file.seek(to)
     }
@@ -82,7 +82,7 @@ mod tests {
         let walk_after = |change: &dyn Fn(&File) -> io::Result<()>| {
             let file = file_with(&first);
             let mut reader =
-                Reader::new(Unchanged::new(file.try_clone().unwrap()).unwrap()).unwrap();
+                Reader::new(OverwriteGuard::new(file.try_clone().unwrap()).unwrap()).unwrap();
             change(&file).unwrap();
             reader.walk(|_| Ok(())).map(drop).map_err(|error| error.to_string())
         };
