@@ -36,7 +36,7 @@ pub struct CannotRun {
 }
 
 impl CannotRun {
-    /// As a shell's.
+    /// The exit code is the one that a shell would give.
     pub fn exit_code(&self) -> ExitCode {
         ExitCode::from(if self.cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
     }
@@ -58,7 +58,7 @@ impl std::fmt::Display for CannotRun {
 pub enum Target {
     AnyEnclave,
     Cgroup(Cgroup),
-    /// Each with a descriptor that becomes readable at its end.
+    /// Each process has a descriptor that becomes readable at its end.
     Processes(Vec<(Pid, AsyncFd<OwnedFd>)>),
     Command {
         words: Vec<OsString>,
@@ -99,7 +99,7 @@ impl Target {
         }
     }
 
-    /// Words that follow "Recording", given the number of processes found so far.
+    /// The end of the sentence "Recording ...", given the number of processes found so far.
     pub fn describe(&self, found: usize, user: &InvokingUser) -> String {
         let processes = counted(found as u64, "process");
         match self {

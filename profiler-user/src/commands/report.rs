@@ -11,7 +11,7 @@ use sgxprof_os::terminal;
 use sgxprof_profile::export;
 use sgxprof_profile::model::{Profile, Split};
 use sgxprof_profile::report::section::Section;
-use sgxprof_profile::report::{Order, Overview, TableOptions, View};
+use sgxprof_profile::report::{FocusView, Order, Overview, TableOptions};
 
 use crate::output::{OutputFormat, ResultWriter, row_limit};
 use crate::read_args::ReadArgs;
@@ -99,11 +99,11 @@ fn one_event(text: &str) -> Result<Event, String> {
 }
 
 impl ReportOptions {
-    fn views(&self) -> Vec<(View, &str)> {
+    fn views(&self) -> Vec<(FocusView, &str)> {
         let given = [
-            (View::Callers, &self.callers),
-            (View::Callees, &self.callees),
-            (View::Lines, &self.lines),
+            (FocusView::Callers, &self.callers),
+            (FocusView::Callees, &self.callees),
+            (FocusView::Lines, &self.lines),
         ];
         given
             .into_iter()
@@ -157,7 +157,9 @@ pub fn run(options: &ReportOptions) -> Result<ExitCode> {
         .as_ref()
         .filter(|_| profile.events.values().all(|event| event.total.samples == 0))
     {
-        bail!("no sample is of {filter}; a report without the filter lists the threads or labels");
+        bail!(
+            "no sample matches the filter ({filter}); a report without the filter lists the threads or labels"
+        );
     }
     if !is_table && format != OutputFormat::Html {
         let shown = &profile.events[&event];

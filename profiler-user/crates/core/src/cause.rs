@@ -4,6 +4,7 @@ use crate::enclave::StateError;
 use crate::sampler::{WhyUnconfirmed, WhyUnread};
 use crate::unwind::CutReason;
 
+/// The text begins with what has become of the sample: `cut`, `unconfirmed`, `not read` or `lost`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cause {
     pub key: &'static str,
@@ -16,16 +17,21 @@ const fn cause(key: &'static str, text: &'static str) -> Cause {
 
 impl Cause {
     pub const PRODUCTION: Self =
-        cause("production_enclave", "in a production enclave, which cannot be read");
-    pub const RULES_NOT_READY: Self = cause("rules_not_ready", "cut: the image was still loading");
+        cause("production_enclave", "not read: the CPU lets nobody read a production enclave");
+    pub const RULES_NOT_READY: Self =
+        cause("rules_not_ready", "cut: sgxprof was still loading the image's unwind tables");
     pub const HOST_UNCONFIRMED: Self = cause(
         "host_stack_unconfirmed",
         "cut: the thread ran on before its outer host frames were read",
     );
     pub const IS_32_BIT: Self = cause("32_bit_process", "cut: 32-bit stacks are not unwound");
-    pub const REMAPPED: Self = cause("code_replaced", "cut: the code had just been replaced");
+    pub const REMAPPED: Self =
+        cause("code_replaced", "cut: other code had just been mapped at that address");
 
-    pub const RING_FULL: Self = cause("ring_full", "lost: a reader could not run; lower -F");
+    pub const RING_FULL: Self = cause(
+        "ring_full",
+        "lost: sgxprof could not empty the kernel's sample buffer in time; lower -F",
+    );
     pub const PROCESS_STUCK: Self =
         cause("process_stuck", "lost: a read of the target's files or memory did not return");
     pub const DISK_FULL: Self =
@@ -35,43 +41,50 @@ impl Cause {
 }
 
 impl From<WhyUnread> for Cause {
-    fn from(hidden: WhyUnread) -> Self {
-        match hidden {
+    fn from(why: WhyUnread) -> Self {
+        match why {
             WhyUnread::NotAttached => {
-                cause("not_attached", "in an enclave whose process was not open yet")
+                cause("not_attached", "not read: sgxprof had not opened the enclave's process yet")
             }
             WhyUnread::Unconfirmed(WhyUnconfirmed::Late) => {
-                cause("reader_late", "unconfirmed: the thread ran on before it was read")
+                cause("reader_late", "unconfirmed: the thread ran on before its stack was read")
             }
-            WhyUnread::Unconfirmed(WhyUnconfirmed::Migrated) => {
-                cause("thread_migrated", "unconfirmed: the thread moved to another CPU")
-            }
+            WhyUnread::Unconfirmed(WhyUnconfirmed::Migrated) => cause(
+                "thread_migrated",
+                "unconfirmed: the thread moved to another CPU while its stack was read",
+            ),
             WhyUnread::Unconfirmed(WhyUnconfirmed::SwitchedOut) => cause(
                 "reader_interrupted",
-                "unconfirmed: the reader had to wait, and the thread ran",
+                "unconfirmed: sgxprof was interrupted while it read the stack, and the thread ran on",
             ),
-            WhyUnread::Unconfirmed(WhyUnconfirmed::Realtime) => {
-                cause("realtime_thread", "unconfirmed: a real-time thread cannot be held still")
-            }
-            WhyUnread::Unconfirmed(WhyUnconfirmed::Elsewhere) => {
-                cause("reader_elsewhere", "unconfirmed: the reader could not run on that CPU")
-            }
+            WhyUnread::Unconfirmed(WhyUnconfirmed::Realtime) => cause(
+                "realtime_thread",
+                "unconfirmed: sgxprof cannot pause a real-time thread to read its stack",
+            ),
+            WhyUnread::Unconfirmed(WhyUnconfirmed::Elsewhere) => cause(
+                "reader_elsewhere",
+                "unconfirmed: sgxprof could not run on the thread's CPU, so the thread ran on",
+            ),
             WhyUnread::State(StateError::Production) => Self::PRODUCTION,
             WhyUnread::State(StateError::Gone) => {
-                cause("process_ended", "in an enclave whose process then ended")
+                cause("process_ended", "not read: the enclave's process ended first")
             }
-            WhyUnread::State(StateError::Resumed) => {
-                cause("thread_resumed", "unconfirmed: the thread had resumed")
-            }
-            WhyUnread::State(StateError::ReadLimit) => {
-                cause("word_limit", "not read: the enclave's limit of words a second was reached")
-            }
-            WhyUnread::State(StateError::Paging) => {
-                cause("epc_short", "not read: the EPC was short, and there was no safe way")
-            }
-            WhyUnread::State(StateError::NotFound) => {
-                cause("state_not_found", "unconfirmed: no SSA frame held the exit")
-            }
+            WhyUnread::State(StateError::Resumed) => cause(
+                "thread_resumed",
+                "unconfirmed: the thread was back in the enclave before its registers were read",
+            ),
+            WhyUnread::State(StateError::ReadLimit) => cause(
+                "word_limit",
+                "not read: sgxprof reached its limit of reads a second from one enclave; lower -F",
+            ),
+            WhyUnread::State(StateError::Paging) => cause(
+                "epc_short",
+                "not read: the enclave may be paging, and a read could have hung the machine",
+            ),
+            WhyUnread::State(StateError::NotFound) => cause(
+                "state_not_found",
+                "unconfirmed: the interrupted registers were not in the thread's save area (SSA)",
+            ),
         }
     }
 }
@@ -87,7 +100,7 @@ impl From<CutReason> for Cause {
                 cause("bad_unwind_rules", "cut: damaged or unsupported .eh_frame")
             }
             CutReason::UnknownRegister => {
-                cause("unknown_register", "cut: a rule needs a register that was not saved")
+                cause("unknown_register", "cut: .eh_frame needs a register that was not saved")
             }
             CutReason::BadFramePointer => {
                 cause("bad_frame_pointer", "cut: rbp was not a frame pointer")
@@ -100,7 +113,7 @@ impl From<CutReason> for Cause {
                 cause("unreadable_stack", "cut: the stack led to unreadable memory")
             }
             CutReason::CopyTooShort => {
-                cause("copy_too_short", "cut: deeper than the copy of the stack")
+                cause("copy_too_short", "cut: deeper than the part of the stack that was copied")
             }
         }
     }

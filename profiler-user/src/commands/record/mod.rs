@@ -246,7 +246,7 @@ fn what_is_left(options: &RecordOptions) -> String {
     let file = if options.switch_output.is_some() { format!("{name}.*.part") } else { name };
     format!(
         "{file} has the samples until then, and perf and `sgxprof report` read it. \
-         `sgxprof repair {file}` adds what is written at the end"
+         `sgxprof repair {file}` adds the event names and the rest of the header"
     )
 }
 

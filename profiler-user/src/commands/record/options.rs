@@ -147,13 +147,14 @@ impl RecordOptions {
 fn percent(text: &str) -> Result<f64, &'static str> {
     let number = text.trim().trim_end_matches('%').trim_end().parse().ok();
     number
-        .filter(|it| (0.01..=100.0).contains(it))
+        .filter(|percent| (0.01..=100.0).contains(percent))
         .ok_or("give a percentage from 0.01 to 100, such as 2 or 0.5%")
 }
 
 fn call_graph(text: &str) -> Result<CallGraph, String> {
     let text = text.trim().to_ascii_lowercase();
-    let (mode, bytes) = text.split_once(',').map_or((&*text, None), |(mode, it)| (mode, Some(it)));
+    let (mode, bytes) =
+        text.split_once(',').map_or((&*text, None), |(mode, bytes)| (mode, Some(bytes)));
     match (mode.trim_end(), bytes.map(str::trim)) {
         ("auto", None) => Ok(CallGraph::Unwind(UnwindMethod::Auto)),
         ("fp", None) => Ok(CallGraph::Unwind(UnwindMethod::FramePointer)),

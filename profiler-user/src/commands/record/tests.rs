@@ -20,14 +20,14 @@ use tempfile::TempDir;
 use super::*;
 
 /// A series with a new file each hour, whose clock starts at `start`.
-struct Series {
+struct TestSeries {
     recording: Recording,
     events: RecordedEvents,
     start: Time,
     _folder: TempDir,
 }
 
-impl Series {
+impl TestSeries {
     fn new() -> Self {
         #[derive(Parser)]
         struct CommandLine {
@@ -117,7 +117,7 @@ fn figures(totals: &Totals) -> String {
 
 #[test]
 fn each_file_of_a_series_has_its_own_totals_and_they_add_up_to_the_summary() {
-    let mut series = Series::new();
+    let mut series = TestSeries::new();
     series.tick(10, 7, Some(Cause::REMAPPED));
     series.tick(20, 8, None);
     assert!(!series.end_round(30));
@@ -143,7 +143,7 @@ fn each_file_of_a_series_has_its_own_totals_and_they_add_up_to_the_summary() {
 
 #[test]
 fn a_file_that_ends_before_the_counters_are_read_again_says_so() {
-    let mut series = Series::new();
+    let mut series = TestSeries::new();
     for minute in [10, 70, 130] {
         series.tick(minute, 7, None);
     }

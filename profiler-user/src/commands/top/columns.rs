@@ -38,7 +38,7 @@ impl Column {
     /// From left to right, without one that would be empty.
     pub fn all_for(rows: &[&Row]) -> Vec<Self> {
         let all = <Self as clap::ValueEnum>::value_variants().iter().copied();
-        all.filter(|it| *it != Container || rows.iter().any(|row| row.container.is_some()))
+        all.filter(|column| *column != Container || rows.iter().any(|row| row.container.is_some()))
             .collect()
     }
 
@@ -86,7 +86,7 @@ impl Column {
             (_, Some(Ok(per_second))) => rate(*per_second),
             (Pid, _) => row.id.pid.to_string(),
             (Process, _) => {
-                row.id.part.map_or_else(|| printable(&row.process), |it| format!(" {it}"))
+                row.id.part.map_or_else(|| printable(&row.process), |base| format!(" {base}"))
             }
             (Container, _) => row.container.as_deref().map(container_id::short).unwrap_or_default(),
             (Runtime, _) => row.runtime.unwrap_or("?").into(),

@@ -9,7 +9,7 @@ use super::columns::Column;
 use super::snapshot::{Row, Snapshot};
 use super::text;
 use super::text::Table;
-use super::view::{Picked, View};
+use super::view::{OpenedRow, View};
 
 const TABLE_KEYS: &str = "q quit  ? help  Enter functions  j/k move  </> sort  r reverse";
 const FUNCTION_KEYS: &str = "q quit  ? help  Esc back  j/k scroll  s by self or total";
@@ -23,12 +23,12 @@ s             sort functions by their own or their total time
 q, Ctrl-C     quit
 
 CPU%          the process's time, in percent of one CPU
-ENCL%         the part of that in enclave code
-EXIT/s        asynchronous exits, without those of sgxprof's timer
+ENCL%         its time in enclave code, in percent of one CPU
+EXIT/s        exits for interrupts and faults (AEX), without sgxprof's own
 OCALL/s       calls out of the enclave; ECALL/s are those into it
 PGIN/s        evicted pages that had to be loaded into the EPC again
-SIZE          the enclave's range of addresses
-IN EPC        its pages that are not paged out
+SIZE          the size of the enclave's address range
+IN EPC        its memory that is in the EPC now, and not paged out
 SELF% TOTAL%  the time in a function, and with all that it calls
 -             not measured, for the reason below the table";
 
@@ -49,11 +49,11 @@ pub fn draw(frame: &mut Frame, view: &mut View, has_colour: bool) {
     let is_full = usize::from(area.height) >= FULL_HEIGHT;
     let height = usize::from(area.height) - if is_full { 2 } else { 0 };
     let canvas = Canvas { width: area.width.into(), height, has_colour };
-    let (mut lines, keys) = match (&view.snapshot, &mut view.picked) {
+    let (mut lines, keys) = match (&view.snapshot, &mut view.opened) {
         _ if view.shows_help => (HELP.lines().map(Line::from).collect(), "q quit  any key back"),
         (None, _) => (vec!["Measuring...".into()], TABLE_KEYS),
-        (Some(snapshot), Some(picked)) => {
-            (canvas.functions(snapshot, picked, &mut view.page), FUNCTION_KEYS)
+        (Some(snapshot), Some(opened)) => {
+            (canvas.functions(snapshot, opened, &mut view.page), FUNCTION_KEYS)
         }
         (Some(_), None) => (canvas.enclaves(view), TABLE_KEYS),
     };
@@ -63,7 +63,9 @@ pub fn draw(frame: &mut Frame, view: &mut View, has_colour: bool) {
         lines.insert(0, Line::styled(title, BOLD));
         lines.push(Line::styled(keys, canvas.coloured(Color::Cyan)));
     }
-    lines.into_iter().zip(area.rows()).for_each(|(line, row)| frame.render_widget(line, row));
+    for (line, row) in lines.into_iter().zip(area.rows()) {
+        frame.render_widget(line, row);
+    }
 }
 
 impl Canvas {
@@ -86,7 +88,7 @@ impl Canvas {
         let mut lines = vec![self.headings(&table, Some(view.order.column))];
         for (index, row) in rows.iter().enumerate().skip(view.first_row).take(view.page) {
             let style = if index == cursor { MARKED } else { Style::new() };
-            lines.push(Line::styled(table.line(|it| it.cell(row)), style));
+            lines.push(Line::styled(table.line(|column| column.cell(row)), style));
         }
         if rows.is_empty() {
             lines = text::wrap(text::NO_ENCLAVE, self.width).into_iter().map(Line::from).collect();
@@ -96,7 +98,7 @@ impl Canvas {
     }
 
     fn headings(&self, table: &Table, sorted_by: Option<Column>) -> Line<'static> {
-        let cells = table.cells(|it| it.heading().into()).flat_map(|(column, cell)| {
+        let cells = table.cells(|column| column.heading().into()).flat_map(|(column, cell)| {
             let (before, after) = cell.split_once(column.heading()).unwrap_or_default();
             let heading = self.heading(column.heading(), Some(column) == sorted_by);
             [before.to_owned().into(), heading, after.to_owned().into()]
@@ -119,26 +121,29 @@ impl Canvas {
     ) -> Vec<Line<'static>> {
         let room = self.height.saturating_sub(others).max(self.height / 3);
         let notes = text::notes(snapshot, table, rows);
-        let lines = notes.iter().flat_map(|it| text::wrap(it, self.width)).take(room);
-        lines.map(|it| Line::styled(it, self.coloured(Color::Yellow))).collect()
+        let lines = notes.iter().flat_map(|note| text::wrap(note, self.width)).take(room);
+        lines.map(|line| Line::styled(line, self.coloured(Color::Yellow))).collect()
     }
 
     fn functions(
         &self,
         snapshot: &Snapshot,
-        picked: &mut Picked,
+        opened: &mut OpenedRow,
         page: &mut usize,
     ) -> Vec<Line<'static>> {
-        let row = &picked.row;
+        let row = &opened.row;
         let table = Table::new(&[row], Column::Cpu, self.width);
         let (mut lines, mut notes) = (Vec::new(), Vec::new());
-        if picked.has_ended {
+        if opened.has_ended {
             let name = Column::Process.cell(row);
             let end =
                 format!("Ended: {} {}. These were its last samples.", row.id.pid, name.trim());
             lines.push(Line::styled(end, self.coloured(Color::Yellow).bold()));
         } else if self.height >= FULL_HEIGHT {
-            lines.extend([self.headings(&table, None), table.line(|it| it.cell(row)).into()]);
+            lines.extend([
+                self.headings(&table, None),
+                table.line(|column| column.cell(row)).into(),
+            ]);
             notes = self.notes(snapshot, &table, &[row], self.height);
         }
         if self.height >= 2 * FULL_HEIGHT {
@@ -148,13 +153,13 @@ impl Canvas {
             lines.push(text::caption(row).into());
         }
 
-        let shares = text::ranked(&row.hot, picked.by_total);
+        let shares = text::ranked(&row.hot, opened.by_total);
         *page = self.height.saturating_sub(lines.len() + 1 + notes.len());
-        picked.first_function = picked.first_function.min(shares.len().saturating_sub(*page));
-        let shown = Vec::from_iter(shares.into_iter().skip(picked.first_function).take(*page));
+        opened.first_function = opened.first_function.min(shares.len().saturating_sub(*page));
+        let shown = Vec::from_iter(shares.into_iter().skip(opened.first_function).take(*page));
         let mut texts = text::functions(&shown, self.width).into_iter();
         if let Some(heading) = texts.next().filter(|_| !shown.is_empty()) {
-            let key = if picked.by_total { "TOTAL%" } else { "SELF%" };
+            let key = if opened.by_total { "TOTAL%" } else { "SELF%" };
             let (before, after) = heading.split_once(key).unwrap_or_default();
             let bold = |text: &str| Span::styled(text.to_owned(), BOLD);
             lines.push(Line::from_iter([bold(before), self.heading(key, true), bold(after)]));
@@ -184,7 +189,9 @@ mod tests {
     fn view(snapshot: Snapshot, keys: &[KeyCode]) -> View {
         let mut view = View::default();
         view.update(snapshot);
-        keys.iter().for_each(|key| assert_eq!(view.press((*key).into()), Response::Draw));
+        for key in keys {
+            assert_eq!(view.press((*key).into()), Response::Draw);
+        }
         view
     }
 
@@ -195,7 +202,7 @@ mod tests {
 
     fn lines(buffer: &Buffer) -> Vec<String> {
         let rows = buffer.content.chunks(buffer.area.width.into());
-        rows.map(|row| String::from_iter(row.iter().map(|it| it.symbol())).trim_end().into())
+        rows.map(|row| String::from_iter(row.iter().map(|cell| cell.symbol())).trim_end().into())
             .collect()
     }
 
@@ -238,7 +245,7 @@ mod tests {
         let mut view = view(Snapshot { rows, ..example::snapshot() }, &[KeyCode::End]);
         let pids = |view: &mut View| {
             let lines = lines(&drawn(view, 80, 6, true));
-            Vec::from_iter(lines[2..5].iter().map(|it| it[..5].trim().parse::<u32>().unwrap()))
+            Vec::from_iter(lines[2..5].iter().map(|line| line[..5].trim().parse::<u32>().unwrap()))
         };
         assert_eq!(pids(&mut view), [98, 99, 100]);
         view.press(KeyCode::PageUp.into());
@@ -261,8 +268,8 @@ mod tests {
             let small = [0, 1, 2, 25, 80].into_iter().flat_map(|x| (0..16).map(move |y| (x, y)));
             for (width, height) in small.chain([(1000, 300)]) {
                 let screen = drawn(&mut page, width, height, false);
-                assert!(screen.content.iter().all(|it| it.fg == Color::Reset));
-                let is_blank = screen.content.iter().all(|it| it.symbol() == " ");
+                assert!(screen.content.iter().all(|cell| cell.fg == Color::Reset));
+                let is_blank = screen.content.iter().all(|cell| cell.symbol() == " ");
                 assert!(!is_blank || width < 25 || height < 2, "{width} by {height}");
             }
         }

@@ -108,16 +108,16 @@ pub struct TopOptions {
 }
 
 fn delay(text: &str) -> Result<Duration, String> {
-    let delay = Some(duration(text)?).filter(|it| *it >= MIN_DELAY);
+    let delay = Some(duration(text)?).filter(|delay| *delay >= MIN_DELAY);
     delay.ok_or_else(|| format!("give at least {} seconds", MIN_DELAY.as_secs_f64()))
 }
 
 fn events(text: &str) -> Result<EventSet, String> {
     let set: EventSet = text.parse()?;
     if set.has(Event::OffCpu) && set.iter().count() < Event::ALL.len() {
-        return Err("top shows no waits; `sgxprof record -e off-cpu` does".into());
+        return Err("top does not show waits; `sgxprof record -e off-cpu` does".into());
     }
-    Ok(set.iter().filter(|it| *it != Event::OffCpu).chain([Event::Cpu]).collect())
+    Ok(set.iter().filter(|event| *event != Event::OffCpu).chain([Event::Cpu]).collect())
 }
 
 pub fn run(options: &TopOptions) -> Result<ExitCode> {
@@ -132,7 +132,7 @@ async fn top(options: &TopOptions) -> Result<()> {
     let has_screen = !options.batch
         && io::stdin().is_terminal()
         && io::stdout().is_terminal()
-        && std::env::var_os("TERM").is_none_or(|it| it != "dumb");
+        && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
     ensure!(
         !(has_screen && log::log_enabled!(log::Level::Info) && io::stderr().is_terminal()),
         "-v would write over the screen: add -b, or send the log to a file with 2>FILE"
@@ -163,7 +163,7 @@ async fn top(options: &TopOptions) -> Result<()> {
         frequency: options.frequency,
     };
     let first_delay = if has_screen { options.delay.min(FIRST_DELAY) } else { options.delay };
-    let (to_builder, measurements) = mpsc::sync_channel(1);
+    let (to_builder, refresh_data) = mpsc::sync_channel(1);
     let sink = TopSink::new(
         builder.windows.clone(),
         builder.started,
@@ -173,8 +173,8 @@ async fn top(options: &TopOptions) -> Result<()> {
     let (snapshots, receiver) = watch::channel(None);
     let refresh_thread =
         thread::Builder::new().name("sgxprof-refresh".into()).spawn(move || {
-            for measurement in measurements {
-                snapshots.send_replace(Some(builder.snapshot(measurement)));
+            for data in refresh_data {
+                snapshots.send_replace(Some(builder.snapshot(data)));
             }
         })?;
     disable_huge_pages();
@@ -218,7 +218,7 @@ struct Refreshes {
 }
 
 impl Refreshes {
-    /// `None` after the last one.
+    /// Returns `None` after the last refresh.
     async fn next(&mut self) -> Option<Snapshot> {
         if self.left == Some(0) {
             return None;
@@ -245,7 +245,7 @@ async fn show(options: &TopOptions, mut refreshes: Refreshes) -> Result<()> {
     }
     // The last refresh would go with the screen.
     drop(screen);
-    let last = view.snapshot.map(|it| text::batch(&it, view.order, options.functions));
+    let last = view.snapshot.map(|snapshot| text::batch(&snapshot, view.order, options.functions));
     Ok(terminal::print(&last.unwrap_or_default())?)
 }
 
@@ -268,7 +268,7 @@ mod tests {
 
     #[test]
     fn cpu_is_always_sampled_and_waits_never() {
-        let parsed = |text| events(text).map(|it| it.to_string());
+        let parsed = |text| events(text).map(|set| set.to_string());
         assert_eq!(parsed("all").unwrap(), "cpu,ocall,ecall,aex,epc");
         assert_eq!(parsed("epc").unwrap(), "cpu,epc");
         assert!(parsed("aex,off-cpu").unwrap_err().contains("record -e off-cpu"));

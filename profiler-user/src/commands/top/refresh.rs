@@ -1,4 +1,4 @@
-//! Makes a snapshot of each measurement. Listing the enclaves reads the targets and can wait for
+//! Makes a snapshot for each refresh. Listing the enclaves reads the targets and can wait for
 //! them, so this runs on a thread of its own.
 
 use sgxprof_core::event::EventSet;
@@ -11,7 +11,7 @@ use sgxprof_profile::schema::missing_time;
 
 use super::counts::ProcessCounts;
 use super::rows::{CpuTimes, ProcessSamples, RowBuilder};
-use super::sink::{Measurement, Windows};
+use super::sink::{RefreshData, Windows};
 use super::snapshot::Snapshot;
 use super::window::Window;
 
@@ -30,7 +30,7 @@ pub struct SnapshotBuilder {
 impl SnapshotBuilder {
     pub fn snapshot(
         &mut self,
-        Measurement { sampled, cpu_times, interval }: Measurement,
+        RefreshData { sampled, cpu_times, interval }: RefreshData,
     ) -> Snapshot {
         let (enclaves, events) = (self.inventory.enclaves(), interval.events.as_ref());
         let counts = ProcessCounts::new(events.iter().flat_map(|events| &events.by_key));

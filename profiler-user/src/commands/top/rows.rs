@@ -17,7 +17,8 @@ use super::window::{EnclaveAddr, Window};
 const NO_EPC: &str = "a simulation has no EPC";
 const NO_EXITS: &str = "a simulation has no asynchronous exits";
 const BY_PROCESS: &str = "counted only for the process as a whole";
-const UNREADABLE: &str = "samples do not tell a process's production enclaves apart";
+const UNREADABLE: &str =
+    "a sample does not show which of a process's production enclaves it was in";
 
 /// One process's CPU time since the last refresh.
 pub type CpuTimes = HashMap<(EnclaveAddr, Place), Duration>;
@@ -129,9 +130,9 @@ impl RowBuilder<'_> {
 
     fn bytes(&self, enclave: &Listed, bytes: Option<u64>) -> Figure {
         bytes.map(|bytes| bytes as f64).ok_or_else(|| match self.no_driver {
-            _ if enclave.simulated => "the runtime does not say".into(),
-            Some(why) => format!("the driver cannot be asked: {why}"),
-            None => "the driver does not list the enclave".into(),
+            _ if enclave.simulated => "the runtime does not report it".into(),
+            Some(why) => format!("the SGX driver cannot be asked: {why}"),
+            None => "the SGX driver does not list the enclave".into(),
         })
     }
 
@@ -142,7 +143,9 @@ impl RowBuilder<'_> {
         let gaps =
             by_event.filter(|(_, coverage)| coverage.is_measured).flat_map(|(event, coverage)| {
                 let event = event::name(*event);
-                coverage.gaps.iter().map(move |what| format!("{event} of {pid} leaves out {what}."))
+                coverage.gaps.iter().map(move |what| {
+                    format!("The {event} rate of process {pid} leaves out {what}.")
+                })
             });
         gaps.collect()
     }
@@ -184,12 +187,13 @@ mod tests {
         assert_eq!((real.cpu, real.mode), (Ok(0.0), Mode::Unknown));
         assert_eq!(real.exits.unwrap_err(), "the kernel is too old");
         assert_eq!(real.ocalls.unwrap_err(), "left out by -e");
-        assert_eq!(real.resident.unwrap_err(), "the driver cannot be asked: no BTF");
+        assert_eq!(real.resident.unwrap_err(), "the SGX driver cannot be asked: no BTF");
 
         let simulated = Listed { simulated: true, size: Some(4096), ..Listed::default() };
-        let it = row(&[simulated], &CpuTimes::new());
-        assert_eq!((it.mode, it.size), (Mode::Simulation, Ok(4096.0)));
-        let reasons = [it.exits, it.page_ins, it.resident].map(Result::unwrap_err);
+        let simulation = row(&[simulated], &CpuTimes::new());
+        assert_eq!((simulation.mode, simulation.size), (Mode::Simulation, Ok(4096.0)));
+        let reasons =
+            [simulation.exits, simulation.page_ins, simulation.resident].map(Result::unwrap_err);
         assert_eq!(reasons, [NO_EXITS, NO_EPC, NO_EPC]);
     }
 

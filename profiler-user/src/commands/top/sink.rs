@@ -37,7 +37,7 @@ impl Windows {
 }
 
 /// What was measured between two refreshes.
-pub struct Measurement {
+pub struct RefreshData {
     /// The samples cover this span. The counters are read a little later.
     pub sampled: Range<Time>,
     pub cpu_times: HashMap<Pid, CpuTimes>,
@@ -60,7 +60,7 @@ pub struct TopSink {
     sampled: Range<Time>,
     delay: Duration,
     due: Time,
-    measurements: SyncSender<Measurement>,
+    refresh_data: SyncSender<RefreshData>,
     pub lost_samples: u64,
 }
 
@@ -70,7 +70,7 @@ impl TopSink {
         windows: Windows,
         now: Time,
         [first_delay, delay]: [Duration; 2],
-        measurements: SyncSender<Measurement>,
+        refresh_data: SyncSender<RefreshData>,
     ) -> Self {
         Self {
             windows,
@@ -79,7 +79,7 @@ impl TopSink {
             sampled: now..now,
             delay,
             due: now.plus(first_delay),
-            measurements,
+            refresh_data,
             lost_samples: 0,
         }
     }
@@ -139,7 +139,7 @@ impl Sink for TopSink {
         let cpu_times = mem::take(&mut self.cpu_times);
         if !interval.is_last {
             // While the refresh thread waits for a target, refreshes are skipped.
-            let _ = self.measurements.try_send(Measurement { sampled, cpu_times, interval });
+            let _ = self.refresh_data.try_send(RefreshData { sampled, cpu_times, interval });
         }
         Ok(())
     }
@@ -174,7 +174,7 @@ mod tests {
             }
         }
         let millis =
-            |measured: Measurement| measured.cpu_times[&Pid(7)][&(None, Place::Host)].as_millis();
+            |measured: RefreshData| measured.cpu_times[&Pid(7)][&(None, Place::Host)].as_millis();
         assert_eq!(Vec::from_iter(receiver.try_iter().map(millis)), [2, 1]);
         assert_eq!(windows.lock().len(), 1);
         sink.forget(program.id);

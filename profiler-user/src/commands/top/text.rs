@@ -27,7 +27,8 @@ pub fn title(snapshot: &Snapshot) -> String {
     let seconds = snapshot.elapsed.as_secs();
     let clock = format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
     let enclaves = counted(snapshot.enclaves() as u64, "enclave");
-    let epc = snapshot.epc_bytes.as_ref().map_or(NOT_MEASURED.into(), |it| memory_size(*it as u64));
+    let epc =
+        snapshot.epc_bytes.as_ref().map_or(NOT_MEASURED.into(), |bytes| memory_size(*bytes as u64));
     format!("sgxprof top  {clock}  {enclaves}  EPC {epc}  {} Hz", snapshot.frequency)
 }
 
@@ -49,12 +50,14 @@ impl Table {
         let mut table = Self { columns, gap: 2 };
         if table.width() > width {
             table.gap = 1;
-            let names = table.columns.iter_mut().filter(|(it, _)| *it == Column::Process);
-            names.for_each(|(_, width)| *width = SHORT_NAME_WIDTH.min(*width));
+            let names = table.columns.iter_mut().filter(|(column, _)| *column == Column::Process);
+            for (_, width) in names {
+                *width = SHORT_NAME_WIDTH.min(*width);
+            }
         }
-        for column in Column::EXPENDABLE.into_iter().filter(|it| *it != sorted_by) {
+        for column in Column::EXPENDABLE.into_iter().filter(|column| *column != sorted_by) {
             if table.width() > width {
-                table.columns.retain(|(it, _)| *it != column);
+                table.columns.retain(|(shown, _)| *shown != column);
             }
         }
         table
@@ -84,9 +87,9 @@ impl Table {
             let why = |column: Column| column.figure(row)?.as_ref().err().map(String::as_str);
             let columns = self.columns.iter().map(|(column, _)| *column);
             for reason in columns.clone().filter_map(why) {
-                let same = columns.clone().filter(|it| why(*it) == Some(reason));
+                let same = columns.clone().filter(|column| why(*column) == Some(reason));
                 let headings = Vec::from_iter(same.map(Column::heading));
-                match groups.iter_mut().find(|it| it.0 == reason && it.1 == headings) {
+                match groups.iter_mut().find(|group| group.0 == reason && group.1 == headings) {
                     Some((.., pids)) if pids.contains(&row.id.pid) => {}
                     Some((.., pids)) => pids.push(row.id.pid),
                     None => groups.push((reason, headings, vec![row.id.pid])),
@@ -105,8 +108,8 @@ impl Table {
 /// The reasons for the dashes of `rows` and of the title, and the snapshot's notices.
 pub fn notes(snapshot: &Snapshot, table: &Table, rows: &[&Row]) -> Vec<String> {
     let epc = snapshot.epc_bytes.as_ref().err().map(|why| format!("{NOT_MEASURED} EPC: {why}"));
-    let notices = snapshot.notices.iter().map(|it| format!("Note: {it}"));
-    table.reasons(rows).into_iter().chain(epc).chain(notices).map(|it| printable(&it)).collect()
+    let notices = snapshot.notices.iter().map(|notice| format!("Note: {notice}"));
+    table.reasons(rows).into_iter().chain(epc).chain(notices).map(|note| printable(&note)).collect()
 }
 
 /// The line above a row's functions.
@@ -124,33 +127,33 @@ pub fn caption(row: &Row) -> String {
     }
 }
 
-/// The hottest first.
+/// Sorts the functions, the hottest first.
 pub fn ranked(hot: &HotFunctions, by_total: bool) -> Vec<&FunctionShare> {
     let mut shares = Vec::from_iter(&hot.functions);
-    shares.sort_by_key(|it| {
+    shares.sort_by_key(|share| {
         // The bits of floats that are not negative rise as they do.
-        let [own, total] = [it.own, it.total].map(f64::to_bits);
-        (Reverse(if by_total { (total, own) } else { (own, total) }), &it.function)
+        let [own, total] = [share.own, share.total].map(f64::to_bits);
+        (Reverse(if by_total { (total, own) } else { (own, total) }), &share.function)
     });
     shares
 }
 
 /// The heading, and a line for each of `shares`.
 pub fn functions(shares: &[&FunctionShare], width: usize) -> Vec<String> {
-    let cells = |it: &&FunctionShare| {
-        let place = match it.function.place {
+    let cells = |share: &&FunctionShare| {
+        let place = match share.function.place {
             Place::Enclave => "enclave",
             Place::Host => "host",
             Place::Kernel => "kernel",
             Place::Profiler => "sgxprof",
         };
-        let start = format!("{:6.1} {:6.1}  {place:7}  ", it.own, it.total);
-        [start, printable(&it.function.name), printable(&it.function.image)]
+        let start = format!("{:6.1} {:6.1}  {place:7}  ", share.own, share.total);
+        [start, printable(&share.function.name), printable(&share.function.image)]
     };
     let heading = [" SELF% TOTAL%  WHERE    ", "FUNCTION", "IMAGE"].map(String::from);
     let lines = Vec::from_iter([heading].into_iter().chain(shares.iter().map(cells)));
     let [start, names, images] =
-        [0, 1, 2].map(|cell| lines.iter().map(|it| it[cell].width()).max().unwrap_or(0));
+        [0, 1, 2].map(|cell| lines.iter().map(|line| line[cell].width()).max().unwrap_or(0));
     // Names come first: images get what those leave, or else a quarter of a wide screen.
     let room = width.saturating_sub(start);
     let images = if names + 2 + images <= room { images } else { images.min(IMAGE_WIDTH) };
@@ -169,9 +172,9 @@ pub fn batch(snapshot: &Snapshot, order: Order, most_functions: usize) -> String
     let table = Table::new(&rows, order.column, usize::MAX);
     let mut lines = vec![title(snapshot)];
     if !rows.is_empty() {
-        lines.push(table.line(|it| it.heading().into()));
+        lines.push(table.line(|column| column.heading().into()));
     }
-    lines.extend(rows.iter().map(|row| table.line(|it| it.cell(row))));
+    lines.extend(rows.iter().map(|row| table.line(|column| column.cell(row))));
     lines.extend(notes(snapshot, &table, &rows));
     for row in rows.iter().filter(|_| most_functions > 0) {
         let name = Column::Process.cell(row);
@@ -249,12 +252,12 @@ mod tests {
             ..example::row(4_000_000, "fifteen-letters", 6400.0)
         };
         let table = Table::new(&[&row], Column::Cpu, 80);
-        let headings = table.line(|it| it.heading().into());
+        let headings = table.line(|column| column.heading().into());
         for heading in ["CPU%", "EXIT/s", "OCALL/s", "PGIN/s", "SIZE", "IN EPC"] {
             assert!(headings.contains(heading) && headings.len() <= 80, "{headings}");
         }
         let narrow = Table::new(&[&row], Column::Ecalls, 20);
-        assert!(narrow.columns.iter().any(|(it, _)| *it == Column::Ecalls));
+        assert!(narrow.columns.iter().any(|(column, _)| *column == Column::Ecalls));
     }
 
     #[test]

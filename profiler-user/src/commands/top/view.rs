@@ -7,12 +7,12 @@ use super::snapshot::{Row, RowId, Snapshot};
 
 #[derive(Default)]
 pub struct View {
-    /// Absent until the first interval has passed.
+    /// It is absent until the first interval has passed.
     pub snapshot: Option<Snapshot>,
     pub order: Order,
-    /// Absent until the user moves, so that the cursor stays on top while the order changes.
+    /// It is absent until the user moves, so that the cursor stays on top while the order changes.
     selected: Option<RowId>,
-    pub picked: Option<Picked>,
+    pub opened: Option<OpenedRow>,
     pub shows_help: bool,
     /// The first row on the screen, and how many there is room for. Drawing keeps both up to date.
     pub first_row: usize,
@@ -20,8 +20,8 @@ pub struct View {
 }
 
 /// The row whose functions are shown.
-pub struct Picked {
-    /// As it last was, if it `has_ended`.
+pub struct OpenedRow {
+    /// If the process has ended, this is its last row.
     pub row: Row,
     pub has_ended: bool,
     pub by_total: bool,
@@ -42,7 +42,7 @@ impl View {
     }
 
     pub fn rows(&self) -> Vec<&Row> {
-        self.snapshot.as_ref().map(|it| self.order.apply(it)).unwrap_or_default()
+        self.snapshot.as_ref().map(|snapshot| self.order.apply(snapshot)).unwrap_or_default()
     }
 
     /// An index of [`Self::rows`], if there are any.
@@ -56,10 +56,12 @@ impl View {
         let find = |id| rows.iter().find(|row| row.id == id);
         let neighbour = rows.get(cursor).or(rows.last());
         self.selected = self.selected.and_then(|id| find(id).or(neighbour)).map(|row| row.id);
-        if let Some(picked) = &mut self.picked {
-            let now = find(picked.row.id);
-            picked.has_ended = now.is_none();
-            now.into_iter().for_each(|row| picked.row = Row::clone(row));
+        if let Some(opened) = &mut self.opened {
+            let now = find(opened.row.id);
+            opened.has_ended = now.is_none();
+            if let Some(row) = now {
+                opened.row = Row::clone(row);
+            }
         }
         self.snapshot = Some(snapshot);
     }
@@ -79,10 +81,10 @@ impl View {
             (PageDown, _) => self.step(page),
             (Home | Char('g'), _) => self.step(isize::MIN),
             (End | Char('G'), _) => self.step(isize::MAX),
-            (Esc | Left | Backspace, _) => self.picked = None,
-            (code, _) => match (&mut self.picked, code) {
-                (Some(it), Char('s' | '<' | '>')) => {
-                    (it.by_total, it.first_function) = (!it.by_total, 0);
+            (Esc | Left | Backspace, _) => self.opened = None,
+            (code, _) => match (&mut self.opened, code) {
+                (Some(opened), Char('s' | '<' | '>')) => {
+                    (opened.by_total, opened.first_function) = (!opened.by_total, 0);
                 }
                 (None, Enter | Right) => self.pick(),
                 (None, Char(letter)) => self.sort(letter),
@@ -94,8 +96,10 @@ impl View {
 
     fn step(&mut self, by: isize) {
         let moved = |from: usize, len: usize| from.saturating_add_signed(by).min(len.max(1) - 1);
-        match &mut self.picked {
-            Some(it) => it.first_function = moved(it.first_function, it.row.hot.functions.len()),
+        match &mut self.opened {
+            Some(opened) => {
+                opened.first_function = moved(opened.first_function, opened.row.hot.functions.len())
+            }
             None => {
                 let rows = self.rows();
                 self.selected = rows.get(moved(self.cursor(), rows.len())).map(|row| row.id);
@@ -106,12 +110,12 @@ impl View {
     fn pick(&mut self) {
         let Some(row) = self.rows().get(self.cursor()).copied().cloned() else { return };
         self.selected = Some(row.id);
-        self.picked = Some(Picked { row, has_ended: false, by_total: false, first_function: 0 });
+        self.opened = Some(OpenedRow { row, has_ended: false, by_total: false, first_function: 0 });
     }
 
     fn sort(&mut self, letter: char) {
         let all = Column::all_for(&self.rows());
-        let now = all.iter().position(|it| *it == self.order.column).unwrap_or(0);
+        let now = all.iter().position(|column| *column == self.order.column).unwrap_or(0);
         let column = match letter {
             'r' => return self.order.is_reversed ^= true,
             '<' => all[(now + all.len() - 1) % all.len()],
@@ -136,7 +140,9 @@ mod tests {
     fn after(keys: &[KeyCode]) -> View {
         let mut view = View::default();
         view.update(example::snapshot());
-        keys.iter().for_each(|key| assert_eq!(view.press((*key).into()), Response::Draw));
+        for key in keys {
+            assert_eq!(view.press((*key).into()), Response::Draw);
+        }
         view
     }
 
@@ -162,11 +168,15 @@ mod tests {
     fn a_picked_enclave_stays_after_its_end_until_esc() {
         let mut view = after(&[KeyCode::Down, KeyCode::Enter]);
         view.update(Snapshot { rows: Vec::new(), ..example::snapshot() });
-        assert!(view.picked.as_ref().is_some_and(|it| it.has_ended && it.row.process == "redis"));
+        assert!(
+            view.opened
+                .as_ref()
+                .is_some_and(|opened| opened.has_ended && opened.row.process == "redis")
+        );
         for key in [KeyCode::Esc, KeyCode::Down, KeyCode::Enter] {
             view.press(key.into());
         }
-        assert!(view.picked.is_none());
+        assert!(view.opened.is_none());
     }
 
     #[test]

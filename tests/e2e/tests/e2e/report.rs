@@ -158,7 +158,7 @@ fn dwarf_gives_inlined_functions_and_lines_wherever_it_is() {
         ("foreign.gz", 1, "no whole pack"),
         ("debug", 1, "not a regular file"),
         ("-e ocall", 1, "ocall was not recorded"),
-        ("-p 1", 1, "no sample is of process 1"),
+        ("-p 1", 1, "no sample matches the filter (process 1)"),
         ("--image debug -f shop::add_", 1, "2 functions match"),
         ("-o perf.data", 1, "the recording itself"),
         ("--time 9,3", 2, "after its start"),

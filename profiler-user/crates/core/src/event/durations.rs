@@ -21,11 +21,11 @@ impl Durations {
     /// Adds what a row has counted since it was `earlier`.
     pub fn add(&mut self, row: &Row, earlier: Option<&Row>) {
         let gained = |field: fn(&Row) -> u64| field(row).saturating_sub(earlier.map_or(0, field));
-        self.count += gained(|it| it.count);
-        self.nanos += gained(|it| it.time);
-        self.inner_nanos += gained(|it| it.inner_time);
+        self.count += gained(|row| row.count);
+        self.nanos += gained(|row| row.time);
+        self.inner_nanos += gained(|row| row.inner_time);
         for (index, sum) in self.buckets.iter_mut().enumerate() {
-            let before = earlier.map_or(0, |it| it.buckets[index]);
+            let before = earlier.map_or(0, |earlier| earlier.buckets[index]);
             let count = row.buckets[index].wrapping_sub(before);
             *sum += u64::from(count);
             if count > 0 {
@@ -57,7 +57,9 @@ impl Durations {
 
     /// Adds to the percentiles only.
     pub fn add_histogram(&mut self, buckets: &[u64; BUCKETS], longest: u64) {
-        self.buckets.iter_mut().zip(buckets).for_each(|(sum, count)| *sum += count);
+        for (sum, count) in self.buckets.iter_mut().zip(buckets) {
+            *sum += count;
+        }
         self.longest = self.longest.max(longest);
     }
 

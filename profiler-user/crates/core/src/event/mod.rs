@@ -78,7 +78,8 @@ impl FromStr for EventSet {
 
     fn from_str(text: &str) -> Result<Self, String> {
         const CHOICES: &str = "give cpu, ocall, ecall, aex, epc, off-cpu or all";
-        let words = text.split(|c: char| c == ',' || c.is_whitespace()).filter(|it| !it.is_empty());
+        let words =
+            text.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty());
         let mut events = Vec::new();
         for word in words {
             let plain = word.to_ascii_lowercase().replace(['-', '_'], "");
@@ -103,7 +104,7 @@ mod tests {
 
     #[test]
     fn events_are_taken_as_people_write_them() {
-        let parsed = |text: &str| text.parse::<EventSet>().map(|it| it.to_string());
+        let parsed = |text: &str| text.parse::<EventSet>().map(|events| events.to_string());
         assert_eq!(parsed("all").unwrap(), "cpu,ocall,ecall,aex,epc,off-cpu");
         assert_eq!(parsed("OffCPU, OCALLs,cpu-clock,ocall,").unwrap(), "cpu,ocall,off-cpu");
         assert!(parsed("cpu,cycles").unwrap_err().contains("`cycles`"));

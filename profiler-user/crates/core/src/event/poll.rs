@@ -19,20 +19,20 @@ const FLAGS: [(libc::c_short, &str); 11] = [
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Poll {
-    /// Absent for a poll without one.
+    /// It is absent for a poll without a timeout.
     pub timeout_nanos: Option<u64>,
     pub count: u64,
     /// The number of ready descriptors, or minus an error's number.
     pub result: i64,
     pub descriptors: Vec<Descriptor>,
-    /// Whether there were more than these.
+    /// Whether there were more descriptors than are listed.
     pub overflow: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Descriptor {
     pub fd: i32,
-    /// Absent if it is not open, or the kernel does not let us look.
+    /// It is absent if the descriptor is not open, or the kernel does not let us look.
     pub kind: Option<&'static str>,
     pub asked: Flags,
     pub returned: Flags,
@@ -54,17 +54,19 @@ impl From<u16> for Flags {
 impl From<&raw::Poll> for Poll {
     fn from(poll: &raw::Poll) -> Self {
         let kept = &poll.descriptors[..MAX_DESCRIPTORS.min(poll.kept as usize)];
-        let describe = |it: &raw::Descriptor| Descriptor {
-            fd: it.fd,
-            kind: (it.mode != raw::Descriptor::NO_MODE).then_some(match it.mode & libc::S_IFMT {
-                libc::S_IFREG | libc::S_IFDIR => "file",
-                libc::S_IFIFO => "pipe",
-                libc::S_IFSOCK => "socket",
-                libc::S_IFCHR | libc::S_IFBLK => "device",
-                _ => "other",
-            }),
-            asked: it.asked.into(),
-            returned: it.returned.into(),
+        let describe = |descriptor: &raw::Descriptor| Descriptor {
+            fd: descriptor.fd,
+            kind: (descriptor.mode != raw::Descriptor::NO_MODE).then_some(
+                match descriptor.mode & libc::S_IFMT {
+                    libc::S_IFREG | libc::S_IFDIR => "file",
+                    libc::S_IFIFO => "pipe",
+                    libc::S_IFSOCK => "socket",
+                    libc::S_IFCHR | libc::S_IFBLK => "device",
+                    _ => "other",
+                },
+            ),
+            asked: descriptor.asked.into(),
+            returned: descriptor.returned.into(),
         };
         Self {
             timeout_nanos: poll.timeout_nanos.try_into().ok(),

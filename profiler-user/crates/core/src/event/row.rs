@@ -18,29 +18,29 @@ pub struct Row {
     pub p50_nanos: Option<u64>,
     pub p99_nanos: Option<u64>,
     pub max_nanos: Option<u64>,
-    /// The samples behind an estimate. Absent if the row is exact.
+    /// The samples behind an estimate. It is absent if the row is exact.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub samples: Option<u64>,
 }
 
 impl Row {
-    pub fn new(event: Event, kind: Group, name: String, it: &Durations) -> Self {
+    pub fn new(event: Event, kind: Group, name: String, durations: &Durations) -> Self {
         let timed = |nanos: Option<u64>| nanos.filter(|_| event != Event::Aex);
         let has_ocalls = (event, kind) == (Event::Ecall, Group::Call);
         Self {
             kind,
             name,
-            count: it.count,
-            nanos: timed(Some(it.nanos)),
-            own_nanos: has_ocalls.then(|| it.nanos.saturating_sub(it.inner_nanos)),
-            p50_nanos: timed(it.percentile(50)),
-            p99_nanos: timed(it.percentile(99)),
-            max_nanos: timed(Some(it.longest)),
+            count: durations.count,
+            nanos: timed(Some(durations.nanos)),
+            own_nanos: has_ocalls.then(|| durations.nanos.saturating_sub(durations.inner_nanos)),
+            p50_nanos: timed(durations.percentile(50)),
+            p99_nanos: timed(durations.percentile(99)),
+            max_nanos: timed(Some(durations.longest)),
             samples: None,
         }
     }
 
-    /// Such as `ocall write` or `sleeping in futex`.
+    /// Its name for a person, such as `ocall write` or `sleeping in futex`.
     pub fn title(&self, event: Event) -> String {
         super::title(event, self.kind, &self.name)
     }

@@ -23,12 +23,12 @@ pub struct FunctionWeight {
 }
 
 /// The function is boxed, so that the table's slots stay small.
-struct Entry {
+struct NamedSum {
     function: Box<Function>,
     weight: SelfAndTotal,
 }
 
-impl Weighted for Entry {
+impl Weighted for NamedSum {
     fn importance(&self) -> u64 {
         self.weight.total.value
     }
@@ -37,7 +37,7 @@ impl Weighted for Entry {
 /// A function is named when it is first seen, so no image has to be kept for that. `G` keeps groups
 /// of samples apart, such as those of different enclaves.
 pub struct FunctionSums<G = ()> {
-    sums: Sums<(G, Place, FunctionKey), Entry>,
+    sums: Sums<(G, Place, FunctionKey), NamedSum>,
     stack_number: usize,
 }
 
@@ -99,7 +99,7 @@ impl<G: Copy + Eq + Hash> FunctionSums<G> {
         weight: Weight,
         is_leaf: bool,
     ) {
-        let new = || Entry { function: Box::new(function()), weight: SelfAndTotal::default() };
+        let new = || NamedSum { function: Box::new(function()), weight: SelfAndTotal::default() };
         self.sums.entry(key, new).weight.add(self.stack_number, weight, is_leaf);
     }
 

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use crate::export::flame;
 use crate::export::flame::escape_xml;
 use crate::export::html::head;
-use crate::report::section::{Kind, Section};
+use crate::report::section::{ColumnKind, Section};
 
 /// The tables of the recordings and of the events' totals come before the flame graph.
 const SECTIONS_ABOVE: usize = 2;
@@ -39,9 +39,9 @@ fn write_section(section: &Section, out: &mut dyn Write) -> io::Result<()> {
         let is_used = |(at, _): &(usize, &str)| rows.iter().any(|row| !row[*at].is_empty());
         let cells = cells.into_iter().enumerate().filter(is_used).map(|(at, text)| {
             let class = match columns[at].kind {
-                Kind::Figure => "figure",
-                Kind::Text => "text",
-                Kind::Extra => "extra",
+                ColumnKind::Figure => "figure",
+                ColumnKind::Text => "text",
+                ColumnKind::Extra => "extra",
             };
             format!(r#"<{tag} class="{class}">{}</{tag}>"#, escape_xml(text))
         });

@@ -50,8 +50,11 @@ impl Program {
     /// Every address of the functions whose names hold `part`.
     fn addresses(&self, part: &str) -> Vec<ElfAddr> {
         let symbols = &self.image.symbols;
-        let ranges = symbols.iter().filter(|it| symbols.name(it).contains(part));
-        ranges.flat_map(|it| it.range().start.0..it.range().end.0).map(ElfAddr).collect()
+        let ranges = symbols.iter().filter(|symbol| symbols.name(symbol).contains(part));
+        ranges
+            .flat_map(|symbol| symbol.range().start.0..symbol.range().end.0)
+            .map(ElfAddr)
+            .collect()
     }
 
     /// With one sample at each address of those functions.
@@ -62,7 +65,7 @@ impl Program {
         let file = File::options().read(true).write(true).create(true).truncate(true).open(&path);
         let mut writer = Writer::new(file.unwrap(), format).unwrap().introduce(&machine()).unwrap();
         let stamp = Stamp { task: Task { pid: Pid(7), tid: Tid(7) }, time: Time(1), cpu: Cpu(0) };
-        let (code, loaded) = (self.image.headers.code().next().unwrap(), |it: ElfAddr| Addr(it.0));
+        let (code, loaded) = (self.image.headers.code().next().unwrap(), |at: ElfAddr| Addr(at.0));
         let map = Map {
             range: loaded(code.address)..loaded(code.addresses().end),
             offset: code.offset,
@@ -92,7 +95,8 @@ impl Program {
 
 /// Sorted.
 fn names(profile: &Profile) -> Vec<&str> {
-    let mut names = Vec::from_iter(profile.stacks.functions().iter().map(|it| &*it.name));
+    let mut names =
+        Vec::from_iter(profile.stacks.functions().iter().map(|function| &*function.name));
     names.sort_unstable();
     names
 }
@@ -124,7 +128,7 @@ fn namesakes_are_paired_across_a_rebuild() {
     let sources = [("b/u.c", &*moved), ("w.cpp", "int pick(char *x) { return x[1]; }")];
     let new = Program::build(&sources, "$CC -g -O2 w.cpp b/u.c").profile("pick");
     let [old, new] = crate::diff::paired([&old, &new])
-        .map(|it| std::collections::BTreeSet::from_iter(it.into_values()));
+        .map(|names| std::collections::BTreeSet::from_iter(names.into_values()));
     assert_eq!(Vec::from_iter(&new), ["pick (b/u.c)", "pick(char*)"]);
     assert!(new.is_subset(&old) && old.len() == 6, "{old:?}");
 }
@@ -155,7 +159,7 @@ fn inlined_lambdas_are_told_apart_by_their_lines() {
         [=]() __attribute__((always_inline)) { *p = *p + 7; }(); }";
     let profile = Program::build(&[("a.cpp", source)], "$CC -g a.cpp").profile("twice");
     let names = names(&profile);
-    let lambdas = Vec::from_iter(names.iter().filter(|it| it.contains("operator()")));
+    let lambdas = Vec::from_iter(names.iter().filter(|name| name.contains("operator()")));
     assert!(lambdas.len() == 2 && lambdas[0] != lambdas[1], "{names:?}");
 }
 
@@ -203,7 +207,7 @@ fn discarded_code_lends_no_line_and_no_function() {
                     "kept_step" => Some(2),
                     _ => None,
                 };
-                assert_eq!(frame.source.as_ref().map(|it| it.line), expected, "{script}");
+                assert_eq!(frame.source.as_ref().map(|source| source.line), expected, "{script}");
             }
         }
     }
@@ -223,7 +227,7 @@ fn a_file_that_is_overwritten_gives_nothing_more_and_one_that_is_deleted_gives_a
         );
         let scopes = dwarf.scopes(program.addresses("dead_too")[100], &[]);
         let names =
-            Vec::from_iter(scopes.iter().filter_map(|it| it.function.as_ref()?.name.clone()));
+            Vec::from_iter(scopes.iter().filter_map(|scope| scope.function.as_ref()?.name.clone()));
         let expected = if is_overwritten { &[][..] } else { &["dead_step", "dead_too"] };
         assert_eq!(names, expected, "{change}");
         assert_eq!(dwarf.has_changed(), is_overwritten);
@@ -237,7 +241,7 @@ fn damaged_dwarf_gives_scopes_or_none() {
     let (whole, addresses) = (fs::read(program.path()).unwrap(), program.addresses(""));
     let sections = program.image.headers.sections(&whole).unwrap();
     let extents =
-        [".debug_info", ".debug_abbrev", ".debug_line"].map(|it| sections.named(it).unwrap());
+        [".debug_info", ".debug_abbrev", ".debug_line"].map(|name| sections.named(name).unwrap());
     let mut random = fastrand::Rng::with_seed(3);
     let with_names = (0..400).filter(|_| {
         let mut bytes = whole.clone();
@@ -251,7 +255,7 @@ fn damaged_dwarf_gives_scopes_or_none() {
             return false;
         };
         let scopes = addresses.iter().step_by(29).flat_map(|at| dwarf.scopes(*at, &[]));
-        scopes.filter(|it| it.function.is_some()).count() > 0
+        scopes.filter(|scope| scope.function.is_some()).count() > 0
     });
     assert!((100..400).contains(&with_names.count()));
 }

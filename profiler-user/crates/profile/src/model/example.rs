@@ -23,8 +23,8 @@ impl Profile {
 
     /// Adds another event.
     pub fn with(mut self, event: Event, stacks: &[(&[&str], u64)]) -> Self {
-        let it = self.events.entry(event).or_default();
-        it.unit = if event == Event::Aex { Unit::Count } else { Unit::Nanoseconds };
+        let samples_of_event = self.events.entry(event).or_default();
+        samples_of_event.unit = if event == Event::Aex { Unit::Count } else { Unit::Nanoseconds };
         for (names, samples) in stacks {
             let stack = names.iter().fold(StackId::default(), |callers, name| {
                 let function = self.stacks.function(function(name));
@@ -32,11 +32,11 @@ impl Profile {
                 self.stacks.push(callers, frame)
             });
             let weight = Weight { samples: *samples, value: samples * PERIOD };
-            it.cells.push(Cell { stack, thread: ThreadId(0), slot: 0, weight });
-            it.total += weight;
+            samples_of_event.cells.push(Cell { stack, thread: ThreadId(0), slot: 0, weight });
+            samples_of_event.total += weight;
         }
-        it.cells.sort_by_key(|cell| cell.stack);
-        it.by_thread.insert(ThreadId(0), it.total);
+        samples_of_event.cells.sort_by_key(|cell| cell.stack);
+        samples_of_event.by_thread.insert(ThreadId(0), samples_of_event.total);
         self
     }
 }

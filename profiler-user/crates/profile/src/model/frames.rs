@@ -18,19 +18,19 @@ use crate::aggregate::{UNKNOWN, identity_at};
 
 const OVERWRITTEN: &str = "its file was overwritten meanwhile; run this again";
 
-pub struct Frames {
+pub struct FrameNamer {
     reads_dwarf: bool,
     dwarfs: FxHashMap<ImageId, Result<Option<Dwarf>>>,
-    /// From the outermost frame on.
+    /// The frames at each address that has been named, from the outermost on.
     named: FxHashMap<(ImageId, Place, Option<ElfAddr>), Box<[FrameId]>>,
 }
 
-impl Frames {
+impl FrameNamer {
     pub fn new(reads_dwarf: bool) -> Self {
         Self { reads_dwarf, dwarfs: FxHashMap::default(), named: FxHashMap::default() }
     }
 
-    /// From the outermost on.
+    /// Returns the frames at an address, from the outermost on.
     pub fn at(
         &mut self,
         region: &Region,
@@ -38,7 +38,7 @@ impl Frames {
         images: &Images,
         stacks: &mut Stacks,
     ) -> &[FrameId] {
-        let found = region.placed(images).map(|it| (&*it.image, it.bias().remove(at)));
+        let found = region.placed(images).map(|mapped| (&*mapped.image, mapped.bias().remove(at)));
         let Region { image: id, place, .. } = *region;
         self.named.entry((id, place, found.map(|(_, at)| at))).or_insert_with(|| {
             let file: Arc<str> = images.name(id).into();
@@ -75,7 +75,7 @@ fn read_dwarf(image: &Image) -> Result<Option<Dwarf>> {
     dwarf
 }
 
-/// From the innermost on, each with the line that the address has in it. There is always one.
+/// Returns the functions from the innermost on, each with the line that the address has in it. There is always one.
 fn functions_at(
     image: &Image,
     file: &str,
@@ -83,8 +83,9 @@ fn functions_at(
     at: ElfAddr,
 ) -> Vec<(Identity, Option<SourceLine>)> {
     let (symbol, by_rules) = (image.symbols.at(at), image.rules.function_at(at));
-    let bounds = Vec::from_iter(symbol.map(|it| it.range()).into_iter().chain(by_rules.clone()));
-    let mut scopes = dwarf.map(|it| it.scopes(at, &bounds)).unwrap_or_default();
+    let bounds =
+        Vec::from_iter(symbol.map(|symbol| symbol.range()).into_iter().chain(by_rules.clone()));
+    let mut scopes = dwarf.map(|dwarf| dwarf.scopes(at, &bounds)).unwrap_or_default();
     let Scope { function, source } = scopes.pop().unwrap_or_default();
     let mut outermost = identity_at(image, file, at);
     match (symbol, &function) {
@@ -98,21 +99,21 @@ fn functions_at(
     inlined.chain([(outermost, source)]).collect()
 }
 
-fn declared(it: &Declaration) -> Option<Identity> {
-    let mangled = it.linkage_name.as_deref().map(Identity::of_symbol);
-    let mut identity = mangled.or_else(|| it.name.as_deref().map(Identity::named))?;
-    add_definition(&mut identity, it);
+fn declared(declaration: &Declaration) -> Option<Identity> {
+    let mangled = declaration.linkage_name.as_deref().map(Identity::of_symbol);
+    let mut identity = mangled.or_else(|| declaration.name.as_deref().map(Identity::named))?;
+    add_definition(&mut identity, declaration);
     Some(identity)
 }
 
 /// Only a function whose name may not be its own needs to be known by where it is defined. In Rust a
 /// name has its whole path, and is shared only by the closures of one function.
-fn add_definition(identity: &mut Identity, it: &Declaration) {
-    let is_unique = match it.linkage_name.as_deref().is_some_and(is_rust) {
+fn add_definition(identity: &mut Identity, declaration: &Declaration) {
+    let is_unique = match declaration.linkage_name.as_deref().is_some_and(is_rust) {
         true => !identity.name.contains("{{closure}}"),
-        false => it.is_external,
+        false => declaration.is_external,
     };
-    match &it.source {
+    match &declaration.source {
         _ if is_unique => identity.file = None,
         Some(SourceLine { file, line }) => {
             (identity.file, identity.line) = (Some(Arc::clone(file)), Some(*line));

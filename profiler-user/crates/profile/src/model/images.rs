@@ -23,7 +23,7 @@ const NO_FILE_NOTICE: &str = "No file matches the enclave image";
 
 /// What a recording says of a file.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Recorded {
+struct RecordedFile {
     path: PathBuf,
     build_id: Option<BuildId>,
     /// The offset and length of the code, where the recording has no description of it.
@@ -32,20 +32,20 @@ struct Recorded {
     without_file: Option<ListedImage>,
 }
 
-struct Entry {
-    recorded: Recorded,
+struct ImageEntry {
+    recorded: RecordedFile,
     name: Arc<str>,
-    /// That of its first mapping.
+    /// Where its first mapping starts.
     start: Addr,
     image: OnceCell<Option<Arc<Image>>>,
 }
 
-impl Entry {
-    /// Whether more than a file of exported names was found. That has the mappings' id, and no code.
+impl ImageEntry {
+    /// Whether more than a file of exported names was found. Such a file has the mappings' id, and no code.
     fn has_file(&self) -> bool {
         let image = self.image.get().and_then(Option::as_ref);
-        image.is_some_and(|it| {
-            it.build_id != self.recorded.build_id || !it.rules.eh_frame.is_empty()
+        image.is_some_and(|image| {
+            image.build_id != self.recorded.build_id || !image.rules.eh_frame.is_empty()
         })
     }
 }
@@ -54,8 +54,8 @@ pub struct Images {
     files: Files,
     producer: Producer,
     pub descriptions: Descriptions,
-    entries: Vec<Entry>,
-    ids: HashMap<Recorded, ImageId>,
+    entries: Vec<ImageEntry>,
+    ids: HashMap<RecordedFile, ImageId>,
 }
 
 impl Images {
@@ -66,19 +66,21 @@ impl Images {
 
     pub fn add(&mut self, mapping: &MappingRecord, totals: Option<&Totals>) -> Result<ImageId> {
         let (start, build_id) = (mapping.range.start, mapping.build_id.clone());
-        let is_described = build_id.as_ref().is_some_and(|it| self.descriptions.get(it).is_some());
+        let is_described = build_id.as_ref().is_some_and(|id| self.descriptions.get(id).is_some());
         let is_code_of_none = ["//anon", "[unknown-code]"].map(Path::new).contains(&mapping.path);
         let without_file = totals
-            .filter(|it| mapping.in_enclave && !is_described && !is_code_of_none && it.version == 1)
-            .and_then(|it| it.image_at(mapping.pid, start))
-            .filter(|it| it.path.is_none())
+            .filter(|totals| {
+                mapping.in_enclave && !is_described && !is_code_of_none && totals.version == 1
+            })
+            .and_then(|totals| totals.image_at(mapping.pid, start))
+            .filter(|listed| listed.path.is_none())
             .cloned();
         let code = (self.producer == Producer::Gramine || without_file.is_some())
             .then_some((mapping.offset.0, mapping.range.end.0 - start.0));
-        let recorded = Recorded { path: mapping.path.into(), build_id, code, without_file };
+        let recorded = RecordedFile { path: mapping.path.into(), build_id, code, without_file };
         let id = *self.ids.entry(recorded).or_insert_with_key(|recorded| {
             let (recorded, name) = (recorded.clone(), short_name(mapping.path));
-            self.entries.push(Entry { recorded, name, start, image: OnceCell::new() });
+            self.entries.push(ImageEntry { recorded, name, start, image: OnceCell::new() });
             ImageId(self.entries.len() as u32 - 1)
         });
         ensure!(self.entries.len() <= MAX_IMAGES, "it names over {MAX_IMAGES} images");
@@ -89,32 +91,35 @@ impl Images {
         &self.entries[id.0 as usize].name
     }
 
-    fn description(&self, recorded: &Recorded) -> Option<&Description> {
+    fn description(&self, recorded: &RecordedFile) -> Option<&Description> {
         self.descriptions.get(recorded.build_id.as_ref()?)
     }
 
     fn image(&self, id: ImageId) -> Option<&Arc<Image>> {
-        let Entry { recorded, image, .. } = &self.entries[id.0 as usize];
+        let ImageEntry { recorded, image, .. } = &self.entries[id.0 as usize];
         image.get_or_init(|| self.load(recorded).map(Arc::new)).as_ref()
     }
 
-    fn load(&self, recorded: &Recorded) -> Option<Image> {
-        let Recorded { path, build_id, code, without_file } = recorded;
-        let has_code = |image: &Image| image.headers.code().any(|it| Some(pages(it)) == *code);
+    fn load(&self, recorded: &RecordedFile) -> Option<Image> {
+        let RecordedFile { path, build_id, code, without_file } = recorded;
+        let has_code =
+            |image: &Image| image.headers.code().any(|segment| Some(pages(segment)) == *code);
         if self.producer == Producer::Gramine {
             return self.files.by_name(path).find(has_code);
         }
         let by_id = |id| self.files.by_id((id, path), self.description(recorded));
         let kept = build_id.as_ref().and_then(by_id);
-        let Some(id) = without_file.as_ref().and_then(|it| it.build_id.as_ref()) else {
+        let Some(id) = without_file.as_ref().and_then(|listed| listed.build_id.as_ref()) else {
             return kept;
         };
         let has_exports = |image: &Image| {
-            let mut exported = kept.iter().flat_map(|it| it.symbols.iter());
-            exported.all(|it| image.symbols.at(it.start).is_some_and(|own| own.start == it.start))
+            let mut exported = kept.iter().flat_map(|image| image.symbols.iter());
+            exported.all(|symbol| {
+                image.symbols.at(symbol.start).is_some_and(|own| own.start == symbol.start)
+            })
         };
         let given = self.files.given_with_id(id, path).into_iter();
-        most_names(given.filter(|it| has_code(it) && has_exports(it))).or(kept)
+        most_names(given.filter(|image| has_code(image) && has_exports(image))).or(kept)
     }
 
     /// The image of a mapping that has the file's `offset` at `start`.
@@ -130,23 +135,23 @@ impl Images {
     /// Drops the recorder's advice to name a file once files are named. [`Self::notes`] then says
     /// what is still missing.
     pub fn drop_followed_advice(&self, totals: &mut Totals) {
-        let mut lacking = self.entries.iter().filter(|it| self.had_no_file(it)).peekable();
-        let is_followed =
-            self.files.has_given() || (lacking.peek().is_some() && lacking.all(Entry::has_file));
-        totals.notices.retain(|it| !(is_followed && it.starts_with(NO_FILE_NOTICE)));
+        let mut lacking = self.entries.iter().filter(|entry| self.had_no_file(entry)).peekable();
+        let is_followed = self.files.has_given()
+            || (lacking.peek().is_some() && lacking.all(ImageEntry::has_file));
+        totals.notices.retain(|notice| !(is_followed && notice.starts_with(NO_FILE_NOTICE)));
     }
 
     /// Whether the recorder found it only in an enclave's memory.
-    fn had_no_file(&self, entry: &Entry) -> bool {
+    fn had_no_file(&self, entry: &ImageEntry) -> bool {
         let description = self.description(&entry.recorded);
         entry.recorded.without_file.is_some()
-            || description.is_some_and(|it| it.fingerprint.digests.is_none())
+            || description.is_some_and(|description| description.fingerprint.digests.is_none())
     }
 
     /// What keeps the images that samples have needed from having all their names.
     pub fn notes(&self, totals: Option<&Totals>) -> Vec<String> {
-        let mut notices = totals.iter().flat_map(|it| &it.notices);
-        let advice = notices.find(|it| it.starts_with(NO_FILE_NOTICE));
+        let mut notices = totals.iter().flat_map(|totals| &totals.notices);
+        let advice = notices.find(|notice| notice.starts_with(NO_FILE_NOTICE));
         let note = |entry| match self.had_no_file(entry) {
             true => self.note_on_enclave_image(entry, advice),
             false => self.note_on_file(entry),
@@ -154,24 +159,27 @@ impl Images {
         self.entries.iter().filter_map(note).collect()
     }
 
-    fn own_build_id(&self, recorded: &Recorded) -> Option<&BuildId> {
+    fn own_build_id(&self, recorded: &RecordedFile) -> Option<&BuildId> {
         self.description(recorded)?.fingerprint.build_id.as_ref()
     }
 
     /// `advice` is the recorder's notice.
-    fn note_on_enclave_image(&self, entry: &Entry, advice: Option<&String>) -> Option<String> {
+    fn note_on_enclave_image(&self, entry: &ImageEntry, advice: Option<&String>) -> Option<String> {
         let (image, listed) = (entry.image.get()?, entry.recorded.without_file.as_ref());
-        let id = self.own_build_id(&entry.recorded).or(listed.and_then(|it| it.build_id.as_ref()));
+        let id = self
+            .own_build_id(&entry.recorded)
+            .or(listed.and_then(|listed| listed.build_id.as_ref()));
         // A library OS's vDSO has no file either, and exports all its functions.
-        let is_meant =
-            |it: &ListedImage| advice.is_some_and(|text| text.contains(&it.address.to_string()));
-        let needs_none = image.is_some() && listed.is_some_and(|it| !is_meant(it));
+        let is_meant = |listed: &ListedImage| {
+            advice.is_some_and(|text| text.contains(&listed.address.to_string()))
+        };
+        let needs_none = image.is_some() && listed.is_some_and(|listed| !is_meant(listed));
         let subject = format!("the enclave image with code at {}", entry.start)
             + &id.map_or(String::new(), |id| format!(" (build id {id})"));
         match self.files.has_given() {
             _ if entry.has_file() || needs_none => None,
             true if listed.is_some() && id.is_none() => Some(format!(
-                "This recording holds nothing by which to match {subject} with a file. Record \
+                "This recording has no build id to match {subject} with a file. Record \
                  again, with --image."
             )),
             true => Some(format!(
@@ -183,19 +191,22 @@ impl Images {
         }
     }
 
-    fn note_on_file(&self, Entry { recorded, name, image, .. }: &Entry) -> Option<String> {
+    fn note_on_file(
+        &self,
+        ImageEntry { recorded, name, image, .. }: &ImageEntry,
+    ) -> Option<String> {
         let (image, own_id) = (image.get()?, self.own_build_id(recorded));
         match recorded {
             _ if image.is_some() => None,
-            Recorded { path, .. } if Kernel::is_named(path) => Some(
-                "Kernel frames have no names, since its symbols are not in the build-id cache.".into(),
+            RecordedFile { path, .. } if Kernel::is_named(path) => Some(
+                "Kernel frames have no names, since the kernel's symbols are not in the build-id cache.".into(),
             ),
-            Recorded { build_id: Some(id), .. } => Some(format!(
-                "{name} (build id {}) was not found as it was recorded, so its frames are {UNKNOWN}. \
+            RecordedFile { build_id: Some(id), .. } => Some(format!(
+                "{name} (build id {}) was not found in the version that was recorded, so its frames are {UNKNOWN}. \
                  Name it with --image, or run `sgxprof pack` where it was recorded.",
                 own_id.unwrap_or(id)
             )),
-            Recorded { path, code, .. } => code.map(|_| {
+            RecordedFile { path, code, .. } => code.map(|_| {
                 let path = path.display();
                 format!("{path} is gone or has changed, so its frames are {UNKNOWN}. Name it with --image.")
             }),

@@ -28,7 +28,7 @@ pub use profile::{Cell, EventProfile, Origin, Profile, Thread, ThreadId, Timelin
 pub use sgxprof_core::event::Row;
 pub use source::{Files, open_recording};
 pub use stacks::{Frame, FrameId, FunctionId, SourceLine, StackId, Stacks};
-pub use usage::Usage;
+pub use usage::FunctionUsage;
 
 pub use crate::aggregate::{Function, UNKNOWN, Weight};
 

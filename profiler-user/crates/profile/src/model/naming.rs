@@ -11,10 +11,10 @@ use sgxprof_core::place::Place;
 use sgxprof_core::unwind::{UnwindMethod, Unwinder};
 use sgxprof_os::kernel::Kernel;
 
-use super::frames::Frames;
+use super::frames::FrameNamer;
 use super::images::Images;
 use super::options::WantedEnclave;
-use super::space::{Region, Space};
+use super::space::{AddressSpace, Region};
 use super::{Frame, FrameId, Function, StackId, Stacks, UNKNOWN};
 use crate::perf_data::markers::{is_event_marker, is_in_marker_page, marker_at};
 use crate::perf_data::{MappingRecord, Producer, SampleRecord as Sample};
@@ -26,27 +26,27 @@ const MAX_MAPPINGS: u64 = 50_000_000;
 /// The one image of Gramine's files that lies outside the enclave.
 const GRAMINE_LOADER: &str = "loader";
 
-pub struct Namer {
+pub struct StackNamer {
     pub images: Images,
-    pub frames: Frames,
+    pub frames: FrameNamer,
     pub stacks: Stacks,
     producer: Producer,
     wanted: Option<WantedEnclave>,
-    kernel: Space,
-    spaces: FxHashMap<Pid, Space>,
+    kernel: AddressSpace,
+    spaces: FxHashMap<Pid, AddressSpace>,
     mappings: u64,
     markers: HashMap<(String, Place), FrameId>,
     unwinder: Unwinder,
-    /// Of the current sample, from the leaf on.
+    /// The addresses of the current sample, from the leaf on.
     chain: Vec<Addr>,
     /// The enclaves that have the wanted image, by process and base.
     with_image: Vec<(Pid, Addr)>,
 }
 
-impl Namer {
+impl StackNamer {
     pub fn new(
         images: Images,
-        frames: Frames,
+        frames: FrameNamer,
         producer: Producer,
         wanted: Option<WantedEnclave>,
     ) -> Self {
@@ -87,12 +87,13 @@ impl Namer {
         };
         let mut region = Region::new(mapping.range.start, mapping.offset, image, place);
         if let Some(wanted) = self.wanted.as_ref().filter(|_| place == Place::Enclave) {
-            let base = totals.and_then(|it| it.enclave_at(mapping.pid, mapping.range.start));
+            let base =
+                totals.and_then(|totals| totals.enclave_at(mapping.pid, mapping.range.start));
             region.is_wanted = match wanted {
                 WantedEnclave::Base(wanted) => base == Some(*wanted),
                 WantedEnclave::Image(name) => {
                     name == self.images.name(image)
-                        || base.is_some_and(|it| self.with_image.contains(&(mapping.pid, it)))
+                        || base.is_some_and(|base| self.with_image.contains(&(mapping.pid, base)))
                 }
             };
         }
@@ -103,21 +104,21 @@ impl Namer {
         Ok(())
     }
 
-    /// Must see every mapping before [`Self::map`] does, if an enclave is wanted by an image: its
+    /// It must see every mapping before [`Self::map`] does, if an enclave is wanted by an image: its
     /// other images may come earlier.
     pub fn look_ahead(&mut self, mapping: &MappingRecord, totals: Option<&Totals>) {
         if let Some(WantedEnclave::Image(name)) = &self.wanted
             && mapping.in_enclave
             && mapping.path.ends_with(name)
             && let Some(base) =
-                totals.and_then(|it| it.enclave_at(mapping.pid, mapping.range.start))
+                totals.and_then(|totals| totals.enclave_at(mapping.pid, mapping.range.start))
             && !self.with_image.contains(&(mapping.pid, base))
         {
             self.with_image.push((mapping.pid, base));
         }
     }
 
-    /// `None` if it does not pass through the wanted enclave. An event's own frames are left out.
+    /// Returns `None` if the stack does not pass through the wanted enclave. An event's own frames are left out.
     pub fn stack(&mut self, sample: &Sample) -> Option<StackId> {
         let space = self.spaces.entry(sample.task.pid).or_default();
         self.chain.clear();
@@ -128,7 +129,7 @@ impl Namer {
             None => {}
         }
         if self.wanted.is_some()
-            && !self.chain.iter().any(|at| space.at(*at).is_some_and(|it| it.is_wanted))
+            && !self.chain.iter().any(|at| space.at(*at).is_some_and(|region| region.is_wanted))
         {
             return None;
         }
@@ -158,7 +159,8 @@ impl Namer {
 
     /// Puts a marker on top, which belongs where the frame below it does.
     pub fn mark(&mut self, stack: StackId, name: &str) -> StackId {
-        let place = self.stacks.calls(stack).next().map_or(Place::Host, |it| self.stacks[it].place);
+        let place =
+            self.stacks.calls(stack).next().map_or(Place::Host, |leaf| self.stacks[leaf].place);
         mark(&mut self.stacks, &mut self.markers, stack, name, place)
     }
 }

@@ -36,7 +36,7 @@ pub struct Filter {
 impl Filter {
     pub fn takes(&self, thread: &Thread, process_name: Option<&str>) -> bool {
         let has = |ids: &[Pids], id| {
-            ids.is_empty() || ids.iter().flat_map(|it| &it.0).any(|it| it.0 == id)
+            ids.is_empty() || ids.iter().flat_map(|list| &list.0).any(|pid| pid.0 == id)
         };
         let is_named = |name: &String| *name == thread.name || Some(&**name) == process_name;
         // perf shows a label as SYMBOL=VALUE, and so people type it.
@@ -52,8 +52,9 @@ impl Filter {
 
     /// `None` if every sample counts.
     pub fn words(&self) -> Option<String> {
-        let ids =
-            |ids: &[Pids]| Vec::from_iter(ids.iter().flat_map(|it| &it.0).map(ToString::to_string));
+        let ids = |ids: &[Pids]| {
+            Vec::from_iter(ids.iter().flat_map(|list| &list.0).map(ToString::to_string))
+        };
         let parts = [
             ("process", ids(&self.pid)),
             ("thread", ids(&self.tid)),
@@ -120,7 +121,8 @@ impl FromStr for Span {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         const HOW: &str =
             "give two times after the recording's start, as in 5,20 or 500ms-2s or 30,";
-        let (from, to) = ["..", "-", ","].iter().find_map(|it| text.split_once(it)).ok_or(HOW)?;
+        let (from, to) =
+            ["..", "-", ","].iter().find_map(|separator| text.split_once(separator)).ok_or(HOW)?;
         let is_zero =
             |text: &str| text.trim_end_matches(char::is_alphabetic).trim().parse() == Ok(0.0);
         let end = |text: &str| match text.trim() {
@@ -135,7 +137,7 @@ impl FromStr for Span {
 
 impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let words = |it| time(sgxprof_core::ids::nanos(it));
+        let words = |offset| time(sgxprof_core::ids::nanos(offset));
         match (self.from.is_zero(), self.to) {
             (true, Some(to)) => write!(f, "up to {}", words(to)),
             (_, Some(to)) => write!(f, "{} to {}", words(self.from), words(to)),
@@ -161,7 +163,7 @@ mod tests {
             assert_eq!(text.parse(), Ok(Span { from: ms(from), to: to.map(ms) }), "{text}");
         }
         assert!(
-            ["5", "20,5", "1,5-2,5", "a,b", "0,0"].iter().all(|it| it.parse::<Span>().is_err())
+            ["5", "20,5", "1,5-2,5", "a,b", "0,0"].iter().all(|text| text.parse::<Span>().is_err())
         );
         assert_eq!("0X7F00".parse(), Ok(WantedEnclave::Base(Addr(0x7f00))));
         assert_eq!("./out/e.so".parse(), Ok(WantedEnclave::Image("e.so".into())));

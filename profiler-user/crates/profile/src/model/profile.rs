@@ -16,17 +16,17 @@ use crate::schema::{Totals, missing_time};
 #[derive(Debug, Default)]
 pub struct Profile {
     pub origin: Origin,
-    /// Of the recording, or of the part that was asked for. Absent if the file does not tell.
+    /// The length of the recording, or of the part that was asked for. It is absent if the file does not tell.
     pub duration: Option<Duration>,
     /// Whether the samples are those of a command from its start to its end.
     pub is_whole_run: bool,
     /// Whether `--time` has left a part of the recording out.
     pub is_cut_by_filter: bool,
     pub stacks: Stacks,
-    /// Those that were recorded, with or without samples.
+    /// The events that were recorded, with or without samples.
     pub events: BTreeMap<Event, EventProfile>,
     pub threads: Vec<Thread>,
-    /// Absent unless it was asked for, and the samples have times.
+    /// It is absent unless it was asked for, and the samples have times.
     pub timeline: Option<Timeline>,
     /// What the recorder counted in the whole recording, whatever the filter.
     pub totals: Option<Totals>,
@@ -40,12 +40,14 @@ impl Profile {
     /// What recording cost, and how much time it lost. These sentences head every report.
     pub fn reliability(&self) -> Vec<String> {
         let totals = self.totals.as_ref();
-        let cost = match totals.and_then(|it| Some(it.cost.as_ref()?.sentence(it.duration_nanos))) {
+        let cost = match totals
+            .and_then(|totals| Some(totals.cost.as_ref()?.sentence(totals.duration_nanos)))
+        {
             Some(sentence) => Some(sentence),
             None if self.origin.producer == Producer::Gramine => None,
             None => Some("This file does not say what recording cost.".into()),
         };
-        cost.into_iter().chain(totals.and_then(|it| missing_time(it.lost_nanos?))).collect()
+        cost.into_iter().chain(totals.and_then(|totals| missing_time(totals.lost_nanos?))).collect()
     }
 }
 
@@ -79,7 +81,7 @@ pub struct ThreadId(pub u32);
 pub struct Timeline {
     pub start: Duration,
     pub slot: Duration,
-    /// At most [`Self::MAX_SLOTS`].
+    /// There are at most [`Self::MAX_SLOTS`].
     pub slots: u16,
 }
 
@@ -109,9 +111,9 @@ pub struct Cell {
 #[derive(Debug, Default)]
 pub struct EventProfile {
     pub unit: Unit,
-    /// Of all cells.
+    /// The sum of all cells.
     pub total: Weight,
-    /// Sorted by stack, thread and slot.
+    /// They are sorted by stack, thread and slot.
     pub cells: Vec<Cell>,
     pub by_thread: BTreeMap<ThreadId, Weight>,
     /// Calls by name, exits by cause, and so on, by their time. `cpu` has none.

@@ -12,9 +12,9 @@ use sgxprof_core::ids::{Time, nanos};
 use sgxprof_core::text::counted;
 
 use super::events::{EventProfileBuilder, Notes};
-use super::frames::Frames;
+use super::frames::FrameNamer;
 use super::images::Images;
-use super::naming::Namer;
+use super::naming::StackNamer;
 use super::options::{Filter, WantedEnclave};
 use super::source::Files;
 use super::threads::Threads;
@@ -23,7 +23,7 @@ use super::{Cell, Origin, Profile, ReadOptions, Split, ThreadId, Timeline, Weigh
 use crate::perf_data::{Machine, Producer, Reader, Record, SampleRecord as Sample, WalkEnd};
 use crate::schema::Totals;
 
-/// Each takes about 30 bytes while the file is read.
+/// Each stack takes about 30 bytes while the file is read.
 const MAX_STACKS: usize = 200_000_000;
 
 /// The slots of a timeline are one of these times a power of ten.
@@ -32,7 +32,7 @@ const SLOTS: [Duration; 3] =
 
 const MAX_NOTES: usize = 10;
 
-/// Over two years in nanoseconds. A sample that stands for more is damaged.
+/// This is over two years in nanoseconds. A sample that stands for more is damaged.
 const MAX_PERIOD: u64 = 1 << 56;
 
 impl Profile {
@@ -41,7 +41,7 @@ impl Profile {
         sgxprof_os::limits::Limits::raise();
         let read = || {
             let (file, files) = Files::open(path, &options.image)?;
-            Pass::over(Reader::new(file)?, files, options, split)
+            ProfileReader::over(Reader::new(file)?, files, options, split)
         };
         let mut profile = read().with_context(|| format!("cannot read {}", path.display()))?;
         profile.origin.path = path.into();
@@ -49,11 +49,11 @@ impl Profile {
     }
 }
 
-struct Pass<'a> {
+struct ProfileReader<'a> {
     filter: &'a Filter,
     split: Split,
     totals: Option<Totals>,
-    namer: Namer,
+    namer: StackNamer,
     threads: Threads,
     sums: BTreeMap<Event, EventProfileBuilder>,
     start: Option<Time>,
@@ -64,7 +64,7 @@ struct Pass<'a> {
     periods: u64,
 }
 
-impl<'a> Pass<'a> {
+impl<'a> ProfileReader<'a> {
     fn over(
         mut reader: Reader<impl Read + Seek>,
         files: Files,
@@ -75,7 +75,7 @@ impl<'a> Pass<'a> {
         let totals = reader.totals().and_then(|json| {
             let complain =
                 |error| notes.push(format!("The recorder's totals cannot be read: {error}."));
-            json.and_then(|it| Totals::parse(&it)).map_err(complain).ok()
+            json.and_then(|json| Totals::parse(&json)).map_err(complain).ok()
         });
         ensure!(
             filter.time.is_none() || reader.has_times(),
@@ -87,43 +87,45 @@ impl<'a> Pass<'a> {
             );
         }
         let images = Images::new(files, producer);
-        let frames = Frames::new(!options.no_inline);
-        let mut pass = Self {
+        let frames = FrameNamer::new(!options.no_inline);
+        let mut reading = Self {
             filter,
             split,
-            namer: Namer::new(images, frames, producer, filter.enclave.clone()),
+            namer: StackNamer::new(images, frames, producer, filter.enclave.clone()),
             threads: Threads::default(),
             sums: reader.events().map(|event| (event, EventProfileBuilder::default())).collect(),
-            start: totals.as_ref().map(|it| Time(it.started_nanos)),
+            start: totals.as_ref().map(|totals| Time(totals.started_nanos)),
             end: Time::default(),
             timeline: None,
             unreadable: 0,
             periods: 0,
             totals,
         };
-        let needs_start = filter.time.is_some() && pass.totals.is_none();
+        let needs_start = filter.time.is_some() && reading.totals.is_none();
         if split.by_time || needs_start || matches!(filter.enclave, Some(WantedEnclave::Image(_))) {
-            reader.walk(|record| pass.look_ahead(record))?;
-            pass.timeline = pass
+            reader.walk(|record| reading.look_ahead(record))?;
+            reading.timeline = reading
                 .duration()
                 .filter(|_| split.by_time && reader.has_times())
-                .map(|it| pass.slots(it));
+                .map(|duration| reading.slots(duration));
         }
-        let end = reader.walk(|record| pass.take(record))?;
+        let end = reader.walk(|record| reading.take(record))?;
         let is_complete = matches!(end, WalkEnd::Complete);
-        notes.extend(pass.remarks(end, &mut reader));
-        pass.totals.iter_mut().for_each(|it| pass.namer.images.drop_followed_advice(it));
+        notes.extend(reading.remarks(end, &mut reader));
+        if let Some(totals) = &mut reading.totals {
+            reading.namer.images.drop_followed_advice(totals);
+        }
         let Machine { hostname, kernel_release, command_line, .. } = reader.machine();
-        let text = |it: &OsString| it.to_string_lossy().into_owned();
+        let text = |word: &OsString| word.to_string_lossy().into_owned();
         let origin = Origin {
             producer,
             has_stacks: reader.has_stacks(),
-            hostname: Some(text(&hostname)).filter(|it| !it.is_empty()),
-            kernel: Some(text(&kernel_release)).filter(|it| !it.is_empty()),
+            hostname: Some(text(&hostname)).filter(|name| !name.is_empty()),
+            kernel: Some(text(&kernel_release)).filter(|name| !name.is_empty()),
             command_line: command_line.iter().map(text).collect(),
             ..Origin::default()
         };
-        Ok(pass.finish(origin, notes, is_complete))
+        Ok(reading.finish(origin, notes, is_complete))
     }
 
     fn look_ahead(&mut self, record: Record) -> Result<()> {
@@ -145,24 +147,24 @@ impl<'a> Pass<'a> {
         time.since(*self.start.get_or_insert(time))
     }
 
-    /// Of the whole recording. It is zero if the file does not tell.
+    /// The length of the whole recording. It is zero if the file does not tell.
     fn length(&self) -> Duration {
-        let stated = self.totals.as_ref().map(|it| Duration::from_nanos(it.duration_nanos));
+        let stated = self.totals.as_ref().map(|totals| Duration::from_nanos(totals.duration_nanos));
         stated.or(self.start.map(|start| self.end.since(start))).unwrap_or_default()
     }
 
-    /// Of the part that was asked for.
+    /// The length of the part that was asked for.
     fn duration(&self) -> Option<Duration> {
         let part = self.filter.time.unwrap_or_default().len_within(self.length());
-        Some(part).filter(|it| !it.is_zero())
+        Some(part).filter(|part| !part.is_zero())
     }
 
     fn slots(&self, duration: Duration) -> Timeline {
         let slots_of = |slot: Duration| nanos(duration).div_ceil(nanos(slot));
-        let widths = (0..10).flat_map(|power| SLOTS.map(|it| it * 10u32.pow(power)));
+        let widths = (0..10).flat_map(|power| SLOTS.map(|slot| slot * 10u32.pow(power)));
         let slot = widths
             .into_iter()
-            .find(|it| slots_of(*it) <= Timeline::MAX_SLOTS.into())
+            .find(|width| slots_of(*width) <= Timeline::MAX_SLOTS.into())
             .unwrap_or(duration);
         Timeline {
             start: self.filter.time.unwrap_or_default().from,
@@ -197,8 +199,10 @@ impl<'a> Pass<'a> {
             return Ok(());
         };
         self.periods = periods;
-        let label =
-            notes.label.take().map(|it| it.as_str().map_or_else(|| it.to_string(), String::from));
+        let label = notes
+            .label
+            .take()
+            .map(|value| value.as_str().map_or_else(|| value.to_string(), String::from));
         let Some(thread) = self.threads.of_sample(sample.task, label, self.filter)? else {
             return Ok(());
         };
@@ -210,9 +214,9 @@ impl<'a> Pass<'a> {
             self.namer.stacks.len() < MAX_STACKS,
             "it has over {MAX_STACKS} different stacks; use --time"
         );
-        let slot = self.timeline.map_or(0, |it| {
-            (nanos(time.saturating_sub(it.start)) / nanos(it.slot)).min(u64::from(it.slots) - 1)
-                as u16
+        let slot = self.timeline.map_or(0, |timeline| {
+            (nanos(time.saturating_sub(timeline.start)) / nanos(timeline.slot))
+                .min(u64::from(timeline.slots) - 1) as u16
         });
         let cell = Cell {
             stack,
@@ -227,10 +231,10 @@ impl<'a> Pass<'a> {
     fn remarks(&self, end: WalkEnd, reader: &mut Reader<impl Read + Seek>) -> Vec<String> {
         let of_file = match end {
             WalkEnd::Cut(at) => Some(format!(
-                "The file is cut short at byte {at}; copy it again. This is what came before."
+                "The file is cut short at byte {at}; copy it again. The report covers the samples before that."
             )),
             WalkEnd::Damaged(at) => {
-                Some(format!("The file is damaged at byte {at}. This is what came before."))
+                Some(format!("The file is damaged at byte {at}. The report covers the samples before that."))
             }
             WalkEnd::Complete if reader.producer == Producer::Gramine => Some(
                 "Gramine's profiler wrote this file. It sees only the enclave, and its images are \
@@ -238,7 +242,7 @@ impl<'a> Pass<'a> {
                     .into(),
             ),
             WalkEnd::Complete if !reader.header.is_finished() => Some(
-                "The recording is still running, or was killed. This is what it has written. After a \
+                "The recording is still running, or was killed. The report covers what it has written. After a \
                  kill, `sgxprof repair` finishes the file."
                     .into(),
             ),
@@ -255,7 +259,7 @@ impl<'a> Pass<'a> {
         of_images.extend(self.namer.frames.notes(&self.namer.images));
         if let more @ 1.. = of_images.len().saturating_sub(MAX_NOTES) {
             of_images.truncate(MAX_NOTES);
-            of_images.push(format!("The like goes for {}.", counted(more as u64, "more image")));
+            of_images.push(format!("The same applies to {}.", counted(more as u64, "more image")));
         }
         of_file.into_iter().chain(unreadable).chain(of_images).collect()
     }
@@ -264,12 +268,16 @@ impl<'a> Pass<'a> {
         let is_cut_by_filter = self.duration().unwrap_or_default() < self.length();
         let is_whole_run = is_complete
             && !is_cut_by_filter
-            && self.totals.as_ref().is_some_and(|it| is_whole_run(it, &origin.command_line));
+            && self
+                .totals
+                .as_ref()
+                .is_some_and(|totals| is_whole_run(totals, &origin.command_line));
         let (duration, filter) = (self.duration(), self.filter.words());
-        let Self { totals, namer: Namer { mut stacks, .. }, threads, sums, timeline, .. } = self;
+        let Self { totals, namer: StackNamer { mut stacks, .. }, threads, sums, timeline, .. } =
+            self;
         stacks.seal();
         let finish = |(event, sums): (Event, EventProfileBuilder)| {
-            let totals = totals.as_ref().and_then(|it| it.events.get(&event));
+            let totals = totals.as_ref().and_then(|totals| totals.events.get(&event));
             (event, sums.finish(event, totals, filter.is_some()))
         };
         let events = sums.into_iter().map(finish).collect();

@@ -37,7 +37,7 @@ type Open = fn(&Path) -> io::Result<File>;
 /// Where a recording's names are.
 pub struct Files {
     caches: Vec<CacheFolder>,
-    /// For the paths in the recording.
+    /// It opens the paths that the recording names.
     open: Open,
     given: Vec<PathBuf>,
     given_by_id: HashMap<BuildId, Vec<PathBuf>>,
@@ -73,8 +73,10 @@ impl Files {
         let given = target_fs::given_files(images)?;
         let mut given_by_id: HashMap<_, Vec<_>> = HashMap::new();
         for path in &given {
-            let id = open_regular(path).ok().and_then(|it| image_file::build_id(&it).ok()?);
-            id.into_iter().for_each(|id| given_by_id.entry(id).or_default().push(path.clone()));
+            let id = open_regular(path).ok().and_then(|file| image_file::build_id(&file).ok()?);
+            if let Some(id) = id {
+                given_by_id.entry(id).or_default().push(path.clone());
+            }
         }
         Ok(Self { caches, open, given, given_by_id, _unpacked: None })
     }
@@ -90,20 +92,20 @@ impl Files {
         description: Option<&Description>,
     ) -> Option<Image> {
         let kept =
-            self.caches.iter().flat_map(|it| it.files_of((id, path), description, self.open));
+            self.caches.iter().flat_map(|cache| cache.files_of((id, path), description, self.open));
         let (debug, own): (Vec<_>, Vec<_>) = kept.partition(NamesFile::is_debug_file);
-        let mut own = own.into_iter().map(|it| it.content);
+        let mut own = own.into_iter().map(|file| file.content);
         if Kernel::is_named(path) {
             let running = || Kernel::running_as_elf(id).map(Content::Generated);
             return Image::load(path.into(), own.next_back().or_else(running)?, |_| None).ok();
         }
         let by_id_alone = Fingerprint { build_id: Some(id.clone()), ..Fingerprint::default() };
         let (fingerprint, path) =
-            description.map_or((&by_id_alone, path), |it| (&it.fingerprint, &it.path));
-        let debug = debug.iter().find_map(|it| it.content.file().and_then(image_file::on_disk));
+            description.map_or((&by_id_alone, path), |known| (&known.fingerprint, &known.path));
+        let debug = debug.iter().find_map(|file| file.content.file().and_then(image_file::on_disk));
         let load = |content| self.load(path, content, Some(fingerprint), debug);
-        let digest = fingerprint.digests.as_ref().map(|it| &it.file);
-        let is_recorded = |file: &File| digest.is_some_and(|it| it.is_of(&DiskFile(file)));
+        let digest = fingerprint.digests.as_ref().map(|digests| &digests.file);
+        let is_recorded = |file: &File| digest.is_some_and(|digest| digest.is_of(&DiskFile(file)));
         let (same, similar): (Vec<_>, Vec<_>) =
             self.given_with_code(fingerprint).partition(is_recorded);
         let recorded = same.into_iter().map(image_file::content).chain(own).find_map(load);
@@ -127,7 +129,7 @@ impl Files {
     pub fn given_with_id(&self, id: &BuildId, path: &Path) -> Vec<Image> {
         let fingerprint = Fingerprint { build_id: Some(id.clone()), ..Fingerprint::default() };
         let files = self.given_with_code(&fingerprint).map(image_file::content);
-        files.filter_map(|it| self.load(path, it, None, None)).collect()
+        files.filter_map(|content| self.load(path, content, None, None)).collect()
     }
 
     /// The files of `--image` that hold this program. A separate debug file has no code.
@@ -138,18 +140,20 @@ impl Files {
             None => &[],
         };
         let has_code = |file: &File| {
-            Headers::read(&DiskFile(file)).is_ok_and(|it| it.code().any(|it| it.len > 0))
+            Headers::read(&DiskFile(file))
+                .is_ok_and(|headers| headers.code().any(|segment| segment.len > 0))
         };
-        let files = paths.iter().filter_map(|it| open_regular(it).ok());
-        files.filter(move |it| has_code(it) && fingerprint.has_code_of(&DiskFile(it)))
+        let files = paths.iter().filter_map(|path| open_regular(path).ok());
+        files.filter(move |file| has_code(file) && fingerprint.has_code_of(&DiskFile(file)))
     }
 
     /// The files that may be the one that was recorded as `path`, without an id.
     pub fn by_name<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = Image> {
-        let given = self.given.iter().filter(move |it| it.file_name() == path.file_name());
-        let paths = given.map(|it| (&**it, open_regular as Open)).chain([(path, self.open)]);
-        paths
-            .filter_map(|(it, open)| self.load(it, image_file::content(open(it).ok()?), None, None))
+        let given = self.given.iter().filter(move |given| given.file_name() == path.file_name());
+        let paths = given.map(|given| (&**given, open_regular as Open)).chain([(path, self.open)]);
+        paths.filter_map(|(candidate, open)| {
+            self.load(candidate, image_file::content(open(candidate).ok()?), None, None)
+        })
     }
 
     /// `debug` is the debug file that a cache has for it.
@@ -163,14 +167,15 @@ impl Files {
         let find = |wanted: DebugFileQuery| {
             // Our copy may have another id than its original.
             let mut wanted = wanted;
-            let digests = fingerprint.and_then(|it| it.digests.as_ref());
+            let digests = fingerprint.and_then(|fingerprint| fingerprint.digests.as_ref());
             if digests.is_some() {
                 wanted.build_id = fingerprint?.build_id.as_ref();
             }
-            let recorded: Option<&Digest> = digests.and_then(|it| it.debug.as_ref());
-            let is_recorded = |file: &File| recorded.is_none_or(|it| it.is_of(&DiskFile(file)));
+            let recorded: Option<&Digest> = digests.and_then(|digests| digests.debug.as_ref());
+            let is_recorded =
+                |file: &File| recorded.is_none_or(|digest| digest.is_of(&DiskFile(file)));
             let given = || debug_file::among(&wanted, &self.given);
-            (debug.and_then(|it| it.try_clone().ok()))
+            (debug.and_then(|file| file.try_clone().ok()))
                 .or_else(|| debug_file::in_usual_places(&wanted, path, None).find(is_recorded))
                 .or_else(|| given().find(is_recorded))
                 .or_else(|| given().next())
@@ -182,5 +187,5 @@ impl Files {
 
 /// The first of those that name the most functions.
 pub fn most_names(images: impl Iterator<Item = Image>) -> Option<Image> {
-    images.min_by_key(|it| Reverse(it.symbols.iter().count()))
+    images.min_by_key(|image| Reverse(image.symbols.iter().count()))
 }

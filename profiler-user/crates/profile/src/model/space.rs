@@ -42,12 +42,12 @@ impl Region {
 }
 
 #[derive(Debug, Default)]
-pub struct Space {
+pub struct AddressSpace {
     regions: AddressMap<Addr, Region>,
     entry: OnceCell<Option<Addr>>,
 }
 
-impl Space {
+impl AddressSpace {
     /// Puts `region` over whatever lay in `range`.
     pub fn map(&mut self, range: Range<Addr>, region: Region) {
         self.regions.insert(range, region);
@@ -76,10 +76,11 @@ impl Space {
         chain: &mut Vec<Addr>,
     ) {
         let stack = CopiedMemory { start: Addr(frame.known(Register::RSP).unwrap_or(0)), bytes };
-        let is_inside = self.at(frame.pc.addr()).is_some_and(|it| it.place == Place::Enclave);
+        let is_inside =
+            self.at(frame.pc.addr()).is_some_and(|region| region.place == Place::Enclave);
         let entry =
             is_inside.then(|| *self.entry.get_or_init(|| self.find_entry(images))).flatten();
-        let (code, mut frames) = (MappedRules(self, images), Vec::new());
+        let (code, mut frames) = (SpaceWithImages(self, images), Vec::new());
         let target = WalkInput { map: &code, stack: &stack, code: &code, entry };
         let end = unwinder.walk(&mut frame, 0, &target, &mut frames);
         chain.extend(frames.into_iter().map(Pc::for_lookup));
@@ -89,33 +90,38 @@ impl Space {
     fn find_entry(&self, images: &Images) -> Option<Addr> {
         let inside = self
             .regions()
-            .filter(|it| it.place == Place::Enclave)
-            .filter_map(|it| it.placed(images));
+            .filter(|region| region.place == Place::Enclave)
+            .filter_map(|region| region.placed(images));
         let named = inside
             .clone()
-            .find_map(|it| Some(it.bias().apply(it.image.symbol(ENTRY_SYMBOL)?.start)));
+            .find_map(|mapped| Some(mapped.bias().apply(mapped.image.symbol(ENTRY_SYMBOL)?.start)));
         named.or_else(|| {
-            inside.into_iter().next().map(|it| it.bias().apply(it.image.headers.entry()))
+            inside
+                .into_iter()
+                .next()
+                .map(|mapped| mapped.bias().apply(mapped.image.headers.entry()))
         })
     }
 }
 
-struct MappedRules<'a>(&'a Space, &'a Images);
+struct SpaceWithImages<'a>(&'a AddressSpace, &'a Images);
 
-impl CodeMap for MappedRules<'_> {
+impl CodeMap for SpaceWithImages<'_> {
     fn code_at(&self, at: Addr) -> CodeLookup<'_> {
         match self.0.at(at) {
             None => CodeLookup::Nothing,
-            Some(region) => {
-                region.placed(self.1).map_or(CodeLookup::Bare, |it| CodeLookup::Image(&it.loaded))
-            }
+            Some(region) => region
+                .placed(self.1)
+                .map_or(CodeLookup::Bare, |mapped| CodeLookup::Image(&mapped.loaded)),
         }
     }
 }
 
-impl Memory for MappedRules<'_> {
+impl Memory for SpaceWithImages<'_> {
     fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {
-        let placed = self.0.at(at).and_then(|it| it.placed(self.1));
-        placed.and_then(|it| it.image.read(it.bias().remove(at), into)).ok_or(ReadError::Unreadable)
+        let placed = self.0.at(at).and_then(|region| region.placed(self.1));
+        placed
+            .and_then(|mapped| mapped.image.read(mapped.bias().remove(at), into))
+            .ok_or(ReadError::Unreadable)
     }
 }

@@ -42,7 +42,7 @@ pub struct SourceLine {
 impl SourceLine {
     /// Line 0 stands for none.
     pub fn new(file: Arc<str>, line: u64) -> Option<Self> {
-        Some(Self { file, line: line.try_into().ok().filter(|it| *it > 0)? })
+        Some(Self { file, line: line.try_into().ok().filter(|line| *line > 0)? })
     }
 }
 
@@ -73,8 +73,8 @@ impl<T: Eq + Hash> Interned<T> {
         let hash = |item: &T| FxBuildHasher.hash_one(item);
         let entry = indices.entry(
             hash(&item),
-            |it| items[*it as usize] == item,
-            |it| hash(&items[*it as usize]),
+            |index| items[*index as usize] == item,
+            |index| hash(&items[*index as usize]),
         );
         let new = || {
             items.push(item);
@@ -119,12 +119,12 @@ impl Stacks {
         self.stacks.items.len() + 1
     }
 
-    /// Its callers and its leaf, unless it is empty.
+    /// Returns a stack's callers and its leaf, unless the stack is empty.
     pub fn split(&self, stack: StackId) -> Option<(StackId, FrameId)> {
         Some(self.stacks.items[stack.index().checked_sub(1)?])
     }
 
-    /// From the leaf to the root.
+    /// Returns the frames from the leaf to the root.
     pub fn walk(&self, mut stack: StackId) -> impl Iterator<Item = FrameId> + Clone {
         std::iter::from_fn(move || {
             let (callers, leaf) = self.split(stack)?;
@@ -133,7 +133,7 @@ impl Stacks {
         })
     }
 
-    /// From the leaf to the root.
+    /// Returns the functions from the leaf to the root.
     pub fn calls(&self, stack: StackId) -> impl Iterator<Item = FunctionId> + Clone {
         self.walk(stack).map(|frame| self[frame].function)
     }
@@ -144,18 +144,20 @@ impl Stacks {
         self.stacks.indices = HashTable::new();
         self.frames.indices = HashTable::new();
         let found = std::mem::take(&mut self.functions).items;
-        let names = distinct_names(&Vec::from_iter(found.iter().map(|it| it.shown(0))));
+        let names = distinct_names(&Vec::from_iter(found.iter().map(|function| function.shown(0))));
         // A function's symbol, its pieces and its inlined copies each tell a part of its identity.
-        let merge = |(it, name): (&Function, String)| {
+        let merge = |(function, name): (&Function, String)| {
             let identity = Identity::default();
-            self.function(Function { name: name.into(), identity, ..it.clone() })
+            self.function(Function { name: name.into(), identity, ..function.clone() })
         };
         let ids = Vec::from_iter(found.iter().zip(names).map(merge));
-        for (it, id) in found.iter().zip(&ids) {
-            self.functions.items[id.index()].identity.complete(&it.identity);
+        for (function, id) in found.iter().zip(&ids) {
+            self.functions.items[id.index()].identity.complete(&function.identity);
         }
         self.functions.indices = HashTable::new();
-        self.frames.items.iter_mut().for_each(|it| it.function = ids[it.function.index()]);
+        for frame in &mut self.frames.items {
+            frame.function = ids[frame.function.index()];
+        }
     }
 }
 

@@ -49,7 +49,7 @@ fn each_filter_takes_its_samples() {
         ("--time 2,5", 6, 3),
     ] {
         let profile = read(&bytes, options).unwrap();
-        let samples = [Event::Cpu, Event::Ocall].map(|it| profile.events[&it].total.samples);
+        let samples = [Event::Cpu, Event::Ocall].map(|event| profile.events[&event].total.samples);
         assert_eq!(samples, [ticks, ocalls], "{options}");
     }
 }
@@ -57,7 +57,7 @@ fn each_filter_takes_its_samples() {
 #[test]
 fn rows_are_exact_unless_a_filter_makes_them_estimates() {
     let bytes = recording(CallGraph::Unwind(UnwindMethod::Auto));
-    let [whole, part] = ["", "--time 0,4"].map(|it| read(&bytes, it).unwrap());
+    let [whole, part] = ["", "--time 0,4"].map(|options| read(&bytes, options).unwrap());
     let row = |profile: &Profile| profile.events[&Event::Ocall].rows[0].clone();
     assert_eq!((row(&whole).count, row(&whole).samples), (99, None));
     assert_eq!(
@@ -68,7 +68,7 @@ fn rows_are_exact_unless_a_filter_makes_them_estimates() {
 
     let (stacks, cell) = (&whole.stacks, whole.events[&Event::Ocall].cells[9]);
     let frames =
-        Vec::from_iter(stacks.calls(cell.stack).map(|it| (&*stacks[it].name, stacks[it].place)));
+        Vec::from_iter(stacks.calls(cell.stack).map(|id| (&*stacks[id].name, stacks[id].place)));
     assert_eq!(
         frames,
         [("[ocall write]", Place::Enclave), (UNKNOWN, Place::Enclave), (UNKNOWN, Place::Host)]
@@ -95,7 +95,9 @@ fn without_samples(totals: Option<&str>) -> Vec<u8> {
         let format = Format { call_graph, frequency: 1, events, has_labels: false };
         let writer = Writer::new(file, format).unwrap().introduce(&machine()).unwrap();
         let mut finished = writer.finish(&machine()).unwrap();
-        totals.iter().for_each(|it| finished.add_totals(it.as_bytes()).unwrap());
+        if let Some(json) = totals {
+            finished.add_totals(json.as_bytes()).unwrap();
+        }
     })
 }
 
@@ -125,6 +127,6 @@ fn only_all_of_a_finished_file_is_a_whole_run() {
     let bytes = written(|file| write(file, CallGraph::None, NOTES.as_bytes(), totals.as_bytes()));
     let is_whole = |bytes: &[u8], options| read(bytes, options).unwrap().is_whole_run;
     let options = ["", "--comm worker", "--time 0,60", "--time 0,9", "--time 1,"];
-    assert_eq!(options.map(|it| is_whole(&bytes, it)), [true, true, true, false, false]);
+    assert_eq!(options.map(|options| is_whole(&bytes, options)), [true, true, true, false, false]);
     assert!(!is_whole(&bytes[..bytes.len() - 20], ""));
 }

@@ -13,7 +13,7 @@ use super::{Thread, ThreadId};
 const MAX_THREADS: usize = 50_000_000;
 
 #[derive(Default)]
-struct Known {
+struct KnownThread {
     name: String,
     /// What the filter made of its latest sample.
     latest: Option<(Task, Option<String>, Option<ThreadId>)>,
@@ -23,8 +23,8 @@ struct Known {
 pub struct Threads {
     pub all: Vec<Thread>,
     ids: HashMap<Thread, ThreadId>,
-    known: FxHashMap<Tid, Known>,
-    /// Those whose name a label may have replaced since their last sample, with the one before.
+    known: FxHashMap<Tid, KnownThread>,
+    /// The threads that have got a name with `=` since their last sample. It may be a label.
     renamed: FxHashMap<Tid, String>,
 }
 
@@ -36,11 +36,11 @@ impl Threads {
             self.renamed.insert(task.tid, name);
         } else {
             self.renamed.remove(&task.tid);
-            self.known.insert(task.tid, Known { name, latest: None });
+            self.known.insert(task.tid, KnownThread { name, latest: None });
         }
     }
 
-    /// `None` if the filter leaves it out.
+    /// Returns `None` if the filter leaves the sample out.
     pub fn of_sample(
         &mut self,
         task: Task,
@@ -48,15 +48,17 @@ impl Threads {
         filter: &Filter,
     ) -> Result<Option<ThreadId>> {
         if let Some(name) = self.renamed.remove(&task.tid).filter(|_| label.is_none()) {
-            self.known.insert(task.tid, Known { name, latest: None });
+            self.known.insert(task.tid, KnownThread { name, latest: None });
         }
         let known = self.known.entry(task.tid).or_default();
-        if let Some((.., id)) = known.latest.as_ref().filter(|it| it.0 == task && it.1 == label) {
+        if let Some((.., id)) =
+            known.latest.as_ref().filter(|latest| latest.0 == task && latest.1 == label)
+        {
             return Ok(*id);
         }
         let thread =
             Thread { pid: task.pid, tid: task.tid, name: known.name.clone(), label: label.clone() };
-        let process = self.known.get(&task.pid.main_thread()).map(|it| &*it.name);
+        let process = self.known.get(&task.pid.main_thread()).map(|known| &*known.name);
         let id = filter.takes(&thread, process).then(|| {
             *self.ids.entry(thread).or_insert_with_key(|thread| {
                 self.all.push(thread.clone());

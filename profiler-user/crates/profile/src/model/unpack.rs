@@ -19,9 +19,9 @@ const MAX_HEADER_BYTES: u64 = 64 << 10;
 const DAMAGED: &str = "it is compressed, but no whole pack";
 
 /// Fails once more is read than has been allowed.
-struct Rationed<'a, R>(R, &'a Cell<u64>);
+struct LimitedReader<'a, R>(R, &'a Cell<u64>);
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let len = self.0.read(into)?;
         let left = self.1.get().checked_sub(len as u64);
@@ -32,7 +32,7 @@ impl<R: Read> Read for Rationed<'_, R> {
 
 pub fn unpack(pack: impl Read, into: &Path) -> Result<()> {
     let (ration, mut total) = (Cell::new(MAX_HEADER_BYTES), 0_u64);
-    let mut archive = tar::Archive::new(Rationed(flate2::read::GzDecoder::new(pack), &ration));
+    let mut archive = tar::Archive::new(LimitedReader(flate2::read::GzDecoder::new(pack), &ration));
     for (index, entry) in archive.entries()?.enumerate() {
         ensure!(index < MAX_FILES, "it has over {MAX_FILES} files");
         let mut entry = entry.context(DAMAGED)?;
@@ -44,7 +44,7 @@ pub fn unpack(pack: impl Read, into: &Path) -> Result<()> {
         );
         ration.set(entry.size() + MAX_HEADER_BYTES);
         let name: PathBuf = entry.path()?.components().skip(1).collect();
-        let stays_inside = name.components().all(|it| matches!(it, Component::Normal(_)));
+        let stays_inside = name.components().all(|part| matches!(part, Component::Normal(_)));
         ensure!(stays_inside, "{DAMAGED}: {} leads out of it", name.display());
         if entry.header().entry_type().is_file() && name.parent().is_some() {
             extract(&mut entry, &into.join(name)).map_err(|error| {

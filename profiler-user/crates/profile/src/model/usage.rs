@@ -4,7 +4,7 @@ use super::{EventProfile, FunctionId, Stacks, Weight};
 use crate::aggregate::SelfAndTotal;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
+pub struct FunctionUsage {
     pub function: FunctionId,
     /// The weight of the samples that end in it.
     pub own: Weight,
@@ -12,7 +12,7 @@ pub struct Usage {
     pub total: Weight,
 }
 
-impl Usage {
+impl FunctionUsage {
     /// The functions that occur, by their own weight and then by their total.
     pub fn of(event: &EventProfile, stacks: &Stacks) -> Vec<Self> {
         let mut sums = vec![SelfAndTotal::default(); stacks.functions().len()];

@@ -70,18 +70,18 @@ impl Bytes {
         self
     }
 
-    /// With a NUL, padded to 8 bytes.
+    /// Writes text and a NUL, padded to 8 bytes.
     pub fn text(&mut self, text: &[u8]) -> &mut Self {
         self.padded(text, (text.len() + 1).next_multiple_of(8))
     }
 
-    /// Text after its length, as in a feature section.
+    /// Writes text after its length, as in a feature section.
     pub fn string(&mut self, text: &[u8]) -> &mut Self {
         self.u32((text.len() + 1).next_multiple_of(8) as u32).text(text)
     }
 
     pub fn strings(&mut self, all: &[OsString]) -> &mut Self {
-        all.iter().fold(self.u32(all.len() as u32), |out, it| out.string(it.as_bytes()))
+        all.iter().fold(self.u32(all.len() as u32), |out, text| out.string(text.as_bytes()))
     }
 
     fn task(&mut self, task: Task) -> &mut Self {
@@ -110,7 +110,7 @@ pub struct Stamp {
 }
 
 impl Stamp {
-    /// That of the kernel's own mappings, before all else.
+    /// The stamp of the kernel's own mappings, which come before all else.
     pub const KERNEL: Self =
         Self { task: Task { pid: Pid(u32::MAX), tid: Tid(0) }, time: Time(0), cpu: Cpu(0) };
 }
@@ -258,7 +258,7 @@ fn raw_stack(out: &mut Bytes, raw: Option<RawStack>, limit: usize) {
     };
     out.u64(sys::PERF_SAMPLE_REGS_ABI_64.into());
     for register in user_register_order() {
-        out.u64(register.map_or(frame.pc.addr().0, |it| frame.known(it).unwrap_or(0)));
+        out.u64(register.map_or(frame.pc.addr().0, |register| frame.known(register).unwrap_or(0)));
     }
     let len = bytes.len().min(limit - out.0.len() - 16) & !7;
     out.u64(len as u64).raw(&bytes[..len]);

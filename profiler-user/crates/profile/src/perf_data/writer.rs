@@ -66,7 +66,7 @@ pub struct Writer {
     pending_samples: u64,
     /// The length of all records up to the latest end of a round.
     round_end: u64,
-    /// Each with whether it is the kernel's.
+    /// The path and id of each image, and whether it is the kernel.
     build_ids: BTreeSet<(PathBuf, BuildId, bool)>,
 }
 
@@ -187,7 +187,7 @@ impl Writer {
         self.samples + self.pending_samples
     }
 
-    /// Of all records so far.
+    /// The length of all records so far.
     pub fn bytes(&self) -> u64 {
         self.data_len + self.pending_bytes() as u64
     }
@@ -282,7 +282,7 @@ impl Writer {
         Ok(Finished { file: self.file, len: section_at })
     }
 
-    /// In the order of their bits.
+    /// Returns the feature sections in the order of their bits.
     fn features(&self, machine: &Machine) -> Vec<(Feature, Bytes)> {
         let mut features = Vec::new();
         let mut add = |feature, write: &dyn Fn(&mut Bytes) -> &mut Bytes| {
@@ -310,7 +310,7 @@ impl Writer {
     }
 }
 
-/// That feature's section.
+/// The feature section that names the events.
 pub(super) fn event_names(format: Format) -> Bytes {
     let mut out = Bytes::default();
     out.u32(format.events.iter().count() as u32).u32(ATTR_LEN as u32);

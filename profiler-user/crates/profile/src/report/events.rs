@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 
-use super::event_remarks::remarks;
 use serde::Serialize;
 use sgxprof_core::addr::Addr;
 use sgxprof_core::event;
@@ -10,10 +9,11 @@ use sgxprof_core::event::Event;
 use sgxprof_core::ids::Pid;
 use sgxprof_core::text::{counted, grouped, percent, time};
 
-use super::blame::Blame;
-use super::functions::{Entry, value};
+use super::attribution::Attribution;
+use super::event_remarks::remarks;
+use super::functions::{FunctionRow, value};
 use super::section::{Column, Section};
-use super::{Order, TableOptions, blame};
+use super::{Order, TableOptions, attribution};
 use crate::model::{EventProfile, Profile, Row, Thread, Unit, Weight};
 use crate::schema::{EventTotals, PagedEnclave, Paging};
 
@@ -35,15 +35,15 @@ pub struct EventReport<'a> {
     exact: bool,
     count: Option<u64>,
     nanos: Option<u64>,
-    rows: Vec<BlamedRow<'a>>,
-    pub functions: Vec<Entry<'a>>,
+    rows: Vec<AttributedRow<'a>>,
+    pub functions: Vec<FunctionRow<'a>>,
     threads: Vec<ThreadShare<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     paging: Option<ReportedPaging>,
 }
 
 #[derive(Debug, Serialize)]
-struct BlamedRow<'a> {
+struct AttributedRow<'a> {
     #[serde(flatten)]
     row: &'a Row,
     top_function: Option<&'a str>,
@@ -89,52 +89,53 @@ impl<'a> EventReport<'a> {
     pub fn new(
         event: Event,
         profile: &'a Profile,
-        blame: &Blame<'a>,
-        limits: TableOptions,
+        attribution: &Attribution<'a>,
+        options: TableOptions,
     ) -> Self {
-        let (it, stacks) = (&profile.events[&event], &profile.stacks);
-        let totals = profile.totals.as_ref().and_then(|it| it.events.get(&event));
-        let has_rows = event != Event::Cpu && !it.is_unmeasured;
-        let (count, nanos) = has_rows.then(|| Row::total(event, &it.rows)).unzip();
-        let cells = if has_rows { blame::by_leaf(stacks, &it.cells) } else { HashMap::new() };
-        let blamed = |row: &'a Row| {
+        let (sampled, stacks) = (&profile.events[&event], &profile.stacks);
+        let totals = profile.totals.as_ref().and_then(|totals| totals.events.get(&event));
+        let has_rows = event != Event::Cpu && !sampled.is_unmeasured;
+        let (count, nanos) = has_rows.then(|| Row::total(event, &sampled.rows)).unzip();
+        let cells =
+            if has_rows { attribution::by_leaf(stacks, &sampled.cells) } else { HashMap::new() };
+        let attributed = |row: &'a Row| {
             let cells =
                 cells.get(&*format!("[{}]", row.title(event))).into_iter().flatten().copied();
-            let top = blame.heaviest(cells, &row.name);
-            BlamedRow {
+            let top = attribution.top_caller(cells, &row.name);
+            AttributedRow {
                 row,
-                top_function: top.map(|it| &*it.function.name),
-                top_function_share: top.map(|it| (it.share * 1e3).round() / 1e3),
-                mostly_in: (top.filter(|it| it.has_most()))
-                    .map(|it| format!("{} ({:.0}%)", it.function.name, it.share * 100.0)),
+                top_function: top.map(|top| &*top.function.name),
+                top_function_share: top.map(|top| (top.share * 1e3).round() / 1e3),
+                mostly_in: (top.filter(|top| top.has_most()))
+                    .map(|top| format!("{} ({:.0}%)", top.function.name, top.share * 100.0)),
             }
         };
-        let mut functions = Entry::top(it, stacks);
-        if limits.order == Order::Total {
-            functions.sort_by_key(|it| std::cmp::Reverse(it.total.value));
+        let mut functions = FunctionRow::top(sampled, stacks);
+        if options.order == Order::Total {
+            functions.sort_by_key(|function| std::cmp::Reverse(function.total.value));
         }
-        functions.truncate(limits.rows);
+        functions.truncate(options.rows);
         let share = |(id, total): (&crate::model::ThreadId, &Weight)| ThreadShare {
             thread: &profile.threads[id.0 as usize],
             total: *total,
         };
-        let mut threads = Vec::from_iter(it.by_thread.iter().map(share));
-        threads.sort_by_key(|it| std::cmp::Reverse(it.total.value));
+        let mut threads = Vec::from_iter(sampled.by_thread.iter().map(share));
+        threads.sort_by_key(|thread| std::cmp::Reverse(thread.total.value));
         Self {
             event,
-            profile: it,
+            profile: sampled,
             totals,
-            measured: !it.is_unmeasured,
-            not_measured: &it.not_measured,
-            unit: it.unit,
-            total: (!it.is_unmeasured).then_some(it.total),
-            exact: it.is_exact,
+            measured: !sampled.is_unmeasured,
+            not_measured: &sampled.not_measured,
+            unit: sampled.unit,
+            total: (!sampled.is_unmeasured).then_some(sampled.total),
+            exact: sampled.is_exact,
             count,
             nanos: nanos.flatten(),
-            rows: it.rows.iter().map(blamed).collect(),
+            rows: sampled.rows.iter().map(attributed).collect(),
             functions,
             threads,
-            paging: (totals.filter(|_| it.is_exact))
+            paging: (totals.filter(|_| sampled.is_exact))
                 .and_then(|totals| totals.paging.as_ref().map(ReportedPaging::of)),
         }
     }
@@ -145,7 +146,7 @@ impl<'a> EventReport<'a> {
             let notes = self.not_measured.iter().map(|why| format!("Why: {why}.")).collect();
             return Section { notes, ..Section::new(format!("{name}: not measured"), &[]) };
         };
-        let total = self.nanos.map_or(String::new(), |it| format!(" in {}", time(it)));
+        let total = self.nanos.map_or(String::new(), |nanos| format!(" in {}", time(nanos)));
         let count = counted(count, event::noun(event));
         let title = match self.exact {
             true => format!("{name}: {count}{total}"),
@@ -159,15 +160,15 @@ impl<'a> EventReport<'a> {
             title,
             &[&figures[..], &[Column::text("name"), Column::extra("mostly in")]].concat(),
         );
-        let mut counts = Vec::from_iter(self.rows.iter().map(|it| it.row.count));
+        let mut counts = Vec::from_iter(self.rows.iter().map(|attributed| attributed.row.count));
         counts.sort_unstable_by(|a, b| b.cmp(a));
         let common = counts.get(BY_COUNT).copied().unwrap_or(0);
-        let shown = self.rows.iter().enumerate().filter(|(rank, BlamedRow { row, .. })| {
+        let shown = self.rows.iter().enumerate().filter(|(rank, AttributedRow { row, .. })| {
             *rank < most || row.count > common || row.kind.is_apart()
         });
-        section.rows.extend(shown.map(|(_, BlamedRow { row, mostly_in, .. })| {
+        section.rows.extend(shown.map(|(_, AttributedRow { row, mostly_in, .. })| {
             let times = [row.nanos, row.own_nanos, row.p50_nanos, row.p99_nanos, row.max_nanos];
-            let times = times.map(|it| it.map(time).unwrap_or_default());
+            let times = times.map(|nanos| nanos.map(time).unwrap_or_default());
             [grouped(row.count)]
                 .into_iter()
                 .chain(times)
@@ -185,9 +186,9 @@ impl<'a> EventReport<'a> {
         section
     }
 
-    /// By label if there are labels, and else by thread. `None` if there is only one.
-    pub fn owners(&self, most: usize) -> Option<Section> {
-        let has_labels = self.threads.iter().any(|it| it.thread.label.is_some());
+    /// The table by label if there are labels, and else by thread. A single row makes no table.
+    pub fn threads_or_labels(&self, most: usize) -> Option<Section> {
+        let has_labels = self.threads.iter().any(|share| share.thread.label.is_some());
         let mut sums: HashMap<[String; 3], Weight> = HashMap::new();
         for ThreadShare { thread, total } in &self.threads {
             let key = match has_labels {
@@ -208,8 +209,8 @@ impl<'a> EventReport<'a> {
                 .then(|| format!("And {} more.", grouped((sums.len() - most) as u64))),
         );
         let has_several = sums.len() > 1;
-        section.rows.extend(sums.into_iter().take(most).map(|(key, it)| {
-            [percent(it.value, self.profile.total.value), value(self.unit, it.value)]
+        section.rows.extend(sums.into_iter().take(most).map(|(key, weight)| {
+            [percent(weight.value, self.profile.total.value), value(self.unit, weight.value)]
                 .into_iter()
                 .chain(key)
                 .collect()

@@ -5,7 +5,7 @@ use sgxprof_core::addr::PAGE;
 use sgxprof_core::event::{Event, Group};
 use sgxprof_core::text::{counted, grouped, memory_size, time};
 
-use super::blame::Blame;
+use super::attribution::Attribution;
 use super::remedies;
 use super::section::Section;
 use super::time::{Times, is_paging};
@@ -45,7 +45,7 @@ const LOCKING: &[&str] = &[
     "rwlock",
     "rwmutex",
 ];
-/// And of those that wait for something else, possibly with a lock among their callers.
+/// The same for functions that wait for something else, possibly with a lock among their callers.
 const AWAITING: &[&str] =
     &["cond_wait", "cond_timedwait", "cond_clockwait", "condvar", "sleep", "join"];
 
@@ -58,18 +58,18 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub fn all(profile: &Profile, times: &Times, blame: &Blame) -> Vec<Self> {
+    pub fn all(profile: &Profile, times: &Times, attribution: &Attribution) -> Vec<Self> {
         // Many busy CPUs make many calls, and one idle thread must not make few look like many.
         let elapsed = profile.duration.unwrap_or_default().as_secs_f64();
         let seconds = elapsed.max(times.cpu_nanos.unwrap_or(0) as f64 / 1e9);
-        let case = Case { profile, stacks: &profile.stacks, blame, elapsed, seconds };
+        let evidence = Evidence { profile, stacks: &profile.stacks, attribution, elapsed, seconds };
         let found = || {
             [
-                case.page_ins().or_else(|| case.sampled_paging(times)),
-                case.short_calls(Event::Ocall),
-                case.short_calls(Event::Ecall),
-                case.emulation(),
-                case.lock(),
+                evidence.page_ins().or_else(|| evidence.sampled_paging(times)),
+                evidence.short_calls(Event::Ocall),
+                evidence.short_calls(Event::Ecall),
+                evidence.emulation(),
+                evidence.lock(),
             ]
         };
         (elapsed > 0.0).then(found).into_iter().flatten().flatten().collect()
@@ -85,18 +85,18 @@ impl Finding {
     }
 }
 
-struct Case<'a> {
+struct Evidence<'a> {
     profile: &'a Profile,
     stacks: &'a Stacks,
-    blame: &'a Blame<'a>,
+    attribution: &'a Attribution<'a>,
     elapsed: f64,
     /// The CPU time, or the elapsed time if that is more.
     seconds: f64,
 }
 
-impl Case<'_> {
+impl Evidence<'_> {
     fn event(&self, event: Event) -> Option<&EventProfile> {
-        self.profile.events.get(&event).filter(|it| !it.is_unmeasured)
+        self.profile.events.get(&event).filter(|sampled| !sampled.is_unmeasured)
     }
 
     fn totals(&self, event: Event) -> Option<&EventTotals> {
@@ -105,32 +105,33 @@ impl Case<'_> {
 
     fn with_frame<'b>(
         &'b self,
-        it: &'b EventProfile,
+        sampled: &'b EventProfile,
         name: String,
     ) -> impl Iterator<Item = &'b Cell> + Clone {
-        it.cells.iter().filter(move |cell| {
-            self.stacks.calls(cell.stack).any(|it| *self.stacks[it].name == name)
+        sampled.cells.iter().filter(move |cell| {
+            self.stacks.calls(cell.stack).any(|id| *self.stacks[id].name == name)
         })
     }
 
-    /// Words that follow a figure.
-    fn culprit<'b>(&'b self, cells: impl Iterator<Item = &'b Cell>, call: &str) -> String {
-        self.blame.heaviest(cells, call).map(|it| it.words()).unwrap_or_default()
+    /// The end of a sentence about a figure, which names the function that has most of it.
+    fn mostly_in<'b>(&'b self, cells: impl Iterator<Item = &'b Cell>, call: &str) -> String {
+        self.attribution.top_caller(cells, call).map(|top| top.words()).unwrap_or_default()
     }
 
-    fn rate(&self, count: u64, it: &EventProfile) -> String {
-        let about = if it.is_exact { "" } else { "about " };
+    fn rate(&self, count: u64, sampled: &EventProfile) -> String {
+        let about = if sampled.is_exact { "" } else { "about " };
         format!("{about}{} a second", grouped((count as f64 / self.elapsed).round() as u64))
     }
 
     fn short_calls(&self, event: Event) -> Option<Finding> {
-        let it = self.event(event)?;
+        let sampled = self.event(event)?;
         let probes = self.totals(event).and_then(|totals| totals.probe_nanos).unwrap_or(0);
         let many = |nanos: u64, per_second: f64| {
             let limit = nanos.saturating_add(probes);
-            let is_short =
-                |row: &&Row| row.kind == Group::Call && row.p50_nanos.is_some_and(|it| it < limit);
-            let short = it.rows.iter().filter(is_short);
+            let is_short = |row: &&Row| {
+                row.kind == Group::Call && row.p50_nanos.is_some_and(|p50| p50 < limit)
+            };
+            let short = sampled.rows.iter().filter(is_short);
             let count = short.clone().map(|row| row.count).fold(0, u64::saturating_add);
             let is_many = count >= MIN_CALLS && count as f64 >= per_second * self.seconds;
             is_many.then_some(count).zip(short.max_by_key(|row| row.count))
@@ -142,20 +143,21 @@ impl Case<'_> {
             _ => ("short_ecalls", "ECALLs", remedies::short_ecalls(self.profile)),
         };
         let text = format!(
-            "Many short {calls}: {}, each of which pays for an exit and an entry. The commonest is {} ({}, typically {}){}.",
-            self.rate(count, it),
+            "Many short {calls}: {}, each of which has to leave and enter the enclave. The most frequent is {} ({}, typically {}){}.",
+            self.rate(count, sampled),
             top.name,
             counted(top.count, "call"),
             time(top.p50_nanos?),
-            self.culprit(self.with_frame(it, format!("[{}]", top.title(event))), &top.name)
+            self.mostly_in(self.with_frame(sampled, format!("[{}]", top.title(event))), &top.name)
         );
         Some(Finding { kind, text, remedy })
     }
 
     fn page_ins(&self) -> Option<Finding> {
-        let it = self.event(Event::Epc)?;
-        let row = it.rows.iter().find(|row| row.name == "page-in" && row.count >= MIN_PAGE_INS)?;
-        let waiting = it.rows.iter().filter(|row| matches!(&*row.name, "page-in" | "retry"));
+        let sampled = self.event(Event::Epc)?;
+        let row =
+            sampled.rows.iter().find(|row| row.name == "page-in" && row.count >= MIN_PAGE_INS)?;
+        let waiting = sampled.rows.iter().filter(|row| matches!(&*row.name, "page-in" | "retry"));
         let nanos = waiting.filter_map(|row| row.nanos).fold(0, u64::saturating_add);
         let paging = self.totals(Event::Epc).and_then(|totals| totals.paging.as_ref());
         let pages = |count: fn(&PagedEnclave) -> u64| {
@@ -164,7 +166,7 @@ impl Case<'_> {
         let repeated = pages(|enclave| enclave.repeated_pages);
         // An enclave that is built larger than the EPC pages each of its pages in once.
         if (nanos as f64) < PAGING_SHARE * self.seconds * 1e9
-            || repeated.is_some_and(|it| it < MIN_PAGE_INS / 10)
+            || repeated.is_some_and(|pages| pages < MIN_PAGE_INS / 10)
         {
             return None;
         }
@@ -173,40 +175,41 @@ impl Case<'_> {
             let (faulted, again) =
                 (size(pages(|enclave| enclave.distinct_pages)?), size(repeated?));
             let epc = memory_size(paging?.epc_bytes?);
+            let scope = if sampled.is_exact { "Faults" } else { "In the whole recording, faults" };
             Some(format!(
-                " Faults hit {faulted} of enclave memory, {again} of it more than once, and the EPC \
+                " {scope} hit {faulted} of enclave memory, {again} of it more than once, and the EPC \
                  holds {epc} for all enclaves of the machine."
             ))
         };
         let text = format!(
             "The working set is larger than the EPC: {} ({}) took {}{}.{}",
             counted(row.count, "page-in"),
-            self.rate(row.count, it),
+            self.rate(row.count, sampled),
             time(nanos),
-            self.culprit(self.with_frame(it, "[epc page-in]".into()), ""),
-            sizes().filter(|_| it.is_exact).unwrap_or_default()
+            self.mostly_in(self.with_frame(sampled, "[epc page-in]".into()), ""),
+            sizes().unwrap_or_default()
         );
         Some(Finding { kind: "epc_paging", text, remedy: remedies::PAGING.into() })
     }
 
     fn sampled_paging(&self, times: &Times) -> Option<Finding> {
-        let it = self.event(Event::Cpu).filter(|_| self.event(Event::Epc).is_none())?;
+        let sampled = self.event(Event::Cpu).filter(|_| self.event(Event::Epc).is_none())?;
         let share = times.paging_nanos? as f64 / times.sampled_nanos()? as f64;
-        let cells = it.cells.iter().filter(|cell| is_paging(self.stacks, cell));
+        let cells = sampled.cells.iter().filter(|cell| is_paging(self.stacks, cell));
         let samples: u64 = cells.clone().map(|cell| cell.weight.samples).sum();
         (share >= SAMPLED_PAGING_SHARE && samples >= MIN_PAGING_SAMPLES).then(|| Finding {
             kind: "epc_paging",
             text: format!(
                 "Enclave page faults take {:.0}% of the CPU time{}.",
                 share * 100.0,
-                self.culprit(cells, "")
+                self.mostly_in(cells, "")
             ),
             remedy: remedies::POSSIBLE_PAGING.into(),
         })
     }
 
     fn emulation(&self) -> Option<Finding> {
-        let it = self.event(Event::Aex)?;
+        let sampled = self.event(Event::Aex)?;
         let instructions = [
             ("CPUID", remedies::CPUID),
             ("RDTSC", remedies::RDTSC),
@@ -214,10 +217,10 @@ impl Case<'_> {
             ("SYSCALL", remedies::SYSCALL),
         ];
         let counts = instructions.map(|(name, remedy)| {
-            let cells = self.with_frame(it, format!("[{name}]"));
+            let cells = self.with_frame(sampled, format!("[{name}]"));
             let in_stacks = cells.map(|cell| cell.weight).sum::<Weight>().value;
             // The summary of `record` has no stacks, but its totals have the same estimate.
-            let totals = self.totals(Event::Aex).filter(|_| it.cells.is_empty());
+            let totals = self.totals(Event::Aex).filter(|_| sampled.cells.is_empty());
             let in_totals = totals.and_then(|totals| totals.details.get(name));
             (in_totals.map_or(in_stacks, |estimate| estimate.count), name, remedy)
         });
@@ -225,7 +228,7 @@ impl Case<'_> {
             count >= MIN_EXCEPTIONS && count as f64 >= EXCEPTIONS_PER_SECOND * self.seconds
         };
         let exceptions =
-            it.rows.iter().find(|row: &&Row| row.name == "exception" && is_many(row.count))?;
+            sampled.rows.iter().find(|row: &&Row| row.name == "exception" && is_many(row.count))?;
         let mut found: Vec<_> = counts
             .into_iter()
             .filter(|(count, ..)| *count > 0 && *count >= exceptions.count / 10)
@@ -234,21 +237,23 @@ impl Case<'_> {
         let figure = format!(
             "{} ({})",
             counted(exceptions.count, "exception"),
-            self.rate(exceptions.count, it)
+            self.rate(exceptions.count, sampled)
         );
         let Some((_, commonest, _)) = found.first() else {
             return Some(Finding {
                 kind: "exceptions",
-                text: format!("The enclave handles {figure}, each with two exits and two entries."),
+                text: format!(
+                    "The enclave handles {figure}, each of which leaves and enters the enclave twice."
+                ),
                 remedy: remedies::EXCEPTIONS.into(),
             });
         };
         let mut remedies: Vec<_> = found.iter().map(|(.., remedy)| *remedy).collect();
         remedies.dedup();
         let text = format!(
-            "The runtime emulates {} in a loop: {figure}, each with two exits and two entries{}.",
+            "The runtime emulates {} in a loop: {figure}, each of which leaves and enters the enclave twice{}.",
             Vec::from_iter(found.iter().map(|(_, name, _)| *name)).join(" and "),
-            self.culprit(self.with_frame(it, format!("[{commonest}]")), "")
+            self.mostly_in(self.with_frame(sampled, format!("[{commonest}]")), "")
         );
         Some(Finding { kind: "emulated_instruction", text, remedy: remedies.join(" ") })
     }
@@ -256,17 +261,21 @@ impl Case<'_> {
     /// A lock in an enclave waits in an OCALL, so either event shows it.
     fn lock(&self) -> Option<Finding> {
         let has = |parts: &[&str], name: &str| parts.iter().any(|part| name.contains(part));
-        let takes_lock = Vec::from_iter(self.stacks.functions().iter().map(|it| {
-            let name = if it.is_marker { String::new() } else { it.identity.name.to_lowercase() };
+        let takes_lock = Vec::from_iter(self.stacks.functions().iter().map(|function| {
+            let name = if function.is_marker {
+                String::new()
+            } else {
+                function.identity.name.to_lowercase()
+            };
             (has(AWAITING, &name).then_some(false)).or(has(LOCKING, &name).then_some(true))
         }));
         let is_for_lock = |cell: &&Cell| {
-            self.stacks.calls(cell.stack).find_map(|it| takes_lock[it.index()]) == Some(true)
+            self.stacks.calls(cell.stack).find_map(|id| takes_lock[id.index()]) == Some(true)
         };
         [Event::OffCpu, Event::Ocall].into_iter().find_map(|event| {
             let is_asleep = |cell: &&Cell| {
                 let leaf = self.stacks.calls(cell.stack).next();
-                event == Event::Ocall || leaf.is_some_and(|it| self.stacks[it].name.starts_with("[sleeping"))
+                event == Event::Ocall || leaf.is_some_and(|id| self.stacks[id].name.starts_with("[sleeping"))
             };
             let cells = self.event(event)?.cells.iter().filter(is_asleep).filter(is_for_lock);
             let waited: Weight = cells.clone().map(|cell| cell.weight).sum();
@@ -277,7 +286,7 @@ impl Case<'_> {
                 text: format!(
                     "A lock is contended: threads waited about {} for it{}. On average, {threads:.1} threads were waiting at any moment.",
                     time(waited.value),
-                    self.culprit(cells, "")
+                    self.mostly_in(cells, "")
                 ),
                 remedy: remedies::LOCK.into(),
             })

@@ -22,14 +22,14 @@ pub struct Losses {
 
 #[derive(Debug, Serialize)]
 struct Loss {
-    /// Absent if that is not known.
+    /// It is absent for lost samples, whose event is not known.
     event: Option<&'static str>,
     cause: String,
     text: String,
     samples: u64,
-    /// If not, they are in the file but not whole.
+    /// If this is false, the samples are in the file, but their stacks are incomplete.
     lost: bool,
-    /// The event's samples.
+    /// The number of the event's samples, of which these are a share.
     #[serde(skip)]
     of: Option<u64>,
 }
@@ -40,7 +40,7 @@ const MARKED: [(Marker, &str, &str); 3] = [
     (
         Marker::Enclave,
         "unreadable",
-        "in an enclave that could not be read, such as a production one",
+        "not read: in an enclave that could not be read, such as a production one",
     ),
     (Marker::Cut, "cut", "cut: outer frames are missing"),
 ];
@@ -50,31 +50,37 @@ impl Losses {
         let mut causes = Vec::new();
         if let Some(totals) = &profile.totals {
             let mut add = |event: Option<Event>, counts: &ByCause| {
-                causes.extend(counts.iter().map(|(cause, samples)| Loss {
-                    event: event.map(event::name),
-                    text: totals.causes.get(cause).unwrap_or(cause).clone(),
-                    cause: cause.clone(),
-                    samples: *samples,
-                    lost: event.is_none(),
-                    of: event.and_then(|it| profile.events.get(&it)).map(|it| it.total.samples),
+                causes.extend(counts.iter().map(|(cause, samples)| {
+                    Loss {
+                        event: event.map(event::name),
+                        text: totals.causes.get(cause).unwrap_or(cause).clone(),
+                        cause: cause.clone(),
+                        samples: *samples,
+                        lost: event.is_none(),
+                        of: event
+                            .and_then(|event| profile.events.get(&event))
+                            .map(|sampled| sampled.total.samples),
+                    }
                 }));
             };
             add(None, &totals.lost);
             for event in profile.events.keys().filter(|_| profile.filter.is_none()) {
                 add(
                     Some(*event),
-                    totals.events.get(event).map_or(&totals.degraded, |it| &it.degraded),
+                    totals.events.get(event).map_or(&totals.degraded, |own| &own.degraded),
                 );
             }
             let missed = profile
                 .events
                 .keys()
-                .filter_map(|it| Some((*it, totals.events.get(it)?.slow_missed)));
+                .filter_map(|event| Some((*event, totals.events.get(event)?.slow_missed)));
             causes.extend(missed.filter(|(_, samples)| *samples > 0).map(|(event, samples)| {
                 Loss {
                     event: Some(event::name(event)),
                     cause: "slow_missed".into(),
-                    text: "above --slow and counted, but without a stack; raise it".into(),
+                    text:
+                        "lasted longer than --slow and were counted, but got no stack; raise --slow"
+                            .into(),
                     samples,
                     lost: true,
                     of: None,
@@ -82,11 +88,12 @@ impl Losses {
             }));
         }
         if profile.totals.is_none() || profile.filter.is_some() {
-            causes
-                .extend(profile.events.iter().flat_map(|(event, it)| marked(*event, it, profile)));
+            causes.extend(
+                profile.events.iter().flat_map(|(event, sampled)| marked(*event, sampled, profile)),
+            );
         }
-        causes.sort_by_key(|it| (!it.lost, std::cmp::Reverse(it.samples)));
-        let lost_nanos = profile.totals.as_ref().and_then(|it| it.lost_nanos);
+        causes.sort_by_key(|loss| (!loss.lost, std::cmp::Reverse(loss.samples)));
+        let lost_nanos = profile.totals.as_ref().and_then(|totals| totals.lost_nanos);
         Self { lost_is_known: profile.totals.is_some(), lost_nanos, causes }
     }
 
@@ -97,11 +104,16 @@ impl Losses {
             Column::text("event"),
             Column::text("cause"),
         ];
-        let row = |it: &Loss| {
-            let share = it.of.map(|of| percent(it.samples, of)).unwrap_or_default();
-            vec![grouped(it.samples), share, it.event.unwrap_or("any").into(), it.text.clone()]
+        let row = |loss: &Loss| {
+            let share = loss.of.map(|of| percent(loss.samples, of)).unwrap_or_default();
+            vec![
+                grouped(loss.samples),
+                share,
+                loss.event.unwrap_or("any").into(),
+                loss.text.clone(),
+            ]
         };
-        let has = |lost| self.causes.iter().any(|it| it.lost == lost);
+        let has = |lost| self.causes.iter().any(|loss| loss.lost == lost);
         let note = match (self.lost_is_known, has(true)) {
             (false, _) if profile.origin.producer == Producer::Gramine => {
                 Some("Lost samples are not measured: Gramine does not count them.")
@@ -113,9 +125,10 @@ impl Losses {
                 Some("No sample was lost.")
             }
             (true, false) => Some("No sample was lost, and every stack is whole."),
-            (true, true) => {
-                profile.filter.as_ref().map(|_| "Those that were lost are of the whole recording.")
-            }
+            (true, true) => profile
+                .filter
+                .as_ref()
+                .map(|_| "The lost samples are those of the whole recording, whatever the filter."),
         };
         Section {
             rows: self.causes.iter().map(row).collect(),
@@ -125,7 +138,7 @@ impl Losses {
     }
 }
 
-fn marked(event: Event, it: &EventProfile, profile: &Profile) -> impl Iterator<Item = Loss> {
+fn marked(event: Event, sampled: &EventProfile, profile: &Profile) -> impl Iterator<Item = Loss> {
     let stacks = &profile.stacks;
     let ranks = Vec::from_iter(stacks.functions().iter().map(|function| {
         MARKED
@@ -133,12 +146,12 @@ fn marked(event: Event, it: &EventProfile, profile: &Profile) -> impl Iterator<I
             .position(|(marker, ..)| function.is_marker && *function.name == *marker.name())
     }));
     let mut counts = [0; MARKED.len()];
-    for cell in &it.cells {
-        if let Some(rank) = stacks.calls(cell.stack).filter_map(|it| ranks[it.index()]).min() {
+    for cell in &sampled.cells {
+        if let Some(rank) = stacks.calls(cell.stack).filter_map(|id| ranks[id.index()]).min() {
             counts[rank] += cell.weight.samples;
         }
     }
-    let of = Some(it.total.samples);
+    let of = Some(sampled.total.samples);
     let loss = move |((_, cause, text), samples): ((Marker, &str, &str), u64)| Loss {
         event: Some(event::name(event)),
         cause: cause.into(),

@@ -1,12 +1,12 @@
 //! What `sgxprof report` says about a profile: its time, findings, functions, events and losses.
 
-mod blame;
+mod attribution;
 mod event_remarks;
 mod events;
 mod findings;
 mod focus;
 mod functions;
-mod glue;
+mod library_code;
 mod losses;
 mod of_totals;
 mod overview;
@@ -14,7 +14,7 @@ mod remedies;
 pub mod section;
 pub(crate) mod time;
 
-pub use self::focus::View;
+pub use self::focus::FocusView;
 pub use self::of_totals::sections_of_totals;
 pub use self::overview::Overview;
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sgxprof_core::event::Event;
 
-use super::blame::Blame;
+use super::attribution::Attribution;
 use super::events::EventReport;
 use super::findings::Finding;
 use super::losses::Losses;
@@ -38,15 +38,15 @@ pub fn sections_of_totals(totals: Totals, ticks: Option<Weight>, has_stacks: boo
     }
     profile.totals = Some(totals);
 
-    let blame = Blame::new(&profile.stacks);
-    let limits = TableOptions::new(Order::Own, None);
+    let attribution = Attribution::new(&profile.stacks);
+    let options = TableOptions::new(Order::Own, None);
     let table = |event: &Event| {
-        EventReport::new(*event, &profile, &blame, limits).section(limits.short_rows)
+        EventReport::new(*event, &profile, &attribution, options).section(options.short_rows)
     };
     let traced = profile.events.keys().filter(|event| **event != Event::Cpu);
     let mut sections = Vec::from_iter(traced.map(table));
     let times = Times { cpu_nanos: ticks.map(|ticks| ticks.value), ..Times::default() };
-    sections.extend(Finding::section(&Finding::all(&profile, &times, &blame)));
+    sections.extend(Finding::section(&Finding::all(&profile, &times, &attribution)));
     sections.push(Losses::of(&profile).section(&profile));
     sections
 }

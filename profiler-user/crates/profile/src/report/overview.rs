@@ -9,11 +9,11 @@ use sgxprof_core::event::Event;
 use sgxprof_core::text::counted;
 
 use super::TableOptions;
-use super::blame::Blame;
+use super::attribution::Attribution;
 use super::events::EventReport;
 use super::findings::Finding;
-use super::focus::{Focus, View};
-use super::functions::Entry;
+use super::focus::{Focus, FocusView};
+use super::functions::FunctionRow;
 use super::losses::Losses;
 use super::section::Section;
 use super::time::Times;
@@ -29,7 +29,7 @@ pub struct Overview<'a> {
     #[serde(skip)]
     shown: Event,
     #[serde(skip)]
-    limits: TableOptions,
+    options: TableOptions,
     version: u32,
     recording: &'a Origin,
     duration_seconds: Option<f64>,
@@ -62,23 +62,23 @@ impl<'a> Overview<'a> {
     pub fn new(
         profile: &'a Profile,
         shown: Event,
-        views: &[(View, &str)],
-        limits: TableOptions,
+        views: &[(FocusView, &str)],
+        options: TableOptions,
     ) -> Result<Self> {
-        let (time, blame) = (Times::of(profile), Blame::new(&profile.stacks));
+        let (time, attribution) = (Times::of(profile), Attribution::new(&profile.stacks));
         let report = |event: &Event| {
-            (event::name(*event), EventReport::new(*event, profile, &blame, limits))
+            (event::name(*event), EventReport::new(*event, profile, &attribution, options))
         };
-        let focus = |(view, name): &(View, &str)| {
-            Focus::new(*view, name, &profile.events[&shown], &profile.stacks, limits.rows)
+        let focus = |(view, name): &(FocusView, &str)| {
+            Focus::new(*view, name, &profile.events[&shown], &profile.stacks, options.rows)
         };
         Ok(Self {
             profile,
             shown,
-            limits,
+            options,
             version: FORMAT_VERSION,
             recording: &profile.origin,
-            duration_seconds: profile.duration.map(|it| it.as_secs_f64()),
+            duration_seconds: profile.duration.map(|duration| duration.as_secs_f64()),
             filter: profile.filter.as_deref(),
             cost: profile
                 .totals
@@ -86,7 +86,7 @@ impl<'a> Overview<'a> {
                 .and_then(|totals| totals.cost.as_ref())
                 .map(ReportedCost::of),
             time,
-            findings: Finding::all(profile, &time, &blame),
+            findings: Finding::all(profile, &time, &attribution),
             events: profile.events.keys().map(report).collect(),
             focus: views.iter().map(focus).collect::<Result<_>>()?,
             losses: Losses::of(profile),
@@ -99,7 +99,7 @@ impl<'a> Overview<'a> {
         let shown = &self.profile.events[&self.shown];
         let mut sections = vec![self.heading()];
         if !self.focus.is_empty() {
-            sections.extend(self.focus.iter().map(|it| it.section(shown)));
+            sections.extend(self.focus.iter().map(|focus| focus.section(shown)));
             return sections;
         }
         sections.extend(self.tables(true));
@@ -111,10 +111,10 @@ impl<'a> Overview<'a> {
 
     fn heading(&self) -> Section {
         let Profile { origin, duration, filter, notes, events, .. } = self.profile;
-        let samples = counted(events.values().map(|it| it.total.samples).sum(), "sample");
-        let duration =
-            duration.map_or(String::new(), |it| format!(" in {:.1} s", it.as_secs_f64()));
-        let filter = filter.as_ref().map_or(String::new(), |it| format!(", only {it}"));
+        let samples = counted(events.values().map(|sampled| sampled.total.samples).sum(), "sample");
+        let duration = duration
+            .map_or(String::new(), |duration| format!(" in {:.1} s", duration.as_secs_f64()));
+        let filter = filter.as_ref().map_or(String::new(), |words| format!(", only {words}"));
         let title = format!("{}: {samples}{duration}{filter}", origin.path.display());
         Section {
             notes: [self.profile.reliability(), notes.clone()].concat(),
@@ -124,7 +124,7 @@ impl<'a> Overview<'a> {
 
     /// The page has a table of functions of its own.
     pub fn tables(&self, with_functions: bool) -> Vec<Section> {
-        let TableOptions { rows, short_rows, .. } = self.limits;
+        let TableOptions { rows, short_rows, .. } = self.options;
         let mut sections = vec![self.time.section(self.profile)];
         let shown = &self.events[event::name(self.shown)];
         if with_functions && !shown.functions.is_empty() {
@@ -132,15 +132,15 @@ impl<'a> Overview<'a> {
                 Event::Cpu => "Top functions".into(),
                 event => format!("Top functions, by {}", event::name(event)),
             };
-            sections.push(Entry::section(
+            sections.push(FunctionRow::section(
                 title,
                 &shown.functions[..rows.min(shown.functions.len())],
                 shown.profile,
             ));
         }
-        sections.extend(shown.owners(short_rows));
-        let others = self.profile.events.keys().filter(|it| **it != Event::Cpu);
-        sections.extend(others.map(|it| self.events[event::name(*it)].section(short_rows)));
+        sections.extend(shown.threads_or_labels(short_rows));
+        let others = self.profile.events.keys().filter(|other| **other != Event::Cpu);
+        sections.extend(others.map(|other| self.events[event::name(*other)].section(short_rows)));
         let mut losses = self.losses.section(self.profile);
         losses.notes.extend(self.profile.totals.iter().flat_map(|totals| totals.notices.clone()));
         sections.push(losses);

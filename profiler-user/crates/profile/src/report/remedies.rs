@@ -18,22 +18,22 @@ pub const RDTSC: &str = "Read the time less often, or use a CPU that allows it i
 pub const SYSCALL: &str = "Make system calls through the runtime's own C library.";
 pub const EXCEPTIONS: &str = "The usual cause is CPUID, RDTSC or SYSCALL in a loop. A debug enclave \
     shows which, but it protects nothing, so give it no real secrets.";
-pub const LOCK: &str =
-    "Hold it for less time or split it; a wait in an enclave also costs two OCALLs.";
+pub const LOCK: &str = "Hold the lock for less time, or split it. In an enclave, each wait for it also costs two OCALLs.";
 
 pub fn short_ocalls(profile: &Profile) -> String {
     format!("Batch or buffer them in the enclave.{}", switchless(profile))
 }
 
 pub fn short_ecalls(profile: &Profile) -> String {
-    format!("Pass more work in each.{}", switchless(profile))
+    format!("Pass more work in each ECALL.{}", switchless(profile))
 }
 
-/// Only where every enclave is known to be of a runtime that has them.
+/// Switchless calls are advised only if every enclave's runtime is known to have them.
 fn switchless(profile: &Profile) -> &'static str {
-    let enclaves = profile.totals.as_ref().map_or(&[][..], |it| &it.enclaves);
-    let mut runtimes = enclaves.iter().map(|it| it.runtime.as_deref().unwrap_or_default());
-    match !enclaves.is_empty() && runtimes.all(|it| WITH_SWITCHLESS.contains(&it)) {
+    let enclaves = profile.totals.as_ref().map_or(&[][..], |totals| &totals.enclaves);
+    let mut runtimes =
+        enclaves.iter().map(|enclave| enclave.runtime.as_deref().unwrap_or_default());
+    match !enclaves.is_empty() && runtimes.all(|runtime| WITH_SWITCHLESS.contains(&runtime)) {
         true => {
             " Or make them switchless with `transition_using_threads` in the EDL file, which keeps \
              worker threads busy on other CPUs."

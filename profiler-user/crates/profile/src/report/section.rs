@@ -18,7 +18,7 @@ const INDENT: &str = "  ";
 pub struct Section {
     pub title: String,
     pub columns: Vec<Column>,
-    /// Each has a cell for each column.
+    /// Each row has a cell for each column.
     pub rows: Vec<Vec<String>>,
     /// Sentences that follow the table.
     pub notes: Vec<String>,
@@ -27,13 +27,13 @@ pub struct Section {
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Column {
     pub heading: &'static str,
-    pub kind: Kind,
+    pub kind: ColumnKind,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Kind {
-    /// Set flush right, and never cut.
+pub enum ColumnKind {
+    /// It is set flush right, and never cut.
     Figure,
     Text,
     /// Text that a narrow terminal goes without.
@@ -42,15 +42,15 @@ pub enum Kind {
 
 impl Column {
     pub const fn figure(heading: &'static str) -> Self {
-        Self { heading, kind: Kind::Figure }
+        Self { heading, kind: ColumnKind::Figure }
     }
 
     pub const fn text(heading: &'static str) -> Self {
-        Self { heading, kind: Kind::Text }
+        Self { heading, kind: ColumnKind::Text }
     }
 
     pub const fn extra(heading: &'static str) -> Self {
-        Self { heading, kind: Kind::Extra }
+        Self { heading, kind: ColumnKind::Extra }
     }
 }
 
@@ -61,7 +61,7 @@ impl Section {
 
     /// The sections one below the other, within the screen's width.
     pub fn text(sections: &[Self], screen: Screen) -> String {
-        Vec::from_iter(sections.iter().map(|it| it.own_text(screen))).join("\n")
+        Vec::from_iter(sections.iter().map(|section| section.own_text(screen))).join("\n")
     }
 
     fn own_text(&self, screen: Screen) -> String {
@@ -85,8 +85,8 @@ impl Section {
         if self.rows.is_empty() {
             return Vec::new();
         }
-        let headings = self.columns.iter().map(|it| it.heading.to_owned()).collect();
-        let rows = self.rows.iter().map(|row| row.iter().map(|it| printable(it)).collect());
+        let headings = self.columns.iter().map(|column| column.heading.to_owned()).collect();
+        let rows = self.rows.iter().map(|row| row.iter().map(|cell| printable(cell)).collect());
         let rows: Vec<Vec<_>> = [headings].into_iter().chain(rows).collect();
         let widths = self.widths(&rows, room);
         let line = |row: &Vec<String>| {
@@ -94,7 +94,7 @@ impl Section {
             let cells = cells.map(|((cell, column), width)| {
                 let cell = shortened(cell, *width);
                 let padding = " ".repeat(width.saturating_sub(cell.width()));
-                if column.kind == Kind::Figure { padding + &cell } else { cell + &padding }
+                if column.kind == ColumnKind::Figure { padding + &cell } else { cell + &padding }
             });
             Vec::from_iter(cells).join(INDENT).trim_end().to_owned()
         };
@@ -103,14 +103,15 @@ impl Section {
 
     /// A column that is empty or has no room gets 0.
     fn widths(&self, rows: &[Vec<String>], room: usize) -> Vec<usize> {
-        let widest = |rows: &[Vec<String>], at: usize| rows.iter().map(|it| it[at].width()).max();
+        let widest = |rows: &[Vec<String>], at: usize| rows.iter().map(|row| row[at].width()).max();
         let mut widths: Vec<_> = (0..self.columns.len())
             .map(|at| {
-                widest(&rows[1..], at).filter(|it| *it > 0).and(widest(rows, at)).unwrap_or(0)
+                widest(&rows[1..], at).filter(|width| *width > 0).and(widest(rows, at)).unwrap_or(0)
             })
             .collect();
         let excess = |widths: &[usize]| {
-            let used: usize = widths.iter().filter(|it| **it > 0).map(|it| it + INDENT.len()).sum();
+            let used: usize =
+                widths.iter().filter(|width| **width > 0).map(|width| width + INDENT.len()).sum();
             used.saturating_sub(INDENT.len()).saturating_sub(room)
         };
         let of_kind =
@@ -121,13 +122,13 @@ impl Section {
             }
         };
         // Names matter more than extras, but a very long one must not drive them all out.
-        narrow(&mut widths, Kind::Extra, 2 * MIN_TEXT_WIDTH);
-        narrow(&mut widths, Kind::Text, 3 * MIN_TEXT_WIDTH);
-        for at in of_kind(Kind::Extra) {
+        narrow(&mut widths, ColumnKind::Extra, 2 * MIN_TEXT_WIDTH);
+        narrow(&mut widths, ColumnKind::Text, 3 * MIN_TEXT_WIDTH);
+        for at in of_kind(ColumnKind::Extra) {
             widths[at] *= usize::from(excess(&widths) == 0);
         }
-        narrow(&mut widths, Kind::Text, MIN_TEXT_WIDTH);
-        for at in of_kind(Kind::Figure) {
+        narrow(&mut widths, ColumnKind::Text, MIN_TEXT_WIDTH);
+        for at in of_kind(ColumnKind::Figure) {
             widths[at] *= usize::from(excess(&widths) == 0);
         }
         widths

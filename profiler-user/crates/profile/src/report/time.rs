@@ -14,14 +14,14 @@ const FAULT_HANDLER: &str = "sgx_vma_fault";
 
 const BAR_WIDTH: u64 = 30;
 
-/// Nanoseconds. What is absent was not measured.
+/// The times are in nanoseconds. What is absent was not measured.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Times {
     /// The program's own CPU time: the sum of the next four, without `profiler_nanos`.
     pub cpu_nanos: Option<u64>,
     pub enclave_nanos: Option<u64>,
     pub host_nanos: Option<u64>,
-    /// Without paging, if that was measured.
+    /// It leaves out paging, if that was measured.
     pub kernel_nanos: Option<u64>,
     pub paging_nanos: Option<u64>,
     /// What the targets' threads spent in our probes.
@@ -30,14 +30,16 @@ pub struct Times {
 }
 
 pub fn is_paging(stacks: &Stacks, cell: &Cell) -> bool {
-    let mut in_kernel =
-        stacks.calls(cell.stack).map(|it| &stacks[it]).take_while(|it| it.place == Place::Kernel);
-    in_kernel.any(|it| &*it.identity.name == FAULT_HANDLER)
+    let mut in_kernel = stacks
+        .calls(cell.stack)
+        .map(|id| &stacks[id])
+        .take_while(|function| function.place == Place::Kernel);
+    in_kernel.any(|function| &*function.identity.name == FAULT_HANDLER)
 }
 
 /// The parts into which CPU time is divided. The page has them in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Part {
+pub enum TimePart {
     Enclave,
     Host,
     Kernel,
@@ -45,10 +47,10 @@ pub enum Part {
     Profiler,
 }
 
-impl Part {
+impl TimePart {
     /// Paging is a part of its own only if it can be told from the kernel's other work.
     pub fn of(stacks: &Stacks, cell: &Cell, sees_paging: bool) -> Self {
-        match stacks.calls(cell.stack).next().map_or(Place::Host, |it| stacks[it].place) {
+        match stacks.calls(cell.stack).next().map_or(Place::Host, |leaf| stacks[leaf].place) {
             Place::Enclave => Self::Enclave,
             Place::Host => Self::Host,
             Place::Kernel if sees_paging && is_paging(stacks, cell) => Self::Paging,
@@ -61,24 +63,26 @@ impl Part {
 /// It takes stacks, and names for the kernel's frames if there are any.
 pub fn sees_paging(profile: &Profile) -> bool {
     let (stacks, origin) = (&profile.stacks, &profile.origin);
-    let has_names =
-        stacks.functions().iter().any(|it| it.place == Place::Kernel && &*it.name != UNKNOWN);
-    let mut ticks = profile.events.get(&Event::Cpu).into_iter().flat_map(|it| &it.cells);
+    let has_names = stacks
+        .functions()
+        .iter()
+        .any(|function| function.place == Place::Kernel && &*function.name != UNKNOWN);
+    let mut ticks = profile.events.get(&Event::Cpu).into_iter().flat_map(|cpu| &cpu.cells);
     origin.producer == Producer::Sgxprof
         && origin.has_stacks
-        && (has_names || ticks.all(|it| Part::of(stacks, it, false) != Part::Kernel))
+        && (has_names || ticks.all(|cell| TimePart::of(stacks, cell, false) != TimePart::Kernel))
 }
 
 impl Times {
     pub fn of(profile: &Profile) -> Self {
-        let waits = profile.events.get(&Event::OffCpu).filter(|it| !it.is_unmeasured);
-        let blocked_nanos = waits.and_then(|it| Row::total(Event::OffCpu, &it.rows).1);
+        let waits = profile.events.get(&Event::OffCpu).filter(|waits| !waits.is_unmeasured);
+        let blocked_nanos = waits.and_then(|waits| Row::total(Event::OffCpu, &waits.rows).1);
         let Some(cpu) = profile.events.get(&Event::Cpu) else {
             return Self { blocked_nanos, ..Self::default() };
         };
         let (sees_paging, mut sums) = (sees_paging(profile), [0u64; 5]);
         for cell in &cpu.cells {
-            let sum = &mut sums[Part::of(&profile.stacks, cell, sees_paging) as usize];
+            let sum = &mut sums[TimePart::of(&profile.stacks, cell, sees_paging) as usize];
             *sum = sum.saturating_add(cell.weight.value);
         }
         let [enclave, host, kernel, paging, profiler] = sums;
@@ -90,8 +94,9 @@ impl Times {
             kernel_nanos: sees_all.then_some(kernel),
             paging_nanos: sees_paging.then_some(paging),
             // Recordings that do not store their cost have this time in the program's functions.
-            profiler_nanos: (profiler > 0 || profile.totals.iter().any(|it| it.cost.is_some()))
-                .then_some(profiler),
+            profiler_nanos: (profiler > 0
+                || profile.totals.iter().any(|totals| totals.cost.is_some()))
+            .then_some(profiler),
             blocked_nanos,
         }
     }
@@ -111,9 +116,11 @@ impl Times {
         let mut section = Section::new("Where the time went", &columns);
         let cpu = self.sampled_nanos().unwrap_or(0);
         let lacks = |event, option| match profile.events.get(&event) {
-            _ if profile.origin.producer == Producer::Gramine => "Gramine does not see it",
+            _ if profile.origin.producer == Producer::Gramine => {
+                "Gramine's profiler does not see it"
+            }
             None => option,
-            Some(_) if event == Event::Cpu => "it takes kernel stacks with names",
+            Some(_) if event == Event::Cpu => "needs kernel stacks with names",
             Some(_) => "see off-cpu below",
         };
         let on_cpu = [
@@ -124,7 +131,8 @@ impl Times {
         ];
         let missing =
             |place: &str, why: &str| [place, "not measured", "", why].map(String::from).into();
-        let ours = self.profiler_nanos.filter(|it| *it > 0).map(|it| ("profiler", Some(it)));
+        let ours =
+            self.profiler_nanos.filter(|nanos| *nanos > 0).map(|nanos| ("profiler", Some(nanos)));
         section.rows.extend(on_cpu.into_iter().chain(ours).map(|(place, nanos)| {
             let Some(nanos) = nanos else {
                 return missing(place, lacks(Event::Cpu, "record -e cpu"));

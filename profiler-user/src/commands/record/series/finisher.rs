@@ -17,7 +17,7 @@ use sgxprof_profile::schema::{Totals, WrittenFile};
 
 use super::WrittenFiles;
 use super::disk::is_out_of_space;
-use super::folder::{CreatedFile, Folder};
+use super::folder::{CreatedFile, SeriesFolder};
 
 /// The most files that are remembered for the summary, if none is to be deleted.
 const MAX_LISTED: usize = 10_000;
@@ -33,7 +33,7 @@ pub struct EndedFile {
 
 struct KeptFile {
     created: CreatedFile,
-    /// Its path, if somebody moved or deleted it while it was open. Then it is not ours to delete.
+    /// It has a path here if somebody moved or deleted it while it was open. Then it is not ours to delete.
     displaced: Option<PathBuf>,
     pack: Option<CreatedFile>,
     bytes: u64,
@@ -41,7 +41,7 @@ struct KeptFile {
 }
 
 pub struct FileFinisher {
-    folder: Arc<Folder>,
+    folder: Arc<SeriesFolder>,
     machine: Machine,
     most: Option<NonZeroUsize>,
     /// With `--pack`, this is the user who gets the packs.
@@ -52,7 +52,7 @@ pub struct FileFinisher {
 
 impl FileFinisher {
     pub fn new(
-        folder: Arc<Folder>,
+        folder: Arc<SeriesFolder>,
         machine: Machine,
         most: Option<NonZeroUsize>,
         packs_for: Option<InvokingUser>,

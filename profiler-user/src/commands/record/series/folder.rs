@@ -23,16 +23,16 @@ const MAX_TRIES: u64 = 1000;
 
 /// Hundredths of a second since 1970.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct NameTime(u64);
+pub struct NameTimestamp(u64);
 
-impl NameTime {
+impl NameTimestamp {
     /// `ago` before now, but after `self` whatever has been done to the clock.
     pub fn next(self, ago: Duration) -> Self {
         let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(ago);
         Self((time.as_millis() as u64 / 10).max(self.0 + 1))
     }
 
-    /// In UTC, so that the names sort by time all year.
+    /// The time is in UTC, so that the names sort by time all year.
     fn digits(self) -> String {
         let seconds = (self.0 / 100) as i64;
         // SAFETY: all zeros are a valid `tm`, and both pointers are good for the call.
@@ -57,22 +57,22 @@ fn identity(of: &Metadata) -> (u64, u64, Option<SystemTime>) {
     (of.dev(), of.ino(), of.created().ok())
 }
 
-pub struct Folder {
+pub struct SeriesFolder {
     handle: File,
     path: PathBuf,
     stem: OsString,
     pub user: InvokingUser,
 }
 
-impl Folder {
+impl SeriesFolder {
     /// The folder in which `-o` names a file.
     pub fn of(output: &Path, user: &InvokingUser) -> Result<Self> {
-        let is_other = output.metadata().is_ok_and(|it| !it.is_file())
+        let is_other = output.metadata().is_ok_and(|metadata| !metadata.is_file())
             || output.as_os_str().as_bytes().ends_with(b"/");
         let (Some(path), Some(stem), false) = (output.parent(), output.file_name(), is_other)
         else {
             bail!(
-                "{} is a folder or a device; name a file, for the time to follow",
+                "{} is a folder or a device; name a file, to which each file of the series adds its time",
                 output.display()
             )
         };
@@ -83,13 +83,13 @@ impl Folder {
         Ok(Self { handle: handle.into(), path: path.into(), stem: stem.into(), user })
     }
 
-    /// As the user would write it, unless the folder has been moved.
+    /// The path is as the user would write it, unless the folder has been moved.
     pub fn path_of(&self, name: &Path) -> PathBuf {
         present_path(&self.handle, &self.path).as_ref().unwrap_or(&self.path).join(name)
     }
 
     /// Creates an unfinished file that is named with `time`, or with the first free time after it.
-    pub fn create_at(&self, time: &mut NameTime) -> Result<(File, CreatedFile)> {
+    pub fn create_at(&self, time: &mut NameTimestamp) -> Result<(File, CreatedFile)> {
         for _ in 0..MAX_TRIES {
             let mut name = self.stem.clone();
             name.push(format!(".{}", time.digits()));
@@ -160,10 +160,10 @@ mod tests {
     use super::*;
 
     /// The last moment of 29 February 2024.
-    const LEAP: NameTime = NameTime(170_925_119_999);
+    const LEAP: NameTimestamp = NameTimestamp(170_925_119_999);
 
-    fn folder(path: &Path) -> Folder {
-        Folder::of(&path.join("p"), &InvokingUser::detect()).unwrap()
+    fn folder(path: &Path) -> SeriesFolder {
+        SeriesFolder::of(&path.join("p"), &InvokingUser::detect()).unwrap()
     }
 
     #[test]
@@ -195,11 +195,13 @@ mod tests {
     #[test]
     fn a_link_in_the_folders_place_is_not_followed() {
         let place = tempfile::tempdir().unwrap();
-        let [first, moved, other] = ["first", "moved", "other"].map(|it| place.path().join(it));
-        [&first, &other].iter().for_each(|it| fs::create_dir(it).unwrap());
+        let [first, moved, other] = ["first", "moved", "other"].map(|name| place.path().join(name));
+        for folder in [&first, &other] {
+            fs::create_dir(folder).unwrap();
+        }
         let folder = folder(&first);
         fs::rename(&first, &moved).and_then(|()| symlink(&other, &first)).unwrap();
         folder.create_at(&mut { LEAP }).unwrap();
-        assert_eq!([moved, other].map(|it| fs::read_dir(it).unwrap().count()), [1, 0]);
+        assert_eq!([moved, other].map(|folder| fs::read_dir(folder).unwrap().count()), [1, 0]);
     }
 }

@@ -29,7 +29,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::disk::is_out_of_space;
 pub use self::finisher::EndedFile;
 use self::finisher::FileFinisher;
-use self::folder::{CreatedFile, Folder, NameTime};
+use self::folder::{CreatedFile, NameTimestamp, SeriesFolder};
 use self::rule::Schedule;
 use super::RecordOptions;
 
@@ -135,7 +135,7 @@ impl WrittenFiles {
         file.map(|file| file.path.as_ref())
     }
 
-    /// Words that follow "Wrote samples to".
+    /// The end of the sentence "Wrote samples to ...".
     pub fn describe(&self) -> String {
         match &self.kept[..] {
             [only] if self.written == 1 => printable(&only.path),
@@ -164,11 +164,11 @@ pub enum Output {
 type NewWriter = Box<dyn Fn(File) -> io::Result<Writer> + Send>;
 
 pub struct Series {
-    folder: Arc<Folder>,
+    folder: Arc<SeriesFolder>,
     new_writer: NewWriter,
     schedule: Schedule,
     request: SwitchRequest,
-    named: NameTime,
+    named: NameTimestamp,
     open: (File, CreatedFile),
     is_first: bool,
     /// When the next file last could not be begun.
@@ -201,8 +201,8 @@ impl Output {
             let output = Self::One { path, file, has_pack: options.pack, user, machine };
             return Ok((output, writer.map_err(cannot_write)?));
         };
-        let folder = Arc::new(Folder::of(&options.output, user)?);
-        let mut named = NameTime::default().next(Duration::ZERO);
+        let folder = Arc::new(SeriesFolder::of(&options.output, user)?);
+        let mut named = NameTimestamp::default().next(Duration::ZERO);
         let open = folder.create_at(&mut named)?;
         let writer = open.0.try_clone().and_then(&new_writer);
         let writer = writer.inspect_err(|_| drop(folder.remove(&open.1))).map_err(cannot_write)?;
@@ -254,7 +254,7 @@ impl Output {
             if series.failed.replace(time).is_none() {
                 let why = printable(&format!("{error:#}"));
                 terminal::say(format!(
-                    "Note: The open file goes on, since no new one can begin: {why}."
+                    "Note: Recording goes on in the current file, since no new one can begin: {why}."
                 ));
             }
         };

@@ -31,10 +31,11 @@ impl FromStr for SwitchRule {
                 continue;
             }
             let is_repeated = if let Some(bytes) = size_with_unit(word) {
-                let bytes = Some(bytes).filter(|it| *it >= MIN_BYTES);
+                let bytes = Some(bytes).filter(|bytes| *bytes >= MIN_BYTES);
                 rule.bytes.replace(bytes.ok_or("give a size of 64K or more")?).is_some()
             } else {
-                let time = Some(time_with_unit(word).ok_or(FORMS)?).filter(|it| *it >= MIN_TIME);
+                let time =
+                    Some(time_with_unit(word).ok_or(FORMS)?).filter(|time| *time >= MIN_TIME);
                 rule.every.replace(time.ok_or("give a time of 0.1s or more")?).is_some()
             };
             if is_repeated {
@@ -48,8 +49,8 @@ impl FromStr for SwitchRule {
 impl SwitchRule {
     /// A sentence for the start of the recording, which shows how `100m` was understood.
     pub fn describe(&self) -> String {
-        let every = self.every.map(|it| format!("every {} s, ", it.as_secs_f64()));
-        let bytes = self.bytes.map(|it| format!("after {}, ", size(it)));
+        let every = self.every.map(|every| format!("every {} s, ", every.as_secs_f64()));
+        let bytes = self.bytes.map(|bytes| format!("after {}, ", size(bytes)));
         let own: String = every.into_iter().chain(bytes).collect();
         let or = if own.is_empty() { "" } else { "or " };
         format!("A new file begins {own}{or}on `kill -USR1 {}`.", std::process::id())
@@ -119,7 +120,8 @@ mod tests {
     fn intervals_keep_their_places_after_a_gap() {
         let at = |millis| Time(0).plus(Duration::from_millis(millis));
         let mut schedule = Schedule::new("1s".parse().unwrap(), at(0));
-        let due = [999, 1300, 1999, 2000, 7500, 7999, 8000].map(|it| schedule.is_due(at(it), 0));
+        let due =
+            [999, 1300, 1999, 2000, 7500, 7999, 8000].map(|millis| schedule.is_due(at(millis), 0));
         assert_eq!(due, [false, true, false, true, true, false, true]);
     }
 }

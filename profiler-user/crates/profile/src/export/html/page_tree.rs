@@ -5,7 +5,7 @@
 
 use crate::export::call_tree::{CallTree, NodeId};
 use crate::model::{EventProfile, FrameId, StackId, Stacks, Weight};
-use crate::report::time::Part;
+use crate::report::time::TimePart;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PageNode {
@@ -19,7 +19,7 @@ pub struct PageNode {
 pub struct Leaf {
     pub node: u32,
     pub slot: u16,
-    pub part: Part,
+    pub part: TimePart,
     pub weight: Weight,
 }
 
@@ -55,7 +55,7 @@ impl PageTree {
         let mut leaves = Vec::from_iter(event.cells.iter().map(|cell| Leaf {
             node: positions[node_by_stack[cell.stack.index()].index()],
             slot: cell.slot,
-            part: Part::of(stacks, cell, sees_paging),
+            part: TimePart::of(stacks, cell, sees_paging),
             weight: cell.weight,
         }));
         leaves.sort_unstable_by_key(|leaf| (leaf.node, leaf.slot));

@@ -5,14 +5,14 @@ use std::ops::Range;
 use gimli::{Abbreviation, UnitOffset};
 use sgxprof_core::addr::ElfAddr;
 
-use super::ranges::{Code, RangeMap};
+use super::ranges::{LiveCode, RangeMap};
 use super::{MAX_ENTRIES, UnitRef};
 
 /// Rust's iterators reach some tens.
 const MAX_INLINED: usize = 256;
 
 /// Each function that has code, by the place of its entry in the unit.
-pub fn functions(unit: UnitRef, code: &Code) -> RangeMap<UnitOffset> {
+pub fn functions(unit: UnitRef, code: &LiveCode) -> RangeMap<UnitOffset> {
     let mut found = Vec::new();
     walk(unit, None, |entry, _, kind| {
         if kind.tag() == gimli::DW_TAG_subprogram && has_addresses(kind) {
@@ -27,7 +27,7 @@ pub fn functions(unit: UnitRef, code: &Code) -> RangeMap<UnitOffset> {
 pub struct InlinedCalls(RangeMap<(isize, UnitOffset)>);
 
 impl InlinedCalls {
-    pub fn read(unit: UnitRef, function: UnitOffset, code: &Code) -> Self {
+    pub fn read(unit: UnitRef, function: UnitOffset, code: &LiveCode) -> Self {
         // The depth of a function that is defined within this one, while the walk is in it.
         let (mut found, mut nested) = (Vec::new(), None);
         walk(unit, Some(function), |entry, depth, kind| {
@@ -50,12 +50,12 @@ impl InlinedCalls {
         self.0.len()
     }
 
-    /// From the innermost on. `None` if they are too many to be real.
+    /// Returns the calls from the innermost on, or `None` if they are too many to be real.
     pub fn at(&self, at: ElfAddr) -> Option<Vec<UnitOffset>> {
         let mut calls = Vec::from_iter(self.0.at(at).map(|(_, call)| *call));
         calls.sort_unstable();
         calls.dedup_by_key(|(depth, _)| *depth);
-        (calls.len() < MAX_INLINED).then(|| calls.into_iter().rev().map(|it| it.1).collect())
+        (calls.len() < MAX_INLINED).then(|| calls.into_iter().rev().map(|call| call.1).collect())
     }
 }
 
@@ -63,16 +63,16 @@ impl InlinedCalls {
 pub fn ranges(
     unit: UnitRef,
     entry: UnitOffset,
-    code: &Code,
+    code: &LiveCode,
 ) -> impl Iterator<Item = Range<ElfAddr>> {
-    let mut all = unit.entry(entry).and_then(|it| unit.die_ranges(&it)).ok();
+    let mut all = unit.entry(entry).and_then(|entry| unit.die_ranges(&entry)).ok();
     let all = std::iter::from_fn(move || all.as_mut()?.next().ok()?);
-    all.take(MAX_ENTRIES).filter_map(|it| code.live(it.begin, it.end))
+    all.take(MAX_ENTRIES).filter_map(|range| code.live(range.begin, range.end))
 }
 
 fn has_addresses(kind: &Abbreviation) -> bool {
     let names = [gimli::DW_AT_low_pc, gimli::DW_AT_ranges];
-    kind.attributes().iter().any(|it| names.contains(&it.name()))
+    kind.attributes().iter().any(|attribute| names.contains(&attribute.name()))
 }
 
 /// Visits the entries from `first` on with their depth below it, until `visit` says no or one is damaged.

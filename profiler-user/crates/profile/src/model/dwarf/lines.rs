@@ -8,11 +8,11 @@ use std::sync::Arc;
 use gimli::Reader;
 use sgxprof_core::addr::ElfAddr;
 
-use super::ranges::{Code, RangeMap};
+use super::ranges::{LiveCode, RangeMap};
 use super::{MAX_ENTRIES, UnitRef};
 
 #[derive(Clone, Copy)]
-pub struct Row {
+pub struct LineRow {
     address: ElfAddr,
     pub file: u64,
     pub line: u64,
@@ -20,24 +20,25 @@ pub struct Row {
 
 /// Runs of rows for contiguous code, without those of discarded code.
 pub struct Lines {
-    sequences: RangeMap<Box<[Row]>>,
+    sequences: RangeMap<Box<[LineRow]>>,
     pub rows: usize,
 }
 
 impl Lines {
     /// A damaged table gives the sequences before the damage.
-    pub fn read(unit: UnitRef, code: &Code) -> Self {
-        let (mut sequences, mut open, mut kept) = (Vec::new(), Vec::<Row>::new(), 0);
-        let mut program = unit.line_program.clone().map(|it| it.rows());
-        while let Some((_, row)) = program.as_mut().and_then(|it| it.next_row().ok()?)
-            && kept + open.len() < MAX_ENTRIES
+    pub fn read(unit: UnitRef, code: &LiveCode) -> Self {
+        let (mut sequences, mut open, mut cache) = (Vec::new(), Vec::<LineRow>::new(), 0);
+        let mut program = unit.line_program.clone().map(|program| program.rows());
+        while let Some((_, row)) = program.as_mut().and_then(|rows| rows.next_row().ok()?)
+            && cache + open.len() < MAX_ENTRIES
         {
             let address = ElfAddr(row.address());
             if row.end_sequence() {
                 let rows = std::mem::take(&mut open);
-                if let Some(range) = rows.first().and_then(|it| code.live(it.address.0, address.0))
+                if let Some(range) =
+                    rows.first().and_then(|first| code.live(first.address.0, address.0))
                 {
-                    kept += rows.len();
+                    cache += rows.len();
                     sequences.push((range, rows.into()));
                 }
                 continue;
@@ -45,9 +46,9 @@ impl Lines {
             // Of several rows for one address, the last describes its instruction.
             open.pop_if(|last| last.address == address);
             let line = row.line().map_or(0, u64::from);
-            open.push(Row { address, file: row.file_index(), line });
+            open.push(LineRow { address, file: row.file_index(), line });
         }
-        Self { sequences: RangeMap::new(sequences), rows: kept }
+        Self { sequences: RangeMap::new(sequences), rows: cache }
     }
 
     pub fn into_ranges(self) -> impl Iterator<Item = Range<ElfAddr>> {
@@ -55,10 +56,11 @@ impl Lines {
     }
 
     /// Where sequences overlap, the one counts that has a row at the `start` of the function.
-    pub fn at(&self, at: ElfAddr, start: Option<ElfAddr>) -> Option<Row> {
-        let fits = |rows: &[Row]| rows.binary_search_by_key(&start, |it| Some(it.address)).is_ok();
+    pub fn at(&self, at: ElfAddr, start: Option<ElfAddr>) -> Option<LineRow> {
+        let fits =
+            |rows: &[LineRow]| rows.binary_search_by_key(&start, |row| Some(row.address)).is_ok();
         let (_, rows) = self.sequences.at(at).min_by_key(|(_, rows)| Reverse(fits(rows)))?;
-        rows[..rows.partition_point(|it| it.address <= at)].last().copied()
+        rows[..rows.partition_point(|row| row.address <= at)].last().copied()
     }
 }
 
@@ -68,7 +70,7 @@ pub fn file_path(unit: UnitRef, number: u64) -> Option<Arc<str>> {
     let file = header.file(number).filter(|_| number > 0 || header.version() >= 5)?;
     // Folder 0 is that of the compilation, to which the others may be relative.
     let folder = file.directory(header).filter(|_| file.directory_index() > 0);
-    let folder = folder.map(|it| unit.attr_string(it)).transpose().ok()?;
+    let folder = folder.map(|name| unit.attr_string(name)).transpose().ok()?;
     let name = unit.attr_string(file.path_name()).ok()?;
     let mut path = PathBuf::new();
     for part in [unit.comp_dir.clone(), folder, Some(name)].into_iter().flatten() {

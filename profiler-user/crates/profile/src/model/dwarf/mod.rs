@@ -23,8 +23,8 @@ use sgxprof_os::image_file::DiskFile;
 
 use self::functions::InlinedCalls;
 use self::lines::{Lines, file_path};
-use self::ranges::{Code, RangeMap};
-use self::section::{DebugFile, Section};
+use self::ranges::{LiveCode, RangeMap};
+use self::section::{DebugFile, DwarfSection};
 use super::SourceLine;
 
 /// The most rows or ranges in one table, and in all that are kept of an image. Each takes about 32 bytes.
@@ -36,8 +36,8 @@ const MAX_REFERENCES: usize = 16;
 /// Several units claim an address where the linker has kept one of their copies of a function.
 const MAX_CLAIMS: usize = 8;
 
-type Unit = gimli::Unit<Section>;
-type UnitRef<'a> = gimli::UnitRef<'a, Section>;
+type DwarfUnit = gimli::Unit<DwarfSection>;
+type UnitRef<'a> = gimli::UnitRef<'a, DwarfSection>;
 
 /// One of the functions that an address lies in.
 #[derive(Debug, Default)]
@@ -59,25 +59,25 @@ pub struct Declaration {
 
 pub struct Dwarf {
     file: Rc<DebugFile>,
-    sections: gimli::Dwarf<Section>,
-    code: Code,
-    /// In rising order.
+    sections: gimli::Dwarf<DwarfSection>,
+    code: LiveCode,
+    /// Where each unit starts, in rising order.
     starts: Vec<DebugInfoOffset>,
     by_address: RangeMap<DebugInfoOffset>,
-    kept: Kept,
+    cache: UnitCache,
 }
 
 /// What has been read of the units. It is dropped when it has grown too large.
 #[derive(Default)]
-struct Kept {
-    units: FxHashMap<DebugInfoOffset, Rc<Unit>>,
+struct UnitCache {
+    units: FxHashMap<DebugInfoOffset, Rc<DwarfUnit>>,
     tables: FxHashMap<DebugInfoOffset, (RangeMap<UnitOffset>, Lines)>,
     calls: FxHashMap<(DebugInfoOffset, UnitOffset), InlinedCalls>,
     entries: usize,
 }
 
 impl Dwarf {
-    /// `None` if the file has none.
+    /// Returns `None` if the file has no DWARF.
     pub fn read(file: &File) -> Result<Option<Self>> {
         let debug_file = Rc::new(DebugFile::new(file)?);
         let headers = Headers::read(&DiskFile(file))?;
@@ -100,9 +100,9 @@ impl Dwarf {
                     | DebugStrOffsets
             );
             let header = table.header(id.name()).filter(|_| is_needed);
-            Section::new(&debug_file, header, headers.ctx).context(id.name())
+            DwarfSection::new(&debug_file, header, headers.ctx).context(id.name())
         })?;
-        let (code, mut starts, mut claims) = (Code::of(&table), Vec::new(), Vec::new());
+        let (code, mut starts, mut claims) = (LiveCode::of(&table), Vec::new(), Vec::new());
         let mut units = sections.units();
         while let Some(header) = units.next()?.filter(|_| starts.len() + claims.len() < MAX_ENTRIES)
         {
@@ -113,8 +113,8 @@ impl Dwarf {
                 claims.extend(ranges.into_iter().map(|range| (range, start)));
             }
         }
-        let (by_address, kept) = (RangeMap::new(claims), Kept::default());
-        Ok(Some(Self { file: debug_file, sections, code, starts, by_address, kept }))
+        let (by_address, cache) = (RangeMap::new(claims), UnitCache::default());
+        Ok(Some(Self { file: debug_file, sections, code, starts, by_address, cache }))
     }
 
     /// Whether the file was written to after it was opened, so that later lookups gave nothing.
@@ -122,17 +122,19 @@ impl Dwarf {
         self.file.has_changed()
     }
 
-    /// From the innermost to the function that was not inlined. Damaged entries give nothing.
+    /// Returns the functions from the innermost to the one that was not inlined. Damaged entries give nothing.
     /// `bounds` are those of the function at that address, by the image's symbols and unwind rules.
     pub fn scopes(&mut self, at: ElfAddr, bounds: &[Range<ElfAddr>]) -> Vec<Scope> {
-        if self.kept.entries > MAX_ENTRIES {
-            self.kept = Kept::default();
+        if self.cache.entries > MAX_ENTRIES {
+            self.cache = UnitCache::default();
         }
-        let claims = Vec::from_iter(self.by_address.at(at).take(MAX_CLAIMS).map(|it| it.1));
+        let claims = Vec::from_iter(self.by_address.at(at).take(MAX_CLAIMS).map(|claim| claim.1));
         let mut lines_only = None;
         for unit in claims {
             match self.scopes_in(unit, at, bounds).filter(|_| !self.has_changed()) {
-                Some(scopes) if scopes.iter().any(|it| it.function.is_some()) => return scopes,
+                Some(scopes) if scopes.iter().any(|scope| scope.function.is_some()) => {
+                    return scopes;
+                }
                 other => lines_only = lines_only.or(other),
             }
         }
@@ -146,28 +148,31 @@ impl Dwarf {
         bounds: &[Range<ElfAddr>],
     ) -> Option<Vec<Scope>> {
         let unit = self.unit(start)?;
-        let (code, kept, reader) = (&self.code, &mut self.kept, unit.unit_ref(&self.sections));
-        let (functions, lines) = kept.tables.entry(start).or_insert_with(|| {
+        let (code, cache, reader) = (&self.code, &mut self.cache, unit.unit_ref(&self.sections));
+        let (functions, lines) = cache.tables.entry(start).or_insert_with(|| {
             let tables = (functions::functions(reader, code), Lines::read(reader, code));
-            kept.entries += tables.0.len() + tables.1.rows;
+            cache.entries += tables.0.len() + tables.1.rows;
             tables
         });
         // An offset in a discarded section can pass for an address. But a function that exists
         // begins where the image's own tables say.
-        let begins_right =
-            |range: &Range<_>| bounds.is_empty() || bounds.iter().any(|it| it.start == range.start);
+        let begins_right = |range: &Range<_>| {
+            bounds.is_empty() || bounds.iter().any(|bound| bound.start == range.start)
+        };
         let function = (functions.at(at).filter(|(range, _)| begins_right(range)))
             .min_by_key(|(range, _)| Reverse(bounds.contains(range)));
-        let row = lines.at(at, function.map(|it| &it.0).or(bounds.first()).map(|it| it.start));
-        let mut source = row.and_then(|it| SourceLine::new(file_path(reader, it.file)?, it.line));
+        let row = lines
+            .at(at, function.map(|found| &found.0).or(bounds.first()).map(|range| range.start));
+        let mut source =
+            row.and_then(|row| SourceLine::new(file_path(reader, row.file)?, row.line));
         let Some(&(_, function)) = function else {
             let is_unclaimed = functions.at(at).next().is_none();
             return (is_unclaimed && source.is_some())
                 .then(|| vec![Scope { function: None, source }]);
         };
-        let calls = kept.calls.entry((start, function)).or_insert_with(|| {
+        let calls = cache.calls.entry((start, function)).or_insert_with(|| {
             let calls = InlinedCalls::read(reader, function, code);
-            kept.entries += calls.len() + 1;
+            cache.entries += calls.len() + 1;
             calls
         });
         let mut scopes = Vec::new();
@@ -179,8 +184,8 @@ impl Dwarf {
     }
 
     /// An entry states only what differs from the one that it refers to.
-    fn declaration(&mut self, mut unit: Rc<Unit>, mut at: UnitOffset) -> Option<Declaration> {
-        let (mut it, mut file, mut line) = (Declaration::default(), None, None);
+    fn declaration(&mut self, mut unit: Rc<DwarfUnit>, mut at: UnitOffset) -> Option<Declaration> {
+        let (mut declaration, mut file, mut line) = (Declaration::default(), None, None);
         for _ in 0..MAX_REFERENCES {
             let (entry, reader) = (unit.entry(at).ok()?, unit.unit_ref(&self.sections));
             let text = |name| {
@@ -188,9 +193,10 @@ impl Dwarf {
                 Some(text.to_string_lossy().ok()?.into_owned())
             };
             let linkage_names = [gimli::DW_AT_linkage_name, gimli::DW_AT_MIPS_linkage_name];
-            it.name = it.name.or_else(|| text(gimli::DW_AT_name));
-            it.linkage_name = it.linkage_name.or_else(|| linkage_names.into_iter().find_map(text));
-            it.is_external |=
+            declaration.name = declaration.name.or_else(|| text(gimli::DW_AT_name));
+            declaration.linkage_name =
+                declaration.linkage_name.or_else(|| linkage_names.into_iter().find_map(text));
+            declaration.is_external |=
                 matches!(entry.attr_value(gimli::DW_AT_external), Some(AttributeValue::Flag(true)));
             file = file.or_else(|| file_path(reader, number(&entry, gimli::DW_AT_decl_file)?));
             line = line.or_else(|| number(&entry, gimli::DW_AT_decl_line));
@@ -198,37 +204,40 @@ impl Dwarf {
             match references.into_iter().find_map(|name| entry.attr_value(name)) {
                 Some(AttributeValue::UnitRef(next)) => at = next,
                 Some(AttributeValue::DebugInfoRef(next)) => {
-                    let before = &self.starts[..self.starts.partition_point(|it| *it <= next)];
+                    let before =
+                        &self.starts[..self.starts.partition_point(|start| *start <= next)];
                     unit = self.unit(*before.last()?)?;
                     at = next.to_unit_offset(&unit.header)?;
                 }
                 _ => {
-                    it.source = class_line(reader, &entry);
+                    declaration.source = class_line(reader, &entry);
                     break;
                 }
             }
         }
-        it.source =
-            file.zip(line).and_then(|(file, line)| SourceLine::new(file, line)).or(it.source);
-        Some(it)
+        declaration.source = file
+            .zip(line)
+            .and_then(|(file, line)| SourceLine::new(file, line))
+            .or(declaration.source);
+        Some(declaration)
     }
 
-    fn unit(&mut self, start: DebugInfoOffset) -> Option<Rc<Unit>> {
-        if !self.kept.units.contains_key(&start) {
+    fn unit(&mut self, start: DebugInfoOffset) -> Option<Rc<DwarfUnit>> {
+        if !self.cache.units.contains_key(&start) {
             let unit = self.sections.unit(self.sections.unit_header(start).ok()?).ok()?;
-            self.kept.units.insert(start, unit.into());
-            self.kept.entries += UNIT_ENTRIES;
+            self.cache.units.insert(start, unit.into());
+            self.cache.entries += UNIT_ENTRIES;
         }
-        self.kept.units.get(&start).cloned()
+        self.cache.units.get(&start).cloned()
     }
 }
 
 /// A unit that states none is taken to hold what its line table covers.
-fn unit_ranges(unit: UnitRef, code: &Code) -> Vec<Range<ElfAddr>> {
+fn unit_ranges(unit: UnitRef, code: &LiveCode) -> Vec<Range<ElfAddr>> {
     let root = unit.header.root_offset();
-    let is_silent = unit.entry(root).is_ok_and(|it| {
-        it.tag() == gimli::DW_TAG_compile_unit
-            && ![gimli::DW_AT_ranges, gimli::DW_AT_high_pc].iter().any(|name| it.has_attr(*name))
+    let is_silent = unit.entry(root).is_ok_and(|entry| {
+        entry.tag() == gimli::DW_TAG_compile_unit
+            && ![gimli::DW_AT_ranges, gimli::DW_AT_high_pc].iter().any(|name| entry.has_attr(*name))
     });
     match is_silent {
         true => Lines::read(unit, code).into_ranges().collect(),
@@ -236,9 +245,9 @@ fn unit_ranges(unit: UnitRef, code: &Code) -> Vec<Range<ElfAddr>> {
     }
 }
 
-type Entry = gimli::DebuggingInformationEntry<Section>;
+type DwarfEntry = gimli::DebuggingInformationEntry<DwarfSection>;
 
-fn number(entry: &Entry, name: gimli::DwAt) -> Option<u64> {
+fn number(entry: &DwarfEntry, name: gimli::DwAt) -> Option<u64> {
     match entry.attr_value(name)? {
         AttributeValue::FileIndex(number) => Some(number),
         other => other.udata_value(),
@@ -246,21 +255,21 @@ fn number(entry: &Entry, name: gimli::DwAt) -> Option<u64> {
 }
 
 /// Where an inlined call stands in its caller.
-fn call_line(unit: UnitRef, call: &Entry) -> Option<SourceLine> {
+fn call_line(unit: UnitRef, call: &DwarfEntry) -> Option<SourceLine> {
     let file = file_path(unit, number(call, gimli::DW_AT_call_file)?)?;
     SourceLine::new(file, number(call, gimli::DW_AT_call_line)?)
 }
 
 /// Where the class of a method is defined. GCC says no more of where a lambda is.
-fn class_line(unit: UnitRef, method: &Entry) -> Option<SourceLine> {
-    let follow = |entry: &Entry, name| match entry.attr_value(name)? {
+fn class_line(unit: UnitRef, method: &DwarfEntry) -> Option<SourceLine> {
+    let follow = |entry: &DwarfEntry, name| match entry.attr_value(name)? {
         AttributeValue::UnitRef(next) => unit.entry(next).ok(),
         _ => None,
     };
     let this = follow(method, gimli::DW_AT_object_pointer);
     let mut types =
-        std::iter::successors(this, |it| follow(it, gimli::DW_AT_type)).take(MAX_REFERENCES);
-    let class = types.find(|it| it.has_attr(gimli::DW_AT_decl_line))?;
+        std::iter::successors(this, |entry| follow(entry, gimli::DW_AT_type)).take(MAX_REFERENCES);
+    let class = types.find(|entry| entry.has_attr(gimli::DW_AT_decl_line))?;
     let file = file_path(unit, number(&class, gimli::DW_AT_decl_file)?)?;
     SourceLine::new(file, number(&class, gimli::DW_AT_decl_line)?)
 }

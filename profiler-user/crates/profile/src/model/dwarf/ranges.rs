@@ -11,15 +11,17 @@ use sgxprof_core::addr::ElfAddr;
 use sgxprof_core::image::{Extent, Sections};
 
 /// The executable sections of an image. Its executable segment will not do, since that can begin at 0.
-pub struct Code(RangeMap<()>);
+pub struct LiveCode(RangeMap<()>);
 
-impl Code {
+impl LiveCode {
     pub fn of(sections: &Sections) -> Self {
-        let executable = sections.headers.iter().filter(|it| it.is_executable());
-        Self(RangeMap::new(executable.map(|it| (Extent::of_section(it).addresses(), ())).collect()))
+        let executable = sections.headers.iter().filter(|section| section.is_executable());
+        Self(RangeMap::new(
+            executable.map(|section| (Extent::of_section(section).addresses(), ())).collect(),
+        ))
     }
 
-    /// `None` if the range begins at a stand-in, or where no code is.
+    /// Returns `None` if the range begins at a stand-in, or where no code is.
     pub fn live(&self, begin: u64, end: u64) -> Option<Range<ElfAddr>> {
         let is_live = 1 < begin && begin < end && self.0.at(ElfAddr(begin)).next().is_some();
         is_live.then_some(ElfAddr(begin)..ElfAddr(end))
@@ -27,7 +29,7 @@ impl Code {
 }
 
 pub struct RangeMap<T> {
-    /// By their starts.
+    /// They are sorted by their starts.
     items: Vec<(Range<ElfAddr>, T)>,
     /// For each item, the highest end of it and those before it.
     reach: Vec<ElfAddr>,
@@ -51,10 +53,10 @@ impl<T> RangeMap<T> {
         self.items.into_iter().map(|(range, _)| range)
     }
 
-    /// Those that hold the address, from the latest start to the earliest.
+    /// Returns the items that hold the address, from the latest start to the earliest.
     pub fn at(&self, at: ElfAddr) -> impl Iterator<Item = &(Range<ElfAddr>, T)> + Clone {
         let begun = self.items.partition_point(|(range, _)| range.start <= at);
         let ended = self.reach.partition_point(|reach| *reach <= at).min(begun);
-        self.items[ended..begun].iter().rev().filter(move |it| at < it.0.end)
+        self.items[ended..begun].iter().rev().filter(move |item| at < item.0.end)
     }
 }

@@ -22,7 +22,7 @@ use sgxprof_os::image_file;
 use sgxprof_os::image_file::DiskFile;
 
 const BLOCK_BYTES: usize = 16 << 10;
-/// Of each section. A block's number decides its place among them.
+/// The blocks that are kept of each section. A block's number decides its place among them.
 const KEPT_BLOCKS: usize = 256;
 /// Only strings are searched for their end, or copied whole.
 const MAX_STRING_BYTES: usize = 1 << 20;
@@ -48,7 +48,8 @@ impl DebugFile {
     /// A write sets the file's time before it changes a byte, so the check comes after the read.
     fn read(&self, extent: Extent) -> Result<Vec<u8>> {
         let bytes = extent.read(&DiskFile(&self.file));
-        let was_only_linked = || self.file.metadata().is_ok_and(|it| it.nlink() != self.links);
+        let was_only_linked =
+            || self.file.metadata().is_ok_and(|metadata| metadata.nlink() != self.links);
         if !self.version.holds_for(&DiskFile(&self.file), was_only_linked) {
             self.has_changed.set(true);
         }
@@ -57,7 +58,7 @@ impl DebugFile {
     }
 }
 
-enum Bytes {
+enum SectionBytes {
     Unpacked(Vec<u8>),
     InFile { file: Rc<DebugFile>, extent: Extent, blocks: RefCell<Vec<Option<Block>>> },
 }
@@ -67,7 +68,7 @@ struct Block {
     bytes: Vec<u8>,
 }
 
-impl Bytes {
+impl SectionBytes {
     /// Shows `look` some of the bytes from `at` on, and at least one. `at` must lie in the section.
     fn look_at<T>(&self, at: usize, look: impl FnOnce(&[u8]) -> T) -> gimli::Result<T> {
         let (file, extent, mut blocks) = match self {
@@ -90,15 +91,15 @@ impl Bytes {
 
 /// A part of a section, as gimli reads it.
 #[derive(Clone)]
-pub struct Section {
-    bytes: Rc<Bytes>,
+pub struct DwarfSection {
+    bytes: Rc<SectionBytes>,
     range: Range<usize>,
 }
 
-impl Section {
+impl DwarfSection {
     /// An absent section is empty.
     pub fn new(file: &Rc<DebugFile>, header: Option<&SectionHeader>, ctx: Ctx) -> Result<Self> {
-        let Some(header) = header.filter(|it| it.sh_size > 0) else {
+        let Some(header) = header.filter(|header| header.sh_size > 0) else {
             return Ok(Self::unpacked(Vec::new()));
         };
         let extent = Extent::of_section(header);
@@ -107,12 +108,12 @@ impl Section {
         }
         DiskFile(&file.file).read_at(extent.offset.plus(extent.len - 1), &mut [0])?;
         let blocks = RefCell::new(Vec::from_iter((0..KEPT_BLOCKS).map(|_| None)));
-        let bytes = Rc::new(Bytes::InFile { file: Rc::clone(file), extent, blocks });
+        let bytes = Rc::new(SectionBytes::InFile { file: Rc::clone(file), extent, blocks });
         Ok(Self { bytes, range: 0..extent.len as usize })
     }
 
     fn unpacked(bytes: Vec<u8>) -> Self {
-        Self { range: 0..bytes.len(), bytes: Rc::new(Bytes::Unpacked(bytes)) }
+        Self { range: 0..bytes.len(), bytes: Rc::new(SectionBytes::Unpacked(bytes)) }
     }
 
     /// The end of its first `len` bytes, if it has that many.
@@ -142,13 +143,13 @@ fn unpack(bytes: &[u8], ctx: Ctx) -> Result<Vec<u8>> {
     Ok(plain)
 }
 
-impl fmt::Debug for Section {
+impl fmt::Debug for DwarfSection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.range.fmt(f)
     }
 }
 
-impl gimli::Reader for Section {
+impl gimli::Reader for DwarfSection {
     type Endian = LittleEndian;
     type Offset = usize;
 

@@ -17,7 +17,7 @@ const IMAGES: &str = "[kernel] [vdso] ego-enclave ego-host ftxsgx-runner ld ld-l
 /// Gramine's program in the host.
 const LOADER: &str = "loader";
 
-/// The C library's, without the underscores that its own aliases begin with.
+/// The C library's functions, without the underscores that its own aliases begin with.
 const C_FUNCTIONS: &str = "aligned_alloc bcmp bzero calloc clock_gettime clock_nanosleep dlcalloc \
     dlfree dlmalloc dlmemalign dlrealloc errno_location fflush fprintf fputs fread free fwrite \
     fwritex gettimeofday lll_lock_wait lll_lock_wake malloc memalign memccpy memchr memcmp memcpy \
@@ -34,7 +34,7 @@ const VERSIONS: [&str; 9] =
 /// What glibc keeps for its internal names.
 const GLIBC_PREFIXES: [&str; 3] = ["__GI_", "__libc_", "_IO_"];
 
-/// Those of the Intel SGX SDK and of Fortanix EDP that are linked into an enclave.
+/// The functions of the Intel SGX SDK and of Fortanix EDP that are linked into an enclave.
 const RUNTIME_FUNCTIONS: &str = "__morestack _intel_fast_memcmp _intel_fast_memcpy _intel_fast_memset \
     asm_oret continue_execution do_ecall do_ocall do_oret enclave_entry enter_enclave memcpy_verw \
     memset_verw sgx_cpuid sgx_cpuidex sgx_entry sgx_is_outside_enclave sgx_is_within_enclave \
@@ -59,26 +59,27 @@ const RUST_CRATES: [&str; 3] = ["std", "core", "alloc"];
 const GO_PACKAGES: [&str; 5] = ["runtime", "syscall", "sync", "sync/atomic", "time"];
 
 /// For each function of `stacks`, whether it is no part of the program itself.
-pub fn glue(stacks: &Stacks) -> Vec<bool> {
-    let is_entry = |it: &&Function| OPEN_ENCLAVE_ENTRIES.contains(&&*it.identity.name);
-    let open_enclave =
-        BTreeSet::from_iter(stacks.functions().iter().filter(is_entry).map(|it| &it.image));
-    let is_glue = |it: &Function| {
-        let name = &*it.identity.name;
-        it.is_marker
+pub fn library_functions(stacks: &Stacks) -> Vec<bool> {
+    let is_entry = |function: &&Function| OPEN_ENCLAVE_ENTRIES.contains(&&*function.identity.name);
+    let open_enclave = BTreeSet::from_iter(
+        stacks.functions().iter().filter(is_entry).map(|function| &function.image),
+    );
+    let is_library = |function: &Function| {
+        let name = &*function.identity.name;
+        function.is_marker
             || name == UNKNOWN
-            || is_runtimes_image(it)
+            || is_runtimes_image(function)
             || is_c_librarys(name)
             || lists(RUNTIME_FUNCTIONS, name)
-            || is_standard(name, it.identity.is_cpp())
-            || it.identity.file.as_ref().is_some_and(|it| it.contains(CPP_HEADERS))
-            || open_enclave.contains(&it.image) && is_open_enclaves(name)
+            || is_standard(name, function.identity.is_cpp())
+            || function.identity.file.as_ref().is_some_and(|file| file.contains(CPP_HEADERS))
+            || open_enclave.contains(&function.image) && is_open_enclaves(name)
     };
-    stacks.functions().iter().map(is_glue).collect()
+    stacks.functions().iter().map(is_library).collect()
 }
 
 fn lists(names: &str, name: &str) -> bool {
-    names.split_ascii_whitespace().any(|it| it == name)
+    names.split_ascii_whitespace().any(|listed| listed == name)
 }
 
 fn is_runtimes_image(function: &Function) -> bool {
@@ -92,17 +93,17 @@ fn is_runtimes_image(function: &Function) -> bool {
 fn is_c_librarys(name: &str) -> bool {
     let is_version = |name: &str| {
         let mut parts = name.split('_');
-        parts.next().is_some_and(|it| lists(C_FUNCTIONS, it))
-            && parts.next().is_some_and(|it| VERSIONS.contains(&it))
+        parts.next().is_some_and(|part| lists(C_FUNCTIONS, part))
+            && parts.next().is_some_and(|part| VERSIONS.contains(&part))
     };
     lists(C_FUNCTIONS, name.trim_start_matches('_'))
         || name.strip_prefix("__").is_some_and(is_version)
-        || GLIBC_PREFIXES.iter().any(|it| name.starts_with(it))
+        || GLIBC_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
 fn is_open_enclaves(name: &str) -> bool {
     lists(OPEN_ENCLAVE_FUNCTIONS, name)
-        || OPEN_ENCLAVE_PREFIXES.iter().any(|it| name.starts_with(it))
+        || OPEN_ENCLAVE_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
 /// Whether the standard library of C++, Rust or Go has it.
@@ -124,7 +125,7 @@ mod tests {
 
     use super::*;
 
-    /// Those that are glue, of the symbols of one image in an enclave.
+    /// Picks the library code from the symbols of one image in an enclave.
     fn found<'a>(image: &str, symbols: &[&'a str]) -> Vec<&'a str> {
         let mut stacks = Stacks::default();
         for symbol in symbols {
@@ -134,7 +135,12 @@ mod tests {
                 image.into(),
             ));
         }
-        symbols.iter().zip(glue(&stacks)).filter(|it| it.1).map(|it| *it.0).collect()
+        symbols
+            .iter()
+            .zip(library_functions(&stacks))
+            .filter(|pair| pair.1)
+            .map(|pair| *pair.0)
+            .collect()
     }
 
     #[test]

@@ -4,31 +4,31 @@ use std::collections::HashMap;
 
 use sgxprof_core::place::Place;
 
-use super::glue::glue;
+use super::library_code::library_functions;
 use crate::model::{Cell, Function, FunctionId, StackId, Stacks};
 
 /// Below this share, the heaviest function is one among many and no place to start.
 const NOTABLE_SHARE: f64 = 0.1;
 
-pub struct Blame<'a> {
+pub struct Attribution<'a> {
     stacks: &'a Stacks,
-    is_glue: Vec<bool>,
+    is_library: Vec<bool>,
 }
 
 /// The function with the most weight in some cells.
 #[derive(Clone, Copy, Debug)]
-pub struct Heaviest<'a> {
+pub struct TopCaller<'a> {
     pub function: &'a Function,
-    /// Of those cells, from 0 to 1.
+    /// Its share of those cells, from 0 to 1.
     pub share: f64,
 }
 
-impl Heaviest<'_> {
+impl TopCaller<'_> {
     pub fn has_most(&self) -> bool {
         self.share > 0.5
     }
 
-    /// Words that follow a figure.
+    /// The end of a sentence about a figure, such as ", mostly in parse".
     pub fn words(&self) -> String {
         let name = &self.function.name;
         match self.share {
@@ -39,38 +39,40 @@ impl Heaviest<'_> {
     }
 }
 
-impl<'a> Blame<'a> {
+impl<'a> Attribution<'a> {
     pub fn new(stacks: &'a Stacks) -> Self {
-        Self { stacks, is_glue: glue(stacks) }
+        Self { stacks, is_library: library_functions(stacks) }
     }
 
-    /// The innermost function that is no glue, and in the enclave if the stack has one there. `call`
+    /// The innermost function that is not library code, and in the enclave if the stack has one there. `call`
     /// is the name of the call, which its proxies have too.
-    fn culprit(&self, stack: StackId, call: &str) -> Option<FunctionId> {
+    fn caller(&self, stack: StackId, call: &str) -> Option<FunctionId> {
         let stacks = self.stacks;
-        let is_inside = stacks.calls(stack).any(|it| stacks[it].place == Place::Enclave);
+        let is_inside = stacks.calls(stack).any(|id| stacks[id].place == Place::Enclave);
         let place = if is_inside { Place::Enclave } else { Place::Host };
-        stacks.calls(stack).find(|it| {
-            let function = &stacks[*it];
-            function.place == place && !self.is_glue[it.index()] && &*function.identity.name != call
+        stacks.calls(stack).find(|id| {
+            let function = &stacks[*id];
+            function.place == place
+                && !self.is_library[id.index()]
+                && &*function.identity.name != call
         })
     }
 
-    pub fn heaviest<'b>(
+    pub fn top_caller<'b>(
         &self,
         cells: impl Iterator<Item = &'b Cell>,
         call: &str,
-    ) -> Option<Heaviest<'a>> {
+    ) -> Option<TopCaller<'a>> {
         let (mut by_function, mut total) = (HashMap::<_, f64>::new(), 0.0);
         for cell in cells {
             total += cell.weight.value as f64;
-            if let Some(function) = self.culprit(cell.stack, call) {
+            if let Some(function) = self.caller(cell.stack, call) {
                 *by_function.entry(function).or_default() += cell.weight.value as f64;
             }
         }
         let (function, value) =
             by_function.into_iter().max_by(|a, b| a.1.total_cmp(&b.1).then(b.0.cmp(&a.0)))?;
-        (total > 0.0).then(|| Heaviest { function: &self.stacks[function], share: value / total })
+        (total > 0.0).then(|| TopCaller { function: &self.stacks[function], share: value / total })
     }
 }
 
@@ -99,8 +101,8 @@ mod tests {
         let profile =
             Profile::example(Event::Ocall, &[(&through("e:log"), 3), (&through("e:flush"), 1)]);
         let cells = profile.events[&Event::Ocall].cells.iter();
-        let Heaviest { function, share } =
-            Blame::new(&profile.stacks).heaviest(cells, "save").unwrap();
+        let TopCaller { function, share } =
+            Attribution::new(&profile.stacks).top_caller(cells, "save").unwrap();
         assert_eq!((&*function.name, share), ("log", 0.75));
     }
 
@@ -115,7 +117,10 @@ mod tests {
             ];
             let profile = Profile::example(Event::Epc, &stacks);
             let cells = profile.events[&Event::Epc].cells.iter();
-            assert_eq!(Blame::new(&profile.stacks).heaviest(cells, "").unwrap().words(), expected);
+            assert_eq!(
+                Attribution::new(&profile.stacks).top_caller(cells, "").unwrap().words(),
+                expected
+            );
         }
     }
 }
