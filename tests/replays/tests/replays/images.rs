@@ -27,10 +27,7 @@ fn an_image_that_is_loaded_over_another_never_gets_its_names() {
         let (caller, other_leaf) = (format!("call_{own}"), format!("in_{other}"));
         stacks.expect_all(|stack| !(stack.contains(&caller) && stack.contains(&other_leaf)));
     }
-    assert_eq!(
-        stacks.count(|stack| stack.contains("[cut]")),
-        stacks.facts.flaws.values().sum::<u64>()
-    );
+    assert_eq!(stacks.count(|stack| stack.contains("[cut]")), stacks.facts.flaws["code_replaced"]);
 }
 
 #[test]
