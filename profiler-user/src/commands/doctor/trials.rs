@@ -150,10 +150,10 @@ fn gaps(programs: EventPrograms) -> BTreeMap<Event, Gap> {
     let (paging, waits) = (refusal(&tracers.paging), refusal(&tracers.waits));
     let evictions = tracers.paging.as_ref().ok().and_then(|paging| refusal(&paging.evictions));
     // Making the probes also finds out whether hardware breakpoints fire.
-    let gates =
+    let transitions =
         EventProbes::new(EventSet::from_iter([Event::Ocall]), programs).refusal(Event::Ocall);
-    let calls = gates.clone().map(Gap::All);
-    let in_waits = part("enclave frames", gates).or(part("the arguments of polls", polls));
+    let calls = transitions.clone().map(Gap::All);
+    let in_waits = part("enclave frames", transitions).or(part("the arguments of polls", polls));
     let gaps = [
         (Event::Ocall, calls.clone()),
         (Event::Ecall, calls.clone()),

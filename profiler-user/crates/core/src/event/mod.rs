@@ -56,7 +56,7 @@ impl EventSet {
     }
 
     /// A wait needs them to know that it is in an OCALL.
-    pub fn needs_gates(self) -> bool {
+    pub fn needs_transitions(self) -> bool {
         self.iter().any(|event| !matches!(event, Event::Cpu | Event::Epc))
     }
 }

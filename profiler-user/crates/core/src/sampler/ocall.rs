@@ -9,7 +9,7 @@ use crate::enclave::{StateError, Tcs};
 use crate::memory::{Memory, ReadError};
 use crate::place::{CallGraph, Place};
 use crate::runtime::boundary::{HostFrame, SuspendedThread};
-use crate::sampler::record::{Sample, UserState};
+use crate::sampler::record::{RawSample, UserState};
 use crate::unwind::FrameSearch;
 
 /// What is known of the enclave's side of an OCALL.
@@ -35,7 +35,7 @@ impl Sampler {
     /// The parts of a thread that is not in its enclave, but may be in an OCALL.
     pub(super) fn parts_outside<M: Memory>(
         &mut self,
-        sample: &Sample,
+        sample: &RawSample,
         at: ThreadState,
         user: &UserState,
         process: &Process<M>,

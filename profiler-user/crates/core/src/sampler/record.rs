@@ -26,7 +26,7 @@ pub fn user_register_order() -> impl Iterator<Item = Option<Register>> {
 
 /// One tick of the timer, or another event whose stack is wanted.
 #[derive(Clone, Copy, Debug)]
-pub struct Sample<'a> {
+pub struct RawSample<'a> {
     pub task: Task,
     pub time: Time,
     pub in_kernel: bool,
@@ -51,7 +51,7 @@ pub struct UserState<'a> {
     pub stack: CopiedMemory<'a>,
 }
 
-impl Sample<'_> {
+impl RawSample<'_> {
     pub fn is(&self, kind: Kind) -> bool {
         self.event.is_some_and(|event| event.key.kind == kind as u32)
     }
@@ -109,7 +109,7 @@ impl UserState<'_> {
 /// A record of the timer's ring.
 #[expect(clippy::large_enum_variant, reason = "a reader must not allocate")]
 pub enum TimerRecord<'a> {
-    Sample(Sample<'a>),
+    Sample(RawSample<'a>),
     /// The kernel has paused the timer, because of `kernel.perf_event_max_sample_rate`.
     Throttled,
     /// So many records before this one found the ring full.
@@ -139,7 +139,7 @@ impl<'a> TimerRecord<'a> {
             abi => Some(fields.user_state(abi == sys::PERF_SAMPLE_REGS_ABI_32)?),
         };
         let (event, with_poll) = (None, None);
-        let tick = Sample { task, time, in_kernel, ip, kernel_chain, user, event, with_poll };
+        let tick = RawSample { task, time, in_kernel, ip, kernel_chain, user, event, with_poll };
         Some(Self::Sample(if raw.len() < size_of::<RawEvent>() {
             tick
         } else {
@@ -153,11 +153,10 @@ fn wait_record(raw: &[u8]) -> WaitRecord {
     let mut bytes = [0; size_of::<WaitRecord>()];
     let len = raw.len().min(bytes.len());
     bytes[..len].copy_from_slice(&raw[..len]);
-    // SAFETY: the struct is nothing but integers, so any bytes are one.
-    unsafe { std::mem::transmute::<[u8; _], WaitRecord>(bytes) }
+    bytemuck::must_cast(bytes)
 }
 
-impl<'a> Sample<'a> {
+impl<'a> RawSample<'a> {
     pub fn poll(&self) -> Option<Poll> {
         self.with_poll.map(|raw| wait_record(raw).poll)
     }
@@ -280,7 +279,7 @@ mod tests {
             let mut bytes = whole.clone();
             bytes[0] = random.u8(..12);
             bytes[random.usize(..whole.len())] = random.u8(..);
-            if let Some(TimerRecord::Sample(Sample { user: Some(user), .. })) =
+            if let Some(TimerRecord::Sample(RawSample { user: Some(user), .. })) =
                 TimerRecord::parse(&bytes)
             {
                 assert!(user.stack.bytes.len() < bytes.len());

@@ -18,7 +18,7 @@ use crate::label::{LabelPlan, MissingLabel};
 use crate::memory::{CopiedMemory, Memory, ReadError};
 use crate::place::{CallGraph, Place};
 use crate::runtime::Runtime;
-use crate::sampler::record::{Sample, UserState};
+use crate::sampler::record::{RawSample, UserState};
 use crate::unwind::{
     CodeRange, CutReason, FrameSearch, FrameState, Pc, Register, StackEnd, Unwinder, WalkInput,
 };
@@ -84,7 +84,7 @@ impl Sampler {
     /// Fills the capture's parts and its boundary. `at` is what the programs know of the thread.
     pub fn sample<M: Memory>(
         &mut self,
-        sample: &Sample,
+        sample: &RawSample,
         at: ThreadState,
         process: &Process<M>,
         parking: &mut impl Parking,
@@ -138,7 +138,7 @@ impl Sampler {
                 .is_some_and(|label| label.value == Err(MissingLabel::NotReady))
     }
 
-    fn kernel_part(&mut self, sample: &Sample) {
+    fn kernel_part(&mut self, sample: &RawSample) {
         let frames = &mut self.capture.frames;
         frames.push(Pc::Interrupted(sample.ip));
         frames.extend(sample.kernel_frames().take(MAX_KERNEL_FRAMES).skip(1).map(Pc::Return));
@@ -149,7 +149,7 @@ impl Sampler {
 
     fn enclave_and_host_parts<M: Memory>(
         &mut self,
-        sample: &Sample,
+        sample: &RawSample,
         user: &UserState,
         aex: Aex,
         process: &Process<M>,
@@ -228,7 +228,7 @@ impl Sampler {
 
     fn enclave_parts<M: Memory>(
         &mut self,
-        sample: &Sample,
+        sample: &RawSample,
         aex: Aex,
         process: &Process<M>,
         memory: &M,

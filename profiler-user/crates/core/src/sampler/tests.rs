@@ -14,7 +14,7 @@ use crate::memory::{CopiedMemory, Memory};
 use crate::place::{CallGraph, Place};
 use crate::runtime::boundary::{HostFrame, SuspendedThread};
 use crate::runtime::{Hints, HostProcess, Runtime};
-use crate::sampler::record::{Sample, UserState};
+use crate::sampler::record::{RawSample, UserState};
 use crate::unwind::tests::Shape::*;
 use crate::unwind::tests::{GeneratedProgram, Shape};
 use crate::unwind::{FrameState, Register, UnwindMethod};
@@ -139,7 +139,7 @@ impl Scene {
     fn sample_by(&self, sampler: &mut Sampler, answers: &[Result<(), WhyUnconfirmed>]) {
         let start = Addr(self.frame.known(Register::RSP).unwrap());
         let stack = CopiedMemory { start, bytes: &self.window };
-        let sample = Sample {
+        let sample = RawSample {
             event: None,
             with_poll: None,
             task: self.task,

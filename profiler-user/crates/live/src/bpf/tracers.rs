@@ -83,7 +83,7 @@ pub struct WaitProbes {
 pub(super) fn map_lengths(events: EventSet, cpus: u32) -> Vec<(&'static str, u32)> {
     let lru = |entries| lru_length(entries, cpus);
     let mut lengths = vec![("ROWS", ROWS), ("CPUS", cpus)];
-    if events.needs_gates() {
+    if events.needs_transitions() {
         lengths.extend([("SITES", limits::MAX_SITES), ("CALLS", lru(limits::MAX_THREADS))]);
     }
     if events.has(Event::Epc) {
@@ -106,7 +106,7 @@ impl EventPrograms {
         (possible_cpus, online): (usize, &[Cpu]),
     ) -> Result<Self> {
         let wanted = |is: bool| is.then_some(()).context("it is not recorded");
-        let transitions = wanted(events.needs_gates()).and_then(|()| transitions(ebpf));
+        let transitions = wanted(events.needs_transitions()).and_then(|()| transitions(ebpf));
         let causes = wanted(events.has(Event::Aex)).and_then(|()| causes(ebpf));
         let paging = wanted(events.has(Event::Epc)).and_then(|()| paging(ebpf, layout, online));
         let waits = wanted(events.has(Event::OffCpu)).and_then(|()| waits(ebpf));

@@ -34,9 +34,9 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Without a runtime's `gates`, exits can be counted and calls cannot.
-    pub fn new(host: &HostProcess, gates: Option<BoundarySites>, simulated: bool) -> Self {
-        let gates = gates.unwrap_or_else(|| {
+    /// Without a runtime's `sites`, exits can be counted and calls cannot.
+    pub fn new(host: &HostProcess, sites: Option<BoundarySites>, simulated: bool) -> Self {
+        let sites = sites.unwrap_or_else(|| {
             let why = Some("the runtime is not one whose calls sgxprof can tell apart");
             BoundarySites {
                 uses_vdso: true,
@@ -45,7 +45,7 @@ impl Plan {
                 ..BoundarySites::new(Convention::UNKNOWN)
             }
         });
-        let BoundarySites { convention, uses_vdso, own, switchless, no_ecalls, no_ocalls } = gates;
+        let BoundarySites { convention, uses_vdso, own, switchless, no_ecalls, no_ocalls } = sites;
         let probes = own.iter().map(|&(at, role)| Probe::breakpoint(at, role)).collect();
         let mut plan = Self { convention, probes, no_ecalls, no_ocalls };
         if uses_vdso && !simulated {

@@ -30,19 +30,18 @@ const MAX_UPDATES: usize = 1 << 17;
 /// An empty backlog keeps room for this many items.
 const USUAL_ITEMS: usize = 256;
 
-#[expect(clippy::large_enum_variant, reason = "nearly every item is a capture")]
 pub(super) enum Item {
-    Capture(MergedCapture),
+    Capture(Box<MergedCapture>),
     BeginRunning,
     BeginExec,
     /// It begins with what its parent's worker sends, or at the deadline with what it has mapped then.
     BeginChild {
-        from_parent: Receiver<ProcessCode>,
+        from_parent: Receiver<Box<ProcessCode>>,
         deadline: Time,
     },
     Fork {
         child: Pid,
-        to_child: SyncSender<ProcessCode>,
+        to_child: SyncSender<Box<ProcessCode>>,
     },
     Mapped(Mapping),
     Refresh,
@@ -130,7 +129,8 @@ impl Backlog {
         let is_full = queue.has_gap || queue.updates >= MAX_UPDATES;
         match &mut item {
             Item::Capture(_) if queue.has_gap || fill >= 2 => return Amount::of(&item),
-            Item::Capture(MergedCapture { capture, .. }) => {
+            Item::Capture(merged) => {
+                let capture = &mut merged.capture;
                 if fill >= 1 {
                     capture.drop_copies();
                 }
@@ -222,6 +222,7 @@ impl Backlog {
                 let had_gap = std::mem::take(&mut queue.has_gap);
                 queue.current = None;
                 drop(queue);
+                tools.finished.hand_over(&context.spare_captures);
                 self.tidy(program, had_gap, context);
                 is_tidy = true;
                 continue;
@@ -247,7 +248,7 @@ impl Backlog {
     fn work_on<S: Sink>(
         &self,
         item: Item,
-        inherited: Option<ProcessCode>,
+        inherited: Option<Box<ProcessCode>>,
         program: &mut Option<ProgramState>,
         tools: &mut Tools,
         context: &Context<S>,
@@ -255,7 +256,10 @@ impl Backlog {
         let machine = &context.finder.machine;
         let new = |rights| ProcessCode::new(machine, self.pid, rights);
         match (item, &mut *program) {
-            (Item::Capture(capture), Some(program)) => program.add(capture, tools, context),
+            (Item::Capture(mut merged), Some(program)) => {
+                program.add(&mut merged, tools, context);
+                tools.finished.keep(merged);
+            }
             (Item::BeginRunning, _) => {
                 self.begin(program, ProcessCode::running(machine, self.pid), context)
             }
@@ -270,7 +274,7 @@ impl Backlog {
                 }
             }
             (Item::BeginChild { .. }, _) => {
-                let code = inherited.map(ProcessCode::open).unwrap_or_else(|| {
+                let code = inherited.map(|code| code.open()).unwrap_or_else(|| {
                     // It may have called `exec` since, so earlier samples get no frames.
                     let mut code = new(None).open();
                     code.refresh(machine.now());
@@ -280,7 +284,7 @@ impl Backlog {
             }
             (Item::Fork { child, to_child }, Some(program)) => {
                 // It fails if the child has gone on without us.
-                let _ = to_child.send(program.code.for_child(child));
+                let _ = to_child.send(Box::new(program.code.for_child(child)));
             }
             (Item::Mapped(mapping), Some(program)) => program.code.map(mapping, Time::default()),
             (Item::Refresh, Some(program)) => program.code.refresh(Time::default()),

@@ -23,12 +23,12 @@ use crate::readers::{CaptureQueue, LossCounters, Priority};
 use crate::tuning::{READER_PATIENCE, ROUND, STUCK_PATIENCE, UNATTENDED_PATIENCE, WORKER_POLL};
 
 /// One CPU's reports of process changes.
-pub struct Sideband {
+pub struct ChangeRing {
     event: PerfEvent,
     ring: Ring,
 }
 
-impl Sideband {
+impl ChangeRing {
     /// If it is `prompt`, each change wakes the collector.
     pub fn open(cpu: Cpu, prompt: bool) -> Result<Self> {
         PerfEvent::process_changes(cpu, prompt).map(|(event, ring)| Self { event, ring })
@@ -38,7 +38,7 @@ impl Sideband {
 /// A CPU that has come online. Its timer starts only after this has been sent.
 pub struct Arrival {
     pub cpu: Cpu,
-    pub sideband: Sideband,
+    pub change_ring: ChangeRing,
     pub queue: CaptureQueue,
 }
 
@@ -47,15 +47,14 @@ impl CaptureSource for CaptureQueue {
         self.captures.peek().map(|header| header.time)
     }
 
-    fn take(&mut self) -> Option<Capture> {
-        let mut capture = Capture::default();
-        self.captures.receive(&mut capture).then_some(capture)
+    fn take(&mut self, into: &mut Capture) {
+        self.captures.receive(into);
     }
 }
 
 pub(super) struct Collector<S> {
     pub merger: Merger<S>,
-    pub sideband: BTreeMap<Cpu, Sideband>,
+    pub change_rings: BTreeMap<Cpu, ChangeRing>,
     pub reaped: Option<ReapedProcesses>,
     pub queues: Vec<CaptureQueue>,
     pub losses: LossCounters,
@@ -83,9 +82,9 @@ impl<S: Sink> Collector<S> {
         let _ = Priority::Collector.take();
         while !self.merger.has_failed() {
             let (is_last, now) = (stop.load(Ordering::Acquire), self.merger.now());
-            for Arrival { cpu, sideband, queue } in arrived.try_iter() {
+            for Arrival { cpu, change_ring, queue } in arrived.try_iter() {
                 self.read_reports();
-                self.sideband.insert(cpu, sideband);
+                self.change_rings.insert(cpu, change_ring);
                 self.merger.add_cpu(cpu, queue.began.min(now));
                 self.queues.push(queue);
             }
@@ -110,7 +109,7 @@ impl<S: Sink> Collector<S> {
     }
 
     fn read_reports(&mut self) {
-        for Sideband { ring, .. } in self.sideband.values_mut() {
+        for ChangeRing { ring, .. } in self.change_rings.values_mut() {
             while let Some(oldest) = ring.oldest() {
                 if let Some((time, change)) = parse_change(oldest.bytes) {
                     self.merger.report(time, change);
@@ -123,7 +122,7 @@ impl<S: Sink> Collector<S> {
     }
 
     fn sleep(&self, most: Duration) {
-        let rings = self.sideband.values().map(|sideband| sideband.event.as_fd());
+        let rings = self.change_rings.values().map(|change_ring| change_ring.event.as_fd());
         let fds = rings.chain([self.wakeup.as_fd()]).map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         let timeout = PollTimeout::from(most.as_millis() as u16);
         // A failure, and a wake-up that has not come, just begin the next round.

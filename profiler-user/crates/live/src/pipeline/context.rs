@@ -11,6 +11,7 @@ use sgxprof_core::label::LabelSpec;
 use sgxprof_core::place::CallGraph;
 
 use super::Sink;
+use super::spare_captures::SpareCaptures;
 use crate::events::EventProbes;
 use crate::images::ImageFinder;
 use crate::readers::Views;
@@ -39,6 +40,7 @@ pub(super) struct Context<S> {
     pub with_new_enclave: Mutex<Vec<Pid>>,
     /// The memory that the captures of all backlogs hold.
     pub backlog_bytes: AtomicUsize,
+    pub spare_captures: Mutex<SpareCaptures>,
     /// Makes the merging thread begin its next round now.
     pub wake_merger: Box<dyn Fn() + Send + Sync>,
 }

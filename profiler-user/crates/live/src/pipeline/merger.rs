@@ -20,6 +20,7 @@ use super::context::{Context, SampleSettings};
 use super::overhead::Usage;
 use super::program::MergedCapture;
 use super::rounds::{Merged, Rounds};
+use super::spare_captures::SpareCaptures;
 use super::workers::{Job, Workers};
 use super::{Losses, Sink};
 use crate::bpf::Change;
@@ -36,7 +37,8 @@ use crate::tuning::{
 /// One CPU's captures, from the oldest on.
 pub trait CaptureSource {
     fn next_time(&self) -> Option<Time>;
-    fn take(&mut self) -> Option<Capture>;
+    /// Moves the oldest into `into`. There must be one.
+    fn take(&mut self, into: &mut Capture);
 }
 
 impl CaptureSource for VecDeque<Capture> {
@@ -44,8 +46,8 @@ impl CaptureSource for VecDeque<Capture> {
         self.front().map(|capture| capture.header.time)
     }
 
-    fn take(&mut self) -> Option<Capture> {
-        self.pop_front()
+    fn take(&mut self, into: &mut Capture) {
+        *into = self.pop_front().expect("`next_time` has shown one");
     }
 }
 
@@ -83,6 +85,7 @@ pub struct Merger<S> {
     workers: Workers<S>,
     rounds: Arc<Rounds>,
     latest_ticks: LatestTicks,
+    spare_captures: SpareCaptures,
     tick_interval: Duration,
     /// The captures that have found their backlog full.
     overflowed: Amount,
@@ -104,6 +107,7 @@ impl<S: Sink> Merger<S> {
             sink: Mutex::new(None),
             failure: Mutex::new(None),
             with_new_enclave: Mutex::default(),
+            spare_captures: Mutex::default(),
             backlog_bytes: 0.into(),
             wake_merger: wake,
         });
@@ -114,6 +118,7 @@ impl<S: Sink> Merger<S> {
             workers: Workers::new(Arc::clone(&context)),
             rounds: Arc::default(),
             latest_ticks: LatestTicks::default(),
+            spare_captures: SpareCaptures::default(),
             tick_interval,
             overflowed: Amount::default(),
             reports_dropped: 0,
@@ -192,22 +197,22 @@ impl<S: Sink> Merger<S> {
 
     /// Passes on the captures and reports up to `until`. All of those must have come in, since a
     /// sample is read by the mappings of its own time.
-    pub fn merge(&mut self, until: Time, sources: &mut [impl CaptureSource]) {
+    pub fn merge<C: CaptureSource>(&mut self, until: Time, sources: &mut [C]) {
         let now = self.now();
         // The clocks are read before the merge, which may take long, and used after it.
         let clocks = (now.since(until) <= MAX_CLOCK_SKEW).then(|| self.table.read_clocks());
         self.follow_new_enclaves();
         self.changes.make_contiguous().sort_by_key(|(time, _)| *time);
-        let due = |source: &dyn CaptureSource| source.next_time().filter(|time| *time <= until);
+        let due = |source: &C| source.next_time().filter(|time| *time <= until);
         let mut oldest = BinaryHeap::from_iter(
             (sources.iter().enumerate())
                 .filter_map(|(index, source)| Some(Reverse((due(source)?, index)))),
         );
         while let Some(Reverse((time, index))) = oldest.pop() {
             self.apply_changes(time);
-            if let Some(capture) = sources[index].take() {
-                self.add(capture);
-            }
+            let mut merged = self.spare_captures.take(&self.context.spare_captures);
+            sources[index].take(&mut merged.capture);
+            self.add(merged);
             oldest.extend(due(&sources[index]).map(|time| Reverse((time, index))));
         }
         self.apply_changes(until);
@@ -234,22 +239,18 @@ impl<S: Sink> Merger<S> {
         }
     }
 
-    fn add(&mut self, mut capture: Capture) {
-        let header = &mut capture.header;
+    fn add(&mut self, mut merged: Box<MergedCapture>) {
+        let header = &mut merged.capture.header;
         let (thread, pid, time) = (self.table.sampled(header), header.task.pid, header.time);
         if !self.table.updates.is_empty() {
             self.pass_updates_on(time);
         }
-        if let Some(thread) = thread {
-            let has_cpu_to_itself = self.context.probes.is_some()
-                && header.event.is_none()
-                && self.latest_ticks.add(header);
-            self.push(
-                pid,
-                time,
-                Item::Capture(MergedCapture { capture, thread, has_cpu_to_itself }),
-            );
-        }
+        let Some(thread) = thread else { return self.spare_captures.keep(merged) };
+        merged.has_cpu_to_itself = self.context.probes.is_some()
+            && header.event.is_none()
+            && self.latest_ticks.add(header);
+        merged.thread = thread;
+        self.push(pid, time, Item::Capture(merged));
     }
 
     fn pass_updates_on(&mut self, time: Time) {

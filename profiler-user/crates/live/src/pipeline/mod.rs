@@ -18,6 +18,7 @@ mod program;
 mod rounds;
 mod signals;
 mod sink;
+mod spare_captures;
 mod supervisor;
 #[cfg(test)]
 mod tests;
@@ -40,7 +41,7 @@ use sgxprof_os::clock;
 use sgxprof_os::stuck::{self, Progress};
 use tokio::io::unix::AsyncFd;
 
-use self::collector::{Collector, CollectorThread, Sideband, Wait};
+use self::collector::{ChangeRing, Collector, CollectorThread, Wait};
 pub use self::context::SampleSettings;
 pub use self::merger::{CaptureSource, Merger, MergerParts, Stuck};
 pub use self::notices::Notices;
@@ -139,8 +140,8 @@ impl<S: Sink> Pipeline<S> {
         };
         // Calls count only once a new enclave has its probes.
         let is_prompt = event_probes.is_some();
-        let sideband = cpus.iter().map(|cpu| Ok((*cpu, Sideband::open(*cpu, is_prompt)?)));
-        let sideband = sideband.collect::<Result<_>>()?;
+        let change_rings = cpus.iter().map(|cpu| Ok((*cpu, ChangeRing::open(*cpu, is_prompt)?)));
+        let change_rings = change_rings.collect::<Result<_>>()?;
 
         let tick_interval = if events.has(Event::Cpu) { tick_interval } else { IDLE_TICK_INTERVAL };
         let wakeup = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
@@ -194,7 +195,7 @@ impl<S: Sink> Pipeline<S> {
             stack_interval,
             max_overhead,
             supervisor,
-            collector: Collector { merger, sideband, reaped, queues, losses, usage, wakeup },
+            collector: Collector { merger, change_rings, reaped, queues, losses, usage, wakeup },
         })
     }
 

@@ -18,6 +18,7 @@ use sgxprof_core::sampler::{Boundary, Capture, CaptureHeader, Generation, WhyUnr
 
 use super::Sink;
 use super::context::{Context, SampleSettings};
+use super::spare_captures::SpareCaptures;
 use crate::events::{ProcessProbes, describe};
 use crate::images::ProcessCode;
 use crate::labels::ProcessLabels;
@@ -26,6 +27,7 @@ use crate::readers::View;
 use crate::stacks::StackBuilder;
 
 /// A capture, with what only the merging thread knows of it.
+#[derive(Default)]
 pub(super) struct MergedCapture {
     pub capture: Capture,
     pub thread: SampledThread,
@@ -35,13 +37,18 @@ pub(super) struct MergedCapture {
 /// What a worker keeps from one process to the next.
 pub(super) struct Tools {
     builder: StackBuilder,
+    pub finished: SpareCaptures,
     variables: Option<LabelLocator>,
 }
 
 impl Tools {
     pub fn new(settings: &SampleSettings) -> Self {
         let variables = settings.label.clone().map(LabelLocator::new);
-        Self { builder: StackBuilder::new(settings.call_graph), variables }
+        Self {
+            builder: StackBuilder::new(settings.call_graph),
+            finished: SpareCaptures::default(),
+            variables,
+        }
     }
 }
 
@@ -110,8 +117,13 @@ impl ProgramState {
         }
     }
 
-    pub fn add<S: Sink>(&mut self, merged: MergedCapture, tools: &mut Tools, context: &Context<S>) {
-        let MergedCapture { mut capture, thread, has_cpu_to_itself } = merged;
+    pub fn add<S: Sink>(
+        &mut self,
+        merged: &mut MergedCapture,
+        tools: &mut Tools,
+        context: &Context<S>,
+    ) {
+        let MergedCapture { capture, thread, has_cpu_to_itself } = merged;
         let (settings, finder) = (&context.settings, &*context.finder);
         self.publish(context);
         // The images of its frames could not be looked at.
@@ -126,10 +138,10 @@ impl ProgramState {
         }
         let header = &capture.header;
         if let Some(probes) = &mut self.probes {
-            probes.note(header, has_cpu_to_itself, &self.code);
+            probes.note(header, *has_cpu_to_itself, &self.code);
         }
 
-        let stack = tools.builder.build(&capture, &mut self.code, finder);
+        let stack = tools.builder.build(capture, &mut self.code, finder);
         let is_ours =
             self.probes.as_ref().is_some_and(|own| own.is_in_probe(header, &stack.kernel));
         if is_ours {
@@ -137,7 +149,7 @@ impl ProgramState {
         }
         let callee = (header.event.as_ref().zip(self.probes.as_mut()))
             .and_then(|(event, probes)| probes.callee(&event.key, &self.code, finder));
-        let events = describe(&capture, callee.as_ref(), stack, &self.code);
+        let events = describe(capture, callee.as_ref(), stack, &self.code);
         // Without `cpu`, the timer only finds processes and images.
         let is_wanted_tick = header.event.is_none() && settings.events.has(Event::Cpu);
         if !is_wanted_tick && events.is_empty() {

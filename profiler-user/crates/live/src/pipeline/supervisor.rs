@@ -11,7 +11,7 @@ use sgxprof_core::ids::{Cpu, Pid};
 use sgxprof_os::procfs;
 use tokio::io::unix::AsyncFd;
 
-use super::collector::{Arrival, CollectorThread, Sideband};
+use super::collector::{Arrival, ChangeRing, CollectorThread};
 use super::notices::{Notices, Topic};
 use super::{Sink, watch};
 use crate::bpf::{EbpfPrograms, Privileges};
@@ -24,7 +24,7 @@ pub struct Supervisor {
     readers: Readers,
     hotplug: Hotplug,
     uevents: Option<AsyncFd<OwnedFd>>,
-    /// It is passed to [`Sideband::open`].
+    /// It is passed to [`ChangeRing::open`].
     is_prompt: bool,
     pause: Duration,
     rebalanced: Instant,
@@ -96,9 +96,10 @@ impl Supervisor {
         let (CpuChange::Offline(cpu) | CpuChange::Online(cpu)) = change;
         let result = self.readers.remove(cpu).and_then(|()| {
             if change == CpuChange::Online(cpu) {
-                let sideband = Sideband::open(cpu, self.is_prompt)?;
-                self.readers
-                    .add(programs, cpu, |queue| collector.add(Arrival { cpu, sideband, queue }))?;
+                let change_ring = ChangeRing::open(cpu, self.is_prompt)?;
+                self.readers.add(programs, cpu, |queue| {
+                    collector.add(Arrival { cpu, change_ring, queue })
+                })?;
                 self.notices.post(Topic::NewCpu, new_cpu(cpu));
             }
             Ok(())

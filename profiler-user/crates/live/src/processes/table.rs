@@ -84,6 +84,7 @@ pub enum Start {
 }
 
 /// The names of a sample's process and thread at the time of the sample.
+#[derive(Default)]
 pub struct SampledThread {
     pub process_name: ThreadName,
     pub name: Option<ThreadName>,

@@ -11,7 +11,7 @@ use sgxprof_core::enclave::StateError;
 use sgxprof_core::ids::{Cpu, KernelPid, Time};
 use sgxprof_core::memory::Memory;
 use sgxprof_core::place::CallGraph;
-use sgxprof_core::sampler::record::{Sample, TimerRecord};
+use sgxprof_core::sampler::record::{RawSample, TimerRecord};
 use sgxprof_core::sampler::{
     Boundary, CaptureHeader, Parking, Process, Sampler, SamplingLimits, WhyUnread,
 };
@@ -304,7 +304,7 @@ impl Reader {
 }
 
 /// The TCS of the enclave that the thread is in, or whose OCALL it serves.
-fn tcs_of(sample: &Sample, at: ThreadState) -> Option<Addr> {
+fn tcs_of(sample: &RawSample, at: ThreadState) -> Option<Addr> {
     let is_traced = sample.is(Kind::Aex) || sample.is(Kind::Ocall) || at.is(State::InOcall);
     let shown = sample.user.as_ref().and_then(|user| user.aex()).map(|aex| aex.tcs);
     shown.or((is_traced && at.tcs != 0).then_some(Addr(at.tcs)))

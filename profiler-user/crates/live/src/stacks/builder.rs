@@ -1,14 +1,12 @@
 //! Makes a call stack of a capture.
 
-use std::ops::Range;
-
 use sgxprof_core::addr::Addr;
 use sgxprof_core::cause::Cause;
 use sgxprof_core::marker::Marker;
 use sgxprof_core::memory::CopiedMemory;
 use sgxprof_core::place::{CallGraph, Place};
 use sgxprof_core::sampler::{
-    Boundary, Capture, CaptureHeader, Ocall, PartEnd, RawStack, StackPart,
+    Boundary, Capture, CaptureHeader, Generation, Ocall, PartEnd, RawStack, StackPart,
 };
 use sgxprof_core::unwind::{Pc, Register, StackEnd, Unwinder, WalkInput};
 
@@ -19,8 +17,8 @@ use crate::images::{ImageFinder, ProcessCode};
 pub struct StackBuilder {
     call_graph: CallGraph,
     unwinder: Unwinder,
-    /// The frames of the part of the capture that is being built.
-    part: Vec<Pc>,
+    /// The frames of the latest copied stack.
+    unwound: Vec<Pc>,
     stack: CallStack,
 }
 
@@ -45,7 +43,7 @@ impl Inputs<'_> {
 impl StackBuilder {
     pub fn new(call_graph: CallGraph) -> Self {
         let unwinder = Unwinder::new(call_graph.method());
-        Self { call_graph, unwinder, part: Vec::new(), stack: CallStack::default() }
+        Self { call_graph, unwinder, unwound: Vec::new(), stack: CallStack::default() }
     }
 
     /// It loads the images that the frames lie in.
@@ -76,23 +74,26 @@ impl StackBuilder {
                 }
                 _ => (None, 0),
             };
-            let is_current = self.take_frames(own, inputs);
+            let start = self.stack.user.len();
+            let doubt =
+                add_frames(&mut self.stack, start, own, Some(header.generation), inputs).err();
             let copy = if end == PartEnd::Copied { copies.next() } else { None };
-            let is_searched =
-                (place == Place::Host) == matches!(header.boundary, Boundary::InOcall(_));
-            self.unwinder.search = self.stack.search.filter(|_| is_searched);
             let flaw = match (end, copy) {
                 (PartEnd::Is32Bit, _) => Some(Cause::IS_32_BIT),
                 (PartEnd::NoRoom, _) => Some(Cause::RULES_NOT_READY),
-                _ if !is_current => Some(Cause::REMAPPED),
-                (_, Some(copy)) => self.unwind_copy(copy, earlier, entry, inputs),
+                _ if doubt.is_some() => doubt,
+                (_, Some(copy)) => {
+                    let is_searched =
+                        (place == Place::Host) == matches!(header.boundary, Boundary::InOcall(_));
+                    self.unwinder.search = self.stack.search.filter(|_| is_searched);
+                    let flaw = self.unwind_copy(copy, earlier + own.len(), entry, inputs);
+                    self.stack.search = self.unwinder.search.or(self.stack.search);
+                    add_frames(&mut self.stack, start, &self.unwound, None, inputs).err().or(flaw)
+                }
                 (PartEnd::Cut(cut), _) => Some(cut.into()),
                 (PartEnd::Unconfirmed, _) => Some(Cause::HOST_UNCONFIRMED),
                 (PartEnd::Whole | PartEnd::Copied, _) => None,
             };
-            self.stack.search = self.unwinder.search.or(self.stack.search);
-            let start = self.stack.user.len();
-            let flaw = self.add_valid_frames(inputs).or(flaw);
             if place == Place::Enclave {
                 in_enclave += self.stack.user.len() - start;
             }
@@ -110,31 +111,8 @@ impl StackBuilder {
         &mut self.stack
     }
 
-    /// Begins the part with a reader's frames, for as long as each lies in code that the reader
-    /// knew. From the first that does not, the reader went by the rules of code that had been
-    /// replaced. Returns whether it has taken all.
-    fn take_frames(&mut self, frames: &[Pc], inputs: &mut Inputs) -> bool {
-        self.part.clear();
-        let mut known = Range::default();
-        for (index, at) in frames.iter().map(|pc| pc.for_lookup()).enumerate() {
-            if known.contains(&at) {
-                continue;
-            }
-            match inputs.process.regions.at(at).and_then(|region| region.code.as_ref()) {
-                Some(code) if code.since <= inputs.header.generation => known = code.range.clone(),
-                _ => {
-                    inputs.resolve(at);
-                    self.part.extend_from_slice(&frames[..=index]);
-                    return false;
-                }
-            }
-        }
-        self.part.extend_from_slice(frames);
-        true
-    }
-
-    /// Goes on with the part in a stack that the reader has copied. `earlier` frames of the
-    /// enclave come before this part.
+    /// Goes on with the part in a stack that the reader has copied. `earlier` frames come
+    /// before, and count towards the limit.
     fn unwind_copy(
         &mut self,
         copy: RawStack,
@@ -142,59 +120,79 @@ impl StackBuilder {
         entry: Option<Addr>,
         inputs: &mut Inputs,
     ) -> Option<Cause> {
+        self.unwound.clear();
         let mut frame = *copy.frame;
         let start = frame.known(Register::RSP).map(Addr).unwrap_or_default();
         let stack = CopiedMemory { start, bytes: copy.bytes };
         loop {
             let process = &*inputs.process;
             let target = WalkInput { map: &process.regions, stack: &stack, code: process, entry };
-            match self.unwinder.walk(&mut frame, earlier + self.part.len(), &target, &mut self.part)
-            {
+            match self.unwinder.walk(
+                &mut frame,
+                earlier + self.unwound.len(),
+                &target,
+                &mut self.unwound,
+            ) {
                 StackEnd::Whole => return None,
                 StackEnd::Cut(cut) => return Some(cut.into()),
                 StackEnd::NotReady => inputs.resolve(frame.pc.for_lookup()),
             }
             let region = inputs.process.regions.at(frame.pc.for_lookup());
             if region.is_some_and(|region| region.code.is_none()) {
-                self.part.push(frame.pc);
+                self.unwound.push(frame.pc);
                 return Some(Cause::RULES_NOT_READY);
             }
         }
     }
+}
 
-    /// Adds the part to the stack, up to a frame whose code may have been replaced: from there on,
-    /// neither names nor callers are sure. Enclave code without an image becomes `[jit]`.
-    fn add_valid_frames(&mut self, inputs: &mut Inputs) -> Option<Cause> {
-        let (mut valid, time) = (Range::default(), inputs.header.time);
-        for (index, &pc) in self.part.iter().enumerate() {
-            let at = pc.for_lookup();
-            if !valid.contains(&at)
-                && let Some(region) = inputs.process.revalidate(at, time)
-            {
-                let in_enclave = region.backing.is_enclave();
-                let doubt = match &region.code {
-                    _ if region.not_before > time => Some(Cause::REMAPPED),
-                    None if in_enclave => Some(Cause::RULES_NOT_READY),
-                    Some(code) if in_enclave && code.image.is_none() => {
-                        self.stack.mark(Marker::Jit);
-                        continue;
-                    }
-                    code => {
-                        valid = code.as_ref().map(|code| code.range.clone()).unwrap_or_default();
-                        None
-                    }
-                };
-                if doubt.is_some() {
-                    if index == 0 && in_enclave {
-                        self.stack.mark(Marker::Enclave);
-                    }
-                    return doubt;
-                }
-            }
-            self.stack.user.push(Entry::Native(pc));
+/// Adds frames to the part of the stack that begins at `start`, as far as they are sure. Enclave
+/// code without an image becomes `[jit]`.
+///
+/// From a frame whose code may have been replaced, neither names nor callers are sure. If a reader
+/// has found the frames, `reader_knew` is the generation of its view. Beyond a frame in code that it
+/// did not know, it has gone by the rules of earlier code.
+fn add_frames(
+    stack: &mut CallStack,
+    start: usize,
+    mut frames: &[Pc],
+    reader_knew: Option<Generation>,
+    inputs: &mut Inputs,
+) -> Result<(), Cause> {
+    let time = inputs.header.time;
+    while let Some(at) = frames.first().map(|pc| pc.for_lookup()) {
+        let mut region = inputs.process.revalidate(at, time);
+        let code = region.and_then(|region| region.code.as_ref());
+        let is_last = reader_knew.is_some_and(|knew| code.is_none_or(|code| code.since > knew));
+        if is_last {
+            inputs.resolve(at);
+            region = inputs.process.revalidate(at, time);
         }
-        None
+        let code = region.and_then(|region| region.code.as_ref());
+        let in_enclave = region.is_some_and(|region| region.backing.is_enclave());
+        let is_replaced = region.is_some_and(|region| region.not_before > time);
+        if is_replaced || (in_enclave && code.is_none()) {
+            if in_enclave && stack.user.len() == start {
+                stack.mark(Marker::Enclave);
+            }
+            return Err(if is_replaced { Cause::REMAPPED } else { Cause::RULES_NOT_READY });
+        }
+        // The frames that follow in the same code need no look of their own.
+        let len = code.filter(|_| !is_last).map_or(1, |code| {
+            frames.iter().take_while(|pc| code.range.contains(&pc.for_lookup())).count()
+        });
+        let (run, rest) = frames.split_at(len);
+        if in_enclave && code.is_some_and(|code| code.image.is_none()) {
+            stack.user.extend(run.iter().map(|_| Entry::Marker(Marker::Jit)));
+        } else {
+            stack.user.extend(run.iter().copied().map(Entry::Native));
+        }
+        if is_last {
+            return Err(Cause::REMAPPED);
+        }
+        frames = rest;
     }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -237,7 +237,7 @@ pub fn sample(out: &mut Bytes, format: Format, sample: &NewSample) {
             let contexts = contexts.iter().filter(|(_, frames)| !frames.is_empty());
             out.u64(contexts.clone().map(|(_, frames)| frames.len() as u64 + 1).sum());
             for (context, frames) in contexts {
-                frames.iter().fold(out.u64(*context), |out, frame| out.u64(frame.0));
+                out.u64(*context).0.extend(frames.iter().flat_map(|frame| frame.0.to_le_bytes()));
             }
         }
         if format.has_notes(event) {

@@ -173,8 +173,8 @@ impl PerfDataSink {
             self.addresses.push(out.named_frame(program, event_markers.get(&name), false));
         }
         let mut previous: Option<&Code> = None;
-        for frame in sample.frames {
-            self.addresses.push(match *frame {
+        self.addresses.extend(sample.frames.iter().map(|frame| {
+            match *frame {
                 Frame::Native { at, code: None } => at,
                 Frame::Native { at, code: Some(code) } => {
                     // Most frames lie in the same code as the one before.
@@ -190,8 +190,8 @@ impl PerfDataSink {
                     out.named_frame(program, interpreted.get(name), sample.enclave.is_some())
                 }
                 Frame::Marker(marker) => markers::address_of(marker),
-            });
-        }
+            }
+        }));
     }
 
     /// Every sample up to `until` must have been added. Later ones may have been too.
