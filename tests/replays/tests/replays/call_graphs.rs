@@ -13,7 +13,7 @@ const LEVELS: &str =
 const LEAVES: [&str; 3] = ["share_60", "share_30", "share_10"];
 
 /// The descent and the way back take under 2% of a round, but a deep trace has only some ten ticks.
-const AT_THE_BOTTOM: u64 = 85;
+const AT_THE_BOTTOM: u64 = 95;
 
 /// Whether it is a whole stack of the workload `shares`, in one of its leaves.
 pub fn is_whole_in_shares(stack: &str) -> bool {
