@@ -1,8 +1,9 @@
 //! A value that readers load without a lock, and that an ordinary thread replaces whole.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use arc_swap::{ArcSwap, Guard};
+use parking_lot::Mutex;
 
 /// A reader runs at real-time priority while a target's thread waits, so it must not free memory.
 /// Each replaced value is therefore kept here until no reader holds it, and a writer frees it.
@@ -21,17 +22,13 @@ impl<T> Snapshot<T> {
 
     pub(crate) fn publish(&self, value: T) {
         let old = self.current.swap(Arc::new(value));
-        self.replaced().push(old);
+        self.replaced.lock().push(old);
         self.free_unused();
     }
 
     /// Frees the replaced values that no reader holds any more.
     pub(crate) fn free_unused(&self) {
-        self.replaced().retain(|value| Arc::strong_count(value) > 1);
-    }
-
-    fn replaced(&self) -> MutexGuard<'_, Vec<Arc<T>>> {
-        self.replaced.lock().unwrap_or_else(PoisonError::into_inner)
+        self.replaced.lock().retain(|value| Arc::strong_count(value) > 1);
     }
 }
 

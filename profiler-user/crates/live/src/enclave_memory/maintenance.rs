@@ -1,9 +1,9 @@
 //! The work of ordinary threads that keeps a process's spans and mirror up to date.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use sgxprof_core::addr::Addr;
@@ -63,7 +63,7 @@ impl ProcessMemory {
     /// Takes note that an enclave's code has been mapped here, possibly where another's was.
     pub fn note_enclave_code(&self, range: &Range<Addr>) {
         self.has_new_span.fetch_or(!self.layout.load().spans.cover(range), Relaxed);
-        let mut state = self.lock_maintenance();
+        let mut state = self.maintenance.lock();
         state.mirrors.suspect_new_enclave();
         self.update_schedule(&state);
     }
@@ -83,7 +83,7 @@ impl ProcessMemory {
     /// Reviews the spans, and starts or ends a mirror. It does not wait for a mirror, but reading
     /// the process's mappings can wait for a lock that the process holds.
     pub fn maintain(&self) {
-        let mut state = self.lock_maintenance();
+        let mut state = self.maintenance.lock();
         if !self.has_new_span.load(Relaxed) && self.has_nothing_to_maintain(&state) {
             return;
         }
@@ -98,15 +98,11 @@ impl ProcessMemory {
     /// Waits until it is known whether the enclaves can be read, before a command begins.
     pub fn await_mirror(&self) {
         self.maintain();
-        let mut state = self.lock_maintenance();
+        let mut state = self.maintenance.lock();
         self.advance_mirror(&mut state, SLOW_MIRROR_START);
         if state.mirrors.is_starting() {
             self.access.report_missing_mirror(NoMirror::Slow);
         }
-    }
-
-    pub(super) fn lock_maintenance(&self) -> MutexGuard<'_, Maintenance> {
-        self.maintenance.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn has_nothing_to_maintain(&self, state: &Maintenance) -> bool {

@@ -26,11 +26,12 @@ mod tests;
 
 use std::io;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use sgxprof_core::addr::Addr;
 use sgxprof_core::ids::Pid;
 use sgxprof_core::memory::{Memory, ReadError};
@@ -172,7 +173,7 @@ impl ProcessMemory {
 /// This is for ordinary threads: it can review the spans, and wait a little for a mirror.
 impl Memory for ProcessMemory {
     fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {
-        let review = || self.review_if_due(&mut self.lock_maintenance(), Duration::ZERO);
+        let review = || self.review_if_due(&mut self.maintenance.lock(), Duration::ZERO);
         if self.has_new_span.load(Relaxed) {
             review();
         }
@@ -185,13 +186,13 @@ impl Memory for ProcessMemory {
         }
         self.access.check_for_imminent_paging();
         if self.access.has_paged_since_boot() {
-            self.advance_mirror(&mut self.lock_maintenance(), USUAL_MIRROR_START);
+            self.advance_mirror(&mut self.maintenance.lock(), USUAL_MIRROR_START);
         }
         let layout = self.layout.load();
         let span = layout.spans.at(at).ok_or(ReadError::Unreadable)?;
         let result = self.read_enclave(&layout, span, at, into);
         if matches!(result, Err(EnclaveReadError::Skipped)) {
-            self.advance_mirror(&mut self.lock_maintenance(), Duration::ZERO);
+            self.advance_mirror(&mut self.maintenance.lock(), Duration::ZERO);
         }
         Ok(result?)
     }

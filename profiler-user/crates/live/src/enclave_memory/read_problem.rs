@@ -1,7 +1,6 @@
 //! Tells the user why enclaves go unread, and what would help.
 
-use std::sync::{Mutex, PoisonError};
-
+use parking_lot::Mutex;
 use sgxprof_core::ids::Pid;
 use sgxprof_os::procfs::device;
 
@@ -80,7 +79,7 @@ impl NoMirror {
 }
 
 pub(super) fn note(pid: Pid, why: NoMirror) {
-    *LATEST.lock().unwrap_or_else(PoisonError::into_inner) = Some((pid, why));
+    *LATEST.lock() = Some((pid, why));
 }
 
 fn without_preemption() -> ReadProblem {
@@ -133,7 +132,7 @@ pub fn notice() -> Option<String> {
         let ReadProblem { cause, fix } = without_preemption();
         return Some(format!("Some samples show only [enclave]: {cause}. {fix}"));
     }
-    let (pid, why) = (*LATEST.lock().unwrap_or_else(PoisonError::into_inner))?;
+    let (pid, why) = (*LATEST.lock())?;
     Some(why.notice(pid))
 }
 

@@ -117,7 +117,7 @@ fn a_process_without_enclaves_needs_no_maintenance() {
 #[test]
 fn asking_whether_maintenance_is_due_takes_no_lock() {
     let target = Target::new(|_| {});
-    let _held = target.memory.lock_maintenance();
+    let _held = target.memory.maintenance.lock();
     assert!(!target.needs_maintenance());
     assert_eq!(target.sample().word(IN_ENCLAVE), Ok(7));
 }

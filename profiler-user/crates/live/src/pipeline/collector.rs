@@ -102,7 +102,7 @@ impl<S: Sink> Collector<S> {
             }
             self.queues.retain(|queue| !queue.is_spent());
             let are_workers_behind = self.merger.end_round(until, self.losses.read());
-            self.usage.set(self.merger.usage());
+            *self.usage.lock() = self.merger.usage();
             self.sleep(if are_workers_behind { WORKER_POLL.end } else { ROUND });
         }
         self
@@ -165,7 +165,7 @@ impl<S: Sink> CollectorThread<S> {
             self.thread.join().map_err(|_| anyhow!("the collector thread has crashed"))?;
         // What a stuck process leaves over will be counted as lost.
         wait.until_done(|| (!merger.keep_working()).then(|| merger.stall())).await;
-        usage.set(merger.usage());
+        *usage.lock() = merger.usage();
         Ok(merger)
     }
 }

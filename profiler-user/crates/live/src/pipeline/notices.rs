@@ -1,6 +1,8 @@
 //! What keeps samples from being whole, with the fix. Each is said once, as soon as it is known.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Topic {
@@ -21,7 +23,7 @@ pub struct Notices(Arc<Mutex<Vec<(Topic, String)>>>);
 impl Notices {
     /// Only the first on each topic is kept.
     pub fn post(&self, topic: Topic, text: String) {
-        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = self.0.lock();
         if all.iter().all(|(known, _)| *known != topic) {
             all.push((topic, text));
         }
@@ -29,7 +31,6 @@ impl Notices {
 
     /// From the oldest.
     pub fn texts(&self) -> Vec<String> {
-        let all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        all.iter().map(|(_, text)| text.clone()).collect()
+        self.0.lock().iter().map(|(_, text)| text.clone()).collect()
     }
 }

@@ -1,12 +1,13 @@
 //! Measures what a recording costs, and lowers its rate where that is too much.
 
-mod cost;
 mod rate_controller;
+mod rate_notice;
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use sgxprof_core::cost::{Cost, Parked, RateLimit};
 use sgxprof_core::event::Durations;
 use sgxprof_core::ids::{Time, nanos};
@@ -28,7 +29,7 @@ pub struct RateNotice(Arc<Mutex<Option<String>>>);
 
 impl RateNotice {
     pub fn get(&self) -> Option<String> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.0.lock().clone()
     }
 }
 
@@ -41,18 +42,7 @@ pub struct Usage {
 }
 
 /// The usage as of the collector's latest round.
-#[derive(Clone, Default)]
-pub struct SharedUsage(Arc<Mutex<Usage>>);
-
-impl SharedUsage {
-    fn get(&self) -> Usage {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn set(&self, usage: Usage) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = usage;
-    }
-}
+pub type SharedUsage = Arc<Mutex<Usage>>;
 
 /// What it takes to know the cost.
 pub struct Instruments {
@@ -100,7 +90,7 @@ impl Instruments {
             readers,
             process,
             programs: programs.program_times(),
-            usage: self.usage.get(),
+            usage: *self.usage.lock(),
         }
     }
 
@@ -232,8 +222,7 @@ impl Overhead {
         (self.reviewed, self.greatest_factor) = (now, self.greatest_factor.max(period_factor));
         if let Some(reason) = reason {
             self.reasons.insert(reason);
-            *self.notice.0.lock().unwrap_or_else(PoisonError::into_inner) =
-                cost::notice(&self.reasons, self.lowest_frequency());
+            *self.notice.0.lock() = rate_notice::text(&self.reasons, self.lowest_frequency());
         }
     }
 

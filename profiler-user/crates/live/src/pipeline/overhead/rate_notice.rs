@@ -6,7 +6,7 @@ use sgxprof_core::cost::RateLimit;
 use sgxprof_core::sampler::MAX_WORDS_PER_SECOND;
 use sgxprof_core::text::grouped;
 
-pub fn notice(reasons: &BTreeSet<RateLimit>, lowest_frequency: f64) -> Option<String> {
+pub fn text(reasons: &BTreeSet<RateLimit>, lowest_frequency: f64) -> Option<String> {
     let words = reasons.iter().map(|reason| match reason {
         RateLimit::MaxOverhead => "to stay below --max-overhead".into(),
         RateLimit::Probes => {
