@@ -12,8 +12,8 @@ use sgxprof_core::runtime::edl::{LinkedFile, code};
 use sgxprof_core::runtime::{assemble, corrections};
 use sgxprof_core::sampler::record::TimerRecord;
 use sgxprof_core::unwind::{
-    CodeRange, EhFrame, FrameState, MAX_FRAMES, MappedRules, Pc, PlainFunction, Register, Rules,
-    UnwindMethod, Unwinder, WalkInput,
+    CodeRange, EhFrame, FrameState, MAX_FRAMES, MappedRules, Pc, PlainFunction, RecentFirst,
+    Register, Rules, UnwindMethod, Unwinder, WalkInput,
 };
 use sgxprof_live::bpf::parse_change;
 
@@ -79,8 +79,10 @@ fn walk(rules: Arc<Rules>, code: &[u8], starts: impl Iterator<Item = ElfAddr>) -
         let stack = CopiedMemory { start: Addr(STACK), bytes: words.as_flattened() };
         let frame = FrameState::new(Pc::Interrupted(Addr(start.0)));
         let mut frame = Register::all().fold(frame, |frame, it| frame.with(it, STACK + 64));
-        let (target, mut chain) =
-            (WalkInput { map: &map[..], stack: &stack, code: &code, entry: None }, Vec::new());
+        let (target, mut chain) = (
+            WalkInput { map: &RecentFirst::new(&map), stack: &stack, code: &code, entry: None },
+            Vec::new(),
+        );
         unwinder.walk(&mut frame, 0, &target, &mut chain);
         assert!(chain.len() <= MAX_FRAMES);
         chain.len() > 1
@@ -203,7 +205,7 @@ pub fn ring(bytes: &[u8]) -> bool {
     };
     sample.poll();
     assert!(sample.kernel_frames().count() < bytes.len());
-    assert!(sample.user.is_none_or(|it| it.aex().is_some() || it.stack.bytes.len() < bytes.len()));
+    assert!(sample.user.is_none_or(|it| it.aex.is_some() || it.stack.bytes.len() < bytes.len()));
     true
 }
 

@@ -17,6 +17,7 @@ pub trait Memory {
     /// Fills all of `into`, or fails.
     fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError>;
 
+    #[inline(always)]
     fn word(&self, at: Addr) -> Result<u64, ReadError> {
         let mut bytes = [0; 8];
         self.read(at, &mut bytes).map(|()| u64::from_le_bytes(bytes))

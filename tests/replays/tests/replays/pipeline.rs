@@ -113,7 +113,7 @@ impl Pipeline {
             generation: view.map(|view| view.generation).unwrap_or_default(),
             ..CaptureHeader::default()
         };
-        let tcs = sample.user.as_ref().and_then(|user| user.aex()).map(|aex| aex.tcs);
+        let tcs = sample.user.as_ref().and_then(|user| user.aex).map(|aex| aex.tcs);
         let memory = view.map(|view| view.memory.for_sample(sample.task.tid, tcs));
         let process = Process::new(view, memory.as_ref());
         self.sampler.sample(&sample, Default::default(), &process, &mut Parked);

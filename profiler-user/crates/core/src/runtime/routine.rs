@@ -132,7 +132,8 @@ pub mod fake {
     use crate::image::example::read_file;
     use crate::memory::{Memory, ReadError};
     use crate::unwind::{
-        CodeRange, FrameState, MappedRules, Pc, StackEnd, UnwindMethod, Unwinder, WalkInput,
+        CodeRange, FrameState, MappedRules, Pc, RecentFirst, StackEnd, UnwindMethod, Unwinder,
+        WalkInput,
     };
 
     /// `function` begins one that states the rules of a leaf, and `at` exports a label. So does
@@ -191,8 +192,12 @@ pub mod fake {
         let pc = Pc::Interrupted(loaded_at(image, label));
         let mut frame = Register::all()
             .fold(FrameState::new(pc), |frame, register| frame.with(register, value(register, 0)));
-        let target =
-            WalkInput { map: &map[..], stack: &AddressEcho, code: &AddressEcho, entry: None };
+        let target = WalkInput {
+            map: &RecentFirst::new(&map),
+            stack: &AddressEcho,
+            code: &AddressEcho,
+            entry: None,
+        };
         match Unwinder::new(UnwindMethod::Auto).walk(&mut frame, 0, &target, &mut Vec::new()) {
             StackEnd::NotReady => {
                 Ok([frame.pc.addr().0, frame.value(Register::RBP, &AddressEcho).unwrap()])

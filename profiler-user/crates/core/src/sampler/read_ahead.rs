@@ -102,6 +102,7 @@ impl<M: Memory> ReadAhead<'_, M> {
     }
 
     /// Notes the read, and if it begins a run that has been longer, reads all of that.
+    #[inline(always)]
     fn prepare(&self, state: &mut State, at: Addr, len: u64) {
         match state.wanted.extended(at, len) {
             Some(longer) => state.wanted = longer,

@@ -44,6 +44,10 @@ pub struct RawSample<'a> {
 #[derive(Clone, Copy, Debug)]
 pub struct UserState<'a> {
     pub frame: FrameState,
+    /// The asynchronous exit that the registers show, if they do.
+    pub aex: Option<Aex>,
+    /// Whether the registers are those that an EEXIT leaves.
+    pub after_eexit: bool,
     pub is_32_bit: bool,
     /// Whether it has just been through a breakpoint or a fault at this instruction.
     pub has_resume_flag: bool,
@@ -73,36 +77,27 @@ impl RawSample<'_> {
     }
 }
 
-impl UserState<'_> {
-    fn register(&self, register: Register) -> u64 {
-        self.frame.known(register).unwrap_or_default()
-    }
-
-    fn exit_registers(&self) -> ExitRegisters {
+impl<'a> UserState<'a> {
+    /// Describes a 64-bit thread without the resume flag.
+    #[inline(always)]
+    pub fn new(frame: FrameState, stack: CopiedMemory<'a>) -> Self {
         use Register as R;
-        let scrubbed = R::numbered().fold(0, |bits, register| bits | self.register(register));
-        ExitRegisters {
-            rax: self.register(R::RAX),
-            rbx: self.register(R::RBX),
-            rcx: self.register(R::RCX),
-            rip: self.frame.pc.addr().0,
-            scrubbed: scrubbed
-                | self.register(R::RDX)
-                | self.register(R::RSI)
-                | self.register(R::RDI),
-        }
-    }
-
-    pub fn aex(&self) -> Option<Aex> {
-        self.exit_registers().after_aex().then(|| Aex {
-            tcs: Addr(self.register(Register::RBX)),
-            host_sp: self.register(Register::RSP),
-            host_bp: self.register(Register::RBP),
-        })
-    }
-
-    pub fn after_eexit(&self) -> bool {
-        self.exit_registers().after_eexit()
+        let value = |register| frame.known(register).unwrap_or_default();
+        let scrubbed = [R::RDX, R::RSI, R::RDI].into_iter().chain(R::numbered());
+        let registers = ExitRegisters {
+            rax: value(R::RAX),
+            rbx: value(R::RBX),
+            rcx: value(R::RCX),
+            rip: frame.pc.addr().0,
+            scrubbed: scrubbed.fold(0, |bits, register| bits | value(register)),
+        };
+        let aex = registers.after_aex().then(|| Aex {
+            tcs: Addr(registers.rbx),
+            host_sp: value(R::RSP),
+            host_bp: value(R::RBP),
+        });
+        let after_eexit = registers.after_eexit();
+        Self { frame, aex, after_eexit, is_32_bit: false, has_resume_flag: false, stack }
     }
 }
 
@@ -172,8 +167,8 @@ impl<'a> RawSample<'a> {
             let [values @ .., rip] = registers;
             let frame = FrameState::with_values(Pc::Interrupted(Addr(rip)), values);
             let stack = CopiedMemory { start: Addr(registers[Register::RSP.index()]), bytes: &[] };
-            let is_32_bit = is_32_bit != 0;
-            self.user = Some(UserState { frame, is_32_bit, has_resume_flag: false, stack });
+            self.user =
+                Some(UserState { is_32_bit: is_32_bit != 0, ..UserState::new(frame, stack) });
         }
         self
     }
@@ -222,7 +217,8 @@ impl<'a> Fields<'a> {
         let filled = if room == 0 { 0 } else { self.u64()? };
         let start = Addr(rsp);
         let stack = CopiedMemory { start, bytes: bytes.get(..filled as usize)? };
-        Some(UserState { frame, is_32_bit, has_resume_flag: rflags & RESUME_FLAG != 0, stack })
+        let has_resume_flag = rflags & RESUME_FLAG != 0;
+        Some(UserState { is_32_bit, has_resume_flag, ..UserState::new(frame, stack) })
     }
 }
 
@@ -253,7 +249,7 @@ mod tests {
         assert!(sample.in_kernel);
         assert_eq!(sample.kernel_frames().collect::<Vec<_>>(), [sample.ip]);
         let user = sample.user.unwrap();
-        assert_eq!(user.aex(), Some(Aex { tcs: Addr(0x9000), host_sp: 0x7f00, host_bp: 0x7f10 }));
+        assert_eq!(user.aex, Some(Aex { tcs: Addr(0x9000), host_sp: 0x7f00, host_bp: 0x7f10 }));
         assert_eq!((user.stack.start, user.stack.bytes), (Addr(0x7f00), &11u64.to_le_bytes()[..]));
     }
 

@@ -20,7 +20,8 @@ use crate::place::{CallGraph, Place};
 use crate::runtime::Runtime;
 use crate::sampler::record::{RawSample, UserState};
 use crate::unwind::{
-    CodeRange, CutReason, FrameSearch, FrameState, Pc, Register, StackEnd, Unwinder, WalkInput,
+    CodeRange, CutReason, FrameSearch, FrameState, Pc, RecentFirst, Register, StackEnd, Unwinder,
+    WalkInput,
 };
 
 /// Under paging a read sleeps on the enclave's lock, and the thread runs meanwhile.
@@ -105,16 +106,15 @@ impl Sampler {
             });
             return;
         }
-        let aex = user.aex();
-        self.capture.header.aep = aex.map(|_| user.frame.pc.addr());
+        self.capture.header.aep = user.aex.map(|_| user.frame.pc.addr());
         // Around an exception's handler, the registers are no longer those of the exit.
         let traced = Aex { tcs: Addr(at.tcs), host_sp: at.host_sp, host_bp: at.host_bp };
-        if let Some(aex) = if sample.is(Kind::Aex) { Some(traced) } else { aex } {
+        if let Some(aex) = if sample.is(Kind::Aex) { Some(traced) } else { user.aex } {
             match self.enclave_and_host_parts(sample, user, aex, process, parking) {
                 Ok(()) => return,
                 Err(why) => self.capture.header.boundary = Boundary::Unread(why),
             }
-        } else if user.after_eexit() && sample.event.is_none() {
+        } else if user.after_eexit && sample.event.is_none() {
             self.capture.header.boundary = Boundary::Exiting;
         } else {
             return self.parts_outside(sample, at, user, process, parking);
@@ -336,7 +336,8 @@ impl Sampler {
                 // Nested exits share one limit of frames.
                 let same_place = parts.iter().filter(|part| part.place == place);
                 let found = same_place.map(|part| usize::from(part.frames)).sum();
-                let target = WalkInput { map: process.code, stack, code: &process.memory, entry };
+                let map = &RecentFirst::new(process.code);
+                let target = WalkInput { map, stack, code: &process.memory, entry };
                 self.unwinder.search = header.search;
                 let end = self.unwinder.walk(&mut frame, found, &target, frames);
                 header.search = self.unwinder.search;
@@ -381,7 +382,7 @@ impl Sampler {
 
 /// After an AEX, the host's other registers hold synthetic values.
 fn host_frame(user: &UserState) -> FrameState {
-    user.aex().map_or(user.frame, |aex| {
+    user.aex.map_or(user.frame, |aex| {
         FrameState::new(user.frame.pc)
             .with(Register::RSP, aex.host_sp)
             .with(Register::RBP, aex.host_bp)

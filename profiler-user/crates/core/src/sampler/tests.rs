@@ -147,12 +147,7 @@ impl Scene {
             in_kernel: self.in_kernel,
             ip: KERNEL_IP,
             kernel_chain: &[],
-            user: Some(UserState {
-                frame: self.frame,
-                is_32_bit: false,
-                has_resume_flag: false,
-                stack,
-            }),
+            user: Some(UserState::new(self.frame, stack)),
         };
         let mut parking = Scripted { since_the_tick: true, answers: answers.to_vec() };
         let process = Process::new(Some(&self.view), Some(&self.view.memory));

@@ -3,7 +3,7 @@
 use super::CutReason;
 use super::eh_frame::CfiContext;
 use super::rule::Rule;
-use super::rules::{MappedRules, RulesId};
+use super::rules::{MappedRules, Rules, RulesId};
 use super::simple_rule::SimpleRule;
 use crate::addr::{Addr, ElfAddr};
 use crate::hash::slot_of;
@@ -24,6 +24,18 @@ pub struct CachedRule {
 }
 
 impl CachedRule {
+    #[cold]
+    fn compile(address: ElfAddr, rules: &Rules, cfi: &mut CfiContext) -> Self {
+        if cfi.is_over_budget() {
+            return Self { rule: Some(Err(CutReason::BadRules)), ..Self::default() };
+        }
+        let rule = rules.rule_at(address, cfi);
+        let is_open_end =
+            rules.function_at(address).is_some_and(|function| function.end == address.plus(1));
+        let simple = simplified(rule).filter(|_| !is_open_end);
+        Self { key: Some((rules.id, address)), simple, rule, undeclared: None, is_open_end }
+    }
+
     /// Whether the next address can be a return address. At a function's end it may as well be a
     /// pointer to whatever follows, and would then take the name of a function that never ran.
     pub fn may_precede_return(&mut self, is_call: impl FnOnce() -> bool) -> bool {
@@ -43,12 +55,13 @@ pub struct RuleCache {
     cfi: CfiContext,
     /// Each set has two entries, and says which was used last. With only one, two frames of a hot
     /// stack could keep evicting each other.
-    sets: Box<[([CachedRule; 2], bool)]>,
+    sets: Box<[([CachedRule; 2], bool); SETS]>,
 }
 
 impl Default for RuleCache {
     fn default() -> Self {
-        Self { cfi: CfiContext::default(), sets: vec![Default::default(); SETS].into() }
+        let sets = vec![Default::default(); SETS].try_into().ok().expect("it has that length");
+        Self { cfi: CfiContext::default(), sets }
     }
 }
 
@@ -60,7 +73,7 @@ impl RuleCache {
         self.cfi.bytes_run = 0;
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn at(&mut self, at: Addr, image: &MappedRules) -> &mut CachedRule {
         // Processes that have one image at different addresses share its entries.
         let address = image.bias.remove(at);
@@ -69,16 +82,8 @@ impl RuleCache {
         if ways[usize::from(*latest)].key != key {
             *latest = !*latest;
             let way = &mut ways[usize::from(*latest)];
-            if way.key != key && self.cfi.is_over_budget() {
-                *way = CachedRule { rule: Some(Err(CutReason::BadRules)), ..CachedRule::default() };
-            } else if way.key != key {
-                let rule = image.rules.rule_at(address, &mut self.cfi);
-                let is_open_end = image
-                    .rules
-                    .function_at(address)
-                    .is_some_and(|function| function.end == address.plus(1));
-                let simple = simplified(rule).filter(|_| !is_open_end);
-                *way = CachedRule { key, simple, rule, undeclared: None, is_open_end };
+            if way.key != key {
+                *way = CachedRule::compile(address, &image.rules, &mut self.cfi);
             }
         }
         &mut ways[usize::from(*latest)]

@@ -19,7 +19,7 @@ pub mod tests;
 use std::ops::Range;
 
 use cache::RuleCache;
-pub use code_range::CodeRange;
+pub use code_range::{CodeRange, RecentFirst};
 pub use correction::Correction;
 pub use eh_frame::EhFrame;
 pub use frame::{FrameState, Pc, Register, Slot};
@@ -88,7 +88,7 @@ pub enum StackEnd {
 }
 
 /// What a walk looks at.
-pub struct WalkInput<'a, C: ?Sized, S, M> {
+pub struct WalkInput<'a, C, S, M> {
     pub map: &'a C,
     pub stack: &'a S,
     /// Machine code, which is read only where the rules fall short.
@@ -130,7 +130,7 @@ impl Unwinder {
         &mut self,
         frame: &mut FrameState,
         mut found: usize,
-        target: &WalkInput<impl CodeMap + ?Sized, impl Memory, impl Memory>,
+        target: &WalkInput<impl CodeMap, impl Memory, impl Memory>,
         chain: &mut Vec<Pc>,
     ) -> StackEnd {
         let outermost = target.entry.and_then(|entry| entry_function(entry, target));
@@ -212,7 +212,7 @@ impl Unwinder {
         &mut self,
         frame: &mut FrameState,
         image: Option<&MappedRules>,
-        target: &WalkInput<impl CodeMap + ?Sized, impl Memory, impl Memory>,
+        target: &WalkInput<impl CodeMap, impl Memory, impl Memory>,
         spent: &mut WalkCost,
     ) -> Result<Option<FrameState>, CutReason> {
         let stack = target.stack;
@@ -263,7 +263,7 @@ impl Unwinder {
         &self,
         frame: &mut FrameState,
         image: Option<&MappedRules>,
-        target: &WalkInput<impl CodeMap + ?Sized, impl Memory, impl Memory>,
+        target: &WalkInput<impl CodeMap, impl Memory, impl Memory>,
     ) -> Option<FrameState> {
         let image = image.filter(|_| self.method == UnwindMethod::Auto)?;
         let rule = image.derived_rule_at(frame.pc.for_lookup())?;
@@ -322,7 +322,7 @@ impl Unwinder {
 /// The function at an enclave's entry point, or its target if it is nothing but a jump.
 fn entry_function(
     entry: Addr,
-    target: &WalkInput<impl CodeMap + ?Sized, impl Memory, impl Memory>,
+    target: &WalkInput<impl CodeMap, impl Memory, impl Memory>,
 ) -> Option<Range<Addr>> {
     let function = function_at(entry, target.map)?;
     let mut code = [0; 5];
@@ -335,7 +335,7 @@ fn entry_function(
     Some(function)
 }
 
-fn function_at(at: Addr, map: &(impl CodeMap + ?Sized)) -> Option<Range<Addr>> {
+fn function_at(at: Addr, map: &impl CodeMap) -> Option<Range<Addr>> {
     let CodeLookup::Image(MappedRules { rules, bias }) = map.code_at(at) else { return None };
     rules.function_at(bias.remove(at)).map(|function| bias.apply_range(&function))
 }

@@ -176,7 +176,8 @@ impl WalkCase {
     }
 
     fn walk_by(&self, method: UnwindMethod) -> (Vec<Pc>, StackEnd) {
-        let (map, memory) = (std::slice::from_ref(&self.program.code), &self.memory);
+        let (map, memory) =
+            (&RecentFirst::new(std::slice::from_ref(&self.program.code)), &self.memory);
         let target = WalkInput { map, stack: memory, code: memory, entry: self.entry };
         let mut chain = Vec::new();
         let end = Unwinder::new(method).walk(&mut self.frame.clone(), 0, &target, &mut chain);
@@ -269,7 +270,8 @@ fn assembly_without_rules_or_a_frame_is_unwound_by_its_code() {
     let code = [&sub_rsp_40[..], &[0x90; 2 * BODY as usize], &add_rsp_40, &[0xc3]].concat();
     scene.memory.put(scene.program.start(Bare), &code);
     let by_reader = || {
-        let (map, memory) = (std::slice::from_ref(&scene.program.code), &scene.memory);
+        let (map, memory) =
+            (&RecentFirst::new(std::slice::from_ref(&scene.program.code)), &scene.memory);
         let target = WalkInput { map, stack: memory, code: memory, entry: None };
         Unwinder::for_reader(Auto).walk(&mut scene.frame.clone(), 0, &target, &mut Vec::new())
     };

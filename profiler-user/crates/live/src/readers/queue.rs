@@ -82,11 +82,11 @@ impl Sender {
         ];
         !self.headers.is_full()
             && lengths.iter().zip(room).all(|(len, room)| *len <= room)
-            && self.parts.push_entire_slice(parts).is_ok()
-            && self.frames.push_entire_slice(frames).is_ok()
-            && self.copies.push_entire_slice(copies).is_ok()
-            && self.bytes.push_entire_slice(bytes).is_ok()
-            && self.polls.push_entire_slice(polls).is_ok()
+            && put(&mut self.parts, parts)
+            && put(&mut self.frames, frames)
+            && put(&mut self.copies, copies)
+            && put(&mut self.bytes, bytes)
+            && put(&mut self.polls, polls)
             && self.headers.push((*header, lengths.map(|len| len as u32))).is_ok()
     }
 
@@ -151,10 +151,17 @@ fn release(bytes: &mut [u8]) {
     unsafe { libc::madvise(pages.as_mut_ptr().cast(), pages.len(), libc::MADV_DONTNEED) };
 }
 
+fn put<T: Copy>(ring: &mut Producer<T>, items: &[T]) -> bool {
+    items.is_empty() || ring.push_entire_slice(items).is_ok()
+}
+
 fn take<T: Copy>(ring: &mut Consumer<T>, len: u32, into: &mut Vec<T>) {
+    into.clear();
+    if len == 0 {
+        return;
+    }
     let chunk = ring.read_chunk(len as usize).expect("the fields are sent before their header");
     let (first, second) = chunk.as_slices();
-    into.clear();
     into.extend_from_slice(first);
     into.extend_from_slice(second);
     chunk.commit_all();

@@ -306,6 +306,6 @@ impl Reader {
 /// The TCS of the enclave that the thread is in, or whose OCALL it serves.
 fn tcs_of(sample: &RawSample, at: ThreadState) -> Option<Addr> {
     let is_traced = sample.is(Kind::Aex) || sample.is(Kind::Ocall) || at.is(State::InOcall);
-    let shown = sample.user.as_ref().and_then(|user| user.aex()).map(|aex| aex.tcs);
+    let shown = sample.user.as_ref().and_then(|user| user.aex).map(|aex| aex.tcs);
     shown.or((is_traced && at.tcs != 0).then_some(Addr(at.tcs)))
 }

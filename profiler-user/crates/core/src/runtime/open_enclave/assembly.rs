@@ -129,8 +129,8 @@ mod tests {
     use crate::memory::fake::FakeMemory;
     use crate::runtime::routine::fake::{assemble, caller, stored, value};
     use crate::unwind::{
-        CodeRange, CutReason, EhFrame, FrameState, MappedRules, Pc, Rules, StackEnd, UnwindMethod,
-        Unwinder, WalkInput,
+        CodeRange, CutReason, EhFrame, FrameState, MappedRules, Pc, RecentFirst, Rules, StackEnd,
+        UnwindMethod, Unwinder, WalkInput,
     };
 
     const ENCLAVE: &str = r"
@@ -175,8 +175,10 @@ mod tests {
         let map = [CodeRange { range: Addr(0)..Addr(1 << 20), image: Some(loaded) }];
         let frame = FrameState::new(Pc::Interrupted(at(image, label)));
         let mut frame = frame.with(Register::RSP, 0x20_0000).with(Register::RBP, 0x20_0020);
-        let (target, mut chain) =
-            (WalkInput { map: &map[..], stack: &memory, code: &memory, entry }, Vec::new());
+        let (target, mut chain) = (
+            WalkInput { map: &RecentFirst::new(&map), stack: &memory, code: &memory, entry },
+            Vec::new(),
+        );
         let end = Unwinder::new(UnwindMethod::Auto).walk(&mut frame, 0, &target, &mut chain);
         (chain, end)
     }
@@ -227,7 +229,8 @@ mod tests {
         let frame =
             FrameState::new(Pc::Interrupted(at(&image, "in_main"))).with(Register::RBX, tcs);
         let mut frame = frame.with(Register::RSP, rbp - 32).with(Register::RBP, rbp);
-        let target = WalkInput { map: &map[..], stack: &memory, code: &memory, entry: None };
+        let target =
+            WalkInput { map: &RecentFirst::new(&map), stack: &memory, code: &memory, entry: None };
         let mut chain = Vec::new();
         let end = Unwinder::new(UnwindMethod::Auto).walk(&mut frame, 0, &target, &mut chain);
         assert_eq!((chain.len(), end), (1, StackEnd::Cut(CutReason::NoRules)));
