@@ -48,7 +48,7 @@ fn six_are_enough_and_each_that_is_missing_is_named() {
         let workers = lab.profile(&format!("{name}.data")).workers().at_least(100);
         workers.expect(95.0, "without its frames", |it| it.has("[enclave]") || it.has("[cut]"));
     }
-    Diagnosis::read(&lab, "blind").has("privileges", "failed", "without CAP_PERFMON");
+    Diagnosis::read(&lab, "blind").has("privileges", "failed", "lacks CAP_PERFMON");
     let own = lab.profile("two.data").at_least(40);
     own.expect(90.0, "of its own command", |it| whole_from("main", it));
 

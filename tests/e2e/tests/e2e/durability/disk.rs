@@ -1,6 +1,7 @@
 //! A disk that is full or slow, and a ring that overflows.
 
 use e2e::{Lab, Summary, counted};
+use xtask::tools::Perf;
 
 use super::{expect_text, reported, with_bad_disk};
 
@@ -150,16 +151,65 @@ fn a_slow_disk_and_a_full_ring_hold_up_no_target_and_are_counted() {
         done
         "#,
     );
-    for (name, cause, words) in [
-        ("slow", "queue_full", "not written fast enough"),
-        ("ring", "ring_full", "a reader could not run"),
-    ] {
-        let summary = expect_losses(&lab, name, cause);
+    // The backlog has room for all that waited for the disk.
+    let slow = lab.summary("slow.json");
+    assert!(!slow.lost.contains_key("queue_full"), "{slow:?}");
+    assert_eq!(lab.profile("slow.data").samples.len(), slow.samples.total);
+    for summary in [slow, expect_losses(&lab, "ring", "ring_full")] {
         // The target's 0.74 s of CPU time make at least so many.
         assert!(summary.samples.total + summary.lost.values().sum::<usize>() > 1300, "{summary:?}");
-        expect_text(&lab, &format!("{name}.log"), &[words]);
-        assert!(crate::report::text(&lab, &format!("{name}.data")).contains(words));
     }
+    expect_cause_told(&lab, "ring", "sample buffer in time");
+}
+
+#[test]
+#[ignore = "needs root: run with cargo xtask test"]
+fn behind_a_stalled_disk_memory_stops_growing_and_the_rest_is_counted() {
+    let lab = with_bad_disk();
+    lab.compile("small_frames.c", "small_frames", &["-O2", "-fomit-frame-pointer"]);
+    lab.as_root(
+        r#"
+        start target ./small_frames
+        await target ^ready
+        start stalled env LD_PRELOAD=$BAD_DISK STALL=stall \
+            sgxprof record -p ${pid[target]} -F 9999 -o stalled.data --summary stalled.json
+        await stalled ^Recording
+        await_work target 2
+        touch stall
+        before=0 mib=0
+        until ((mib > 128 && mib == before || mib > 512)); do
+            await_work target 30
+            before=$mib mib=$(awk '/^VmRSS/ { print int($2 / 1024) }' /proc/${pid[stalled]}/status)
+        done
+        rm stall
+        kill -INT ${pid[stalled]}
+        finish stalled
+        "#,
+    );
+    let summary = lab.summary("stalled.json");
+    assert!(summary.lost.get("queue_full") > Some(&0), "{summary:?}");
+    assert!(summary.cost["peak_resident_bytes"].as_u64().unwrap() < 256 << 20, "{summary:?}");
+    assert_eq!(
+        [reported(&lab, "stalled.data"), summary.files[0].samples],
+        [summary.samples.total; 2]
+    );
+    assert_eq!(summary.files[0].bytes, lab.path("stalled.data").metadata().unwrap().len());
+    // Printing each of these stacks would take perf minutes.
+    let table = lab.report_with(
+        &Perf::usual().unwrap(),
+        "stalled.data",
+        &["-F", "sample,comm", "--max-stack", "1"],
+    );
+    let rows = table.lines().filter(|line| !line.starts_with('#'));
+    let counts = rows.filter_map(|row| row.split_whitespace().next()?.parse::<usize>().ok());
+    assert_eq!(counts.sum::<usize>(), summary.samples.total, "{table}");
+    expect_cause_told(&lab, "stalled", "on a slow disk");
+}
+
+#[track_caller]
+fn expect_cause_told(lab: &Lab, name: &str, words: &str) {
+    expect_text(lab, &format!("{name}.log"), &[words]);
+    assert!(crate::report::text(lab, &format!("{name}.data")).contains(words));
 }
 
 #[test]
