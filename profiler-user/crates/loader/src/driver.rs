@@ -55,12 +55,8 @@ impl Enclave {
                 let first = plan.regions.iter().map(|region| region.offset.0).min().unwrap_or(0);
                 ensure!(first > 0, "an enclave at base 0 needs a gap below its image");
                 let reservation = Reservation::new(first, size - first, libc::MAP_FIXED_NOREPLACE);
-                (
-                    reservation.context(
-                        "cannot reserve low addresses; leave a larger gap below the image",
-                    )?,
-                    0,
-                )
+                let advice = "cannot reserve low addresses; leave a larger gap below the image";
+                (reservation.context(advice)?, 0)
             }
         };
 

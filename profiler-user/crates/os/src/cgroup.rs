@@ -55,10 +55,8 @@ impl Cgroup {
             procfs::HOST_PID_ADVICE
         );
         let within = hierarchies().iter().find_map(|hierarchy| folder.strip_prefix(hierarchy).ok());
-        Ok(Self(
-            Path::new("/")
-                .join(within.with_context(|| format!("{} is not a cgroup", folder.display()))?),
-        ))
+        let within = within.with_context(|| format!("{} is not a cgroup", folder.display()))?;
+        Ok(Self(Path::new("/").join(within)))
     }
 
     /// Finds a container's cgroup by its id or the start of that, with or without Kubernetes's prefix

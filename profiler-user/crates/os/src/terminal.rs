@@ -92,12 +92,9 @@ impl log::Log for Log {
     }
 
     fn log(&self, record: &log::Record) {
-        match record.target() {
-            "sgxprof_ebpf" => say(format!("ebpf: {}", printable(&record.args().to_string()))),
-            own if own.starts_with("sgxprof") => {
-                say(format!("sgxprof: {}", printable(&record.args().to_string())));
-            }
-            _ => {}
+        if record.target().starts_with("sgxprof") {
+            let source = if record.target() == "sgxprof_ebpf" { "ebpf" } else { "sgxprof" };
+            say(format!("{source}: {}", printable(&record.args().to_string())));
         }
     }
 

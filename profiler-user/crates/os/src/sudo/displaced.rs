@@ -29,22 +29,18 @@ impl InvokingUser {
         if now.as_deref() == Some(path) {
             return Ok(None);
         }
-        let (what, new, copy) = match now {
-            Some(now) => ("moved", now, None),
-            None => {
-                let gone =
-                    || format!("{} was deleted meanwhile, and cannot be saved", path.display());
-                let (new, copy) = self.save(file, path).with_context(gone)?;
-                ("deleted", new, Some(copy))
-            }
-        };
-        let outcome = if copy.is_some() { "It has been saved as" } else { "It is now" };
-        let notice = format!(
-            "{} was {what} while it was written. {outcome} {}.",
-            path.display(),
-            new.display()
-        );
-        Ok(Some(Displaced { path: new, copy, notice }))
+        let name = path.display();
+        if let Some(path) = now {
+            let notice =
+                format!("{name} was moved while it was written. It is now {}.", path.display());
+            return Ok(Some(Displaced { path, copy: None, notice }));
+        }
+        let gone = || format!("{name} was deleted meanwhile, and cannot be saved");
+        let (path, copy) = self.save(file, path).with_context(gone)?;
+        let new = path.display();
+        let notice =
+            format!("{name} was deleted while it was written. It has been saved as {new}.");
+        Ok(Some(Displaced { path, copy: Some(copy), notice }))
     }
 
     fn save(&self, mut file: &File, path: &Path) -> Result<(PathBuf, File)> {
@@ -58,11 +54,8 @@ impl InvokingUser {
         };
         let places = [path.into(), name.into(), std::env::temp_dir().join(name)];
         let create = |place: PathBuf| Some((self.create(&place, IfExists::Refuse).ok()?, place));
-        let (mut copy, new) = places
-            .into_iter()
-            .flat_map(numbered)
-            .find_map(create)
-            .context("no file can be created")?;
+        let created = places.into_iter().flat_map(numbered).find_map(create);
+        let (mut copy, new) = created.context("no file can be created")?;
         file.rewind()?;
         io::copy(&mut file, &mut copy)?;
         Ok((new, copy))

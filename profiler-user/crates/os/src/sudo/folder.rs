@@ -40,28 +40,25 @@ impl Folder {
         links: &mut u32,
     ) -> Result<Self> {
         path.iter().try_fold(self, |folder, name| {
-            let open_entry =
-                |flags| openat(&folder.0, name, PATH_ONLY | flags, Mode::empty()).map(File::from);
-            let next = match open_entry(OFlag::O_NOFOLLOW) {
-                Err(Errno::ENOENT) if missing == IfMissing::Refuse => {
-                    bail!("its folder does not exist")
-                }
-                Err(Errno::ENOENT) => {
-                    folder.make(name.as_ref()).map(|()| open_entry(OFlag::O_NOFOLLOW))?
-                }
-                found => found,
+            let open_entry = |flags| -> io::Result<File> {
+                Ok(openat(&folder.0, name, PATH_ONLY | flags, Mode::empty())?.into())
             };
-            let next = next.map_err(io::Error::from)?;
+            let next = match open_entry(OFlag::O_NOFOLLOW) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {
+                    ensure!(missing == IfMissing::Make, "its folder does not exist");
+                    folder.make(name.as_ref())?;
+                    open_entry(OFlag::O_NOFOLLOW)?
+                }
+                found => found?,
+            };
             let metadata = next.metadata()?;
             if !metadata.is_symlink() {
                 // Only a lookup that asks for a folder sets off an automount.
-                return Ok(Self(
-                    open_entry(OFlag::O_NOFOLLOW | OFlag::O_DIRECTORY).map_err(io::Error::from)?,
-                ));
+                return Ok(Self(open_entry(OFlag::O_NOFOLLOW | OFlag::O_DIRECTORY)?));
             }
             // The links of /proc are the kernel's, and their text may be no path of ours.
             if fstatfs(&next).is_ok_and(|mount| mount.filesystem_type() == PROC_SUPER_MAGIC) {
-                return Ok(Self(open_entry(OFlag::O_DIRECTORY).map_err(io::Error::from)?));
+                return Ok(Self(open_entry(OFlag::O_DIRECTORY)?));
             }
             ensure!(
                 trusted.contains(&metadata.uid()),

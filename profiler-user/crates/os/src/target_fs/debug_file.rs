@@ -1,9 +1,10 @@
 //! Finds the symbols of a stripped file, in the places where gdb looks and among those of `--image`.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Seek};
+use std::io::{self, BufReader, Seek};
 use std::path::{Path, PathBuf};
 
+use flate2::CrcWriter;
 use sgxprof_core::image::{DebugFileQuery, Headers, ImageFile};
 
 use crate::image_file;
@@ -92,11 +93,19 @@ fn belongs(wanted: &DebugFileQuery, file: &File) -> bool {
 fn checksum(mut file: &File) -> io::Result<u32> {
     file.rewind()?;
     let mut file = BufReader::with_capacity(1 << 20, io::Read::take(file, MAX_CHECKED_BYTES));
-    let mut sum = crc32fast::Hasher::new();
-    while let bytes @ [_, ..] = file.fill_buf()? {
-        sum.update(bytes);
-        let len = bytes.len();
-        file.consume(len);
+    let mut writer = CrcWriter::new(io::sink());
+    io::copy(&mut file, &mut writer)?;
+    Ok(writer.crc().sum())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_checksum_is_the_crc_32_of_the_whole_file() {
+        let mut file = tempfile::tempfile().unwrap();
+        io::Write::write_all(&mut file, b"123456789").unwrap();
+        assert_eq!(checksum(&file).unwrap(), 0xcbf4_3926);
     }
-    Ok(sum.finalize())
 }
