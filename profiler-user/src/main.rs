@@ -37,17 +37,18 @@ fn main() -> ExitCode {
     if matches!(cli.command, Command::Report(_) | Command::Diff(_) | Command::Repair(_)) {
         out_of_memory::exit_with_message();
     }
+    let success = |()| ExitCode::SUCCESS;
     let result = match cli.command {
         Command::Record(options) => record::run(&options),
-        Command::List(options) => list::run(&options),
-        Command::Report(options) => report::run(&options),
-        Command::Diff(options) => diff::run(&options),
-        Command::Top(options) => top::run(&options),
+        Command::List(options) => list::run(&options).map(success),
+        Command::Report(options) => report::run(&options).map(success),
+        Command::Diff(options) => diff::run(&options).map(success),
+        Command::Top(options) => top::run(&options).map(success),
         Command::Doctor(options) => doctor::run(&options),
-        Command::Completions(options) => completions::run(&options, Cli::command()),
+        Command::Completions(options) => completions::run(&options, Cli::command()).map(success),
         Command::Repair(options) => repair::run(&options),
-        Command::Cache(options) => cache::run(&options),
-        Command::Pack(options) => pack::run(&options),
+        Command::Cache(options) => cache::run(&options).map(success),
+        Command::Pack(options) => pack::run(&options).map(success),
     };
     result.unwrap_or_else(|error| {
         terminal::say(format!("sgxprof: {}", printable(&format!("{error:#}"))));

@@ -1,7 +1,7 @@
 //! `sgxprof cache`: shows and prunes perf's build-id cache. docs/commands.md describes it.
 
 use std::cmp::Reverse;
-use std::process::ExitCode;
+use std::iter::once;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
@@ -14,8 +14,8 @@ use sgxprof_profile::perf_data::{CacheEntry, CacheFolder, CacheListing};
 const DAY: Duration = Duration::from_secs(86_400);
 
 /// What `prune` keeps if it is given no limit.
-const DEFAULT_RULE: PruneRule =
-    PruneRule { age: Some(DAY.saturating_mul(30)), bytes: Some(4 << 30) };
+const DEFAULT_AGE: Duration = DAY.saturating_mul(30);
+const DEFAULT_BYTES: u64 = 4 << 30;
 
 const MAX_SHOWN: usize = 10;
 
@@ -39,7 +39,6 @@ pub struct CacheOptions {
 #[derive(clap::Subcommand, Debug)]
 enum Action {
     /// Remove the least recently used images (executables and libraries)
-    #[command(args_override_self = true)]
     Prune(PruneOptions),
 }
 
@@ -79,29 +78,20 @@ fn bytes(text: &str) -> Result<u64, &'static str> {
         .ok_or("give a size with its unit, such as 500M or 2G")
 }
 
-/// The greatest age and total size that may stay.
-#[derive(Clone, Copy)]
-struct PruneRule {
-    age: Option<Duration>,
-    bytes: Option<u64>,
-}
-
-impl PruneRule {
-    fn of(options: &PruneOptions) -> Self {
-        match (options.older_than, options.max_size) {
-            _ if options.all => Self { age: Some(Duration::ZERO), bytes: None },
-            (None, None) => DEFAULT_RULE,
-            (age, bytes) => Self { age, bytes },
+impl PruneOptions {
+    /// Whether an entry of this age is removed, while all entries together take `bytes`.
+    fn removes(&self, age: Duration, bytes: u64) -> bool {
+        match (self.older_than, self.max_size) {
+            _ if self.all => true,
+            (None, None) => age >= DEFAULT_AGE || bytes > DEFAULT_BYTES,
+            (oldest, most) => {
+                oldest.is_some_and(|oldest| age >= oldest) || most.is_some_and(|most| bytes > most)
+            }
         }
     }
-
-    /// Whether an entry of this age is removed, while all entries together take `bytes`.
-    fn removes(self, age: Duration, bytes: u64) -> bool {
-        self.age.is_some_and(|most| age >= most) || self.bytes.is_some_and(|most| bytes > most)
-    }
 }
 
-pub fn run(options: &CacheOptions) -> Result<ExitCode> {
+pub fn run(options: &CacheOptions) -> Result<()> {
     let user = InvokingUser::detect();
     let folder = CacheFolder::of(&user)?;
     let name = printable(&folder.root.to_string_lossy());
@@ -114,8 +104,7 @@ pub fn run(options: &CacheOptions) -> Result<ExitCode> {
             prune(&listing, &name, options).with_context(|| format!("cannot prune {name}"))?
         }
     };
-    terminal::print(&(lines.join("\n") + "\n"))?;
-    Ok(ExitCode::SUCCESS)
+    Ok(terminal::print(&(lines.join("\n") + "\n"))?)
 }
 
 fn show(listing: &CacheListing, name: &str) -> Vec<String> {
@@ -141,12 +130,11 @@ fn show(listing: &CacheListing, name: &str) -> Vec<String> {
 fn prune(listing: &CacheListing, name: &str, options: &PruneOptions) -> Result<Vec<String>> {
     let (candidates, perfs): (Vec<_>, Vec<_>) =
         listing.entries.iter().partition(|entry| entry.is_ours || options.include_perf);
-    let (rule, mut bytes) =
-        (PruneRule::of(options), candidates.iter().map(|entry| entry.bytes).sum::<u64>());
+    let mut bytes: u64 = candidates.iter().map(|entry| entry.bytes).sum();
     let (mut removed, mut in_use, mut kept) = (Vec::new(), Vec::new(), Vec::new());
     let remove = if options.dry_run { CacheListing::can_remove } else { CacheListing::remove };
     for entry in candidates {
-        if !rule.removes(age_of(entry), bytes) {
+        if !options.removes(age_of(entry), bytes) {
             kept.push(entry);
         } else if remove(listing, entry).with_context(|| entry.name.display().to_string())? {
             bytes -= entry.bytes;
@@ -194,7 +182,5 @@ fn table(entries: &[&CacheEntry]) -> impl Iterator<Item = String> {
         let name = printable(&entry.name.to_string_lossy());
         line([&size(entry.bytes), &used, by, &entry.id.to_string(), &name])
     };
-    [line(["Size", "Last used", "Stored by", "Id", "Image"])]
-        .into_iter()
-        .chain(entries.iter().map(row))
+    once(line(["Size", "Last used", "Stored by", "Id", "Image"])).chain(entries.iter().map(row))
 }

@@ -1,7 +1,6 @@
 //! `sgxprof completions`: shell completions and the man page, made from the command line's definition.
 
 use std::io;
-use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Command, ValueEnum};
@@ -49,22 +48,17 @@ enum Consumer {
 }
 
 /// `program` is the definition of the whole command line.
-pub fn run(options: &CompletionsOptions, program: Command) -> Result<ExitCode> {
-    let text = match options.consumer {
-        Consumer::Bash => completions(program, Shell::Bash),
-        Consumer::Zsh => completions(program, Shell::Zsh),
-        Consumer::Fish => completions(program, Shell::Fish),
-        Consumer::Elvish => completions(program, Shell::Elvish),
-        Consumer::Man => man_page(program)?,
+pub fn run(options: &CompletionsOptions, mut program: Command) -> Result<()> {
+    let shell = match options.consumer {
+        Consumer::Bash => Shell::Bash,
+        Consumer::Zsh => Shell::Zsh,
+        Consumer::Fish => Shell::Fish,
+        Consumer::Elvish => Shell::Elvish,
+        Consumer::Man => return Ok(terminal::print(&man_page(program)?)?),
     };
-    terminal::print(&text)?;
-    Ok(ExitCode::SUCCESS)
-}
-
-fn completions(mut program: Command, shell: Shell) -> String {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut program, "sgxprof", &mut script);
-    String::from_utf8_lossy(&script).into_owned()
+    Ok(terminal::print(&String::from_utf8_lossy(&script))?)
 }
 
 type RenderPart = fn(&Man, &mut dyn io::Write) -> io::Result<()>;
@@ -75,14 +69,9 @@ fn man_page(program: Command) -> Result<String> {
     program.build();
     let mut page = format!(".TH SGXPROF 1 \"\" \"sgxprof {}\"\n", env!("CARGO_PKG_VERSION"));
     page += &Roff::new().render();
-    let parts: [(&str, RenderPart); 3] = [
-        ("NAME", Man::render_name_section),
-        ("SYNOPSIS", Man::render_synopsis_section),
-        ("OPTIONS", Man::render_options_section),
-    ];
-    for (title, part) in parts {
-        page += &format!(".SH {title}\n{}", body(&program, part)?);
-    }
+    page += &format!(".SH NAME\n{}", body(&program, Man::render_name_section)?);
+    page += &format!(".SH SYNOPSIS\n{}", body(&program, Man::render_synopsis_section)?);
+    page += &format!(".SH OPTIONS\n{}", body(&program, Man::render_options_section)?);
     let with_own = |command| [command].into_iter().chain(Command::get_subcommands(command));
     for command in
         program.get_subcommands().flat_map(with_own).filter(|command| !command.is_hide_set())

@@ -1,7 +1,6 @@
 //! `sgxprof diff`: reads two recordings, and writes their comparison in one of the formats.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
@@ -19,9 +18,7 @@ const FORMATS: [OutputFormat; 4] =
 
 /// Show what grew and shrank between two recordings
 #[derive(clap::Args, Debug)]
-#[command(
-    args_override_self = true,
-    after_help = "\
+#[command(after_help = "\
 Examples:
   sgxprof diff old.data new.data                   by function and by event
   sgxprof diff old.data new.data --per 467,5982    per request, if old served 467 and new 5,982
@@ -33,8 +30,7 @@ Examples:
 
 Whole runs are compared if both files hold a command from its start to its end. Otherwise
 figures are per second. Functions and calls are matched by name, so the program may have been
-rebuilt. A change that is within noise is marked with ~."
-)]
+rebuilt. A change that is within noise is marked with ~.")]
 pub struct DiffOptions {
     /// The recording from before the change
     #[arg(value_name = "OLD")]
@@ -74,7 +70,7 @@ fn one_format() -> impl TypedValueParser<Value = OutputFormat> {
         .try_map(|name| OutputFormat::from_str(&name, true))
 }
 
-pub fn run(options: &DiffOptions) -> Result<ExitCode> {
+pub fn run(options: &DiffOptions) -> Result<()> {
     let path = options.output.as_deref();
     let output = ResultWriter::new(path, &[&options.old, &options.new])?;
     let format = options.format.map_or_else(|| OutputFormat::of_file(path, &FORMATS), Ok)?;
@@ -99,6 +95,5 @@ pub fn run(options: &DiffOptions) -> Result<ExitCode> {
             output.write(format, |out| diff.write_html(rows, out))
         }
         _ => output.write_text(&Section::text(&diff.sections(rows), output.screen())),
-    }?;
-    Ok(ExitCode::SUCCESS)
+    }
 }

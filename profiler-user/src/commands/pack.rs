@@ -1,7 +1,6 @@
 //! `sgxprof pack`: puts a recording and the files of its names into one archive.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anyhow::Result;
 use sgxprof_os::limits::Limits;
@@ -13,13 +12,10 @@ use crate::value_parsers::file_name;
 
 /// Put a recording and its symbol files into one .tar.gz, to read on another machine
 #[derive(clap::Args, Debug)]
-#[command(
-    args_override_self = true,
-    after_help = "\
+#[command(after_help = "\
 Examples:
   sgxprof pack                           perf.data into perf.data.tar.gz
-  sgxprof pack slow.data -o slow.tar.gz  another recording, under another name"
-)]
+  sgxprof pack slow.data -o slow.tar.gz  another recording, under another name")]
 pub struct PackOptions {
     /// The recording
     #[arg(value_name = "FILE", default_value = "perf.data")]
@@ -30,9 +26,9 @@ pub struct PackOptions {
     output: Option<PathBuf>,
 }
 
-pub fn run(options: &PackOptions) -> Result<ExitCode> {
+pub fn run(options: &PackOptions) -> Result<()> {
     Limits::raise();
     let output = options.output.clone().unwrap_or_else(|| default_path(&options.input));
     terminal::say(Pack::write(&options.input, &output, &InvokingUser::detect())?.text());
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }

@@ -1,7 +1,6 @@
 //! `sgxprof report`: reads a recording, and writes it in one of the formats.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
@@ -18,17 +17,14 @@ use crate::read_args::ReadArgs;
 
 /// Show where a recording's time went, and why
 #[derive(clap::Args, Debug)]
-#[command(
-    args_override_self = true,
-    after_help = "\
+#[command(after_help = "\
 Examples:
   sgxprof report                             time, findings, functions and events of perf.data
   sgxprof report -o profile.html             a flame graph and a timeline, in one page
   sgxprof report -f parse_request            the callers, callees and hot lines of one function
   sgxprof report -e ocall --sort total       the functions whose OCALLs take longest
   sgxprof report -p 1234 --time 10,20        one process, from second 10 to 20
-  sgxprof report -i sgx-perf-77-1700.data    a file of Gramine's own profiler"
-)]
+  sgxprof report -i sgx-perf-77-1700.data    a file of Gramine's own profiler")]
 pub struct ReportOptions {
     /// The recording, or an archive from `sgxprof pack`. The default is perf.data
     #[arg(short, long, value_name = "FILE")]
@@ -111,14 +107,6 @@ impl ReportOptions {
             .collect()
     }
 
-    fn tables(&self, format: OutputFormat) -> TableOptions {
-        let order = match self.sort {
-            Sort::Own => Order::Own,
-            Sort::Total => Order::Total,
-        };
-        TableOptions::new(order, row_limit(self.rows, format))
-    }
-
     fn event(&self, profile: &Profile) -> Result<Event> {
         let recorded = profile.events.keys().copied();
         let first =
@@ -134,7 +122,7 @@ impl ReportOptions {
     }
 }
 
-pub fn run(options: &ReportOptions) -> Result<ExitCode> {
+pub fn run(options: &ReportOptions) -> Result<()> {
     let input =
         options.input.as_deref().or(options.file.as_deref()).unwrap_or("perf.data".as_ref());
     let path = options.output.as_deref();
@@ -152,11 +140,8 @@ pub fn run(options: &ReportOptions) -> Result<ExitCode> {
         Split { by_thread: format == OutputFormat::Pprof, by_time: format == OutputFormat::Html };
     let profile = Profile::read(input, &options.read.to_options(), split)?;
     let event = options.event(&profile)?;
-    if let Some(filter) = profile
-        .filter
-        .as_ref()
-        .filter(|_| profile.events.values().all(|event| event.total.samples == 0))
-    {
+    let is_empty = profile.events.values().all(|event| event.total.samples == 0);
+    if is_empty && let Some(filter) = &profile.filter {
         bail!(
             "no sample matches the filter ({filter}); a report without the filter lists the threads or labels"
         );
@@ -173,7 +158,12 @@ pub fn run(options: &ReportOptions) -> Result<ExitCode> {
             terminal::say(format!("Note: {}", printable(note)));
         }
     }
-    let overview = || Overview::new(&profile, event, &views, options.tables(format));
+    let order = match options.sort {
+        Sort::Own => Order::Own,
+        Sort::Total => Order::Total,
+    };
+    let tables = TableOptions::new(order, row_limit(options.rows, format));
+    let overview = || Overview::new(&profile, event, &views, tables);
     match format {
         OutputFormat::Table => {
             output.write_text(&Section::text(&overview()?.all_sections(), output.screen()))
@@ -186,6 +176,5 @@ pub fn run(options: &ReportOptions) -> Result<ExitCode> {
             let overview = overview()?;
             output.write(format, |out| export::html(&profile, event, &overview, out))
         }
-    }?;
-    Ok(ExitCode::SUCCESS)
+    }
 }

@@ -4,7 +4,6 @@ mod table;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -21,14 +20,11 @@ const FORMAT_VERSION: u32 = 1;
 
 /// Show the enclaves that are running
 #[derive(clap::Args, Debug)]
-#[command(
-    args_override_self = true,
-    after_help = "\
+#[command(after_help = "\
 Examples:
   sudo sgxprof list                      every enclave, with its size and runtime
   sudo sgxprof list --json               the same and its images, for a script
-  sudo sgxprof list --image enclave.so   if sgxprof does not find the enclave's file"
-)]
+  sudo sgxprof list --image enclave.so   if sgxprof does not find the enclave's file")]
 pub struct ListOptions {
     /// Print JSON instead of a table
     #[arg(long)]
@@ -46,7 +42,7 @@ struct Listing {
     notices: Vec<String>,
 }
 
-pub fn run(options: &ListOptions) -> Result<ExitCode> {
+pub fn run(options: &ListOptions) -> Result<()> {
     procfs::check_proc_mount()?;
     Limits::raise();
     let finder = ImageFinder::new(Arc::new(Linux), &options.image)?;
@@ -78,5 +74,5 @@ pub fn run(options: &ListOptions) -> Result<ExitCode> {
     for notice in &listing.notices {
         terminal::say(format!("Note: {notice}"));
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }

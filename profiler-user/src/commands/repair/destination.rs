@@ -70,16 +70,10 @@ impl<'a> Destination<'a> {
     pub fn persist(&self, draft: NamedTempFile) -> Result<PathBuf> {
         draft.as_file().sync_all().context("cannot flush the repaired copy to disk")?;
         let kept = if self.renames_original { self.move_original()? } else { self.original.into() };
-        draft
-            .persist_noclobber(self.within_folder(&self.new))
-            .map_err(|failure| failure.error)
-            .with_context(|| {
-                format!(
-                    "cannot create {}, and the original is {}",
-                    self.new.display(),
-                    kept.display()
-                )
-            })?;
+        let persisted = draft.persist_noclobber(self.within_folder(&self.new));
+        persisted.map_err(|failure| failure.error).with_context(|| {
+            format!("cannot create {}, and the original is {}", self.new.display(), kept.display())
+        })?;
         Ok(kept)
     }
 

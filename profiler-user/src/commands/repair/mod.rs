@@ -23,9 +23,7 @@ use crate::value_parsers::file_name;
 
 /// Recover a recording that was killed, cut short or damaged
 #[derive(clap::Args, Debug)]
-#[command(
-    args_override_self = true,
-    after_help = "\
+#[command(after_help = "\
 Examples:
   sudo sgxprof repair                        perf.data, including kernel symbols
   sgxprof repair perf.data.*.part            the unfinished files of a series
@@ -33,8 +31,7 @@ Examples:
   sgxprof repair --image enclave.so          with a file that has moved
 
 It restores the event names and the header, and puts missing symbols into perf's build-id
-cache. The original is kept as FILE.orig."
-)]
+cache. The original is kept as FILE.orig.")]
 pub struct RepairOptions {
     /// The recordings
     #[arg(value_name = "FILE", default_value = "perf.data")]

@@ -67,16 +67,13 @@ impl RequiredImages {
         let find_all = || {
             for (id, path) in &self.images {
                 let description = self.descriptions.get(id);
+                let on_disk = || search.find((id, path), description).map(Arc::new);
                 if Kernel::is_named(path) {
                     let running = Kernel::running().and_then(|kernel| kernel.build_id);
                     if running.as_ref() == Some(id) {
                         cache.keep_kernel(id.clone(), None);
                     }
-                } else if let Some(image) = generated
-                    .get(id)
-                    .cloned()
-                    .or_else(|| search.find((id, path), description).map(Arc::new))
-                {
+                } else if let Some(image) = generated.get(id).cloned().or_else(on_disk) {
                     cache.restore(image, (id, path), description);
                 }
             }
@@ -93,19 +90,14 @@ impl RequiredImages {
             terminal::say(format!("Put the names of {images} into perf's build-id cache."));
         }
         for (id, path) in missing.iter().take(MAX_NOTES) {
-            let description = self.descriptions.get(id);
-            let own_id =
-                description.and_then(|description| description.fingerprint.build_id.as_ref());
-            terminal::say(note(
-                own_id.unwrap_or(id),
-                description.map_or(path, |description| &description.path),
-            ));
+            terminal::say(match self.descriptions.get(id) {
+                Some(file) => note(file.fingerprint.build_id.as_ref().unwrap_or(id), &file.path),
+                None => note(id, path),
+            });
         }
         if let more @ 1.. = missing.len().saturating_sub(MAX_NOTES) {
-            terminal::say(format!(
-                "Note: The same is true of {}.",
-                counted(more as u64, "more image")
-            ));
+            let more = counted(more as u64, "more image");
+            terminal::say(format!("Note: The same is true of {more}."));
         }
         Ok(())
     }

@@ -36,12 +36,9 @@ impl ImageSearch {
             description.map(|description| &description.fingerprint)
         {
             let given = self.given.iter().filter(|path| is_recorded(path, build_id, digests));
-            let files = Files::new(
-                vec![self.cache.clone()],
-                open_recorded,
-                &Vec::from_iter(given.cloned()),
-            );
-            return files.ok()?.by_id((id, path), description);
+            let given = Vec::from_iter(given.cloned());
+            let files = Files::new(vec![self.cache.clone()], open_recorded, &given).ok()?;
+            return files.by_id((id, path), description);
         }
         // Version 0.1.0 gave a file without a build id one by its inode and time.
         let unchanged = || {

@@ -18,7 +18,6 @@ mod window;
 
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
@@ -57,17 +56,14 @@ const STACK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Show the enclaves live: CPU, exits, calls, paging, and their hottest functions
 #[derive(clap::Args, Debug)]
-#[command(
-    args_override_self = true,
-    after_help = "\
+#[command(after_help = "\
 Examples:
   sudo sgxprof top                           every enclave; Enter shows its functions, q quits
   sudo sgxprof top -p 1234 -d 5              one process and its children, every 5 seconds
   sudo sgxprof top -e epc                    no breakpoints, which slow each call and exit
   sudo sgxprof top -b -n 3 --functions 10    three refreshes as plain text
 
-A figure that is not measured shows as -, with the reason below the table."
-)]
+A figure that is not measured shows as -, with the reason below the table.")]
 pub struct TopOptions {
     /// Show only the enclaves of these processes and their children
     #[arg(short, long, value_name = "PID[,PID]", value_parser = pids)]
@@ -120,12 +116,12 @@ fn events(text: &str) -> Result<EventSet, String> {
     Ok(set.iter().filter(|event| *event != Event::OffCpu).chain([Event::Cpu]).collect())
 }
 
-pub fn run(options: &TopOptions) -> Result<ExitCode> {
+pub fn run(options: &TopOptions) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(top(options));
     // A write to a pipe that nobody reads may still be blocked.
     runtime.shutdown_background();
-    result.map(|()| ExitCode::SUCCESS)
+    result
 }
 
 async fn top(options: &TopOptions) -> Result<()> {
@@ -164,12 +160,8 @@ async fn top(options: &TopOptions) -> Result<()> {
     };
     let first_delay = if has_screen { options.delay.min(FIRST_DELAY) } else { options.delay };
     let (to_builder, refresh_data) = mpsc::sync_channel(1);
-    let sink = TopSink::new(
-        builder.windows.clone(),
-        builder.started,
-        [first_delay, options.delay],
-        to_builder,
-    );
+    let delays = [first_delay, options.delay];
+    let sink = TopSink::new(builder.windows.clone(), builder.started, delays, to_builder);
     let (snapshots, receiver) = watch::channel(None);
     let refresh_thread =
         thread::Builder::new().name("sgxprof-refresh".into()).spawn(move || {
