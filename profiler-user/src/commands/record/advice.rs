@@ -27,12 +27,8 @@ pub fn next_events(ticks: &TickCounts, totals: &Totals) -> Option<NextEvents> {
     let busy_nanos = cpu_nanos + totals.cost.as_ref().map_or(0, |cost| cost.nanos);
     let sudo = InvokingUser::detect().is_under_sudo().then(|| "sudo".into());
     let arguments = sudo.into_iter().chain(std::env::args_os());
-    Some(advise(
-        shares,
-        busy_nanos as f64 / totals.duration_nanos as f64,
-        are_all_simulated,
-        arguments,
-    ))
+    let busy_cpus = busy_nanos as f64 / totals.duration_nanos as f64;
+    Some(advise(shares, busy_cpus, are_all_simulated, arguments))
 }
 
 /// `host` includes the transitions. `arguments` are those of this recording, with the program.
@@ -42,44 +38,34 @@ fn advise(
     simulated: bool,
     arguments: impl Iterator<Item = OsString>,
 ) -> NextEvents {
-    let percent = |share: f64| format!("{:.0}%", share * 100.0);
-    let in_kernel: &[_] =
-        if simulated { &[Event::Ocall] } else { &[Event::Ocall, Event::Aex, Event::Epc] };
-    let signs = [
-        (
-            host >= HOST_SHARE,
-            &[Event::Ocall, Event::Ecall][..],
-            format!(
-                "{} of the CPU time is in the host, or in entering and leaving enclaves",
-                percent(host)
-            ),
-        ),
-        (
-            kernel >= KERNEL_SHARE,
-            in_kernel,
-            format!("{} of the CPU time is in the kernel", percent(kernel)),
-        ),
-        (
-            busy_cpus < BUSY_CPUS,
-            &[Event::OffCpu],
-            format!("the targets kept only {} of one CPU busy", percent(busy_cpus)),
-        ),
-    ];
-    let signs = signs.iter().filter(|(is_there, ..)| *is_there);
-    let mut events: EventSet =
-        signs.clone().flat_map(|(_, events, _)| events.iter().copied()).collect();
-    let mut reason = Vec::from_iter(signs.map(|(.., reason)| &**reason)).join("; ");
-    if events == EventSet::default() {
-        events = [Event::OffCpu].into_iter().collect();
-        reason =
-            "little CPU time is spent outside the enclave, but other threads may be waiting".into();
+    let (mut events, mut reasons) = (Vec::new(), Vec::new());
+    if host >= HOST_SHARE {
+        events.extend([Event::Ocall, Event::Ecall]);
+        let place = "in the host, or in entering and leaving enclaves";
+        reasons.push(format!("{:.0}% of the CPU time is {place}", host * 100.0));
     }
+    if kernel >= KERNEL_SHARE {
+        events.push(Event::Ocall);
+        events.extend([Event::Aex, Event::Epc].iter().filter(|_| !simulated));
+        reasons.push(format!("{:.0}% of the CPU time is in the kernel", kernel * 100.0));
+    }
+    if busy_cpus < BUSY_CPUS {
+        events.push(Event::OffCpu);
+        reasons.push(format!("the targets kept only {:.0}% of one CPU busy", busy_cpus * 100.0));
+    }
+    if events.is_empty() {
+        events.push(Event::OffCpu);
+        reasons.push(
+            "little CPU time is spent outside the enclave, but other threads may be waiting".into(),
+        );
+    }
+    let events = EventSet::from_iter(events);
     let mut words: Vec<_> = arguments.map(|word| shell_word(Path::new(&word))).collect();
     let after_record =
         words.iter().skip(1).position(|word| word == "record").map_or(words.len(), |at| at + 2);
     words.insert(after_record, format!("-e cpu,{events}"));
     let events = events.iter().map(|event| event::name(event).into()).collect();
-    NextEvents { events, reason, command: words.join(" ") }
+    NextEvents { events, reason: reasons.join("; "), command: words.join(" ") }
 }
 
 #[cfg(test)]

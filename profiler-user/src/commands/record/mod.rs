@@ -19,6 +19,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal;
 use sgxprof_core::cost::Cost;
+use sgxprof_core::ids::nanos;
 use sgxprof_core::text::counted;
 use sgxprof_core::{event, text};
 use sgxprof_live::images::ImageFinder;
@@ -34,14 +35,12 @@ use sgxprof_os::{clock, procfs, terminal};
 use sgxprof_profile::aggregate::LabelSums;
 use sgxprof_profile::pack;
 use sgxprof_profile::pack::Pack;
-use sgxprof_profile::perf_data::{
-    BuildIdCache, CacheFolder, Format, Machine, PerfDataSink, Writer,
-};
+use sgxprof_profile::perf_data::{BuildIdCache, CacheFolder, Machine, PerfDataSink};
 
 pub use self::options::RecordOptions;
 use self::recording::{Progress, Recording};
 use self::series::{Output, SwitchRequest};
-use self::summary::{ClosingSummary, Run};
+use self::summary::ClosingSummary;
 use self::totals::RecordedEvents;
 use crate::target::Target;
 
@@ -86,11 +85,7 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
     let json = json.transpose()?;
     let cannot_write = || format!("cannot write {}", options.output.display());
     let symbol = options.label.as_ref().map(|label| label.symbol.clone());
-    let format =
-        Format { call_graph, frequency: options.frequency, events, has_labels: symbol.is_some() };
-    let new_writer = move |file| Writer::new(file, format);
-    let (output, writer) =
-        Output::create(options, &user, machine(pipeline.cpus_online), request, new_writer)?;
+    let (output, writer) = Output::create(options, &user, machine(pipeline.cpus_online), request)?;
     let cache_folder = CacheFolder::of(&user)?;
     let cache = BuildIdCache::open(&cache_folder, &user)?;
     for (event, why) in &pipeline.gaps {
@@ -110,16 +105,15 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
     notices.show_new();
     let subject = target.describe(pipeline.processes(), &user);
     let recording =
-        Recording::new(output, sink, recorded.clone(), labels, notices.all.clone(), clock::now());
+        Recording::new(output, sink, recorded, labels, notices.all.clone(), clock::now());
     let progress = Arc::clone(&recording.progress);
 
     let mut running = pipeline.start(recording)?;
     let started = clock::now();
-    terminal::say(format!(
-        "Recording {subject} at {} Hz. {}",
-        options.frequency,
-        how_it_ends(options)
-    ));
+    let ending = options.duration.map_or("Ctrl-C stops it.".into(), |duration| {
+        format!("It stops after {} s, or on Ctrl-C.", duration.as_secs_f64())
+    });
+    terminal::say(format!("Recording {subject} at {} Hz. {ending}", options.frequency));
     if let Some(rule) = options.switch_output {
         terminal::say(rule.describe());
     }
@@ -140,7 +134,7 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
     target.ask_to_end(ended.as_ref().ok().copied().flatten());
     let finished = stopped.finish(matches!(ended, Ok(Some(_))), &mut signals).await;
     let finished = finished.and_then(|Finished { sink, cost, program_times }| {
-        Ok((sink.finish()?, cost, program_times))
+        Ok((sink.finish(span)?, cost, program_times))
     });
     let _ = Priority::Ordinary.take();
     let peak_resident_bytes = procfs::own_memory("VmHWM:");
@@ -153,16 +147,13 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
         finished.with_context(cannot_write).context("the recording has ended early")?;
 
     recording.notices.extend(notices.unshown().into_iter().chain(notices.rate.get()));
-    let run = Run {
-        events: recorded,
-        span,
-        is_whole,
-        cost: Cost { resident_bytes, peak_resident_bytes, ..cost },
-        program_times,
-        shown_notices: notices.shown,
-    };
-    let mut summary = ClosingSummary::new(options, run, recording, &cache_folder);
-    let stored = summary.store_totals().with_context(cannot_write);
+    recording.totals.whole_run = Some(is_whole);
+    recording.totals.cost = Some(Cost { resident_bytes, peak_resident_bytes, ..cost });
+    for (event, time) in program_times {
+        let totals = recording.totals.events.entry(event);
+        totals.and_modify(|totals| totals.probe_nanos = Some(nanos(time)));
+    }
+    let summary = ClosingSummary::new(options, &target, recording, notices.shown, &cache_folder);
     terminal::say(summary.text());
     if let (Some(mut file), Some(path)) = (json, &options.summary) {
         let text = serde_json::to_string_pretty(&summary.json)? + "\n";
@@ -172,7 +163,7 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
             terminal::say(format!("Note: {}", text::printable(&now.notice)));
         }
     }
-    stored?;
+    summary.stored.with_context(cannot_write)?;
     if let Some(text) = &summary.files.last_pack {
         terminal::say(text);
     }
@@ -248,13 +239,6 @@ fn what_is_left(options: &RecordOptions) -> String {
         "{file} has the samples until then, and perf and `sgxprof report` read it. \
          `sgxprof repair {file}` adds the event names and the rest of the header"
     )
-}
-
-fn how_it_ends(options: &RecordOptions) -> String {
-    match options.duration {
-        Some(duration) => format!("It stops after {} s, or on Ctrl-C.", duration.as_secs_f64()),
-        None => "Ctrl-C stops it.".into(),
-    }
 }
 
 fn machine(cpus_online: usize) -> Machine {

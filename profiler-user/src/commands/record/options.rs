@@ -12,6 +12,7 @@ use sgxprof_core::place::CallGraph;
 use sgxprof_core::units::{Pids, duration, pids};
 use sgxprof_core::unwind::UnwindMethod;
 use sgxprof_os::cgroup::Cgroup;
+use sgxprof_profile::perf_data::Format;
 
 use super::series::SwitchRule;
 use crate::target::Target;
@@ -23,9 +24,7 @@ const MAX_DWARF_BYTES: u16 = 65_528;
 
 /// Sample enclaves and their host processes into a perf.data
 #[derive(clap::Args, Debug)]
-#[command(
-    args_override_self = true,
-    after_help = "\
+#[command(after_help = "\
 Examples:
   sudo sgxprof record -- ./app input.txt     run a program and profile it
   sudo sgxprof record -p 1234 -d 30          a running process, for 30 seconds
@@ -33,8 +32,7 @@ Examples:
   sudo sgxprof record -e all -p 1234         also its calls, exits, paging and waits
   sgxprof report                             read the result
 
-Functions inside an enclave show only if it is a debug enclave."
-)]
+Functions inside an enclave show only if it is a debug enclave.")]
 pub struct RecordOptions {
     /// Profile every process that has an enclave, now or later (the default).
     /// Unlike perf's -a, this leaves all other processes out
@@ -127,6 +125,11 @@ impl RecordOptions {
         }
     }
 
+    pub fn format(&self) -> Format {
+        let Self { call_graph, frequency, .. } = *self;
+        Format { call_graph, frequency, events: self.events(), has_labels: self.label.is_some() }
+    }
+
     pub fn target(&self) -> Result<Target> {
         match (&self.cgroup, &self.container) {
             _ if !self.command.is_empty() => Target::of_command(&self.command),
@@ -134,13 +137,6 @@ impl RecordOptions {
             (_, Some(id)) => Cgroup::of_container(id).map(Target::Cgroup),
             (None, None) => Target::of_pids(&self.pid),
         }
-    }
-
-    pub fn takes_every_enclave(&self) -> bool {
-        self.pid.is_empty()
-            && self.command.is_empty()
-            && self.cgroup.is_none()
-            && self.container.is_none()
     }
 }
 
@@ -153,20 +149,18 @@ fn percent(text: &str) -> Result<f64, &'static str> {
 
 fn call_graph(text: &str) -> Result<CallGraph, String> {
     let text = text.trim().to_ascii_lowercase();
-    let (mode, bytes) =
-        text.split_once(',').map_or((&*text, None), |(mode, bytes)| (mode, Some(bytes)));
-    match (mode.trim_end(), bytes.map(str::trim)) {
-        ("auto", None) => Ok(CallGraph::Unwind(UnwindMethod::Auto)),
-        ("fp", None) => Ok(CallGraph::Unwind(UnwindMethod::FramePointer)),
-        ("none" | "no", None) => Ok(CallGraph::None),
-        ("dwarf", None) => Ok(CallGraph::Dwarf(DEFAULT_DWARF_BYTES)),
-        ("dwarf", Some(bytes)) => match bytes.parse::<u64>() {
+    match Vec::from_iter(text.splitn(2, ',').map(str::trim))[..] {
+        ["auto"] => Ok(CallGraph::Unwind(UnwindMethod::Auto)),
+        ["fp"] => Ok(CallGraph::Unwind(UnwindMethod::FramePointer)),
+        ["none" | "no"] => Ok(CallGraph::None),
+        ["dwarf"] => Ok(CallGraph::Dwarf(DEFAULT_DWARF_BYTES)),
+        ["dwarf", bytes] => match bytes.parse::<u64>() {
             Ok(bytes @ 1..) => {
                 Ok(CallGraph::Dwarf((bytes.min(MAX_DWARF_BYTES.into()) as u16).next_multiple_of(8)))
             }
             _ => Err("BYTES must be a whole number above zero, as in dwarf,16384".into()),
         },
-        ("lbr", _) => Err("the CPU records no branches inside an enclave; use auto".into()),
+        ["lbr", ..] => Err("the CPU records no branches inside an enclave; use auto".into()),
         _ => Err("give auto, fp, dwarf, dwarf,BYTES or none".into()),
     }
 }

@@ -11,7 +11,7 @@ use sgxprof_core::place::Place;
 use sgxprof_core::sample::{ProgramId, Sample, Trigger};
 use sgxprof_live::pipeline::{Interval, Notices, Round, Sink};
 use sgxprof_os::kernel::{Kernel, KernelSymbols};
-use sgxprof_profile::aggregate::{FunctionSums, FunctionWeight, LabelSums, Weight};
+use sgxprof_profile::aggregate::{FunctionSums, FunctionWeight, LabelSums, TickCounts, Weight};
 use sgxprof_profile::perf_data::PerfDataSink;
 use sgxprof_profile::schema::{Labels, TopFunction, Totals, rounded_percent};
 
@@ -35,11 +35,10 @@ pub struct Recording {
     events: RecordedEvents,
     notices: Notices,
     functions: FunctionSums,
-    tick_nanos: u64,
     labels: Option<LabelSums>,
     counts: Counts,
     /// All intervals so far, as one.
-    all_intervals: Option<Interval>,
+    all_intervals: Interval,
     /// These are the counts of the open file, if it is one of a series.
     file_counts: Option<Counts>,
     file_start: Time,
@@ -59,9 +58,8 @@ pub struct Progress {
 
 pub struct FinishedRecording {
     pub files: WrittenFiles,
-    pub counts: Counts,
-    /// It has the counters and losses of the whole recording.
-    pub interval: Interval,
+    pub totals: Totals,
+    pub ticks: TickCounts,
     pub top_functions: Vec<TopFunction>,
     pub labels: Option<Labels>,
     pub deepest_stack: usize,
@@ -86,10 +84,9 @@ impl Recording {
             events,
             notices,
             functions: FunctionSums::with_limit(MAX_FUNCTIONS),
-            tick_nanos: 0,
             labels,
             counts: Counts::default(),
-            all_intervals: None,
+            all_intervals: Interval::default(),
             file_start: start,
             ended_files: Vec::new(),
             last_interval: None,
@@ -137,20 +134,24 @@ impl Recording {
         totals
     }
 
-    pub fn finish(mut self) -> Result<FinishedRecording> {
+    /// `span` is that of the whole recording.
+    pub fn finish(mut self, span: Range<Time>) -> Result<FinishedRecording> {
         self.flush()?;
+        // The functions' sums include the ticks that are about to be discarded.
+        let tick_nanos = self.counts.samples.ticks.total().value;
         let discarded = self.sink.writer.discard();
         for counts in self.all_counts() {
             counts.lose_unwritten(discarded);
         }
-        let interval = self.all_intervals.take().unwrap_or_default();
-        let last_totals = self.file_counts.as_ref().map(|counts| {
-            self.file_totals(counts, self.last_interval.as_ref(), self.file_start..interval.end)
-        });
+        let last_span = self.file_start..self.all_intervals.end;
+        let last_totals = (self.file_counts.as_ref())
+            .map(|counts| self.file_totals(counts, self.last_interval.as_ref(), last_span));
+        let totals = self.counts.totals(&self.events, Some(&self.all_intervals), span);
 
-        let Self { output, sink, disk, functions, tick_nanos, labels, counts, .. } = self;
+        let Self { output, sink, disk, functions, labels, counts, .. } = self;
+        let ticks = counts.samples.ticks;
         let mut notices = Vec::new();
-        let has_kernel_time = counts.samples.ticks.of(Place::Kernel).samples > 0;
+        let has_kernel_time = ticks.of(Place::Kernel).samples > 0;
         if has_kernel_time && !sink.knows_kernel() {
             notices.push(
                 "Kernel frames have no names, because the kernel hides its addresses. To get them, \
@@ -184,8 +185,8 @@ impl Recording {
         files.disk_full = disk.first_refusal.or(files.disk_full);
         Ok(FinishedRecording {
             files,
-            counts,
-            interval,
+            totals,
+            ticks,
             top_functions,
             labels,
             deepest_stack,
@@ -215,7 +216,6 @@ impl Sink for Recording {
             counts.samples.add(sample, new_images);
         }
         if let Some(period) = period {
-            self.tick_nanos += period;
             self.functions.add_leaf((), sample, Weight::of_sample(period));
         }
         if let Some(labels) = &mut self.labels {
@@ -236,20 +236,15 @@ impl Sink for Recording {
             self.sink.end_round(round.until);
         }
         self.flush()?;
-        let samples = &self.counts.samples;
-        self.progress.all.store(samples.samples(), Ordering::Relaxed);
-        self.progress
-            .in_enclaves
-            .store(samples.ticks.of(Place::Enclave).samples, Ordering::Relaxed);
+        let (samples, Progress { all, in_enclaves }) = (&self.counts.samples, &*self.progress);
+        all.store(samples.samples(), Ordering::Relaxed);
+        in_enclaves.store(samples.ticks.of(Place::Enclave).samples, Ordering::Relaxed);
         self.switch_if_due(round.until)?;
         Ok(!self.ended_files.is_empty())
     }
 
     fn end_interval(&mut self, interval: Interval) -> Result<()> {
-        match &mut self.all_intervals {
-            Some(all) => all.extend(&interval),
-            None => self.all_intervals = Some(interval.clone()),
-        }
+        self.all_intervals.extend(&interval);
         // If several files have ended since the counters were last read, the first gets the counts.
         let mut unclaimed = Some(interval);
         for (file, counts, span) in mem::take(&mut self.ended_files) {

@@ -1,14 +1,11 @@
 //! The closing summary, for a person and as JSON. docs/formats.md describes the JSON.
 
-use std::collections::BTreeMap;
 use std::io;
-use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
-use sgxprof_core::cost::{Cost, Parked};
+use sgxprof_core::cost::Parked;
 use sgxprof_core::event::{Event, EventSet};
-use sgxprof_core::ids::{Time, nanos};
 use sgxprof_core::place::{CallGraph, Place};
 use sgxprof_core::text::{counted, printable, shell_word, size, time};
 use sgxprof_os::terminal::Screen;
@@ -23,8 +20,8 @@ use sgxprof_profile::text_width::shortened;
 
 use super::recording::FinishedRecording;
 use super::series::WrittenFiles;
-use super::totals::RecordedEvents;
 use super::{RecordOptions, advice, labels};
+use crate::target::Target;
 
 /// perf shows no more frames than this unless it is told to.
 const PERFS_DEFAULT_DEPTH: usize = 127;
@@ -32,43 +29,26 @@ const PERFS_DEFAULT_DEPTH: usize = 127;
 const SHOWN_FUNCTIONS: usize = 5;
 const SHOWN_NAME_CHARS: usize = 80;
 
-/// What only the command knows of a recording.
-pub struct Run {
-    pub events: RecordedEvents,
-    pub span: Range<Time>,
-    /// Whether it has covered a command from its start to its end.
-    pub is_whole: bool,
-    pub cost: Cost,
-    /// How long our eBPF programs run within one event.
-    pub program_times: BTreeMap<Event, Duration>,
-    /// The notices that the terminal has had already.
-    pub shown_notices: Vec<String>,
-}
-
 pub struct ClosingSummary {
     pub json: Summary,
     pub files: WrittenFiles,
+    /// It is an error if the totals could not be stored, or if the disk has been full earlier.
+    pub stored: io::Result<()>,
     totals: Totals,
     ticks: TickCounts,
     shown_notices: usize,
 }
 
 impl ClosingSummary {
+    /// It also stores the totals, with all notices. The terminal has had those of `notices` already.
     pub fn new(
         options: &RecordOptions,
-        run: Run,
+        target: &Target,
         recording: FinishedRecording,
+        mut notices: Vec<String>,
         cache: &CacheFolder,
     ) -> Self {
-        let FinishedRecording { files, counts, interval, .. } = recording;
-        let duration = run.span.end.since(run.span.start);
-        let mut totals = counts.totals(&run.events, Some(&interval), run.span);
-        (totals.whole_run, totals.cost) = (Some(run.is_whole), Some(run.cost));
-        for (event, time) in run.program_times {
-            totals.events.entry(event).and_modify(|totals| totals.probe_nanos = Some(nanos(time)));
-        }
-
-        let ticks = counts.samples.ticks;
+        let FinishedRecording { mut files, mut totals, ticks, .. } = recording;
         let total = ticks.total().samples;
         let samples = options.events().has(Event::Cpu).then(|| SampleCounts {
             total,
@@ -80,7 +60,6 @@ impl ClosingSummary {
                 .then(|| total - ticks.degraded.values().sum::<u64>()),
         });
 
-        let mut notices = run.shown_notices;
         notices.extend(files.first_failure.clone());
         let shown_notices = notices.len();
         notices.extend(recording.notices);
@@ -92,12 +71,14 @@ impl ClosingSummary {
             );
         }
         if samples.is_some() && total == 0 && totals.lost.is_empty() {
-            notices.push(match options.takes_every_enclave() {
-                true => "No enclave ran. To profile a process without one, name it with -p.".into(),
-                false => "The target used too little CPU time for a sample. Record for longer, or raise -F.".into(),
+            notices.push(match target {
+                Target::AnyEnclave => "No enclave ran. To profile a process without one, name it with -p.".into(),
+                _ => "The target used too little CPU time for a sample. Record for longer, or raise -F.".into(),
             });
         }
         totals.notices.splice(..0, notices);
+        let stored = files.add_totals_to_only_file(&totals);
+        let stored = stored.and(files.disk_full.take().map_or(Ok(()), Err));
 
         let output = files.latest().unwrap_or(&options.output);
         let [next_command, perf_command] = commands(output, cache, recording.deepest_stack);
@@ -109,7 +90,7 @@ impl ClosingSummary {
             files: files.kept.clone(),
             files_written: files.written,
             bytes: files.bytes,
-            duration_seconds: duration.as_secs_f64(),
+            duration_seconds: Duration::from_nanos(totals.duration_nanos).as_secs_f64(),
             frequency: options.frequency,
             samples,
             degraded: totals.degraded.clone(),
@@ -125,15 +106,7 @@ impl ClosingSummary {
             perf_command: perf_command + if has_labels { " --sort comm,symbol" } else { "" },
             next_events: has_only_cpu.then(|| advice::next_events(&ticks, &totals)).flatten(),
         };
-        Self { json, files, totals, ticks, shown_notices }
-    }
-
-    /// Appends the totals to the file of a recording that is no series. It also fails if the disk
-    /// has been full earlier.
-    pub fn store_totals(&mut self) -> io::Result<()> {
-        let added = self.files.add_totals_to_only_file(&self.totals);
-        (self.json.files, self.json.bytes) = (self.files.kept.clone(), self.files.bytes);
-        added.and(self.files.disk_full.take().map_or(Ok(()), Err))
+        Self { json, files, stored, totals, ticks, shown_notices }
     }
 
     pub fn text(&self) -> String {
@@ -147,17 +120,16 @@ impl ClosingSummary {
         sections.extend(sections_of_totals(totals.clone(), ticks, has_stacks));
 
         let mut text = Section::text(&sections, Screen::PLAIN);
-        let notices = json.notices[self.shown_notices..].iter();
-        let mut lines =
-            Vec::from_iter(notices.map(|notice| format!("Note: {}", printable(notice))));
+        for notice in &json.notices[self.shown_notices..] {
+            text += &format!("\nNote: {}", printable(notice));
+        }
         if has_samples {
-            lines.push(format!("Next: {}", printable(&json.next_command)));
-            lines.push(format!("  or: {}", printable(&json.perf_command)));
+            text += &format!("\nNext: {}", printable(&json.next_command));
+            text += &format!("\n  or: {}", printable(&json.perf_command));
         }
         if let Some(NextEvents { reason, command, .. }) = &json.next_events {
-            lines.push(format!("Worth recording too, since {reason}:\n  {}", printable(command)));
+            text += &format!("\nWorth recording too, since {reason}:\n  {}", printable(command));
         }
-        text.extend(lines.iter().map(|line| format!("\n{line}")));
         text.trim_end().into()
     }
 
@@ -178,10 +150,8 @@ impl ClosingSummary {
                     .map(|place| percent(ticks.share(place)));
             let ours = if profiler > 0 { format!(", {ours} sgxprof") } else { String::new() };
             let stacks = whole.map_or("No stacks were taken.".into(), |whole| {
-                format!(
-                    "{} of the samples have whole stacks.",
-                    percent(whole as f64 / total as f64)
-                )
+                let share = percent(whole as f64 / total as f64);
+                format!("{share} of the samples have whole stacks.")
             });
             notes.push(format!(
                 "CPU time: {enclave} enclave, {host} host, {kernel} kernel{ours}. {stacks}"

@@ -22,8 +22,9 @@ use super::*;
 /// A series with a new file each hour, whose clock starts at `start`.
 struct TestSeries {
     recording: Recording,
-    events: RecordedEvents,
     start: Time,
+    /// The end of the latest interval.
+    end: Time,
     _folder: TempDir,
 }
 
@@ -39,19 +40,15 @@ impl TestSeries {
         let words =
             ["record", "-e", "cpu,ocall", "--switch-output", "1h", "-o", path.to_str().unwrap()];
         let options = CommandLine::parse_from(words).options;
-        let (call_graph, events) = (options.call_graph, options.events());
-        let format = Format { call_graph, frequency: 1, events, has_labels: false };
-        let new_writer = move |file| Writer::new(file, format);
         let (output, writer) =
-            Output::create(&options, &user, machine(1), SwitchRequest::default(), new_writer)
-                .unwrap();
+            Output::create(&options, &user, machine(1), SwitchRequest::default()).unwrap();
         let cache =
             BuildIdCache::open(&CacheFolder::at(folder.path().join("cache")), &user).unwrap();
         let sink = PerfDataSink::new(writer, cache, None, None);
-        let (events, start) = (RecordedEvents { wanted: events, refusal: None }, clock::now());
-        let recording =
-            Recording::new(output, sink, events.clone(), None, Notices::default(), start);
-        Self { recording, events, start, _folder: folder }
+        let (events, start) =
+            (RecordedEvents { wanted: options.events(), refusal: None }, clock::now());
+        let recording = Recording::new(output, sink, events, None, Notices::default(), start);
+        Self { recording, start, end: start, _folder: folder }
     }
 
     fn at(&self, minute: u64) -> Time {
@@ -82,18 +79,18 @@ impl TestSeries {
             Losses { ring_full, time: Duration::from_nanos(ring_full), ..Losses::default() };
         let interval =
             Interval { end: self.at(minute), losses, events: Some(counts), ..Interval::default() };
+        self.end = interval.end;
         self.recording.end_interval(interval).unwrap();
     }
 
     /// The totals of each file, and those of the summary.
     fn finish(self) -> (Vec<Totals>, Totals) {
-        let finished = self.recording.finish().unwrap();
+        let finished = self.recording.finish(self.start..self.end).unwrap();
         let files = finished.files.kept.iter().map(|file| {
             assert_eq!(fs::metadata(&file.path).unwrap().len(), file.bytes);
             totals_in(file.path.as_ref())
         });
-        let span = self.start..finished.interval.end;
-        (files.collect(), finished.counts.totals(&self.events, Some(&finished.interval), span))
+        (files.collect(), finished.totals)
     }
 }
 

@@ -66,12 +66,10 @@ impl Counts {
         let lost = BTreeMap::from_iter(lost.into_iter().filter(|(_, count)| *count > 0));
         let causes = self.samples.causes().chain(lost.keys().copied());
         let counts = interval.and_then(|interval| interval.events.as_ref());
+        let why_uncounted = events.refusal.as_deref().unwrap_or(COUNTED_EARLIER);
         let of_event = |event| match counts {
             Some(counts) => (event, self.event_totals(event, counts)),
-            None => (
-                event,
-                not_measured(vec![events.refusal.as_deref().unwrap_or(COUNTED_EARLIER).into()]),
-            ),
+            None => (event, not_measured(vec![why_uncounted.into()])),
         };
         let mut totals = Totals {
             version: TOTALS_VERSION,
@@ -109,10 +107,8 @@ impl Counts {
             return not_measured(gaps);
         }
         let rows = counts.totals.rows.iter().filter(|(name, _)| name.event == event);
-        let mut rows =
-            Vec::from_iter(rows.map(|(name, durations)| {
-                Row::new(event, name.group, name.name.clone(), durations)
-            }));
+        let rows = rows.map(|(name, times)| Row::new(event, name.group, name.name.clone(), times));
+        let mut rows = Vec::from_iter(rows);
         rows.sort_by_key(Row::rank);
         let (count, total_nanos) = Row::total(event, &rows);
         let is_call = matches!(event, Event::Ocall | Event::Ecall);

@@ -3,21 +3,21 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::mpsc::Receiver;
 
 use anyhow::{Context, Result};
 use sgxprof_core::text::{counted, printable, size};
-use sgxprof_os::sudo::InvokingUser;
 use sgxprof_os::terminal;
 use sgxprof_profile::pack;
 use sgxprof_profile::pack::Pack;
 use sgxprof_profile::perf_data::{Machine, PendingStores, Writer};
 use sgxprof_profile::schema::{Totals, WrittenFile};
 
-use super::WrittenFiles;
 use super::disk::is_out_of_space;
 use super::folder::{CreatedFile, SeriesFolder};
+use super::{RecordOptions, WrittenFiles};
 
 /// The most files that are remembered for the summary, if none is to be deleted.
 const MAX_LISTED: usize = 10_000;
@@ -44,55 +44,38 @@ pub struct FileFinisher {
     folder: Arc<SeriesFolder>,
     machine: Machine,
     most: Option<NonZeroUsize>,
-    /// With `--pack`, this is the user who gets the packs.
-    packs_for: Option<InvokingUser>,
+    has_packs: bool,
     kept: VecDeque<KeptFile>,
     files: WrittenFiles,
 }
 
 impl FileFinisher {
-    pub fn new(
-        folder: Arc<SeriesFolder>,
-        machine: Machine,
-        most: Option<NonZeroUsize>,
-        packs_for: Option<InvokingUser>,
-    ) -> Self {
-        Self {
-            folder,
-            machine,
-            most,
-            packs_for,
-            kept: VecDeque::new(),
-            files: WrittenFiles::default(),
-        }
+    pub fn new(folder: Arc<SeriesFolder>, machine: Machine, options: &RecordOptions) -> Self {
+        let (most, has_packs) = (options.switch_max_files, options.pack);
+        let (kept, files) = Default::default();
+        Self { folder, machine, most, has_packs, kept, files }
     }
 
-    pub fn run(
-        mut self,
-        ended: impl IntoIterator<Item = (EndedFile, Totals)>,
-    ) -> Result<WrittenFiles> {
+    pub fn run(mut self, ended: Receiver<(EndedFile, Totals)>) -> Result<WrittenFiles> {
         for (file, totals) in ended {
             self.close(file, &totals)?;
         }
-        let Self { folder, kept, files, .. } = self;
-        let path =
-            |created: &CreatedFile| folder.path_of(&created.name).to_string_lossy().into_owned();
-        let facts = |kept: &KeptFile| WrittenFile {
-            path: kept
-                .displaced
-                .as_ref()
-                .map_or_else(|| path(&kept.created), |path| path.display().to_string()),
-            bytes: kept.bytes,
-            samples: kept.samples,
-            pack: kept.pack.as_ref().filter(|pack| folder.holds(pack)).map(path),
+        self.files.kept = self.kept.iter().filter_map(|kept| self.listed(kept)).collect();
+        Ok(self.files)
+    }
+
+    /// Describes a file for the summary, unless it is gone.
+    fn listed(&self, kept: &KeptFile) -> Option<WrittenFile> {
+        let text = |path: &Path| path.to_string_lossy().into_owned();
+        let in_folder = |file: &CreatedFile| {
+            self.folder.holds(file).then(|| text(&self.folder.path_of(&file.name)))
         };
-        let is_there = |kept: &&KeptFile| {
-            kept.displaced
-                .as_ref()
-                .map_or_else(|| folder.holds(&kept.created), |path| path.exists())
+        let path = match &kept.displaced {
+            Some(path) => path.exists().then(|| text(path))?,
+            None => in_folder(&kept.created)?,
         };
-        let kept = kept.iter().filter(is_there).map(facts).collect();
-        Ok(WrittenFiles { kept, ..files })
+        let pack = kept.pack.as_ref().and_then(in_folder);
+        Some(WrittenFile { path, bytes: kept.bytes, samples: kept.samples, pack })
     }
 
     fn close(&mut self, ended: EndedFile, totals: &Totals) -> Result<()> {
@@ -127,36 +110,34 @@ impl FileFinisher {
         }
 
         let path = displaced.clone().unwrap_or_else(|| self.folder.path_of(&created.name));
-        let pack = self.pack(&mut file, &created);
-        let pack = self.note(pack.with_context(|| format!("Cannot pack {}", path.display())));
-        self.kept.push_back(KeptFile { created, displaced, pack: pack.flatten(), bytes, samples });
+        let pack = self.has_packs.then(|| self.pack(&mut file, &created));
+        let cannot_pack = || format!("Cannot pack {}", path.display());
+        let pack = pack.and_then(|pack| self.note(pack.with_context(cannot_pack)));
+        self.kept.push_back(KeptFile { created, displaced, pack, bytes, samples });
         self.drop_oldest();
         let (samples, path) = (counted(samples, "sample"), printable(&path.to_string_lossy()));
         terminal::say(format!("Closed {path}: {samples} ({})", size(bytes)));
         Ok(())
     }
 
-    fn pack(&mut self, recording: &mut File, of: &CreatedFile) -> Result<Option<CreatedFile>> {
-        let Some(user) = &self.packs_for else { return Ok(None) };
-        let name = pack::default_path(&of.name);
+    fn pack(&mut self, recording: &mut File, of: &CreatedFile) -> Result<CreatedFile> {
+        let (name, user) = (pack::default_path(&of.name), &self.folder.user);
         let (file, mut created) = self.folder.create(&name)?;
         let pack = Pack::of_open(recording, &file, &self.folder.path_of(&name), user)
             .and_then(|pack| self.folder.finish(&mut created).map(|()| pack))
             // The error that led here is the one to report.
             .inspect_err(|_| drop(self.folder.remove(&created)))?;
         self.files.last_pack = Some(pack.text());
-        Ok(Some(created))
+        Ok(created)
     }
 
     fn drop_oldest(&mut self) {
         let is_over = self.kept.len() > self.most.map_or(MAX_LISTED, NonZeroUsize::get);
         let oldest = self.kept.pop_front_if(|_| is_over).filter(|_| self.most.is_some());
-        let oldest = oldest.filter(|kept| kept.displaced.is_none());
-        for created in
-            oldest.into_iter().flat_map(|kept| kept.pack.into_iter().chain([kept.created]))
-        {
-            let (removed, path) =
-                (self.folder.remove(&created), self.folder.path_of(&created.name));
+        let Some(oldest) = oldest.filter(|kept| kept.displaced.is_none()) else { return };
+        for created in oldest.pack.into_iter().chain([oldest.created]) {
+            let removed = self.folder.remove(&created);
+            let path = self.folder.path_of(&created.name);
             self.note(removed.with_context(|| format!("Cannot delete {}", path.display())));
         }
     }

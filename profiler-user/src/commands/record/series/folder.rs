@@ -17,6 +17,7 @@ use nix::fcntl::{AtFlags, OFlag, RenameFlags, openat, renameat2};
 use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
 use sgxprof_os::sudo::{IfMissing, InvokingUser, present_path};
+use sgxprof_os::target_fs::PATH_ONLY;
 use sgxprof_profile::perf_data::UNFINISHED;
 
 const MAX_TRIES: u64 = 1000;
@@ -94,15 +95,12 @@ impl SeriesFolder {
             let mut name = self.stem.clone();
             name.push(format!(".{}", time.digits()));
             let name = Path::new(&name);
+            let cannot_create = || format!("cannot create {}", self.path_of(name).display());
             match self.create(name) {
                 // Only now can no other recording be about to give its file this name.
                 Ok((_, created)) if self.look(name).is_ok() => self.remove(&created)?,
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-                other => {
-                    return other.with_context(|| {
-                        format!("cannot create {}", self.path_of(name).display())
-                    });
-                }
+                other => return other.with_context(cannot_create),
             }
             time.0 += 1;
         }
@@ -146,11 +144,10 @@ impl SeriesFolder {
     }
 
     fn look(&self, name: &Path) -> io::Result<Metadata> {
-        File::from(openat(&self.handle, name, OFlag::O_NOFOLLOW | LOOK, Mode::empty())?).metadata()
+        let flags = PATH_ONLY | OFlag::O_NOFOLLOW;
+        File::from(openat(&self.handle, name, flags, Mode::empty())?).metadata()
     }
 }
-
-const LOOK: OFlag = OFlag::O_PATH.union(OFlag::O_CLOEXEC);
 
 #[cfg(test)]
 mod tests {

@@ -22,7 +22,7 @@ use sgxprof_core::text;
 use sgxprof_core::text::{counted, printable};
 use sgxprof_os::sudo::{IfExists, IfMissing, InvokingUser};
 use sgxprof_os::{clock, terminal};
-use sgxprof_profile::perf_data::{Finished, Machine, PerfDataSink, Writer};
+use sgxprof_profile::perf_data::{Finished, Format, Machine, PerfDataSink, Writer};
 use sgxprof_profile::schema::{Totals, WrittenFile};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -161,11 +161,10 @@ pub enum Output {
     Series(Series),
 }
 
-type NewWriter = Box<dyn Fn(File) -> io::Result<Writer> + Send>;
-
 pub struct Series {
     folder: Arc<SeriesFolder>,
-    new_writer: NewWriter,
+    format: Format,
+    machine: Machine,
     schedule: Schedule,
     request: SwitchRequest,
     named: NameTimestamp,
@@ -178,24 +177,19 @@ pub struct Series {
 }
 
 impl Output {
-    /// Creates the first file. `new_writer` begins each one.
+    /// Creates the first file.
     pub fn create(
         options: &RecordOptions,
         user: &InvokingUser,
         machine: Machine,
         request: SwitchRequest,
-        new_writer: impl Fn(File) -> io::Result<Writer> + Send + 'static,
     ) -> Result<(Self, Writer)> {
         let cannot_write = |error| anyhow!("cannot write {}: {error}", options.output.display());
-        let introduced = machine.clone();
-        let new_writer = move |file| {
-            let mut writer = new_writer(file)?.introduce(&introduced)?;
-            writer.reserve().map(|()| writer)
-        };
+        let format = options.format();
         let Some(rule) = options.switch_output else {
             let had_file = options.output.is_file();
             let file = user.create(&options.output, IfExists::KeepAsOld)?;
-            let writer = (file.try_clone().and_then(new_writer))
+            let writer = new_writer(&file, format, &machine)
                 .inspect_err(|_| drop(take_back(&options.output, had_file, user)));
             let (path, user) = (options.output.clone(), user.clone());
             let output = Self::One { path, file, has_pack: options.pack, user, machine };
@@ -204,16 +198,15 @@ impl Output {
         let folder = Arc::new(SeriesFolder::of(&options.output, user)?);
         let mut named = NameTimestamp::default().next(Duration::ZERO);
         let open = folder.create_at(&mut named)?;
-        let writer = open.0.try_clone().and_then(&new_writer);
+        let writer = new_writer(&open.0, format, &machine);
         let writer = writer.inspect_err(|_| drop(folder.remove(&open.1))).map_err(cannot_write)?;
-        let packs_for = options.pack.then(|| user.clone());
-        let finisher =
-            FileFinisher::new(Arc::clone(&folder), machine, options.switch_max_files, packs_for);
+        let finisher = FileFinisher::new(Arc::clone(&folder), machine.clone(), options);
         let (to_finisher, waiting) = mpsc::sync_channel(MAX_WAITING);
         let thread = thread::Builder::new().name("sgxprof-close".into());
         let series = Series {
             folder,
-            new_writer: Box::new(new_writer),
+            format,
+            machine,
             schedule: Schedule::new(rule, clock::now()),
             request,
             named,
@@ -294,20 +287,14 @@ impl Output {
                 files.kept.push(WrittenFile { path, bytes: files.bytes, samples, pack });
                 Ok(files)
             }
-            Self::Series(Series {
-                folder,
-                open: (file, created),
-                is_first,
-                to_finisher,
-                finisher,
-                ..
-            }) => {
+            Self::Series(Series { folder, open, is_first, to_finisher, finisher, .. }) => {
+                let (file, created) = open;
                 let totals = totals.unwrap_or_default();
                 let has_events = totals.events.values().any(|event| !event.rows.is_empty());
                 if writer.samples() > 0 || has_events || !totals.lost.is_empty() || is_first {
+                    let last = EndedFile { writer, file, created, names: None };
                     // If the finisher is gone, it has left the reason.
-                    let _ = to_finisher
-                        .send((EndedFile { writer, file, created, names: None }, totals));
+                    let _ = to_finisher.send((last, totals));
                 } else {
                     folder.remove(&created)?;
                 }
@@ -322,13 +309,18 @@ impl Series {
     fn begin(&mut self, time: Time) -> Result<(Writer, (File, CreatedFile))> {
         self.named = self.named.next(clock::now().since(time));
         let (file, created) = self.folder.create_at(&mut self.named)?;
-        let writer = (file.try_clone().and_then(&self.new_writer))
+        let writer = new_writer(&file, self.format, &self.machine)
             .inspect_err(|_| drop(self.folder.remove(&created)))
             .with_context(|| {
                 format!("cannot write {}", self.folder.path_of(&created.name).display())
             })?;
         Ok((writer, (file, created)))
     }
+}
+
+fn new_writer(file: &File, format: Format, machine: &Machine) -> io::Result<Writer> {
+    let mut writer = Writer::new(file.try_clone()?, format)?.introduce(machine)?;
+    writer.reserve().map(|()| writer)
 }
 
 /// Removes a file that could not begin. The next try would keep it in place of a recording.
