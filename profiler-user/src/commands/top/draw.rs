@@ -85,7 +85,8 @@ impl Canvas {
         view.first_row =
             view.first_row.min(rows.len().saturating_sub(view.page)).clamp(lowest, cursor);
 
-        let mut lines = vec![self.headings(&table, Some(view.order.column))];
+        let headings = table.line(|column| column.heading().into());
+        let mut lines = vec![self.headings(&headings, view.order.column.heading())];
         for (index, row) in rows.iter().enumerate().skip(view.first_row).take(view.page) {
             let style = if index == cursor { MARKED } else { Style::new() };
             lines.push(Line::styled(table.line(|column| column.cell(row)), style));
@@ -97,18 +98,12 @@ impl Canvas {
         [lines, notes].concat()
     }
 
-    fn headings(&self, table: &Table, sorted_by: Option<Column>) -> Line<'static> {
-        let cells = table.cells(|column| column.heading().into()).flat_map(|(column, cell)| {
-            let (before, after) = cell.split_once(column.heading()).unwrap_or_default();
-            let heading = self.heading(column.heading(), Some(column) == sorted_by);
-            [before.to_owned().into(), heading, after.to_owned().into()]
-        });
-        cells.collect()
-    }
-
-    fn heading(&self, text: &'static str, is_sorted_by: bool) -> Span<'static> {
-        let sorted = self.coloured(Color::Cyan).bold().underlined();
-        Span::styled(text, if is_sorted_by { sorted } else { BOLD })
+    /// Marks the heading `sorted_by` in a line of headings.
+    fn headings(&self, line: &str, sorted_by: &'static str) -> Line<'static> {
+        let bold = |text: &str| Span::styled(text.to_owned(), BOLD);
+        let Some((before, after)) = line.split_once(sorted_by) else { return bold(line).into() };
+        let marked = Span::styled(sorted_by, self.coloured(Color::Cyan).bold().underlined());
+        Line::from_iter([bold(before), marked, bold(after)])
     }
 
     /// They get the lines that `others` leave, and at least a third.
@@ -140,10 +135,8 @@ impl Canvas {
                 format!("Ended: {} {}. These were its last samples.", row.id.pid, name.trim());
             lines.push(Line::styled(end, self.coloured(Color::Yellow).bold()));
         } else if self.height >= FULL_HEIGHT {
-            lines.extend([
-                self.headings(&table, None),
-                table.line(|column| column.cell(row)).into(),
-            ]);
+            lines.push(Span::styled(table.line(|column| column.heading().into()), BOLD).into());
+            lines.push(table.line(|column| column.cell(row)).into());
             notes = self.notes(snapshot, &table, &[row], self.height);
         }
         if self.height >= 2 * FULL_HEIGHT {
@@ -159,10 +152,7 @@ impl Canvas {
         let shown = Vec::from_iter(shares.into_iter().skip(opened.first_function).take(*page));
         let mut texts = text::functions(&shown, self.width).into_iter();
         if let Some(heading) = texts.next().filter(|_| !shown.is_empty()) {
-            let key = if opened.by_total { "TOTAL%" } else { "SELF%" };
-            let (before, after) = heading.split_once(key).unwrap_or_default();
-            let bold = |text: &str| Span::styled(text.to_owned(), BOLD);
-            lines.push(Line::from_iter([bold(before), self.heading(key, true), bold(after)]));
+            lines.push(self.headings(&heading, if opened.by_total { "TOTAL%" } else { "SELF%" }));
         }
         lines.extend(texts.zip(shown).map(|(text, share)| match share.function.place {
             Place::Enclave => Line::styled(text, self.coloured(Color::Green)),
@@ -222,6 +212,9 @@ mod tests {
         assert_eq!(lines(&screen), expected);
         let marked = (0..8).filter(|y| screen[(0, *y)].modifier.contains(Modifier::REVERSED));
         assert_eq!(Vec::from_iter(marked), [3]);
+        let underlined =
+            screen.content.iter().filter(|cell| cell.modifier.contains(Modifier::UNDERLINED));
+        assert_eq!(String::from_iter(underlined.map(|cell| cell.symbol())), "CPU%");
     }
 
     #[test]
@@ -254,8 +247,7 @@ mod tests {
 
     #[test]
     fn every_page_shows_something_at_any_size_and_can_do_without_colour() {
-        let empty =
-            Snapshot { rows: Vec::new(), epc_bytes: Err("none".into()), ..example::snapshot() };
+        let empty = Snapshot { rows: Vec::new(), epc_bytes: None, ..example::snapshot() };
         let pages = [
             View::default(),
             view(empty, &[]),

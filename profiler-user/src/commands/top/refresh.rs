@@ -10,7 +10,7 @@ use sgxprof_os::epc::epc_bytes;
 use sgxprof_profile::schema::missing_time;
 
 use super::counts::ProcessCounts;
-use super::rows::{CpuTimes, ProcessSamples, RowBuilder};
+use super::rows::{CpuTimes, RowBuilder};
 use super::sink::{RefreshData, Windows};
 use super::snapshot::Snapshot;
 use super::window::Window;
@@ -28,31 +28,28 @@ pub struct SnapshotBuilder {
 }
 
 impl SnapshotBuilder {
-    pub fn snapshot(
-        &mut self,
-        RefreshData { sampled, cpu_times, interval }: RefreshData,
-    ) -> Snapshot {
+    pub fn snapshot(&mut self, data: RefreshData) -> Snapshot {
+        let RefreshData { sampled, cpu_times, interval } = data;
         let (enclaves, events) = (self.inventory.enclaves(), interval.events.as_ref());
         let counts = ProcessCounts::new(events.iter().flat_map(|events| &events.by_key));
-        let builder = RowBuilder {
-            until: sampled.end,
-            sampled: sampled.end.since(sampled.start),
-            counted: interval.end.since(interval.start),
-            counts: &counts,
-            events: self.events,
-            coverage: (events.map(|events| &events.process_coverage))
-                .ok_or(self.refusal.as_deref().unwrap_or_default()),
-            no_driver: enclaves.no_driver.as_deref(),
-        };
+        let no_driver = enclaves.no_driver.as_deref();
         let (no_window, no_times) = (Window::new(self.windows.length), CpuTimes::new());
         let (mut rows, mut notices) = (Vec::new(), self.notices.texts());
         for (pid, enclaves) in &enclaves.by_process {
-            let windows = self.windows.lock();
-            let samples = ProcessSamples {
+            let windows = self.windows.by_process.lock();
+            let builder = RowBuilder {
                 window: windows.get(pid).map_or(&no_window, |(_, window)| window),
                 cpu_times: cpu_times.get(pid).unwrap_or(&no_times),
+                until: sampled.end,
+                sampled: sampled.end.since(sampled.start),
+                counted: interval.end.since(interval.start),
+                counts: &counts,
+                events: self.events,
+                coverage: (events.map(|events| &events.process_coverage))
+                    .ok_or(self.refusal.as_deref().unwrap_or_default()),
+                no_driver,
             };
-            rows.extend(builder.row(enclaves, samples));
+            rows.extend(builder.row(enclaves));
             notices.extend(builder.gaps(*pid));
         }
         if counts.without_process > 0 {
@@ -64,14 +61,7 @@ impl SnapshotBuilder {
         notices.extend(missing_time(nanos(interval.losses.time)));
         notices.extend(self.rate_notice.get());
         notices.sort();
-        Snapshot {
-            elapsed: sampled.end.since(self.started),
-            frequency: self.frequency,
-            epc_bytes: epc_bytes()
-                .map(|bytes| bytes as f64)
-                .ok_or_else(|| "this CPU has no SGX".into()),
-            rows,
-            notices,
-        }
+        let elapsed = sampled.end.since(self.started);
+        Snapshot { elapsed, frequency: self.frequency, epc_bytes: epc_bytes(), rows, notices }
     }
 }

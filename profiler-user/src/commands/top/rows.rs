@@ -23,15 +23,10 @@ const UNREADABLE: &str =
 /// One process's CPU time since the last refresh.
 pub type CpuTimes = HashMap<(EnclaveAddr, Place), Duration>;
 
-/// What the samples have shown of a process.
-#[derive(Clone, Copy)]
-pub struct ProcessSamples<'a> {
+/// It makes one process's row for one refresh.
+pub struct RowBuilder<'a> {
     pub window: &'a Window,
     pub cpu_times: &'a CpuTimes,
-}
-
-/// It makes the rows of one refresh.
-pub struct RowBuilder<'a> {
     pub until: Time,
     /// The time that the samples cover, and the time that the counts cover.
     pub sampled: Duration,
@@ -46,39 +41,37 @@ pub struct RowBuilder<'a> {
 
 impl RowBuilder<'_> {
     /// `enclaves` are those of one process.
-    pub fn row(&self, enclaves: &[Listed], samples: ProcessSamples) -> Option<Row> {
+    pub fn row(&self, enclaves: &[Listed]) -> Option<Row> {
         let owner = &enclaves.first()?.owner;
         let real = || enclaves.iter().filter(|enclave| !enclave.simulated);
         let rate = |event| self.rate(owner.pid, event, self.counts.of_process(owner.pid, event));
         let if_real = |figure, why: &str| real().next().map_or(Err(why.into()), |_| figure);
         let is_uniform = enclaves.iter().all(|enclave| mode(enclave) == mode(&enclaves[0]));
+        let resident = real().map(|enclave| self.bytes(enclave, enclave.resident)).sum();
         let mut row = Row {
             id: RowId { pid: owner.pid, part: None },
             process: owner.process.clone(),
             container: owner.container.clone(),
             runtime: owner.runtime,
             mode: if is_uniform { mode(&enclaves[0]) } else { Mode::Mixed },
-            cpu: self.percent(samples, |_, _| true),
-            inside: self.percent(samples, |_, place| place == Place::Enclave),
+            cpu: self.percent(|_, _| true),
+            inside: self.percent(|_, place| place == Place::Enclave),
             exits: if_real(rate(Event::Aex), NO_EXITS),
             ocalls: rate(Event::Ocall),
             ecalls: rate(Event::Ecall),
             page_ins: if_real(rate(Event::Epc), NO_EPC),
             size: enclaves.iter().map(|enclave| self.bytes(enclave, enclave.size)).sum(),
-            resident: if_real(
-                real().map(|enclave| self.bytes(enclave, enclave.resident)).sum(),
-                NO_EPC,
-            ),
-            hot: samples.window.hot(self.until, |_| true),
+            resident: if_real(resident, NO_EPC),
+            hot: self.window.hot(self.until, |_| true),
             parts: Vec::new(),
         };
         if enclaves.len() > 1 {
-            row.parts = enclaves.iter().map(|enclave| self.part(&row, enclave, samples)).collect();
+            row.parts = enclaves.iter().map(|enclave| self.part(&row, enclave)).collect();
         }
         Some(row)
     }
 
-    fn part(&self, whole: &Row, enclave: &Listed, samples: ProcessSamples) -> Row {
+    fn part(&self, whole: &Row, enclave: &Listed) -> Row {
         let (pid, base) = (whole.id.pid, enclave.base.unwrap_or_default());
         let holds = |at: EnclaveAddr| at.is_some_and(|at| enclave.extent().contains(&at));
         let if_readable = |figure| match mode(enclave) {
@@ -87,14 +80,14 @@ impl RowBuilder<'_> {
         };
         let if_real = |figure| if enclave.simulated { Err(NO_EPC.into()) } else { figure };
         let by_process = |figure: &Figure| figure.clone().and(Err(BY_PROCESS.into()));
-        let inside = self.percent(samples, |at, place| holds(at) && place == Place::Enclave);
+        let inside = self.percent(|at, place| holds(at) && place == Place::Enclave);
         Row {
             id: RowId { pid, part: Some(base) },
             process: whole.process.clone(),
             container: whole.container.clone(),
             runtime: whole.runtime,
             mode: mode(enclave),
-            cpu: if_readable(self.percent(samples, |at, _| holds(at))),
+            cpu: if_readable(self.percent(|at, _| holds(at))),
             inside: if_readable(inside),
             exits: by_process(&whole.exits),
             ocalls: by_process(&whole.ocalls),
@@ -102,17 +95,13 @@ impl RowBuilder<'_> {
             page_ins: if_real(self.rate(pid, Event::Epc, self.counts.page_ins(pid, base))),
             size: self.bytes(enclave, enclave.size),
             resident: if_real(self.bytes(enclave, enclave.resident)),
-            hot: samples.window.hot(self.until, holds),
+            hot: self.window.hot(self.until, holds),
             parts: Vec::new(),
         }
     }
 
-    fn percent(
-        &self,
-        samples: ProcessSamples,
-        wanted: impl Fn(EnclaveAddr, Place) -> bool,
-    ) -> Figure {
-        let times = samples.cpu_times.iter().filter(|((at, place), _)| wanted(*at, *place));
+    fn percent(&self, wanted: impl Fn(EnclaveAddr, Place) -> bool) -> Figure {
+        let times = self.cpu_times.iter().filter(|((at, place), _)| wanted(*at, *place));
         Ok(100.0 * times.map(|(_, time)| time).sum::<Duration>().div_duration_f64(self.sampled))
     }
 
@@ -138,15 +127,12 @@ impl RowBuilder<'_> {
 
     /// What the process's rates leave out, although they are measured.
     pub fn gaps(&self, pid: Pid) -> Vec<String> {
-        let by_event =
-            self.coverage.ok().and_then(|coverage| coverage.get(&pid)).into_iter().flatten();
-        let gaps =
-            by_event.filter(|(_, coverage)| coverage.is_measured).flat_map(|(event, coverage)| {
-                let event = event::name(*event);
-                coverage.gaps.iter().map(move |what| {
-                    format!("The {event} rate of process {pid} leaves out {what}.")
-                })
-            });
+        let by_event = self.coverage.ok().and_then(|coverage| coverage.get(&pid));
+        let measured = by_event.into_iter().flatten().filter(|(_, coverage)| coverage.is_measured);
+        let gaps = measured.flat_map(|(event, coverage)| {
+            let rate = format!("The {} rate of process {pid}", event::name(*event));
+            coverage.gaps.iter().map(move |what| format!("{rate} leaves out {what}."))
+        });
         gaps.collect()
     }
 }
@@ -170,6 +156,8 @@ mod tests {
 
     fn row(enclaves: &[Listed], cpu_times: &CpuTimes) -> Row {
         let builder = RowBuilder {
+            window: &Window::new(SECOND),
+            cpu_times,
             until: Time(0),
             sampled: 4 * SECOND,
             counted: 4 * SECOND,
@@ -178,7 +166,7 @@ mod tests {
             coverage: Err("the kernel is too old"),
             no_driver: Some("no BTF"),
         };
-        builder.row(enclaves, ProcessSamples { window: &Window::new(SECOND), cpu_times }).unwrap()
+        builder.row(enclaves).unwrap()
     }
 
     #[test]

@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::mem;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
+use parking_lot::Mutex;
 use sgxprof_core::ids::{Pid, Time};
 use sgxprof_core::place::Place;
 use sgxprof_core::sample::{CodeLocation, Frame, ProgramId, Sample, Trigger};
@@ -23,16 +24,12 @@ const WINDOW: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub struct Windows {
     pub length: Duration,
-    by_process: Arc<Mutex<HashMap<Pid, (ProgramId, Window)>>>,
+    pub by_process: Arc<Mutex<HashMap<Pid, (ProgramId, Window)>>>,
 }
 
 impl Windows {
     pub fn new(delay: Duration) -> Self {
         Self { length: WINDOW.max(delay), by_process: Arc::default() }
-    }
-
-    pub fn lock(&self) -> MutexGuard<'_, HashMap<Pid, (ProgramId, Window)>> {
-        self.by_process.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -98,15 +95,10 @@ fn enclave_of(sample: &Sample) -> EnclaveAddr {
 impl Sink for TopSink {
     fn add(&mut self, sample: &Sample) -> Result<()> {
         let Trigger::Tick { period, .. } = sample.trigger else { return Ok(()) };
+        let Sample { time, place, .. } = *sample;
         let (pid, enclave) = (sample.program.pid, enclave_of(sample));
-        self.early_ticks.push(Tick {
-            time: sample.time,
-            pid,
-            enclave,
-            place: sample.place,
-            period,
-        });
-        let mut windows = self.windows.lock();
+        self.early_ticks.push(Tick { time, pid, enclave, place, period });
+        let mut windows = self.windows.by_process.lock();
         let new = || (sample.program.id, Window::new(self.windows.length));
         let (program, window) = windows.entry(pid).or_insert_with(new);
         *program = sample.program.id;
@@ -115,7 +107,7 @@ impl Sink for TopSink {
     }
 
     fn forget(&mut self, ended: ProgramId) {
-        self.windows.lock().retain(|_, (program, _)| *program != ended);
+        self.windows.by_process.lock().retain(|_, (program, _)| *program != ended);
     }
 
     fn end_round(&mut self, Round { until, .. }: Round) -> Result<bool> {
@@ -176,8 +168,8 @@ mod tests {
         let millis =
             |measured: RefreshData| measured.cpu_times[&Pid(7)][&(None, Place::Host)].as_millis();
         assert_eq!(Vec::from_iter(receiver.try_iter().map(millis)), [2, 1]);
-        assert_eq!(windows.lock().len(), 1);
+        assert_eq!(windows.by_process.lock().len(), 1);
         sink.forget(program.id);
-        assert!(windows.lock().is_empty());
+        assert!(windows.by_process.lock().is_empty());
     }
 }

@@ -15,7 +15,8 @@ pub struct Snapshot {
     /// The time since the start.
     pub elapsed: Duration,
     pub frequency: u32,
-    pub epc_bytes: Figure,
+    /// It is absent if the CPU has no SGX.
+    pub epc_bytes: Option<u64>,
     /// There is one for each process.
     pub rows: Vec<Row>,
     pub notices: Vec<String>,
@@ -77,12 +78,6 @@ pub struct FunctionShare {
     pub total: f64,
 }
 
-impl Snapshot {
-    pub fn enclaves(&self) -> usize {
-        self.rows.iter().map(|row| row.parts.len().max(1)).sum()
-    }
-}
-
 #[cfg(test)]
 pub mod example {
     use sgxprof_core::image::Identity;
@@ -133,7 +128,7 @@ pub mod example {
         Snapshot {
             elapsed: Duration::from_secs(75),
             frequency: 499,
-            epc_bytes: Ok(f64::from(93 << 20)),
+            epc_bytes: Some(93 << 20),
             rows: vec![idle, row(20, "redis", 40.0), row(300, "python3", 180.0)],
             notices: Vec::new(),
         }

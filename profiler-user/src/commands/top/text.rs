@@ -26,9 +26,9 @@ pub const NO_ENCLAVE: &str = "No enclave has been found. Each will show here as 
 pub fn title(snapshot: &Snapshot) -> String {
     let seconds = snapshot.elapsed.as_secs();
     let clock = format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
-    let enclaves = counted(snapshot.enclaves() as u64, "enclave");
-    let epc =
-        snapshot.epc_bytes.as_ref().map_or(NOT_MEASURED.into(), |bytes| memory_size(*bytes as u64));
+    let enclaves = snapshot.rows.iter().map(|row| row.parts.len().max(1) as u64).sum();
+    let enclaves = counted(enclaves, "enclave");
+    let epc = snapshot.epc_bytes.map_or(NOT_MEASURED.into(), memory_size);
     format!("sgxprof top  {clock}  {enclaves}  EPC {epc}  {} Hz", snapshot.frequency)
 }
 
@@ -67,17 +67,12 @@ impl Table {
         self.columns.iter().map(|(_, width)| width + self.gap).sum::<usize>() - self.gap
     }
 
-    /// Each column with its padded text and the gap after it.
-    pub fn cells(&self, text: impl Fn(Column) -> String) -> impl Iterator<Item = (Column, String)> {
-        self.columns.iter().map(move |&(column, width)| {
-            let text = text(column);
-            let cell = if column.is_text() { fit(&text, width) } else { format!("{text:>width$}") };
-            (column, cell + &" ".repeat(self.gap))
-        })
-    }
-
     pub fn line(&self, text: impl Fn(Column) -> String) -> String {
-        self.cells(text).map(|(_, cell)| cell).collect::<String>().trim_end().to_owned()
+        let cells = self.columns.iter().map(|&(column, width)| match column.is_text() {
+            true => fit(&text(column), width),
+            false => format!("{:>width$}", text(column)),
+        });
+        Vec::from_iter(cells).join(&" ".repeat(self.gap)).trim_end().to_owned()
     }
 
     /// Why the table has each of its dashes, in the order of `rows`.
@@ -107,7 +102,8 @@ impl Table {
 
 /// The reasons for the dashes of `rows` and of the title, and the snapshot's notices.
 pub fn notes(snapshot: &Snapshot, table: &Table, rows: &[&Row]) -> Vec<String> {
-    let epc = snapshot.epc_bytes.as_ref().err().map(|why| format!("{NOT_MEASURED} EPC: {why}"));
+    let epc =
+        snapshot.epc_bytes.is_none().then(|| format!("{NOT_MEASURED} EPC: this CPU has no SGX"));
     let notices = snapshot.notices.iter().map(|notice| format!("Note: {notice}"));
     table.reasons(rows).into_iter().chain(epc).chain(notices).map(|note| printable(&note)).collect()
 }

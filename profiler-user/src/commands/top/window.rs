@@ -46,12 +46,9 @@ impl Window {
         let age = |slice: &Slice| sample.time.since(slice.start);
         if self.slices.back().is_none_or(|slice| age(slice) >= self.length / SLICES) {
             self.slices.retain(|slice| age(slice) <= self.length);
-            let functions = FunctionSums::with_limit(MAX_FUNCTIONS);
-            self.slices.push_back(Slice {
-                start: sample.time,
-                ticks: FxHashMap::default(),
-                functions,
-            });
+            let (ticks, functions) =
+                (FxHashMap::default(), FunctionSums::with_limit(MAX_FUNCTIONS));
+            self.slices.push_back(Slice { start: sample.time, ticks, functions });
         }
         let slice = self.slices.back_mut().expect("one was just made");
         let weight = Weight::of_sample(nanos(period));
