@@ -23,9 +23,8 @@ pub struct Machine {
 
 #[derive(Clone, Debug, Default)]
 pub struct Processor {
-    pub model: String,
-    pub microcode: Option<String>,
-    pub online: usize,
+    /// Its model, its microcode, and how many are online.
+    pub description: String,
     pub is_virtual: bool,
     pub has_sgx: bool,
     pub has_flc: bool,
@@ -47,9 +46,8 @@ pub struct Driver {
 
 #[derive(Clone, Debug, Default)]
 pub struct Kernel {
-    pub release: String,
-    /// The text that `uname -v` prints.
-    pub build: String,
+    /// The text that `uname -rv` prints.
+    pub description: String,
     pub command_line: String,
     pub has_btf: bool,
     pub shows_addresses: bool,
@@ -68,88 +66,52 @@ pub struct Security {
 
 impl Machine {
     pub fn read() -> Self {
-        Self {
-            cpu: Processor::read(),
-            driver: Driver::read(),
-            kernel: Kernel::read(),
-            rights: Privileges::read(),
-            security: Security::read(),
-        }
-    }
-}
-
-impl Processor {
-    fn read() -> Self {
-        const SGX_LEAF: u32 = 0x12;
-        let bit = |word: u32, number: u32| word >> number & 1 != 0;
-        // A leaf that the CPU lacks answers with another's values.
-        let features = (__cpuid(0).eax >= 7).then(|| __cpuid_count(7, 0));
-        let has_sgx = features.is_some_and(|leaf| bit(leaf.ebx, 2));
-        let sgx = |subleaf| has_sgx.then(|| __cpuid_count(SGX_LEAF, subleaf));
-        let info = text("/proc/cpuinfo").unwrap_or_default();
-        Self {
-            model: field(&info, "model name").unwrap_or("an unknown CPU").into(),
-            microcode: field(&info, "microcode").map(Into::into),
-            online: online_cpus().map_or(1, |cpus| cpus.len()),
-            is_virtual: bit(__cpuid(1).ecx, 31),
-            has_sgx,
-            has_flc: features.is_some_and(|leaf| bit(leaf.ecx, 30)),
-            has_sgx1: sgx(0).is_some_and(|leaf| bit(leaf.eax, 0)),
-            has_sgx2: sgx(0).is_some_and(|leaf| bit(leaf.eax, 1)),
-            epc_bytes: sgxprof_os::epc::epc_bytes().unwrap_or(0),
-        }
-    }
-
-    pub fn describe(&self) -> String {
-        let parts = [
-            Some(self.model.clone()),
-            self.microcode.as_ref().map(|version| format!("microcode {version}")),
-            Some(format!("{} online", self.online)),
-            self.is_virtual.then(|| "in a virtual machine".into()),
-        ];
-        Vec::from_iter(parts.into_iter().flatten()).join(", ")
-    }
-}
-
-impl Driver {
-    fn read() -> Self {
+        let device = File::options().read(true).write(true).open(DEVICE);
         let mut modules = ["isgx", "intel_sgx"].into_iter();
-        Self {
+        let driver = Driver {
             is_running: Path::new("/sys/class/misc/sgx_enclave").exists(),
-            refusal: File::options()
-                .read(true)
-                .write(true)
-                .open(DEVICE)
-                .err()
-                .map(|error| error.kind()),
-            is_noexec: statvfs(DEVICE)
-                .is_ok_and(|mount| mount.flags().contains(FsFlags::ST_NOEXEC)),
+            refusal: device.err().map(|error| error.kind()),
+            is_noexec: statvfs(DEVICE).is_ok_and(|dev| dev.flags().contains(FsFlags::ST_NOEXEC)),
             out_of_tree: modules.find(|name| Path::new("/sys/module").join(name).exists()),
-        }
-    }
-}
-
-impl Kernel {
-    fn read() -> Self {
-        Self {
-            release: text("/proc/sys/kernel/osrelease").unwrap_or_default(),
-            build: text("/proc/sys/kernel/version").unwrap_or_default(),
+        };
+        let uname = ["/proc/sys/kernel/osrelease", "/proc/sys/kernel/version"];
+        let kernel = Kernel {
+            description: uname.map(|path| text(path).unwrap_or_default()).join(" "),
             command_line: text("/proc/cmdline").unwrap_or_default(),
             has_btf: Path::new("/sys/kernel/btf/vmlinux").exists(),
             shows_addresses: sgxprof_os::kernel::Kernel::running().is_some(),
-        }
-    }
-}
-
-impl Security {
-    fn read() -> Self {
-        Self {
+        };
+        let security = Security {
             lockdown: text("/sys/kernel/security/lockdown"),
             ptrace_scope: number("/proc/sys/kernel/yama/ptrace_scope"),
             selinux_enforces: number("/sys/fs/selinux/enforce").map(|value| value != 0),
             has_apparmor: text("/sys/module/apparmor/parameters/enabled").as_deref() == Some("Y"),
             label: text("/proc/self/attr/current"),
-        }
+        };
+        Self { cpu: processor(), driver, kernel, rights: Privileges::read(), security }
+    }
+}
+
+fn processor() -> Processor {
+    const SGX_LEAF: u32 = 0x12;
+    let bit = |word: u32, number: u32| word >> number & 1 != 0;
+    // A leaf that the CPU lacks answers with another's values.
+    let features = (__cpuid(0).eax >= 7).then(|| __cpuid_count(7, 0));
+    let has_sgx = features.is_some_and(|leaf| bit(leaf.ebx, 2));
+    let is_virtual = bit(__cpuid(1).ecx, 31);
+    let info = text("/proc/cpuinfo").unwrap_or_default();
+    let mut parts = vec![field(&info, "model name").unwrap_or("an unknown CPU").to_owned()];
+    parts.extend(field(&info, "microcode").map(|version| format!("microcode {version}")));
+    parts.push(format!("{} online", online_cpus().map_or(1, |cpus| cpus.len())));
+    parts.extend(is_virtual.then(|| "in a virtual machine".into()));
+    Processor {
+        description: parts.join(", "),
+        is_virtual,
+        has_sgx,
+        has_flc: features.is_some_and(|leaf| bit(leaf.ecx, 30)),
+        has_sgx1: has_sgx && bit(__cpuid_count(SGX_LEAF, 0).eax, 0),
+        has_sgx2: has_sgx && bit(__cpuid_count(SGX_LEAF, 0).eax, 1),
+        epc_bytes: sgxprof_os::epc::epc_bytes().unwrap_or(0),
     }
 }
 

@@ -30,16 +30,13 @@ const FORMAT_VERSION: u32 = 1;
 
 /// Check whether this machine can record enclaves, and say how to fix what is missing
 #[derive(clap::Args, Debug)]
-#[command(
-    args_override_self = true,
-    after_help = "\
+#[command(after_help = "\
 Examples:
   sudo sgxprof doctor                check the CPU, driver, kernel and each event
   sudo sgxprof doctor --self-test    profile a built-in enclave, for a bug report
   sgxprof doctor --json              what can be checked without root, for a script
 
-Exit status: 0 if nothing failed, 1 if something did, 3 if something could not be checked."
-)]
+Exit status: 0 if nothing failed, 1 if something did, 3 if something could not be checked.")]
 pub struct DoctorOptions {
     /// Also record a built-in enclave, and compare with its known profile. This takes a few seconds
     #[arg(long)]
@@ -64,16 +61,13 @@ struct Diagnosis {
 
 impl Diagnosis {
     fn new(machine: &Machine, checks: Vec<Check>, self_test: Option<SelfTest>) -> Self {
-        let all = checks
-            .iter()
-            .map(|check| check.status)
-            .chain(self_test.iter().map(|self_test| self_test.status));
+        let of_checks = checks.iter().map(|check| check.status);
         Self {
             version: FORMAT_VERSION,
             sgxprof: env!("CARGO_PKG_VERSION"),
-            cpu: machine.cpu.describe(),
-            kernel: format!("{} {}", machine.kernel.release, machine.kernel.build),
-            status: Status::worst(all),
+            cpu: machine.cpu.description.clone(),
+            kernel: machine.kernel.description.clone(),
+            status: Status::worst(of_checks.chain(self_test.as_ref().map(|test| test.status))),
             checks,
             self_test,
         }

@@ -105,7 +105,7 @@ mod tests {
     #[test]
     fn it_fits_the_screen_and_keeps_names_as_text() {
         let mut machine = Machine::default();
-        machine.cpu.model = "Xeon\x1b[2J".into();
+        machine.cpu.description = "Xeon\x1b[2J".into();
         let diagnosis = Diagnosis::new(&machine, checks(without_root), None);
         for width in 30..120 {
             let text = of(&diagnosis, Screen { width, has_colour: false });

@@ -125,15 +125,9 @@ fn timers(LoadedPrograms { mut programs, .. }: LoadedPrograms, cpus: &[Cpu]) -> 
     let _sideband: Vec<_> = sideband.collect::<Result<_>>()?;
     let (views, wakeup) = (Arc::default(), Arc::new(EventFd::new()?));
     let stacks = CallGraph::Unwind(UnwindMethod::Auto);
-    let (readers, _queues) = Readers::start(
-        &mut programs,
-        cpus,
-        &SamplingLimits::new(INTERVAL).into(),
-        EventSet::CPU,
-        stacks,
-        &views,
-        &wakeup,
-    )?;
+    let limits = Arc::new(SamplingLimits::new(INTERVAL));
+    let (readers, _queues) =
+        Readers::start(&mut programs, cpus, &limits, EventSet::CPU, stacks, &views, &wakeup)?;
     let timers =
         Timers { unpinned: readers.unpinned.clone(), realtime_refused: readers.realtime_refused };
     readers.stop()?;

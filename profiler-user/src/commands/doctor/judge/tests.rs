@@ -16,7 +16,7 @@ pub fn checks(change: Change) -> Vec<Check> {
     let mut machine = Machine::default();
     let cpu = &mut machine.cpu;
     (cpu.has_sgx, cpu.has_sgx1, cpu.has_flc) = (true, true, true);
-    (cpu.epc_bytes, cpu.online) = (128 << 20, 2);
+    cpu.epc_bytes = 128 << 20;
     (machine.kernel.has_btf, machine.kernel.shows_addresses) = (true, true);
     (machine.rights.is_root, machine.rights.capabilities) = (true, u64::MAX);
     machine.rights.perf_event_paranoid = Some(3);

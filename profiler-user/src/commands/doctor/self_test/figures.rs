@@ -64,12 +64,8 @@ pub fn of_shares(
     let counts = summary.samples.unwrap_or_default();
     let ticks = WORK.as_secs_f64() * f64::from(FREQUENCY);
     // The timer runs on while a reader has the CPU, so slow reads add ticks.
-    let mut figures = vec![CheckedFigure::new(
-        "enclave samples",
-        counts.enclave as f64,
-        ticks / 2.0..=ticks * 2.0,
-        "",
-    )];
+    let good = ticks / 2.0..=ticks * 2.0;
+    let mut figures = vec![CheckedFigure::new("enclave samples", counts.enclave as f64, good, "")];
 
     let time_of = |name| summary.top_functions.iter().find(|function| function.name == name);
     let times = LEAVES.map(|(name, _)| time_of(name).map_or(0.0, |function| function.percent));

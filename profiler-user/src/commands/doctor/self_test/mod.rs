@@ -39,20 +39,10 @@ impl SelfTest {
         }
         let has_exits =
             checks.iter().any(|check| check.id == "event aex" && check.status == Status::Ok);
-        let ended = result.shares().and_then(|()| if has_exits { result.exits() } else { Ok(()) });
-        let ran = match ended {
-            Ok(()) if has_exits => Status::Ok,
-            Ok(()) => {
-                result
-                    .notes
-                    .push("Exits were not counted, since `-e aex` does not work here.".into());
-                Status::NotChecked
-            }
-            Err(error) => {
-                result.notes.push(format!("The self-test could not finish: {error:#}"));
-                Status::Failed
-            }
-        };
+        let ran = result.record(has_exits).unwrap_or_else(|error| {
+            result.notes.push(format!("The self-test could not finish: {error:#}"));
+            Status::Failed
+        });
         let is_short =
             |figure: &CheckedFigure| figure.id == "CPU time" && figure.measured < figure.least;
         if result.figures.iter().any(is_short) {
@@ -66,22 +56,23 @@ impl SelfTest {
         result
     }
 
-    fn shares(&mut self) -> Result<()> {
+    /// Makes the recordings, and says whether that was all of them.
+    fn record(&mut self, has_exits: bool) -> Result<Status> {
         let recording = TestRecording::make(Role::Shares, "cpu")?;
         self.note(&recording.summary);
         let nanos = recording.output.parse().context("the profiled process gave no CPU time")?;
         let samples = recording.samples().context("its perf.data is damaged")?;
         let (functions, cpu_time) = (enclave::functions()?, Duration::from_nanos(nanos));
         self.figures.extend(figures::of_shares(&recording.summary, &samples, &functions, cpu_time));
-        Ok(())
-    }
-
-    fn exits(&mut self) -> Result<()> {
+        if !has_exits {
+            self.notes.push("Exits were not counted, since `-e aex` does not work here.".into());
+            return Ok(Status::NotChecked);
+        }
         let TestRecording { summary, .. } = TestRecording::make(Role::Faults, "aex")?;
         self.note(&summary);
         self.list("Exits", recording::exits(&summary).map(|row| (&row.name, &row.count)));
         self.figures.push(figures::of_faults(&summary));
-        Ok(())
+        Ok(Status::Ok)
     }
 
     fn note(&mut self, summary: &Summary) {
