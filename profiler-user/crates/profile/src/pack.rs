@@ -18,7 +18,7 @@ use sgxprof_os::image_file::DiskFile;
 use sgxprof_os::sudo::{IfExists, InvokingUser};
 use sgxprof_os::target_fs::{FileRights, Root, open_regular};
 
-use crate::perf_data::{CacheFolder, Contents, Description, OverwriteGuard, copy_with_id};
+use crate::perf_data::{CacheFolder, Contents, Description, OverwriteGuard, copy_with_id, is_copy};
 
 const FORMAT_VERSION: u32 = 1;
 const SUFFIX: &str = "tar.gz";
@@ -208,10 +208,7 @@ impl<'a> Archive<'a> {
             copy.rewind()?;
             self.add(name, copy.metadata()?.len(), copy)?;
         }
-        let is_same = || {
-            digest
-                .is_none_or(|digest| Digest::of_original(&DiskFile(file)).as_ref() == Some(digest))
-        };
+        let is_same = || digest.is_none() || is_copy(file, digest);
         ensure!(
             version.holds_for(&DiskFile(file), is_same),
             "an image was overwritten while it was packed; try again"
@@ -225,10 +222,7 @@ impl<'a> Archive<'a> {
         (id, path): (&BuildId, &Path),
         description: Option<&Description>,
     ) -> Result<Option<PackedImage>> {
-        let (mut files, digests) = (
-            Vec::new(),
-            description.and_then(|description| description.fingerprint.digests.as_ref()),
-        );
+        let (mut files, digests) = (Vec::new(), description.and_then(Description::digests));
         for found in cache.files_of((id, path), description, open_recorded) {
             let place = Path::new(SYMBOLS).join(&found.place);
             let digest = match found.is_debug_file() {

@@ -10,8 +10,8 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
-use sgxprof_core::addr::{Addr, FileOffset, PAGE};
-use sgxprof_core::image::{BuildId, Fingerprint};
+use sgxprof_core::addr::{Addr, PAGE};
+use sgxprof_core::image::{BuildId, Digests, Fingerprint};
 
 use super::{MAX_IMAGES, Map, MappingRecord, Stamp, Writer};
 
@@ -32,16 +32,14 @@ pub struct Description {
 }
 
 impl Description {
+    /// An image that was found only in an enclave's memory has none.
+    pub fn digests(&self) -> Option<&Digests> {
+        self.fingerprint.digests.as_ref()
+    }
+
     pub fn write(&self, writer: &mut Writer, stamp: Stamp) {
-        let map = Map {
-            range: MAPPED_AT..MAPPED_AT.plus(PAGE),
-            offset: FileOffset(0),
-            path: &self.encode(),
-            build_id: None,
-            is_code: false,
-            in_enclave: false,
-        };
-        writer.map(stamp, &map);
+        let (range, path) = (MAPPED_AT..MAPPED_AT.plus(PAGE), self.encode());
+        writer.map(stamp, &Map { is_code: false, ..Map::bare(range, &path) });
     }
 
     fn encode(&self) -> PathBuf {

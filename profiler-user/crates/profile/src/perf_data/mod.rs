@@ -21,7 +21,7 @@ mod writer;
 pub use build_id_cache::{
     BuildIdCache, CacheEntry, CacheFolder, CacheListing, PendingStores, StoredImage,
 };
-pub(crate) use build_id_cache::{NamesFile, copy_with_id};
+pub(crate) use build_id_cache::{NamesFile, copy_with_id, is_copy};
 pub use contents::{Contents, MAX_IMAGES};
 pub use description::{Description, Descriptions};
 pub use machine::Machine;

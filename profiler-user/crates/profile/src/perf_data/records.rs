@@ -273,18 +273,24 @@ pub fn finished_round(out: &mut Bytes) {
 }
 
 impl<'a> Map<'a> {
+    /// Code in the host that has no build id, and begins at offset 0.
+    pub(super) fn bare(range: Range<Addr>, path: &'a Path) -> Self {
+        Self {
+            range,
+            offset: FileOffset(0),
+            path,
+            build_id: None,
+            is_code: true,
+            in_enclave: false,
+        }
+    }
+
     /// perf takes the name's suffix as a symbol and the offset as its address, and so copes
     /// with a symbol list from another boot.
     pub fn of_kernel(kernel: &'a Kernel) -> Self {
         /// Modules and eBPF programs begin here, above the kernel's own text.
         const MODULES_AT: Addr = Addr(0xffff_ffff_c000_0000);
-        Self {
-            range: kernel.text..MODULES_AT,
-            offset: FileOffset(kernel.text.0),
-            path: "[kernel.kallsyms]_text".as_ref(),
-            build_id: kernel.build_id.as_ref(),
-            is_code: true,
-            in_enclave: false,
-        }
+        let map = Self::bare(kernel.text..MODULES_AT, "[kernel.kallsyms]_text".as_ref());
+        Self { offset: FileOffset(kernel.text.0), build_id: kernel.build_id.as_ref(), ..map }
     }
 }

@@ -67,13 +67,8 @@ impl<F: Read + Seek> Recovery<F> {
             true => stated_end.min(file_len).saturating_sub(end),
             false => file_len - end,
         };
-        Ok(Self {
-            reader,
-            is_intact: is_complete && end == stated_end,
-            is_complete,
-            samples,
-            lost_bytes,
-        })
+        let is_intact = is_complete && end == stated_end;
+        Ok(Self { reader, is_intact, is_complete, samples, lost_bytes })
     }
 
     /// The totals would hide that samples are missing, so only a complete file keeps them.

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
-use sgxprof_core::addr::{Addr, FileOffset};
+use sgxprof_core::addr::Addr;
 use sgxprof_core::address_map::AddressMap;
 use sgxprof_core::event::{Event, EventSample};
 use sgxprof_core::ids::{Task, ThreadName, Time, nanos};
@@ -262,15 +262,8 @@ impl MappingWriter<'_> {
         }
         // A file that we could not match must not lend its names.
         let is_anonymous = code.location == CodeLocation::Anonymous;
-        let map = Map {
-            range: code.range.clone(),
-            offset: FileOffset(0),
-            path: Path::new(if is_anonymous { "//anon" } else { "[unknown-code]" }),
-            build_id: None,
-            is_code: true,
-            in_enclave,
-        };
-        self.writer.map(self.stamp, &map);
+        let path = Path::new(if is_anonymous { "//anon" } else { "[unknown-code]" });
+        self.writer.map(self.stamp, &Map { in_enclave, ..Map::bare(code.range.clone(), path) });
     }
 
     fn named_frame(

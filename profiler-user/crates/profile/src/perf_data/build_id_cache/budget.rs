@@ -67,11 +67,12 @@ impl AffectedImages {
         self.count += 1;
     }
 
-    fn words(&self) -> Option<String> {
+    /// Says `what` the cache got of them, if there are any.
+    fn words(&self, what: &str) -> Option<String> {
         let first = self.first.as_ref()?.display();
         Some(match self.count - 1 {
-            0 => first.to_string(),
-            more => format!("{first} and {}", counted(more, "more image")),
+            0 => format!("{what} of {first}"),
+            more => format!("{what} of {first} and {}", counted(more, "more image")),
         })
     }
 }
@@ -87,23 +88,14 @@ impl Budget {
     pub fn new(limits: CacheLimits) -> Self {
         let [copies, names] =
             [limits.copies, limits.names].map(|limit| Quota { limit, spent: HashMap::new() });
-        Self {
-            copies,
-            names,
-            with_names_only: AffectedImages::default(),
-            left_out: AffectedImages::default(),
-        }
+        let (with_names_only, left_out) = Default::default();
+        Self { copies, names, with_names_only, left_out }
     }
 
     /// Says what was left out, if anything.
     pub fn notice(&self) -> Option<String> {
-        let parts = [
-            self.with_names_only
-                .words()
-                .map(|images| format!("only the function names of {images}")),
-            self.left_out.words().map(|images| format!("nothing of {images}")),
-        ];
-        let parts = Vec::from_iter(parts.into_iter().flatten());
+        let names = self.with_names_only.words("only the function names");
+        let parts = Vec::from_iter(names.into_iter().chain(self.left_out.words("nothing")));
         let ByteLimit { total, per_user } = self.copies.limit;
         (!parts.is_empty()).then(|| {
             format!(

@@ -94,15 +94,9 @@ impl CacheFolder {
         // perf itself fills the cache with hard links, whose content can change.
         let has_id =
             |file: &File| image_file::build_id(file).is_ok_and(|own| own.as_ref() == Some(id));
-        let digests = description.and_then(|description| {
-            Some((description.fingerprint.digests.as_ref()?, &description.path))
-        });
-        let files = match digests {
+        let files = match description.and_then(|known| Some((known.digests()?, &known.path))) {
             Some((digests, path)) => {
-                let copy = |name, of: &Digest| {
-                    kept(name)
-                        .filter(|file| Digest::of_original(&DiskFile(file)).as_ref() == Some(of))
-                };
+                let copy = |name, of| kept(name).filter(|file| is_copy(file, Some(of)));
                 let original =
                     || open(path).ok().filter(|file| digests.file.is_of(&DiskFile(file)));
                 let elf = match copy(ELF_FILE, &digests.file) {
@@ -126,6 +120,11 @@ impl CacheFolder {
             |(name, file): (_, Option<File>)| Some(placed(name, image_file::content(file?)));
         files.into_iter().filter_map(found).collect()
     }
+}
+
+/// Whether the file is the one that has `digest`, or was made from it.
+pub fn is_copy(file: &File, digest: Option<&Digest>) -> bool {
+    Digest::of_original(&DiskFile(file)).as_ref() == digest
 }
 
 /// Whether we wrote the file in place of a copy, with the names of functions and no code.

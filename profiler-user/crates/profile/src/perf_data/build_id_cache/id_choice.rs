@@ -4,13 +4,12 @@
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 
-use sgxprof_core::image::{BuildId, Digest, Digests, Image};
+use sgxprof_core::image::{BuildId, Digests, Image};
 use sgxprof_os::image_file;
-use sgxprof_os::image_file::DiskFile;
 use sgxprof_os::sudo::{Folder, IfMissing, InvokingUser};
 use sgxprof_os::target_fs::open_regular;
 
-use super::folder::{DEBUG_FILE, ELF_FILE, KERNEL_FILE, VDSO_FILE, is_ours, link_to};
+use super::folder::{DEBUG_FILE, ELF_FILE, KERNEL_FILE, VDSO_FILE, is_copy, is_ours, link_to};
 use super::id_registry::IdRegistry;
 
 /// A derived id is taken only if it is very short, or if somebody has forged it.
@@ -58,8 +57,6 @@ fn agrees(entry: &Folder, digests: &Digests, is_claimed: bool) -> bool {
         return true;
     }
     let open = |name| open_regular(&entry.path_of(name)).ok();
-    let is_copy =
-        |file: &File, of: Option<&Digest>| Digest::of_original(&DiskFile(file)).as_ref() == of;
     let has_symbols = |file: &File| {
         image_file::sections(file).is_ok_and(|sections| sections.named(".symtab").is_some())
     };

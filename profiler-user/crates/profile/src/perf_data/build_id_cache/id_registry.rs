@@ -29,7 +29,7 @@ impl IdRegistry {
         Some(text.as_os_str() == &*text_of(digests))
     }
 
-    /// IdRegistry the id unless that has been done, and says whether it stands for these files now.
+    /// Claims the id unless that has been done, and says whether it stands for these files now.
     pub fn claim(&self, id: &BuildId, digests: &Digests) -> bool {
         // If there is no room for a claim, the entry's failure is reported.
         let _ = symlink(text_of(digests), self.path(id));

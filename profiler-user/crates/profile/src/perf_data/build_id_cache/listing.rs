@@ -1,10 +1,10 @@
 //! Finds out what the cache holds, and removes entries from it.
 
 use std::collections::{HashMap, HashSet};
+use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
-use std::{fs, io};
 
 use anyhow::{Context, Result};
 use sgxprof_core::image::{BuildId, Digest, Digests};
@@ -140,8 +140,7 @@ fn files_in(folder: &Path) -> impl Iterator<Item = (PathBuf, fs::Metadata)> + us
 fn remove_empty_folders(root: &Folder, place: &Path) {
     let remove = |place: &Path| {
         let parent = root.beneath(place.parent()?, IfMissing::Refuse).ok()?;
-        let removed: io::Result<()> = fs::remove_dir(parent.path_of(place.file_name()?));
-        removed.ok()
+        fs::remove_dir(parent.path_of(place.file_name()?)).ok()
     };
     place.ancestors().try_for_each(remove);
 }

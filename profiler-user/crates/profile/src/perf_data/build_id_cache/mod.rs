@@ -25,7 +25,7 @@ use sgxprof_os::sudo::{IfMissing, InvokingUser};
 use sgxprof_os::{image_file, stuck};
 
 use self::budget::CacheLimits;
-pub use self::folder::{CacheFolder, NamesFile};
+pub use self::folder::{CacheFolder, NamesFile, is_copy};
 use self::id_registry::IdRegistry;
 pub use self::listing::{CacheEntry, CacheListing};
 pub use self::store::copy_with_id;
@@ -135,14 +135,10 @@ impl BuildIdCache {
             let (image, digests) = (Arc::clone(image), digests.cloned());
             self.queue(Job::Image(StoreRequest { image, id: id.clone(), digests, is_mapped }));
         }
-        let description =
-            fingerprint.filter(|_| self.described.insert(id.clone())).map(|fingerprint| {
-                Description {
-                    id: id.clone(),
-                    fingerprint: fingerprint.clone(),
-                    path: image.name.clone(),
-                }
-            });
+        let fingerprint = fingerprint.filter(|_| self.described.insert(id.clone())).cloned();
+        let describe =
+            |fingerprint| Description { id: id.clone(), fingerprint, path: image.name.clone() };
+        let description = fingerprint.map(describe);
         StoredImage { path, id: Some(id), description }
     }
 
@@ -169,7 +165,7 @@ impl BuildIdCache {
         (id, path): (&BuildId, &Path),
         description: Option<&Description>,
     ) {
-        let digests = description.and_then(|description| description.fingerprint.digests.clone());
+        let digests = description.and_then(Description::digests).cloned();
         let image = match &digests {
             Some(digests) => as_recorded(image, digests),
             None => Some(image),

@@ -59,10 +59,8 @@ impl EntryWriter {
     ) -> Result<()> {
         let folder = self.open_entry(root, Kernel::NAME.as_ref(), id)?;
         let text = || symbols.unwrap_or_else(|| Kernel::symbols().0);
-        create_if_absent(
-            &folder.path_of(KERNEL_FILE),
-            |mut to| Ok(to.write_all(text().as_bytes())?),
-        )
+        let path = folder.path_of(KERNEL_FILE);
+        create_if_absent(&path, |mut to| Ok(to.write_all(text().as_bytes())?))
     }
 
     pub fn add_image(&mut self, root: &Folder, request: &StoreRequest) -> Result<()> {
@@ -130,25 +128,19 @@ impl EntryWriter {
         let debug_file = image.debug_file.as_deref().filter(|_| !debug.exists());
         let debug_file = debug_file.map(image_file::duplicate).transpose()?;
         // The main file comes last, since it is what marks an entry as complete.
-        let copies = [
-            debug_file.as_ref().map(|debug_file| {
-                (debug_file, &debug, digests.and_then(|digests| digests.debug.as_ref()))
-            }),
-            needs_main.then(|| (file, &main, digests.map(|digests| &digests.file))),
-        ];
-        let copies = Vec::from_iter(copies.into_iter().flatten());
+        let mut copies = Vec::new();
+        let debug_digest = digests.and_then(|digests| digests.debug.as_ref());
+        copies.extend(debug_file.as_ref().map(|debug_file| (debug_file, &debug, debug_digest)));
+        copies.extend(needs_main.then(|| (file, &main, digests.map(|digests| &digests.file))));
         // The target can make its file any length meanwhile.
         let lens = copies.iter().map(|(file, ..)| len_unless_sparse(file).unwrap_or(u64::MAX));
         let lens = Vec::from_iter(lens);
         let (bytes, owner) = (lens.iter().copied().fold(0, u64::saturating_add), self.owner(image));
-        let is_intact = image.fingerprint().is_some_and(|fingerprint| fingerprint.code.is_some())
-            && image.is_unchanged();
         // An enclave image whose file is named afterwards has an id that may not fit into a copy.
-        let is_intact = is_intact
-            && image
-                .build_id
-                .as_ref()
-                .is_none_or(|own_id| own_id.bytes().len() == id.bytes().len());
+        let id_fits =
+            image.build_id.as_ref().is_none_or(|own| own.bytes().len() == id.bytes().len());
+        let has_code = image.fingerprint().is_some_and(|fingerprint| fingerprint.code.is_some());
+        let is_intact = has_code && image.is_unchanged() && id_fits;
         let fits = is_intact && has_room(folder, bytes) && self.budget.copies.take(owner, bytes);
         if fits {
             let is_recorded =
@@ -237,9 +229,8 @@ pub fn copy_with_id(
         Some(stated) => stated == *digest,
         None => has_id && is_recorded,
     };
-    digest
-        .filter(|digest| !is_known(digest))
-        .map_or(Ok(()), |digest| image_file::state_digest(to, digest))
+    let unknown = digest.filter(|digest| !is_known(digest));
+    unknown.map_or(Ok(()), |digest| image_file::state_digest(to, digest))
 }
 
 /// Writes a file that is to become `path`. Only its owner can read it, since it may hold kernel addresses,

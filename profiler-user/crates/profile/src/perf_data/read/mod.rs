@@ -59,9 +59,8 @@ impl<F: Read + Seek> Reader<F> {
             attrs.chunks(ATTR_ENTRY_LEN as usize).map(layout).collect()
         } else {
             reader.producer = Producer::Gramine;
-            layout(&attrs)
-                .filter(|layout| !layout.has(sys::PERF_SAMPLE_TIME))
-                .map(|layout| vec![layout])
+            let untimed = layout(&attrs).filter(|layout| !layout.has(sys::PERF_SAMPLE_TIME));
+            untimed.map(|layout| vec![layout])
         };
         reader.layouts = layouts.unwrap_or_default();
         ensure!(
@@ -103,12 +102,8 @@ impl<F: Read + Seek> Reader<F> {
             false => CallGraph::None,
         };
         let has_labels = first.event == Event::Cpu && first.has(sys::PERF_SAMPLE_RAW);
-        Format {
-            call_graph,
-            frequency: first.frequency,
-            events: self.events().collect(),
-            has_labels,
-        }
+        let events = self.events().collect();
+        Format { call_graph, frequency: first.frequency, events, has_labels }
     }
 
     /// Whether [`Self::format`] describes every event.
@@ -158,12 +153,8 @@ impl<F: Read + Seek> Reader<F> {
         let last = self.section(end, 16).filter(|bytes| bytes.ends_with(TOTALS_MAGIC))?;
         let len = Fields(&last).u64()?;
         let json = end.checked_sub(len).and_then(|at| self.bytes(at, len, MAX_TOTALS_BYTES));
-        Some(json.with_context(|| {
-            format!(
-                "their length is wrong, or above the limit of {}",
-                memory_size(MAX_TOTALS_BYTES)
-            )
-        }))
+        let limit = memory_size(MAX_TOTALS_BYTES);
+        Some(json.with_context(|| format!("their length is wrong, or above the limit of {limit}")))
     }
 
     /// Visits each record both raw and parsed, up to the first that `visit` refuses.
@@ -205,11 +196,6 @@ fn layout(attr: &[u8]) -> Option<SampleLayout> {
     };
     let required = u32::try_from(sample_type).ok()? & !OPTIONAL;
     let has_stack = required == ALWAYS | RAW_STACK && registers & USER_REGISTERS == USER_REGISTERS;
-    (required == ALWAYS || has_stack).then_some(SampleLayout {
-        event,
-        frequency,
-        sample_type,
-        registers,
-        stack_bytes,
-    })
+    let layout = SampleLayout { event, frequency, sample_type, registers, stack_bytes };
+    (required == ALWAYS || has_stack).then_some(layout)
 }
