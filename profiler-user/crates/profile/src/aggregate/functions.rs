@@ -12,7 +12,7 @@ use sgxprof_core::sample::{Frame, Sample};
 use sgxprof_os::kernel::KernelSymbols;
 
 use super::naming::{FunctionKey, place_of};
-use super::{Function, SelfAndTotal, Sums, UNKNOWN, Weight, Weighted};
+use super::{Function, SelfAndTotal, Sums, UNKNOWN, Weight};
 
 const KERNEL: &str = "[kernel]";
 
@@ -28,12 +28,6 @@ struct NamedSum {
     weight: SelfAndTotal,
 }
 
-impl Weighted for NamedSum {
-    fn importance(&self) -> u64 {
-        self.weight.total.value
-    }
-}
-
 /// A function is named when it is first seen, so no image has to be kept for that. `G` keeps groups
 /// of samples apart, such as those of different enclaves.
 pub struct FunctionSums<G = ()> {
@@ -44,7 +38,7 @@ pub struct FunctionSums<G = ()> {
 impl<G: Copy + Eq + Hash> FunctionSums<G> {
     /// With more functions than `limit`, the light ones are forgotten.
     pub fn with_limit(limit: usize) -> Self {
-        Self { sums: Sums::with_limit(limit), stack_number: 0 }
+        Self { sums: Sums::new(limit, |sum| sum.weight.total.value), stack_number: 0 }
     }
 
     /// Adds the function that was running.

@@ -25,7 +25,7 @@ pub struct LabelSums {
 impl LabelSums {
     pub fn new(symbol: &str) -> Self {
         let (labelled, unlabelled, outcomes) = Default::default();
-        let values = Sums::with_limit(MAX_VALUES);
+        let values = Sums::new(MAX_VALUES, |weight: &Weight| weight.value);
         Self { symbol: symbol.into(), values, labelled, unlabelled, outcomes }
     }
 

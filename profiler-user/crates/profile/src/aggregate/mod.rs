@@ -15,6 +15,6 @@ pub use functions::{FunctionSums, FunctionWeight};
 pub use labels::LabelSums;
 pub(crate) use naming::identity_at;
 pub use naming::{Function, UNKNOWN};
+pub(crate) use sums::Sums;
 pub use sums::{SelfAndTotal, Weight};
-pub(crate) use sums::{Sums, Weighted};
 pub use totals::{SampleTotals, TickCounts};

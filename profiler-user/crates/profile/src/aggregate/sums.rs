@@ -64,18 +64,6 @@ impl SelfAndTotal {
     }
 }
 
-/// A value of [`Sums`].
-pub(crate) trait Weighted {
-    /// How much it would matter to lose it. This must never fall.
-    fn importance(&self) -> u64;
-}
-
-impl Weighted for Weight {
-    fn importance(&self) -> u64 {
-        self.value
-    }
-}
-
 /// Sums by key. They are exact until there are more keys than the limit.
 ///
 /// From then on, the heavy keys are kept by the method of Misra and Gries, however late they come.
@@ -87,13 +75,15 @@ pub(crate) struct Sums<K, V> {
     /// What the evictions have charged each key that has outlasted one.
     charges: FxHashMap<K, u64>,
     limit: usize,
+    importance: fn(&V) -> u64,
     has_evicted: bool,
 }
 
-impl<K: Clone + Eq + Hash, V: Weighted> Sums<K, V> {
-    pub fn with_limit(limit: usize) -> Self {
+impl<K: Clone + Eq + Hash, V> Sums<K, V> {
+    /// `importance` says how much it would matter to lose a value. That must never fall.
+    pub fn new(limit: usize, importance: fn(&V) -> u64) -> Self {
         let (values, charges) = Default::default();
-        Self { values, charges, limit, has_evicted: false }
+        Self { values, charges, limit, importance, has_evicted: false }
     }
 
     /// Calls `new` only for a key that the table does not have.
@@ -110,7 +100,7 @@ impl<K: Clone + Eq + Hash, V: Weighted> Sums<K, V> {
     fn evict(&mut self) {
         let charges = std::mem::take(&mut self.charges);
         let charged = |key: &K| charges.get(key).copied().unwrap_or(0);
-        let left = |key: &K, value: &V| value.importance().saturating_sub(charged(key));
+        let left = |key: &K, value: &V| (self.importance)(value).saturating_sub(charged(key));
         let mut all_left = Vec::from_iter(self.values.iter().map(|(key, value)| left(key, value)));
         let median = *all_left.select_nth_unstable(self.limit / 2).1;
         self.values.retain(|key, value| left(key, value) > median);
@@ -135,7 +125,8 @@ mod tests {
     #[test]
     fn sums_are_exact_up_to_the_limit_and_within_the_stated_error_beyond_it() {
         const LIMIT: usize = 100;
-        let (mut sums, mut truth) = (Sums::with_limit(LIMIT), FxHashMap::<u32, u64>::default());
+        let (mut sums, mut truth) =
+            (Sums::new(LIMIT, |weight: &Weight| weight.value), FxHashMap::<u32, u64>::default());
         let mut random = fastrand::Rng::with_seed(2);
         for turn in 0..60_000 {
             // Old keys fill the table first. Key 1000 comes late, among keys that come once.

@@ -12,7 +12,7 @@ use sgxprof_core::sample::{Sample, SampledEnclave, Trigger};
 use sgxprof_os::kernel::KernelSymbols;
 
 use super::naming::place_of;
-use super::{Function, FunctionSums, Sums, Weight, Weighted};
+use super::{Function, FunctionSums, Sums, Weight};
 use crate::schema::{
     Enclave, Estimate, EventTotals, FunctionEstimate, ListedImage, LongEvent, by_key,
 };
@@ -63,16 +63,11 @@ struct SampledFacts {
     samples: u64,
 }
 
-impl Weighted for SampledFacts {
-    fn importance(&self) -> u64 {
-        self.samples
-    }
-}
-
 impl Default for SampleTotals {
     fn default() -> Self {
         let (ticks, events) = Default::default();
-        Self { ticks, events, enclaves: Sums::with_limit(MAX_ENCLAVES), spare_images: MAX_IMAGES }
+        let enclaves = Sums::new(MAX_ENCLAVES, |facts: &SampledFacts| facts.samples);
+        Self { ticks, events, enclaves, spare_images: MAX_IMAGES }
     }
 }
 

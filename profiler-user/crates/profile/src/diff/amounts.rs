@@ -4,40 +4,21 @@ use std::ops::AddAssign;
 
 use sgxprof_core::event::Event;
 
-use super::basis::Basis;
+use super::Diff;
 use super::names::paired;
 use super::noise::{Amount, Change, Exposure, NoiseTest, Scale};
 use crate::export::call_tree::{CallTree, FrameName, NodeSums};
-use crate::model::{EventProfile, Frame, Profile, Row};
+use crate::model::{Frame, Row};
 
-pub fn measured(profile: &Profile, event: Event) -> Option<&EventProfile> {
-    profile.events.get(&event).filter(|recorded| !recorded.is_unmeasured)
-}
-
-/// Returns the reasons why all or a part of a recorded event is missing.
-pub fn gaps(profile: &Profile, event: Event) -> Vec<String> {
-    profile.events.get(&event).map(|recorded| recorded.not_measured.clone()).unwrap_or_default()
-}
-
-pub fn seconds(profile: &Profile) -> Option<f64> {
-    profile.duration.map(|duration| duration.as_secs_f64()).filter(|seconds| *seconds > 0.0)
-}
-
-/// Returns the scale for the amounts of one side, which add up to `total`. They are estimates if
-/// `is_sampled`.
-pub fn scale(
-    profiles: [&Profile; 2],
-    basis: &Basis,
-    side: usize,
-    event: Event,
-    total: f64,
-    is_sampled: bool,
-) -> Option<Scale> {
-    let (own, other) = (measured(profiles[side], event)?, measured(profiles[1 - side], event));
+/// Returns the scale for the amounts of one side, which add up to `total`. They are exact, or else
+/// estimates from samples.
+pub fn scale(diff: &Diff, side: usize, event: Event, total: f64, is_exact: bool) -> Option<Scale> {
+    let own = diff.profiles[side].measured(event)?;
+    let other = diff.profiles[1 - side].measured(event);
     let is_shared = |why| other.is_some_and(|other| other.not_measured.contains(why));
     Some(Scale {
-        exposure: basis.exposures.map_or(Exposure::exact(total), |exposures| exposures[side]),
-        usual_weight: if is_sampled { total / own.total.samples.max(1) as f64 } else { 0.0 },
+        exposure: diff.basis.exposures.map_or(Exposure::exact(total), |exposures| exposures[side]),
+        usual_weight: if is_exact { 0.0 } else { total / own.total.samples.max(1) as f64 },
         is_partial: !own.not_measured.iter().all(is_shared),
     })
 }
@@ -62,13 +43,13 @@ pub struct MergedStacks {
 }
 
 impl MergedStacks {
-    pub fn new(profiles: [&Profile; 2], basis: &Basis, event: Event) -> Self {
-        let names = paired(profiles);
+    pub fn new(diff: &Diff, event: Event) -> Self {
+        let names = paired(diff.profiles);
         // The timer's periods are nearly equal. Other weights depend on the odds and the duration.
         let amount = if event == Event::Cpu { Amount::even } else { Amount::uneven };
         let (mut tree, mut weights) = (CallTree::new(FrameName::root()), Vec::new());
-        for (side, profile) in profiles.into_iter().enumerate() {
-            let cells = measured(profile, event).map_or(&[][..], |measured| &measured.cells);
+        for (side, profile) in diff.profiles.into_iter().enumerate() {
+            let cells = profile.measured(event).map_or(&[][..], |measured| &measured.cells);
             let name_of = |frame: &Frame| {
                 let function = &profile.stacks[frame.function];
                 FrameName::new(&names[side][function], function)
@@ -81,8 +62,8 @@ impl MergedStacks {
             }));
         }
         let scales = [0, 1].map(|side| {
-            let total = measured(profiles[side], event)?.total.value as f64;
-            scale(profiles, basis, side, event, total, true)
+            let total = diff.profiles[side].measured(event)?.total.value as f64;
+            scale(diff, side, event, total, false)
         });
         Self { sums: tree.sums(weights.into_iter().flatten()), tree, scales }
     }
@@ -94,14 +75,13 @@ impl MergedStacks {
     /// Returns each name with its own amount and its total, in which recursion counts once.
     pub fn by_function(&self, event: Event) -> Vec<(&FrameName, AmountPair, AmountPair)> {
         let tree = &self.tree;
-        let mut all = Vec::from_iter(
-            tree.labels().map(|name| (name, AmountPair::default(), AmountPair::default())),
-        );
+        let zero = AmountPair::default();
+        let mut all = Vec::from_iter(tree.labels().map(|name| (name, zero, zero)));
         let mut times_on_path = vec![0_u32; all.len()];
         // The path holds the names from the root on, each with the name that gets its own amount.
         let mut path: Vec<(usize, usize)> = Vec::new();
         for node in tree.preorder() {
-            let Some(name) = tree.label_id(node).map(|label| label.index()) else { continue };
+            let Some(name) = tree.label_index(node) else { continue };
             for (left, _) in path.drain(tree.depth(node) as usize - 1..) {
                 times_on_path[left] -= 1;
             }

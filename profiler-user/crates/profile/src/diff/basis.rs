@@ -7,7 +7,7 @@ use serde::Serialize;
 use sgxprof_core::event;
 use sgxprof_core::event::{Event, EventSet};
 
-use super::amounts::{count_of, measured, seconds};
+use super::amounts::count_of;
 use super::noise::{Amount, Exposure};
 use crate::model::{Profile, Row};
 
@@ -64,14 +64,18 @@ pub enum BasisKind {
     Share,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Basis {
+    #[serde(rename = "basis")]
     pub kind: BasisKind,
     /// The words that follow a figure, such as `per second`.
+    #[serde(skip)]
     pub words: String,
     /// A sentence that says what is compared, and why.
+    #[serde(rename = "basis_reason")]
     pub reason: String,
     /// The divisors of the old and the new recording. Shares have none.
+    #[serde(skip)]
     pub exposures: Option<[Exposure; 2]>,
 }
 
@@ -130,7 +134,7 @@ impl Basis {
             kind: BasisKind::PerSecond,
             words: "per second".into(),
             reason: format!("Figures are per second, {why}."),
-            exposures: Some([seconds(old)?, seconds(new)?].map(Exposure::exact)),
+            exposures: Some([old.seconds()?, new.seconds()?].map(Exposure::exact)),
         })
     }
 
@@ -153,7 +157,7 @@ fn occurrences(profile: &Profile, event: Event, name: &str) -> Result<Exposure> 
     let Some(all) = profile.events.get(&event) else {
         bail!("{path} has no {event_name} to count; record it with -e cpu,{event_name}");
     };
-    let recorded = measured(profile, event).with_context(|| {
+    let recorded = profile.measured(event).with_context(|| {
         format!("{event_name} was not measured in {path}: {}", all.not_measured.join("; "))
     })?;
     let rows = recorded.rows.iter().filter(|row| !row.kind.is_apart());

@@ -1,14 +1,17 @@
 //! Every figure of a comparison. Its JSON is part of the interface; docs/formats.md describes it.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use serde::{Serialize, Serializer};
 use sgxprof_core::event;
-use sgxprof_core::event::{Event, EventSet, Group};
+use sgxprof_core::event::{Event, Group};
 use sgxprof_core::place::Place;
 use sgxprof_core::text::counted;
 
-use super::amounts::{MergedStacks, count_of, gaps, measured, scale, seconds, time_of};
+use super::Diff;
+use super::amounts::{MergedStacks, count_of, scale, time_of};
 use super::basis::{Basis, BasisKind};
 use super::noise::{Amount, Change, FALSE_ALARM_RATE, MIN_CHANGE, NoiseTest, Scale};
 use crate::export::call_tree::NodeId;
@@ -21,7 +24,7 @@ pub struct Comparison {
     version: u32,
     pub old: ComparedRecording,
     pub new: ComparedRecording,
-    #[serde(flatten, serialize_with = "described")]
+    #[serde(flatten)]
     pub basis: Basis,
     false_alarms: f64,
     least_change: f64,
@@ -100,10 +103,6 @@ fn by_name<S: Serializer>(all: &BTreeMap<Event, EventChange>, to: S) -> Result<S
     to.collect_map(all.iter().map(|(event, change)| (event::name(*event), change)))
 }
 
-fn described<S: Serializer>(basis: &Basis, to: S) -> Result<S::Ok, S::Error> {
-    serde_json::json!({"basis": basis.kind, "basis_reason": basis.reason}).serialize(to)
-}
-
 /// Returns a file's notes, and one more if it lost samples, which would have added to the figures.
 fn notes(profile: &Profile) -> Vec<String> {
     let lost = profile.totals.iter().flat_map(|totals| totals.lost.values());
@@ -114,12 +113,13 @@ fn notes(profile: &Profile) -> Vec<String> {
 }
 
 impl Comparison {
-    pub fn new(profiles: [&Profile; 2], basis: &Basis, events: EventSet) -> Self {
+    pub fn new(diff: &Diff) -> Self {
+        let Diff { profiles, basis, events } = diff;
         let [old, new] = [0, 1].map(|side| {
             let profile = profiles[side];
             ComparedRecording {
                 path: profile.origin.path.display().to_string(),
-                duration_seconds: seconds(profile),
+                duration_seconds: profile.seconds(),
                 whole_run: profile.is_whole_run,
                 divisor: basis.exposures.map(|exposures| exposures[side].size),
                 filter: profile.filter.clone(),
@@ -133,10 +133,7 @@ impl Comparison {
             basis: basis.clone(),
             false_alarms: FALSE_ALARM_RATE,
             least_change: MIN_CHANGE,
-            events: events
-                .iter()
-                .map(|event| (event, EventChange::new(profiles, basis, event)))
-                .collect(),
+            events: events.iter().map(|event| (event, EventChange::new(diff, event))).collect(),
         }
     }
 
@@ -152,12 +149,12 @@ impl Presence {
     fn new(profile: &Profile, event: Event) -> Self {
         let state = match profile.events.get(&event) {
             None => Coverage::NotRecorded,
-            Some(_) if measured(profile, event).is_none() => Coverage::NotMeasured,
+            Some(recorded) if recorded.is_unmeasured => Coverage::NotMeasured,
             Some(recorded) if recorded.is_exact && event != Event::Cpu => Coverage::Exact,
             Some(_) => Coverage::Sampled,
         };
-        let samples = measured(profile, event).map(|recorded| recorded.total.samples);
-        Self { state, samples, not_measured: gaps(profile, event) }
+        let samples = profile.measured(event).map(|recorded| recorded.total.samples);
+        Self { state, samples, not_measured: profile.gaps(event).into() }
     }
 }
 
@@ -166,12 +163,12 @@ impl EventChange {
         self.old.samples.and(self.new.samples).is_some()
     }
 
-    fn new(profiles: [&Profile; 2], basis: &Basis, event: Event) -> Self {
-        let merged = MergedStacks::new(profiles, basis, event);
+    fn new(diff: &Diff, event: Event) -> Self {
+        let (profiles, merged) = (diff.profiles, MergedStacks::new(diff, event));
         let functions = merged.by_function(event);
         let mut matched = BTreeMap::<_, [Option<&Row>; 2]>::new();
         for (side, profile) in profiles.into_iter().enumerate() {
-            for row in measured(profile, event).into_iter().flat_map(|recorded| &recorded.rows) {
+            for row in profile.measured(event).into_iter().flat_map(|recorded| &recorded.rows) {
                 matched.entry((row.kind, &row.name)).or_default()[side] = Some(row);
             }
         }
@@ -184,12 +181,11 @@ impl EventChange {
             own: merged.compare(test, own),
             total: merged.compare(test, total),
         });
-        let mut functions: Vec<_> = functions.collect();
-        sort(&mut functions, |function| [function.own, function.total]);
+        let functions =
+            functions.sorted_by_key(|function| rank([function.own, function.total])).collect();
 
-        let counts = RowMeasure::new(profiles, basis, event, test, count_of);
-        let times =
-            (event != Event::Aex).then(|| RowMeasure::new(profiles, basis, event, test, time_of));
+        let counts = RowMeasure::new(diff, event, test, count_of);
+        let times = (event != Event::Aex).then(|| RowMeasure::new(diff, event, test, time_of));
         let rows = matched.into_iter().map(|((kind, name), rows)| {
             let both = |of: fn(&Row) -> _| DurationPair {
                 old: rows[0].and_then(of),
@@ -204,13 +200,12 @@ impl EventChange {
                 p99_nanos: both(|row| row.p99_nanos),
             }
         });
-        let mut rows: Vec<_> = rows.collect();
-        sort(&mut rows, |row| [row.nanos, row.count]);
-        rows.sort_by_key(|row| row.kind == Group::Profiler);
+        let key = |row: &RowChange| (row.kind == Group::Profiler, rank([row.nanos, row.count]));
+        let rows = rows.sorted_by_key(key).collect();
 
         let (count, nanos) = match event {
             // The whole is always the same share of itself.
-            _ if basis.kind == BasisKind::Share => Default::default(),
+            _ if diff.basis.kind == BasisKind::Share => Default::default(),
             Event::Cpu => {
                 let all = merged.sums[NodeId::ROOT].total;
                 (Change::default(), merged.compare(NoiseTest::of_totals(), all))
@@ -218,24 +213,17 @@ impl EventChange {
             _ => (counts.all(), times.map(|times| times.all()).unwrap_or_default()),
         };
         let [old, new] = profiles.map(|profile| Presence::new(profile, event));
-        let unit = profiles
-            .iter()
-            .find_map(|profile| measured(profile, event))
-            .map(|recorded| recorded.unit);
-        Self { old, new, unit: unit.unwrap_or_default(), count, nanos, rows, functions }
+        let measured = profiles.iter().find_map(|profile| profile.measured(event));
+        let unit = measured.map(|recorded| recorded.unit).unwrap_or_default();
+        Self { old, new, unit, count, nanos, rows, functions }
     }
 }
 
 /// Sorts by the first change that is beyond noise, and then by the changes' sizes.
-fn sort<T>(items: &mut [T], changes: impl Fn(&T) -> [Change; 2]) {
-    let key = |item: &T| {
-        let [first, second] = changes(item);
-        let real =
-            [first, second].map(|change| if change.is_significant() { change.size() } else { 0.0 });
-        // Floats that are not negative have the order of their bits.
-        [real[0], real[1], first.size(), second.size()].map(f64::to_bits)
-    };
-    items.sort_by_key(|item| std::cmp::Reverse(key(item)));
+fn rank(changes: [Change; 2]) -> impl Ord {
+    let real = changes.map(|change| if change.is_significant() { change.size() } else { 0.0 });
+    // Floats that are not negative have the order of their bits.
+    Reverse([real, changes.map(|change| change.size())].map(|sizes| sizes.map(f64::to_bits)))
 }
 
 /// The counts or the times of one event's rows.
@@ -247,23 +235,13 @@ struct RowMeasure<'a> {
 }
 
 impl<'a> RowMeasure<'a> {
-    fn new(
-        profiles: [&'a Profile; 2],
-        basis: &Basis,
-        event: Event,
-        test: NoiseTest,
-        of: fn(&Row) -> Option<Amount>,
-    ) -> Self {
+    fn new(diff: &Diff<'a>, event: Event, test: NoiseTest, of: fn(&Row) -> Option<Amount>) -> Self {
         let sides = [0, 1].map(|side| {
-            let (recorded, mut total) = (measured(profiles[side], event)?, Amount::default());
+            let (recorded, mut total) = (diff.profiles[side].measured(event)?, Amount::default());
             for row in recorded.rows.iter().filter(|row| !row.kind.is_apart()) {
                 total += of(row)?;
             }
-            Some((
-                recorded,
-                total,
-                scale(profiles, basis, side, event, total.value, !recorded.is_exact)?,
-            ))
+            Some((recorded, total, scale(diff, side, event, total.value, recorded.is_exact)?))
         });
         Self { test, of, sides }
     }

@@ -10,8 +10,9 @@ use crate::report::section::{ColumnKind, Section};
 /// The tables of the recordings and of the events' totals come before the flame graph.
 const SECTIONS_ABOVE: usize = 2;
 
-/// `picture` is the text of an SVG file. Its element goes into the page with its style and script.
-pub fn write(sections: &[Section], picture: Option<&str>, out: &mut dyn Write) -> io::Result<()> {
+/// `picture` is the text of an SVG file, or empty. Its element goes into the page with its
+/// style and script.
+pub fn write(sections: &[Section], picture: &str, out: &mut dyn Write) -> io::Result<()> {
     let head = head("What changed – sgxprof", &[flame::STYLE], flame::SCRIPT);
     write!(
         out,
@@ -24,8 +25,8 @@ pub fn write(sections: &[Section], picture: Option<&str>, out: &mut dyn Write) -
     for section in above {
         write_section(section, out)?;
     }
-    if let Some(element) = picture.and_then(|svg| svg.get(svg.find("<svg")?..)) {
-        writeln!(out, r#"<section class="card picture">{element}</section>"#)?;
+    if let Some(start) = picture.find("<svg") {
+        writeln!(out, r#"<section class="card picture">{}</section>"#, &picture[start..])?;
     }
     for section in below {
         write_section(section, out)?;

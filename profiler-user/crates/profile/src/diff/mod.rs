@@ -45,33 +45,43 @@ impl<'a> Diff<'a> {
 
     /// Each list has at most `rows` entries.
     pub fn json(&self, rows: Option<usize>) -> impl Serialize {
-        let mut comparison = Comparison::new(self.profiles, &self.basis, self.events);
+        let mut comparison = Comparison::new(self);
         comparison.truncate(rows.unwrap_or(usize::MAX));
         comparison
     }
 
     pub fn sections(&self, rows: Option<usize>) -> Vec<Section> {
-        let comparison = Comparison::new(self.profiles, &self.basis, self.events);
-        table::sections(&comparison, rows.unwrap_or(TABLE_ROWS))
+        table::sections(&Comparison::new(self), rows.unwrap_or(TABLE_ROWS))
     }
 
     /// Returns the first event that was measured in both files.
     pub fn drawable_event(&self) -> Result<Event> {
-        drawable(self.profiles, self.events)
+        let lacking =
+            |event| self.profiles.into_iter().find(|profile| profile.measured(event).is_none());
+        let in_both = self.events.iter().find(|event| lacking(*event).is_none());
+        let event =
+            in_both.or(self.events.iter().next()).context("neither recording has an event")?;
+        let Some(profile) = lacking(event) else { return Ok(event) };
+        let (name, path) = (event::name(event), profile.origin.path.display());
+        match profile.events.get(&event) {
+            Some(own) => {
+                bail!("{name} was not measured in {path}: {}", own.not_measured.join("; "))
+            }
+            None => bail!("{path} has no {name} to compare with; record it with -e {name}"),
+        }
     }
 
     pub fn write_svg(&self, event: Event, out: &mut dyn Write) -> io::Result<()> {
-        svg::write(self.profiles, &self.basis, event, out)
+        svg::write(self, event, out)
     }
 
     /// The page has the tables, and a flame graph if any event was measured in both files.
     pub fn write_html(&self, rows: Option<usize>, out: &mut dyn Write) -> io::Result<()> {
-        let mut picture = None;
+        let mut picture = Vec::new();
         if let Ok(event) = self.drawable_event() {
-            self.write_svg(event, picture.insert(Vec::new()))?;
+            self.write_svg(event, &mut picture)?;
         }
-        let picture = picture.as_deref().map(String::from_utf8_lossy);
-        html::write(&self.sections(rows), picture.as_deref(), out)
+        html::write(&self.sections(rows), &String::from_utf8_lossy(&picture), out)
     }
 }
 
@@ -88,23 +98,6 @@ fn chosen(profiles: [&Profile; 2], asked: EventSet) -> Result<EventSet> {
         "neither recording has {asked}, only {recorded}; record both with -e {asked}"
     );
     Ok(found)
-}
-
-/// Returns the first of `events` that was measured in both files.
-fn drawable(profiles: [&Profile; 2], events: EventSet) -> Result<Event> {
-    let lacking =
-        |event| profiles.into_iter().find(|profile| amounts::measured(profile, event).is_none());
-    let event = events.iter().find(|event| lacking(*event).is_none()).or(events.iter().next());
-    let event = event.context("neither recording has an event")?;
-    if let Some(profile) = lacking(event) {
-        let (name, path) = (event::name(event), profile.origin.path.display());
-        ensure!(
-            profile.events.contains_key(&event),
-            "{path} has no {name} to compare with; record it with -e {name}"
-        );
-        bail!("{name} was not measured in {path}: {}", amounts::gaps(profile, event).join("; "));
-    }
-    Ok(event)
 }
 
 /// Writes every format to nowhere, and panics if one of them fails.

@@ -6,8 +6,7 @@
 //! Chernoff's bound gives P(G > g) <= 2 exp(-g / 2), however few the samples and however unequal
 //! the recordings' lengths or amounts of work.
 
-use std::ops::AddAssign;
-
+use derive_more::AddAssign;
 use serde::Serialize;
 
 /// The chance that any of one event's comparisons is taken for a change when there is none.
@@ -16,7 +15,7 @@ pub const FALSE_ALARM_RATE: f64 = 0.01;
 /// chance.
 pub const MIN_CHANGE: f64 = 0.02;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(AddAssign, Clone, Copy, Debug, Default, PartialEq)]
 pub struct Amount {
     pub value: f64,
     /// The sum of the squares of the weights.
@@ -40,13 +39,6 @@ impl Amount {
 
     fn grain(self) -> Option<f64> {
         (self.value > 0.0).then(|| self.squares / self.value)
-    }
-}
-
-impl AddAssign for Amount {
-    fn add_assign(&mut self, other: Self) {
-        self.value += other.value;
-        self.squares += other.squares;
     }
 }
 
@@ -130,14 +122,14 @@ impl NoiseTest {
             sides.map(|side| side.map(|(amount, scale)| amount.value / scale.exposure.size));
         let verdict = sides[0].zip(sides[1]).zip(old.zip(new)).map(|(sides, (old, new))| {
             let is_slight = (new - old).abs() <= MIN_CHANGE * old;
-            match () {
-                () if is_slight || likelihood_ratio(sides.into()) <= self.threshold => {
+            match (old, new) {
+                _ if is_slight || likelihood_ratio(sides.into()) <= self.threshold => {
                     Verdict::Noise
                 }
-                () if old == 0.0 => Verdict::New,
-                () if new == 0.0 => Verdict::Gone,
-                () if new > old => Verdict::Grew,
-                () => Verdict::Shrank,
+                (0.0, _) => Verdict::New,
+                (_, 0.0) => Verdict::Gone,
+                _ if new > old => Verdict::Grew,
+                _ => Verdict::Shrank,
             }
         });
         Change { old, new, verdict }

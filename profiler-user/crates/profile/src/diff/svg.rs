@@ -6,8 +6,9 @@ use std::io::{self, Write};
 use sgxprof_core::event;
 use sgxprof_core::event::Event;
 
-use super::amounts::{MergedStacks, measured};
-use super::basis::{Basis, BasisKind};
+use super::Diff;
+use super::amounts::MergedStacks;
+use super::basis::BasisKind;
 use super::noise::{Change, NoiseTest, Verdict};
 use crate::export::call_tree::NodeId;
 use crate::export::flame::{Colour, FlameGraphSvg, Graph};
@@ -21,16 +22,11 @@ const NOISE: Colour = Colour([0xdd, 0xdf, 0xe3]);
 const LEGEND: [(Colour, &str); 5] =
     [(GREW, "grew"), (NEW, "new"), (SHRANK, "shrank"), (GONE, "gone"), (NOISE, "within noise (~)")];
 
-pub fn write(
-    profiles: [&Profile; 2],
-    basis: &Basis,
-    event: Event,
-    out: &mut dyn Write,
-) -> io::Result<()> {
-    let merged = MergedStacks::new(profiles, basis, event);
+pub fn write(diff: &Diff, event: Event, out: &mut dyn Write) -> io::Result<()> {
+    let (profiles, basis, merged) = (diff.profiles, &diff.basis, MergedStacks::new(diff, event));
     let MergedStacks { tree, sums, .. } = &merged;
     let test = NoiseTest::among(2 * tree.nodes().len());
-    let unit = measured(profiles[1], event).map(|recorded| recorded.unit).unwrap_or_default();
+    let unit = profiles[1].measured(event).map(|recorded| recorded.unit).unwrap_or_default();
     let describe = |node: NodeId| {
         let of_total = if node == NodeId::ROOT { NoiseTest::of_totals() } else { test };
         let total = merged.compare(of_total, sums[node].total);
@@ -49,12 +45,10 @@ pub fn write(
     });
     let caption = |side: &str, profile: &Profile, all: f64| {
         let (path, all) = (profile.origin.path.display(), basis.figure(Some(all), unit));
-        let rate = if basis.kind == BasisKind::Share {
-            "".into()
-        } else {
-            format!(", {all} {}", basis.words)
-        };
-        format!("{side}: {path}{rate}")
+        match basis.kind {
+            BasisKind::Share => format!("{side}: {path}"),
+            _ => format!("{side}: {path}, {all} {}", basis.words),
+        }
     };
     let mut notes = vec![format!(
         "Widths are {}, on one scale in both graphs. Colour shows how a frame's total changed.",
@@ -63,7 +57,7 @@ pub fn write(
     notes.extend(basis.reason.split_inclusive(". ").map(|sentence| sentence.trim_end().to_owned()));
     notes.extend(profiles[1].filter.iter().map(|filter| format!("Filter: {filter}")));
     for (side, profile) in ["old", "new"].into_iter().zip(profiles) {
-        let gaps = measured(profile, event).into_iter().flat_map(|recorded| &recorded.not_measured);
+        let gaps = profile.measured(event).into_iter().flat_map(|recorded| &recorded.not_measured);
         notes.extend(gaps.map(|why| format!("Not measured in {side}: {why}.")));
     }
     let graphs = [

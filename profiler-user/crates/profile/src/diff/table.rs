@@ -1,5 +1,6 @@
 //! A comparison as tables.
 
+use itertools::chain;
 use sgxprof_core::event;
 use sgxprof_core::event::{Event, Group};
 use sgxprof_core::text::{counted, grouped, time};
@@ -8,17 +9,13 @@ use super::basis::{Basis, BasisKind};
 use super::compare::{Comparison, Coverage, EventChange, FunctionChange, Presence, RowChange};
 use super::noise::{Change, FALSE_ALARM_RATE, MIN_CHANGE};
 use super::words::ABSENT;
-use crate::export::place_name;
 use crate::model::Unit;
+use crate::report::place_name;
 use crate::report::section::{Column, Section};
 
-const fn headed(old: &'static str, name: &'static str) -> [Column; 4] {
-    [Column::figure(old), Column::figure("new"), Column::figure("change"), Column::text(name)]
-}
-
-/// Returns the columns for two changes and a name.
-fn columns(first: &'static str, second: &'static str, name: &'static str) -> Vec<Column> {
-    [&headed(first, name)[..3], &headed(second, name)].concat()
+/// Returns the headings for two changes.
+fn changes(first: &'static str, second: &'static str) -> [&'static str; 6] {
+    [first, "new", "change", second, "new", "change"]
 }
 
 pub fn sections(comparison: &Comparison, limit: usize) -> Vec<Section> {
@@ -35,9 +32,8 @@ fn recordings(comparison: &Comparison) -> Section {
     let columns = [Column::text(""), Column::figure("length"), Column::text("file")];
     let mut section = Section::new("Recordings", &columns);
     for (side, recording) in [("old", &comparison.old), ("new", &comparison.new)] {
-        let length = recording
-            .duration_seconds
-            .map_or("unknown".into(), |seconds| time((seconds * 1e9) as u64));
+        let nanos = recording.duration_seconds.map(|seconds| (seconds * 1e9) as u64);
+        let length = nanos.map_or("unknown".into(), time);
         section.rows.push(vec![side.into(), length, recording.path.clone()]);
         section.notes.extend(recording.notes.iter().map(|note| format!("In {side}: {note}")));
     }
@@ -49,7 +45,8 @@ fn recordings(comparison: &Comparison) -> Section {
 fn totals(comparison: &Comparison) -> Section {
     let (basis, has_totals) = (&comparison.basis, comparison.basis.kind != BasisKind::Share);
     let title = if has_totals { format!("Events, {}", basis.words) } else { "Events".into() };
-    let mut section = Section::new(title, &columns("old count", "old time", "event"));
+    let mut section =
+        Section::with_figures(title, &changes("old count", "old time"), &[Column::text("event")]);
     let mut has_changed = false;
     for (event, change) in &comparison.events {
         let name = event::name(*event);
@@ -60,11 +57,8 @@ fn totals(comparison: &Comparison) -> Section {
         if change.old == change.new {
             section.notes.extend(gap(name, "old and in new", &change.old));
         } else {
-            section.notes.extend(gap(name, "old", &change.old).into_iter().chain(gap(
-                name,
-                "new",
-                &change.new,
-            )));
+            section.notes.extend(gap(name, "old", &change.old));
+            section.notes.extend(gap(name, "new", &change.new));
         }
         has_changed |= change.count.is_significant()
             || change.nanos.is_significant()
@@ -132,8 +126,8 @@ struct EventTables<'a> {
 }
 
 impl EventTables<'_> {
-    fn section(&self, what: &str, columns: &[Column]) -> Section {
-        Section::new(format!("{}: {what}", event::name(self.event)), columns)
+    fn section(&self, what: &str, figures: &[&'static str], rest: &[Column]) -> Section {
+        Section::with_figures(format!("{}: {what}", event::name(self.event)), figures, rest)
     }
 
     fn title(&self, row: &RowChange) -> String {
@@ -143,7 +137,8 @@ impl EventTables<'_> {
 
     fn rows(&self) -> Section {
         let what = format!("by name, {}", self.basis.words);
-        let mut section = self.section(&what, &columns("old count", "old time", "name"));
+        let mut section =
+            self.section(&what, &changes("old count", "old time"), &[Column::text("name")]);
         let line =
             |row: &RowChange| count_and_time(self.basis, [row.count, row.nanos], self.title(row));
         section.rows = self.change.rows.iter().take(self.limit).map(line).collect();
@@ -152,9 +147,8 @@ impl EventTables<'_> {
     }
 
     fn durations(&self) -> Section {
-        let figures = ["old p50", "new", "old p99", "new"].map(Column::figure);
-        let mut section =
-            self.section("duration of one call", &[&figures[..], &[Column::text("name")]].concat());
+        let figures = ["old p50", "new", "old p99", "new"];
+        let mut section = self.section("duration of one call", &figures, &[Column::text("name")]);
         let is_call = |row: &&RowChange| matches!(row.kind, Group::Call | Group::Switchless);
         for row in self.change.rows.iter().take(self.limit).filter(is_call) {
             let times =
@@ -168,20 +162,18 @@ impl EventTables<'_> {
     /// An event other than `cpu` has a table of rows too, so this lists only functions that changed.
     fn functions(&self) -> Section {
         let what = format!("by function, {}", self.basis.words);
-        let mut columns = columns("old self", "old total", "function");
-        columns.push(Column::extra("place"));
-        let mut section = self.section(&what, &columns);
+        let texts = [Column::text("function"), Column::extra("place")];
+        let mut section = self.section(&what, &changes("old self", "old total"), &texts);
         let is_wanted = |function: &&FunctionChange| {
             self.event == Event::Cpu || function.is_significant() && !function.is_marker
         };
         let wanted = self.change.functions.iter().filter(is_wanted);
-        for function in wanted.clone().take(self.limit) {
-            let cells = [function.own, function.total]
-                .map(|change| self.basis.cells(change, self.change.unit));
-            let place = place_name(function.place);
+        for FunctionChange { name, place, own, total, .. } in wanted.clone().take(self.limit) {
+            let [own, total] =
+                [own, total].map(|change| self.basis.cells(*change, self.change.unit));
             section
                 .rows
-                .push([cells.as_flattened(), &[function.name.clone(), place.into()]].concat());
+                .push(chain!(own, total, [name.clone(), place_name(*place).into()]).collect());
         }
         section.notes.extend(self.rest(wanted.map(FunctionChange::is_significant)));
         section

@@ -150,7 +150,8 @@ fn what_was_not_recorded_or_measured_is_never_zero() {
         assert_eq!(&json["events"]["ocall"]["count"], count);
         assert!(text.contains(note) && text.contains("- 5,000 - 5.0 ms ocall"));
     }
-    let error = drawable([&unmeasured, &new], "ocall".parse().unwrap()).unwrap_err();
+    let diff = Diff::new([&unmeasured, &new], "ocall".parse().unwrap(), None).unwrap();
+    let error = diff.drawable_event().unwrap_err();
     assert!(error.to_string().contains("no uprobes"));
     assert!(chosen([&new, &new], "epc".parse().unwrap()).is_err());
 }

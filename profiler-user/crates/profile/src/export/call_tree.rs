@@ -8,8 +8,9 @@ use std::ops::{AddAssign, Index};
 
 use sgxprof_core::place::Place;
 
-use super::{Interner, place_name};
+use super::Interner;
 use crate::model::{Frame, Function, StackId, Stacks};
+use crate::report::place_name;
 
 /// A label that merges frames by the name and the place of their function.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -34,16 +35,6 @@ impl FrameName {
     }
 }
 
-/// An index into [`CallTree::labels`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct LabelId(u32);
-
-impl LabelId {
-    pub fn index(self) -> usize {
-        self.0 as usize
-    }
-}
-
 /// Nodes are numbered as they are added, so a node's id is above its parent's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct NodeId(u32);
@@ -60,8 +51,8 @@ impl NodeId {
 pub struct CallTree<L> {
     root_label: L,
     labels: Interner<L>,
-    /// Entry N holds the parent and the label of node N + 1.
-    edges: Interner<(NodeId, LabelId)>,
+    /// Entry N holds the parent and the index of the label of node N + 1.
+    edges: Interner<(NodeId, u32)>,
     depths: Vec<u32>,
 }
 
@@ -94,7 +85,7 @@ impl<L: Eq + Hash> CallTree<L> {
             }
             let mut node = node_by_stack[stack.index()].unwrap_or(NodeId::ROOT);
             while let Some((stack, frame)) = missing.pop() {
-                let intern = || LabelId(self.labels.insert_full(label_of(&stacks[frame])).0 as u32);
+                let intern = || self.labels.insert_full(label_of(&stacks[frame])).0 as u32;
                 let label = *label_by_frame[frame.index()].get_or_insert_with(intern);
                 node = self.child(node, label);
                 node_by_stack[stack.index()] = Some(node);
@@ -104,7 +95,7 @@ impl<L: Eq + Hash> CallTree<L> {
         ends
     }
 
-    fn child(&mut self, parent: NodeId, label: LabelId) -> NodeId {
+    fn child(&mut self, parent: NodeId, label: u32) -> NodeId {
         let (index, is_new) = self.edges.insert_full((parent, label));
         if is_new {
             self.depths.push(self.depth(parent) + 1);
@@ -124,12 +115,12 @@ impl<L> CallTree<L> {
     }
 
     pub fn label(&self, node: NodeId) -> &L {
-        self.label_id(node).map_or(&self.root_label, |label| &self.labels[label.index()])
+        self.label_index(node).map_or(&self.root_label, |index| &self.labels[index])
     }
 
-    /// The root has none.
-    pub fn label_id(&self, node: NodeId) -> Option<LabelId> {
-        Some(self.edges[node.index().checked_sub(1)?].1)
+    /// The index of the node's label in [`Self::labels`]. The root has none.
+    pub fn label_index(&self, node: NodeId) -> Option<usize> {
+        Some(self.edges[node.index().checked_sub(1)?].1 as usize)
     }
 
     pub fn depth(&self, node: NodeId) -> u32 {

@@ -1,13 +1,13 @@
 //! Draws call trees as flame graphs, in an SVG file that needs no other.
 
-use std::fmt;
 use std::io::{self, Write};
 
+use derive_more::Display;
 use sgxprof_core::text::{counted, printable};
-use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+use unicode_width::UnicodeWidthStr;
 
 use super::call_tree::{CallTree, Children, FrameName, NodeId};
-use crate::text_width::shortened;
+use crate::text_width::{fitting, shortened};
 
 pub const STYLE: &str = include_str!("flame.css");
 pub const SCRIPT: &str = include_str!("flame.js");
@@ -28,7 +28,8 @@ const MIN_FRAME_WIDTH: f64 = 0.05;
 const MAX_FRAMES: usize = 10_000;
 const MAX_NAME_WIDTH: usize = 240;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq)]
+#[display("#{:02x}{:02x}{:02x}", _0[0], _0[1], _0[2])]
 pub struct Colour(pub [u8; 3]);
 
 impl Colour {
@@ -36,13 +37,6 @@ impl Colour {
     pub fn towards(self, other: Self, part: f64) -> Self {
         let mix = |at: usize| f64::from(self.0[at]) * (1.0 - part) + f64::from(other.0[at]) * part;
         Self(std::array::from_fn(|at| mix(at).round() as u8))
-    }
-}
-
-impl fmt::Display for Colour {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [red, green, blue] = self.0;
-        write!(f, "#{red:02x}{green:02x}{blue:02x}")
     }
 }
 
@@ -181,11 +175,7 @@ impl FlameGraphSvg<'_> {
         )?;
         if row >= 12.0 {
             let (x, y) = (x + PADDING, y + height / 2.0 + 4.0);
-            write!(
-                out,
-                r#"<text x="{x:.1}" y="{y:.1}">{}</text>"#,
-                escape_xml(&label(&name, width))
-            )?;
+            write!(out, r#"<text x="{x:.1}" y="{y:.1}">{}</text>"#, label(&name, width))?;
         }
         writeln!(out, "</g>")
     }
@@ -196,18 +186,14 @@ fn line(out: &mut dyn Write, class: &str, y: f64, text: &str) -> io::Result<()> 
     writeln!(out, r#"<text class="{class}" x="{MARGIN}" y="{y:.1}">{text}</text>"#)
 }
 
-/// Returns as much of a name's beginning as fits into a frame.
+/// Returns as much of a name's beginning as fits into a frame, as XML.
 fn label(name: &str, width: f64) -> String {
     let room = ((width - 2.0 * PADDING) / CHARACTER_WIDTH) as usize;
-    if name.width() <= room {
-        return name.to_owned();
+    match room {
+        _ if name.width() <= room => escape_xml(name),
+        ..3 => String::new(),
+        _ => escape_xml(&String::from_iter(fitting(name.chars(), room - 1))) + "…",
     }
-    let mut used = 0;
-    let head = name.chars().take_while(|c| {
-        used += c.width().unwrap_or(0);
-        used < room
-    });
-    if room < 3 { String::new() } else { head.chain(['…']).collect() }
 }
 
 /// Escapes the content of an element. XML cannot hold control characters, U+FFFE or U+FFFF.

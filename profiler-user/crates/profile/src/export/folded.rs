@@ -23,9 +23,8 @@ pub fn folded(profile: &Profile, event: Event, out: &mut dyn Write) -> io::Resul
         for &child in children.of(node) {
             let (name, own) = (&tree.label(child).text, sums[child].own.value);
             all.extend((own > 0).then(|| (format!("{name} {own}\n"), at, None)));
-            all.extend(
-                (sums[child].total.value > own).then(|| (format!("{name};"), at, Some(child))),
-            );
+            let has_callees = sums[child].total.value > own;
+            all.extend(has_callees.then(|| (format!("{name};"), at, Some(child))));
         }
         all.sort_unstable_by(|a, b| b.cmp(a));
         all
@@ -46,8 +45,8 @@ fn frame_name(function: &Function) -> FrameName {
     let mut text = printable(function.name.trim()).replace(';', ":");
     // Readers take `name 12 34` for a stack with two values, and `# name` for a comment.
     let is_number = |word: &str| word.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
-    if let Some((head, number)) =
-        text.rsplit_once(char::is_whitespace).filter(|parts| is_number(parts.1))
+    if let Some((head, number)) = text.rsplit_once(char::is_whitespace)
+        && is_number(number)
     {
         text = format!("{head}_{number}");
     }

@@ -6,11 +6,11 @@ use sgxprof_core::event;
 use sgxprof_core::event::Event;
 use sgxprof_core::ids::nanos;
 use sgxprof_core::place::Place;
-use sgxprof_core::text::{counted, grouped, percent, time};
+use sgxprof_core::text::{counted, percent, time};
 
 use super::call_tree::{FrameName, NodeId};
 use super::flame::{Colour, FlameGraphSvg, Graph};
-use crate::model::{Function, Profile, Unit, Weight};
+use crate::model::{Function, Profile, Weight};
 
 const ENCLAVE: Colour = Colour([0x5c, 0xc2, 0x9a]);
 const HOST: Colour = Colour([0x7f, 0xb2, 0xf0]);
@@ -18,13 +18,11 @@ const KERNEL: Colour = Colour([0xf5, 0xa8, 0x55]);
 const MARKER: Colour = Colour([0xc8, 0xcc, 0xd2]);
 
 pub fn svg(profile: &Profile, event: Event, out: &mut dyn Write) -> io::Result<()> {
-    let unit = super::cells(profile, event).1;
+    let unit = profile.events[&event].unit;
     let name_of = |function: &Function| FrameName::new(&*function.name, function);
     let (tree, sums) = super::merged_stacks(profile, event, name_of);
     let all = sums[NodeId::ROOT].total;
-    let amount = |weight: Weight| {
-        if unit == Unit::Count { grouped(weight.value) } else { time(weight.value) }
-    };
+    let amount = |weight: Weight| unit.text(weight.value);
     let describe = |node: NodeId| {
         let (name, total) = (tree.label(node), sums[node].total);
         let place = name.place_prefix();

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use sgxprof_core::event::{Durations, Event, Group, title};
 
 use super::{Cell, EventProfile, Row, StackId, ThreadId, Unit, Weight};
-use crate::aggregate::{Sums, Weighted};
+use crate::aggregate::Sums;
 use crate::schema::EventTotals;
 
 /// The recorder keeps no more names apart either.
@@ -30,10 +30,9 @@ pub struct Notes {
 impl Notes {
     /// The names of the sample's own frames, from the outermost on.
     pub fn markers(&self, event: Event) -> impl Iterator<Item = String> {
-        let names = self.kind.map(|kind| {
-            [self.region.clone().or(self.instruction.clone()), Some(title(event, kind, &self.name))]
-        });
-        names.into_iter().flatten().flatten().map(|name| format!("[{name}]"))
+        let detail = self.kind.and(self.region.clone().or(self.instruction.clone()));
+        let own = self.kind.map(|kind| title(event, kind, &self.name));
+        detail.into_iter().chain(own).map(|name| format!("[{name}]"))
     }
 }
 
@@ -42,12 +41,6 @@ impl Notes {
 struct RowSamples {
     durations: Durations,
     samples: u64,
-}
-
-impl Weighted for RowSamples {
-    fn importance(&self) -> u64 {
-        self.durations.nanos.saturating_add(self.durations.count)
-    }
 }
 
 /// The cells and threads are exact. The limits of a reader on stacks and threads bound them.
@@ -60,7 +53,8 @@ pub struct EventProfileBuilder {
 impl Default for EventProfileBuilder {
     fn default() -> Self {
         let (cells, by_thread) = Default::default();
-        Self { cells, by_thread, rows: Sums::with_limit(MAX_ROWS) }
+        let importance = |row: &RowSamples| row.durations.nanos.saturating_add(row.durations.count);
+        Self { cells, by_thread, rows: Sums::new(MAX_ROWS, importance) }
     }
 }
 

@@ -1,6 +1,6 @@
-//! Names the frames at an address of an image, by its symbols and its DWARF.
+//! Builds stacks a frame at a time. An image's symbols and DWARF name the frames at an address.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -13,34 +13,31 @@ use sgxprof_os::image_file;
 use super::dwarf::{Declaration, Dwarf, Scope};
 use super::images::{ImageId, Images};
 use super::space::Region;
-use super::{Frame, FrameId, Function, SourceLine, Stacks};
+use super::{Frame, FrameId, Function, SourceLine, StackId, Stacks};
 use crate::aggregate::{UNKNOWN, identity_at};
 
 const OVERWRITTEN: &str = "its file was overwritten meanwhile; run this again";
 
+#[derive(Default)]
 pub struct FrameNamer {
+    pub stacks: Stacks,
     reads_dwarf: bool,
     dwarfs: FxHashMap<ImageId, Result<Option<Dwarf>>>,
     /// The frames at each address that has been named, from the outermost on.
     named: FxHashMap<(ImageId, Place, Option<ElfAddr>), Box<[FrameId]>>,
+    markers: HashMap<(String, Place), FrameId>,
 }
 
 impl FrameNamer {
     pub fn new(reads_dwarf: bool) -> Self {
-        Self { reads_dwarf, dwarfs: FxHashMap::default(), named: FxHashMap::default() }
+        Self { reads_dwarf, ..Self::default() }
     }
 
-    /// Returns the frames at an address, from the outermost on.
-    pub fn at(
-        &mut self,
-        region: &Region,
-        at: Addr,
-        images: &Images,
-        stacks: &mut Stacks,
-    ) -> &[FrameId] {
+    /// Puts the frames at an address on top of a stack.
+    pub fn push(&mut self, stack: StackId, region: &Region, at: Addr, images: &Images) -> StackId {
         let found = region.placed(images).map(|mapped| (&*mapped.image, mapped.bias().remove(at)));
-        let Region { image: id, place, .. } = *region;
-        self.named.entry((id, place, found.map(|(_, at)| at))).or_insert_with(|| {
+        let (stacks, &Region { image: id, place, .. }) = (&mut self.stacks, region);
+        let frames = self.named.entry((id, place, found.map(|(_, at)| at))).or_insert_with(|| {
             let file: Arc<str> = images.name(id).into();
             let functions = found.map(|(image, at)| {
                 let read = || if self.reads_dwarf { read_dwarf(image) } else { Ok(None) };
@@ -53,7 +50,17 @@ impl FrameNamer {
                 stacks.frame(Frame { function, source, is_inlined: depth > 0 })
             };
             functions.into_iter().rev().enumerate().map(frame).collect()
-        })
+        });
+        frames.iter().fold(stack, |callers, frame| stacks.push(callers, *frame))
+    }
+
+    /// Puts a frame that has no image on top of a stack.
+    pub fn push_marker(&mut self, stack: StackId, name: &str, place: Place) -> StackId {
+        let frame = *self.markers.entry((name.into(), place)).or_insert_with(|| {
+            let function = self.stacks.function(Function::without_image(name, place));
+            self.stacks.frame(Frame { function, source: None, is_inlined: false })
+        });
+        self.stacks.push(stack, frame)
     }
 
     /// Why images lack lines and inlined functions that their files have.

@@ -52,7 +52,7 @@ impl ImageEntry {
 
 pub struct Images {
     files: Files,
-    producer: Producer,
+    pub producer: Producer,
     pub descriptions: Descriptions,
     entries: Vec<ImageEntry>,
     ids: HashMap<RecordedFile, ImageId>,
@@ -68,13 +68,10 @@ impl Images {
         let (start, build_id) = (mapping.range.start, mapping.build_id.clone());
         let is_described = build_id.as_ref().is_some_and(|id| self.descriptions.get(id).is_some());
         let is_code_of_none = ["//anon", "[unknown-code]"].map(Path::new).contains(&mapping.path);
-        let without_file = totals
-            .filter(|totals| {
-                mapping.in_enclave && !is_described && !is_code_of_none && totals.version == 1
-            })
-            .and_then(|totals| totals.image_at(mapping.pid, start))
-            .filter(|listed| listed.path.is_none())
-            .cloned();
+        let may_lack_file = mapping.in_enclave && !is_described && !is_code_of_none;
+        let totals = totals.filter(|totals| may_lack_file && totals.version == 1);
+        let listed = totals.and_then(|totals| totals.image_at(mapping.pid, start));
+        let without_file = listed.filter(|listed| listed.path.is_none()).cloned();
         let code = (self.producer == Producer::Gramine || without_file.is_some())
             .then_some((mapping.offset.0, mapping.range.end.0 - start.0));
         let recorded = RecordedFile { path: mapping.path.into(), build_id, code, without_file };
@@ -145,7 +142,7 @@ impl Images {
     fn had_no_file(&self, entry: &ImageEntry) -> bool {
         let description = self.description(&entry.recorded);
         entry.recorded.without_file.is_some()
-            || description.is_some_and(|description| description.fingerprint.digests.is_none())
+            || description.is_some_and(|description| description.digests().is_none())
     }
 
     /// What keeps the images that samples have needed from having all their names.
@@ -166,9 +163,7 @@ impl Images {
     /// `advice` is the recorder's notice.
     fn note_on_enclave_image(&self, entry: &ImageEntry, advice: Option<&String>) -> Option<String> {
         let (image, listed) = (entry.image.get()?, entry.recorded.without_file.as_ref());
-        let id = self
-            .own_build_id(&entry.recorded)
-            .or(listed.and_then(|listed| listed.build_id.as_ref()));
+        let id = self.own_build_id(&entry.recorded).or_else(|| listed?.build_id.as_ref());
         // A library OS's vDSO has no file either, and exports all its functions.
         let is_meant = |listed: &ListedImage| {
             advice.is_some_and(|text| text.contains(&listed.address.to_string()))
@@ -191,10 +186,8 @@ impl Images {
         }
     }
 
-    fn note_on_file(
-        &self,
-        ImageEntry { recorded, name, image, .. }: &ImageEntry,
-    ) -> Option<String> {
+    fn note_on_file(&self, entry: &ImageEntry) -> Option<String> {
+        let ImageEntry { recorded, name, image, .. } = entry;
         let (image, own_id) = (image.get()?, self.own_build_id(recorded));
         match recorded {
             _ if image.is_some() => None,

@@ -19,16 +19,15 @@ mod stacks;
 mod tests;
 mod threads;
 mod unpack;
-mod usage;
 mod whole_run;
 
+pub(crate) use events::EventProfileBuilder;
 pub use events::Notes;
 pub use options::{Filter, ReadOptions, Span, WantedEnclave};
 pub use profile::{Cell, EventProfile, Origin, Profile, Thread, ThreadId, Timeline, Unit};
 pub use sgxprof_core::event::Row;
 pub use source::{Files, open_recording};
 pub use stacks::{Frame, FrameId, FunctionId, SourceLine, StackId, Stacks};
-pub use usage::FunctionUsage;
 
 pub use crate::aggregate::{Function, UNKNOWN, Weight};
 

@@ -1,6 +1,5 @@
 //! Turns a sample's addresses into a stack of named frames.
 
-use std::collections::HashMap;
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
@@ -15,7 +14,7 @@ use super::frames::FrameNamer;
 use super::images::Images;
 use super::options::WantedEnclave;
 use super::space::{AddressSpace, Region};
-use super::{Frame, FrameId, Function, StackId, Stacks, UNKNOWN};
+use super::{ReadOptions, StackId, UNKNOWN};
 use crate::perf_data::markers::{is_event_marker, is_in_marker_page, marker_at};
 use crate::perf_data::{MappingRecord, Producer, SampleRecord as Sample};
 use crate::schema::Totals;
@@ -29,13 +28,10 @@ const GRAMINE_LOADER: &str = "loader";
 pub struct StackNamer {
     pub images: Images,
     pub frames: FrameNamer,
-    pub stacks: Stacks,
-    producer: Producer,
     wanted: Option<WantedEnclave>,
     kernel: AddressSpace,
     spaces: FxHashMap<Pid, AddressSpace>,
     mappings: u64,
-    markers: HashMap<(String, Place), FrameId>,
     unwinder: Unwinder,
     /// The addresses of the current sample, from the leaf on.
     chain: Vec<Addr>,
@@ -44,51 +40,32 @@ pub struct StackNamer {
 }
 
 impl StackNamer {
-    pub fn new(
-        images: Images,
-        frames: FrameNamer,
-        producer: Producer,
-        wanted: Option<WantedEnclave>,
-    ) -> Self {
-        let (stacks, kernel, spaces, mappings, markers, chain, with_image) = Default::default();
+    pub fn new(images: Images, options: &ReadOptions) -> Self {
+        let (frames, wanted) =
+            (FrameNamer::new(!options.no_inline), options.filter.enclave.clone());
+        let (kernel, spaces, mappings, chain, with_image) = Default::default();
         let unwinder = Unwinder::new(UnwindMethod::Auto);
-        Self {
-            images,
-            frames,
-            stacks,
-            producer,
-            wanted,
-            kernel,
-            spaces,
-            mappings,
-            markers,
-            unwinder,
-            chain,
-            with_image,
-        }
+        Self { images, frames, wanted, kernel, spaces, mappings, unwinder, chain, with_image }
     }
 
     pub fn map(&mut self, mapping: &MappingRecord, totals: Option<&Totals>) -> Result<()> {
         self.images.descriptions.add(mapping)?;
-        if !mapping.is_code
-            || is_in_marker_page(mapping.range.start)
-            || is_event_marker(mapping.range.start)
-        {
+        let start = mapping.range.start;
+        if !mapping.is_code || is_in_marker_page(start) || is_event_marker(start) {
             return Ok(());
         }
         self.mappings += 1;
         ensure!(self.mappings <= MAX_MAPPINGS, "it has over {MAX_MAPPINGS} mappings");
         let image = self.images.add(mapping, totals)?;
-        let place = match self.producer {
+        let place = match self.images.producer {
             _ if Kernel::is_named(mapping.path) => Place::Kernel,
             Producer::Sgxprof if mapping.in_enclave => Place::Enclave,
             Producer::Gramine if self.images.name(image) != GRAMINE_LOADER => Place::Enclave,
             _ => Place::Host,
         };
-        let mut region = Region::new(mapping.range.start, mapping.offset, image, place);
+        let mut region = Region::new(start, mapping.offset, image, place);
         if let Some(wanted) = self.wanted.as_ref().filter(|_| place == Place::Enclave) {
-            let base =
-                totals.and_then(|totals| totals.enclave_at(mapping.pid, mapping.range.start));
+            let base = totals.and_then(|totals| totals.enclave_at(mapping.pid, start));
             region.is_wanted = match wanted {
                 WantedEnclave::Base(wanted) => base == Some(*wanted),
                 WantedEnclave::Image(name) => {
@@ -138,43 +115,26 @@ impl StackNamer {
         for &at in self.chain.iter().rev().filter(|at| !is_event_marker(**at)) {
             let is_kernel = (at.0 as i64) < 0;
             if latest.is_none_or(|(range, _)| !range.contains(&at)) {
-                latest = if is_kernel { &self.kernel } else { &*space }.with_range_at(at);
+                latest = if is_kernel { &self.kernel } else { &*space }.regions.get(at);
             }
             if let Some((_, region)) = latest {
-                let frames = self.frames.at(region, at, &self.images, &mut self.stacks);
-                stack =
-                    frames.iter().fold(stack, |callers, frame| self.stacks.push(callers, *frame));
+                stack = self.frames.push(stack, region, at, &self.images);
                 continue;
             }
             let (name, place) = match marker_at(at) {
                 Some(marker) => (marker.name(), marker.place()),
                 None if is_kernel => (UNKNOWN, Place::Kernel),
-                None if self.producer == Producer::Gramine => (UNKNOWN, Place::Enclave),
+                None if self.images.producer == Producer::Gramine => (UNKNOWN, Place::Enclave),
                 None => (UNKNOWN, Place::Host),
             };
-            stack = mark(&mut self.stacks, &mut self.markers, stack, name, place);
+            stack = self.frames.push_marker(stack, name, place);
         }
         Some(stack)
     }
 
     /// Puts a marker on top, which belongs where the frame below it does.
     pub fn mark(&mut self, stack: StackId, name: &str) -> StackId {
-        let place =
-            self.stacks.calls(stack).next().map_or(Place::Host, |leaf| self.stacks[leaf].place);
-        mark(&mut self.stacks, &mut self.markers, stack, name, place)
+        let place = self.frames.stacks.leaf(stack).map_or(Place::Host, |leaf| leaf.place);
+        self.frames.push_marker(stack, name, place)
     }
-}
-
-fn mark(
-    stacks: &mut Stacks,
-    known: &mut HashMap<(String, Place), FrameId>,
-    stack: StackId,
-    name: &str,
-    place: Place,
-) -> StackId {
-    let frame = *known.entry((name.into(), place)).or_insert_with(|| {
-        let function = stacks.function(Function::without_image(name, place));
-        stacks.frame(Frame { function, source: None, is_inlined: false })
-    });
-    stacks.push(stack, frame)
 }

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use derive_more::Display;
+use itertools::Itertools;
 use sgxprof_core::addr::Addr;
 use sgxprof_core::text::time;
 use sgxprof_core::units;
@@ -53,7 +55,7 @@ impl Filter {
     /// `None` if every sample counts.
     pub fn words(&self) -> Option<String> {
         let ids = |ids: &[Pids]| {
-            Vec::from_iter(ids.iter().flat_map(|list| &list.0).map(ToString::to_string))
+            ids.iter().flat_map(|list| &list.0).map(ToString::to_string).collect_vec()
         };
         let parts = [
             ("process", ids(&self.pid)),
@@ -65,12 +67,12 @@ impl Filter {
         ];
         let given = parts.iter().filter(|(_, values)| !values.is_empty());
         let words =
-            Vec::from_iter(given.map(|(what, values)| format!("{what} {}", values.join(" or "))));
-        (!words.is_empty()).then(|| words.join(", "))
+            given.map(|(what, values)| format!("{what} {}", values.join(" or "))).join(", ");
+        (!words.is_empty()).then_some(words)
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Display, PartialEq, Eq)]
 pub enum WantedEnclave {
     Base(Addr),
     /// A file's name.
@@ -84,15 +86,6 @@ impl FromStr for WantedEnclave {
         match text.trim().rsplit('/').next().unwrap_or_default() {
             "" => Err("give a base address, as `sgxprof list` shows it, or the name of an image"),
             name => Ok(name.parse().map_or_else(|_| Self::Image(name.into()), Self::Base)),
-        }
-    }
-}
-
-impl fmt::Display for WantedEnclave {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Base(base) => base.fmt(f),
-            Self::Image(name) => name.fmt(f),
         }
     }
 }

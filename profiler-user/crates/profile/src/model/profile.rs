@@ -7,11 +7,12 @@ use std::time::Duration;
 use serde::Serialize;
 use sgxprof_core::event::{Event, Row};
 use sgxprof_core::ids::{Pid, Tid};
+use sgxprof_core::text::{grouped, time};
 
 use super::Weight;
 use super::stacks::{StackId, Stacks};
 use crate::perf_data::Producer;
-use crate::schema::{Totals, missing_time};
+use crate::schema::{EventTotals, Totals, missing_time};
 
 #[derive(Debug, Default)]
 pub struct Profile {
@@ -37,16 +38,33 @@ pub struct Profile {
 }
 
 impl Profile {
+    /// It is absent if the event was not recorded, or if nothing of it could be measured.
+    pub fn measured(&self, event: Event) -> Option<&EventProfile> {
+        self.events.get(&event).filter(|recorded| !recorded.is_unmeasured)
+    }
+
+    /// The reasons why all or a part of a recorded event is missing.
+    pub fn gaps(&self, event: Event) -> &[String] {
+        self.events.get(&event).map_or(&[], |recorded| &recorded.not_measured)
+    }
+
+    /// The duration, if it is known and not zero.
+    pub fn seconds(&self) -> Option<f64> {
+        self.duration.map(|duration| duration.as_secs_f64()).filter(|seconds| *seconds > 0.0)
+    }
+
+    pub fn totals_of(&self, event: Event) -> Option<&EventTotals> {
+        self.totals.as_ref()?.events.get(&event)
+    }
+
     /// What recording cost, and how much time it lost. These sentences head every report.
     pub fn reliability(&self) -> Vec<String> {
         let totals = self.totals.as_ref();
-        let cost = match totals
-            .and_then(|totals| Some(totals.cost.as_ref()?.sentence(totals.duration_nanos)))
-        {
-            Some(sentence) => Some(sentence),
-            None if self.origin.producer == Producer::Gramine => None,
-            None => Some("This file does not say what recording cost.".into()),
-        };
+        let sentence =
+            |totals: &Totals| Some(totals.cost.as_ref()?.sentence(totals.duration_nanos));
+        let is_ours = self.origin.producer == Producer::Sgxprof;
+        let unknown = is_ours.then(|| "This file does not say what recording cost.".into());
+        let cost = totals.and_then(sentence).or(unknown);
         cost.into_iter().chain(totals.and_then(|totals| missing_time(totals.lost_nanos?))).collect()
     }
 }
@@ -96,6 +114,12 @@ pub enum Unit {
     #[default]
     Nanoseconds,
     Count,
+}
+
+impl Unit {
+    pub fn text(self, value: u64) -> String {
+        if self == Self::Count { grouped(value) } else { time(value) }
+    }
 }
 
 /// The samples with one stack. Several cells have the same stack if they differ in what

@@ -7,19 +7,19 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
 use sgxprof_core::event::Event;
 use sgxprof_core::ids::{Time, nanos};
 use sgxprof_core::text::counted;
 
 use super::events::{EventProfileBuilder, Notes};
-use super::frames::FrameNamer;
 use super::images::Images;
 use super::naming::StackNamer;
 use super::options::{Filter, WantedEnclave};
 use super::source::Files;
 use super::threads::Threads;
 use super::whole_run::is_whole_run;
-use super::{Cell, Origin, Profile, ReadOptions, Split, ThreadId, Timeline, Weight};
+use super::{Cell, Origin, Profile, ReadOptions, Span, Split, ThreadId, Timeline, Weight};
 use crate::perf_data::{Machine, Producer, Reader, Record, SampleRecord as Sample, WalkEnd};
 use crate::schema::Totals;
 
@@ -52,6 +52,7 @@ impl Profile {
 struct ProfileReader<'a> {
     filter: &'a Filter,
     split: Split,
+    span: Span,
     totals: Option<Totals>,
     namer: StackNamer,
     threads: Threads,
@@ -86,12 +87,11 @@ impl<'a> ProfileReader<'a> {
                 "it does not list its enclaves; give --enclave the name of an image, or use --pid"
             );
         }
-        let images = Images::new(files, producer);
-        let frames = FrameNamer::new(!options.no_inline);
         let mut reading = Self {
             filter,
             split,
-            namer: StackNamer::new(images, frames, producer, filter.enclave.clone()),
+            span: filter.time.unwrap_or_default(),
+            namer: StackNamer::new(Images::new(files, producer), options),
             threads: Threads::default(),
             sums: reader.events().map(|event| (event, EventProfileBuilder::default())).collect(),
             start: totals.as_ref().map(|totals| Time(totals.started_nanos)),
@@ -104,13 +104,11 @@ impl<'a> ProfileReader<'a> {
         let needs_start = filter.time.is_some() && reading.totals.is_none();
         if split.by_time || needs_start || matches!(filter.enclave, Some(WantedEnclave::Image(_))) {
             reader.walk(|record| reading.look_ahead(record))?;
-            reading.timeline = reading
-                .duration()
-                .filter(|_| split.by_time && reader.has_times())
-                .map(|duration| reading.slots(duration));
+            if split.by_time && reader.has_times() {
+                reading.timeline = reading.duration().map(|duration| reading.slots(duration));
+            }
         }
         let end = reader.walk(|record| reading.take(record))?;
-        let is_complete = matches!(end, WalkEnd::Complete);
         notes.extend(reading.remarks(end, &mut reader));
         if let Some(totals) = &mut reading.totals {
             reading.namer.images.drop_followed_advice(totals);
@@ -125,7 +123,7 @@ impl<'a> ProfileReader<'a> {
             command_line: command_line.iter().map(text).collect(),
             ..Origin::default()
         };
-        Ok(reading.finish(origin, notes, is_complete))
+        Ok(reading.finish(origin, notes, end))
     }
 
     fn look_ahead(&mut self, record: Record) -> Result<()> {
@@ -155,22 +153,16 @@ impl<'a> ProfileReader<'a> {
 
     /// The length of the part that was asked for.
     fn duration(&self) -> Option<Duration> {
-        let part = self.filter.time.unwrap_or_default().len_within(self.length());
+        let part = self.span.len_within(self.length());
         Some(part).filter(|part| !part.is_zero())
     }
 
     fn slots(&self, duration: Duration) -> Timeline {
         let slots_of = |slot: Duration| nanos(duration).div_ceil(nanos(slot));
-        let widths = (0..10).flat_map(|power| SLOTS.map(|slot| slot * 10u32.pow(power)));
-        let slot = widths
-            .into_iter()
-            .find(|width| slots_of(*width) <= Timeline::MAX_SLOTS.into())
-            .unwrap_or(duration);
-        Timeline {
-            start: self.filter.time.unwrap_or_default().from,
-            slot,
-            slots: slots_of(slot) as u16,
-        }
+        let mut widths = (0..10).flat_map(|power| SLOTS.map(|slot| slot * 10u32.pow(power)));
+        let fits = |width: &Duration| slots_of(*width) <= Timeline::MAX_SLOTS.into();
+        let slot = widths.find(fits).unwrap_or(duration);
+        Timeline { start: self.span.from, slot, slots: slots_of(slot) as u16 }
     }
 
     fn take(&mut self, record: Record) -> Result<()> {
@@ -185,13 +177,12 @@ impl<'a> ProfileReader<'a> {
 
     fn add(&mut self, sample: &Sample) -> Result<()> {
         let time = self.since_start(sample);
-        if !self.filter.time.unwrap_or_default().contains(time) {
+        if !self.span.contains(time) {
             return Ok(());
         }
-        let notes = if sample.notes.is_empty() {
-            Ok(Notes::default())
-        } else {
-            serde_json::from_slice(sample.notes)
+        let notes = match sample.notes {
+            [] => Ok(Notes::default()),
+            json => serde_json::from_slice(json),
         };
         let periods = self.periods.checked_add(sample.period);
         let (Ok(mut notes), Some(periods), ..=MAX_PERIOD) = (notes, periods, sample.period) else {
@@ -199,10 +190,8 @@ impl<'a> ProfileReader<'a> {
             return Ok(());
         };
         self.periods = periods;
-        let label = notes
-            .label
-            .take()
-            .map(|value| value.as_str().map_or_else(|| value.to_string(), String::from));
+        let text = |value: Value| value.as_str().map_or_else(|| value.to_string(), String::from);
+        let label = notes.label.take().map(text);
         let Some(thread) = self.threads.of_sample(sample.task, label, self.filter)? else {
             return Ok(());
         };
@@ -210,20 +199,15 @@ impl<'a> ProfileReader<'a> {
         for name in notes.markers(sample.event) {
             stack = self.namer.mark(stack, &name);
         }
-        ensure!(
-            self.namer.stacks.len() < MAX_STACKS,
-            "it has over {MAX_STACKS} different stacks; use --time"
-        );
+        let stacks = self.namer.frames.stacks.len();
+        ensure!(stacks < MAX_STACKS, "it has over {MAX_STACKS} different stacks; use --time");
         let slot = self.timeline.map_or(0, |timeline| {
             (nanos(time.saturating_sub(timeline.start)) / nanos(timeline.slot))
                 .min(u64::from(timeline.slots) - 1) as u16
         });
-        let cell = Cell {
-            stack,
-            thread: if self.split.by_thread { thread } else { ThreadId::default() },
-            slot,
-            weight: Weight::of_sample(sample.period),
-        };
+        let split_thread = if self.split.by_thread { thread } else { ThreadId::default() };
+        let cell =
+            Cell { stack, thread: split_thread, slot, weight: Weight::of_sample(sample.period) };
         self.sums.entry(sample.event).or_default().add(cell, thread, notes);
         Ok(())
     }
@@ -264,33 +248,27 @@ impl<'a> ProfileReader<'a> {
         of_file.into_iter().chain(unreadable).chain(of_images).collect()
     }
 
-    fn finish(self, origin: Origin, notes: Vec<String>, is_complete: bool) -> Profile {
-        let is_cut_by_filter = self.duration().unwrap_or_default() < self.length();
-        let is_whole_run = is_complete
-            && !is_cut_by_filter
-            && self
-                .totals
-                .as_ref()
-                .is_some_and(|totals| is_whole_run(totals, &origin.command_line));
+    fn finish(mut self, origin: Origin, notes: Vec<String>, end: WalkEnd) -> Profile {
         let (duration, filter) = (self.duration(), self.filter.words());
-        let Self { totals, namer: StackNamer { mut stacks, .. }, threads, sums, timeline, .. } =
-            self;
-        stacks.seal();
+        let is_cut_by_filter = duration.unwrap_or_default() < self.length();
+        let totals = self.totals.as_ref();
+        let has_all = end == WalkEnd::Complete && !is_cut_by_filter;
         let finish = |(event, sums): (Event, EventProfileBuilder)| {
-            let totals = totals.as_ref().and_then(|totals| totals.events.get(&event));
+            let totals = totals.and_then(|totals| totals.events.get(&event));
             (event, sums.finish(event, totals, filter.is_some()))
         };
-        let events = sums.into_iter().map(finish).collect();
+        self.namer.frames.stacks.seal();
         Profile {
+            is_whole_run: has_all
+                && totals.is_some_and(|totals| is_whole_run(totals, &origin.command_line)),
+            events: self.sums.into_iter().map(finish).collect(),
             origin,
             duration,
-            is_whole_run,
             is_cut_by_filter,
-            stacks,
-            events,
-            threads: threads.all,
-            timeline,
-            totals,
+            stacks: self.namer.frames.stacks,
+            threads: self.threads.all.into_iter().collect(),
+            timeline: self.timeline,
+            totals: self.totals,
             filter,
             notes,
         }

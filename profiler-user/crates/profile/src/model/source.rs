@@ -8,6 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
+use itertools::Itertools;
 use sgxprof_core::image::{BuildId, Content, DebugFileQuery, Digest, Fingerprint, Headers, Image};
 use sgxprof_core::runtime;
 use sgxprof_os::image_file::DiskFile;
@@ -59,25 +60,17 @@ impl Files {
             file = open_regular(&path).context("the pack has no recording")?;
         }
         let beside = path.with_file_name(MANIFEST).is_file().then(|| path.with_file_name(SYMBOLS));
-        let caches = beside
-            .map(CacheFolder::at)
-            .into_iter()
-            .chain(CacheFolder::of(&InvokingUser::detect()).ok());
-        Ok((
-            OverwriteGuard::new(file)?,
-            Self { _unpacked: unpacked, ..Self::new(caches.collect(), open_regular, images)? },
-        ))
+        let own = CacheFolder::of(&InvokingUser::detect()).ok();
+        let caches = beside.map(CacheFolder::at).into_iter().chain(own).collect();
+        let file = OverwriteGuard::new(file)?;
+        Ok((file, Self { _unpacked: unpacked, ..Self::new(caches, open_regular, images)? }))
     }
 
     pub fn new(caches: Vec<CacheFolder>, open: Open, images: &[PathBuf]) -> Result<Self> {
         let given = target_fs::given_files(images)?;
-        let mut given_by_id: HashMap<_, Vec<_>> = HashMap::new();
-        for path in &given {
-            let id = open_regular(path).ok().and_then(|file| image_file::build_id(&file).ok()?);
-            if let Some(id) = id {
-                given_by_id.entry(id).or_default().push(path.clone());
-            }
-        }
+        let id_of = |path: &Path| image_file::build_id(&open_regular(path).ok()?).ok()?;
+        let with_ids = given.iter().filter_map(|path| Some((id_of(path)?, path.clone())));
+        let given_by_id = with_ids.into_group_map();
         Ok(Self { caches, open, given, given_by_id, _unpacked: None })
     }
 
@@ -118,11 +111,8 @@ impl Files {
         if recorded.as_ref().is_some_and(is_whole) {
             return recorded;
         }
-        most_names(
-            recorded
-                .into_iter()
-                .chain(similar.into_iter().map(image_file::content).filter_map(load)),
-        )
+        let similar = similar.into_iter().map(image_file::content).filter_map(load);
+        most_names(recorded.into_iter().chain(similar))
     }
 
     /// The images of `--image` that have this build id.

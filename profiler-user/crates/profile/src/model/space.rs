@@ -43,7 +43,7 @@ impl Region {
 
 #[derive(Debug, Default)]
 pub struct AddressSpace {
-    regions: AddressMap<Addr, Region>,
+    pub regions: AddressMap<Addr, Region>,
     entry: OnceCell<Option<Addr>>,
 }
 
@@ -56,15 +56,6 @@ impl AddressSpace {
 
     pub fn at(&self, at: Addr) -> Option<&Region> {
         self.regions.get(at).map(|(_, region)| region)
-    }
-
-    /// The region at `at`, with the addresses that it still covers.
-    pub fn with_range_at(&self, at: Addr) -> Option<(&Range<Addr>, &Region)> {
-        self.regions.get(at)
-    }
-
-    pub fn regions(&self) -> impl Iterator<Item = &Region> + Clone {
-        self.regions.iter().map(|(_, region)| region)
     }
 
     /// Appends the frames of a copied stack, from the leaf on, and a marker if it is not whole.
@@ -88,19 +79,13 @@ impl AddressSpace {
     }
 
     fn find_entry(&self, images: &Images) -> Option<Addr> {
-        let inside = self
-            .regions()
-            .filter(|region| region.place == Place::Enclave)
-            .filter_map(|region| region.placed(images));
-        let named = inside
-            .clone()
-            .find_map(|mapped| Some(mapped.bias().apply(mapped.image.symbol(ENTRY_SYMBOL)?.start)));
-        named.or_else(|| {
-            inside
-                .into_iter()
-                .next()
-                .map(|mapped| mapped.bias().apply(mapped.image.headers.entry()))
-        })
+        let inside = self.regions.iter().filter(|(_, region)| region.place == Place::Enclave);
+        let mut inside = inside.filter_map(|(_, region)| region.placed(images));
+        let by_name = |mapped: &MappedImage| {
+            Some(mapped.bias().apply(mapped.image.symbol(ENTRY_SYMBOL)?.start))
+        };
+        let by_header = |mapped: &MappedImage| mapped.bias().apply(mapped.image.headers.entry());
+        inside.clone().find_map(by_name).or_else(|| inside.next().map(by_header))
     }
 }
 
@@ -108,20 +93,15 @@ struct SpaceWithImages<'a>(&'a AddressSpace, &'a Images);
 
 impl CodeMap for SpaceWithImages<'_> {
     fn code_at(&self, at: Addr) -> CodeLookup<'_> {
-        match self.0.at(at) {
-            None => CodeLookup::Nothing,
-            Some(region) => region
-                .placed(self.1)
-                .map_or(CodeLookup::Bare, |mapped| CodeLookup::Image(&mapped.loaded)),
-        }
+        let Some(region) = self.0.at(at) else { return CodeLookup::Nothing };
+        region.placed(self.1).map_or(CodeLookup::Bare, |mapped| CodeLookup::Image(&mapped.loaded))
     }
 }
 
 impl Memory for SpaceWithImages<'_> {
     fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {
-        let placed = self.0.at(at).and_then(|region| region.placed(self.1));
-        placed
-            .and_then(|mapped| mapped.image.read(mapped.bias().remove(at), into))
-            .ok_or(ReadError::Unreadable)
+        let mapped = self.0.at(at).and_then(|region| region.placed(self.1));
+        let mapped = mapped.ok_or(ReadError::Unreadable)?;
+        mapped.image.read(mapped.bias().remove(at), into).ok_or(ReadError::Unreadable)
     }
 }

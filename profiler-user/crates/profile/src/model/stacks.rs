@@ -55,6 +55,7 @@ pub struct Frame {
     pub is_inlined: bool,
 }
 
+/// It takes less memory than an `IndexSet`, which matters for millions of stacks.
 #[derive(Debug)]
 struct Interned<T> {
     items: Vec<T>,
@@ -71,11 +72,8 @@ impl<T: Eq + Hash> Interned<T> {
     fn add(&mut self, item: T) -> u32 {
         let Self { items, indices } = self;
         let hash = |item: &T| FxBuildHasher.hash_one(item);
-        let entry = indices.entry(
-            hash(&item),
-            |index| items[*index as usize] == item,
-            |index| hash(&items[*index as usize]),
-        );
+        let item_at = |index: &u32| &items[*index as usize];
+        let entry = indices.entry(hash(&item), |at| *item_at(at) == item, |at| hash(item_at(at)));
         let new = || {
             items.push(item);
             items.len() as u32 - 1
@@ -136,6 +134,11 @@ impl Stacks {
     /// Returns the functions from the leaf to the root.
     pub fn calls(&self, stack: StackId) -> impl Iterator<Item = FunctionId> + Clone {
         self.walk(stack).map(|frame| self[frame].function)
+    }
+
+    /// The function in which a stack ends, unless the stack is empty.
+    pub fn leaf(&self, stack: StackId) -> Option<&Function> {
+        self.calls(stack).next().map(|function| &self[function])
     }
 
     /// Gives namesakes names of their own, and frees what only adding needs. Nothing may be added

@@ -1,8 +1,9 @@
 //! The names and labels of a recording's threads.
 
-use std::collections::HashMap;
+use std::hash::RandomState;
 
 use anyhow::{Result, ensure};
+use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
 use sgxprof_core::ids::{Task, Tid};
 
@@ -21,8 +22,7 @@ struct KnownThread {
 
 #[derive(Default)]
 pub struct Threads {
-    pub all: Vec<Thread>,
-    ids: HashMap<Thread, ThreadId>,
+    pub all: IndexSet<Thread, RandomState>,
     known: FxHashMap<Tid, KnownThread>,
     /// The threads that have got a name with `=` since their last sample. It may be a label.
     renamed: FxHashMap<Tid, String>,
@@ -51,20 +51,15 @@ impl Threads {
             self.known.insert(task.tid, KnownThread { name, latest: None });
         }
         let known = self.known.entry(task.tid).or_default();
-        if let Some((.., id)) =
-            known.latest.as_ref().filter(|latest| latest.0 == task && latest.1 == label)
-        {
+        let is_same = |latest: &&(Task, _, _)| latest.0 == task && latest.1 == label;
+        if let Some((.., id)) = known.latest.as_ref().filter(is_same) {
             return Ok(*id);
         }
         let thread =
             Thread { pid: task.pid, tid: task.tid, name: known.name.clone(), label: label.clone() };
         let process = self.known.get(&task.pid.main_thread()).map(|known| &*known.name);
-        let id = filter.takes(&thread, process).then(|| {
-            *self.ids.entry(thread).or_insert_with_key(|thread| {
-                self.all.push(thread.clone());
-                ThreadId(self.all.len() as u32 - 1)
-            })
-        });
+        let is_taken = filter.takes(&thread, process);
+        let id = is_taken.then(|| ThreadId(self.all.insert_full(thread).0 as u32));
         ensure!(self.all.len() <= MAX_THREADS, "it has over {MAX_THREADS} threads and labels");
         self.known.entry(task.tid).or_default().latest = Some((task, label, id));
         Ok(id)

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use itertools::Itertools;
 use sgxprof_core::place::Place;
 
 use super::library_code::library_functions;
@@ -78,13 +79,7 @@ impl<'a> Attribution<'a> {
 
 /// The cells by the name of their leaf, which for an event is `[TITLE]`.
 pub fn by_leaf<'a>(stacks: &'a Stacks, cells: &'a [Cell]) -> HashMap<&'a str, Vec<&'a Cell>> {
-    let mut groups: HashMap<_, Vec<_>> = HashMap::new();
-    for cell in cells {
-        if let Some(leaf) = stacks.calls(cell.stack).next() {
-            groups.entry(&*stacks[leaf].name).or_default().push(cell);
-        }
-    }
-    groups
+    cells.iter().filter_map(|cell| Some((&*stacks.leaf(cell.stack)?.name, cell))).into_group_map()
 }
 
 #[cfg(test)]

@@ -106,12 +106,8 @@ fn poll(poll: &Poll) -> String {
         false => flags.names.join("|"),
     };
     let describe = |Descriptor { fd, kind, asked, returned }: &Descriptor| {
-        format!(
-            "{} {fd} asked for {} and got {}",
-            kind.unwrap_or("fd"),
-            flags(asked),
-            flags(returned)
-        )
+        let kind = kind.unwrap_or("fd");
+        format!("{kind} {fd} asked for {} and got {}", flags(asked), flags(returned))
     };
     let mut descriptors = Vec::from_iter(&poll.descriptors);
     descriptors.sort_by_key(|descriptor| descriptor.returned.names.is_empty());

@@ -1,7 +1,9 @@
 //! Each event's figures, and the table of every one but `cpu`.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 
+use itertools::{Itertools, chain};
 use serde::Serialize;
 use sgxprof_core::addr::Addr;
 use sgxprof_core::event;
@@ -11,7 +13,7 @@ use sgxprof_core::text::{counted, grouped, percent, time};
 
 use super::attribution::Attribution;
 use super::event_remarks::remarks;
-use super::functions::{FunctionRow, value};
+use super::functions::FunctionRow;
 use super::section::{Column, Section};
 use super::{Order, TableOptions, attribution};
 use crate::model::{EventProfile, Profile, Row, Thread, Unit, Weight};
@@ -93,7 +95,7 @@ impl<'a> EventReport<'a> {
         options: TableOptions,
     ) -> Self {
         let (sampled, stacks) = (&profile.events[&event], &profile.stacks);
-        let totals = profile.totals.as_ref().and_then(|totals| totals.events.get(&event));
+        let totals = profile.totals_of(event);
         let has_rows = event != Event::Cpu && !sampled.is_unmeasured;
         let (count, nanos) = has_rows.then(|| Row::total(event, &sampled.rows)).unzip();
         let cells =
@@ -112,15 +114,13 @@ impl<'a> EventReport<'a> {
         };
         let mut functions = FunctionRow::top(sampled, stacks);
         if options.order == Order::Total {
-            functions.sort_by_key(|function| std::cmp::Reverse(function.total.value));
+            functions.sort_by_key(|function| Reverse(function.total.value));
         }
         functions.truncate(options.rows);
-        let share = |(id, total): (&crate::model::ThreadId, &Weight)| ThreadShare {
-            thread: &profile.threads[id.0 as usize],
-            total: *total,
-        };
-        let mut threads = Vec::from_iter(sampled.by_thread.iter().map(share));
-        threads.sort_by_key(|thread| std::cmp::Reverse(thread.total.value));
+        let threads = sampled.by_thread.iter().sorted_by_key(|(_, total)| Reverse(total.value));
+        let threads = threads
+            .map(|(id, &total)| ThreadShare { thread: &profile.threads[id.0 as usize], total });
+        let paging = totals.filter(|_| sampled.is_exact).and_then(|totals| totals.paging.as_ref());
         Self {
             event,
             profile: sampled,
@@ -134,9 +134,8 @@ impl<'a> EventReport<'a> {
             nanos: nanos.flatten(),
             rows: sampled.rows.iter().map(attributed).collect(),
             functions,
-            threads,
-            paging: (totals.filter(|_| sampled.is_exact))
-                .and_then(|totals| totals.paging.as_ref().map(ReportedPaging::of)),
+            threads: threads.collect(),
+            paging: paging.map(ReportedPaging::of),
         }
     }
 
@@ -148,40 +147,30 @@ impl<'a> EventReport<'a> {
         };
         let total = self.nanos.map_or(String::new(), |nanos| format!(" in {}", time(nanos)));
         let count = counted(count, event::noun(event));
+        let samples = counted(self.profile.total.samples, "sample");
         let title = match self.exact {
             true => format!("{name}: {count}{total}"),
-            false => format!(
-                "{name}: about {count}{total}, from {}",
-                counted(self.profile.total.samples, "sample")
-            ),
+            false => format!("{name}: about {count}{total}, from {samples}"),
         };
-        let figures = ["count", "total", "own", "p50", "p99", "max"].map(Column::figure);
-        let mut section = Section::new(
-            title,
-            &[&figures[..], &[Column::text("name"), Column::extra("mostly in")]].concat(),
-        );
-        let mut counts = Vec::from_iter(self.rows.iter().map(|attributed| attributed.row.count));
-        counts.sort_unstable_by(|a, b| b.cmp(a));
-        let common = counts.get(BY_COUNT).copied().unwrap_or(0);
+        let figures = ["count", "total", "own", "p50", "p99", "max"];
+        let texts = [Column::text("name"), Column::extra("mostly in")];
+        let mut section = Section::with_figures(title, &figures, &texts);
+        let counts = self.rows.iter().map(|attributed| attributed.row.count);
+        let common = counts.sorted_unstable().nth_back(BY_COUNT).unwrap_or(0);
         let shown = self.rows.iter().enumerate().filter(|(rank, AttributedRow { row, .. })| {
             *rank < most || row.count > common || row.kind.is_apart()
         });
         section.rows.extend(shown.map(|(_, AttributedRow { row, mostly_in, .. })| {
             let times = [row.nanos, row.own_nanos, row.p50_nanos, row.p99_nanos, row.max_nanos];
             let times = times.map(|nanos| nanos.map(time).unwrap_or_default());
-            [grouped(row.count)]
-                .into_iter()
-                .chain(times)
-                .chain([row.short_title(event), mostly_in.clone().unwrap_or_default()])
-                .collect()
+            let texts = [row.short_title(event), mostly_in.clone().unwrap_or_default()];
+            chain!([grouped(row.count)], times, texts).collect()
         }));
-        let more = self.rows.len() - section.rows.len();
-        section.notes.extend(
-            (more > 0).then(|| format!("And {more} more, which `sgxprof report -n 0` lists.")),
-        );
-        section
-            .notes
-            .extend(self.totals.iter().flat_map(|totals| remarks(event, totals, self.profile)));
+        if let more @ 1.. = self.rows.len() - section.rows.len() {
+            section.notes.push(format!("And {more} more, which `sgxprof report -n 0` lists."));
+        }
+        let remarks = self.totals.iter().flat_map(|totals| remarks(event, totals, self.profile));
+        section.notes.extend(remarks);
         section.notes.extend(self.not_measured.iter().map(|why| format!("Not measured: {why}.")));
         section
     }
@@ -191,30 +180,25 @@ impl<'a> EventReport<'a> {
         let has_labels = self.threads.iter().any(|share| share.thread.label.is_some());
         let mut sums: HashMap<[String; 3], Weight> = HashMap::new();
         for ThreadShare { thread, total } in &self.threads {
+            let Thread { pid, tid, name, label } = thread;
             let key = match has_labels {
-                true => {
-                    [String::new(), String::new(), thread.label.clone().unwrap_or("(none)".into())]
-                }
-                false => [thread.pid.to_string(), thread.tid.to_string(), thread.name.clone()],
+                true => [String::new(), String::new(), label.clone().unwrap_or("(none)".into())],
+                false => [pid.to_string(), tid.to_string(), name.clone()],
             };
             *sums.entry(key).or_default() += *total;
         }
         let mut sums = Vec::from_iter(sums);
         sums.sort_by(|a, b| b.1.value.cmp(&a.1.value).then_with(|| a.0.cmp(&b.0)));
         let (title, name) = if has_labels { ("Labels", "label") } else { ("Threads", "name") };
-        let figures = ["share", "total", "pid", "tid"].map(Column::figure);
-        let mut section = Section::new(title, &[&figures[..], &[Column::text(name)]].concat());
-        section.notes.extend(
-            (sums.len() > most)
-                .then(|| format!("And {} more.", grouped((sums.len() - most) as u64))),
-        );
-        let has_several = sums.len() > 1;
-        section.rows.extend(sums.into_iter().take(most).map(|(key, weight)| {
-            [percent(weight.value, self.profile.total.value), value(self.unit, weight.value)]
-                .into_iter()
-                .chain(key)
-                .collect()
-        }));
-        has_several.then_some(section)
+        let figures = ["share", "total", "pid", "tid"];
+        let mut section = Section::with_figures(title, &figures, &[Column::text(name)]);
+        if let more @ 1.. = sums.len().saturating_sub(most) {
+            section.notes.push(format!("And {} more.", grouped(more as u64)));
+        }
+        for (key, Weight { value, .. }) in sums.iter().take(most) {
+            let figures = [percent(*value, self.profile.total.value), self.unit.text(*value)];
+            section.rows.push([&figures[..], key].concat());
+        }
+        (sums.len() > 1).then_some(section)
     }
 }

@@ -1,5 +1,8 @@
 //! The usual ways in which an enclave is slow. docs/commands.md states the thresholds.
 
+use std::cmp::Reverse;
+
+use itertools::Itertools;
 use serde::Serialize;
 use sgxprof_core::addr::PAGE;
 use sgxprof_core::event::{Event, Group};
@@ -10,7 +13,7 @@ use super::remedies;
 use super::section::Section;
 use super::time::{Times, is_paging};
 use crate::model::{Cell, EventProfile, Profile, Row, Stacks, Weight};
-use crate::schema::{EventTotals, PagedEnclave};
+use crate::schema::PagedEnclave;
 
 /// A call that does less than this costs about as much in its two transitions as in its work.
 const SHORT_CALL_NANOS: u64 = 20_000;
@@ -59,20 +62,18 @@ pub struct Finding {
 
 impl Finding {
     pub fn all(profile: &Profile, times: &Times, attribution: &Attribution) -> Vec<Self> {
+        let Some(elapsed) = profile.seconds() else { return Vec::new() };
         // Many busy CPUs make many calls, and one idle thread must not make few look like many.
-        let elapsed = profile.duration.unwrap_or_default().as_secs_f64();
         let seconds = elapsed.max(times.cpu_nanos.unwrap_or(0) as f64 / 1e9);
         let evidence = Evidence { profile, stacks: &profile.stacks, attribution, elapsed, seconds };
-        let found = || {
-            [
-                evidence.page_ins().or_else(|| evidence.sampled_paging(times)),
-                evidence.short_calls(Event::Ocall),
-                evidence.short_calls(Event::Ecall),
-                evidence.emulation(),
-                evidence.lock(),
-            ]
-        };
-        (elapsed > 0.0).then(found).into_iter().flatten().flatten().collect()
+        let found = [
+            evidence.page_ins().or_else(|| evidence.sampled_paging(times)),
+            evidence.short_calls(Event::Ocall),
+            evidence.short_calls(Event::Ecall),
+            evidence.emulation(),
+            evidence.lock(),
+        ];
+        found.into_iter().flatten().collect()
     }
 
     pub fn sentences(&self) -> String {
@@ -94,27 +95,17 @@ struct Evidence<'a> {
     seconds: f64,
 }
 
-impl Evidence<'_> {
-    fn event(&self, event: Event) -> Option<&EventProfile> {
-        self.profile.events.get(&event).filter(|sampled| !sampled.is_unmeasured)
-    }
-
-    fn totals(&self, event: Event) -> Option<&EventTotals> {
-        self.profile.totals.as_ref()?.events.get(&event)
-    }
-
-    fn with_frame<'b>(
-        &'b self,
-        sampled: &'b EventProfile,
-        name: String,
-    ) -> impl Iterator<Item = &'b Cell> + Clone {
-        sampled.cells.iter().filter(move |cell| {
-            self.stacks.calls(cell.stack).any(|id| *self.stacks[id].name == name)
-        })
+impl<'a> Evidence<'a> {
+    /// The cells of an event whose stacks have the marker `[name]`.
+    fn marked(&self, sampled: &'a EventProfile, name: &str) -> impl Iterator<Item = &'a Cell> {
+        let (stacks, marker) = (self.stacks, format!("[{name}]"));
+        let has_it =
+            move |cell: &&Cell| stacks.calls(cell.stack).any(|id| *stacks[id].name == marker);
+        sampled.cells.iter().filter(has_it)
     }
 
     /// The end of a sentence about a figure, which names the function that has most of it.
-    fn mostly_in<'b>(&'b self, cells: impl Iterator<Item = &'b Cell>, call: &str) -> String {
+    fn mostly_in(&self, cells: impl Iterator<Item = &'a Cell>, call: &str) -> String {
         self.attribution.top_caller(cells, call).map(|top| top.words()).unwrap_or_default()
     }
 
@@ -124,8 +115,9 @@ impl Evidence<'_> {
     }
 
     fn short_calls(&self, event: Event) -> Option<Finding> {
-        let sampled = self.event(event)?;
-        let probes = self.totals(event).and_then(|totals| totals.probe_nanos).unwrap_or(0);
+        let sampled = self.profile.measured(event)?;
+        let probes =
+            self.profile.totals_of(event).and_then(|totals| totals.probe_nanos).unwrap_or(0);
         let many = |nanos: u64, per_second: f64| {
             let limit = nanos.saturating_add(probes);
             let is_short = |row: &&Row| {
@@ -148,18 +140,18 @@ impl Evidence<'_> {
             top.name,
             counted(top.count, "call"),
             time(top.p50_nanos?),
-            self.mostly_in(self.with_frame(sampled, format!("[{}]", top.title(event))), &top.name)
+            self.mostly_in(self.marked(sampled, &top.title(event)), &top.name)
         );
         Some(Finding { kind, text, remedy })
     }
 
     fn page_ins(&self) -> Option<Finding> {
-        let sampled = self.event(Event::Epc)?;
+        let sampled = self.profile.measured(Event::Epc)?;
         let row =
             sampled.rows.iter().find(|row| row.name == "page-in" && row.count >= MIN_PAGE_INS)?;
         let waiting = sampled.rows.iter().filter(|row| matches!(&*row.name, "page-in" | "retry"));
         let nanos = waiting.filter_map(|row| row.nanos).fold(0, u64::saturating_add);
-        let paging = self.totals(Event::Epc).and_then(|totals| totals.paging.as_ref());
+        let paging = self.profile.totals_of(Event::Epc).and_then(|totals| totals.paging.as_ref());
         let pages = |count: fn(&PagedEnclave) -> u64| {
             Some(paging?.enclaves.iter().map(count).fold(0, u64::saturating_add))
         };
@@ -186,30 +178,28 @@ impl Evidence<'_> {
             counted(row.count, "page-in"),
             self.rate(row.count, sampled),
             time(nanos),
-            self.mostly_in(self.with_frame(sampled, "[epc page-in]".into()), ""),
+            self.mostly_in(self.marked(sampled, "epc page-in"), ""),
             sizes().unwrap_or_default()
         );
         Some(Finding { kind: "epc_paging", text, remedy: remedies::PAGING.into() })
     }
 
     fn sampled_paging(&self, times: &Times) -> Option<Finding> {
-        let sampled = self.event(Event::Cpu).filter(|_| self.event(Event::Epc).is_none())?;
+        let lacks_epc = self.profile.measured(Event::Epc).is_none();
+        let sampled = self.profile.measured(Event::Cpu).filter(|_| lacks_epc)?;
         let share = times.paging_nanos? as f64 / times.sampled_nanos()? as f64;
         let cells = sampled.cells.iter().filter(|cell| is_paging(self.stacks, cell));
         let samples: u64 = cells.clone().map(|cell| cell.weight.samples).sum();
-        (share >= SAMPLED_PAGING_SHARE && samples >= MIN_PAGING_SAMPLES).then(|| Finding {
-            kind: "epc_paging",
-            text: format!(
-                "Enclave page faults take {:.0}% of the CPU time{}.",
-                share * 100.0,
-                self.mostly_in(cells, "")
-            ),
-            remedy: remedies::POSSIBLE_PAGING.into(),
+        (share >= SAMPLED_PAGING_SHARE && samples >= MIN_PAGING_SAMPLES).then(|| {
+            let (percent, mostly_in) = (share * 100.0, self.mostly_in(cells, ""));
+            let text =
+                format!("Enclave page faults take {percent:.0}% of the CPU time{mostly_in}.");
+            Finding { kind: "epc_paging", text, remedy: remedies::POSSIBLE_PAGING.into() }
         })
     }
 
     fn emulation(&self) -> Option<Finding> {
-        let sampled = self.event(Event::Aex)?;
+        let sampled = self.profile.measured(Event::Aex)?;
         let instructions = [
             ("CPUID", remedies::CPUID),
             ("RDTSC", remedies::RDTSC),
@@ -217,10 +207,10 @@ impl Evidence<'_> {
             ("SYSCALL", remedies::SYSCALL),
         ];
         let counts = instructions.map(|(name, remedy)| {
-            let cells = self.with_frame(sampled, format!("[{name}]"));
-            let in_stacks = cells.map(|cell| cell.weight).sum::<Weight>().value;
+            let in_stacks =
+                self.marked(sampled, name).map(|cell| cell.weight).sum::<Weight>().value;
             // The summary of `record` has no stacks, but its totals have the same estimate.
-            let totals = self.totals(Event::Aex).filter(|_| sampled.cells.is_empty());
+            let totals = self.profile.totals_of(Event::Aex).filter(|_| sampled.cells.is_empty());
             let in_totals = totals.and_then(|totals| totals.details.get(name));
             (in_totals.map_or(in_stacks, |estimate| estimate.count), name, remedy)
         });
@@ -229,44 +219,28 @@ impl Evidence<'_> {
         };
         let exceptions =
             sampled.rows.iter().find(|row: &&Row| row.name == "exception" && is_many(row.count))?;
-        let mut found: Vec<_> = counts
-            .into_iter()
-            .filter(|(count, ..)| *count > 0 && *count >= exceptions.count / 10)
-            .collect();
-        found.sort_by_key(|(count, ..)| std::cmp::Reverse(*count));
-        let figure = format!(
-            "{} ({})",
-            counted(exceptions.count, "exception"),
-            self.rate(exceptions.count, sampled)
-        );
+        let is_common = |count: u64| count > 0 && count >= exceptions.count / 10;
+        let mut found = Vec::from_iter(counts.into_iter().filter(|(count, ..)| is_common(*count)));
+        found.sort_by_key(|(count, ..)| Reverse(*count));
+        let (count, rate) =
+            (counted(exceptions.count, "exception"), self.rate(exceptions.count, sampled));
+        let figure = format!("{count} ({rate}), each of which leaves and enters the enclave twice");
         let Some((_, commonest, _)) = found.first() else {
-            return Some(Finding {
-                kind: "exceptions",
-                text: format!(
-                    "The enclave handles {figure}, each of which leaves and enters the enclave twice."
-                ),
-                remedy: remedies::EXCEPTIONS.into(),
-            });
+            let text = format!("The enclave handles {figure}.");
+            return Some(Finding { kind: "exceptions", text, remedy: remedies::EXCEPTIONS.into() });
         };
-        let mut remedies: Vec<_> = found.iter().map(|(.., remedy)| *remedy).collect();
-        remedies.dedup();
-        let text = format!(
-            "The runtime emulates {} in a loop: {figure}, each of which leaves and enters the enclave twice{}.",
-            Vec::from_iter(found.iter().map(|(_, name, _)| *name)).join(" and "),
-            self.mostly_in(self.with_frame(sampled, format!("[{commonest}]")), "")
-        );
-        Some(Finding { kind: "emulated_instruction", text, remedy: remedies.join(" ") })
+        let names = found.iter().map(|(_, name, _)| name).join(" and ");
+        let mostly_in = self.mostly_in(self.marked(sampled, commonest), "");
+        let text = format!("The runtime emulates {names} in a loop: {figure}{mostly_in}.");
+        let remedy = found.iter().map(|(.., remedy)| remedy).dedup().join(" ");
+        Some(Finding { kind: "emulated_instruction", text, remedy })
     }
 
     /// A lock in an enclave waits in an OCALL, so either event shows it.
     fn lock(&self) -> Option<Finding> {
         let has = |parts: &[&str], name: &str| parts.iter().any(|part| name.contains(part));
         let takes_lock = Vec::from_iter(self.stacks.functions().iter().map(|function| {
-            let name = if function.is_marker {
-                String::new()
-            } else {
-                function.identity.name.to_lowercase()
-            };
+            let name = (!function.is_marker).then(|| function.identity.name.to_lowercase())?;
             (has(AWAITING, &name).then_some(false)).or(has(LOCKING, &name).then_some(true))
         }));
         let is_for_lock = |cell: &&Cell| {
@@ -274,10 +248,11 @@ impl Evidence<'_> {
         };
         [Event::OffCpu, Event::Ocall].into_iter().find_map(|event| {
             let is_asleep = |cell: &&Cell| {
-                let leaf = self.stacks.calls(cell.stack).next();
-                event == Event::Ocall || leaf.is_some_and(|id| self.stacks[id].name.starts_with("[sleeping"))
+                let leaf = self.stacks.leaf(cell.stack);
+                event == Event::Ocall || leaf.is_some_and(|leaf| leaf.name.starts_with("[sleeping"))
             };
-            let cells = self.event(event)?.cells.iter().filter(is_asleep).filter(is_for_lock);
+            let cells = self.profile.measured(event)?.cells.iter();
+            let cells = cells.filter(is_asleep).filter(is_for_lock);
             let waited: Weight = cells.clone().map(|cell| cell.weight).sum();
             let threads = waited.value as f64 / 1e9 / self.elapsed;
             let is_much = waited.samples >= MIN_LOCK_SAMPLES && threads * self.elapsed >= LOCK_SHARE * self.seconds;

@@ -1,18 +1,17 @@
 //! The callers, callees and lines of one function.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
+use itertools::Itertools;
 use serde::Serialize;
 use sgxprof_core::text::percent;
 
-use super::functions::{FunctionRow, value};
+use super::functions::FunctionRow;
 use super::section::{Column, Section};
 use crate::aggregate::SelfAndTotal;
-use crate::model::{
-    EventProfile, FrameId, Function, FunctionId, FunctionUsage, SourceLine, Stacks, Weight,
-};
+use crate::model::{EventProfile, FrameId, Function, FunctionId, SourceLine, Stacks, Weight};
 
 const SUGGESTIONS: usize = 8;
 
@@ -33,13 +32,24 @@ pub struct Focus<'a> {
     entries: Vec<FunctionRow<'a>>,
 }
 
+/// The functions that occur, by their total weight and then by their own.
+fn by_weight<'a>(sampled: &EventProfile, stacks: &'a Stacks) -> Vec<&'a Function> {
+    let mut sums = vec![SelfAndTotal::default(); stacks.functions().len()];
+    for (number, cell) in sampled.cells.iter().enumerate() {
+        for (depth, function) in stacks.calls(cell.stack).enumerate() {
+            sums[function.index()].add(number, cell.weight, depth == 0);
+        }
+    }
+    let used = sums.iter().zip(stacks.functions()).filter(|(sum, _)| sum.total.samples > 0);
+    let ranked = used.map(|(sum, function)| (Reverse((sum.total.value, sum.own.value)), function));
+    ranked.sorted().map(|(_, function)| function).collect()
+}
+
 /// The function that a user means: by its name, its last part, or any part that only one has.
 fn find<'a>(wanted: &str, sampled: &EventProfile, stacks: &'a Stacks) -> Result<&'a str> {
     let given = wanted.trim().trim_end_matches(" (inlined)");
     let wanted = given.trim_end_matches("()");
-    let mut usage = FunctionUsage::of(sampled, stacks);
-    usage.sort_by_key(|usage| Reverse(usage.total.value));
-    let functions = usage.iter().map(|usage| &stacks[usage.function]);
+    let functions = by_weight(sampled, stacks);
     let ends_in =
         |name: &str, end| name.strip_suffix(end).is_some_and(|rest| rest.ends_with([':', '.']));
     let tests: [&dyn Fn(&Function) -> bool; 5] = [
@@ -50,10 +60,9 @@ fn find<'a>(wanted: &str, sampled: &EventProfile, stacks: &'a Stacks) -> Result<
         &|function| function.name.to_lowercase().contains(&wanted.to_lowercase()),
     ];
     for test in tests {
-        let mut seen = BTreeSet::new();
         let names =
-            functions.clone().filter(|function| test(function)).map(|function| &*function.name);
-        match Vec::from_iter(names.filter(|name| seen.insert(*name)))[..] {
+            functions.iter().filter(|function| test(function)).map(|function| &*function.name);
+        match names.unique().collect_vec()[..] {
             [] => {}
             [only] => return Ok(only),
             ref several => bail!(
@@ -98,23 +107,18 @@ impl<'a> Focus<'a> {
                 };
                 let Some(&frame) = shown.and_then(|at| frames.get(at)) else { continue };
                 let line = stacks[frame].source.as_ref().filter(|_| view != FocusView::Callees);
-                let (_, sum) = sums
-                    .entry((stacks[frame].function, line))
-                    .or_insert((frame, SelfAndTotal::default()));
+                let key = (stacks[frame].function, line);
+                let (_, sum) = sums.entry(key).or_insert((frame, SelfAndTotal::default()));
                 let inner = shown.min(Some(depth));
                 sum.add(index, cell.weight, inner == Some(0) || inner == holder);
             }
         }
-        let entry = |(frame, SelfAndTotal { own, total, .. })| match (
-            view,
-            FunctionRow::new(stacks, frame, own, total),
-        ) {
-            (FocusView::Callees, entry) => entry.without_line(),
-            (_, entry) => entry,
+        let entry = |(frame, sum)| {
+            let row = FunctionRow::new(stacks, frame, sum);
+            if view == FocusView::Callees { row.without_line() } else { row }
         };
-        let mut entries = Vec::from_iter(sums.into_values().map(entry));
-        entries.sort_by_key(|row| Reverse(row.total.value));
-        entries.truncate(most);
+        let entries = sums.into_values().map(entry).sorted_by_key(|row| Reverse(row.total.value));
+        let entries = entries.take(most).collect();
         Ok(Self { view, function, total, entries })
     }
 
@@ -125,16 +129,11 @@ impl<'a> Focus<'a> {
             FocusView::Lines => ("Hot lines", [Column::text("line"), Column::extra("")]),
         };
         let whole = self.total.value;
-        let title = format!(
-            "{side} of {}, whose total is {} ({})",
-            self.function,
-            value(sampled.unit, whole),
-            percent(whole, sampled.total.value)
-        );
-        let figures = ["share", "total", "self"].map(Column::figure);
+        let (total, share) = (sampled.unit.text(whole), percent(whole, sampled.total.value));
+        let title = format!("{side} of {}, whose total is {total} ({share})", self.function);
         let row = |entry: &FunctionRow| {
             let [total, own] =
-                [entry.total, entry.own].map(|weight| value(sampled.unit, weight.value));
+                [entry.total, entry.own].map(|weight| sampled.unit.text(weight.value));
             let [first, second] = match self.view {
                 FocusView::Lines if entry.line.is_none() => {
                     ["(no line)".into(), entry.image.into()]
@@ -154,7 +153,7 @@ impl<'a> Focus<'a> {
         Section {
             rows: self.entries.iter().map(row).collect(),
             notes: note.into_iter().map(String::from).collect(),
-            ..Section::new(title, &[&figures[..], &last].concat())
+            ..Section::with_figures(title, &["share", "total", "self"], &last)
         }
     }
 }

@@ -2,14 +2,16 @@
 
 use std::cmp::Reverse;
 
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use sgxprof_core::place::Place;
-use sgxprof_core::text::{grouped, percent, time};
+use sgxprof_core::text::percent;
 
+use super::place_name;
 use super::section::{Column, Section};
 use crate::aggregate::SelfAndTotal;
-use crate::model::{EventProfile, FrameId, FunctionId, SourceLine, Stacks, Unit, Weight};
+use crate::model::{EventProfile, Frame, FrameId, Function, Stacks, Unit, Weight};
 
 /// A table shows so many inlined parts of a function, if each has this share of all weight.
 const SHOWN_PARTS: usize = 3;
@@ -35,32 +37,20 @@ pub struct FunctionRow<'a> {
 }
 
 impl<'a> FunctionRow<'a> {
-    pub fn new(stacks: &'a Stacks, frame: FrameId, own: Weight, total: Weight) -> Self {
-        let (frame, function) = (&stacks[frame], &stacks[stacks[frame].function]);
-        let (file, line) =
-            frame.source.as_ref().map(|SourceLine { file, line }| (&**file, *line)).unzip();
-        let (name, image) = (&*function.name, &*function.image);
-        Self {
-            name,
-            place: function.place,
-            image,
-            inlined: frame.is_inlined,
-            file,
-            line,
-            own,
-            total,
-            parts: Vec::new(),
-        }
+    pub fn new(stacks: &'a Stacks, frame: FrameId, sum: SelfAndTotal) -> Self {
+        let Frame { function, ref source, is_inlined: inlined } = stacks[frame];
+        let Function { ref name, place, ref image, .. } = stacks[function];
+        let (file, line) = source.as_ref().map(|source| (&*source.file, source.line)).unzip();
+        let SelfAndTotal { own, total, .. } = sum;
+        Self { name, place, image, inlined, file, line, own, total, parts: Vec::new() }
     }
 
     /// The functions that were not inlined, by their own weight, in which inlined code counts.
     pub fn top(sampled: &EventProfile, stacks: &'a Stacks) -> Vec<Self> {
         let mut by_frame = vec![SelfAndTotal::default(); stacks.frames().len()];
         let mut by_function = vec![SelfAndTotal::default(); stacks.functions().len()];
-        let mut parts: FxHashMap<
-            (FunctionId, FunctionId),
-            (SelfAndTotal, FxHashMap<FrameId, u64>),
-        > = FxHashMap::default();
+        // Each pair of a holder and an inlined function has a sum, and an own weight for each line.
+        let mut parts = FxHashMap::<_, (SelfAndTotal, FxHashMap<FrameId, u64>)>::default();
         for (index, cell) in sampled.cells.iter().enumerate() {
             let mut called =
                 stacks.walk(cell.stack).filter(|frame| !stacks[*frame].is_inlined).peekable();
@@ -69,9 +59,8 @@ impl<'a> FunctionRow<'a> {
                 by_frame[frame.index()].add(index, cell.weight, depth == 0);
                 by_function[stacks[frame].function.index()].add(index, cell.weight, depth == 0);
             }
-            for (depth, frame) in
-                stacks.walk(cell.stack).take_while(|frame| stacks[*frame].is_inlined).enumerate()
-            {
+            let inlined = stacks.walk(cell.stack).take_while(|frame| stacks[*frame].is_inlined);
+            for (depth, frame) in inlined.enumerate() {
                 let (sum, lines) = parts.entry((holder, stacks[frame].function)).or_default();
                 sum.add(index, cell.weight, depth == 0);
                 let line = lines.entry(frame).or_default();
@@ -83,27 +72,19 @@ impl<'a> FunctionRow<'a> {
             let best = &mut hottest[stacks[id].function.index()];
             *best = (*best).max(Some((sum.own.value, sum.total.value, id)));
         }
-        let entry = |(best, sum): (Option<(u64, u64, FrameId)>, SelfAndTotal)| {
-            Some(Self::new(stacks, best?.2, sum.own, sum.total))
-        };
+        let entry =
+            |(best, sum): (Option<(u64, u64, FrameId)>, _)| Some(Self::new(stacks, best?.2, sum));
         let mut entries = Vec::from_iter(hottest.into_iter().zip(by_function).map(entry));
-        for ((holder, _), (sampled, lines)) in
-            parts.into_iter().filter(|(_, (sum, _))| sum.own.samples > 0)
-        {
-            let frame =
-                lines.into_iter().max_by_key(|(frame, value)| (*value, *frame)).map(|line| line.0);
-            let part = frame.map(|frame| Self::new(stacks, frame, sampled.own, sampled.total));
-            if let Some(entry) = &mut entries[holder.index()] {
-                entry.parts.extend(part);
+        parts.retain(|_, (sum, _)| sum.own.samples > 0);
+        for ((holder, _), (sum, lines)) in parts {
+            let hottest = lines.into_iter().max_by_key(|&(frame, value)| (value, frame));
+            if let (Some(entry), Some((frame, _))) = (&mut entries[holder.index()], hottest) {
+                entry.parts.push(Self::new(stacks, frame, sum));
             }
         }
         let rank = |row: &Self| (Reverse((row.own.value, row.total.value)), row.name, row.image);
-        let mut entries = Vec::from_iter(entries.into_iter().flatten());
-        for entry in &mut entries {
-            entry.parts.sort_by_key(rank);
-        }
-        entries.sort_by_key(rank);
-        entries
+        entries.iter_mut().flatten().for_each(|entry| entry.parts.sort_by_key(rank));
+        entries.into_iter().flatten().sorted_by_key(rank).collect()
     }
 
     pub fn without_line(self) -> Self {
@@ -116,56 +97,27 @@ impl<'a> FunctionRow<'a> {
 
     pub fn source(&self, has_folder: bool) -> String {
         let Some((file, line)) = self.file.zip(self.line) else { return self.image.into() };
-        format!(
-            "{}:{line}",
-            if has_folder { file } else { file.rsplit('/').next().unwrap_or(file) }
-        )
+        let file = if has_folder { file } else { file.rsplit('/').next().unwrap_or(file) };
+        format!("{file}:{line}")
     }
 
     pub fn section(title: String, entries: &[Self], sampled: &EventProfile) -> Section {
-        let amount = Column::figure(if sampled.unit == Unit::Count { "count" } else { "time" });
-        let [own, total] = ["self", "total"].map(Column::figure);
-        let columns = [
-            own,
-            amount,
-            total,
-            Column::text("place"),
-            Column::text("function"),
-            Column::extra("source"),
-        ];
-        let row = |entry: &Self| {
-            let [own, total] =
-                [entry.own, entry.total].map(|weight| percent(weight.value, sampled.total.value));
-            let place = format!("{:?}", entry.place).to_lowercase();
-            vec![
-                own,
-                value(sampled.unit, entry.own.value),
-                total,
-                place,
-                entry.shown_name(),
-                entry.source(false),
-            ]
+        let (unit, whole) = (sampled.unit, sampled.total.value);
+        let amount = if unit == Unit::Count { "count" } else { "time" };
+        let texts = [Column::text("place"), Column::text("function"), Column::extra("source")];
+        let mut section = Section::with_figures(title, &["self", amount, "total"], &texts);
+        let mut add = |entry: &Self, total: String, place: &str, name: String| {
+            let (share, own) = (percent(entry.own.value, whole), unit.text(entry.own.value));
+            section.rows.push(vec![share, own, total, place.into(), name, entry.source(false)]);
         };
-        let with_parts = |entry: &Self| {
-            let parts =
-                entry.parts.iter().take(SHOWN_PARTS).filter(|part| {
-                    part.own.value as f64 >= PART_SHARE * sampled.total.value as f64
-                });
-            let parts = parts.map(|part| {
-                let mut cells = row(part);
-                (cells[2], cells[3], cells[4]) =
-                    (String::new(), String::new(), format!("└ {}", cells[4]));
-                cells
-            });
-            Vec::from_iter([row(entry)].into_iter().chain(parts))
-        };
-        Section {
-            rows: entries.iter().flat_map(with_parts).collect(),
-            ..Section::new(title, &columns)
+        let is_large = |part: &&Self| part.own.value as f64 >= PART_SHARE * whole as f64;
+        for entry in entries {
+            let total = percent(entry.total.value, whole);
+            add(entry, total, place_name(entry.place), entry.shown_name());
+            for part in entry.parts.iter().take(SHOWN_PARTS).filter(is_large) {
+                add(part, String::new(), "", format!("└ {}", part.shown_name()));
+            }
         }
+        section
     }
-}
-
-pub fn value(unit: Unit, value: u64) -> String {
-    if unit == Unit::Count { grouped(value) } else { time(value) }
 }

@@ -7,9 +7,9 @@ use sgxprof_core::marker::Marker;
 use sgxprof_core::text::{grouped, percent};
 
 use super::section::{Column, Section};
-use crate::model::{EventProfile, Profile};
+use crate::model::{EventProfile, Profile, Stacks};
 use crate::perf_data::Producer;
-use crate::schema::ByCause;
+use crate::schema::{ByCause, Totals};
 
 #[derive(Debug, Serialize)]
 pub struct Losses {
@@ -34,6 +34,17 @@ struct Loss {
     of: Option<u64>,
 }
 
+impl Loss {
+    /// Samples that are a share `of` others are in the file, and all the rest are lost.
+    fn new(event: Option<Event>, cause: &str, text: &str, samples: u64, of: Option<u64>) -> Self {
+        let (event, lost) = (event.map(event::name), of.is_none());
+        Self { event, cause: cause.into(), text: text.into(), samples, lost, of }
+    }
+}
+
+const SLOW_MISSED: &str =
+    "lasted longer than --slow and were counted, but got no stack; raise --slow";
+
 /// What the markers alone tell.
 const MARKED: [(Marker, &str, &str); 3] = [
     (Marker::Unconfirmed, "unconfirmed", "unconfirmed: the thread may have run while it was read"),
@@ -47,71 +58,34 @@ const MARKED: [(Marker, &str, &str); 3] = [
 
 impl Losses {
     pub fn of(profile: &Profile) -> Self {
-        let mut causes = Vec::new();
-        if let Some(totals) = &profile.totals {
-            let mut add = |event: Option<Event>, counts: &ByCause| {
-                causes.extend(counts.iter().map(|(cause, samples)| {
-                    Loss {
-                        event: event.map(event::name),
-                        text: totals.causes.get(cause).unwrap_or(cause).clone(),
-                        cause: cause.clone(),
-                        samples: *samples,
-                        lost: event.is_none(),
-                        of: event
-                            .and_then(|event| profile.events.get(&event))
-                            .map(|sampled| sampled.total.samples),
-                    }
-                }));
-            };
-            add(None, &totals.lost);
-            for event in profile.events.keys().filter(|_| profile.filter.is_none()) {
-                add(
-                    Some(*event),
-                    totals.events.get(event).map_or(&totals.degraded, |own| &own.degraded),
-                );
-            }
-            let missed = profile
-                .events
-                .keys()
-                .filter_map(|event| Some((*event, totals.events.get(event)?.slow_missed)));
-            causes.extend(missed.filter(|(_, samples)| *samples > 0).map(|(event, samples)| {
-                Loss {
-                    event: Some(event::name(event)),
-                    cause: "slow_missed".into(),
-                    text:
-                        "lasted longer than --slow and were counted, but got no stack; raise --slow"
-                            .into(),
-                    samples,
-                    lost: true,
-                    of: None,
+        let totals = profile.totals.as_ref();
+        let mut causes =
+            totals.map_or(Vec::new(), |totals| listed(totals, &totals.lost, None, None));
+        for (&event, sampled) in &profile.events {
+            let (own, of) = (profile.totals_of(event), Some(sampled.total.samples));
+            if let Some(totals) = totals.filter(|_| profile.filter.is_none()) {
+                let degraded = own.map_or(&totals.degraded, |own| &own.degraded);
+                causes.extend(listed(totals, degraded, Some(event), of));
+            } else {
+                let found = MARKED.iter().zip(marked(sampled, &profile.stacks));
+                for ((_, cause, text), samples) in found.filter(|(_, samples)| *samples > 0) {
+                    causes.push(Loss::new(Some(event), cause, text, samples, of));
                 }
-            }));
-        }
-        if profile.totals.is_none() || profile.filter.is_some() {
-            causes.extend(
-                profile.events.iter().flat_map(|(event, sampled)| marked(*event, sampled, profile)),
-            );
+            }
+            if let Some(samples @ 1..) = own.map(|own| own.slow_missed) {
+                causes.push(Loss::new(Some(event), "slow_missed", SLOW_MISSED, samples, None));
+            }
         }
         causes.sort_by_key(|loss| (!loss.lost, std::cmp::Reverse(loss.samples)));
-        let lost_nanos = profile.totals.as_ref().and_then(|totals| totals.lost_nanos);
-        Self { lost_is_known: profile.totals.is_some(), lost_nanos, causes }
+        let lost_nanos = totals.and_then(|totals| totals.lost_nanos);
+        Self { lost_is_known: totals.is_some(), lost_nanos, causes }
     }
 
     pub fn section(&self, profile: &Profile) -> Section {
-        let columns = [
-            Column::figure("samples"),
-            Column::figure("share"),
-            Column::text("event"),
-            Column::text("cause"),
-        ];
-        let row = |loss: &Loss| {
-            let share = loss.of.map(|of| percent(loss.samples, of)).unwrap_or_default();
-            vec![
-                grouped(loss.samples),
-                share,
-                loss.event.unwrap_or("any").into(),
-                loss.text.clone(),
-            ]
+        let texts = ["event", "cause"].map(Column::text);
+        let row = |Loss { event, text, samples, of, .. }: &Loss| {
+            let share = of.map(|of| percent(*samples, of)).unwrap_or_default();
+            vec![grouped(*samples), share, event.unwrap_or("any").into(), text.clone()]
         };
         let has = |lost| self.causes.iter().any(|loss| loss.lost == lost);
         let note = match (self.lost_is_known, has(true)) {
@@ -133,17 +107,22 @@ impl Losses {
         Section {
             rows: self.causes.iter().map(row).collect(),
             notes: note.into_iter().map(String::from).collect(),
-            ..Section::new("Losses", &columns)
+            ..Section::with_figures("Losses", &["samples", "share"], &texts)
         }
     }
 }
 
-fn marked(event: Event, sampled: &EventProfile, profile: &Profile) -> impl Iterator<Item = Loss> {
-    let stacks = &profile.stacks;
+/// The recorder's `counts`, each with its words.
+fn listed(totals: &Totals, counts: &ByCause, event: Option<Event>, of: Option<u64>) -> Vec<Loss> {
+    let text = |cause| totals.causes.get(cause).unwrap_or(cause);
+    counts.iter().map(|(cause, count)| Loss::new(event, cause, text(cause), *count, of)).collect()
+}
+
+/// Counts each sample under the first of [`MARKED`] that its stack has.
+fn marked(sampled: &EventProfile, stacks: &Stacks) -> [u64; MARKED.len()] {
     let ranks = Vec::from_iter(stacks.functions().iter().map(|function| {
-        MARKED
-            .iter()
-            .position(|(marker, ..)| function.is_marker && *function.name == *marker.name())
+        let is_it = |marker: Marker| function.is_marker && *function.name == *marker.name();
+        MARKED.iter().position(|(marker, ..)| is_it(*marker))
     }));
     let mut counts = [0; MARKED.len()];
     for cell in &sampled.cells {
@@ -151,14 +130,5 @@ fn marked(event: Event, sampled: &EventProfile, profile: &Profile) -> impl Itera
             counts[rank] += cell.weight.samples;
         }
     }
-    let of = Some(sampled.total.samples);
-    let loss = move |((_, cause, text), samples): ((Marker, &str, &str), u64)| Loss {
-        event: Some(event::name(event)),
-        cause: cause.into(),
-        text: text.into(),
-        samples,
-        lost: false,
-        of,
-    };
-    MARKED.into_iter().zip(counts).filter(|(_, samples)| *samples > 0).map(loss)
+    counts
 }

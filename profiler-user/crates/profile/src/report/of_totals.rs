@@ -11,7 +11,7 @@ use super::losses::Losses;
 use super::section::Section;
 use super::time::Times;
 use super::{Order, TableOptions};
-use crate::model::{EventProfile, Origin, Profile, Weight};
+use crate::model::{EventProfile, EventProfileBuilder, Origin, Profile, Weight};
 use crate::schema::Totals;
 
 /// The table of each event, the findings and the losses. `ticks` is the weight of `cpu`, if that was
@@ -22,18 +22,11 @@ pub fn sections_of_totals(totals: Totals, ticks: Option<Weight>, has_stacks: boo
         duration: Some(Duration::from_nanos(totals.duration_nanos)),
         ..Profile::default()
     };
-    profile
-        .events
-        .extend(ticks.map(|total| (Event::Cpu, EventProfile { total, ..Default::default() })));
+    let cpu = ticks.map(|total| EventProfile { total, ..EventProfile::default() });
+    profile.events.extend(cpu.map(|cpu| (Event::Cpu, cpu)));
     for (event, totals) in &totals.events {
-        let counted = EventProfile {
-            total: Weight { samples: totals.samples, value: 0 },
-            rows: totals.rows.clone(),
-            is_exact: true,
-            is_unmeasured: totals.count.is_none(),
-            not_measured: totals.not_measured.clone(),
-            ..EventProfile::default()
-        };
+        let mut counted = EventProfileBuilder::default().finish(*event, Some(totals), false);
+        counted.total.samples = totals.samples;
         profile.events.insert(*event, counted);
     }
     profile.totals = Some(totals);

@@ -29,7 +29,7 @@ pub struct Overview<'a> {
     #[serde(skip)]
     shown: Event,
     #[serde(skip)]
-    options: TableOptions,
+    short_rows: usize,
     version: u32,
     recording: &'a Origin,
     duration_seconds: Option<f64>,
@@ -72,19 +72,16 @@ impl<'a> Overview<'a> {
         let focus = |(view, name): &(FocusView, &str)| {
             Focus::new(*view, name, &profile.events[&shown], &profile.stacks, options.rows)
         };
+        let cost = profile.totals.as_ref().and_then(|totals| totals.cost.as_ref());
         Ok(Self {
             profile,
             shown,
-            options,
+            short_rows: options.short_rows,
             version: FORMAT_VERSION,
             recording: &profile.origin,
             duration_seconds: profile.duration.map(|duration| duration.as_secs_f64()),
             filter: profile.filter.as_deref(),
-            cost: profile
-                .totals
-                .as_ref()
-                .and_then(|totals| totals.cost.as_ref())
-                .map(ReportedCost::of),
+            cost: cost.map(ReportedCost::of),
             time,
             findings: Finding::all(profile, &time, &attribution),
             events: profile.events.keys().map(report).collect(),
@@ -116,15 +113,13 @@ impl<'a> Overview<'a> {
             .map_or(String::new(), |duration| format!(" in {:.1} s", duration.as_secs_f64()));
         let filter = filter.as_ref().map_or(String::new(), |words| format!(", only {words}"));
         let title = format!("{}: {samples}{duration}{filter}", origin.path.display());
-        Section {
-            notes: [self.profile.reliability(), notes.clone()].concat(),
-            ..Section::new(title, &[])
-        }
+        let notes = [self.profile.reliability(), notes.clone()].concat();
+        Section { notes, ..Section::new(title, &[]) }
     }
 
     /// The page has a table of functions of its own.
     pub fn tables(&self, with_functions: bool) -> Vec<Section> {
-        let TableOptions { rows, short_rows, .. } = self.options;
+        let short_rows = self.short_rows;
         let mut sections = vec![self.time.section(self.profile)];
         let shown = &self.events[event::name(self.shown)];
         if with_functions && !shown.functions.is_empty() {
@@ -132,11 +127,7 @@ impl<'a> Overview<'a> {
                 Event::Cpu => "Top functions".into(),
                 event => format!("Top functions, by {}", event::name(event)),
             };
-            sections.push(FunctionRow::section(
-                title,
-                &shown.functions[..rows.min(shown.functions.len())],
-                shown.profile,
-            ));
+            sections.push(FunctionRow::section(title, &shown.functions, shown.profile));
         }
         sections.extend(shown.threads_or_labels(short_rows));
         let others = self.profile.events.keys().filter(|other| **other != Event::Cpu);

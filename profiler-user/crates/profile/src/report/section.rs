@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use itertools::Itertools;
 use serde::Serialize;
 use sgxprof_core::text::printable;
 use sgxprof_os::terminal::Screen;
@@ -59,9 +60,19 @@ impl Section {
         Self { title: title.into(), columns: columns.into(), ..Self::default() }
     }
 
+    /// A table whose first columns are figures.
+    pub fn with_figures(
+        title: impl Into<String>,
+        figures: &[&'static str],
+        rest: &[Column],
+    ) -> Self {
+        let figures = Vec::from_iter(figures.iter().copied().map(Column::figure));
+        Self::new(title, &[&figures, rest].concat())
+    }
+
     /// The sections one below the other, within the screen's width.
     pub fn text(sections: &[Self], screen: Screen) -> String {
-        Vec::from_iter(sections.iter().map(|section| section.own_text(screen))).join("\n")
+        sections.iter().map(|section| section.own_text(screen)).join("\n")
     }
 
     fn own_text(&self, screen: Screen) -> String {
@@ -91,24 +102,24 @@ impl Section {
         let widths = self.widths(&rows, room);
         let line = |row: &Vec<String>| {
             let cells = row.iter().zip(&self.columns).zip(&widths).filter(|(_, width)| **width > 0);
-            let cells = cells.map(|((cell, column), width)| {
+            let mut cells = cells.map(|((cell, column), width)| {
                 let cell = shortened(cell, *width);
                 let padding = " ".repeat(width.saturating_sub(cell.width()));
                 if column.kind == ColumnKind::Figure { padding + &cell } else { cell + &padding }
             });
-            Vec::from_iter(cells).join(INDENT).trim_end().to_owned()
+            cells.join(INDENT).trim_end().to_owned()
         };
         rows.iter().map(line).collect()
     }
 
     /// A column that is empty or has no room gets 0.
     fn widths(&self, rows: &[Vec<String>], room: usize) -> Vec<usize> {
-        let widest = |rows: &[Vec<String>], at: usize| rows.iter().map(|row| row[at].width()).max();
-        let mut widths: Vec<_> = (0..self.columns.len())
-            .map(|at| {
-                widest(&rows[1..], at).filter(|width| *width > 0).and(widest(rows, at)).unwrap_or(0)
-            })
-            .collect();
+        let widest = |rows: &[Vec<String>], at: usize| {
+            rows.iter().map(|row| row[at].width()).fold(0, usize::max)
+        };
+        let is_used = |at: usize| widest(&rows[1..], at) > 0;
+        let natural = |at: usize| if is_used(at) { widest(rows, at) } else { 0 };
+        let mut widths = Vec::from_iter((0..self.columns.len()).map(natural));
         let excess = |widths: &[usize]| {
             let used: usize =
                 widths.iter().filter(|width| **width > 0).map(|width| width + INDENT.len()).sum();

@@ -30,10 +30,8 @@ pub struct Times {
 }
 
 pub fn is_paging(stacks: &Stacks, cell: &Cell) -> bool {
-    let mut in_kernel = stacks
-        .calls(cell.stack)
-        .map(|id| &stacks[id])
-        .take_while(|function| function.place == Place::Kernel);
+    let functions = stacks.calls(cell.stack).map(|id| &stacks[id]);
+    let mut in_kernel = functions.take_while(|function| function.place == Place::Kernel);
     in_kernel.any(|function| &*function.identity.name == FAULT_HANDLER)
 }
 
@@ -50,7 +48,7 @@ pub enum TimePart {
 impl TimePart {
     /// Paging is a part of its own only if it can be told from the kernel's other work.
     pub fn of(stacks: &Stacks, cell: &Cell, sees_paging: bool) -> Self {
-        match stacks.calls(cell.stack).next().map_or(Place::Host, |leaf| stacks[leaf].place) {
+        match stacks.leaf(cell.stack).map_or(Place::Host, |leaf| leaf.place) {
             Place::Enclave => Self::Enclave,
             Place::Host => Self::Host,
             Place::Kernel if sees_paging && is_paging(stacks, cell) => Self::Paging,
@@ -63,10 +61,9 @@ impl TimePart {
 /// It takes stacks, and names for the kernel's frames if there are any.
 pub fn sees_paging(profile: &Profile) -> bool {
     let (stacks, origin) = (&profile.stacks, &profile.origin);
-    let has_names = stacks
-        .functions()
-        .iter()
-        .any(|function| function.place == Place::Kernel && &*function.name != UNKNOWN);
+    let mut in_kernel =
+        stacks.functions().iter().filter(|function| function.place == Place::Kernel);
+    let has_names = in_kernel.any(|function| &*function.name != UNKNOWN);
     let mut ticks = profile.events.get(&Event::Cpu).into_iter().flat_map(|cpu| &cpu.cells);
     origin.producer == Producer::Sgxprof
         && origin.has_stacks
@@ -75,7 +72,7 @@ pub fn sees_paging(profile: &Profile) -> bool {
 
 impl Times {
     pub fn of(profile: &Profile) -> Self {
-        let waits = profile.events.get(&Event::OffCpu).filter(|waits| !waits.is_unmeasured);
+        let waits = profile.measured(Event::OffCpu);
         let blocked_nanos = waits.and_then(|waits| Row::total(Event::OffCpu, &waits.rows).1);
         let Some(cpu) = profile.events.get(&Event::Cpu) else {
             return Self { blocked_nanos, ..Self::default() };
@@ -87,6 +84,7 @@ impl Times {
         }
         let [enclave, host, kernel, paging, profiler] = sums;
         let sees_all = profile.origin.producer == Producer::Sgxprof;
+        let has_cost = profile.totals.iter().any(|totals| totals.cost.is_some());
         Self {
             cpu_nanos: Some(cpu.total.value.saturating_sub(profiler)),
             enclave_nanos: Some(enclave),
@@ -94,9 +92,7 @@ impl Times {
             kernel_nanos: sees_all.then_some(kernel),
             paging_nanos: sees_paging.then_some(paging),
             // Recordings that do not store their cost have this time in the program's functions.
-            profiler_nanos: (profiler > 0
-                || profile.totals.iter().any(|totals| totals.cost.is_some()))
-            .then_some(profiler),
+            profiler_nanos: (profiler > 0 || has_cost).then_some(profiler),
             blocked_nanos,
         }
     }
@@ -107,12 +103,8 @@ impl Times {
     }
 
     pub fn section(&self, profile: &Profile) -> Section {
-        let columns = [
-            Column::text("place"),
-            Column::figure("time"),
-            Column::figure("of CPU"),
-            Column::extra(""),
-        ];
+        let [amount, share] = ["time", "of CPU"].map(Column::figure);
+        let columns = [Column::text("place"), amount, share, Column::extra("")];
         let mut section = Section::new("Where the time went", &columns);
         let cpu = self.sampled_nanos().unwrap_or(0);
         let lacks = |event, option| match profile.events.get(&event) {

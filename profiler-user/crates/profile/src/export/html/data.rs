@@ -15,67 +15,57 @@ use crate::model::{FrameId, FunctionId, Profile, Stacks};
 use crate::report::section::Section;
 use crate::report::time::sees_paging;
 
-pub struct PageData(Value);
-
-impl PageData {
-    pub fn new(
-        profile: &Profile,
-        shown: Event,
-        findings: &[String],
-        sections: &[Section],
-    ) -> io::Result<Self> {
-        let mut frames = Interner::default();
-        let (mut events, mut trees) = (Vec::new(), Vec::new());
-        for (event, recorded) in &profile.events {
-            let tree = PageTree::new(
-                recorded,
-                &profile.stacks,
-                *event == Event::Cpu && sees_paging(profile),
-            );
-            trees.push(pack_tree(&tree, &mut frames).text()?);
-            // This figure heads the event's table.
-            let (count, nanos) = Row::total(*event, &recorded.rows);
-            let headline =
-                if *event == Event::Cpu { recorded.total.value } else { nanos.unwrap_or(count) };
-            events.push(json!({
-                "name": event::name(*event),
-                "unit": recorded.unit,
-                "total": recorded.total,
-                "headline": headline,
-                "isEstimate": *event != Event::Cpu && !recorded.is_exact,
-                "hasBuilding": recorded.rows.iter().any(|row| row.kind == Group::Building),
-                "isUnmeasured": recorded.is_unmeasured,
-                "notMeasured": recorded.not_measured,
-            }));
-        }
-        let is_in_no_section =
-            |note: &&String| !sections.iter().any(|section| section.notes.contains(note));
-        let mut data = json!({
-            "origin": profile.origin,
-            "duration": profile.duration.map(|duration| duration.as_nanos() as f64),
-            "timeline": profile.timeline.map(|timeline| json!({
-                "start": timeline.start.as_nanos() as f64,
-                "slot": timeline.slot.as_nanos() as f64,
-                "slots": timeline.slots,
-            })),
-            "filter": profile.filter,
-            "notes": Vec::from_iter(profile.reliability().iter().chain(&profile.notes).filter(is_in_no_section)),
-            "shown": event::name(shown),
-            "events": events,
-            "findings": findings,
-            "sections": sections,
-        });
-        let frames = name_frames(&frames, &profile.stacks, &mut data).text()?;
-        make_visible(&mut data);
-        data["frames"] = frames.into();
-        data["trees"] = trees.into();
-        Ok(Self(data))
+/// Returns the content of a script element.
+pub fn page_data(
+    profile: &Profile,
+    shown: Event,
+    findings: &[String],
+    sections: &[Section],
+) -> io::Result<String> {
+    let mut frames = Interner::default();
+    let (mut events, mut trees) = (Vec::new(), Vec::new());
+    for (event, recorded) in &profile.events {
+        let sees_paging = *event == Event::Cpu && sees_paging(profile);
+        let tree = PageTree::new(recorded, &profile.stacks, sees_paging);
+        trees.push(pack_tree(&tree, &mut frames).text()?);
+        // This figure heads the event's table.
+        let (count, nanos) = Row::total(*event, &recorded.rows);
+        let headline =
+            if *event == Event::Cpu { recorded.total.value } else { nanos.unwrap_or(count) };
+        events.push(json!({
+            "name": event::name(*event),
+            "unit": recorded.unit,
+            "total": recorded.total,
+            "headline": headline,
+            "isEstimate": *event != Event::Cpu && !recorded.is_exact,
+            "hasBuilding": recorded.rows.iter().any(|row| row.kind == Group::Building),
+            "isUnmeasured": recorded.is_unmeasured,
+            "notMeasured": recorded.not_measured,
+        }));
     }
-
-    /// Only a `<` can end the element, or keep it from ending.
-    pub fn for_a_script_element(&self) -> io::Result<String> {
-        Ok(serde_json::to_string(&self.0)?.replace('<', r"\u003c"))
-    }
+    let is_in_no_section =
+        |note: &&String| !sections.iter().any(|section| section.notes.contains(note));
+    let mut data = json!({
+        "origin": profile.origin,
+        "duration": profile.duration.map(|duration| duration.as_nanos() as f64),
+        "timeline": profile.timeline.map(|timeline| json!({
+            "start": timeline.start.as_nanos() as f64,
+            "slot": timeline.slot.as_nanos() as f64,
+            "slots": timeline.slots,
+        })),
+        "filter": profile.filter,
+        "notes": Vec::from_iter(profile.reliability().iter().chain(&profile.notes).filter(is_in_no_section)),
+        "shown": event::name(shown),
+        "events": events,
+        "findings": findings,
+        "sections": sections,
+    });
+    let frames = name_frames(&frames, &profile.stacks, &mut data).text()?;
+    make_visible(&mut data);
+    data["frames"] = frames.into();
+    data["trees"] = trees.into();
+    // Only a `<` can end the element, or keep it from ending.
+    Ok(serde_json::to_string(&data)?.replace('<', r"\u003c"))
 }
 
 /// Numbers items from 1 on, as they turn up. The page takes 0 for none.
@@ -109,11 +99,8 @@ fn name_frames(frames: &Interner<FrameId>, stacks: &Stacks, data: &mut Value) ->
         let source = frame.source.as_ref();
         let (file, line) =
             source.map_or((0, 0), |source| (number_of(&*source.file, &mut files), source.line));
-        packed.push(&[
-            number_of((frame.function, frame.is_inlined), &mut functions),
-            file,
-            line.into(),
-        ]);
+        let function = number_of((frame.function, frame.is_inlined), &mut functions);
+        packed.push(&[function, file, line.into()]);
     }
     let function = |(id, is_inlined): &(FunctionId, bool)| {
         let function = &stacks[*id];
@@ -135,16 +122,8 @@ fn make_visible(value: &mut Value) {
                 }
             }
         }
-        Value::Array(items) => {
-            for item in items {
-                make_visible(item);
-            }
-        }
-        Value::Object(fields) => {
-            for field in fields.values_mut() {
-                make_visible(field);
-            }
-        }
+        Value::Array(items) => items.iter_mut().for_each(make_visible),
+        Value::Object(fields) => fields.values_mut().for_each(make_visible),
         _ => {}
     }
 }

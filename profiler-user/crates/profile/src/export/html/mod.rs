@@ -12,9 +12,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use sgxprof_core::event::Event;
 use sha2::{Digest, Sha256};
 
-use self::data::PageData;
+use self::data::page_data;
 use crate::model::Profile;
-use crate::report::section::Section;
+use crate::report::Overview;
 
 const STYLE: &str = concat!(include_str!("page/theme.css"), include_str!("page/layout.css"));
 const BODY: &str = include_str!("page/body.html");
@@ -60,14 +60,17 @@ pub fn head(title: &str, styles: &[&str], script: &str) -> String {
 }
 
 /// `profile` must be split by time. `shown` is the event that the page opens with.
-pub fn write(
+pub fn html(
     profile: &Profile,
     shown: Event,
-    findings: &[String],
-    sections: &[Section],
+    overview: &Overview,
     out: &mut dyn Write,
 ) -> io::Result<()> {
-    let data = PageData::new(profile, shown, findings, sections)?.for_a_script_element()?;
+    let findings = Vec::from_iter(overview.findings.iter().map(|finding| finding.sentences()));
+    write(&page_data(profile, shown, &findings, &overview.tables(false))?, out)
+}
+
+fn write(data: &str, out: &mut dyn Write) -> io::Result<()> {
     let head = head("sgxprof", &[], SCRIPT);
     write!(
         out,

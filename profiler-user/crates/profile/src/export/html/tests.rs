@@ -6,11 +6,11 @@ use super::page_tree::PageTree;
 use super::*;
 use crate::model::example::PERIOD;
 use crate::model::{Cell, Frame, FrameId, SourceLine, StackId, ThreadId, Timeline, Weight};
-use crate::report::section::Column;
+use crate::report::section::{Column, Section};
 
 fn page(profile: &Profile, findings: &[String], sections: &[Section]) -> (String, Value) {
     let mut out = Vec::new();
-    write(profile, Event::Cpu, findings, sections, &mut out).unwrap();
+    write(&page_data(profile, Event::Cpu, findings, sections).unwrap(), &mut out).unwrap();
     let page = String::from_utf8(out).unwrap();
     let data = page.split_once(r#"id="data">"#).unwrap().1.split_once("</script>").unwrap().0;
     let data = serde_json::from_str(data).unwrap();

@@ -19,28 +19,28 @@ use self::message::{
     ProtoFunction, ProtoLabel, ProtoLine, ProtoLocation, ProtoMapping, ProtoProfile, ProtoSample,
     StringIndex, ValueType,
 };
-use super::{Interner, caveats, place_name};
-use crate::model::{Cell, FrameId, FunctionId, Profile, Unit, Weight};
+use super::{Interner, caveats};
+use crate::model::{Cell, EventProfile, FrameId, FunctionId, Profile, Unit};
+use crate::report::place_name;
 
 /// `profile` must be split by thread.
 pub fn pprof(profile: &Profile, event: Event, out: &mut dyn Write) -> io::Result<()> {
-    let (cells, unit) = super::cells(profile, event);
+    let EventProfile { cells, unit, total, .. } = &profile.events[&event];
     let mut out = BufWriter::new(GzEncoder::new(out, Compression::fast()));
-    let (mut tables, mut all) = (ProtoTables::new(profile), Weight::default());
+    let mut tables = ProtoTables::new(profile);
     // Messages that follow each other read as one, so no more than a sample is held at a time.
     for cell in cells {
-        all += cell.weight;
         let part = ProtoProfile { sample: vec![tables.sample(cell)], ..Default::default() };
         out.write_all(&part.encode_to_vec())?;
     }
-    let unit = if unit == Unit::Count { "count" } else { "nanoseconds" };
+    let unit = if *unit == Unit::Count { "count" } else { "nanoseconds" };
     let types = [("samples", "count"), (event::name(event), unit)]
         .map(|(kind, unit)| ValueType { kind: tables.text(kind), unit: tables.text(unit) });
     let rest = ProtoProfile {
         sample_type: types.into(),
         duration_nanos: profile.duration.map_or(0, |duration| signed(nanos(duration))),
         period_type: Some(types[1]),
-        period: signed(all.value / all.samples.max(1)),
+        period: signed(total.value / total.samples.max(1)),
         comment: caveats(profile, event).iter().map(|note| tables.text(note)).collect(),
         string_table: tables.texts.iter().map(|text| printable(text)).collect(),
         ..tables.message
@@ -69,11 +69,9 @@ impl<'a> ProtoTables<'a> {
         let mut tables = Self { profile, message, texts, mappings, functions, locations };
         tables.text("");
         // pprof takes the first for the program, so the enclave's files lead and markers follow.
-        let files = profile
-            .stacks
-            .functions()
-            .iter()
-            .map(|function| (function.is_marker, function.place, &*function.image));
+        let functions = profile.stacks.functions().iter();
+        let files =
+            functions.map(|function| (function.is_marker, function.place, &*function.image));
         for (id, (is_marker, place, image)) in (1..).zip(BTreeSet::from_iter(files)) {
             let filename = tables.text(if is_marker { "[sgxprof]" } else { image });
             tables.mappings.insert((place, image), id);
@@ -106,8 +104,7 @@ impl<'a> ProtoTables<'a> {
             tags.push(("thread", thread.name.clone()));
             tags.extend(thread.label.clone().map(|label| ("label", label)));
         }
-        let leaf = stacks.calls(cell.stack).next();
-        tags.extend(leaf.map(|function| ("place", place_name(stacks[function].place).into())));
+        tags.extend(stacks.leaf(cell.stack).map(|leaf| ("place", place_name(leaf.place).into())));
         let tag =
             |(key, text): (_, String)| ProtoLabel { key: self.text(key), text: self.text(&text) };
         let value = vec![signed(cell.weight.samples), signed(cell.weight.value)];

@@ -24,39 +24,33 @@ pub fn functions(unit: UnitRef, code: &LiveCode) -> RangeMap<UnitOffset> {
 }
 
 /// The inlined calls in one function, each with the depth of its entry.
-pub struct InlinedCalls(RangeMap<(isize, UnitOffset)>);
+pub type InlinedCalls = RangeMap<(isize, UnitOffset)>;
 
-impl InlinedCalls {
-    pub fn read(unit: UnitRef, function: UnitOffset, code: &LiveCode) -> Self {
-        // The depth of a function that is defined within this one, while the walk is in it.
-        let (mut found, mut nested) = (Vec::new(), None);
-        walk(unit, Some(function), |entry, depth, kind| {
-            nested = nested.filter(|nested| depth > *nested);
-            match kind.tag() {
-                _ if entry == function || nested.is_some() => {}
-                _ if depth <= 0 => return false,
-                gimli::DW_TAG_subprogram => nested = Some(depth),
-                gimli::DW_TAG_inlined_subroutine => {
-                    found.extend(ranges(unit, entry, code).map(|range| (range, (depth, entry))));
-                }
-                _ => {}
+pub fn inlined_calls(unit: UnitRef, function: UnitOffset, code: &LiveCode) -> InlinedCalls {
+    // The depth of a function that is defined within this one, while the walk is in it.
+    let (mut found, mut nested) = (Vec::new(), None);
+    walk(unit, Some(function), |entry, depth, kind| {
+        nested = nested.filter(|nested| depth > *nested);
+        match kind.tag() {
+            _ if entry == function || nested.is_some() => {}
+            _ if depth <= 0 => return false,
+            gimli::DW_TAG_subprogram => nested = Some(depth),
+            gimli::DW_TAG_inlined_subroutine => {
+                found.extend(ranges(unit, entry, code).map(|range| (range, (depth, entry))));
             }
-            found.len() < MAX_ENTRIES
-        });
-        Self(RangeMap::new(found))
-    }
+            _ => {}
+        }
+        found.len() < MAX_ENTRIES
+    });
+    RangeMap::new(found)
+}
 
-    pub fn len(&self) -> usize {
-        self.0.len()
-    }
-
-    /// Returns the calls from the innermost on, or `None` if they are too many to be real.
-    pub fn at(&self, at: ElfAddr) -> Option<Vec<UnitOffset>> {
-        let mut calls = Vec::from_iter(self.0.at(at).map(|(_, call)| *call));
-        calls.sort_unstable();
-        calls.dedup_by_key(|(depth, _)| *depth);
-        (calls.len() < MAX_INLINED).then(|| calls.into_iter().rev().map(|call| call.1).collect())
-    }
+/// Returns the calls from the innermost on, or `None` if they are too many to be real.
+pub fn calls_at(calls: &InlinedCalls, at: ElfAddr) -> Option<Vec<UnitOffset>> {
+    let mut calls = Vec::from_iter(calls.at(at).map(|(_, call)| *call));
+    calls.sort_unstable();
+    calls.dedup_by_key(|(depth, _)| *depth);
+    (calls.len() < MAX_INLINED).then(|| calls.into_iter().rev().map(|call| call.1).collect())
 }
 
 /// The ranges of an entry that hold code which exists.

@@ -1,7 +1,6 @@
 //! The line table of one compilation unit.
 
 use std::cmp::Reverse;
-use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -20,25 +19,24 @@ pub struct LineRow {
 
 /// Runs of rows for contiguous code, without those of discarded code.
 pub struct Lines {
-    sequences: RangeMap<Box<[LineRow]>>,
+    pub sequences: RangeMap<Box<[LineRow]>>,
     pub rows: usize,
 }
 
 impl Lines {
     /// A damaged table gives the sequences before the damage.
     pub fn read(unit: UnitRef, code: &LiveCode) -> Self {
-        let (mut sequences, mut open, mut cache) = (Vec::new(), Vec::<LineRow>::new(), 0);
+        let (mut sequences, mut open, mut kept) = (Vec::new(), Vec::<LineRow>::new(), 0);
         let mut program = unit.line_program.clone().map(|program| program.rows());
         while let Some((_, row)) = program.as_mut().and_then(|rows| rows.next_row().ok()?)
-            && cache + open.len() < MAX_ENTRIES
+            && kept + open.len() < MAX_ENTRIES
         {
             let address = ElfAddr(row.address());
             if row.end_sequence() {
                 let rows = std::mem::take(&mut open);
-                if let Some(range) =
-                    rows.first().and_then(|first| code.live(first.address.0, address.0))
-                {
-                    cache += rows.len();
+                let live = rows.first().and_then(|first| code.live(first.address.0, address.0));
+                if let Some(range) = live {
+                    kept += rows.len();
                     sequences.push((range, rows.into()));
                 }
                 continue;
@@ -48,11 +46,7 @@ impl Lines {
             let line = row.line().map_or(0, u64::from);
             open.push(LineRow { address, file: row.file_index(), line });
         }
-        Self { sequences: RangeMap::new(sequences), rows: cache }
-    }
-
-    pub fn into_ranges(self) -> impl Iterator<Item = Range<ElfAddr>> {
-        self.sequences.into_ranges()
+        Self { sequences: RangeMap::new(sequences), rows: kept }
     }
 
     /// Where sequences overlap, the one counts that has a row at the `start` of the function.

@@ -21,7 +21,7 @@ use sgxprof_core::addr::ElfAddr;
 use sgxprof_core::image::Headers;
 use sgxprof_os::image_file::DiskFile;
 
-use self::functions::InlinedCalls;
+use self::functions::{InlinedCalls, calls_at, inlined_calls};
 use self::lines::{Lines, file_path};
 use self::ranges::{LiveCode, RangeMap};
 use self::section::{DebugFile, DwarfSection};
@@ -87,18 +87,9 @@ impl Dwarf {
         }
         let sections = gimli::Dwarf::load(|id| {
             use gimli::SectionId::*;
-            let is_needed = matches!(
-                id,
-                DebugAbbrev
-                    | DebugAddr
-                    | DebugInfo
-                    | DebugLine
-                    | DebugLineStr
-                    | DebugRanges
-                    | DebugRngLists
-                    | DebugStr
-                    | DebugStrOffsets
-            );
+            let tables = [DebugAbbrev, DebugAddr, DebugInfo, DebugLine, DebugRanges, DebugRngLists];
+            let strings = [DebugLineStr, DebugStr, DebugStrOffsets];
+            let is_needed = tables.contains(&id) || strings.contains(&id);
             let header = table.header(id.name()).filter(|_| is_needed);
             DwarfSection::new(&debug_file, header, headers.ctx).context(id.name())
         })?;
@@ -171,12 +162,12 @@ impl Dwarf {
                 .then(|| vec![Scope { function: None, source }]);
         };
         let calls = cache.calls.entry((start, function)).or_insert_with(|| {
-            let calls = InlinedCalls::read(reader, function, code);
+            let calls = inlined_calls(reader, function, code);
             cache.entries += calls.len() + 1;
             calls
         });
         let mut scopes = Vec::new();
-        for entry in calls.at(at)?.into_iter().chain([function]) {
+        for entry in calls_at(calls, at)?.into_iter().chain([function]) {
             scopes.push(Scope { function: self.declaration(Rc::clone(&unit), entry), source });
             source = call_line(unit.unit_ref(&self.sections), &unit.entry(entry).ok()?);
         }
@@ -215,10 +206,8 @@ impl Dwarf {
                 }
             }
         }
-        declaration.source = file
-            .zip(line)
-            .and_then(|(file, line)| SourceLine::new(file, line))
-            .or(declaration.source);
+        let stated = file.zip(line).and_then(|(file, line)| SourceLine::new(file, line));
+        declaration.source = stated.or(declaration.source);
         Some(declaration)
     }
 
@@ -240,7 +229,7 @@ fn unit_ranges(unit: UnitRef, code: &LiveCode) -> Vec<Range<ElfAddr>> {
             && ![gimli::DW_AT_ranges, gimli::DW_AT_high_pc].iter().any(|name| entry.has_attr(*name))
     });
     match is_silent {
-        true => Lines::read(unit, code).into_ranges().collect(),
+        true => Lines::read(unit, code).sequences.into_ranges().collect(),
         false => functions::ranges(unit, root, code).collect(),
     }
 }

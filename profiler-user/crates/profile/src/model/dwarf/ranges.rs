@@ -16,9 +16,8 @@ pub struct LiveCode(RangeMap<()>);
 impl LiveCode {
     pub fn of(sections: &Sections) -> Self {
         let executable = sections.headers.iter().filter(|section| section.is_executable());
-        Self(RangeMap::new(
-            executable.map(|section| (Extent::of_section(section).addresses(), ())).collect(),
-        ))
+        let ranges = executable.map(|section| (Extent::of_section(section).addresses(), ()));
+        Self(RangeMap::new(ranges.collect()))
     }
 
     /// Returns `None` if the range begins at a stand-in, or where no code is.

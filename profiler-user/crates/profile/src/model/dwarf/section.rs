@@ -5,7 +5,6 @@
 
 use std::borrow::Cow;
 use std::cell::{Cell, RefCell};
-use std::fmt;
 use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
@@ -28,6 +27,7 @@ const KEPT_BLOCKS: usize = 256;
 const MAX_STRING_BYTES: usize = 1 << 20;
 
 /// A file that is read only for as long as it stays as it was.
+#[derive(Debug)]
 pub struct DebugFile {
     file: File,
     version: FileVersion,
@@ -58,11 +58,13 @@ impl DebugFile {
     }
 }
 
+#[derive(Debug)]
 enum SectionBytes {
     Unpacked(Vec<u8>),
     InFile { file: Rc<DebugFile>, extent: Extent, blocks: RefCell<Vec<Option<Block>>> },
 }
 
+#[derive(Clone, Debug)]
 struct Block {
     number: usize,
     bytes: Vec<u8>,
@@ -90,7 +92,7 @@ impl SectionBytes {
 }
 
 /// A part of a section, as gimli reads it.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct DwarfSection {
     bytes: Rc<SectionBytes>,
     range: Range<usize>,
@@ -107,7 +109,7 @@ impl DwarfSection {
             return unpack(&file.read(extent)?, ctx).map(Self::unpacked);
         }
         DiskFile(&file.file).read_at(extent.offset.plus(extent.len - 1), &mut [0])?;
-        let blocks = RefCell::new(Vec::from_iter((0..KEPT_BLOCKS).map(|_| None)));
+        let blocks = RefCell::new(vec![None; KEPT_BLOCKS]);
         let bytes = Rc::new(SectionBytes::InFile { file: Rc::clone(file), extent, blocks });
         Ok(Self { bytes, range: 0..extent.len as usize })
     }
@@ -118,10 +120,7 @@ impl DwarfSection {
 
     /// The end of its first `len` bytes, if it has that many.
     fn after(&self, len: usize) -> gimli::Result<usize> {
-        match len <= self.range.len() {
-            true => Ok(self.range.start + len),
-            false => Err(self.ended()),
-        }
+        (len <= self.range.len()).then(|| self.range.start + len).ok_or_else(|| self.ended())
     }
 
     fn ended(&self) -> Error {
@@ -141,12 +140,6 @@ fn unpack(bytes: &[u8], ctx: Ctx) -> Result<Vec<u8>> {
     let stream = flate2::bufread::ZlibDecoder::new(&bytes[CompressionHeader::size(ctx)..]);
     stream.take(packed.ch_size).read_to_end(&mut plain)?;
     Ok(plain)
-}
-
-impl fmt::Debug for DwarfSection {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.range.fmt(f)
-    }
 }
 
 impl gimli::Reader for DwarfSection {
