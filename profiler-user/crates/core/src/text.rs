@@ -18,7 +18,7 @@ pub fn printable(text: &str) -> String {
 /// A path as one word of a shell command.
 pub fn shell_word(path: &Path) -> String {
     let text = path.to_string_lossy();
-    if text.chars().all(|c| c.is_alphanumeric() || "_-./+,:@%=".contains(c)) {
+    if !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "_-./+,:@%=".contains(c)) {
         text.into_owned()
     } else {
         format!("'{}'", text.replace('\'', r"'\''"))
@@ -88,6 +88,7 @@ mod tests {
     #[test]
     fn a_path_can_be_pasted_into_a_shell() {
         assert_eq!(shell_word(Path::new("out/perf.data")), "out/perf.data");
+        assert_eq!(shell_word(Path::new("")), "''");
         assert_eq!(shell_word(Path::new("it's $x")), r"'it'\''s $x'");
     }
 
