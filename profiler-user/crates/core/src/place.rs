@@ -15,6 +15,17 @@ pub enum Place {
     Profiler,
 }
 
+impl Place {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Enclave => "enclave",
+            Self::Host => "host",
+            Self::Kernel => "kernel",
+            Self::Profiler => "profiler",
+        }
+    }
+}
+
 /// The top of a host stack that the kernel copies during the tick. It is of one moment with the
 /// registers, so a chain that ends within it needs no confirmation.
 const HOST_WINDOW_BYTES: u16 = 8 << 10;

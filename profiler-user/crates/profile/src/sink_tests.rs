@@ -29,7 +29,8 @@ fn record(fill: impl FnOnce(&mut PerfDataSink)) -> TempDir {
     let file = File::create_new(folder.path().join(RECORDING)).unwrap();
     let cache = CacheFolder::at(folder.path().join(SYMBOLS));
     let cache = BuildIdCache::open(&cache, &InvokingUser::detect()).unwrap();
-    let mut sink = PerfDataSink::new(Writer::new(file, format).unwrap(), cache, None, None);
+    let mut sink =
+        PerfDataSink::new(Writer::new(file, format, &machine()).unwrap(), cache, None, None);
     fill(&mut sink);
     let (writer, cache) = sink.finish(None);
     cache.close().unwrap();

@@ -63,7 +63,8 @@ impl Pipeline {
         let (events, symbol) = (EventSet::CPU, label.as_ref().map(|label| label.symbol.clone()));
         let frequency = Duration::from_secs(1).div_duration_f64(INTERVAL) as u32;
         let format = Format { call_graph, frequency, events, has_labels: label.is_some() };
-        let writer = Writer::new(File::create_new(output).unwrap(), format).unwrap();
+        let file = File::create_new(output).unwrap();
+        let writer = Writer::new(file, format, &Default::default()).unwrap();
         let cache = BuildIdCache::open(&CacheFolder::at(build_id_cache), &InvokingUser::detect());
         // The kernel that runs the test is not the recorded one, so kernel frames get no names.
         let file = PerfDataSink::new(writer, cache.unwrap(), None, symbol);

@@ -10,7 +10,6 @@ use super::compare::{Comparison, Coverage, EventChange, FunctionChange, Presence
 use super::noise::{Change, FALSE_ALARM_RATE, MIN_CHANGE};
 use super::words::ABSENT;
 use crate::model::Unit;
-use crate::report::place_name;
 use crate::report::section::{Column, Section};
 
 /// Returns the headings for two changes.
@@ -171,9 +170,7 @@ impl EventTables<'_> {
         for FunctionChange { name, place, own, total, .. } in wanted.clone().take(self.limit) {
             let [own, total] =
                 [own, total].map(|change| self.basis.cells(*change, self.change.unit));
-            section
-                .rows
-                .push(chain!(own, total, [name.clone(), place_name(*place).into()]).collect());
+            section.rows.push(chain!(own, total, [name.clone(), place.name().into()]).collect());
         }
         section.notes.extend(self.rest(wanted.map(FunctionChange::is_significant)));
         section

@@ -10,7 +10,6 @@ use sgxprof_core::place::Place;
 
 use super::Interner;
 use crate::model::{Frame, Function, StackId, Stacks};
-use crate::report::place_name;
 
 /// A label that merges frames by the name and the place of their function.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -31,7 +30,7 @@ impl FrameName {
 
     /// The start of a tooltip's details, such as `enclave, `.
     pub fn place_prefix(&self) -> String {
-        if self.is_marker { String::new() } else { format!("{}, ", place_name(self.place)) }
+        if self.is_marker { String::new() } else { format!("{}, ", self.place.name()) }
     }
 }
 

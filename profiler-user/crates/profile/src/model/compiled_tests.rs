@@ -63,7 +63,7 @@ impl Program {
         let (call_graph, events) = (CallGraph::None, EventSet::CPU);
         let format = Format { call_graph, frequency: 1, events, has_labels: false };
         let file = File::options().read(true).write(true).create(true).truncate(true).open(&path);
-        let mut writer = Writer::new(file.unwrap(), format).unwrap().introduce(&machine()).unwrap();
+        let mut writer = Writer::new(file.unwrap(), format, &machine()).unwrap();
         let stamp = Stamp { task: Task { pid: Pid(7), tid: Tid(7) }, time: Time(1), cpu: Cpu(0) };
         let (code, loaded) = (self.image.headers.code().next().unwrap(), |at: ElfAddr| Addr(at.0));
         let map = Map {

@@ -36,7 +36,7 @@ pub fn recording(call_graph: CallGraph) -> Vec<u8> {
 pub fn write(file: File, call_graph: CallGraph, ocall: &[u8], totals: &[u8]) {
     let format =
         Format { call_graph, frequency: 1, events: "cpu,ocall".parse().unwrap(), has_labels: true };
-    let mut writer = Writer::new(file, format).unwrap().introduce(&machine()).unwrap();
+    let mut writer = Writer::new(file, format, &machine()).unwrap();
     let stamp = |tid, second| Stamp {
         task: Task { pid: Pid(7), tid: Tid(tid) },
         time: Time(second * SECOND),

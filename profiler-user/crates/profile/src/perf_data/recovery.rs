@@ -78,7 +78,7 @@ impl<F: Read + Seek> Recovery<F> {
 
     pub fn write(&mut self, file: File) -> Result<()> {
         let machine = self.reader.machine();
-        let mut writer = Writer::new(file, self.reader.format())?.introduce(&machine)?;
+        let mut writer = Writer::new(file, self.reader.format(), &machine)?;
         let end = self.reader.walk_raw(|raw, _| {
             match raw.kind {
                 RECORD_FINISHED_ROUND => writer.end_round(),

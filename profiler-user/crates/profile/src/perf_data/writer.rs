@@ -103,18 +103,11 @@ fn trim(file: &File, len: u64) {
 }
 
 impl Writer {
-    pub fn new(file: File, format: Format) -> io::Result<Self> {
+    /// Begins a file that tells of `machine` from the start.
+    pub fn new(file: File, format: Format, machine: &Machine) -> io::Result<Self> {
         // The lock only informs, so the recording is worth having without it.
         let _ = file.try_lock();
-        Self::begin(file, format, &[])
-    }
-
-    /// Begins a file that has no records yet again, so that it tells of `machine` from the start.
-    pub fn introduce(self, machine: &Machine) -> io::Result<Self> {
-        Self::begin(self.file, self.format, &machine.preface())
-    }
-
-    fn begin(file: File, format: Format, preface: &[u8]) -> io::Result<Self> {
+        let preface = machine.preface();
         let events = format.events.iter();
         let count = events.clone().count() as u64;
         let attrs_at = IDS_AT + 8 * count;
@@ -133,7 +126,7 @@ impl Writer {
         for (event, id_at) in events.zip((IDS_AT..).step_by(8)) {
             out.raw(&records::attribute(format, event)).u64(id_at).u64(8);
         }
-        file.write_all_at(&out.raw(preface).raw(&data.0).0, 0)?;
+        file.write_all_at(&out.raw(&preface).raw(&data.0).0, 0)?;
         let (reserved, samples, pending, pending_samples, build_ids) = Default::default();
         Ok(Self {
             file,

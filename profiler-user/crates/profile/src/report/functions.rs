@@ -8,7 +8,6 @@ use serde::Serialize;
 use sgxprof_core::place::Place;
 use sgxprof_core::text::percent;
 
-use super::place_name;
 use super::section::{Column, Section};
 use crate::aggregate::SelfAndTotal;
 use crate::model::{EventProfile, Frame, FrameId, Function, Stacks, Unit, Weight};
@@ -113,7 +112,7 @@ impl<'a> FunctionRow<'a> {
         let is_large = |part: &&Self| part.own.value as f64 >= PART_SHARE * whole as f64;
         for entry in entries {
             let total = percent(entry.total.value, whole);
-            add(entry, total, place_name(entry.place), entry.shown_name());
+            add(entry, total, entry.place.name(), entry.shown_name());
             for part in entry.parts.iter().take(SHOWN_PARTS).filter(is_large) {
                 add(part, String::new(), "", format!("└ {}", part.shown_name()));
             }

@@ -14,8 +14,6 @@ mod remedies;
 pub mod section;
 pub(crate) mod time;
 
-use sgxprof_core::place::Place;
-
 pub use self::focus::FocusView;
 pub use self::of_totals::sections_of_totals;
 pub use self::overview::Overview;
@@ -40,14 +38,5 @@ impl TableOptions {
     /// Without `rows`, each table has its usual length.
     pub fn new(order: Order, rows: Option<usize>) -> Self {
         Self { order, rows: rows.unwrap_or(20), short_rows: rows.unwrap_or(8) }
-    }
-}
-
-pub(crate) fn place_name(place: Place) -> &'static str {
-    match place {
-        Place::Enclave => "enclave",
-        Place::Host => "host",
-        Place::Kernel => "kernel",
-        Place::Profiler => "profiler",
     }
 }

@@ -319,7 +319,7 @@ impl Series {
 }
 
 fn new_writer(file: &File, format: Format, machine: &Machine) -> io::Result<Writer> {
-    let mut writer = Writer::new(file.try_clone()?, format)?.introduce(machine)?;
+    let mut writer = Writer::new(file.try_clone()?, format, machine)?;
     writer.reserve().map(|()| writer)
 }
 

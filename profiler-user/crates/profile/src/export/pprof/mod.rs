@@ -21,7 +21,6 @@ use self::message::{
 };
 use super::{Interner, caveats};
 use crate::model::{Cell, EventProfile, FrameId, FunctionId, Profile, Unit};
-use crate::report::place_name;
 
 /// `profile` must be split by thread.
 pub fn pprof(profile: &Profile, event: Event, out: &mut dyn Write) -> io::Result<()> {
@@ -104,7 +103,7 @@ impl<'a> ProtoTables<'a> {
             tags.push(("thread", thread.name.clone()));
             tags.extend(thread.label.clone().map(|label| ("label", label)));
         }
-        tags.extend(stacks.leaf(cell.stack).map(|leaf| ("place", place_name(leaf.place).into())));
+        tags.extend(stacks.leaf(cell.stack).map(|leaf| ("place", leaf.place.name().into())));
         let tag =
             |(key, text): (_, String)| ProtoLabel { key: self.text(key), text: self.text(&text) };
         let value = vec![signed(cell.weight.samples), signed(cell.weight.value)];
