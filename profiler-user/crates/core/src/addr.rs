@@ -1,12 +1,15 @@
 //! One type for each address space, and the only conversions between them.
 
-use std::fmt;
 use std::ops::Range;
+
+use derive_more::{Debug, Display};
 
 pub const PAGE: u64 = 4096;
 
 /// A virtual address in a profiled process, or in the kernel.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, Display, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[debug("{self}")]
+#[display("{_0:#x}")]
 pub struct Addr(pub u64);
 
 /// An address as an ELF file states it, before loading.
@@ -94,18 +97,6 @@ impl Bias {
 
     pub fn remove(self, loaded: Addr) -> ElfAddr {
         ElfAddr(loaded.0.wrapping_sub(self.0))
-    }
-}
-
-impl fmt::Display for Addr {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:#x}", self.0)
-    }
-}
-
-impl fmt::Debug for Addr {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
     }
 }
 

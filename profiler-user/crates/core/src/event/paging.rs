@@ -1,8 +1,9 @@
 //! The EPC pages that were moved for one enclave, by what was going on at the time.
 
+use derive_more::AddAssign;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[derive(AddAssign, Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub struct PageIns {
     pub running: u64,
     pub building: u64,
@@ -10,7 +11,7 @@ pub struct PageIns {
     pub profiler: u64,
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[derive(AddAssign, Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub struct Evictions {
     pub running: u64,
     pub building: u64,

@@ -1,14 +1,15 @@
 //! The id by which perf finds an image's names.
 
-use std::fmt;
 use std::str::FromStr;
 
+use derive_more::Display;
 use goblin::elf::note::NT_GNU_BUILD_ID;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use sha2::{Digest, Sha256};
 
 /// A build id, cut to the 20 bytes that perf keeps.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[display("{}", hex::encode(_0))]
 pub struct BuildId(Box<[u8]>);
 
 impl BuildId {
@@ -47,12 +48,9 @@ impl BuildId {
 impl FromStr for BuildId {
     type Err = &'static str;
 
-    fn from_str(hex: &str) -> Result<Self, Self::Err> {
-        let digit = |character: &u8| char::from(*character).to_digit(16).map(|digit| digit as u8);
-        let (pairs, rest) = hex.as_bytes().as_chunks();
-        let bytes = pairs.iter().map(|[high, low]| Some(digit(high)? << 4 | digit(low)?));
-        let fits = rest.is_empty() && (2..=Self::MAX_LEN).contains(&pairs.len());
-        bytes.collect::<Option<_>>().filter(|_| fits).map(Self).ok_or("it is no build id")
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let bytes = hex::decode(text).ok().filter(|id| (2..=Self::MAX_LEN).contains(&id.len()));
+        bytes.map(|bytes| Self(bytes.into())).ok_or("it is no build id")
     }
 }
 
@@ -65,11 +63,5 @@ impl Serialize for BuildId {
 impl<'de> Deserialize<'de> for BuildId {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
-    }
-}
-
-impl fmt::Display for BuildId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
     }
 }

@@ -1,9 +1,8 @@
 //! A fingerprint tells an image from all others. A build id does not: a patched or relinked copy
 //! keeps it, and anybody can write any id into a file.
 
-use std::fmt;
-
 use anyhow::Result;
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
@@ -25,14 +24,8 @@ const NAME_SECTIONS: [&str; 6] =
 const COPY_MAGIC: &[u8; 8] = b"SGXCOPY1";
 
 /// A cryptographic hash of a file.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Display, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Digest(BuildId);
-
-impl fmt::Display for Digest {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
 
 impl Digest {
     pub fn of(file: &dyn ImageFile) -> Result<Self> {

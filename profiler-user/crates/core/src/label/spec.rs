@@ -4,8 +4,11 @@ use std::str::FromStr;
 
 use super::MissingLabel;
 
+const TYPES: &str = "TYPE is unsigned, signed, chars (a char array) or pointer (a char *)";
+
 /// How a variable's bytes are to be taken.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString)]
+#[strum(ascii_case_insensitive)]
 pub enum LabelType {
     Unsigned,
     Signed,
@@ -27,18 +30,12 @@ impl FromStr for LabelSpec {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         // A comma may also lie among a template's arguments.
         let parts = text.rsplit_once(',').filter(|(_, after)| !after.contains('>'));
-        let stated = parts.map(|(_, word)| match &*word.trim().to_ascii_lowercase() {
-            "unsigned" => Ok(LabelType::Unsigned),
-            "signed" => Ok(LabelType::Signed),
-            "chars" => Ok(LabelType::Chars),
-            "pointer" => Ok(LabelType::Pointer),
-            _ => Err("TYPE is unsigned, signed, chars (a char array) or pointer (a char *)"),
-        });
         let symbol = parts.map_or(text, |(symbol, _)| symbol).trim();
         if !(1..=1024).contains(&symbol.len()) || symbol.contains(char::is_control) {
             return Err("name a thread-local variable, as in request_id or tenant,pointer");
         }
-        Ok(Self { symbol: symbol.into(), stated: stated.transpose()? })
+        let stated = parts.map(|(_, word)| word.trim().parse().map_err(|_| TYPES)).transpose()?;
+        Ok(Self { symbol: symbol.into(), stated })
     }
 }
 

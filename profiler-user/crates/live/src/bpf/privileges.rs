@@ -1,14 +1,15 @@
 //! What this process is allowed, as far as the kernel says so before anything is tried.
 //! docs/containers.md has the smallest set.
 
-use std::{fmt, fs};
+use std::fs;
 
 use nix::sys::resource::{Resource, getrlimit};
 use sgxprof_os::procfs;
 use sgxprof_os::procfs::{Namespace, Status};
 
 /// Each has the number that Linux gives it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(prefix = "CAP_", serialize_all = "SCREAMING_SNAKE_CASE")]
 pub enum Capability {
     DacOverride = 1,
     DacReadSearch = 2,
@@ -44,23 +45,6 @@ impl Capability {
             Self::DacReadSearch => Self::DacOverride,
             other => other,
         }
-    }
-}
-
-impl fmt::Display for Capability {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::DacOverride => "CAP_DAC_OVERRIDE",
-            Self::DacReadSearch => "CAP_DAC_READ_SEARCH",
-            Self::IpcLock => "CAP_IPC_LOCK",
-            Self::SysPtrace => "CAP_SYS_PTRACE",
-            Self::SysAdmin => "CAP_SYS_ADMIN",
-            Self::SysNice => "CAP_SYS_NICE",
-            Self::SysResource => "CAP_SYS_RESOURCE",
-            Self::Syslog => "CAP_SYSLOG",
-            Self::Perfmon => "CAP_PERFMON",
-            Self::Bpf => "CAP_BPF",
-        })
     }
 }
 
@@ -132,5 +116,17 @@ impl Privileges {
             )
         });
         unreadable.into_iter().chain(unseen)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn capabilities_have_the_names_that_linux_gives_them() {
+        let names =
+            "CAP_BPF, CAP_PERFMON, CAP_SYS_PTRACE, CAP_DAC_READ_SEARCH, CAP_SYS_NICE, CAP_SYSLOG";
+        assert_eq!(Privileges::default().lacks(&Capability::USUAL).unwrap(), names);
     }
 }

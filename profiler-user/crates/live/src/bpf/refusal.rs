@@ -1,14 +1,13 @@
 //! Finds out why the kernel has refused something. It gives one error number for many causes.
 
-use std::fmt;
-
 use nix::errno::Errno;
 use sgxprof_core::text::memory_size;
 
 use super::privileges::{Capability, Privileges};
 
 /// Why the kernel has refused. Its text names the cause, and then the fix.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
+#[display("{}. {}", self.cause(), self.fix())]
 pub enum Refusal {
     OrdinaryUser,
     UserNamespace,
@@ -23,16 +22,11 @@ pub enum Refusal {
     NoSuchCall(SystemCall),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "snake_case")]
 pub enum SystemCall {
     Bpf,
     PerfEventOpen,
-}
-
-impl fmt::Display for SystemCall {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Bpf { "bpf" } else { "perf_event_open" })
-    }
 }
 
 impl Refusal {
@@ -158,12 +152,6 @@ impl Refusal {
 }
 
 impl std::error::Error for Refusal {}
-
-impl fmt::Display for Refusal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}. {}", self.cause(), self.fix())
-    }
-}
 
 #[cfg(test)]
 mod tests {

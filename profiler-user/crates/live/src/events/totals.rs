@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use derive_more::AddAssign;
 use sgxprof_core::addr::Addr;
 use sgxprof_core::event::{Durations, Evictions, PageIns};
 use sgxprof_core::ids::Pid;
@@ -12,7 +13,7 @@ use super::naming::RowName;
 /// The most names, and the most enclaves, that are kept apart.
 const MAX_ENTRIES: usize = 10_000;
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(AddAssign, Clone, Copy, Debug, Default)]
 pub struct EnclavePaging {
     pub pages_built: u64,
     pub distinct_pages: u64,
@@ -59,16 +60,7 @@ impl EventTotals {
             self.row(name.clone()).merge(durations);
         }
         for (key, paging) in &other.enclaves {
-            let sum = self.enclave(*key);
-            sum.pages_built += paging.pages_built;
-            sum.distinct_pages += paging.distinct_pages;
-            sum.repeated_pages += paging.repeated_pages;
-            sum.untracked_faults += paging.untracked_faults;
-            sum.page_ins.running += paging.page_ins.running;
-            sum.page_ins.building += paging.page_ins.building;
-            sum.page_ins.profiler += paging.page_ins.profiler;
-            sum.evictions.running += paging.evictions.running;
-            sum.evictions.building += paging.evictions.building;
+            *self.enclave(*key) += *paging;
         }
         self.other_evictions += other.other_evictions;
         for (sums, counts) in
