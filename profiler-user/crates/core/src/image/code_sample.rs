@@ -29,12 +29,9 @@ impl CodeSample {
     pub fn of(source: &dyn Source, headers: &Headers) -> Self {
         let checksum = |part: Extent| Some(crc32fast::hash(&part.read(source).ok()?));
         let layout = headers.code().flat_map(|code| [code.offset.0, code.address.0, code.len]);
-        let table = headers
-            .eh_frame_hdr()
-            .map(|table| Extent { len: table.len.min(MAX_TABLE_BYTES), ..table });
         Self {
             layout: crc32fast::hash(&Vec::from_iter(layout.flat_map(u64::to_le_bytes))),
-            table: table.and_then(checksum),
+            table: headers.eh_frame_hdr().and_then(|table| checksum(table.first(MAX_TABLE_BYTES))),
             pieces: pieces(headers).map(checksum).collect(),
         }
     }
@@ -64,6 +61,6 @@ fn pieces(headers: &Headers) -> impl Iterator<Item = Extent> {
         let stride = code.len.div_ceil(PIECES);
         let rests =
             (0..PIECES).filter_map(move |index| code.from(code.address.plus(index * stride)));
-        rests.map(move |rest| Extent { len: rest.len.min(stride).min(MAX_PIECE_BYTES), ..rest })
+        rests.map(move |rest| rest.first(stride.min(MAX_PIECE_BYTES)))
     })
 }

@@ -56,6 +56,11 @@ impl Extent {
         Some(Self { offset: self.offset.plus(skip), address, len: self.len - skip })
     }
 
+    /// At most `len` bytes from its start.
+    pub fn first(self, len: u64) -> Self {
+        Self { len: self.len.min(len), ..self }
+    }
+
     pub fn read(&self, source: &(impl Source + ?Sized)) -> Result<Vec<u8>> {
         source.bytes(self.offset, self.len)
     }
@@ -110,9 +115,7 @@ impl Headers {
 
     /// Where the ELF header itself is loaded.
     pub fn header_address(&self) -> Option<ElfAddr> {
-        self.segments()
-            .find(|segment| segment.extent.offset == FileOffset(0))
-            .map(|segment| segment.extent.address)
+        Some(self.segments().find(|segment| segment.extent.offset == FileOffset(0))?.extent.address)
     }
 
     /// A constant word that is likely to differ in any other image: the end of the build id, or
@@ -166,6 +169,11 @@ impl Headers {
         self.segments().filter(|segment| segment.is_code).map(|segment| segment.extent)
     }
 
+    /// The segment of code that holds `address`.
+    pub(crate) fn code_at(&self, address: ElfAddr) -> Option<Extent> {
+        self.code().find(|code| code.addresses().contains(&address))
+    }
+
     /// The part of a segment from `address` to its end.
     pub(crate) fn loaded_from(&self, address: ElfAddr) -> Option<Extent> {
         self.segments().find_map(|segment| segment.extent.from(address))
@@ -173,9 +181,8 @@ impl Headers {
 
     pub fn build_id(&self, source: &(impl Source + ?Sized)) -> Option<BuildId> {
         self.of_type(PT_NOTE).find_map(|header| {
-            let notes =
-                source.bytes(FileOffset(header.p_offset), header.p_filesz.min(MAX_NOTE_BYTES));
-            BuildId::in_notes(&notes.ok()?, if header.p_align == 8 { 8 } else { 4 })
+            let notes = Extent::of_segment(header).first(MAX_NOTE_BYTES).read(source).ok()?;
+            BuildId::in_notes(&notes, if header.p_align == 8 { 8 } else { 4 })
         })
     }
 
@@ -192,7 +199,7 @@ impl Headers {
     /// to the end of its segment.
     pub fn eh_frame(&self, source: &(impl Source + ?Sized)) -> Option<Extent> {
         let hdr = self.eh_frame_hdr()?;
-        let mut bytes = source.bytes(hdr.offset, hdr.len.min(32)).ok()?;
+        let mut bytes = hdr.first(32).read(source).ok()?;
         // The table has not been read, so the parser must not expect it.
         *bytes.get_mut(2)? = gimli::DW_EH_PE_omit.0;
         let bases = gimli::BaseAddresses::default().set_eh_frame_hdr(hdr.address.0);
@@ -206,8 +213,7 @@ impl Headers {
         let count = self.header.e_shnum.into();
         let headers = SectionHeader::parse_from(&table.read(source)?, 0, count, self.ctx)?;
         let names = headers.get(names_index).context("no section names")?;
-        let names =
-            source.bytes(FileOffset(names.sh_offset), names.sh_size.min(MAX_SECTION_NAME_BYTES))?;
+        let names = Extent::of_section(names).first(MAX_SECTION_NAME_BYTES).read(source)?;
         Ok(Sections { headers, names })
     }
 }

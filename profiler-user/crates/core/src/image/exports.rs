@@ -21,10 +21,9 @@ const NEIGHBOURS: [u64; 7] =
 /// The tags and values of the dynamic section.
 pub fn dynamic(source: &dyn Source, headers: &Headers) -> Option<Vec<[u64; 2]>> {
     let dynamic = headers.dynamic().filter(|_| headers.ctx.is_big())?;
-    let dynamic = source.bytes(dynamic.offset, dynamic.len.min(MAX_DYNAMIC_BYTES)).ok()?;
-    let words: Vec<_> =
-        dynamic.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect();
-    Some(words.as_chunks().0.iter().copied().take_while(|[tag, _]| *tag != 0).collect())
+    let bytes = dynamic.first(MAX_DYNAMIC_BYTES).read(source).ok()?;
+    let entries = bytes.as_chunks::<16>().0.iter().map(|entry| bytemuck::must_cast(*entry));
+    Some(entries.take_while(|[tag, _]: &[u64; 2]| *tag != 0).collect())
 }
 
 /// Whether a loader writes addresses into its code.
@@ -56,9 +55,8 @@ pub fn names_file(
     let (symbols, names) = (table(DT_SYMTAB)?, table(DT_STRTAB)?);
     let distances =
         NEIGHBOURS.into_iter().filter_map(|tag| table(tag)?.address.above(symbols.address));
-    let len = distances.min()?.min(symbols.len).min(MAX_BYTES);
-    let symbols = source.bytes(symbols.offset, len).ok()?;
-    let names = source.bytes(names.offset, value(DT_STRSZ)?.min(names.len).min(MAX_BYTES)).ok()?;
+    let symbols = symbols.first(distances.min()?.min(MAX_BYTES)).read(source).ok()?;
+    let names = names.first(value(DT_STRSZ)?.min(MAX_BYTES)).read(source).ok()?;
 
     let code = headers.code().max_by_key(|code| code.len)?;
 

@@ -79,7 +79,7 @@ impl GoTable {
         headers: &Headers,
         exported: &Symbols,
     ) -> Option<Vec<u8>> {
-        let code = headers.code().find(|code| code.addresses().contains(&self.text))?;
+        let code = headers.code_at(self.text)?;
         let own = self.functions().map(|function| (function.name, function.range));
         let exported = exported.iter().map(|symbol| (exported.raw_name(symbol), symbol.range()));
         let functions = (own.chain(exported))
@@ -115,9 +115,9 @@ impl GoFunction<'_> {
         let (mut rest, mut start, mut depth) =
             (EndianSlice::new(self.depths, LittleEndian), self.range.start, -1_i32);
         std::iter::from_fn(move || {
-            let change = varint(&mut rest).filter(|change| *change != 0)?;
+            let change = rest.read_uleb128_u32().ok().filter(|change| *change != 0)?;
             depth = depth.checked_add((change >> 1) as i32 ^ -((change & 1) as i32))?;
-            let end = start.plus(varint(&mut rest)?.into());
+            let end = start.plus(rest.read_uleb128_u32().ok()?.into());
             let stretch = std::mem::replace(&mut start, end)..end;
             (!stretch.is_empty() && end <= self.range.end && depth >= 0).then_some((stretch, depth))
         })
@@ -137,8 +137,4 @@ fn word(bytes: &[u8], index: usize) -> Option<u64> {
 
 fn half_word(bytes: &[u8], index: usize) -> Option<u32> {
     bytes.as_chunks().0.get(index).copied().map(u32::from_le_bytes)
-}
-
-fn varint(bytes: &mut impl Reader) -> Option<u32> {
-    bytes.read_uleb128_u32().ok()
 }

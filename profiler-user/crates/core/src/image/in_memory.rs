@@ -52,13 +52,9 @@ impl<M: Memory> Source for MemoryFrom<'_, M> {
 impl<M: Memory> Source for ImageInMemory<'_, M> {
     fn read_at(&self, offset: FileOffset, into: &mut [u8]) -> Result<()> {
         let holds =
-            |extent: &Extent| extent.offset <= offset && offset < extent.offset.plus(extent.len);
-        let extent = self
-            .headers
-            .segments()
-            .map(|segment| segment.extent)
-            .find(holds)
-            .context("not loaded")?;
+            |extent: &Extent| (extent.offset..extent.offset.plus(extent.len)).contains(&offset);
+        let mut extents = self.headers.segments().map(|segment| segment.extent);
+        let extent = extents.find(holds).context("not loaded")?;
         let start = self.bias.apply(extent.address);
         MemoryFrom(self.memory, start).read_at(FileOffset(offset.0 - extent.offset.0), into)
     }
@@ -85,7 +81,9 @@ impl<'a, M: Memory> ImageInMemory<'a, M> {
     /// The image at `header` and the pages of its code, if those hold `pc`.
     pub fn holding(pc: Addr, header: Addr, memory: &'a M) -> Option<(Self, Range<Addr>)> {
         let image = Self::at(header, memory)?;
-        let code = image.code_pages(pc)?;
+        let code = (image.headers.code().map(|code| image.bias.apply_range(&code.addresses())))
+            .map(|code| code.start.page_start()..code.end.page_end())
+            .find(|pages| pages.contains(&pc))?;
         Some((image, code))
     }
 
@@ -100,13 +98,6 @@ impl<'a, M: Memory> ImageInMemory<'a, M> {
 
     pub fn first_code(&self) -> Option<Addr> {
         self.headers.code().next().map(|code| self.bias.apply(code.address))
-    }
-
-    /// The pages of the segment that holds `pc`.
-    fn code_pages(&self, pc: Addr) -> Option<Range<Addr>> {
-        let code = self.headers.code().map(|code| self.bias.apply_range(&code.addresses()));
-        code.map(|code| code.start.page_start()..code.end.page_end())
-            .find(|code| code.contains(&pc))
     }
 
     /// Whether `file` is the one that was loaded.
@@ -154,21 +145,21 @@ impl<'a, M: Memory> ImageInMemory<'a, M> {
 
     fn code_at_entry(&self) -> Option<Extent> {
         let entry = self.headers.entry();
-        let code = self.headers.code().find(|code| code.addresses().contains(&entry))?;
+        let code = self.headers.code_at(entry)?;
         let code =
             code.from(ElfAddr(entry.0.saturating_sub(BYTES_BELOW_ENTRY)).max(code.address))?;
-        Some(Extent { len: code.len.min(entry.above(code.address)? + BYTES_ABOVE_ENTRY), ..code })
+        Some(code.first(entry.above(code.address)? + BYTES_ABOVE_ENTRY))
     }
 
     /// Makes an image from memory alone, for when no file matches.
     pub fn into_image(self, path: Option<&Path>) -> Image {
-        let extent = self.headers.eh_frame(&self);
-        let extent = extent.map(|whole| Extent { len: whole.len.min(MAX_EH_FRAME_BYTES), ..whole });
+        let extent = self.headers.eh_frame(&self).map(|whole| whole.first(MAX_EH_FRAME_BYTES));
         let eh_frame = read_eh_frame(&self, &self.headers, extent);
         let code = Some(CodeSample::of(&self, &self.headers));
         let fingerprint = Fingerprint { build_id: self.build_id.clone(), digests: None, code };
         let id = BuildId::derived(&[&serde_json::to_vec(&fingerprint).expect("it has no map")]);
         let names = exports::names_file(&self, &self.headers, self.bias, &id);
+        let symbols = names.as_ref().and_then(|file| Symbols::read(file, &eh_frame).ok());
         let id_of = |file| Headers::read(file).ok()?.build_id(file);
         let image = Image {
             fingerprint: OnceLock::new(),
@@ -178,10 +169,7 @@ impl<'a, M: Memory> ImageInMemory<'a, M> {
             versions: [None; 2],
             debug_file: None,
             perf_id: names.as_ref().and_then(id_of).or(Some(id)),
-            symbols: names
-                .as_ref()
-                .and_then(|file| Symbols::read(file, &eh_frame).ok())
-                .unwrap_or_default(),
+            symbols: symbols.unwrap_or_default(),
             content: Content::NoFile(names),
             excerpt: self.code_at_entry().and_then(|code| Some((code, code.read(&self).ok()?))),
             rules: Arc::new(Rules::new(eh_frame, Vec::new(), self.headers.entry())),

@@ -123,10 +123,7 @@ impl Image {
         content: Content,
         find_debug_file: impl FnOnce(DebugFileQuery) -> Option<Box<dyn ImageFile>>,
     ) -> Result<Self> {
-        let version = match &content {
-            Content::File(file) => Some(file.version()?),
-            _ => None,
-        };
+        let version = content.file().map(ImageFile::version).transpose()?;
         let source = content.source().context("it has no content")?;
         let headers = Headers::read(source)?;
         headers.check_length(source)?;
@@ -141,16 +138,12 @@ impl Image {
             stripped: (source, &headers, &sections),
         };
         let is_stripped = sections.named(".symtab").is_none();
-        let debug_file = is_stripped.then(wanted).and_then(find_debug_file);
-        let debug_version = debug_file.as_ref().and_then(|file| file.version().ok());
-        let separate =
-            debug_file.and_then(|file| Some((Symbols::read(&*file, &eh_frame).ok()?, file)));
-        let separate = separate.filter(|(symbols, _)| !symbols.is_empty());
-        let debug_version = debug_version.filter(|_| separate.is_some());
-        let (symbols, debug_file) = match separate {
-            Some((symbols, file)) => (symbols, Some(file)),
-            None => (Symbols::read(source, &eh_frame).unwrap_or_default(), None),
-        };
+        let separate = is_stripped.then(wanted).and_then(find_debug_file).and_then(|file| {
+            let (version, symbols) = (file.version().ok(), Symbols::read(&*file, &eh_frame).ok()?);
+            (!symbols.is_empty()).then_some((symbols, Some(file), version))
+        });
+        let own = || (Symbols::read(source, &eh_frame).unwrap_or_default(), None, None);
+        let (symbols, debug_file, debug_version) = separate.unwrap_or_else(own);
 
         let can_take_an_id = headers.ctx.is_big() && !sections.headers.is_empty();
         let derived = |version: FileVersion| {
@@ -168,7 +161,6 @@ impl Image {
         let plain = plain_functions(source, &headers, &symbols, &eh_frame);
         let mut rules = Rules::new(eh_frame, plain, headers.entry());
         rules.is_vdso = name == Path::new(VDSO);
-        let rules = Arc::new(rules);
         let image = Self {
             name,
             content,
@@ -180,7 +172,7 @@ impl Image {
             fingerprint: OnceLock::new(),
             is_stripped,
             symbols,
-            rules,
+            rules: Arc::new(rules),
             excerpt: None,
             searched: Mutex::default(),
         };
@@ -200,12 +192,9 @@ impl Image {
 
     /// Whether its files still hold what they did when it was loaded.
     pub fn is_unchanged(&self) -> bool {
-        let has_same_symbols = || {
-            let now = self
-                .symbol_source()
-                .and_then(|source| Symbols::read(source, &self.rules.eh_frame).ok());
-            now.unwrap_or_default() == self.symbols
-        };
+        let read = |source| Symbols::read(source, &self.rules.eh_frame).ok();
+        let has_same_symbols =
+            || self.symbol_source().and_then(read).unwrap_or_default() == self.symbols;
         let files =
             [self.content.file(), self.debug_file.as_deref()].into_iter().zip(self.versions);
         files

@@ -142,7 +142,7 @@ pub fn set_build_id(
     let Some(old) = headers.build_id_of_file(file) else { return add_build_id(file, id, write) };
     ensure!(old.bytes().len() == id.bytes().len(), "its build id has another length");
     let sections = headers.sections(file).unwrap_or_default();
-    let in_segments = headers.program.iter().filter(|segment| segment.p_type == elf::PT_NOTE);
+    let in_segments = headers.of_type(elf::PT_NOTE);
     let in_sections = sections.headers.iter().filter(|section| section.sh_type == elf::SHT_NOTE);
     let notes = (in_segments.map(|segment| (segment.p_offset, segment.p_filesz)))
         .chain(in_sections.map(|section| (section.sh_offset, section.sh_size)));

@@ -41,7 +41,7 @@ pub struct Symbols {
     /// They are sorted, and have no aliases.
     functions: Vec<Symbol>,
     units: SourceUnits,
-    names: Vec<u8>,
+    pub(super) names: Vec<u8>,
     table: Option<(Extent, goblin::container::Ctx)>,
 }
 
@@ -123,33 +123,16 @@ impl Symbols {
     pub(super) fn find(&self, source: &dyn Source, name: &str) -> Option<Range<ElfAddr>> {
         memchr::memmem::find(&self.names, &[name.as_bytes(), b"\0"].concat())?;
         let is_wanted = |symbol: &Sym| is_string_at(&self.names, symbol.st_name, name);
-        let found = self.with_defined(source, |mut all| (&mut all).find(is_wanted))??;
+        let found = self.defined(source).find(is_wanted)?;
         Some(ElfAddr(found.st_value)..ElfAddr(found.st_value).plus(found.st_size))
     }
 
-    /// Visits the symbols of one type in the table of `source`, with their raw names.
-    pub(super) fn for_each_of_type(
-        &self,
-        source: &dyn Source,
-        kind: u8,
-        mut visit: impl FnMut(&Sym, &[u8]),
-    ) {
-        self.with_defined(source, |all| {
-            for symbol in all.filter(|symbol| symbol.st_type() == kind) {
-                visit(&symbol, string_at(&self.names, symbol.st_name));
-            }
-        });
-    }
-
-    fn with_defined<T>(
-        &self,
-        source: &dyn Source,
-        look: impl FnOnce(&mut dyn Iterator<Item = Sym>) -> T,
-    ) -> Option<T> {
-        let (table, ctx) = self.table?;
-        let bytes = table.read(source).ok()?;
-        let symbols = symbol_table(&bytes, ctx).ok()?;
-        Some(look(&mut symbols.iter().filter(|symbol| symbol.st_shndx != 0)))
+    /// The symbols of any type that the table of `source` defines.
+    pub(super) fn defined(&self, source: &dyn Source) -> impl Iterator<Item = Sym> + use<> {
+        let (table, ctx) = self.table.unzip();
+        let bytes = table.and_then(|table| table.read(source).ok()).unwrap_or_default();
+        let all = (0..).map_while(move |index| symbol_table(&bytes, ctx?).ok()?.get(index));
+        all.filter(|symbol| symbol.st_shndx != 0)
     }
 
     pub fn is_empty(&self) -> bool {

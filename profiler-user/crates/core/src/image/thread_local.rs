@@ -47,8 +47,7 @@ pub struct TlsRelocation {
 }
 
 fn block(image: &Image) -> Option<&ProgramHeader> {
-    let headers = &image.headers;
-    headers.program.iter().find(|header| header.p_type == PT_TLS && headers.ctx.is_big())
+    image.headers.of_type(PT_TLS).next().filter(|_| image.headers.ctx.is_big())
 }
 
 pub fn has_variables(image: &Image) -> bool {
@@ -63,19 +62,20 @@ pub fn variables(image: &Image, wanted: &str) -> Vec<TlsVariable> {
     };
     let is_inside = |symbol: &Sym| symbol.st_value.saturating_add(symbol.st_size) <= block.p_memsz;
     let mut found: Vec<TlsVariable> = Vec::new();
-    image.symbols.for_each_of_type(source, STT_TLS, |symbol, name| {
+    for symbol in image.symbols.defined(source).filter(|symbol| symbol.st_type() == STT_TLS) {
+        let name = string_at(&image.symbols.names, symbol.st_name);
         // A version follows an @, and a compiler's own additions follow a dot.
         let name = name.split(|byte| *byte == b'@').next().unwrap_or_default();
         let text = String::from_utf8_lossy(name);
         let is_wanted =
             text == wanted || text.split('.').next() == Some(wanted) || demangle(&text) == wanted;
         let is_new = found.len() < 2 && found.iter().all(|other| other.offset != symbol.st_value);
-        if is_wanted && is_new && is_inside(symbol) {
+        if is_wanted && is_new && is_inside(&symbol) {
             let (offset, size) = (symbol.st_value, symbol.st_size);
             let is_global = symbol.st_bind() != STB_LOCAL;
             found.push(TlsVariable { name: name.into(), offset, size, is_global });
         }
-    });
+    }
     found
 }
 

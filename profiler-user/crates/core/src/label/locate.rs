@@ -3,9 +3,8 @@
 use std::cell::OnceCell;
 use std::collections::HashMap;
 
-use super::glibc::Glibc;
 use super::plan::{Guard, TlsStorage};
-use super::{LabelLocation, LabelSpec, MissingLabel};
+use super::{LabelLocation, LabelSpec, MissingLabel, glibc};
 use crate::addr::Addr;
 use crate::image::thread_local::{TlsModel, TlsRelocation, TlsVariable};
 use crate::image::{Image, MappedImage, thread_local};
@@ -16,12 +15,6 @@ const REMEMBERED_IMAGES: usize = 4096;
 
 /// This stage of musl's loader has to be exported, so it marks an image as musl.
 const MUSL_SYMBOL: &str = "__dls3";
-
-/// The images that are loaded in one enclave, each once.
-pub struct EnclaveImages<'a> {
-    pub entry: Addr,
-    pub images: &'a [MappedImage],
-}
 
 /// What one image's file says.
 struct TlsFacts {
@@ -40,7 +33,7 @@ impl TlsFacts {
             variables: thread_local::variables(image, name),
             has_name: image.symbol(name).is_some(),
             is_program: thread_local::is_program(image),
-            is_glibc: image.symbol(Glibc::SYMBOL).is_some(),
+            is_glibc: image.symbol(glibc::LOADER_STATE).is_some(),
             is_musl: image.symbol(MUSL_SYMBOL).is_some(),
             uses: OnceCell::new(),
         }
@@ -59,28 +52,28 @@ impl LabelLocator {
         Self { wanted, facts: HashMap::new() }
     }
 
+    /// `images` are those of the enclave with this entry point, each once.
     pub fn location(
         &mut self,
-        enclave: &EnclaveImages,
+        entry: Addr,
+        images: &[MappedImage],
         memory: &impl Memory,
     ) -> Result<LabelLocation, MissingLabel> {
         if self.facts.len() > REMEMBERED_IMAGES {
             self.facts.clear();
         }
-        for MappedImage { image, .. } in enclave.images {
+        for MappedImage { image, .. } in images {
             let read = || TlsFacts::of(image, &self.wanted.symbol);
             self.facts.entry(image.rules.id).or_insert_with(read);
         }
-        let known =
-            enclave.images.iter().map(|placed| (placed, &self.facts[&placed.image.rules.id]));
+        let known = images.iter().map(|placed| (placed, &self.facts[&placed.image.rules.id]));
         let known: Vec<ImageWithFacts> = known.collect();
 
         // A main image's variable hides those of libraries, as it does for the program itself.
-        let is_main =
-            |(placed, facts): &ImageWithFacts| facts.is_program || holds(placed, enclave.entry);
+        let is_main = |(placed, facts): &ImageWithFacts| facts.is_program || holds(placed, entry);
         let defining = known.iter().filter(|(_, facts)| !facts.variables.is_empty());
         let (in_main, in_libraries): (Vec<ImageWithFacts>, Vec<ImageWithFacts>) =
-            defining.partition(|entry| is_main(entry));
+            defining.partition(|image| is_main(image));
         let (owner, variable) = match if in_main.is_empty() { &in_libraries[..] } else { &in_main }
         {
             [] if known.iter().any(|(_, facts)| facts.has_name) => {
@@ -92,20 +85,15 @@ impl LabelLocator {
         };
         let kind = self.wanted.type_of(variable.size)?;
 
-        let glibc = known.iter().find(|(_, facts)| facts.is_glibc);
         let found = if !in_main.is_empty() {
             // Only one program can own the place below the FS base.
-            let rivals = known
-                .iter()
-                .filter(|(placed, facts)| facts.is_program && !holds(placed, enclave.entry));
-            let storage = thread_local::offset_in_main(&owner.image, variable);
-            storage
-                .filter(|_| rivals.count() <= 1)
-                .map(TlsStorage::Static)
-                .zip(guard(owner, memory))
-        } else if let Some((libc, _)) = glibc {
-            Glibc::read(libc, memory)
-                .and_then(|glibc| glibc.storage(owner, variable.offset, memory))
+            let is_rival =
+                |(placed, facts): &&ImageWithFacts| facts.is_program && !holds(placed, entry);
+            let is_alone = known.iter().filter(is_rival).count() <= 1;
+            let offset = thread_local::offset_in_main(&owner.image, variable).filter(|_| is_alone);
+            offset.map(TlsStorage::Static).zip(guard(owner, memory))
+        } else if let Some((libc, _)) = known.iter().find(|(_, facts)| facts.is_glibc) {
+            glibc::storage(libc, owner, variable.offset, memory)
         } else {
             by_relocations(&known, owner, variable, memory).zip(guard(owner, memory))
         };
@@ -115,15 +103,12 @@ impl LabelLocator {
 }
 
 fn holds(placed: &MappedImage, at: Addr) -> bool {
-    placed.image.headers.code().any(|code| code.addresses().contains(&placed.bias().remove(at)))
+    placed.image.headers.code_at(placed.bias().remove(at)).is_some()
 }
 
 fn guard(placed: &MappedImage, memory: &impl Memory) -> Option<Guard> {
-    let at = placed
-        .image
-        .headers
-        .distinctive_word()
-        .map_or(placed.start(), |at| placed.bias().apply(at));
+    let distinctive = placed.image.headers.distinctive_word();
+    let at = distinctive.map_or(placed.start(), |at| placed.bias().apply(at));
     Some(Guard { at, word: memory.word(at).ok()? })
 }
 

@@ -12,7 +12,7 @@ mod spec;
 mod tests;
 mod value;
 
-pub use locate::{EnclaveImages, LabelLocator};
+pub use locate::LabelLocator;
 pub use plan::{LabelLocation, LabelPlan};
 pub use spec::LabelSpec;
 pub use value::LabelValue;

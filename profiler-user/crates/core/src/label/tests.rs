@@ -91,8 +91,7 @@ impl Library {
             }
         }
         images.dedup_by(|a, b| a.image.name == b.image.name);
-        LabelLocator::new(wanted.parse().unwrap())
-            .location(&EnclaveImages { entry: ENTRY, images: &images }, &OwnMemory)
+        LabelLocator::new(wanted.parse().unwrap()).location(ENTRY, &images, &OwnMemory)
     }
 }
 

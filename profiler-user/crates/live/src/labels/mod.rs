@@ -8,7 +8,7 @@ use sgxprof_core::enclave::StateError;
 use sgxprof_core::ids::Time;
 use sgxprof_core::image::{Image, MappedImage, thread_local};
 use sgxprof_core::label::{
-    EnclaveImages, Label, LabelLocation, LabelLocator, LabelPlan, LabelValue, MissingLabel,
+    Label, LabelLocation, LabelLocator, LabelPlan, LabelValue, MissingLabel,
 };
 use sgxprof_core::memory::Memory;
 use sgxprof_core::sampler::{Boundary, CaptureHeader, Generation, Ocall, WhyUnread};
@@ -95,11 +95,9 @@ impl ProcessLabels {
                 Ok(header.label.unwrap_or(Label { entry, value: Err(unread) }))
             }
             Boundary::Unread(why) | Boundary::InOcall(Ocall { entry: Err(why), .. }) => {
-                let is_production = why == WhyUnread::State(StateError::Production);
-                Err(if is_production {
-                    MissingLabel::Production
-                } else {
-                    MissingLabel::Unconfirmed
+                Err(match why {
+                    WhyUnread::State(StateError::Production) => MissingLabel::Production,
+                    _ => MissingLabel::Unconfirmed,
                 })
             }
             Boundary::Outside | Boundary::Exiting => Err(MissingLabel::Outside),
@@ -136,8 +134,7 @@ fn location(
     if process.runtime() == Some(MANY_PROGRAMS) {
         return Err(MissingLabel::UnknownLayout);
     }
-    let enclave = EnclaveImages { entry, images: &images_of(entry, process) };
-    variables.location(&enclave, &process.memory.as_deref())
+    variables.location(entry, &images_of(entry, process), &process.memory.as_deref())
 }
 
 /// Forgets those of the suspect images in enclaves that other code has replaced.
