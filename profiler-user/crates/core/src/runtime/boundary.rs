@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use iced_x86::{Decoder, DecoderOptions, Instruction, OpKind};
+use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind};
 pub use sgxprof_ebpf::convention::{Convention, INDIRECT, Match, Operand, Role};
 
 use crate::addr::{Addr, Bias, ElfAddr};
@@ -36,6 +36,11 @@ impl BoundarySites {
     pub fn new(convention: Convention) -> Self {
         let (own, switchless) = Default::default();
         Self { convention, uses_vdso: false, own, switchless, no_ecalls: None, no_ocalls: None }
+    }
+
+    /// Describes a process of which no calls can be counted.
+    pub fn without_calls(convention: Convention, why: &'static str) -> Self {
+        Self { no_ecalls: Some(why), no_ocalls: Some(why), ..Self::new(convention) }
     }
 }
 
@@ -81,6 +86,16 @@ pub fn instructions(image: &Image, function: &Range<ElfAddr>, bias: Bias) -> Vec
     let code = image.bytes(function.start, len).unwrap_or_default();
     let decoder = Decoder::with_ip(64, &code, bias.apply(function.start).0, DecoderOptions::NONE);
     decoder.into_iter().take_while(|instruction| !instruction.is_invalid()).collect()
+}
+
+/// The label that `instruction` puts into `register`, if it is such a `lea`.
+pub(super) fn loaded_label(
+    instruction: &Instruction,
+    register: iced_x86::Register,
+) -> Option<Addr> {
+    let loads = instruction.mnemonic() == Mnemonic::Lea && instruction.op0_register() == register;
+    (loads && instruction.is_ip_rel_memory_operand())
+        .then(|| Addr(instruction.ip_rel_memory_address()))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -171,7 +171,7 @@ impl HostProcess<'_> {
         Some(path) == self.program.as_deref()
     }
 
-    fn program_image(&self) -> Option<MappedImage> {
+    pub fn program_image(&self) -> Option<MappedImage> {
         self.image(|path| self.is_program(path))
     }
 

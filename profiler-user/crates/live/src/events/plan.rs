@@ -1,9 +1,8 @@
 //! Where a process's probes go.
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use sgxprof_core::addr::{Addr, FileOffset};
-use sgxprof_core::image::Extent;
 use sgxprof_core::mapping::Backing;
 use sgxprof_core::memory::Memory;
 use sgxprof_core::runtime::HostProcess;
@@ -14,6 +13,8 @@ use sgxprof_core::runtime::boundary::{
 use crate::bpf::Probe;
 
 const MAX_UPROBES: usize = 32;
+
+const UNKNOWN_RUNTIME: &str = "the runtime is not one whose calls sgxprof can tell apart";
 
 const ENCLU: [u8; 3] = [0x0f, 0x01, 0xd7];
 /// `lea rcx, [rip]; enclu`: an entry that is its own AEP, as the vDSO's is.
@@ -36,15 +37,8 @@ pub struct Plan {
 impl Plan {
     /// Without a runtime's `sites`, exits can be counted and calls cannot.
     pub fn new(host: &HostProcess, sites: Option<BoundarySites>, simulated: bool) -> Self {
-        let sites = sites.unwrap_or_else(|| {
-            let why = Some("the runtime is not one whose calls sgxprof can tell apart");
-            BoundarySites {
-                uses_vdso: true,
-                no_ecalls: why,
-                no_ocalls: why,
-                ..BoundarySites::new(Convention::UNKNOWN)
-            }
-        });
+        let unknown = BoundarySites::without_calls(Convention::UNKNOWN, UNKNOWN_RUNTIME);
+        let sites = sites.unwrap_or(BoundarySites { uses_vdso: true, ..unknown });
         let BoundarySites { convention, uses_vdso, own, switchless, no_ecalls, no_ocalls } = sites;
         let probes = own.iter().map(|&(at, role)| Probe::breakpoint(at, role)).collect();
         let mut plan = Self { convention, probes, no_ecalls, no_ocalls };
@@ -107,16 +101,13 @@ fn in_vdso(host: &HostProcess) -> Option<Addr> {
 /// From its file, since a read of its memory would make all of it resident.
 fn in_program(host: &HostProcess) -> Option<Addr> {
     const PIECE: u64 = 256 << 10;
-    let placed = host.image(|path| Some(path) == host.program.as_deref())?;
+    let placed = host.program_image()?;
     let code = placed.image.headers.code().next()?;
     (0..code.len.min(MAX_PROGRAM_BYTES)).step_by(PIECE as usize).find_map(|skip| {
         let rest = code.from(code.address.plus(skip))?;
-        let piece =
-            Extent { len: rest.len.min(PIECE + (OWN_AEP.len() + XCHG_BYTES) as u64), ..rest };
-        own_aep(
-            &piece.read(placed.image.content.source()?).ok()?,
-            placed.bias().apply(piece.address),
-        )
+        let piece = rest.first(PIECE + (OWN_AEP.len() + XCHG_BYTES) as u64);
+        let bytes = piece.read(placed.image.content.source()?).ok()?;
+        own_aep(&bytes, placed.bias().apply(piece.address))
     })
 }
 
@@ -127,19 +118,16 @@ fn uprobes(host: &HostProcess, calls: &SwitchlessSites) -> Option<Vec<Probe>> {
     };
     let ends = calls.ends.iter().map(|at| (*at, Role::SwitchlessEnd));
     let probe = |(at, role)| {
-        let (path, offset) = in_file(host, at)?;
-        Some(Probe { at, role, number: calls.number, in_file: Some((path.to_owned(), offset)) })
+        Some(Probe { at, role, number: calls.number, in_file: Some(in_file(host, at)?) })
     };
     [(calls.begins, begins)].into_iter().chain(ends).map(probe).collect()
 }
 
-fn in_file<'a>(host: &'a HostProcess, at: Addr) -> Option<(&'a Path, FileOffset)> {
-    let (mapping, _) = host
-        .mappings
-        .iter()
-        .find(|(mapping, rights)| rights.executable && mapping.range.contains(&at))?;
+fn in_file(host: &HostProcess, at: Addr) -> Option<(PathBuf, FileOffset)> {
+    let mut code = host.mappings.iter().filter(|(_, rights)| rights.executable);
+    let (mapping, _) = code.find(|(mapping, _)| mapping.range.contains(&at))?;
     let Backing::File { path, zero, .. } = &mapping.backing else { return None };
-    Some((path, FileOffset(at.above(*zero)?)))
+    Some((path.to_path_buf(), FileOffset(at.above(*zero)?)))
 }
 
 #[cfg(test)]

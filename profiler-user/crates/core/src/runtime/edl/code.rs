@@ -34,9 +34,9 @@ impl SegmentBytes {
     fn of(image: &Image, extents: impl Iterator<Item = Extent>) -> Self {
         let mut left = MAX_SEARCHED_BYTES;
         let read = |extent: Extent| {
-            let len = extent.len.min(left);
-            left -= len;
-            Some((extent.address, Extent { len, ..extent }.read(image.content.source()?).ok()?))
+            let extent = extent.first(left);
+            left -= extent.len;
+            Some((extent.address, extent.read(image.content.source()?).ok()?))
         };
         Self(extents.filter_map(read).collect())
     }

@@ -8,9 +8,10 @@ use std::ops::Range;
 use goblin::elf::reloc::R_X86_64_RELATIVE;
 use goblin::elf::sym::{STB_LOCAL, STT_FILE};
 
+use super::{Calls, call};
 use crate::addr::{Addr, Bias, ElfAddr};
 use crate::image::{Headers, Image, Source, symbol_table};
-use crate::runtime::boundary::Callee;
+use crate::runtime::boundary::{CallKind, Callee};
 
 const MAX_TABLE_WORDS: u64 = 1 << 14;
 const MAX_NAME_BYTES: usize = 512;
@@ -91,19 +92,23 @@ impl<'a> LinkedFile<'a> {
         text(&self.image.bytes(at, len)?).map(String::from)
     }
 
-    /// The calls that `bridges` serve, by their places there. A bridge has its call's name after
-    /// `prefix`. One that the linker has merged with another has only one of their names.
+    /// The calls that `bridges` serve, by their places there. A bridge that the linker has merged
+    /// with another has only one of their names.
     pub(crate) fn served_by(&self, bridges: &[ElfAddr], prefix: &str) -> BTreeMap<u64, String> {
         let mut uses = HashMap::<_, u32>::new();
         for bridge in bridges {
             *uses.entry(bridge).or_default() += 1;
         }
         let name = |bridge: &ElfAddr| {
-            let symbol = self.image.symbols.at(*bridge).filter(|symbol| symbol.start == *bridge)?;
-            let name = self.image.symbols.name(symbol);
-            Some(unsuffixed(name.strip_prefix(prefix).filter(|_| uses[bridge] == 1)?))
+            served_call(self.image, *bridge, prefix).filter(|_| uses[bridge] == 1)
         };
         bridges.iter().zip(0..).filter_map(|(bridge, index)| Some((index, name(bridge)?))).collect()
+    }
+
+    /// The ECALLs that an enclave's `bridges` serve, numbered from `first`.
+    pub fn ecalls(&self, bridges: &[ElfAddr], prefix: &str, first: u64) -> Calls {
+        let names = self.served_by(bridges, prefix).into_iter();
+        names.map(|(index, name)| call(CallKind::Ecall, first + index, name)).collect()
     }
 
     /// Names a host's OCALLs as [`Self::served_by`] does, each with the address of its bridge. A
@@ -130,6 +135,12 @@ impl<'a> LinkedFile<'a> {
         };
         names.iter().map(ocall).collect()
     }
+}
+
+/// The name of the call that a bridge serves, which the bridge's own name has after `prefix`.
+pub fn served_call(image: &Image, bridge: ElfAddr, prefix: &str) -> Option<String> {
+    let symbol = image.symbols.at(bridge).filter(|symbol| symbol.start == bridge)?;
+    image.symbols.name(symbol).strip_prefix(prefix).map(unsuffixed)
 }
 
 fn text(bytes: &[u8]) -> Option<&str> {

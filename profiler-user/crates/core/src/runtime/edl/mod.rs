@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
 
-pub use file::{DefinedSymbol, LinkedFile};
+pub use file::{DefinedSymbol, LinkedFile, served_call};
 
 use super::boundary::{CallKind, CallNames, Callee};
 use super::{HostProcess, ListedImage};
@@ -105,10 +105,8 @@ fn in_file(
 ) -> Option<Calls> {
     let image = host.files.image(listed.path.as_ref()?)?;
     let source = image.content.source()?;
-    let loaded = ImageInMemory::at(listed.header, host);
-    loaded
-        .is_none_or(|loaded| loaded.came_from(source))
-        .then(|| Some(of_file(&LinkedFile::read(&image)?)))?
+    let is_loaded = ImageInMemory::at(listed.header, host).is_none_or(|at| at.came_from(source));
+    is_loaded.then(|| LinkedFile::read(&image))?.map(|file| of_file(&file))
 }
 
 /// The host's proxies can have a prefix. Any other difference shows that the file is not theirs.

@@ -12,7 +12,7 @@ use crate::runtime::boundary::{
     BoundarySites, CallKind, CallNames, Callee, Convention, HostFrame, Match, Role,
     SuspendedThread, SwitchlessSites,
 };
-use crate::runtime::{HostProcess, boundary};
+use crate::runtime::{HostProcess, boundary, edl};
 use crate::unwind::{FrameState, Pc};
 
 /// An entry has an OCALL's result in rdi, which can be anything. After an AEX it has a `pal_event`,
@@ -35,22 +35,10 @@ const GS_SIGNAL_STACK: u64 = 304;
 /// The context has the layout of an SSA's GPRSGX.
 const CONTEXT_RIP: u64 = 136;
 
-pub fn direct_sites() -> BoundarySites {
-    let why = Some("gramine-direct makes its system calls itself, and has no boundary to cross");
-    BoundarySites { no_ecalls: why, no_ocalls: why, ..BoundarySites::new(Convention::UNKNOWN) }
-}
-
 pub fn boundary_sites(loader: &MappedImage) -> Option<BoundarySites> {
     let code = sgx_ecall(loader)?;
     let enter = code.iter().find(|instruction| instruction.mnemonic() == Mnemonic::Enclu)?;
-    let label_in = |register| {
-        let loads = |instruction: &&Instruction| {
-            instruction.mnemonic() == Mnemonic::Lea
-                && instruction.op0_register() == register
-                && instruction.is_ip_rel_memory_operand()
-        };
-        Some(Addr(code.iter().find(loads)?.ip_rel_memory_address()))
-    };
+    let label_in = |register| code.iter().find_map(|lea| boundary::loaded_label(lea, register));
     Some(BoundarySites {
         own: vec![
             (Addr(enter.ip()), Role::Enter),
@@ -86,16 +74,10 @@ pub fn names(host: &HostProcess, loader: &MappedImage) -> Option<CallNames> {
     let table = image.symbol("ocall_table")?;
     let mut handlers = vec![[0; 8]; (table.end.above(table.start)? / 8).min(MAX_OCALLS) as usize];
     host.read(bias.apply(table.start), handlers.as_flattened_mut()).ok()?;
-    let callee = |handler: Addr| {
-        let at = bias.remove(handler);
-        let symbol = image.symbols.name(image.symbols.at(at).filter(|symbol| symbol.start == at)?);
-        // A compiler may add a suffix, such as `.lto_priv.0`.
-        let name = symbol.strip_prefix("sgx_ocall_")?.split('.').next()?.to_owned();
-        Some(Callee { name, handler: Some(handler) })
-    };
     let mut names = CallNames::default();
     for (handler, number) in handlers.into_iter().map(u64::from_le_bytes).zip(0..) {
-        if let Some(callee) = callee(Addr(handler)) {
+        if let Some(name) = edl::served_call(image, bias.remove(Addr(handler)), "sgx_ocall_") {
+            let callee = Callee { name, handler: Some(Addr(handler)) };
             names.calls.insert((CallKind::SwitchlessOcall, handler), callee.clone());
             names.calls.insert((CallKind::Ocall, number), callee);
         }

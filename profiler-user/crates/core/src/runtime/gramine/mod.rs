@@ -18,7 +18,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::boundary::{BoundarySites, CallNames, SuspendedThread};
+use super::boundary::{BoundarySites, CallNames, Convention, SuspendedThread};
 use super::{Corrections, Hints, HostProcess, ListedEnclave, ListedImage, Runtime};
 use crate::addr::Addr;
 use crate::image::Image;
@@ -29,6 +29,9 @@ const NAME: &str = "gramine";
 const PAL: &str = "libpal.so";
 /// How the name of a host file begins.
 const FILE_URI: &[u8] = b"file:";
+
+const NO_BOUNDARY: &str =
+    "gramine-direct makes its system calls itself, and has no boundary to cross";
 
 /// The address of `enclave_dbginfo`, which release builds keep too. It has a pid, the base, the
 /// size, and later the TCSs.
@@ -52,17 +55,14 @@ impl Runtime for Gramine {
     fn inspect(&self, host: &HostProcess) -> Option<Hints> {
         let launch = Launch::of(host)?;
         let enclave = DebugInfo::of(host);
-        let pal = match &enclave {
-            _ if launch.is_direct => {
-                host.mapped_file(|path| path.ends_with(PAL)).map(|(_, header)| header)
-            }
-            Some(enclave) => enclave.field(host, GS_HEAP_END).map(Addr),
-            None => None,
+        let pal = match launch.is_direct {
+            true => host.mapped_file(|path| path.ends_with(PAL)).map(|(_, header)| header),
+            false => enclave.as_ref().and_then(|info| info.field(host, GS_HEAP_END)).map(Addr),
         };
 
         let (simulated, has_no_host) = (launch.is_direct, launch.is_direct);
         let mut hints = Hints { runtime: NAME, simulated, has_no_host, ..Hints::default() };
-        hints.enclaves.extend(enclave.as_ref().map(DebugInfo::listed));
+        hints.enclaves.extend(enclave.as_ref().map(|info| info.listed));
         // Without an enclave, the PAL is an ordinary mapped file.
         let copied_pal = pal.filter(|_| !launch.is_direct);
         let path = Some(launch.pal.to_owned());
@@ -94,7 +94,7 @@ impl Runtime for Gramine {
 
     fn boundary_sites(&self, host: &HostProcess) -> Option<BoundarySites> {
         match Launch::of(host)?.is_direct {
-            true => Some(calls::direct_sites()),
+            true => Some(BoundarySites::without_calls(Convention::UNKNOWN, NO_BOUNDARY)),
             false => calls::boundary_sites(&host.program_image()?),
         }
     }
@@ -154,9 +154,7 @@ fn host_path(uri: &[u8]) -> Option<PathBuf> {
 }
 
 struct DebugInfo {
-    base: Addr,
-    size: u64,
-    threads: u32,
+    listed: ListedEnclave,
     /// The first thread's GS base, which a production enclave does not show.
     thread_page: Option<Addr>,
 }
@@ -171,16 +169,9 @@ impl DebugInfo {
             |tcs: &&u64| **tcs != 0 && Addr(**tcs).above(base).is_some_and(|offset| offset < size);
         let first = Addr(*tcss.first().filter(inside)?);
         let thread_page = host.word(first.plus(TCS_OGSBASE)).ok().map(|offset| base.plus(offset));
-        Some(Self { base, size, threads: tcss.iter().filter(inside).count() as u32, thread_page })
-    }
-
-    fn listed(&self) -> ListedEnclave {
-        ListedEnclave {
-            base: self.base,
-            size: Some(self.size),
-            debug: Some(self.thread_page.is_some()),
-            threads: Some(self.threads),
-        }
+        let threads = Some(tcss.iter().filter(inside).count() as u32);
+        let debug = Some(thread_page.is_some());
+        Some(Self { listed: ListedEnclave { base, size: Some(size), debug, threads }, thread_page })
     }
 
     fn field(&self, host: &HostProcess, offset: u64) -> Option<u64> {
@@ -190,7 +181,7 @@ impl DebugInfo {
     /// Reads the start of the manifest's copy in the enclave's last pages.
     fn manifest(&self, host: &HostProcess) -> Option<Vec<u8>> {
         let size = self.field(host, GS_MANIFEST_SIZE)?;
-        let start = self.base.plus(self.size).minus(size).page_start();
+        let start = self.listed.base.plus(self.listed.size?).minus(size).page_start();
         let mut text = vec![0; size.min(MAX_MANIFEST_BYTES_IN_ENCLAVE) as usize];
         let len = host.read_until_unreadable(start, &mut text);
         text.truncate(len);

@@ -227,10 +227,7 @@ pub fn of_enclave(image: &Image) -> Corrections {
     let Some(assembly) = assembly else { return Vec::new() };
     let routines: Vec<_> =
         routines_in(image, assembly).chain(routines_without_rules(image, assembly)).collect();
-    let has = |pattern| {
-        let pattern = Pattern::new(pattern);
-        routines.iter().any(|routine| routine.has(&pattern))
-    };
+    let has = |sign| matching(&routines, sign).next().is_some();
     // Without a file, nothing has shown yet that the image is the SDK's.
     if image.excerpt().is_some() && !has(OCALL_MARKER) && !has(ENCLAVE_ENTRY) {
         return Vec::new();
@@ -241,8 +238,7 @@ pub fn of_enclave(image: &Image) -> Corrections {
 
     // The second-stage handler starts as if the interrupted instruction had called it, but on a
     // stack where the `sgx_exception_info_t` takes the place of that caller's frame.
-    let resumes = Pattern::new(CONTINUE_EXECUTION);
-    if let Some(resume) = routines.iter().find(|routine| routine.has(&resumes)) {
+    if let Some(resume) = matching(&routines, CONTINUE_EXECUTION).next() {
         let handler = Correction::Handler { base: None, offset: 0 };
         corrections.extend(callers(image, resume.range.start).map(|range| (range, handler)));
     }
@@ -259,23 +255,23 @@ pub fn of_host(image: &Image) -> Corrections {
 
     // Without the vDSO, the AEP follows the routine that enters, outside its rules but in its
     // frame.
-    let (enters, eh_frame) = (Pattern::new(DIRECT_ENTRY), &image.rules.eh_frame);
-    let aeps = routines
-        .iter()
-        .filter(|routine| routine.has(&enters))
-        .take(MAX_ALIKE)
-        .map(|routine| routine.range.end);
+    let eh_frame = &image.rules.eh_frame;
+    let aeps = matching(&routines, DIRECT_ENTRY).map(|routine| routine.range.end);
     corrections.extend(aeps.filter(|aep| eh_frame.function_at(*aep).is_none()).filter_map(|aep| {
         Some((aep..eh_frame.gap_at(aep).end.min(aep.plus(MAX_AEP_BYTES)), FRAMED?))
     }));
     corrections
 }
 
+/// The first few routines that have `sign`.
+fn matching<'a>(routines: &'a [Routine], sign: &'static str) -> impl Iterator<Item = &'a Routine> {
+    let sign = Pattern::new(sign);
+    routines.iter().filter(move |routine| routine.has(&sign)).take(MAX_ALIKE)
+}
+
 fn correct(routines: &[Routine], known: &[KnownRoutine]) -> Corrections {
     let corrections = |&(sign, stages): &KnownRoutine| {
-        let sign = Pattern::new(sign);
-        let found = routines.iter().filter(move |routine| routine.has(&sign));
-        found.take(MAX_ALIKE).flat_map(move |routine| routine.corrections(stages))
+        matching(routines, sign).flat_map(move |routine| routine.corrections(stages))
     };
     known.iter().flat_map(corrections).collect()
 }
@@ -320,10 +316,6 @@ fn callers(image: &Image, target: ElfAddr) -> impl Iterator<Item = Range<ElfAddr
         });
         Some(sites.take(MAX_ALIKE).collect::<Vec<_>>())
     };
-    let code =
-        image.excerpt().or(image.headers.code().find(|code| code.addresses().contains(&target)));
-    code.and_then(calls)
-        .into_iter()
-        .flatten()
-        .filter_map(|site| image.rules.eh_frame.function_at(site))
+    let sites = image.excerpt().or(image.headers.code_at(target)).and_then(calls);
+    sites.into_iter().flatten().filter_map(|site| image.rules.eh_frame.function_at(site))
 }

@@ -74,11 +74,8 @@ fn edls(placed: &MappedImage) -> Option<Vec<Edl>> {
         // Only proxies can name a table that is local to the generated file.
         let is_apart = table.source.is_some_and(|source| source.ends_with("_u.c"));
         let proxies = is_apart.then(|| code::proxies(file.image, code, &[start], Register::RSI));
-        let mut calls: Calls = proxies
-            .into_iter()
-            .flatten()
-            .map(|(index, name)| call(CallKind::Ecall, index, name))
-            .collect();
+        let ecall = |(index, name)| call(CallKind::Ecall, index, name);
+        let mut calls: Calls = proxies.into_iter().flatten().map(ecall).collect();
         let mut switchless = switchless_ecalls(bias.apply(start), &calls);
 
         let prefix = table.name[OCALL_TABLE.len()..].split('.').next().unwrap_or_default();
@@ -108,11 +105,8 @@ fn counted(table: &[ElfAddr], entry_words: usize) -> Vec<ElfAddr> {
 }
 
 fn of_enclave(file: &LinkedFile) -> Calls {
-    let table =
-        file.image.symbol("g_ecall_table").map(|table| file.words(&table)).unwrap_or_default();
-    let ecalls = file.served_by(&counted(&table, 2), "sgx_");
-    let mut calls: Calls =
-        ecalls.into_iter().map(|(at, name)| call(CallKind::Ecall, at, name)).collect();
+    let table = file.words(&file.image.symbol("g_ecall_table").unwrap_or_default());
+    let mut calls = file.ecalls(&counted(&table, 2), "sgx_", 0);
     calls.extend(code::ocall_proxies(file, ["sgx_ocall", "sgx_ocall_switchless"], 0));
     calls
 }

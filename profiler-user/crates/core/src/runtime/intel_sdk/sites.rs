@@ -9,6 +9,7 @@ use crate::addr::{Addr, ElfAddr};
 use crate::image::MappedImage;
 use crate::runtime::boundary::{
     BoundarySites, CallKind, Convention, Match, Operand, Role, SwitchlessSites, instructions,
+    loaded_label,
 };
 use crate::runtime::edl::code::SegmentBytes;
 use crate::runtime::edl::{LinkedFile, VDSO_ENTRY, code};
@@ -52,12 +53,8 @@ pub fn boundary_sites(
     let uses_vdso =
         is_real && !bytes.find(VDSO_ENTRY.as_bytes()).is_empty() && edl::vdso_can_enter(host);
     let own = if uses_vdso { Vec::new() } else { own };
-    Some(BoundarySites {
-        uses_vdso,
-        own,
-        switchless: switchless(host, urts, is_urts),
-        ..BoundarySites::new(CONVENTION)
-    })
+    let switchless = switchless(host, urts, is_urts);
+    Some(BoundarySites { uses_vdso, own, switchless, ..BoundarySites::new(CONVENTION) })
 }
 
 /// Under AEX-Notify a signal handler turns the AEP's ERESUME into an EENTER, from which the thread
@@ -71,13 +68,12 @@ pub fn own_sites(urts: &MappedImage, bytes: &SegmentBytes) -> Option<Vec<(Addr, 
             instruction.mnemonic() == Mnemonic::Enclu || instruction.is_call_near()
         };
         let exit = enters.iter().find(crosses)?.next_ip();
-        let is_aep = aep.mnemonic() == Mnemonic::Lea
-            && aep.op0_register() == iced_x86::Register::RCX
-            && aep.is_ip_rel_memory_operand();
-        is_aep.then(|| {
-            let sites = [enters[0].ip(), exit, aep.ip_rel_memory_address()].map(Addr);
-            sites.into_iter().zip([Role::Enter, Role::Exit, Role::Resume]).collect()
-        })
+        let aep = loaded_label(aep, iced_x86::Register::RCX)?;
+        Some(vec![
+            (Addr(enters[0].ip()), Role::Enter),
+            (Addr(exit), Role::Exit),
+            (aep, Role::Resume),
+        ])
     })
 }
 

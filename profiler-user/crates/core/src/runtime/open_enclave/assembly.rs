@@ -103,7 +103,8 @@ pub fn corrections(image: &Image) -> Corrections {
     routines.flatten().chain(functions).chain(libc).collect()
 }
 
-fn function_at(image: &Image, start: ElfAddr) -> Option<Range<ElfAddr>> {
+/// The function that begins at `start`.
+pub fn function_at(image: &Image, start: ElfAddr) -> Option<Range<ElfAddr>> {
     image.rules.eh_frame.function_at(start).filter(|function| function.start == start)
 }
 

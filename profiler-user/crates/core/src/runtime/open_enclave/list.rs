@@ -9,7 +9,7 @@ use std::ops::Range;
 use crate::addr::{Addr, PAGE};
 use crate::mapping::Backing;
 use crate::memory::Memory;
-use crate::runtime::{HostProcess, ListedEnclave, ListedImage};
+use crate::runtime::{Hints, HostProcess, ListedEnclave, ListedImage};
 
 pub const HEAD: &str = "oe_debug_enclaves_list";
 pub const ENCLAVE_MAGIC: u64 = 0xabc5_40ee_14fa_48ce;
@@ -26,15 +26,8 @@ pub const MAX_FOLLOWED: usize = 4096;
 /// Where a TCS keeps OSSA.
 const SSA_OFFSET_AT: u64 = 16;
 
-#[derive(Default)]
-pub struct DebugList {
-    pub enclaves: Vec<ListedEnclave>,
-    pub images: Vec<ListedImage>,
-    pub simulated: bool,
-}
-
 /// Returns `None` if the process has no such list.
-pub fn read(host: &HostProcess) -> Option<DebugList> {
+pub fn read(host: &HostProcess) -> Option<Hints> {
     let mut next = match host.symbol(|path| host.is_program(path), HEAD) {
         Some(head) => host.word(head).ok()?,
         None => search(host)?.0,
@@ -43,7 +36,7 @@ pub fn read(host: &HostProcess) -> Option<DebugList> {
     let mut is_new = |node: u64| seen.len() < MAX_NODES && seen.insert(node);
     let image = |header, path| ListedImage { header: Addr(header), path: host.path_at(Addr(path)) };
 
-    let mut listed = DebugList::default();
+    let mut listed = Hints::default();
     // Modules came with version 2.
     while let Ok([ENCLAVE_MAGIC, version, after, path, _, start, size, tcss, threads, flags]) =
         host.words(Addr(next))

@@ -39,11 +39,8 @@ pub struct OpenEnclave;
 
 impl Runtime for OpenEnclave {
     fn inspect(&self, host: &HostProcess) -> Option<Hints> {
-        let mut code = host
-            .mappings
-            .iter()
-            .filter(|(_, permissions)| permissions.executable)
-            .map(|(mapping, _)| mapping);
+        let code = host.mappings.iter().filter(|(_, permissions)| permissions.executable);
+        let mut code = code.map(|(mapping, _)| mapping);
         let may_simulate = code.clone().any(|mapping| self.suggests_simulation(mapping));
         if !may_simulate && !code.any(|mapping| mapping.backing == Backing::Enclave) {
             return None;
@@ -56,12 +53,10 @@ impl Runtime for OpenEnclave {
             || listed.images.iter().filter_map(|image| image.path.as_deref()).any(is_ego_image);
         Some(Hints {
             runtime: if is_ego { EGO } else { NAME },
-            has_no_host: false,
             // An enclave is listed only once it is loaded, and then only if it is a debug one.
             simulated: listed.simulated || (may_simulate && listed.enclaves.is_empty()),
-            enclaves: listed.enclaves,
-            images: listed.images,
             files,
+            ..listed
         })
     }
 
@@ -78,9 +73,7 @@ impl Runtime for OpenEnclave {
     }
 
     fn boundary_sites(&self, host: &HostProcess) -> Option<BoundarySites> {
-        let library = HostLibrary::find(host)?;
-        let is_ego = !ego_files(host).is_empty();
-        Some(library.boundary_sites(host, is_ego, names::has_one_edl(&library.placed)))
+        Some(HostLibrary::find(host)?.boundary_sites(host, !ego_files(host).is_empty()))
     }
 
     fn call_names(&self, host: &HostProcess) -> Vec<CallNames> {

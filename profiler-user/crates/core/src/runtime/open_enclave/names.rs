@@ -2,7 +2,7 @@
 
 use std::iter;
 
-use super::{list, sites};
+use super::list;
 use crate::addr::Addr;
 use crate::image::MappedImage;
 use crate::memory::Memory;
@@ -41,7 +41,7 @@ const MAX_INSTANCE_BYTES: usize = 66 << 10;
 const MAX_INSTANCES: usize = 256;
 
 pub fn call_names(host: &HostProcess) -> Vec<CallNames> {
-    let users = sites::users(host);
+    let users = users(host);
     let of_users: Vec<_> = users.iter().map(edls).collect();
     let is_complete = of_users.iter().all(Option::is_some);
     let mut edls: Vec<_> = of_users.into_iter().flatten().flatten().collect();
@@ -62,6 +62,12 @@ pub fn call_names(host: &HostProcess) -> Vec<CallNames> {
         None => debug_enclaves(host),
     };
     HostEdls { built_in, edls, is_complete, enclaves }.names(host, of_enclave)
+}
+
+/// The files that may hold the library or an EDL.
+pub fn users(host: &HostProcess) -> Vec<MappedImage> {
+    let libraries = edl::users_of(host, "oe_create_", |path| host.is_program(path));
+    host.program_image().into_iter().chain(libraries).collect()
 }
 
 pub fn has_one_edl(placed: &MappedImage) -> bool {
@@ -127,21 +133,15 @@ fn debug_enclaves(host: &HostProcess) -> Vec<EdlEnclave> {
     let listed = list::read(host).unwrap_or_default();
     let enclave = |enclave: &ListedEnclave| {
         let image = listed.images.iter().find(|image| image.header == enclave.base)?.clone();
-        Some(EdlEnclave {
-            range: enclave.base..enclave.base.plus(enclave.size?),
-            table: None,
-            image,
-        })
+        let range = enclave.base..enclave.base.plus(enclave.size?);
+        Some(EdlEnclave { range, table: None, image })
     };
     listed.enclaves.iter().filter_map(enclave).collect()
 }
 
 fn of_enclave(file: &LinkedFile) -> Calls {
-    let table =
-        file.image.symbol("oe_ecalls_table").map(|table| file.words(&table)).unwrap_or_default();
-    let ecalls = file.served_by(&table, "ecall_").into_iter();
-    let mut calls: Calls =
-        ecalls.map(|(at, name)| call(CallKind::Ecall, INDIRECT + at, name)).collect();
+    let table = file.words(&file.image.symbol("oe_ecalls_table").unwrap_or_default());
+    let mut calls = file.ecalls(&table, "ecall_", INDIRECT);
     let functions = ["oe_call_host_function", "oe_switchless_call_host_function"];
     calls.extend(edl::code::ocall_proxies(file, functions, INDIRECT));
     calls

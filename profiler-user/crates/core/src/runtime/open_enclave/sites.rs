@@ -1,5 +1,7 @@
 //! Where the host library enters an enclave, and where it serves switchless calls.
 
+use super::assembly::function_at;
+use super::names::{has_one_edl, users};
 use crate::addr::{Addr, ElfAddr};
 use crate::image::MappedImage;
 use crate::mapping::Backing;
@@ -50,7 +52,7 @@ const DISPATCHER: &str = "oe_handle_call_host_function";
 
 /// The file that the host library is linked into.
 pub struct HostLibrary {
-    pub placed: MappedImage,
+    placed: MappedImage,
     code: SegmentBytes,
 }
 
@@ -71,12 +73,7 @@ impl HostLibrary {
     }
 
     /// EGo never uses the vDSO.
-    pub fn boundary_sites(
-        &self,
-        host: &HostProcess,
-        is_ego: bool,
-        has_one_edl: bool,
-    ) -> BoundarySites {
+    pub fn boundary_sites(&self, host: &HostProcess, is_ego: bool) -> BoundarySites {
         let has = |backing| host.mappings.iter().any(|(mapping, _)| mapping.backing == backing);
         let is_real = has(Backing::Enclave);
         let uses_vdso = is_real && !is_ego && self.uses_vdso(host);
@@ -88,14 +85,9 @@ impl HostLibrary {
             own.extend(simulated);
         }
         if own.len() > room {
-            let reason = Some(TOO_MANY_ENTRIES);
-            return BoundarySites {
-                no_ecalls: reason,
-                no_ocalls: reason,
-                ..BoundarySites::new(CONVENTION)
-            };
+            return BoundarySites::without_calls(CONVENTION, TOO_MANY_ENTRIES);
         }
-        let switchless = [self.switchless_ocalls(has_one_edl), self.switchless_ecalls()];
+        let switchless = [self.switchless_ocalls(), self.switchless_ecalls()];
         let switchless = switchless.into_iter().flatten().collect();
         BoundarySites { uses_vdso, own, switchless, ..BoundarySites::new(CONVENTION) }
     }
@@ -103,14 +95,10 @@ impl HostLibrary {
     /// The library has decided before it maps an enclave. Before 0.18 it does not know the vDSO.
     fn uses_vdso(&self, host: &HostProcess) -> bool {
         let mut decided = [0];
+        let places = || SegmentBytes::of_all(&self.placed.image).find(VDSO_ENTRY.as_bytes());
         match self.placed.address_of("oe_sgx_is_vdso_enabled") {
             Some(flag) if host.read(flag, &mut decided).is_ok() => decided != [0],
-            _ => {
-                edl::vdso_can_enter(host)
-                    && !SegmentBytes::of_all(&self.placed.image)
-                        .find(VDSO_ENTRY.as_bytes())
-                        .is_empty()
-            }
+            _ => edl::vdso_can_enter(host) && !places().is_empty(),
         }
     }
 
@@ -122,9 +110,7 @@ impl HostLibrary {
     }
 
     fn direct_sites(&self) -> Vec<(Addr, Role)> {
-        let rules = &self.placed.image.rules.eh_frame;
-        let is_function =
-            |at: &ElfAddr| rules.function_at(*at).is_some_and(|function| function.start == *at);
+        let is_function = |at: &ElfAddr| function_at(&self.placed.image, *at).is_some();
         let aeps = self.code.find(&AEP).into_iter().filter(is_function);
         let aeps = aeps.map(|aep| (self.placed.bias().apply(aep), Role::Resume));
         self.sites(DIRECT).into_iter().chain(aeps).collect()
@@ -132,7 +118,7 @@ impl HostLibrary {
 
     /// A worker knows only a call's index. The dispatcher knows its bridge, which tells EDLs apart,
     /// but ordinary OCALLs pay for a probe there.
-    fn switchless_ocalls(&self, has_one_edl: bool) -> Option<SwitchlessSites> {
+    fn switchless_ocalls(&self) -> Option<SwitchlessSites> {
         let dispatcher = code::function(&self.placed, DISPATCHER)?;
         let in_worker = || {
             let start = dispatcher.first()?.ip();
@@ -145,7 +131,7 @@ impl HostLibrary {
             Some(SwitchlessSites { kind: CallKind::SwitchlessOcall, begins, number, ends })
         };
         let in_dispatcher = || dispatcher.iter().find_map(SwitchlessSites::served_by);
-        has_one_edl.then(in_worker).flatten().or_else(in_dispatcher)
+        has_one_edl(&self.placed).then(in_worker).flatten().or_else(in_dispatcher)
     }
 
     /// Switchless ECALLs are numbered by the address of their name.
@@ -155,10 +141,4 @@ impl HostLibrary {
         let number = Operand::register(Register::RDX.index() as u8);
         Some(SwitchlessSites { kind: CallKind::SwitchlessEcall, begins, number, ends })
     }
-}
-
-/// The files that may hold the library or an EDL.
-pub fn users(host: &HostProcess) -> Vec<MappedImage> {
-    let libraries = edl::users_of(host, "oe_create_", |path| host.is_program(path));
-    host.program_image().into_iter().chain(libraries).collect()
 }
