@@ -8,10 +8,10 @@ use aya::programs::Iter;
 use aya::{Btf, Ebpf, EbpfLoader, Endianness};
 use sgxprof_core::addr::{Addr, PAGE};
 use sgxprof_core::ids::Pid;
-use sgxprof_ebpf::kernel::MappedEnclave;
+use sgxprof_ebpf::kernel::{Field, MappedEnclave};
 use sgxprof_os::procfs::Namespace;
 
-use super::offsets::{KernelLayout, read_btf};
+use super::offsets::KernelLayout;
 use super::{OBJECT, Privileges, Refusal};
 
 const ATTRIBUTE_DEBUG: u64 = 1 << 1;
@@ -35,17 +35,16 @@ impl Driver {
         if let Some(refusal) = Refusal::of_identity(&Privileges::read()) {
             bail!(refusal);
         }
-        let btf = read_btf()?;
-        let layout = KernelLayout::of(&btf)?;
-        layout.check_driver()?;
+        let layout = KernelLayout::read()?;
+        layout.check(Field::OF_DRIVER)?;
         let namespace = Namespace::Pid.inode_unless_initial();
-        namespace.map(|_| layout.check_namespaces()).transpose()?;
+        namespace.map(|_| layout.check(Field::OF_NAMESPACES)).transpose()?;
         let mut ebpf = EbpfLoader::new()
             .btf(None)
-            .override_global("OFFSETS", &layout.0, true)
+            .override_global("OFFSETS", &layout.offsets, true)
             .override_global("PID_NAMESPACE", &namespace.unwrap_or(0), true)
             .load(OBJECT)?;
-        load_iterator(&mut ebpf, &btf)?;
+        load_iterator(&mut ebpf, &layout.btf)?;
         Ok(Self(ebpf))
     }
 

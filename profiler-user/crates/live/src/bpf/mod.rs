@@ -41,6 +41,7 @@ use sgxprof_core::event::EventSet;
 use sgxprof_core::ids::{Cpu, nanos};
 use sgxprof_ebpf::MAX_IGNORED;
 use sgxprof_ebpf::events::{MAX_THREADS, Settings};
+use sgxprof_ebpf::kernel::{Field, MISSING};
 use sgxprof_ebpf::stack_selector::BATCH;
 use sgxprof_os::procfs;
 use sgxprof_os::procfs::Namespace;
@@ -104,8 +105,12 @@ impl EbpfPrograms {
             may_read: offsets::check_lockdown().is_ok().into(),
         };
         let namespace = Namespace::Pid.inode_unless_initial();
-        let layout = layout(namespace.is_some());
-        let offsets = layout.as_ref().map_or(KernelLayout::UNKNOWN.0, |(_, layout)| layout.0);
+        // In a PID namespace, every event but `cpu` needs the fields that lead to a task's ids there.
+        let layout = KernelLayout::read().and_then(|layout| match namespace {
+            Some(_) => layout.check(Field::OF_NAMESPACES).map(|()| layout),
+            None => Ok(layout),
+        });
+        let offsets = layout.as_ref().map_or([MISSING; _], |layout| layout.offsets);
         let (any_enclave, inode) = (u8::from(options.any_enclave), namespace.unwrap_or(0));
         let mut loader = EbpfLoader::new();
         loader
@@ -133,7 +138,7 @@ impl EbpfPrograms {
             ebpf.program_mut("on_migrate").context("on_migrate")?.try_into()?;
         migrate.load()?;
         migrate.attach("sched_migrate_task")?;
-        let has_usage = layout.as_ref().is_ok_and(|(_, layout)| layout.check_usage().is_ok());
+        let has_usage = layout.as_ref().is_ok_and(|layout| layout.check(Field::OF_USAGE).is_ok());
         let reaped = has_usage.then(|| ReapedProcesses::attach(&mut ebpf, namespace.is_some()));
         let reaped = reaped.transpose()?;
         let tracers = is_traced.then(|| {
@@ -155,13 +160,8 @@ impl EbpfPrograms {
             _ => None,
         };
         let timing = aya::sys::enable_stats(aya::sys::Stats::RunTime).ok();
-        Ok(LoadedPrograms {
-            programs: Self { ebpf, tick_arrays, outputs, timing },
-            filter,
-            reaped,
-            logger,
-            tracers,
-        })
+        let programs = Self { ebpf, tick_arrays, outputs, timing };
+        Ok(LoadedPrograms { programs, filter, reaped, logger, tracers })
     }
 
     /// Opens a CPU's timer, not yet running, with our program as its filter.
@@ -184,16 +184,6 @@ impl EbpfPrograms {
 pub fn online_cpus() -> Result<Vec<Cpu>> {
     let cpus = aya::util::online_cpus().map_err(|(path, error)| anyhow!(error).context(path))?;
     Ok(cpus.into_iter().map(Cpu).collect())
-}
-
-/// Reads the kernel's BTF, and the offsets in it. In a PID namespace every event but `cpu` needs them.
-fn layout(is_nested: bool) -> Result<(Vec<u8>, KernelLayout)> {
-    let btf = offsets::read_btf()?;
-    let layout = KernelLayout::of(&btf)?;
-    if is_nested {
-        layout.check_namespaces()?;
-    }
-    Ok((btf, layout))
 }
 
 /// The length that an LRU map needs in order to keep `entries`. Each CPU sets a batch of free entries

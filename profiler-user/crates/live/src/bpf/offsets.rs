@@ -3,16 +3,12 @@
 use std::fs;
 use std::ops::Range;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use sgxprof_ebpf::kernel::{Field, MISSING, Offsets};
 
 use super::btf::BtfIndex;
 
 const BTF: &str = "/sys/kernel/btf/vmlinux";
-
-pub fn read_btf() -> Result<Vec<u8>> {
-    fs::read(BTF).context("the kernel has no BTF")
-}
 
 pub fn check_lockdown() -> Result<()> {
     ensure!(
@@ -22,39 +18,26 @@ pub fn check_lockdown() -> Result<()> {
     Ok(())
 }
 
-pub struct KernelLayout(pub Offsets);
+pub struct KernelLayout {
+    pub btf: Vec<u8>,
+    pub offsets: Offsets,
+}
 
 impl KernelLayout {
-    pub const UNKNOWN: Self = Self([MISSING; _]);
-
-    pub fn of(btf: &[u8]) -> Result<Self> {
+    pub fn read() -> Result<Self> {
+        let btf = fs::read(BTF).context("the kernel has no BTF")?;
         check_lockdown()?;
-        let btf = BtfIndex::parse(btf).with_context(|| format!("cannot parse {BTF}"))?;
-        Ok(Self(Field::NAMES.map(|(of, name)| btf.offset(of, name).unwrap_or(MISSING))))
+        let index = BtfIndex::parse(&btf).with_context(|| format!("cannot parse {BTF}"))?;
+        let offsets = Field::NAMES.map(|(of, name)| index.offset(of, name).unwrap_or(MISSING));
+        Ok(Self { btf, offsets })
     }
 
-    /// Fails unless the programs can read the SGX driver's structs.
-    pub fn check_driver(&self) -> Result<()> {
-        self.check(Field::OF_DRIVER)
-    }
-
-    /// Fails unless the programs can find a task's ids in our PID namespace.
-    pub fn check_namespaces(&self) -> Result<()> {
-        self.check(Field::OF_NAMESPACES)
-    }
-
-    /// Fails unless the programs can read the scheduler's account of CPU time.
-    pub fn check_usage(&self) -> Result<()> {
-        self.check(Field::OF_USAGE)
-    }
-
-    fn check(&self, mut fields: Range<usize>) -> Result<()> {
-        match fields.find(|field| self.0[*field] == MISSING) {
-            Some(field) => {
-                let (of, name) = Field::NAMES[field];
-                bail!("the kernel's BTF has no {of}.{name}")
-            }
-            None => Ok(()),
+    /// Fails unless the programs can read a group of fields, such as [`Field::OF_DRIVER`].
+    pub fn check(&self, fields: Range<usize>) -> Result<()> {
+        for field in fields {
+            let (of, name) = Field::NAMES[field];
+            ensure!(self.offsets[field] != MISSING, "the kernel's BTF has no {of}.{name}");
         }
+        Ok(())
     }
 }

@@ -94,13 +94,9 @@ impl PerfEvent {
         (attr.config1, attr.config2) = (path.as_ptr() as u64, offset.0);
         let opened = Self::open(attr, thread.0 as i32, -1).map_err(|error| {
             // The timers have opened, so this is the rule that some kernels have for uprobes alone.
-            match Privileges::read()
-                .lacks(&[Capability::SysAdmin])
-                .filter(|_| error.is::<Refusal>())
-            {
-                Some(name) => anyhow!("on this kernel, uprobes need {name}"),
-                None => error,
-            }
+            let lacking = Privileges::read().lacks(&[Capability::SysAdmin]);
+            let lacking = lacking.filter(|_| error.is::<Refusal>());
+            lacking.map_or(error, |name| anyhow!("on this kernel, uprobes need {name}"))
         });
         opened.context("cannot set a uprobe")?.with_program(program)
     }

@@ -26,9 +26,8 @@ impl EbpfPrograms {
     pub fn program_times(&self) -> Option<ProgramTimes> {
         self.timing.as_ref()?;
         let mut times = ProgramTimes::default();
-        for (name, info) in
-            self.ebpf.programs().filter_map(|(name, program)| Some((name, program.info().ok()?)))
-        {
+        for (name, program) in self.ebpf.programs() {
+            let Ok(info) = program.info() else { continue };
             match (TIMER_PROGRAMS.contains(&name), TRAP_PROGRAMS.contains(&name)) {
                 (true, _) => times.timer += info.run_time(),
                 (_, true) => times.traps += info.run_count(),
@@ -53,9 +52,6 @@ pub fn interrupt_time() -> anyhow::Result<Duration> {
         gaps.extend((!longest.is_zero()).then_some(longest));
     }
     gaps.sort_unstable();
-    Ok(gaps
-        .get(gaps.len().saturating_sub(1) / 2)
-        .copied()
-        .filter(|gap| *gap < TRIAL_TICK_INTERVAL)
-        .unwrap_or_default())
+    let median = gaps.get(gaps.len().saturating_sub(1) / 2).copied();
+    Ok(median.filter(|gap| *gap < TRIAL_TICK_INTERVAL).unwrap_or_default())
 }

@@ -15,6 +15,7 @@ use sgxprof_core::event::EventSet;
 use sgxprof_core::ids::{Cpu, Pid, Task, Tid, Time};
 use sgxprof_ebpf::counters::{Event, ROWS};
 use sgxprof_ebpf::events::{self as limits, Wait};
+use sgxprof_ebpf::kernel::Field;
 use sgxprof_os::procfs;
 
 use super::counters::Counters;
@@ -102,7 +103,7 @@ impl EventPrograms {
     pub(super) fn attach(
         ebpf: &mut Ebpf,
         events: EventSet,
-        layout: Result<(Vec<u8>, KernelLayout)>,
+        layout: Result<KernelLayout>,
         (possible_cpus, online): (usize, &[Cpu]),
     ) -> Result<Self> {
         let wanted = |is: bool| is.then_some(()).context("it is not recorded");
@@ -197,8 +198,6 @@ fn transitions(ebpf: &mut Ebpf) -> Result<TransitionProbes> {
         sites: ebpf.take_map("SITES").context("SITES")?.try_into()?,
         calls: ebpf.take_map("CALLS").context("CALLS")?.try_into()?,
         attachments: 0,
-        hit_time: Duration::ZERO,
-        switch_time: Duration::ZERO,
     })
 }
 
@@ -208,24 +207,20 @@ fn causes(ebpf: &mut Ebpf) -> Result<()> {
     trace(ebpf, "on_interrupt", &INTERRUPTS)
 }
 
-fn paging(
-    ebpf: &mut Ebpf,
-    layout: Result<(Vec<u8>, KernelLayout)>,
-    cpus: &[Cpu],
-) -> Result<PagingProbes> {
+fn paging(ebpf: &mut Ebpf, layout: Result<KernelLayout>, cpus: &[Cpu]) -> Result<PagingProbes> {
     ensure!(
         Path::new("/sys/class/misc/sgx_enclave").exists(),
         "Linux's own SGX driver is not running"
     );
-    let (btf, layout) = layout?;
-    layout.check_driver()?;
+    let layout = layout?;
+    layout.check(Field::OF_DRIVER)?;
     trace(ebpf, "on_request_end", &["sys_exit"])?;
     for (program, function) in DRIVER_PROBES {
         attach_kprobe(ebpf, program, function)?;
     }
     let on_fault_end = load!(ebpf, aya::programs::PerfEvent, "on_fault_end").fd()?.try_clone()?;
     let evictions = attach_kprobe(ebpf, "on_evict", "sgx_encl_alloc_backing");
-    driver::register_owners(ebpf, &btf)?;
+    driver::register_owners(ebpf, &layout.btf)?;
     let reclaimer =
         procfs::kernel_thread("ksgxd").and_then(|pid| Some((pid, procfs::cpu_time(pid)?)));
     let mut paging =

@@ -76,10 +76,6 @@ pub struct TransitionProbes {
     pub(super) sites: HashMap<MapData, [u64; 2], [u8; size_of::<Site>()]>,
     pub(super) calls: HashMap<MapData, [u64; 2], [u8; size_of::<Calls>()]>,
     pub(super) attachments: u32,
-    /// What one hit of a breakpoint takes in all, once that has been tried.
-    pub hit_time: Duration,
-    /// What breakpoints add to a thread's leaving a CPU and coming back.
-    pub switch_time: Duration,
 }
 
 impl TransitionProbes {
@@ -169,9 +165,11 @@ impl TransitionProbes {
         }
     }
 
-    /// Makes OCALLs that do nothing, whose durations are then the probes' own cost. The result is
-    /// to be kept: the kernel takes milliseconds over the first probe on any thread.
-    pub fn make_empty_calls(&mut self) -> Result<Attachment> {
+    /// Makes OCALLs that do nothing, whose durations are then the probes' own cost. Returns what
+    /// one hit of a breakpoint takes in all, and what breakpoints add to a thread's leaving a CPU
+    /// and coming back. The attachment is to be kept: the kernel takes milliseconds over the first
+    /// probe on any thread.
+    pub fn make_empty_calls(&mut self) -> Result<([Duration; 2], Attachment)> {
         let start = Addr(empty_ocall as *const () as u64);
         let probes = [(0, Role::Ocall), (1, Role::Enter)]
             .map(|(offset, role)| Probe::breakpoint(start.plus(offset), role));
@@ -189,11 +187,11 @@ impl TransitionProbes {
                     empty_ocall(0);
                     began.elapsed()
                 });
-                self.hit_time = *times.select_nth_unstable(EMPTY_CALLS / 2).1 / probes.len() as u32;
-                self.switch_time = time_switch().saturating_sub(plain_switch);
+                let hit_time = *times.select_nth_unstable(EMPTY_CALLS / 2).1 / probes.len() as u32;
+                let switch_time = time_switch().saturating_sub(plain_switch);
                 // The first call had no TCS yet, and would count as a call that never ended.
                 let _ = self.calls.remove(&[self.attachments.into(), 0]);
-                Ok(attachment)
+                Ok(([hit_time, switch_time], attachment))
             };
             scope.spawn(|| with_switch_timer(work)).join().ok().context("a thread has crashed")?
         })

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use sgxprof_core::addr::{Addr, find_in_ranges};
-use sgxprof_os::kernel::KernelSymbols;
+use sgxprof_core::addr::Addr;
+use sgxprof_os::kernel::Kernel;
 
 /// The kernel's ways into a probe: breakpoints, uprobes, kprobes, tracepoints with an eBPF program,
 /// and the end of a page fault. The last is the interrupt by which a probe wakes a reader.
@@ -19,16 +19,6 @@ const ENTRIES: [&str; 9] = [
     "asm_sysvec_irq_work",
 ];
 
-/// The kernel's code that runs only for probes.
-#[derive(Default)]
-pub struct ProbeCode(Vec<Range<Addr>>);
-
-impl ProbeCode {
-    pub fn new(symbols: &KernelSymbols) -> Self {
-        Self(symbols.ranges(|name| ENTRIES.iter().any(|start| name.starts_with(start))))
-    }
-
-    pub fn contains(&self, at: Addr) -> bool {
-        find_in_ranges(&self.0, at, Range::clone).is_some()
-    }
+pub fn probe_code() -> Vec<Range<Addr>> {
+    Kernel::symbols().ranges(|name| ENTRIES.iter().any(|start| name.starts_with(start)))
 }

@@ -1,19 +1,20 @@
 //! The probes and counters that all profiled processes share.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use parking_lot::Mutex;
+use sgxprof_core::addr::Addr;
 use sgxprof_core::event::{Durations, Event, EventSet};
 use sgxprof_core::ids::{Cpu, Pid, Time};
 use sgxprof_core::runtime::boundary::CallNames;
 use sgxprof_ebpf::counters::{Key, Kind, Row};
-use sgxprof_os::kernel::Kernel;
 
 use super::naming::{RowName, callee, kind_of_call};
-use super::probe_code::ProbeCode;
+use super::probe_code::probe_code;
 use super::switches::SlowedSwitches;
 use super::totals::gained;
 use super::{Coverage, EventCounts, EventTotals, Unfinished};
@@ -26,7 +27,8 @@ pub struct EventProbes {
     pub(crate) counters: Arc<Counters>,
     /// A worker holds this while it sets a process's probes, which can wait for a target's file.
     pub(super) transitions: Result<Mutex<TransitionProbes>, String>,
-    pub(super) code: ProbeCode,
+    /// The kernel's code that runs only for probes.
+    pub(super) code: Vec<Range<Addr>>,
     /// What one hit of a breakpoint takes, and what breakpoints add to a context switch.
     pub(crate) breakpoint_times: [Duration; 2],
     empty_call_nanos: Option<u64>,
@@ -80,17 +82,19 @@ impl EventProbes {
         let EventPrograms { transitions, tracers } = programs;
         let counters = Arc::clone(&tracers.counters);
         let mut empty = Durations::default();
+        let (mut breakpoint_times, mut own_probes) = ([Duration::ZERO; 2], None);
         let tried = transitions.and_then(|mut transitions| {
-            let own_probes = transitions.make_empty_calls();
+            let trial = transitions.make_empty_calls();
             for (index, row) in counters.rows() {
                 if Kind::of(row.key.kind) == Some(Kind::Ocall) {
                     empty.add(&row, None);
                 }
                 counters.free(index);
             }
-            let own_probes = own_probes?;
+            let (times, attachment) = trial?;
             ensure!(empty.count > 0, "hardware breakpoints do not fire on this machine");
-            Ok((transitions, own_probes))
+            (breakpoint_times, own_probes) = (times, Some(attachment));
+            Ok(Mutex::new(transitions))
         });
         let Tracers { causes, polls, paging, waits, .. } = &tracers;
         let evictions = paging.as_ref().ok().and_then(|paging| why(&paging.evictions));
@@ -106,21 +110,13 @@ impl EventProbes {
             let is_measured = event == Event::OffCpu && waits.is_ok();
             (event, Coverage { is_measured, gaps: gap.into_iter().collect() })
         });
-        let (transitions, own_probes) = match tried {
-            Ok((transitions, own_probes)) => (Ok(transitions), Some(own_probes)),
-            Err(error) => (Err(format!("{error:#}")), None),
-        };
         Self {
             events,
             counters,
-            breakpoint_times: (transitions.as_ref())
-                .map_or_else(|_| Default::default(), |tried| [tried.hit_time, tried.switch_time]),
-            transitions: transitions.map(Mutex::new),
+            breakpoint_times,
+            transitions: tried.map_err(|error| format!("{error:#}")),
             // Reading the kernel's symbols takes some 50 ms.
-            code: match events.has(Event::Cpu) {
-                true => ProbeCode::new(&Kernel::symbols()),
-                false => ProbeCode::default(),
-            },
+            code: if events.has(Event::Cpu) { probe_code() } else { Vec::new() },
             empty_call_nanos: empty.percentile(50),
             _own_probes: own_probes,
             switches: Mutex::default(),

@@ -1,9 +1,10 @@
 //! Keeps the probes of one process in step with its enclaves, and knows what its calls are called.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sgxprof_core::addr::Addr;
+use sgxprof_core::addr::{Addr, find_in_ranges};
 use sgxprof_core::event::Event;
 use sgxprof_core::ids::{Pid, Time};
 use sgxprof_core::mapping::Backing;
@@ -120,12 +121,12 @@ impl ProcessProbes {
             Ok(_) if places.is_empty() => {
                 Coverage::none("the place where it enters was not found".into())
             }
-            Ok(Attachment { is_doubtful, no_uprobes, .. }) => Coverage::without(
-                (is_doubtful
-                    .then(|| "threads that began as the probes were set".into())
-                    .into_iter())
-                .chain(no_uprobes.as_ref().map(|error| format!("switchless calls: {error:#}"))),
-            ),
+            Ok(Attachment { is_doubtful, no_uprobes, .. }) => {
+                let threads =
+                    is_doubtful.then(|| "threads that began as the probes were set".into());
+                let calls = no_uprobes.as_ref().map(|error| format!("switchless calls: {error:#}"));
+                Coverage::without(threads.into_iter().chain(calls))
+            }
         };
         let no_exits = is_simulated.then_some("a simulation has no asynchronous exits");
         let mut state = self.all.state.lock();
@@ -188,7 +189,8 @@ impl ProcessProbes {
         let plan = self.plan.as_ref().filter(|_| self.attachment.is_some());
         let is_trapped = (header.trapped_at.zip(plan))
             .is_some_and(|(at, plan)| plan.breakpoints().any(|probe| probe.at == at));
-        is_trapped || kernel_frames.iter().any(|at| self.all.code.contains(*at))
+        let is_ours = |at: &Addr| find_in_ranges(&self.all.code, *at, Range::clone).is_some();
+        is_trapped || kernel_frames.iter().any(is_ours)
     }
 
     /// What a call is called, if the key is a call's.
