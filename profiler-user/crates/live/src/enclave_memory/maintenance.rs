@@ -26,7 +26,7 @@ pub(super) struct Maintenance {
 
 /// What other threads may know of the [`Maintenance`] without its lock. Only the holder of the lock
 /// writes to it.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct MaintenanceSchedule {
     regular_review: AtomicU64,
     /// When the spans may be read again, if a read has failed.
@@ -36,19 +36,6 @@ pub(super) struct MaintenanceSchedule {
     is_mirror_settled: AtomicBool,
     /// Whether a mirror was refused before any read had to be skipped for it.
     has_unreported_refusal: AtomicBool,
-}
-
-impl Default for MaintenanceSchedule {
-    fn default() -> Self {
-        let never = || AtomicU64::new(Time::FOREVER.0);
-        Self {
-            regular_review: never(),
-            earliest_review: never(),
-            mirror: never(),
-            is_mirror_settled: false.into(),
-            has_unreported_refusal: false.into(),
-        }
-    }
 }
 
 impl MaintenanceSchedule {
@@ -152,7 +139,7 @@ impl ProcessMemory {
         self.update_schedule(state);
     }
 
-    fn update_schedule(&self, state: &Maintenance) {
+    pub(super) fn update_schedule(&self, state: &Maintenance) {
         let (schedule, is_idle) = (&self.schedule, self.has_nothing_to_maintain(state));
         for (slot, time) in [
             (&schedule.regular_review, state.reviewed.plus(SPAN_REVIEW_INTERVAL.max(state.pause))),

@@ -88,7 +88,7 @@ impl ProcessMemory {
     }
 
     fn new(pid: Pid, access: Box<AnyAccess>) -> Self {
-        Self {
+        let memory = Self {
             pid,
             access,
             layout: Snapshot::default(),
@@ -97,7 +97,9 @@ impl ProcessMemory {
             skipped_reads: AtomicU64::new(0),
             maintenance: Mutex::default(),
             schedule: MaintenanceSchedule::default(),
-        }
+        };
+        memory.update_schedule(&memory.maintenance.lock());
+        memory
     }
 
     /// Whether no enclave may be read now, because the machine could hang. The first call on a
