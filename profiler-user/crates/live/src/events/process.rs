@@ -219,7 +219,7 @@ impl ProcessProbes {
         // The first call is worth a question at once, since its enclave is complete by then.
         let is_first = pause == CALL_NAME_PAUSES.start;
         self.ask_again_at =
-            if is_first { Time::default() } else { process.machine.now().plus(pause) };
+            if is_first { Time::default() } else { process.machine.now().plus(self.pause) };
     }
 
     fn set_names(&mut self, names: Arc<[CallNames]>) {
