@@ -237,7 +237,7 @@ fn every_way_to_end_gives_the_terminal_back() {
         on term signal SIGSTOP
         on term signal SIGCONT
         on term type '?'
-        on term see EXIT/s asynchronous
+        on term see EXIT/s interrupts
         on term signal SIGTERM
         ends term
 
