@@ -15,35 +15,41 @@ use super::{NAME, charge};
 use crate::enclave_memory::read_problem::NoMirror;
 use crate::enclave_memory::spans::Spans;
 
-/// Whether a mirror is still outside the target's cgroup, or why it has mapped nothing.
-type MirrorAnswer = Result<bool, NoMirror>;
-
-/// The one byte that a mirror writes is the place of its answer here.
-const ANSWERS: [MirrorAnswer; 7] = [
-    Ok(false),
-    Ok(true),
-    Err(NoMirror::Closed),
-    Err(NoMirror::Forbidden),
-    Err(NoMirror::MainThreadGone),
-    Err(NoMirror::Cgroup),
-    Err(NoMirror::AddressTaken),
-];
-
-fn encode(answer: MirrorAnswer) -> u8 {
-    ANSWERS.iter().position(|known| *known == answer).map_or(u8::MAX, |index| index as u8)
+/// The one byte that a mirror writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MirrorAnswer {
+    Mapped { is_in_own_cgroup: bool },
+    Refused(NoMirror),
 }
 
-pub fn decode(byte: u8) -> MirrorAnswer {
-    ANSWERS.get(usize::from(byte)).copied().unwrap_or(Err(NoMirror::Failed))
+impl MirrorAnswer {
+    const ALL: [Self; 7] = [
+        Self::Mapped { is_in_own_cgroup: false },
+        Self::Mapped { is_in_own_cgroup: true },
+        Self::Refused(NoMirror::Closed),
+        Self::Refused(NoMirror::Forbidden),
+        Self::Refused(NoMirror::MainThreadGone),
+        Self::Refused(NoMirror::Cgroup),
+        Self::Refused(NoMirror::AddressTaken),
+    ];
+
+    fn encode(self) -> u8 {
+        Self::ALL.iter().position(|answer| *answer == self).map_or(u8::MAX, |index| index as u8)
+    }
+
+    pub fn decode(byte: u8) -> Self {
+        Self::ALL.get(usize::from(byte)).copied().unwrap_or(Self::Refused(NoMirror::Failed))
+    }
 }
 
 pub fn serve(target: Pid, may_stay: bool) -> io::Result<()> {
     nix::sys::prctl::set_name(NAME)?;
     let (target_fd, input, mut output) = (procfs::pidfd(target)?, io::stdin(), io::stdout());
-    // The descriptors in this stay open until we end.
-    let mapped = map_enclaves(target, may_stay);
-    let answer = mapped.as_ref().map(|(is_in_own_cgroup, _)| *is_in_own_cgroup).map_err(|why| *why);
-    output.write_all(&[encode(answer)]).and_then(|()| output.flush())?;
+    let (answer, _devices) = match map_enclaves(target, may_stay) {
+        Ok((is_in_own_cgroup, devices)) => (MirrorAnswer::Mapped { is_in_own_cgroup }, devices),
+        Err(why) => (MirrorAnswer::Refused(why), Vec::new()),
+    };
+    output.write_all(&[answer.encode()]).and_then(|()| output.flush())?;
     // A cgroup cannot be removed while we are in it, so we leave with the target.
     let mut ends = [input.as_fd(), target_fd.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
     while poll(&mut ends, PollTimeout::NONE) == Err(Errno::EINTR) {}
@@ -158,8 +164,9 @@ mod tests {
 
     #[test]
     fn every_answer_arrives_as_it_was_given() {
-        for answer in ANSWERS.into_iter().chain([Err(NoMirror::Failed)]) {
-            assert_eq!(decode(encode(answer)), answer);
+        for answer in MirrorAnswer::ALL.into_iter().chain([MirrorAnswer::Refused(NoMirror::Failed)])
+        {
+            assert_eq!(MirrorAnswer::decode(answer.encode()), answer);
         }
     }
 }

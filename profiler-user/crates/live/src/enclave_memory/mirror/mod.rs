@@ -24,6 +24,7 @@ use sgxprof_os::procfs::device;
 use sgxprof_os::{clock, procfs};
 
 pub use self::charge::{is_kept_out_of_cgroups, may_stay_in_own_cgroup};
+use self::child::MirrorAnswer;
 pub use self::manager::MirrorManager;
 use super::access::{MappedMirror, MirrorProcess};
 use super::linux::LinuxMirrorMemory;
@@ -99,7 +100,10 @@ impl MirrorProcess for Mirror {
     fn take_answer(&mut self) -> Result<MappedMirror, NoMirror> {
         let mut byte = [0];
         self.answer.read_exact(&mut byte).map_err(log_failure)?;
-        let is_in_own_cgroup = child::decode(byte[0])?;
+        let is_in_own_cgroup = match MirrorAnswer::decode(byte[0]) {
+            MirrorAnswer::Mapped { is_in_own_cgroup } => is_in_own_cgroup,
+            MirrorAnswer::Refused(why) => return Err(why),
+        };
         let memory = Arc::new(LinuxMirrorMemory::open(self.pid).map_err(log_failure)?);
         Ok(MappedMirror { memory, is_in_own_cgroup })
     }
