@@ -101,11 +101,12 @@ fn the_demo_can_be_zoomed_searched_and_inverted() {
     }
 
     page.press("i");
-    let heaviest = top_function(&mut page);
     let first = page.in_row(1, 0.01);
     page.hover(first);
-    assert_eq!(page.text("#tooltip h3"), heaviest);
-    assert_eq!(page.told("share"), page.texts("#functions .share")[0]);
+    // The cipher is about as heavy, but the graph shows its inlined functions apart.
+    assert_eq!(page.text("#tooltip h3"), "sift_down");
+    let row = page.texts("#functions .name").iter().position(|name| name == "sift_down");
+    assert_eq!(page.told("share"), page.texts("#functions .share")[row.unwrap()]);
     let callee = page.find("host_thread");
     assert!(callee[1] > first[1]);
 
