@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{io, ptr};
 
+use super::clock::Clock;
 use crate::arch::{PAGE_SIZE, Physical};
 use crate::sgx::CounterWords;
 
@@ -18,7 +19,8 @@ pub struct Config {
     pub epc_size: u64,
     /// The instructions that EENTER, ERESUME and EEXIT last, over and above their work.
     pub transition_cost: u64,
-    pub slow_clock: bool,
+    /// Without one, the guest measures the host's clock.
+    pub clock: Option<Clock>,
     counters: Option<PathBuf>,
 }
 
@@ -30,7 +32,7 @@ impl Config {
             epc: Physical(0),
             epc_size: 0,
             transition_cost: 0,
-            slow_clock: false,
+            clock: None,
             counters: None,
         };
         for arg in args {
@@ -45,7 +47,9 @@ impl Config {
                 "epc" => config.epc = Physical(number(PAGE_SIZE)?),
                 "epc-size" => config.epc_size = number(PAGE_SIZE)?,
                 "transition-cost" => config.transition_cost = number(1)?,
-                "slow-clock" => config.slow_clock = number(1)? != 0,
+                "clock" if value == "host" => config.clock = None,
+                "clock" if value == "instructions" => config.clock = Some(Clock::Instructions),
+                "clock" if value == "slow" => config.clock = Some(Clock::Slow),
                 "counters" if !value.is_empty() => {
                     config.counters = Some(OsStr::from_bytes(&arg[name.len() + 1..]).into());
                 }

@@ -11,12 +11,12 @@
 //!    frame or go on to the handler. The kernel never learns of a #UD that was an SGX instruction.
 
 mod api;
+mod clock;
 mod config;
 mod frame;
 mod hardware;
 mod microcode;
 mod resume_flag;
-mod slow_clock;
 mod vcpu;
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
@@ -40,7 +40,7 @@ struct Machine {
     sgx: Mutex<Sgx>,
     microcode: Microcode,
     transition_cost: u64,
-    /// The answer to [`slow_clock::CPUID_LEAF`], if the clock is slowed.
+    /// The answer to [`clock::CPUID_LEAF`], unless the clock is the host's.
     clock_rates: Option<[u64; 4]>,
     attention: Attention,
     /// By number and not by thread: with counted instructions, one thread runs them all.
@@ -90,7 +90,7 @@ unsafe extern "C" fn qemu_plugin_install(
             sgx: Sgx::new(config.epc, config.epc_size, config.open_counters()?).into(),
             microcode: Microcode::new(config.microcode),
             transition_cost: config.transition_cost,
-            clock_rates: config.slow_clock.then(slow_clock::cpuid),
+            clock_rates: config.clock.map(clock::Clock::cpuid),
             attention: Attention::new(),
             cpus: (0..info.max_vcpus).map(|_| OnceLock::new()).collect(),
         })

@@ -104,9 +104,7 @@ impl Vcpu {
         } else if sgx::answers_cpuid(leaf) {
             let answer = self.machine.sgx().cpuid(leaf, self.hardware.get(Register::RCX) as u32);
             self.pending = Pending::Answer(answer.map(u64::from));
-        } else if let (super::slow_clock::CPUID_LEAF, Some(rates)) =
-            (leaf, self.machine.clock_rates)
-        {
+        } else if let (super::clock::CPUID_LEAF, Some(rates)) = (leaf, self.machine.clock_rates) {
             self.pending = Pending::Answer(rates);
         }
     }

@@ -65,7 +65,7 @@ pub(super) fn command(
     files: &RunFiles,
 ) -> Command {
     // The last CPUID leaf: that of the clock's rates, or else that of SGX.
-    let level = if vm.slow_clock { 0x15 } else { 0x12 };
+    let level = if vm.slow_clock || vm.count_instructions { 0x15 } else { 0x12 };
     let mut qemu = parts.qemu.command();
     qemu.args(["-machine", "q35,smm=off,sata=off,smbus=off,i8042=off", "-no-reboot"])
         .args(["-accel", "tcg", "-cpu", &format!("{CPU},level={level}")])
@@ -94,6 +94,11 @@ pub(super) fn command(
 
 fn model(vm: &Vm, library: &Path, counters: &Path) -> OsString {
     let bytes = |mib: u32| OsString::from((u64::from(mib) << 20).to_string());
+    let clock = match (vm.count_instructions, vm.slow_clock) {
+        (true, _) => "instructions",
+        (false, true) => "slow",
+        (false, false) => "host",
+    };
     option(
         "",
         &[
@@ -102,7 +107,7 @@ fn model(vm: &Vm, library: &Path, counters: &Path) -> OsString {
             ("epc", &bytes(MODEL_START_MIB + MODEL_SIZE_MIB)),
             ("epc-size", &bytes(vm.epc_mib)),
             ("transition-cost", vm.transition_cost.to_string().as_ref()),
-            ("slow-clock", u8::from(vm.slow_clock).to_string().as_ref()),
+            ("clock", clock.as_ref()),
             ("counters", counters.as_ref()),
         ],
     )
@@ -116,14 +121,17 @@ fn kernel_command_line(vm: &Vm) -> String {
         // A busy host delays the guest's timers, which Linux would take for broken hardware.
         "no_timer_check tsc=reliable",
         // Each of these is slow when emulated, and guards against nothing here.
-        "cryptomgr.notests init_on_alloc=0",
+        "cryptomgr.notests init_on_alloc=0 rodata=off",
+        // These take a tenth of a boot, to test an entropy source and to tidy the text of traces.
+        "initcall_blacklist=jent_mod_init,trace_eval_init",
     ];
     // So are these, but a later argument could not turn them all back on.
     if !vm.kernel_args.iter().any(|arg| arg.contains("mitigations=")) {
         args.push("mitigations=off");
     }
     if vm.count_instructions {
-        args.push("tsc_early_khz=1000000");
+        // Linux would check the HPET in a loop, which is slow while instructions are counted.
+        args.push("hpet=disable");
     }
     args.extend(vm.kernel_args.iter().map(String::as_str));
     args.join(" ")
