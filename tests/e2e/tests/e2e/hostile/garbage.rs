@@ -98,25 +98,26 @@ fn garbage_costs_bounded_time_and_memory_and_its_neighbour_nothing() {
         timeout 0.05 cat /proc/kmsg >/dev/null || true
 
         all=$(cut -d' ' -f2 pids)
-        # A wait for a host's file that is not yet cached takes any amount of the guest's time.
-        # So both commands run once beforehand, and the recording is written to the guest's memory.
+        # A wait for a host's file takes any amount of an idle guest's time. So both commands run once
+        # beforehand and write to the guest's memory, and a loop of the least priority fills each wait.
         sgxprof list >/dev/null
         kill -CONT ${pid[healthy]}
         HOME=/run sgxprof record -p ${pid[healthy]} -d 0.05 -o /run/warm-up.data
         kill -STOP ${pid[healthy]}
-        echo began $EPOCHREALTIME >times
-        sgxprof list --json >list.json
-        echo listed $EPOCHREALTIME >>times
+        start filler chrt --idle 0 sh -c 'while :; do :; done'
+        echo began $EPOCHREALTIME >/run/times
+        sgxprof list --json >/run/list.json
+        echo listed $EPOCHREALTIME >>/run/times
         start profiler env HOME=/run sgxprof record -a -F 999 -d 1.5 -o /run/perf.data --summary /run/summary.json
         await profiler ^Recording
-        echo recording $EPOCHREALTIME >>times
+        echo recording $EPOCHREALTIME >>/run/times
         kill -CONT $all
         await profiler ' samples'
         finish profiler
-        echo recorded $EPOCHREALTIME >>times
-        cp -r /run/{.debug,perf.data,summary.json} .
-        kill ${pid[wild_tcs]} ${pid[unmapped_tcs]} ${pid[writer]}
-        for job in wild_tcs unmapped_tcs writer; do finish $job 143; done
+        echo recorded $EPOCHREALTIME >>/run/times
+        cp -r /run/{.debug,perf.data,summary.json,list.json,times} .
+        kill ${pid[wild_tcs]} ${pid[unmapped_tcs]} ${pid[writer]} ${pid[filler]}
+        for job in wild_tcs unmapped_tcs writer filler; do finish $job 143; done
         for job in ${!pid[@]}; do finish $job; done
     "#;
     lab.in_guest(counted(), script);

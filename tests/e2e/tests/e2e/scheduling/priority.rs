@@ -21,7 +21,8 @@ const SHELL: &str = r#"
         kill -STOP ${pid[app]}
         start $1 $3 $(record $1) -p ${pid[app]}
         await $1 ^Recording
-        # The start has used up this period's quota.
+        # Images may still be loading from the host's files, which uses up a period's quota.
+        while grep -qs '^State:.[RD]' /proc/${pid[$1]}/task/*/status; do sleep 0.01; done
         sleep 0.1
         kill -CONT ${pid[app]}
         sleep $seconds
