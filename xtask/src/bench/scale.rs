@@ -70,8 +70,9 @@ fn memory(folder: &Path, sheet: &mut Sheet) -> Result<()> {
 }
 
 /// The difference between a long run and a short one, which leaves out what each enclave costs once.
+/// That cost varies between runs, so the long one has to be much longer.
 fn marginal(folder: &Path, enclaves: u32, threads: u32) -> Result<f64> {
-    let [short, long] = [4, 7].map(|times| {
+    let [short, long] = [3, 12].map(|times| {
         let one = App::enclave(&format!("shares --threads {threads} --rounds {}", times * ROUNDS / enclaves / threads)).command;
         App {
             command: format!("bash -c \"for _ in \\$(seq {enclaves}); do {one} <&0 & done; wait\""),
@@ -80,10 +81,11 @@ fn marginal(folder: &Path, enclaves: u32, threads: u32) -> Result<f64> {
             work: format!("to=${{input[$app]}}; exec {{to}}>&-; exec {{to}}</dev/null; input[$app]=$to; for _ in $(seq {enclaves}); do await $app ^rounds; done"),
         }
     });
-    let ([plain_short, plain_long, short, long], _) = time(
+    // The first recording fills the build-id cache.
+    let ([plain_short, plain_long, _, short, long], _) = time(
         counted().epc_mib(256),
         folder,
-        [(&short, ""), (&long, ""), (&short, FAST), (&long, FAST)],
+        [(&short, ""), (&long, ""), (&short, FAST), (&short, FAST), (&long, FAST)],
     )?;
     // What was lost has cost something too, and would make nonsense of the quotient.
     for run in [&short, &long] {

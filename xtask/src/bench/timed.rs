@@ -17,6 +17,26 @@ use crate::workloads::Workloads;
 
 const PRELUDE: &str = include_str!("../../../tests/e2e/src/prelude.sh");
 
+/// A wait for a file of the host takes any amount of an idle guest's time. So the programs are put
+/// into the guest's memory first, and a loop of the least priority runs while the profiler starts.
+/// Its time for loading images would otherwise run out, and it would load them during the work.
+const SET_UP: &str = r#"
+    mkdir /run/bench
+    cp "$SGXPROF" "$HOST" "$ENCLAVE" /run/bench
+    cd /run/bench
+    SGXPROF=$PWD/sgxprof HOST=$PWD/enclave-host ENCLAVE=$PWD/enclave.elf HOME=$PWD
+    read_ahead() { cat "$1" $(ldd "$1" | grep -o '/[^ ]*') >/dev/null; }
+    read_ahead $SGXPROF
+    # attach N OPTIONS...
+    attach() {
+        start filler$1 chrt --idle 0 sh -c 'while :; do :; done'
+        start record$1 $SGXPROF record "${@:2}" --summary $1.json
+        await record$1 ^Recording
+        kill ${pid[filler$1]}
+        finish filler$1 143
+    }
+"#;
+
 /// A program that waits until it is told to work. All fields are shell text; `$app` is its job.
 #[derive(Clone)]
 pub struct App {
@@ -40,8 +60,9 @@ impl App {
         let FortanixApp { runner, sgxs, .. } = FortanixApp::build()?;
         let command = format!("'{}' --signature dummy '{}'", runner.display(), sgxs.display());
         Ok(Self {
+            command,
+            ready: format!("read_ahead '{}'; await $app ^ready", runner.display()),
             work: format!("tell $app '{task}\\n'; await $app ^done"),
-            ..Self::on_a_line(&command, "ready", "")
         })
     }
 }
@@ -88,18 +109,13 @@ pub fn time<const N: usize>(
     folder: &Path,
     runs: [(&App, &str); N],
 ) -> Result<([Run; N], Counters)> {
-    // A wait for a file of the host would take any time, so all is in the guest's memory first.
-    let mut script = format!("{PRELUDE}mkdir /run/bench; cp \"$SGXPROF\" \"$HOST\" \"$ENCLAVE\" /run/bench; cd /run/bench
-        SGXPROF=$PWD/sgxprof HOST=$PWD/enclave-host ENCLAVE=$PWD/enclave.elf HOME=$PWD
-        cat $(ldd $SGXPROF | grep -o '/[^ ]*') >/dev/null\n");
+    let mut script = [PRELUDE, SET_UP].concat();
     for (n, (App { command, ready, work }, options)) in runs.iter().enumerate() {
         let options = options.replace("$pid", "${pid[$app]}");
         let (attach, detach) = match options.is_empty() {
             true => Default::default(),
             false => (
-                format!(
-                    "start record{n} $SGXPROF record {options} --summary {n}.json; await record{n} ^Recording"
-                ),
+                format!("attach {n} {options}"),
                 format!("kill -INT ${{pid[record{n}]}} 2>/dev/null || true; finish record{n}"),
             ),
         };
