@@ -50,14 +50,17 @@ pub fn build() -> Result<Dist> {
     Ok(dist)
 }
 
+/// Every crate gets the flag, since a static program has to look users up in another way. Naming the
+/// target keeps it from the procedural macros.
 fn static_binary() -> Result<PathBuf> {
+    const TARGET: &str = "x86_64-unknown-linux-gnu";
     cargo()
-        .args(["rustc", "--locked", "--release", "--package", "sgxprof", "--bin", "sgxprof"])
-        .args(["--", "-Ctarget-feature=+crt-static"])
+        .args(["build", "--locked", "--release", "--package", "sgxprof", "--target", TARGET])
+        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static")
         .env("CARGO_TARGET_DIR", build_folder())
         .run()
         .context("a static build needs glibc's libc.a, which is in libc6-dev or glibc-static")?;
-    Ok(build_folder().join("release/sgxprof"))
+    Ok(build_folder().join(TARGET).join("release/sgxprof"))
 }
 
 /// The date for the packages' files, unless one is given. With it, one commit gives the same bytes twice.
