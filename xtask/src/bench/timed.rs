@@ -25,11 +25,10 @@ const SET_UP: &str = r#"
     cp "$SGXPROF" "$HOST" "$ENCLAVE" /run/bench
     cd /run/bench
     SGXPROF=$PWD/sgxprof HOST=$PWD/enclave-host ENCLAVE=$PWD/enclave.elf HOME=$PWD
-    read_ahead() { cat "$1" $(ldd "$1" | grep -o '/[^ ]*') >/dev/null; }
-    read_ahead $SGXPROF
+    cache_program $SGXPROF
     # attach N OPTIONS...
     attach() {
-        start filler$1 chrt --idle 0 sh -c 'while :; do :; done'
+        start_idle_loop filler$1
         start record$1 $SGXPROF record "${@:2}" --summary $1.json
         await record$1 ^Recording
         kill ${pid[filler$1]}
@@ -61,7 +60,7 @@ impl App {
         let command = format!("'{}' --signature dummy '{}'", runner.display(), sgxs.display());
         Ok(Self {
             command,
-            ready: format!("read_ahead '{}'; await $app ^ready", runner.display()),
+            ready: format!("cache_program '{}'; await $app ^ready", runner.display()),
             work: format!("tell $app '{task}\\n'; await $app ^done"),
         })
     }

@@ -32,7 +32,7 @@ fn record_calls_in(lab: Lab, vm: Vm, options: &str, task: &str) -> Lab {
     // On the counted clock, a wait for a host file takes any time.
     let script = format!(
         r#"
-        cat "$RUNNER" $(ldd "$RUNNER" | grep -o '/[^ ]*') >/dev/null
+        cache_program "$RUNNER"
         start app "$RUNNER" --signature dummy "$SGXS"
         await app ^ready
         start profiler sgxprof record {options} -p ${{pid[app]}} --summary summary.json

@@ -59,7 +59,7 @@ fn the_cost_of_probes_is_stated_within_a_fifth_and_kept_out_of_the_programs_func
     let app = e2e::fortanix_app();
     let lab = Lab::new().with("RUNNER", app.runner).with("SGXS", app.sgxs);
     let script = r#"
-        cat "$RUNNER" $(ldd "$RUNNER" | grep -o '/[^ ]*') >/dev/null
+        cache_program "$RUNNER"
         for events in none ocall all; do
             start $events "$RUNNER" --signature dummy "$SGXS"
             await $events ^ready

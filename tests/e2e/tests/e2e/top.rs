@@ -171,7 +171,7 @@ fn plain_text_has_the_rates_that_the_emulated_cpu_counts() {
         await walker ^size
         measure walker go
 
-        cat "$RUNNER" $(ldd "$RUNNER" | grep -o '/[^ ]*') >/dev/null
+        cache_program "$RUNNER"
         start caller "$RUNNER" --signature dummy "$SGXS"
         await caller ^ready
         measure caller 'count 100000000'

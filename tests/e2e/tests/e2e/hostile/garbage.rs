@@ -104,7 +104,7 @@ fn garbage_costs_bounded_time_and_memory_and_its_neighbour_nothing() {
         kill -CONT ${pid[healthy]}
         HOME=/run sgxprof record -p ${pid[healthy]} -d 0.05 -o /run/warm-up.data
         kill -STOP ${pid[healthy]}
-        start filler chrt --idle 0 sh -c 'while :; do :; done'
+        start_idle_loop filler
         echo began $EPOCHREALTIME >/run/times
         sgxprof list --json >/run/list.json
         echo listed $EPOCHREALTIME >>/run/times
