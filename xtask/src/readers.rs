@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
-use machine::cached_folder;
 use machine::debian::{Packages, Suite, Tree};
 
-use crate::process::{Run, on_path};
+use crate::conda;
+use crate::process::Run;
 use crate::tools::cargo_install;
 
 const SAMPLY: &str = "0.13.1";
@@ -105,16 +105,9 @@ fn hotspot_parser() -> Result<Command> {
 
 /// Debian has none, and a build takes minutes.
 fn samply() -> Result<PathBuf> {
-    if on_path("micromamba").is_some() {
-        let fetched = cached_folder(&format!("samply-{SAMPLY}-conda-forge"), |folder| {
-            eprintln!("Fetching samply {SAMPLY} from conda-forge with micromamba");
-            let mut create = Command::new("micromamba");
-            create.args("create --yes --override-channels --channel conda-forge".split(' '));
-            create.arg("--prefix").arg(folder.join("prefix")).arg(format!("samply={SAMPLY}"));
-            create.capture().map(drop)
-        });
-        match fetched {
-            Ok(folder) => return Ok(folder.join("prefix/bin/samply")),
+    if conda::is_available() {
+        match conda::environment(&[&format!("samply={SAMPLY}")]) {
+            Ok(prefix) => return Ok(prefix.join("bin/samply")),
             Err(error) => eprintln!("{error:#}; building it instead"),
         }
     }

@@ -15,7 +15,7 @@ use crate::privilege::is_root;
 use crate::process::{Run, cargo, on_path};
 use crate::readers::Reader;
 use crate::tools::Perf;
-use crate::{ebpf, release};
+use crate::{conda, ebpf, release};
 
 /// Tests that need something which the suite cannot set up.
 struct Prerequisite {
@@ -38,6 +38,11 @@ const PREREQUISITES: &[Prerequisite] = &[
         tests: "::with_profiler::",
         needs: "a debug build of Gramine, with its prefix in $SGXPROF_DEBUG_GRAMINE",
         is_met: || DebugGramine::find().is_ok(),
+    },
+    Prerequisite {
+        tests: "::with_conda::",
+        needs: "micromamba on PATH, to fetch programs from conda-forge",
+        is_met: conda::is_available,
     },
     Prerequisite {
         tests: "::with_musl::",

@@ -12,6 +12,7 @@ pub mod event;
 mod hash;
 pub mod ids;
 pub mod image;
+pub mod interpreted;
 pub mod label;
 pub mod mapping;
 pub mod marker;

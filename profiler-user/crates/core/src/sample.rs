@@ -9,6 +9,7 @@ use crate::cause::Cause;
 use crate::event::EventSample;
 use crate::ids::{Cpu, Pid, Task, ThreadName, Time};
 use crate::image::MappedImage;
+use crate::interpreted::InterpretedFrame;
 use crate::label::{LabelValue, MissingLabel};
 use crate::marker::Marker;
 use crate::place::Place;
@@ -82,8 +83,8 @@ pub enum Frame<'a> {
         /// It is absent if nothing is known to be mapped there.
         code: Option<&'a Code>,
     },
-    /// A function of an interpreted program, by its qualified name.
-    Interpreted(&'a str),
+    /// It comes before the interpreter's native frame that runs it, and in place of generated code.
+    Interpreted(&'a InterpretedFrame),
     Marker(Marker),
 }
 

@@ -7,6 +7,7 @@ use linux_perf_data::{PerfFileReader, PerfFileRecord};
 use sgxprof_core::addr::Addr;
 use sgxprof_core::event::{Event, EventSet};
 use sgxprof_core::ids::{Pid, Time};
+use sgxprof_core::interpreted::InterpretedFrame;
 use sgxprof_core::marker::Marker;
 use sgxprof_core::place::CallGraph;
 use sgxprof_core::sample::{Code, CodeLocation, Frame, Program, ProgramId, Sample, SampledEnclave};
@@ -49,8 +50,9 @@ fn at(second: u64) -> Time {
 #[test]
 fn interpreted_frames_and_markers_come_back_by_name() {
     let folder = record(|sink| {
-        let [parse, main] =
-            ["json.decoder:JSONDecoder.decode", "app:<module>"].map(Frame::Interpreted);
+        let interpreted = ["json.decoder:JSONDecoder.decode", "app:<module>"]
+            .map(|name| InterpretedFrame::example(name, "app.py", 2));
+        let [parse, main] = interpreted.each_ref().map(Frame::Interpreted);
         let enclave = Some(SampledEnclave { base: None, ssa_frame_size: None, is_simulated: true });
         for program in [program(7), program(8), program(7)] {
             let frames = [Frame::Marker(Marker::Jit), parse, main, Frame::Marker(Marker::Cut)];

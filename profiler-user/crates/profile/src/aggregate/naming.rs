@@ -45,8 +45,8 @@ impl Function {
                 Self::new(identity, place, file.into())
             }
             Frame::Native { .. } => Self::without_image(UNKNOWN, place),
-            Frame::Interpreted(name) => {
-                Self::new(Identity::named(name), place, INTERPRETED_IMAGE.into())
+            Frame::Interpreted(frame) => {
+                Self::new(Identity::named(&frame.function.name), place, INTERPRETED_IMAGE.into())
             }
             Frame::Marker(marker) => Self::without_image(marker.name(), place),
         }
@@ -92,7 +92,7 @@ impl FunctionKey {
                 Self::in_image(mapped, at)
             }
             Frame::Native { .. } => Self::Unknown,
-            Frame::Interpreted(name) => Self::Interpreted(HASHER.hash_one(name)),
+            Frame::Interpreted(frame) => Self::Interpreted(HASHER.hash_one(&frame.function)),
             Frame::Marker(marker) => Self::Marker(marker),
         }
     }

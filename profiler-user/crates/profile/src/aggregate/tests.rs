@@ -7,6 +7,7 @@ use sgxprof_core::addr::{Addr, Bias, ElfAddr};
 use sgxprof_core::cause::Cause;
 use sgxprof_core::ids::Pid;
 use sgxprof_core::image::{Image, MappedImage};
+use sgxprof_core::interpreted::InterpretedFrame;
 use sgxprof_core::label::LabelValue;
 use sgxprof_core::marker::Marker;
 use sgxprof_core::place::Place;
@@ -101,7 +102,8 @@ fn kernel_addresses_are_named_at_the_end() {
 #[test]
 fn a_recursion_counts_once_and_a_cut_is_no_function() {
     let (mut sums, program) = (FunctionSums::with_limit(100), Program::default());
-    let [leaf, caller] = ["app.parse", "app.main"].map(Frame::Interpreted);
+    let frames = ["app.parse", "app.main"].map(|name| InterpretedFrame::example(name, "a.py", 2));
+    let [leaf, caller] = frames.each_ref().map(Frame::Interpreted);
     let stack = [leaf, caller, caller, Frame::Marker(Marker::Cut)];
     sums.add_stack((), &tick(&program, &stack), Weight::of_sample(3));
     sums.add_stack((), &tick(&program, &[caller]), Weight::of_sample(1));
@@ -114,7 +116,8 @@ fn a_heavy_function_that_comes_after_the_table_is_full_is_kept() {
     let (mut sums, program) = (FunctionSums::with_limit(100), Program::default());
     for turn in 0..20_000 {
         let name = if turn > 10_000 && turn % 4 == 0 { "late".into() } else { format!("f{turn}") };
-        sums.add_leaf((), &tick(&program, &[Frame::Interpreted(&name)]), Weight::of_sample(1));
+        let frame = InterpretedFrame::example(&name, "a.py", 2);
+        sums.add_leaf((), &tick(&program, &[Frame::Interpreted(&frame)]), Weight::of_sample(1));
     }
     let all = ranked(&sums, "");
     assert!(all.len() <= 100);

@@ -186,8 +186,9 @@ impl PerfDataSink {
                     }
                     at
                 }
-                Frame::Interpreted(name) => {
-                    out.named_frame(program, interpreted.get(name), sample.enclave.is_some())
+                Frame::Interpreted(frame) => {
+                    let named = interpreted.get(&frame.function.name);
+                    out.named_frame(program, named, sample.enclave.is_some())
                 }
                 Frame::Marker(marker) => markers::address_of(marker),
             }

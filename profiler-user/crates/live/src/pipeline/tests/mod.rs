@@ -70,7 +70,7 @@ impl Sink for Arc<Mutex<Log>> {
                 (name, code.map(|code| code.since))
             }
             Frame::Marker(marker) => (marker.name().into(), None),
-            Frame::Interpreted(name) => (name.into(), None),
+            Frame::Interpreted(frame) => (frame.function.name.to_string(), None),
         };
         let Sample { time, task: Task { pid, .. }, program, flaw, .. } = *sample;
         let (program, flaw, mut log) = (program.id, flaw.map(|flaw| flaw.key), self.lock());

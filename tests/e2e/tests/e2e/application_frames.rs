@@ -1,0 +1,1 @@
+//! What the commands show of an application's frames, and of frames without names.

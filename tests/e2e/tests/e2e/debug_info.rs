@@ -1,0 +1,1 @@
+//! Debug information in the forms that compilers and distributions ship.

@@ -1,0 +1,1 @@
+//! Names of generated code, from perf maps and jitdump files.

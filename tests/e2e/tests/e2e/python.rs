@@ -1,0 +1,1 @@
+//! Python's frames, in CPython.

@@ -1,0 +1,1 @@
+//! Stacks that lead through generated or moved code, or end at an unusual root.
