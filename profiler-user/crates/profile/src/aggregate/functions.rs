@@ -57,7 +57,7 @@ impl<G: Copy + Eq + Hash> FunctionSums<G> {
     pub(super) fn add_interrupted(&mut self, group: G, sample: &Sample, weight: Weight) {
         self.stack_number += 1;
         if let Some(leaf) = sample.frames.first() {
-            self.add_frame(group, leaf, place_of(leaf, sample), weight, true);
+            self.add_frame(group, leaf, place_of(leaf), weight, true);
         }
     }
 
@@ -75,7 +75,7 @@ impl<G: Copy + Eq + Hash> FunctionSums<G> {
             self.add(key, || Function::without_image(UNKNOWN, sample.place), weight, true);
         }
         for caller in frames {
-            self.add_frame(group, caller, place_of(caller, sample), weight, false);
+            self.add_frame(group, caller, place_of(caller), weight, false);
         }
     }
 

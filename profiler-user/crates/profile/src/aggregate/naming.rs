@@ -5,12 +5,11 @@ use std::sync::{Arc, LazyLock};
 
 use sgxprof_core::addr::{Addr, ElfAddr};
 use sgxprof_core::image::{FunctionToName, Identity, Image, MappedImage};
+use sgxprof_core::interpreted::{InterpretedFrame, InterpretedFunction};
 use sgxprof_core::marker::Marker;
 use sgxprof_core::place::Place;
-use sgxprof_core::sample::{Code, CodeLocation, Frame, Sample};
+use sgxprof_core::sample::{Code, CodeLocation, Frame};
 use sgxprof_core::unwind::RulesId;
-
-use crate::perf_data::markers::INTERPRETED_IMAGE;
 
 pub const UNKNOWN: &str = "[unknown]";
 
@@ -24,12 +23,31 @@ pub struct Function {
     pub image: Arc<str>,
     /// Whether it stands for a fact, as `[cut]` and `[ocall write]` do.
     pub is_marker: bool,
+    /// Whether it is a function of a program in Python, Java or the like, and not its runtime's.
+    pub is_application: bool,
     pub identity: Identity,
 }
 
 impl Function {
     pub fn new(identity: Identity, place: Place, image: Arc<str>) -> Self {
-        Self { name: Arc::clone(&identity.name), place, image, is_marker: false, identity }
+        let name = Arc::clone(&identity.name);
+        Self { name, place, image, is_marker: false, is_application: false, identity }
+    }
+
+    /// Its file and first line tell it from namesakes. `diff` pairs functions without their lines.
+    pub fn of_interpreted(frame: &InterpretedFrame) -> Self {
+        let InterpretedFunction { language, name, file, first_line, is_application } =
+            &*frame.function;
+        let (name, file, line) = (Arc::clone(name), file.clone(), first_line.map(u32::from));
+        let identity = Identity { name, file, line, ..Identity::default() };
+        let place = place_of(&Frame::Interpreted(frame));
+        let function = Self::new(identity, place, language.image_name().into());
+        Self { is_application: *is_application, ..function }
+    }
+
+    /// Generated code that nothing has named.
+    pub fn of_generated_code(place: Place) -> Self {
+        Self::without_image(Marker::Jit.name(), place)
     }
 
     /// A marker, or [`UNKNOWN`] for an address that lies in no image.
@@ -44,10 +62,11 @@ impl Function {
                 let identity = identity_at(&mapped.image, &file, mapped.bias().remove(at));
                 Self::new(identity, place, file.into())
             }
-            Frame::Native { .. } => Self::without_image(UNKNOWN, place),
-            Frame::Interpreted(frame) => {
-                Self::new(Identity::named(&frame.function.name), place, INTERPRETED_IMAGE.into())
+            Frame::Native { code: Some(code), .. } if is_generated(code) => {
+                Self::of_generated_code(place)
             }
+            Frame::Native { .. } => Self::without_image(UNKNOWN, place),
+            Frame::Interpreted(frame) => Self { place, ..Self::of_interpreted(frame) },
             Frame::Marker(marker) => Self::without_image(marker.name(), place),
         }
     }
@@ -91,6 +110,9 @@ impl FunctionKey {
             Frame::Native { at, code: Some(Code { image: Some(mapped), .. }) } => {
                 Self::in_image(mapped, at)
             }
+            Frame::Native { code: Some(code), .. } if is_generated(code) => {
+                Self::Marker(Marker::Jit)
+            }
             Frame::Native { .. } => Self::Unknown,
             Frame::Interpreted(frame) => Self::Interpreted(HASHER.hash_one(&frame.function)),
             Frame::Marker(marker) => Self::Marker(marker),
@@ -107,14 +129,16 @@ impl FunctionKey {
     }
 }
 
-/// Whose code a frame of `sample` is. The leaf's place is the sample's own.
-pub(super) fn place_of(frame: &Frame, sample: &Sample) -> Place {
+fn is_generated(code: &Code) -> bool {
+    code.image.is_none() && code.location != CodeLocation::File
+}
+
+/// Whose code a frame is. The leaf's place is the sample's own.
+pub(super) fn place_of(frame: &Frame) -> Place {
     match frame {
         Frame::Marker(marker) => marker.place(),
-        Frame::Native { code: Some(Code { location: CodeLocation::Enclave, .. }), .. } => {
-            Place::Enclave
-        }
-        Frame::Interpreted(_) if sample.enclave.is_some() => Place::Enclave,
+        Frame::Native { code: Some(Code { location: CodeLocation::Enclave, .. }), .. }
+        | Frame::Interpreted(InterpretedFrame { in_enclave: true, .. }) => Place::Enclave,
         Frame::Native { .. } | Frame::Interpreted(_) => Place::Host,
     }
 }

@@ -89,6 +89,25 @@ fn functions_without_symbols_are_called_by_their_offsets() {
 }
 
 #[test]
+fn generated_code_is_jit_in_an_enclave_and_on_the_host() {
+    let without_image =
+        |location| Code { location, image: None, ..code("", assemble("ret", true), 0) };
+    let codes =
+        [CodeLocation::Enclave, CodeLocation::Anonymous, CodeLocation::File].map(without_image);
+    let leaves = codes.each_ref().map(|code| (Frame::Native { at: Addr(1), code: Some(code) }, 1));
+    assert_eq!(of_leaves(&leaves), ["[jit] in : 2 of 2", "[unknown] in : 1 of 1"]);
+}
+
+#[test]
+fn interpreted_namesakes_are_told_apart_by_their_files() {
+    let frames = [("a.py", 2), ("a.py", 3), ("b.py", 2)];
+    let frames = frames.map(|(file, line)| InterpretedFrame::example("run", file, line));
+    let leaves = frames.each_ref().map(|frame| (Frame::Interpreted(frame), 1));
+    let expected = ["run (a.py) in [python]: 2 of 2", "run (b.py) in [python]: 1 of 1"];
+    assert_eq!(of_leaves(&leaves), expected);
+}
+
+#[test]
 fn kernel_addresses_are_named_at_the_end() {
     let (mut sums, program) = (FunctionSums::with_limit(100), Program::default());
     for at in [0x210, 0x100, 0x200] {
@@ -107,7 +126,7 @@ fn a_recursion_counts_once_and_a_cut_is_no_function() {
     let stack = [leaf, caller, caller, Frame::Marker(Marker::Cut)];
     sums.add_stack((), &tick(&program, &stack), Weight::of_sample(3));
     sums.add_stack((), &tick(&program, &[caller]), Weight::of_sample(1));
-    let expected = ["app.parse in [interpreted]: 3 of 3", "app.main in [interpreted]: 1 of 4"];
+    let expected = ["app.parse in [python]: 3 of 3", "app.main in [python]: 1 of 4"];
     assert_eq!(ranked(&sums, ""), expected);
 }
 
@@ -121,7 +140,7 @@ fn a_heavy_function_that_comes_after_the_table_is_full_is_kept() {
     }
     let all = ranked(&sums, "");
     assert!(all.len() <= 100);
-    assert_eq!(all[0], "late in [interpreted]: 2499 of 2499");
+    assert_eq!(all[0], "late in [python]: 2499 of 2499");
 }
 
 #[test]

@@ -207,7 +207,7 @@ impl EventSamples {
         }
         let rank = self.longest.partition_point(|long| long.sample.nanos >= event.nanos);
         if event.nanos.is_some() && rank < LISTED_LONG_EVENTS && !event.group.is_apart() {
-            let name = |frame| Function::of_frame(frame, place_of(frame, sample)).name.to_string();
+            let name = |frame| Function::of_frame(frame, place_of(frame)).name.to_string();
             let long = LongEvent {
                 pid: sample.task.pid,
                 tid: sample.task.tid,
