@@ -1,6 +1,7 @@
 //! Why a sample is not whole. The keys are part of the JSON summary.
 
 use crate::enclave::StateError;
+use crate::interpreter::MissingFrames;
 use crate::sampler::{WhyUnconfirmed, WhyUnread};
 use crate::unwind::CutReason;
 
@@ -115,6 +116,30 @@ impl From<CutReason> for Cause {
             CutReason::CopyTooShort => {
                 cause("copy_too_short", "cut: deeper than the part of the stack that was copied")
             }
+        }
+    }
+}
+
+impl From<MissingFrames> for Cause {
+    fn from(missing: MissingFrames) -> Self {
+        match missing {
+            MissingFrames::NotReady => cause(
+                "interpreter_not_ready",
+                "not read: sgxprof had not found the interpreter yet, so its frames are missing",
+            ),
+            MissingFrames::Unconfirmed => cause(
+                "interpreter_unconfirmed",
+                "unconfirmed: the thread ran on before its interpreted frames were read",
+            ),
+            MissingFrames::Inconsistent => cause(
+                "interpreter_inconsistent",
+                "not read: the interpreter's frames were unreadable, or did not fit the stack",
+            ),
+            MissingFrames::Replaced => cause(
+                "function_replaced",
+                "unconfirmed: an interpreted function was freed before its name was confirmed",
+            ),
+            MissingFrames::TooDeep => CutReason::TooDeep.into(),
         }
     }
 }

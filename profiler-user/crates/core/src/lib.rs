@@ -13,6 +13,7 @@ mod hash;
 pub mod ids;
 pub mod image;
 pub mod interpreted;
+pub mod interpreter;
 pub mod label;
 pub mod mapping;
 pub mod marker;

@@ -5,6 +5,7 @@ pub mod bpf;
 pub mod enclave_memory;
 pub mod events;
 pub mod images;
+mod interpreters;
 pub mod inventory;
 mod labels;
 pub mod machine;

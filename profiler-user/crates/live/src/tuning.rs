@@ -136,6 +136,8 @@ pub const LABEL_PAUSES: Range<Duration> = millis(10)..secs(1);
 pub const LABEL_PAUSE_FACTOR: u32 = 20;
 /// One search for a label goes on loading images for this long, and then lets samples through.
 pub const LABEL_LOAD_TIME: Duration = millis(100);
+/// An interpreter that is still starting is asked again this often, as long as it has samples.
+pub const INTERPRETER_RETRY: Duration = millis(10);
 
 // Enclave memory and mirrors.
 

@@ -9,9 +9,10 @@ use super::{Generation, Ocall, WhyUnconfirmed};
 use crate::addr::Addr;
 use crate::enclave::{Geometry, MAX_NESTED_EXITS, StateError};
 use crate::ids::{Cpu, KernelPid, Task, Time};
+use crate::interpreter::{FrameNotes, MissingFrames};
 use crate::label::Label;
 use crate::place::Place;
-use crate::unwind::{CutReason, FrameSearch, FrameState, MAX_FRAMES, Pc};
+use crate::unwind::{CutReason, FrameSearch, FrameState, MAX_FRAMES, NativeFrame};
 
 /// The most kernel frames that are kept. The kernel's own default limit is 127.
 pub const MAX_KERNEL_FRAMES: usize = 512;
@@ -76,6 +77,8 @@ pub struct CaptureHeader {
     pub search: Option<FrameSearch>,
     /// It is read only with `--label`, and only of a thread that was confirmed to stand still.
     pub label: Option<Label>,
+    /// How the reading of interpreted frames went, if the reader knew of an interpreter.
+    pub interpreter: Option<Result<(), MissingFrames>>,
 }
 
 /// One stack's share of [`Capture::frames`].
@@ -113,7 +116,8 @@ pub struct StackCopy {
 pub struct Capture {
     pub header: CaptureHeader,
     pub parts: Vec<StackPart>,
-    pub frames: Vec<Pc>,
+    pub frames: Vec<NativeFrame>,
+    pub interpreted: FrameNotes,
     pub copies: Vec<StackCopy>,
     pub bytes: Vec<u8>,
     /// It has one at most.
@@ -129,6 +133,7 @@ impl Capture {
             header: CaptureHeader::default(),
             parts: Vec::with_capacity(Self::MAX_PARTS),
             frames: Vec::with_capacity(MAX_KERNEL_FRAMES + 2 * MAX_FRAMES + Self::MAX_PARTS),
+            interpreted: FrameNotes::with_full_capacity(),
             copies: Vec::with_capacity(Self::MAX_PARTS),
             bytes: Vec::with_capacity(Self::MAX_PARTS * MAX_COPY_BYTES),
             polls: Vec::with_capacity(1),
@@ -142,8 +147,8 @@ impl Capture {
     /// The user-mode instruction of a tick in the kernel, or of another event.
     pub fn caller_of_kernel(&self) -> Option<Addr> {
         let skip = self.kernel_part().map(|part| part.frames).or(self.header.event.map(|_| 0))?;
-        let copied = self.copies.first().map(|copy| &copy.frame.pc);
-        self.frames.get(usize::from(skip)).or(copied).map(|pc| pc.addr())
+        let copied = self.copies.first().map(|copy| copy.frame.pc);
+        self.frames.get(usize::from(skip)).map(|frame| frame.pc).or(copied).map(|pc| pc.addr())
     }
 
     pub fn drop_user_parts(&mut self) {
@@ -165,6 +170,7 @@ impl Capture {
         self.copies.drain(copies[0]..copies[1]);
         self.bytes.drain::<std::ops::Range<usize>>(bytes[0]..bytes[1]);
         self.header.label = None;
+        self.drop_interpreted();
         match &mut self.header.boundary {
             Boundary::InOcall(ocall) => ocall.entry = Err(why),
             boundary => (*boundary, self.header.search) = (Boundary::Unread(why), None),
@@ -177,6 +183,7 @@ impl Capture {
             + size_of_val(&*self.frames)
             + size_of_val(&*self.copies)
             + size_of_val(&*self.polls)
+            + self.interpreted.heap_bytes()
             + self.bytes.len()
     }
 
@@ -197,15 +204,25 @@ impl Capture {
             if part.end == PartEnd::Copied
                 && let Some(copy) = copies.next()
             {
-                self.frames.insert(end, copy.frame.pc);
+                self.frames.insert(end, copy.frame.pc.into());
                 (part.frames, part.end, end) = (part.frames + 1, PartEnd::NoRoom, end + 1);
             }
         }
         self.bytes = Vec::new();
     }
 
-    /// Drops every part but the first `parts`.
+    fn drop_interpreted(&mut self) {
+        self.interpreted.clear();
+        if let Some(read) = &mut self.header.interpreter {
+            *read = Err(MissingFrames::Unconfirmed);
+        }
+    }
+
+    /// Drops every part but the first `parts`. The interpreted frames go with any of them.
     pub fn truncate(&mut self, parts: usize) {
+        if parts < self.parts.len() {
+            self.drop_interpreted();
+        }
         self.parts.truncate(parts);
         self.frames.truncate(self.parts.iter().map(|part| usize::from(part.frames)).sum());
         self.copies.truncate(self.parts.iter().filter(|part| part.end == PartEnd::Copied).count());

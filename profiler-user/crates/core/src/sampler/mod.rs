@@ -4,6 +4,7 @@
 //! lock.
 
 mod capture;
+mod interpreter;
 mod limits;
 mod ocall;
 mod parking;
@@ -22,4 +23,4 @@ pub use limits::{MAX_WORDS_PER_SECOND, SamplingLimits};
 pub use ocall::{Ocall, Splice};
 pub use parking::{Parking, WhyUnconfirmed};
 pub use stacks::{Process, Sampler};
-pub use view::{Generation, View};
+pub use view::{Generation, InterpreterView, View};

@@ -112,6 +112,7 @@ impl Sampler {
         let search = self.capture.header.search.take();
         let read = self.with_read_ahead(memory, suspended.entry, |sampler, stack| {
             sampler.part(Place::Enclave, suspended.frame, Some(suspended.entry), stack, process);
+            sampler.read_interpreter(Place::Enclave, || suspended.fs_base, process);
             Ok(())
         });
         self.capture.header.search = search;

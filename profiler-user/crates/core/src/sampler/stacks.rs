@@ -6,22 +6,24 @@ use std::sync::Arc;
 use sgxprof_ebpf::counters::Kind;
 use sgxprof_ebpf::thread::ThreadState;
 
+use super::interpreter::CountedMemory;
 use super::read_ahead::{PrefetchTable, ReadAhead};
 use super::{
-    Boundary, Capture, MAX_COPY_BYTES, MAX_KERNEL_FRAMES, Parking, PartEnd, SamplingLimits,
-    StackCopy, StackPart, View, WhyUnconfirmed, WhyUnread,
+    Boundary, Capture, InterpreterView, MAX_COPY_BYTES, MAX_KERNEL_FRAMES, Parking, PartEnd,
+    SamplingLimits, StackCopy, StackPart, View, WhyUnconfirmed, WhyUnread,
 };
 use crate::addr::{Addr, PAGE};
 use crate::enclave::{Aex, SsaLocator, StateError, Tcs};
 use crate::ids::Pid;
+use crate::interpreter::{FrameReader, GeneratedFrames, MissingFrames};
 use crate::label::{LabelPlan, MissingLabel};
 use crate::memory::{CopiedMemory, Memory, ReadError};
 use crate::place::{CallGraph, Place};
 use crate::runtime::Runtime;
 use crate::sampler::record::{RawSample, UserState};
 use crate::unwind::{
-    CodeRange, CutReason, FrameSearch, FrameState, Pc, RecentFirst, Register, StackEnd, Unwinder,
-    WalkInput,
+    CodeRange, CutReason, FrameSearch, FrameState, NativeFrame, Pc, RecentFirst, Register,
+    StackEnd, Unwinder, WalkInput,
 };
 
 /// Under paging a read sleeps on the enclave's lock, and the thread runs meanwhile.
@@ -46,6 +48,8 @@ pub struct Sampler {
     pub may_read_enclaves: bool,
     /// Whether the sample is a tick in the kernel, where its thread may hold its `mmap_lock`.
     is_kernel_tick: bool,
+    /// All the words that interpreters have read.
+    pub(super) interpreter_words: Cell<u64>,
 }
 
 /// The process of a sample. Until its worker has begun, it has neither code nor memory.
@@ -54,6 +58,7 @@ pub struct Process<'a, M> {
     pub memory: Option<&'a M>,
     pub runtime: Option<&'static dyn Runtime>,
     pub label: Option<&'a LabelPlan>,
+    interpreter: Option<&'a InterpreterView>,
 }
 
 impl<'a, M> Process<'a, M> {
@@ -63,7 +68,12 @@ impl<'a, M> Process<'a, M> {
             memory,
             runtime: view.and_then(|view| view.runtime),
             label: view.map(|view| &view.label).filter(|plan| plan.is_on),
+            interpreter: view.and_then(|view| view.interpreter.as_ref()),
         }
+    }
+
+    pub(super) fn interpreter_in(&self, place: Place) -> Option<&'a dyn FrameReader> {
+        self.interpreter.filter(|view| view.place == place).map(|view| &*view.reader)
     }
 }
 
@@ -79,6 +89,7 @@ impl Sampler {
             may_copy: true,
             may_read_enclaves: true,
             is_kernel_tick: false,
+            interpreter_words: Cell::new(0),
         }
     }
 
@@ -92,13 +103,15 @@ impl Sampler {
     ) {
         self.capture.truncate(0);
         self.capture.header.boundary = Boundary::Outside;
+        self.capture.header.interpreter =
+            process.interpreter.map(|_| Err(MissingFrames::Unconfirmed));
         self.is_kernel_tick = sample.in_kernel && sample.event.is_none();
         if sample.in_kernel {
             self.kernel_part(sample);
         }
         let Some(user) = &sample.user else { return };
         if user.is_32_bit {
-            self.capture.frames.push(user.frame.pc);
+            self.capture.frames.push(user.frame.pc.into());
             self.capture.parts.push(StackPart {
                 place: Place::Host,
                 frames: 1,
@@ -140,8 +153,9 @@ impl Sampler {
 
     fn kernel_part(&mut self, sample: &RawSample) {
         let frames = &mut self.capture.frames;
-        frames.push(Pc::Interrupted(sample.ip));
-        frames.extend(sample.kernel_frames().take(MAX_KERNEL_FRAMES).skip(1).map(Pc::Return));
+        frames.push(Pc::Interrupted(sample.ip).into());
+        let callers = sample.kernel_frames().take(MAX_KERNEL_FRAMES).skip(1);
+        frames.extend(callers.map(|at| NativeFrame::from(Pc::Return(at))));
         let part =
             StackPart { place: Place::Kernel, frames: frames.len() as u16, end: PartEnd::Whole };
         self.capture.parts.push(part);
@@ -178,6 +192,7 @@ impl Sampler {
                 let window = parking.since_the_tick().then_some(user);
                 let stack = HostStack::new(window, Some(memory));
                 self.part(Place::Host, host_frame(user), None, &stack, process);
+                self.read_interpreter(Place::Host, || None, process);
             }
             self.capture.header.search = search;
             let confirmed = parking.confirm();
@@ -252,8 +267,10 @@ impl Sampler {
                 if !entering {
                     sampler.part(Place::Enclave, frame, Some(entry), stack, process);
                 }
-                Ok(())
-            })
+                Ok::<_, StateError>(())
+            })?;
+            sampler.read_interpreter(Place::Enclave, || exited.fs_base(memory).ok(), process);
+            Ok(())
         })
     }
 
@@ -269,8 +286,10 @@ impl Sampler {
         let result =
             limits.account(pid, entry, now).ok_or(StateError::ReadLimit).and_then(|account| {
                 let stack = ReadAhead::new(memory, &mut prefetch);
+                let before = self.interpreter_words.get();
                 let result = work(self, &stack);
-                account.charge(stack.words.get() + WORDS_TO_LOCATE, now);
+                let of_interpreter = self.interpreter_words.get() - before;
+                account.charge(stack.words.get() + of_interpreter + WORDS_TO_LOCATE, now);
                 result
             });
         self.workspace = Some((prefetch, limits));
@@ -299,7 +318,8 @@ impl Sampler {
             let copies_live = may_have_more && !self.is_kernel_tick;
             let stack = HostStack { copies_live, ..HostStack::new(Some(user), Some(memory)) };
             self.part(Place::Host, frame, None, &stack, process);
-            if !stack.read_live.get()
+            let read_frames = self.read_interpreter(Place::Host, || None, process);
+            if !(stack.read_live.get() || read_frames)
                 || (unchanged(user.stack, memory) && parking.confirm().is_ok())
             {
                 return;
@@ -324,30 +344,37 @@ impl Sampler {
         stack: &impl Memory,
         process: &Process<M>,
     ) {
-        let Capture { header, parts, frames, .. } = &mut self.capture;
+        let Capture { header, parts, frames, interpreted, .. } = &mut self.capture;
         let start = frames.len();
-        let end = match self.call_graph {
-            CallGraph::None => {
-                frames.push(frame.pc);
-                PartEnd::Whole
-            }
-            CallGraph::Dwarf(bytes) => self.copy(frame, stack, bytes.into(), start),
-            CallGraph::Unwind(_) => {
-                // Nested exits share one limit of frames.
-                let same_place = parts.iter().filter(|part| part.place == place);
-                let found = same_place.map(|part| usize::from(part.frames)).sum();
-                let map = &RecentFirst::new(process.code);
-                let target = WalkInput { map, stack, code: &process.memory, entry };
-                self.unwinder.search = header.search;
-                let end = self.unwinder.walk(&mut frame, found, &target, frames);
-                header.search = self.unwinder.search;
-                match end {
-                    StackEnd::Whole => PartEnd::Whole,
-                    StackEnd::Cut(cut) => PartEnd::Cut(cut),
-                    StackEnd::NotReady => self.copy(frame, stack, MAX_COPY_BYTES, start),
+        let end =
+            match self.call_graph {
+                CallGraph::None => {
+                    frames.push(frame.pc.into());
+                    PartEnd::Whole
                 }
-            }
-        };
+                CallGraph::Dwarf(bytes) => self.copy(frame, stack, bytes.into(), start),
+                CallGraph::Unwind(_) => {
+                    // Nested exits share one limit of frames.
+                    let same_place = parts.iter().filter(|part| part.place == place);
+                    let found = same_place.map(|part| usize::from(part.frames)).sum();
+                    let map = &RecentFirst::new(process.code);
+                    let target = WalkInput { map, stack, code: &process.memory, entry };
+                    self.unwinder.search = header.search;
+                    let memory =
+                        &CountedMemory { memory: process.memory, words: &self.interpreter_words };
+                    let mut generated = (process.interpreter_in(place))
+                        .map(|reader| GeneratedFrames { reader, memory, notes: interpreted });
+                    let generated = generated.as_mut().map(|generated| generated as _);
+                    let end =
+                        self.unwinder.walk_through(generated, &mut frame, found, &target, frames);
+                    header.search = self.unwinder.search;
+                    match end {
+                        StackEnd::Whole => PartEnd::Whole,
+                        StackEnd::Cut(cut) => PartEnd::Cut(cut),
+                        StackEnd::NotReady => self.copy(frame, stack, MAX_COPY_BYTES, start),
+                    }
+                }
+            };
         let frames = (self.capture.frames.len() - start) as u16;
         self.capture.parts.push(StackPart { place, frames, end });
     }
@@ -365,7 +392,7 @@ impl Sampler {
             Ok(sp) if self.may_copy => sp,
             failed => {
                 if frames.len() == start {
-                    frames.push(frame.pc);
+                    frames.push(frame.pc.into());
                 }
                 return failed.map_or_else(PartEnd::Cut, |_| PartEnd::NoRoom);
             }

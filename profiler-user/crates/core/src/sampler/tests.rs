@@ -83,7 +83,7 @@ impl Scene {
         memory.read(Addr(frame.known(Register::RSP).unwrap()), &mut window).unwrap();
         let code = vec![host.code.clone(), enclave.code.clone()];
         let (generation, label) = Default::default();
-        let view = View { generation, code, label, memory, runtime: None };
+        let view = View { generation, code, label, memory, runtime: None, interpreter: None };
         let (task, at) = Default::default();
         Self { host, enclave, view, frame, window, task, in_kernel: false, at }
     }
@@ -166,7 +166,7 @@ fn new_sampler(call_graph: CallGraph) -> Sampler {
 }
 
 fn addresses(capture: &Capture) -> Vec<Addr> {
-    capture.frames.iter().map(|pc| pc.addr()).collect()
+    capture.frames.iter().map(|frame| frame.pc.addr()).collect()
 }
 
 #[test]

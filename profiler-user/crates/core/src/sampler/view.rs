@@ -1,8 +1,11 @@
 //! What a reader knows of a profiled process: a snapshot that is replaced whole.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::interpreter::FrameReader;
 use crate::label::LabelPlan;
+use crate::place::Place;
 use crate::runtime::Runtime;
 use crate::unwind::CodeRange;
 
@@ -29,4 +32,14 @@ pub struct View<M> {
     pub label: LabelPlan,
     pub memory: M,
     pub runtime: Option<&'static dyn Runtime>,
+    pub interpreter: Option<InterpreterView>,
+}
+
+#[derive(Clone)]
+pub struct InterpreterView {
+    pub reader: Arc<dyn FrameReader>,
+    /// The part of a stack in which it runs. That of a simulated enclave is the host's.
+    pub place: Place,
+    /// A reader with an older view has not read this interpreter's frames.
+    pub since: Generation,
 }

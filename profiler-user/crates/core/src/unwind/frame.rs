@@ -135,6 +135,20 @@ impl Pc {
     }
 }
 
+/// A frame that a walk has passed. Its part of the stack goes from `sp` up to its caller's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NativeFrame {
+    pub pc: Pc,
+    /// It is zero if it is not known.
+    pub sp: Addr,
+}
+
+impl From<Pc> for NativeFrame {
+    fn from(pc: Pc) -> Self {
+        Self { pc, sp: Addr(0) }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct FrameState {
     pub pc: Pc,

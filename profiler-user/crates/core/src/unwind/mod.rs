@@ -22,7 +22,7 @@ use cache::RuleCache;
 pub use code_range::{CodeRange, RecentFirst};
 pub use correction::Correction;
 pub use eh_frame::EhFrame;
-pub use frame::{FrameState, Pc, Register, Slot};
+pub use frame::{FrameState, NativeFrame, Pc, Register, Slot};
 pub(crate) use frame_pointer::{PROLOGUE_BYTES, frame_setup_len};
 pub use rule::Recovery;
 use rule::{Cfa, Rule};
@@ -98,11 +98,43 @@ pub struct WalkInput<'a, C, S, M> {
     pub entry: Option<Addr>,
 }
 
+/// Code that an interpreter has generated, and whose frames only it can step out of.
+pub trait GeneratedCode {
+    fn holds(&self, at: Addr) -> bool;
+
+    /// Returns `None` at the root.
+    fn caller(
+        &mut self,
+        frame: &mut FrameState,
+        stack: &dyn Memory,
+    ) -> Result<Option<FrameState>, CutReason>;
+}
+
 /// What the unusual frames of one walk have used up.
 #[derive(Default)]
 struct WalkCost {
     stack_switches: u32,
     expression_bytes: u32,
+}
+
+impl WalkCost {
+    /// Refuses a caller that cannot be one. Returns the stack pointers of both frames.
+    fn check(
+        &mut self,
+        frame: &mut FrameState,
+        caller: &mut FrameState,
+        stack: &impl Memory,
+    ) -> Result<[Addr; 2], CutReason> {
+        if caller.pc.addr().0 == 0 {
+            return Err(CutReason::BadReturnAddress);
+        }
+        let (sp, caller_sp) = (frame.sp(stack)?, caller.sp(stack)?);
+        self.stack_switches += u32::from(caller_sp <= sp);
+        if self.stack_switches > MAX_STACK_SWITCHES || (caller_sp, caller.pc) == (sp, frame.pc) {
+            return Err(CutReason::Loop);
+        }
+        Ok([sp, caller_sp])
+    }
 }
 
 pub struct Unwinder {
@@ -129,22 +161,49 @@ impl Unwinder {
     pub fn walk(
         &mut self,
         frame: &mut FrameState,
+        found: usize,
+        target: &WalkInput<impl CodeMap, impl Memory, impl Memory>,
+        chain: &mut Vec<NativeFrame>,
+    ) -> StackEnd {
+        self.walk_through(None, frame, found, target, chain)
+    }
+
+    /// The same for a process whose interpreter generates code.
+    pub fn walk_through(
+        &mut self,
+        mut generated: Option<&mut dyn GeneratedCode>,
+        frame: &mut FrameState,
         mut found: usize,
         target: &WalkInput<impl CodeMap, impl Memory, impl Memory>,
-        chain: &mut Vec<Pc>,
+        chain: &mut Vec<NativeFrame>,
     ) -> StackEnd {
         let outermost = target.entry.and_then(|entry| entry_function(entry, target));
         let mut spent = WalkCost::default();
         self.cache.begin_walk();
         loop {
             let at = frame.pc.for_lookup();
+            let mut shown =
+                NativeFrame { pc: frame.pc, sp: frame.sp(target.stack).unwrap_or_default() };
+            if let Some(generated) = generated.as_deref_mut().filter(|code| code.holds(at)) {
+                if found >= MAX_FRAMES {
+                    return StackEnd::Cut(CutReason::TooDeep);
+                }
+                chain.push(shown);
+                found += 1;
+                match self.step_generated(generated, frame, target.stack, &mut spent) {
+                    Ok(Some(caller)) => *frame = caller,
+                    Ok(None) => return StackEnd::Whole,
+                    Err(cut) => return StackEnd::Cut(cut),
+                }
+                continue;
+            }
             let image = match target.map.code_at(at) {
                 CodeLookup::NotReady => return StackEnd::NotReady,
                 CodeLookup::Nothing if found > 0 => {
                     return StackEnd::Cut(CutReason::BadReturnAddress);
                 }
                 CodeLookup::Nothing => {
-                    chain.push(frame.pc);
+                    chain.push(shown);
                     return StackEnd::Cut(CutReason::NoRules);
                 }
                 CodeLookup::Bare => None,
@@ -154,7 +213,6 @@ impl Unwinder {
                 return StackEnd::Cut(CutReason::TooDeep);
             }
             let is_outermost = outermost.as_ref().is_some_and(|function| function.contains(&at));
-            let mut shown = frame.pc;
             if frame.called_vdso
                 && let Some(image) =
                     image.filter(|_| self.method == UnwindMethod::Auto && !is_outermost)
@@ -190,7 +248,7 @@ impl Unwinder {
                     (Some(Ok(Rule { is_signal_frame: true, .. })), Pc::Return(pc))
                         if !frame_pointer::follows_call(pc, target.code) =>
                     {
-                        shown = Pc::Interrupted(pc);
+                        shown.pc = Pc::Interrupted(pc);
                     }
                     _ => {}
                 }
@@ -243,17 +301,26 @@ impl Unwinder {
             return Err(CutReason::NoRules);
         }
         caller.called_vdso = image.is_some_and(|image| image.rules.is_vdso);
-        if caller.pc.addr().0 == 0 {
-            return Err(CutReason::BadReturnAddress);
-        }
-        let (sp, caller_sp) = (frame.sp(stack)?, caller.sp(stack)?);
-        spent.stack_switches += u32::from(caller_sp <= sp);
-        if spent.stack_switches > MAX_STACK_SWITCHES || (caller_sp, caller.pc) == (sp, frame.pc) {
-            return Err(CutReason::Loop);
-        }
+        let [sp, caller_sp] = spent.check(frame, &mut caller, stack)?;
         if let Some(search) = &mut self.search {
             let rule = rule.as_ref().and_then(|(rule, _)| rule.as_ref().ok());
             search.visit(frame, rule, [sp, caller_sp], stack);
+        }
+        Ok(Some(caller))
+    }
+
+    #[cold]
+    fn step_generated(
+        &mut self,
+        generated: &mut (dyn GeneratedCode + '_),
+        frame: &mut FrameState,
+        stack: &impl Memory,
+        spent: &mut WalkCost,
+    ) -> Result<Option<FrameState>, CutReason> {
+        let Some(mut caller) = generated.caller(frame, stack)? else { return Ok(None) };
+        let stack_pointers = spent.check(frame, &mut caller, stack)?;
+        if let Some(search) = &mut self.search {
+            search.visit(frame, None, stack_pointers, stack);
         }
         Ok(Some(caller))
     }

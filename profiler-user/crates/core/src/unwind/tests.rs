@@ -181,7 +181,7 @@ impl WalkCase {
         let target = WalkInput { map, stack: memory, code: memory, entry: self.entry };
         let mut chain = Vec::new();
         let end = Unwinder::new(method).walk(&mut self.frame.clone(), 0, &target, &mut chain);
-        (chain, end)
+        (chain.iter().map(|frame| frame.pc).collect(), end)
     }
 
     fn expect(&self, method: UnwindMethod, calls: &[Shape], end: StackEnd) {

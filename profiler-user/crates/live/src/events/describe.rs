@@ -65,7 +65,7 @@ pub fn describe(
             let mut code = [0; 3];
             if key.number == Cause::Exception as u64
                 && let Some(Entry::Native(leaf)) = stack.user.first()
-                && process.read(leaf.addr(), &mut code).is_ok()
+                && process.read(leaf.pc.addr(), &mut code).is_ok()
             {
                 sample.instruction = illegal_instruction(code);
             }

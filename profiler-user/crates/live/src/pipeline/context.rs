@@ -10,8 +10,8 @@ use sgxprof_core::ids::Pid;
 use sgxprof_core::label::LabelSpec;
 use sgxprof_core::place::CallGraph;
 
-use super::Sink;
 use super::spare_captures::SpareCaptures;
+use super::{Notices, Sink};
 use crate::events::EventProbes;
 use crate::images::ImageFinder;
 use crate::readers::Views;
@@ -30,6 +30,7 @@ pub struct SampleSettings {
 pub(super) struct Context<S> {
     pub settings: SampleSettings,
     pub finder: Arc<ImageFinder>,
+    pub notices: Notices,
     pub views: Arc<Views>,
     /// It is absent if no event but `cpu` is measured.
     pub probes: Option<Arc<EventProbes>>,

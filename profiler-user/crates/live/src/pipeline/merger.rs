@@ -17,6 +17,7 @@ use sgxprof_core::sampler::Capture;
 
 use super::backlog::{Amount, Backlog, Item};
 use super::context::{Context, SampleSettings};
+use super::notices::Notices;
 use super::overhead::Usage;
 use super::program::MergedCapture;
 use super::rounds::{Merged, Rounds};
@@ -102,6 +103,7 @@ impl<S: Sink> Merger<S> {
         let context = Arc::new(Context {
             settings,
             finder,
+            notices: Notices::default(),
             views: Arc::default(),
             probes,
             sink: Mutex::new(None),
@@ -132,6 +134,10 @@ impl<S: Sink> Merger<S> {
     /// The readers' views of the processes.
     pub fn views(&self) -> &Arc<Views> {
         &self.context.views
+    }
+
+    pub fn notices(&self) -> &Notices {
+        &self.context.notices
     }
 
     pub fn targets(&self) -> Vec<Pid> {

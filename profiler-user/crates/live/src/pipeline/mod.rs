@@ -181,13 +181,15 @@ impl<S: Sink> Pipeline<S> {
             usage: SharedUsage::default(),
         };
         let (losses, usage) = (readers.loss_counters(), instruments.usage.clone());
-        let supervisor = Supervisor::new(readers, hotplug, is_prompt, &merger.targets());
+        let notices = merger.notices().clone();
+        let supervisor =
+            Supervisor::new(readers, hotplug, is_prompt, &merger.targets(), notices.clone());
         Ok(Self {
             cpus_online: cpus.len(),
             refusal,
             gaps: event_probes.map(|all| all.gaps()).unwrap_or_default(),
             rate_notice: RateNotice::default(),
-            notices: supervisor.notices.clone(),
+            notices,
             finder,
             programs,
             logger,

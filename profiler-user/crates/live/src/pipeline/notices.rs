@@ -15,6 +15,7 @@ pub enum Topic {
     NewCpu,
     FailedCpu,
     StuckRead,
+    UnknownInterpreter,
 }
 
 #[derive(Clone, Default)]

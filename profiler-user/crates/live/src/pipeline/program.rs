@@ -15,12 +15,15 @@ use sgxprof_core::sample::{
     Code, CodeLocation, Frame, Program, ProgramId, Sample, SampledEnclave, StackForPerf, Trigger,
 };
 use sgxprof_core::sampler::{Boundary, Capture, CaptureHeader, Generation, WhyUnread};
+use sgxprof_core::unwind::UnwindMethod;
 
 use super::Sink;
 use super::context::{Context, SampleSettings};
+use super::notices::Topic;
 use super::spare_captures::SpareCaptures;
 use crate::events::{ProcessProbes, describe};
 use crate::images::ProcessCode;
+use crate::interpreters::ProcessInterpreter;
 use crate::labels::ProcessLabels;
 use crate::processes::SampledThread;
 use crate::readers::View;
@@ -57,6 +60,7 @@ pub(super) struct ProgramState {
     program: Program,
     probes: Option<ProcessProbes>,
     labels: Option<ProcessLabels>,
+    interpreter: ProcessInterpreter,
     /// The generation of the readers' view.
     published: Option<Generation>,
     /// Whether it has called `exec` and may not have returned to user mode since.
@@ -71,6 +75,7 @@ impl ProgramState {
             program: Program { id, pid, container: code.machine.container(pid), runtime: None },
             probes: context.probes.as_ref().map(|all| ProcessProbes::new(all, pid)),
             labels: context.settings.label.is_some().then(|| ProcessLabels::new(&mut code)),
+            interpreter: ProcessInterpreter::default(),
             code,
             published: None,
             in_exec: false,
@@ -89,6 +94,10 @@ impl ProgramState {
 
     /// Tells the readers and the probes what has changed.
     pub fn publish<S: Sink>(&mut self, context: &Context<S>) {
+        if context.settings.call_graph == CallGraph::Unwind(UnwindMethod::Auto) {
+            let notify = |text| context.notices.post(Topic::UnknownInterpreter, text);
+            self.interpreter.update(&mut self.code, notify);
+        }
         // The readers come first, since without the new rules each of their samples costs a copy.
         while self.published != Some(self.code.generation) {
             self.published = Some(self.code.generation);
@@ -97,6 +106,7 @@ impl ProgramState {
                 runtime: self.code.hints.as_ref().and_then(Hints::module),
                 code: self.code.regions.for_reader(),
                 label: self.labels.as_ref().map(|labels| labels.plan.clone()).unwrap_or_default(),
+                interpreter: self.interpreter.view().cloned(),
                 memory,
             });
             context.views.publish(self.code.pid, view);
@@ -141,7 +151,7 @@ impl ProgramState {
             probes.note(header, *has_cpu_to_itself, &self.code);
         }
 
-        let stack = tools.builder.build(capture, &mut self.code, finder);
+        let stack = tools.builder.build(capture, &mut self.code, finder, self.interpreter.view());
         let is_ours =
             self.probes.as_ref().is_some_and(|own| own.is_in_probe(header, &stack.kernel));
         if is_ours {
@@ -165,6 +175,9 @@ impl ProgramState {
                 labels.label((header, stack), &mut self.code, finder, variables)
             });
         self.publish(context);
+        if !is_ours {
+            self.interpreter.add_frames(header, stack, &self.code);
+        }
 
         self.program.runtime = self.code.runtime();
         let frames = stack.frames(&self.code, |image| {
@@ -218,8 +231,9 @@ fn place(
     frames: &[Frame],
 ) -> Place {
     let is_simulated = || {
-        (frames.first()).is_some_and(|leaf| {
-            matches!(leaf, Frame::Marker(Marker::Jit)) || enclave_code(leaf).is_some()
+        (frames.first()).is_some_and(|leaf| match leaf {
+            Frame::Interpreted(frame) => frame.in_enclave,
+            _ => matches!(leaf, Frame::Marker(Marker::Jit)) || enclave_code(leaf).is_some(),
         })
     };
     match header.boundary {

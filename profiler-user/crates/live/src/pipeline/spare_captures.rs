@@ -20,6 +20,8 @@ impl SpareCaptures {
         let capture = &merged.capture;
         if self.0.len() < MAX_SPARE
             && capture.frames.capacity() <= MAX_KEPT_FRAMES
+            && capture.interpreted.frames.capacity() <= MAX_KEPT_FRAMES
+            && capture.interpreted.copied.0.capacity() == 0
             && capture.bytes.capacity() == 0
         {
             self.0.push(merged);

@@ -20,7 +20,7 @@ use crate::readers::{CpuChange, Hotplug, ReaderLosses, Readers, cpus_of, is_real
 use crate::tuning::{HOTPLUG_PAUSE, SUPERVISOR_PAUSE, SUPERVISOR_SHORT_PAUSE};
 
 pub struct Supervisor {
-    pub notices: Notices,
+    notices: Notices,
     readers: Readers,
     hotplug: Hotplug,
     uevents: Option<AsyncFd<OwnedFd>>,
@@ -33,10 +33,15 @@ pub struct Supervisor {
 
 impl Supervisor {
     /// `targets` are those that exist already.
-    pub fn new(readers: Readers, mut hotplug: Hotplug, is_prompt: bool, targets: &[Pid]) -> Self {
+    pub fn new(
+        readers: Readers,
+        mut hotplug: Hotplug,
+        is_prompt: bool,
+        targets: &[Pid],
+        notices: Notices,
+    ) -> Self {
         let (uevents, now) = (hotplug.uevents.take().and_then(|fd| watch(fd).ok()), Instant::now());
-        let (notices, pause, cpus_due) =
-            (Notices::default(), SUPERVISOR_PAUSE, now + HOTPLUG_PAUSE);
+        let (pause, cpus_due) = (SUPERVISOR_PAUSE, now + HOTPLUG_PAUSE);
         let mut supervisor = Self {
             notices,
             readers,

@@ -5,12 +5,14 @@
 
 use rtrb::{Consumer, Producer, RingBuffer};
 use sgxprof_core::addr::PAGE;
+use sgxprof_core::interpreter::RawFrame;
 use sgxprof_core::sampler::{Capture, CaptureHeader, StackCopy, StackPart};
-use sgxprof_core::unwind::Pc;
+use sgxprof_core::unwind::NativeFrame;
 use sgxprof_ebpf::events::Poll;
 
 const CAPTURES: usize = 4096;
 const FRAMES: usize = 64 << 10;
+const INTERPRETED_BYTES: usize = 1 << 20;
 const COPIES: usize = 2048;
 const POLLS: usize = 1024;
 /// Stacks are copied only while images load, or for `dwarf`. Only what is in use stays resident.
@@ -18,12 +20,14 @@ const BYTES: usize = 16 << 20;
 const RELEASED_AT_ONCE: usize = 256 << 10;
 
 /// A header, and the lengths of the other fields.
-type QueuedHeader = (CaptureHeader, [u32; 5]);
+type QueuedHeader = (CaptureHeader, [u32; 7]);
 
 pub struct Sender {
     headers: Producer<QueuedHeader>,
     parts: Producer<StackPart>,
-    frames: Producer<Pc>,
+    frames: Producer<NativeFrame>,
+    interpreted: Producer<RawFrame>,
+    interpreted_bytes: Producer<u8>,
     copies: Producer<StackCopy>,
     bytes: Producer<u8>,
     polls: Producer<Poll>,
@@ -32,7 +36,9 @@ pub struct Sender {
 pub struct Receiver {
     headers: Consumer<QueuedHeader>,
     parts: Consumer<StackPart>,
-    frames: Consumer<Pc>,
+    frames: Consumer<NativeFrame>,
+    interpreted: Consumer<RawFrame>,
+    interpreted_bytes: Consumer<u8>,
     copies: Consumer<StackCopy>,
     bytes: Consumer<u8>,
     /// How many of them have been taken, and wait to be released.
@@ -44,6 +50,8 @@ pub fn queue() -> (Sender, Receiver) {
     let headers = RingBuffer::new(CAPTURES);
     let parts = RingBuffer::new(3 * CAPTURES);
     let frames = RingBuffer::new(FRAMES);
+    let interpreted = RingBuffer::new(FRAMES);
+    let interpreted_bytes = RingBuffer::new(INTERPRETED_BYTES);
     let copies = RingBuffer::new(COPIES);
     let bytes = RingBuffer::new(BYTES);
     let polls = RingBuffer::new(POLLS);
@@ -52,6 +60,8 @@ pub fn queue() -> (Sender, Receiver) {
             headers: headers.0,
             parts: parts.0,
             frames: frames.0,
+            interpreted: interpreted.0,
+            interpreted_bytes: interpreted_bytes.0,
             copies: copies.0,
             bytes: bytes.0,
             polls: polls.0,
@@ -60,6 +70,8 @@ pub fn queue() -> (Sender, Receiver) {
             headers: headers.1,
             parts: parts.1,
             frames: frames.1,
+            interpreted: interpreted.1,
+            interpreted_bytes: interpreted_bytes.1,
             copies: copies.1,
             bytes: bytes.1,
             spent: 0,
@@ -71,11 +83,21 @@ pub fn queue() -> (Sender, Receiver) {
 impl Sender {
     /// Sends all of the capture, or for lack of room none of it.
     pub fn send(&mut self, capture: &Capture) -> bool {
-        let Capture { header, parts, frames, copies, bytes, polls } = capture;
-        let lengths = [parts.len(), frames.len(), copies.len(), bytes.len(), polls.len()];
+        let Capture { header, parts, frames, interpreted, copies, bytes, polls } = capture;
+        let lengths = [
+            parts.len(),
+            frames.len(),
+            interpreted.frames.len(),
+            interpreted.copied.0.len(),
+            copies.len(),
+            bytes.len(),
+            polls.len(),
+        ];
         let room = [
             self.parts.slots(),
             self.frames.slots(),
+            self.interpreted.slots(),
+            self.interpreted_bytes.slots(),
             self.copies.slots(),
             self.bytes.slots(),
             self.polls.slots(),
@@ -84,6 +106,8 @@ impl Sender {
             && lengths.iter().zip(room).all(|(len, room)| *len <= room)
             && put(&mut self.parts, parts)
             && put(&mut self.frames, frames)
+            && put(&mut self.interpreted, &interpreted.frames)
+            && put(&mut self.interpreted_bytes, &interpreted.copied.0)
             && put(&mut self.copies, copies)
             && put(&mut self.bytes, bytes)
             && put(&mut self.polls, polls)
@@ -100,6 +124,8 @@ impl Sender {
     pub fn is_filling(&self) -> bool {
         self.headers.slots() < CAPTURES * 3 / 4
             || self.frames.slots() < FRAMES * 3 / 4
+            || self.interpreted.slots() < FRAMES * 3 / 4
+            || self.interpreted_bytes.slots() < INTERPRETED_BYTES * 3 / 4
             || self.bytes.slots() < BYTES * 3 / 4
     }
 }
@@ -111,12 +137,16 @@ impl Receiver {
 
     /// Moves the oldest capture into `into`, if there is one.
     pub fn receive(&mut self, into: &mut Capture) -> bool {
-        let Ok((header, [parts, frames, copies, bytes, polls])) = self.headers.pop() else {
+        let Ok((header, [parts, frames, interpreted, interpreted_bytes, copies, bytes, polls])) =
+            self.headers.pop()
+        else {
             return false;
         };
         into.header = header;
         take(&mut self.parts, parts, &mut into.parts);
         take(&mut self.frames, frames, &mut into.frames);
+        take(&mut self.interpreted, interpreted, &mut into.interpreted.frames);
+        take(&mut self.interpreted_bytes, interpreted_bytes, &mut into.interpreted.copied.0);
         take(&mut self.copies, copies, &mut into.copies);
         self.take_bytes(bytes as usize, &mut into.bytes);
         take(&mut self.polls, polls, &mut into.polls);
@@ -169,6 +199,9 @@ fn take<T: Copy>(ring: &mut Consumer<T>, len: u32, into: &mut Vec<T>) {
 
 #[cfg(test)]
 mod tests {
+    use sgxprof_core::addr::Addr;
+    use sgxprof_core::unwind::Pc;
+
     use super::*;
 
     #[test]
@@ -197,7 +230,7 @@ mod tests {
                 frames: 20,
                 end: sgxprof_core::sampler::PartEnd::Whole,
             }],
-            frames: (0..20).map(|at| Pc::Return(sgxprof_core::addr::Addr(at))).collect(),
+            frames: (0..20).map(|at| Pc::Return(Addr(at)).into()).collect(),
             ..Capture::default()
         };
         let (mut sender, mut receiver) = queue();

@@ -2,13 +2,15 @@
 
 use sgxprof_core::addr::Addr;
 use sgxprof_core::cause::Cause;
+use sgxprof_core::interpreter::GeneratedFrames;
 use sgxprof_core::marker::Marker;
 use sgxprof_core::memory::CopiedMemory;
 use sgxprof_core::place::{CallGraph, Place};
 use sgxprof_core::sampler::{
-    Boundary, Capture, CaptureHeader, Generation, Ocall, PartEnd, RawStack, StackPart,
+    Boundary, Capture, CaptureHeader, Generation, InterpreterView, Ocall, PartEnd, RawStack,
+    StackPart,
 };
-use sgxprof_core::unwind::{Pc, Register, StackEnd, Unwinder, WalkInput};
+use sgxprof_core::unwind::{NativeFrame, Register, StackEnd, Unwinder, WalkInput};
 
 use super::{CallStack, Entry};
 use crate::images::{ImageFinder, ProcessCode};
@@ -18,7 +20,7 @@ pub struct StackBuilder {
     call_graph: CallGraph,
     unwinder: Unwinder,
     /// The frames of the latest copied stack.
-    unwound: Vec<Pc>,
+    unwound: Vec<NativeFrame>,
     stack: CallStack,
 }
 
@@ -27,6 +29,7 @@ struct Inputs<'a> {
     header: &'a CaptureHeader,
     process: &'a mut ProcessCode,
     finder: &'a ImageFinder,
+    interpreter: Option<&'a InterpreterView>,
 }
 
 impl Inputs<'_> {
@@ -52,17 +55,22 @@ impl StackBuilder {
         capture: &Capture,
         process: &mut ProcessCode,
         finder: &ImageFinder,
+        interpreter: Option<&InterpreterView>,
     ) -> &mut CallStack {
         let header = &capture.header;
-        let inputs = &mut Inputs { header, process, finder };
+        let inputs = &mut Inputs { header, process, finder, interpreter };
         self.stack.begin(header.boundary);
         self.stack.search = header.search;
+        if interpreter.is_some_and(|view| header.generation >= view.since) {
+            self.stack.notes.frames.extend(&capture.interpreted.frames);
+            self.stack.notes.copied.0.extend(&capture.interpreted.copied.0);
+        }
         let (mut frames, mut copies) = (&capture.frames[..], capture.raw_stacks());
         let (mut in_enclave, mut host) = (0, (0, None));
         for &StackPart { place, frames: count, end } in &capture.parts {
             let own = frames.split_off(..usize::from(count)).unwrap_or_default();
             if place == Place::Kernel {
-                self.stack.kernel.extend(own.iter().map(|pc| pc.addr()));
+                self.stack.kernel.extend(own.iter().map(|frame| frame.pc.addr()));
                 continue;
             }
             let (entry, earlier) = match header.boundary {
@@ -127,7 +135,14 @@ impl StackBuilder {
         loop {
             let process = &*inputs.process;
             let target = WalkInput { map: &process.regions, stack: &stack, code: process, entry };
-            match self.unwinder.walk(
+            let (memory, notes) = (&process.memory.as_deref(), &mut self.stack.notes);
+            let mut generated = (inputs.interpreter).map(|view| GeneratedFrames {
+                reader: &*view.reader,
+                memory,
+                notes,
+            });
+            match self.unwinder.walk_through(
+                generated.as_mut().map(|generated| generated as _),
                 &mut frame,
                 earlier + self.unwound.len(),
                 &target,
@@ -139,7 +154,7 @@ impl StackBuilder {
             }
             let region = inputs.process.regions.at(frame.pc.for_lookup());
             if region.is_some_and(|region| region.code.is_none()) {
-                self.unwound.push(frame.pc);
+                self.unwound.push(frame.pc.into());
                 return Some(Cause::RULES_NOT_READY);
             }
         }
@@ -155,12 +170,18 @@ impl StackBuilder {
 fn add_frames(
     stack: &mut CallStack,
     start: usize,
-    mut frames: &[Pc],
+    mut frames: &[NativeFrame],
     reader_knew: Option<Generation>,
     inputs: &mut Inputs,
 ) -> Result<(), Cause> {
     let time = inputs.header.time;
-    while let Some(at) = frames.first().map(|pc| pc.for_lookup()) {
+    while let Some(at) = frames.first().map(|frame| frame.pc.for_lookup()) {
+        // An interpreter checks its own code.
+        if inputs.interpreter.is_some_and(|view| view.reader.has_generated(at)) {
+            inputs.resolve(at);
+            stack.user.extend(frames.split_off_first().copied().map(Entry::Native));
+            continue;
+        }
         let mut region = inputs.process.revalidate(at, time);
         let code = region.and_then(|region| region.code.as_ref());
         let is_last = reader_knew.is_some_and(|knew| code.is_none_or(|code| code.since > knew));
@@ -179,7 +200,7 @@ fn add_frames(
         }
         // The frames that follow in the same code need no look of their own.
         let len = code.filter(|_| !is_last).map_or(1, |code| {
-            frames.iter().take_while(|pc| code.range.contains(&pc.for_lookup())).count()
+            frames.iter().take_while(|frame| code.range.contains(&frame.pc.for_lookup())).count()
         });
         let (run, rest) = frames.split_at(len);
         if in_enclave && code.is_some_and(|code| code.image.is_none()) {
@@ -202,7 +223,7 @@ mod tests {
     use sgxprof_core::ids::{Pid, Time};
     use sgxprof_core::mapping::{Backing, Mapping};
     use sgxprof_core::sampler::StackCopy;
-    use sgxprof_core::unwind::{FrameState, UnwindMethod};
+    use sgxprof_core::unwind::{FrameState, Pc, UnwindMethod};
 
     use super::*;
     use crate::machine::Linux;
@@ -223,7 +244,7 @@ mod tests {
         };
         let mut builder = StackBuilder::new(CallGraph::Unwind(UnwindMethod::Auto));
         for _ in ["with its copy", "without"] {
-            let stack = builder.build(&capture, &mut unopened, &finder);
+            let stack = builder.build(&capture, &mut unopened, &finder, None);
             assert_eq!(stack.user, [Marker::Enclave, Marker::Cut].map(Entry::Marker));
             assert_eq!(stack.flaw, Some(Cause::RULES_NOT_READY));
             capture.drop_copies();

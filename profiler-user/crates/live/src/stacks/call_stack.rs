@@ -4,16 +4,20 @@ use sgxprof_core::addr::Addr;
 use sgxprof_core::cause::Cause;
 use sgxprof_core::enclave::StateError;
 use sgxprof_core::image::Image;
+use sgxprof_core::interpreted::InterpretedFrame;
+use sgxprof_core::interpreter::{FrameNotes, PlacedFrame};
 use sgxprof_core::marker::Marker;
 use sgxprof_core::sample::{Code, Frame};
 use sgxprof_core::sampler::{Boundary, Ocall, Splice, WhyUnread};
-use sgxprof_core::unwind::{FrameSearch, Pc};
+use sgxprof_core::unwind::{FrameSearch, NativeFrame, Pc};
 
 use crate::images::ProcessCode;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Entry {
-    Native(Pc),
+    Native(NativeFrame),
+    /// An index into the stack's interpreted frames.
+    Interpreted(usize),
     Marker(Marker),
 }
 
@@ -30,6 +34,9 @@ pub struct CallStack {
     pub is_others_ocall: bool,
     /// The capture's search, once it has been through the whole stack.
     pub search: Option<FrameSearch>,
+    /// What the reader and the builder have noted of an interpreter's frames.
+    pub notes: FrameNotes,
+    interpreted: Vec<InterpretedFrame>,
 }
 
 impl CallStack {
@@ -37,6 +44,7 @@ impl CallStack {
     pub(super) fn begin(&mut self, boundary: Boundary) {
         self.kernel.clear();
         self.user.clear();
+        self.notes.clear();
         (self.flaw, self.is_others_ocall) = (None, false);
         match boundary {
             Boundary::Outside | Boundary::InOcall(_) | Boundary::Inside { entering: false, .. } => {
@@ -93,17 +101,65 @@ impl CallStack {
     }
 
     pub fn add_leaf(&mut self, function: Addr) {
-        self.user.insert(0, Entry::Native(Pc::Interrupted(function)));
+        self.user.insert(0, Entry::Native(Pc::Interrupted(function).into()));
         self.added_leaves += 1;
     }
 
+    pub fn native_frames(&self) -> Vec<NativeFrame> {
+        let native =
+            |entry: &Entry| if let Entry::Native(frame) = entry { Some(*frame) } else { None };
+        self.user.iter().filter_map(native).collect()
+    }
+
+    /// Puts each frame before the native one that runs it, or in its place if that `is_generated`.
+    /// Those whose native frames were cut off follow the marker of the cut, if there is just one.
+    pub fn insert_interpreted(
+        &mut self,
+        mut placed: Vec<PlacedFrame>,
+        is_generated: impl Fn(Addr) -> bool,
+    ) {
+        const CUT: Entry = Entry::Marker(Marker::Cut);
+        placed.sort_by_key(|frame| frame.native.unwrap_or(usize::MAX));
+        let has_one_cut = self.user.iter().filter(|entry| **entry == CUT).count() == 1;
+        let mut waiting = placed.iter().enumerate().peekable();
+        let mut merged = Vec::with_capacity(self.user.len() + placed.len());
+        let mut add_frames_of = |native: Option<usize>, merged: &mut Vec<Entry>| {
+            let before = merged.len();
+            while let Some((index, _)) = waiting.next_if(|(_, frame)| frame.native == native) {
+                merged.push(Entry::Interpreted(index));
+            }
+            merged.len() > before
+        };
+        let mut native = 0;
+        for &entry in &self.user {
+            if let Entry::Native(frame) = entry {
+                let has_frames = add_frames_of(Some(native), &mut merged);
+                native += 1;
+                if has_frames && is_generated(frame.pc.for_lookup()) {
+                    continue;
+                }
+            }
+            merged.push(entry);
+            if entry == CUT && has_one_cut {
+                add_frames_of(None, &mut merged);
+            }
+        }
+        self.user = merged;
+        self.interpreted = placed.into_iter().map(|placed| placed.frame).collect();
+    }
+
     /// The user frames, each with its code. `visit` sees each image among them at least once.
-    pub fn frames<'a>(&self, process: &'a ProcessCode, visit: impl Fn(&Image)) -> Vec<Frame<'a>> {
+    pub fn frames<'a>(
+        &'a self,
+        process: &'a ProcessCode,
+        visit: impl Fn(&Image),
+    ) -> Vec<Frame<'a>> {
         let mut code: Option<&Code> = None;
         let frame = |entry: &Entry| match *entry {
             Entry::Marker(marker) => Frame::Marker(marker),
-            Entry::Native(pc) => {
-                let at = pc.for_lookup();
+            Entry::Interpreted(index) => Frame::Interpreted(&self.interpreted[index]),
+            Entry::Native(frame) => {
+                let at = frame.pc.for_lookup();
                 if !code.is_some_and(|code| code.range.contains(&at)) {
                     code = process.regions.at(at).and_then(|region| region.code.as_ref());
                     if let Some(mapped) = code.and_then(|code| code.image.as_ref()) {
@@ -123,7 +179,7 @@ mod tests {
 
     /// The frames of a host stack 1, 2, 3 and an enclave's 8, 9, whose search has passed `found`.
     fn spliced(splice: Splice, found: Option<usize>, host_flaw: Option<Cause>) -> Vec<u64> {
-        let entry = |at| Entry::Native(Pc::Return(Addr(at)));
+        let entry = |at| Entry::Native(Pc::Return(Addr(at)).into());
         let (user, search) =
             ([1, 2, 3, 8, 9].map(entry).into(), found.map(FrameSearch::found_after));
         let mut stack = CallStack { user, search, ..CallStack::default() };

@@ -10,7 +10,7 @@ use sgxprof_core::marker::Marker;
 use sgxprof_core::memory::{CopiedMemory, Memory, ReadError};
 use sgxprof_core::place::Place;
 use sgxprof_core::unwind::{
-    CodeLookup, CodeMap, FrameState, Pc, Register, StackEnd, Unwinder, WalkInput,
+    CodeLookup, CodeMap, FrameState, Register, StackEnd, Unwinder, WalkInput,
 };
 
 use super::images::{ImageId, Images};
@@ -74,7 +74,7 @@ impl AddressSpace {
         let (code, mut frames) = (SpaceWithImages(self, images), Vec::new());
         let target = WalkInput { map: &code, stack: &stack, code: &code, entry };
         let end = unwinder.walk(&mut frame, 0, &target, &mut frames);
-        chain.extend(frames.into_iter().map(Pc::for_lookup));
+        chain.extend(frames.iter().map(|frame| frame.pc.for_lookup()));
         chain.extend((end != StackEnd::Whole).then(|| markers::address_of(Marker::Cut)));
     }
 

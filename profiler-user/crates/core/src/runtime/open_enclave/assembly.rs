@@ -181,7 +181,7 @@ mod tests {
             Vec::new(),
         );
         let end = Unwinder::new(UnwindMethod::Auto).walk(&mut frame, 0, &target, &mut chain);
-        (chain, end)
+        (chain.iter().map(|frame| frame.pc).collect(), end)
     }
 
     fn at(image: &Image, label: &str) -> Addr {

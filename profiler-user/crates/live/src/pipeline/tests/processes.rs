@@ -38,7 +38,7 @@ fn frames_that_a_reader_took_by_the_view_of_an_ids_earlier_holder_are_cut() {
     for generation in [stale, view_of_child(&scene)] {
         let capture = scene.tick(CHILD);
         capture.header.generation = generation;
-        capture.frames = vec![Pc::Interrupted(CODE_AT.plus(0x108))];
+        capture.frames = vec![Pc::Interrupted(CODE_AT.plus(0x108)).into()];
         capture.parts = vec![StackPart { place: Place::Host, frames: 1, end: PartEnd::Whole }];
     }
     scene.settle();

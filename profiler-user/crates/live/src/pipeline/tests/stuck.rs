@@ -75,7 +75,10 @@ fn its_backlog_gives_up_copies_of_stacks_before_it_loses_a_sample() {
     scene.round();
     // These have nothing to give up.
     for _ in 0..100 {
-        scene.tick(STUCK).frames = vec![Pc::Return(CODE_AT.plus(0x108)); bytes / size_of::<Pc>()];
+        scene.tick(STUCK).frames = vec![
+            Pc::Return(CODE_AT.plus(0x108)).into();
+            bytes / size_of::<sgxprof_core::unwind::NativeFrame>()
+        ];
     }
     scene.round();
     drop(blocked);
