@@ -161,8 +161,7 @@ impl StackBuilder {
     }
 }
 
-/// Adds frames to the part of the stack that begins at `start`, as far as they are sure. Enclave
-/// code without an image becomes `[jit]`.
+/// Adds frames to the part of the stack that begins at `start`, as far as they are sure.
 ///
 /// From a frame whose code may have been replaced, neither names nor callers are sure. If a reader
 /// has found the frames, `reader_knew` is the generation of its view. Beyond a frame in code that it
@@ -203,11 +202,7 @@ fn add_frames(
             frames.iter().take_while(|frame| code.range.contains(&frame.pc.for_lookup())).count()
         });
         let (run, rest) = frames.split_at(len);
-        if in_enclave && code.is_some_and(|code| code.image.is_none()) {
-            stack.user.extend(run.iter().map(|_| Entry::Marker(Marker::Jit)));
-        } else {
-            stack.user.extend(run.iter().copied().map(Entry::Native));
-        }
+        stack.user.extend(run.iter().copied().map(Entry::Native));
         if is_last {
             return Err(Cause::REMAPPED);
         }
