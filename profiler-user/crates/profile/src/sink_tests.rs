@@ -1,22 +1,25 @@
 //! Made-up samples go through the sink, and `report`'s reader reads the file again.
 
 use std::fs::{self, File};
+use std::path::Path;
 use std::time::Duration;
 
+use itertools::Itertools;
 use linux_perf_data::{PerfFileReader, PerfFileRecord};
 use sgxprof_core::addr::Addr;
 use sgxprof_core::event::{Event, EventSet};
 use sgxprof_core::ids::{Pid, Time};
-use sgxprof_core::interpreted::InterpretedFrame;
+use sgxprof_core::image::{Content, Image};
+use sgxprof_core::interpreted::{InterpretedFrame, InterpretedFunction, Language};
 use sgxprof_core::marker::Marker;
 use sgxprof_core::place::CallGraph;
-use sgxprof_core::sample::{Code, CodeLocation, Frame, Program, ProgramId, Sample, SampledEnclave};
+use sgxprof_core::sample::{Code, CodeLocation, Frame, Program, ProgramId, Sample};
 use sgxprof_core::sampler::Generation;
 use sgxprof_core::unwind::UnwindMethod;
 use sgxprof_os::sudo::InvokingUser;
 use tempfile::TempDir;
 
-use crate::model::{Profile, ReadOptions, Split};
+use crate::model::{Cell, Function, Profile, ReadOptions, Split};
 use crate::pack::{MANIFEST, RECORDING, SYMBOLS};
 use crate::perf_data::example::{machine, tick, written};
 use crate::perf_data::*;
@@ -47,34 +50,72 @@ fn at(second: u64) -> Time {
     Time(0).plus(Duration::from_secs(second))
 }
 
+/// Each stack of `cpu` from its leaf on, with its number of samples.
+fn stacks(profile: &Profile) -> Vec<(String, u64)> {
+    let text = |frame| {
+        let crate::model::Frame { function, source, is_inlined } = &profile.stacks[frame];
+        let Function { name, place, image, .. } = &profile.stacks[*function];
+        let source = source.as_ref().map_or(String::new(), |at| format!("{}:{}", at.file, at.line));
+        let words =
+            [&**name, place.name(), image, &source, if *is_inlined { "inlined" } else { "" }];
+        words.iter().filter(|word| !word.is_empty()).join(" ")
+    };
+    let cells = profile.events[&Event::Cpu].cells.iter();
+    let stack = |cell: &Cell| profile.stacks.walk(cell.stack).map(text).join("; ");
+    cells.map(|cell| (stack(cell), cell.weight.samples)).sorted().collect()
+}
+
+fn read(path: &Path, no_inline: bool) -> Profile {
+    let options = ReadOptions { no_inline, ..ReadOptions::default() };
+    Profile::read(path, &options, Split::default()).unwrap()
+}
+
+fn in_java(name: &str, line: u32, is_inlined: bool) -> InterpretedFrame {
+    let frame = InterpretedFrame::example(name, "A.java", line);
+    let function = InterpretedFunction { language: Language::Java, ..(*frame.function).clone() };
+    InterpretedFrame { function: function.into(), is_inlined, in_enclave: true, ..frame }
+}
+
 #[test]
-fn interpreted_frames_and_markers_come_back_by_name() {
+fn interpreted_frames_come_back_whole_without_a_cache() {
     let folder = record(|sink| {
-        let interpreted = ["json.decoder:JSONDecoder.decode", "app:<module>"]
-            .map(|name| InterpretedFrame::example(name, "app.py", 2));
-        let [parse, main] = interpreted.each_ref().map(Frame::Interpreted);
-        let enclave = Some(SampledEnclave { base: None, ssa_frame_size: None, is_simulated: true });
+        let [get, run] = [in_java("A.get", 4, true), in_java("A.run", 9, false)];
+        let main = InterpretedFrame::example("<module>", "app.py", 2);
+        let [get, run, main] = [&get, &run, &main].map(Frame::Interpreted);
+        let (native, cut) = (Frame::Native { at: Addr(9), code: None }, Frame::Marker(Marker::Cut));
         for program in [program(7), program(8), program(7)] {
-            let frames = [Frame::Marker(Marker::Jit), parse, main, Frame::Marker(Marker::Cut)];
-            sink.add(&Sample { enclave, ..tick(&program, &frames) });
+            sink.add(&tick(&program, &[native, get, run, main, native, cut]));
         }
     });
-    let profile = Profile::read(folder.path(), &ReadOptions::default(), Split::default()).unwrap();
-    let [cell] = profile.events[&Event::Cpu].cells[..] else { panic!("{profile:?}") };
-    let functions = profile.stacks.calls(cell.stack).map(|function| &profile.stacks[function]);
-    let names = functions
-        .map(|function| format!("{} {:?} {}", function.name, function.place, function.image));
-    let expected = [
-        "[jit] Enclave ",
-        "json.decoder:JSONDecoder.decode Enclave [interpreted]",
-        "app:<module> Enclave [interpreted]",
-        "[cut] Host ",
-    ];
-    assert_eq!(
-        (Vec::from_iter(names), cell.weight.samples),
-        (expected.map(String::from).into(), 3)
-    );
-    assert_eq!(profile.notes, [""; 0]);
+    fs::remove_dir_all(folder.path().join(SYMBOLS)).unwrap();
+    let whole = "A.get enclave [java] A.java:4 inlined; A.run enclave [java] A.java:9; \
+                 <module> host [python] app.py:2";
+    for (no_inline, frames) in
+        [(false, whole), (true, "A.run enclave [java]; <module> host [python]")]
+    {
+        let profile = read(folder.path(), no_inline);
+        let expected = format!("[unknown] host; {frames}; [unknown] host; [cut] host");
+        assert_eq!((stacks(&profile), profile.notes), (vec![(expected, 3)], vec![]));
+    }
+}
+
+#[test]
+fn many_functions_and_odd_names_take_one_file_in_the_cache() {
+    let odd = "\0\"\n".repeat(300);
+    let names = Vec::from_iter((0..20_000).map(|n| format!("f{n}")).chain([odd.clone()]));
+    let folder = record(|sink| {
+        for name in &names {
+            let frame = InterpretedFrame::example(name, &odd[..name.len()], 3);
+            sink.add(&tick(&program(7), &[Frame::Interpreted(&frame)]));
+        }
+    });
+    let profile = read(folder.path(), false);
+    assert!(profile.stacks.functions().iter().map(|function| &*function.name).eq(&names));
+    let entries = fs::read_dir(folder.path().join(SYMBOLS).join("[python]")).unwrap();
+    let entry = entries.exactly_one().unwrap().unwrap();
+    let file = fs::read(entry.path().join("elf")).unwrap();
+    let image = Image::load("names".into(), Content::Generated(file), |_| None).unwrap();
+    assert_eq!(image.symbols.iter().count(), names.len());
 }
 
 #[test]

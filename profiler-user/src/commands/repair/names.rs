@@ -12,6 +12,7 @@ use sgxprof_os::sudo::InvokingUser;
 use sgxprof_os::{terminal, vdso};
 use sgxprof_profile::model::Notes;
 use sgxprof_profile::perf_data::markers::{self, MAX_EVENT_MARKERS, NamedFrames};
+use sgxprof_profile::perf_data::names::{StoredNames, is_names_id};
 use sgxprof_profile::perf_data::{BuildIdCache, CacheFolder, Descriptions, MAX_IMAGES, Record};
 
 use super::search::ImageSearch;
@@ -22,6 +23,7 @@ const MAX_NOTES: usize = 10;
 pub struct RequiredImages {
     images: BTreeMap<BuildId, PathBuf>,
     descriptions: Descriptions,
+    names: StoredNames,
     markers: BTreeSet<String>,
     has_kernel_time: bool,
 }
@@ -31,9 +33,12 @@ impl RequiredImages {
         match record {
             Record::Mapping(mapping) => {
                 self.descriptions.add(mapping)?;
+                self.names.add(mapping)?;
                 // The images of named markers follow from the samples.
                 let is_named = markers::is_event_marker(mapping.range.start);
-                if let Some(id) = mapping.build_id.as_ref().filter(|_| !is_named) {
+                if let Some(id) =
+                    mapping.build_id.as_ref().filter(|id| !is_named && !is_names_id(id))
+                {
                     self.images.entry(id.clone()).or_insert_with(|| mapping.path.into());
                 }
                 ensure!(self.images.len() <= MAX_IMAGES, "it names over {MAX_IMAGES} images");
@@ -79,14 +84,22 @@ impl RequiredImages {
             }
         };
         user.with_own_rights(find_all)?;
+        // After a kill the cache lacks the latest names. After damage it has more than the recording.
+        let mut files = self.names.files();
+        files.retain(|file| {
+            let kept = folder.root.join(file.place()).metadata();
+            kept.map_or(0, |kept| kept.len()) < file.bytes.len() as u64
+        });
+        let renewed = files.len();
+        cache.keep_names(|| files);
         if let Some(notice) = cache.close()? {
             terminal::say(format!("Note: {}", printable(&notice)));
         }
 
         let (found, missing): (Vec<_>, Vec<_>) =
             self.images.iter().partition(|image| folder.has(image.0));
-        if !found.is_empty() {
-            let images = counted(found.len() as u64, "image");
+        if let count @ 1.. = found.len() + renewed {
+            let images = counted(count as u64, "image");
             terminal::say(format!("Put the names of {images} into perf's build-id cache."));
         }
         for (id, path) in missing.iter().take(MAX_NOTES) {
@@ -105,7 +118,7 @@ impl RequiredImages {
     /// Returns the images that never had a file, by their ids.
     fn generated(&mut self) -> BTreeMap<BuildId, Arc<Image>> {
         let by_id = |image: Arc<Image>| Some((image.perf_id.clone()?, image));
-        let mut named = NamedFrames::of_events();
+        let mut named = NamedFrames::default();
         let image_of = |name: &String| by_id(Arc::clone(&named.get(name).image.image));
         let mut all = BTreeMap::from_iter(self.markers.iter().filter_map(image_of));
         self.images.extend(all.iter().map(|(id, image)| (id.clone(), image.name.clone())));

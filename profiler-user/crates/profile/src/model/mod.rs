@@ -8,6 +8,7 @@ mod events;
 pub mod example;
 mod frames;
 mod images;
+mod interpreted;
 mod naming;
 mod options;
 mod profile;

@@ -1,21 +1,25 @@
 //! Turns a sample's addresses into a stack of named frames.
 
 use std::ops::Range;
+use std::path::Path;
 
 use anyhow::{Result, ensure};
 use rustc_hash::FxHashMap;
 use sgxprof_core::addr::Addr;
 use sgxprof_core::ids::Pid;
+use sgxprof_core::marker::Marker;
 use sgxprof_core::place::Place;
 use sgxprof_core::unwind::{UnwindMethod, Unwinder};
 use sgxprof_os::kernel::Kernel;
 
 use super::frames::FrameNamer;
 use super::images::Images;
+use super::interpreted::InterpretedNamer;
 use super::options::WantedEnclave;
 use super::space::{AddressSpace, Region};
 use super::{ReadOptions, StackId, UNKNOWN};
 use crate::perf_data::markers::{is_event_marker, is_in_marker_page, marker_at};
+use crate::perf_data::names::is_interpreted;
 use crate::perf_data::{MappingRecord, Producer, SampleRecord as Sample};
 use crate::schema::Totals;
 
@@ -28,6 +32,7 @@ const GRAMINE_LOADER: &str = "loader";
 pub struct StackNamer {
     pub images: Images,
     pub frames: FrameNamer,
+    interpreted: InterpretedNamer,
     wanted: Option<WantedEnclave>,
     kernel: AddressSpace,
     spaces: FxHashMap<Pid, AddressSpace>,
@@ -45,13 +50,30 @@ impl StackNamer {
             (FrameNamer::new(!options.no_inline), options.filter.enclave.clone());
         let (kernel, spaces, mappings, chain, with_image) = Default::default();
         let unwinder = Unwinder::new(UnwindMethod::Auto);
-        Self { images, frames, wanted, kernel, spaces, mappings, unwinder, chain, with_image }
+        let interpreted = InterpretedNamer::new(options.no_inline);
+        Self {
+            images,
+            frames,
+            interpreted,
+            wanted,
+            kernel,
+            spaces,
+            mappings,
+            unwinder,
+            chain,
+            with_image,
+        }
     }
 
     pub fn map(&mut self, mapping: &MappingRecord, totals: Option<&Totals>) -> Result<()> {
         self.images.descriptions.add(mapping)?;
+        self.interpreted.names.add(mapping)?;
         let start = mapping.range.start;
-        if !mapping.is_code || is_in_marker_page(start) || is_event_marker(start) {
+        if !mapping.is_code
+            || is_in_marker_page(start)
+            || is_event_marker(start)
+            || is_interpreted(start)
+        {
             return Ok(());
         }
         self.mappings += 1;
@@ -64,6 +86,7 @@ impl StackNamer {
             _ => Place::Host,
         };
         let mut region = Region::new(start, mapping.offset, image, place);
+        region.is_generated = mapping.path == Path::new("//anon");
         if let Some(wanted) = self.wanted.as_ref().filter(|_| place == Place::Enclave) {
             let base = totals.and_then(|totals| totals.enclave_at(mapping.pid, start));
             region.is_wanted = match wanted {
@@ -113,12 +136,19 @@ impl StackNamer {
         let mut stack = StackId::default();
         let mut latest: Option<(&Range<Addr>, &Region)> = None;
         for &at in self.chain.iter().rev().filter(|at| !is_event_marker(**at)) {
+            if let Some(pushed) = self.interpreted.push(stack, at, &mut self.frames.stacks) {
+                stack = pushed;
+                continue;
+            }
             let is_kernel = (at.0 as i64) < 0;
             if latest.is_none_or(|(range, _)| !range.contains(&at)) {
                 latest = if is_kernel { &self.kernel } else { &*space }.regions.get(at);
             }
             if let Some((_, region)) = latest {
-                stack = self.frames.push(stack, region, at, &self.images);
+                stack = match region.is_generated {
+                    true => self.frames.push_marker(stack, Marker::Jit.name(), region.place),
+                    false => self.frames.push(stack, region, at, &self.images),
+                };
                 continue;
             }
             let (name, place) = match marker_at(at) {

@@ -25,6 +25,8 @@ pub struct Region {
     pub place: Place,
     /// Whether it belongs to the enclave that the filter asks for.
     pub is_wanted: bool,
+    /// Whether it is code that a program has made, and that no image names.
+    pub is_generated: bool,
     /// An address of the mapping with its offset in the file.
     anchor: (Addr, FileOffset),
     placed: OnceCell<Option<MappedImage>>,
@@ -33,7 +35,14 @@ pub struct Region {
 impl Region {
     pub fn new(start: Addr, offset: FileOffset, image: ImageId, place: Place) -> Self {
         let anchor = (start, offset);
-        Self { image, place, is_wanted: false, anchor, placed: OnceCell::new() }
+        Self {
+            image,
+            place,
+            is_wanted: false,
+            is_generated: false,
+            anchor,
+            placed: OnceCell::new(),
+        }
     }
 
     pub fn placed(&self, images: &Images) -> Option<&MappedImage> {

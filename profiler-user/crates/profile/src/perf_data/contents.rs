@@ -10,6 +10,7 @@ use sgxprof_core::image::BuildId;
 use sgxprof_os::kernel::Kernel;
 
 use super::Descriptions;
+use super::names::{StoredNames, is_names_id};
 use super::read::{Header, MappingRecord, WalkEnd};
 use super::writer::HEADER_LEN;
 
@@ -24,15 +25,17 @@ pub struct Contents {
     pub len: u64,
     pub samples: u64,
     /// Each image has the first path that was recorded for it. The kernel counts if a sample is in it.
+    /// Those that are made from `names` are not listed.
     pub images: BTreeMap<BuildId, PathBuf>,
     pub descriptions: Descriptions,
+    pub names: StoredNames,
 }
 
 impl Contents {
     pub fn read(file: &mut (impl Read + Seek)) -> Result<Self> {
         let header = Header::read(file)?;
         let (mut samples, mut images, mut has_kernel_time) = (0, BTreeMap::new(), false);
-        let mut descriptions = Descriptions::default();
+        let (mut descriptions, mut names) = (Descriptions::default(), StoredNames::default());
         let end = header.walk(file, |raw| {
             if raw.kind == sys::PERF_RECORD_SAMPLE {
                 samples += 1;
@@ -41,7 +44,8 @@ impl Contents {
             } else if raw.kind == sys::PERF_RECORD_MMAP2 {
                 let Some(mapping) = MappingRecord::parse(raw) else { return Ok(false) };
                 descriptions.add(&mapping)?;
-                if let Some(id) = mapping.build_id {
+                names.add(&mapping)?;
+                if let Some(id) = mapping.build_id.filter(|id| !is_names_id(id)) {
                     images.entry(id).or_insert_with(|| mapping.path.to_owned());
                 }
                 ensure!(images.len() <= MAX_IMAGES, "it names over {MAX_IMAGES} images");
@@ -55,7 +59,7 @@ impl Contents {
         }
         images.retain(|_, path| has_kernel_time || !Kernel::is_named(path));
         let len = if header.is_finished() { header.file_len } else { header.data.end };
-        Ok(Self { header, len, samples, images, descriptions })
+        Ok(Self { header, len, samples, images, descriptions, names })
     }
 
     /// Returns the bytes of the recording at that moment.

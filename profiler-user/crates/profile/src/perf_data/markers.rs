@@ -1,4 +1,4 @@
-//! The addresses that stand for markers and for interpreted functions in a perf.data.
+//! The addresses that stand for markers in a perf.data.
 //!
 //! perf drops a chain with an unknown context marker, and shows a mapping without symbols as
 //! `[unknown]`. So each such frame is a symbol of a small generated ELF file, which is mapped into
@@ -12,16 +12,12 @@ use sgxprof_core::marker::Marker;
 use sgxprof_core::text::printable;
 
 const MARKER_IMAGE: &str = "[sgxprof]";
-pub(crate) const INTERPRETED_IMAGE: &str = "[interpreted]";
 
 /// The last page below 2^47 holds every [`Marker`]. The markers of events follow it, a page each.
 const MARKERS_AT: Addr = Addr(0x7fff_ffff_f000);
 const EVENT_MARKERS_AT: Addr = Addr(MARKERS_AT.0 + PAGE);
-/// Interpreted functions lie above those and above the descriptions of images, a page each.
-const INTERPRETED_AT: Addr = Addr(0x8000_2000_0000);
 
 pub const MAX_EVENT_MARKERS: usize = 4096;
-const MAX_INTERPRETED: usize = 16_384;
 /// The target chooses the names, so longer ones are cut.
 const MAX_NAME_BYTES: usize = 1024;
 
@@ -74,11 +70,9 @@ fn image_of(file: &str, names: &[&str], page: ElfAddr, at: Addr) -> MappedImage 
     MappedImage::new(image.expect("we wrote it").into(), Bias::between(page, at))
 }
 
-/// Frames whose names turn up during a recording. Each has a file of its own, which is the same in
+/// The markers of events, whose names turn up during a recording. Each has a file of its own, which is the same in
 /// every recording. Beyond the limit, further names share the frame `[other]`.
 pub struct NamedFrames {
-    file: &'static str,
-    start: Addr,
     limit: usize,
     frames: HashMap<String, NamedFrame>,
 }
@@ -88,31 +82,25 @@ pub struct NamedFrame {
     pub image: MappedImage,
 }
 
+impl Default for NamedFrames {
+    fn default() -> Self {
+        Self { limit: MAX_EVENT_MARKERS, frames: HashMap::new() }
+    }
+}
+
 impl NamedFrames {
-    pub fn of_events() -> Self {
-        Self::new(MARKER_IMAGE, EVENT_MARKERS_AT, MAX_EVENT_MARKERS)
-    }
-
-    pub(super) fn of_interpreters() -> Self {
-        Self::new(INTERPRETED_IMAGE, INTERPRETED_AT, MAX_INTERPRETED)
-    }
-
-    fn new(file: &'static str, start: Addr, limit: usize) -> Self {
-        Self { file, start, limit, frames: HashMap::new() }
-    }
-
     pub fn get(&mut self, name: &str) -> &NamedFrame {
         let mut name = &name[..name.floor_char_boundary(MAX_NAME_BYTES)];
         if !self.frames.contains_key(name) {
             if self.frames.len() >= self.limit {
                 name = "[other]";
             }
-            let at = self.start.plus(PAGE * self.frames.len() as u64);
+            let at = EVENT_MARKERS_AT.plus(PAGE * self.frames.len() as u64);
             // perf tells the symbols of files with one name apart by their addresses alone.
             let page = ElfAddr(PAGE * (u64::from(crc32fast::hash(name.as_bytes())) + 1));
             self.frames.entry(name.into()).or_insert_with(|| NamedFrame {
                 address: frame_in(at, 0),
-                image: image_of(self.file, &[&printable(name)], page, at),
+                image: image_of(MARKER_IMAGE, &[&printable(name)], page, at),
             });
         }
         &self.frames[name]
@@ -141,7 +129,7 @@ mod tests {
 
     #[test]
     fn names_beyond_the_limit_share_one_frame_and_a_long_one_is_cut() {
-        let mut frames = NamedFrames::new(INTERPRETED_IMAGE, INTERPRETED_AT, 2);
+        let mut frames = NamedFrames { limit: 2, ..NamedFrames::default() };
         let long = "é".repeat(MAX_NAME_BYTES);
         let names = ["a", &long, "c", "d", "a"].map(|name| {
             let NamedFrame { address, image } = frames.get(name);

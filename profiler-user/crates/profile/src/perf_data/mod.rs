@@ -8,6 +8,7 @@ mod description;
 pub mod example;
 mod machine;
 pub mod markers;
+pub mod names;
 mod overwrite_guard;
 mod read;
 mod records;
@@ -19,7 +20,7 @@ mod thread_names;
 mod writer;
 
 pub use build_id_cache::{
-    BuildIdCache, CacheEntry, CacheFolder, CacheListing, PendingStores, StoredImage,
+    BuildIdCache, CacheEntry, CacheFolder, CacheListing, GeneratedFile, PendingStores, StoredImage,
 };
 pub(crate) use build_id_cache::{NamesFile, copy_with_id, is_copy};
 pub use contents::{Contents, MAX_IMAGES};

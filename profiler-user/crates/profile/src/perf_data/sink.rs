@@ -14,13 +14,16 @@ use sgxprof_core::address_map::AddressMap;
 use sgxprof_core::event::{Event, EventSample};
 use sgxprof_core::ids::{Task, ThreadName, Time, nanos};
 use sgxprof_core::image::MappedImage;
+use sgxprof_core::interpreted::Language;
 use sgxprof_core::label::LabelValue;
+use sgxprof_core::marker::Marker;
 use sgxprof_core::place::CallGraph;
 use sgxprof_core::sample::{Code, CodeLocation, Frame, ProgramId, Sample, Trigger};
 use sgxprof_core::sampler::Generation;
 use sgxprof_os::kernel::{Kernel, KernelSymbols};
 
 use super::markers::{self, NamedFrame, NamedFrames};
+use super::names::NamesWriter;
 use super::thread_names::ThreadNames;
 use super::{BuildIdCache, Map, NewSample, PendingStores, Stamp, StoredImage, Writer};
 
@@ -40,28 +43,15 @@ pub struct PerfDataSink {
 }
 
 /// What the open file has been given.
+#[derive(Default)]
 struct FileState {
     programs: FxHashMap<ProgramId, ProgramState>,
     thread_names: ThreadNames,
     event_markers: NamedFrames,
-    interpreted: NamedFrames,
+    names: NamesWriter,
     has_kernel_frames: bool,
     latest: Time,
     latest_of_previous_round: Time,
-}
-
-impl Default for FileState {
-    fn default() -> Self {
-        Self {
-            programs: FxHashMap::default(),
-            thread_names: ThreadNames::default(),
-            event_markers: NamedFrames::of_events(),
-            interpreted: NamedFrames::of_interpreters(),
-            has_kernel_frames: false,
-            latest: Time::default(),
-            latest_of_previous_round: Time::default(),
-        }
-    }
 }
 
 /// What the open file has been given of one program.
@@ -70,6 +60,7 @@ struct ProgramState {
     name: Option<ThreadName>,
     code: AddressMap<Addr, Generation>,
     named_frames: FxHashSet<Addr>,
+    languages: Vec<Language>,
 }
 
 /// The JSON object in a sample's record.
@@ -152,7 +143,7 @@ impl PerfDataSink {
         label: Option<LabelValue>,
         event: Option<&EventSample>,
     ) {
-        let FileState { programs, thread_names, event_markers, interpreted, .. } = &mut self.file;
+        let FileState { programs, thread_names, event_markers, names, .. } = &mut self.file;
         let mut out = MappingWriter { writer: &mut self.writer, cache: &mut self.cache, stamp };
         let id = sample.program.id;
         let program = programs.entry(id).or_default();
@@ -170,12 +161,16 @@ impl PerfDataSink {
 
         self.addresses.clear();
         for name in event.into_iter().flat_map(EventSample::frames) {
-            self.addresses.push(out.named_frame(program, event_markers.get(&name), false));
+            self.addresses.push(out.named_frame(program, event_markers.get(&name)));
         }
         let mut previous: Option<&Code> = None;
         self.addresses.extend(sample.frames.iter().map(|frame| {
             match *frame {
                 Frame::Native { at, code: None } => at,
+                Frame::Native {
+                    code: Some(Code { image: None, location: CodeLocation::Enclave, .. }),
+                    ..
+                } => markers::address_of(Marker::Jit),
                 Frame::Native { at, code: Some(code) } => {
                     // Most frames lie in the same code as the one before.
                     if previous.replace(code).is_none_or(|previous| !std::ptr::eq(previous, code))
@@ -187,12 +182,17 @@ impl PerfDataSink {
                     at
                 }
                 Frame::Interpreted(frame) => {
-                    let named = interpreted.get(&frame.function.name);
-                    out.named_frame(program, named, sample.enclave.is_some())
+                    let language = frame.function.language;
+                    if !program.languages.contains(&language) {
+                        program.languages.push(language);
+                        names.map_language(language, out.writer, out.cache, stamp);
+                    }
+                    names.address_of(frame)
                 }
                 Frame::Marker(marker) => markers::address_of(marker),
             }
         }));
+        names.write_new(&mut self.writer, stamp);
     }
 
     /// Every sample up to `until` must have been added. Later ones may have been too.
@@ -200,6 +200,7 @@ impl PerfDataSink {
     /// At the end of a round, perf releases all records up to the latest time that it had seen when
     /// the round before ended. So a round may end only once all samples up to that time are in.
     pub fn end_round(&mut self, until: Time) {
+        self.file.names.update_cache_if_due(&self.cache, until);
         if self.file.latest_of_previous_round <= until {
             self.writer.end_round();
             self.file.latest_of_previous_round = self.file.latest;
@@ -237,7 +238,8 @@ impl PerfDataSink {
     }
 
     fn end_file(&mut self, symbols: Option<KernelSymbols>) {
-        let file = mem::take(&mut self.file);
+        let mut file = mem::take(&mut self.file);
+        file.names.update_cache(&self.cache);
         file.thread_names.end_file(&mut self.writer, file.latest);
         let kernel = self.kernel.as_ref().filter(|_| file.has_kernel_frames);
         if let Some(id) = kernel.and_then(|kernel| kernel.build_id.clone()) {
@@ -267,14 +269,9 @@ impl MappingWriter<'_> {
         self.writer.map(self.stamp, &Map { in_enclave, ..Map::bare(code.range.clone(), path) });
     }
 
-    fn named_frame(
-        &mut self,
-        program: &mut ProgramState,
-        frame: &NamedFrame,
-        in_enclave: bool,
-    ) -> Addr {
+    fn named_frame(&mut self, program: &mut ProgramState, frame: &NamedFrame) -> Addr {
         if program.named_frames.insert(frame.address) {
-            self.image(&frame.image, None, in_enclave);
+            self.image(&frame.image, None, false);
         }
         frame.address
     }
