@@ -18,7 +18,9 @@ use sgxprof_os::image_file::DiskFile;
 use sgxprof_os::sudo::{IfExists, InvokingUser};
 use sgxprof_os::target_fs::{FileRights, Root, open_regular};
 
-use crate::perf_data::{CacheFolder, Contents, Description, OverwriteGuard, copy_with_id, is_copy};
+use crate::perf_data::{
+    CacheFolder, Contents, Description, GeneratedFile, OverwriteGuard, copy_with_id, is_copy,
+};
 
 const FORMAT_VERSION: u32 = 1;
 const SUFFIX: &str = "tar.gz";
@@ -110,7 +112,10 @@ impl Pack {
             let images = contents.images.iter().map(|(id, path)| {
                 archive.add_image(cache, (id, path), contents.descriptions.get(id))
             });
-            let images = images.filter_map(Result::transpose).collect::<Result<_>>()?;
+            let mut images: Vec<_> = images.filter_map(Result::transpose).collect::<Result<_>>()?;
+            for file in contents.names.files() {
+                images.push(archive.add_generated(&file)?);
+            }
             archive.finish(images)
         };
         let images = (user.with_own_rights(fill).flatten())
@@ -242,6 +247,13 @@ impl<'a> Archive<'a> {
         let has_nothing = files.is_empty() && description.is_some() && digests.is_none();
         let (path, build_id) = (path.to_string_lossy().into(), id.to_string());
         Ok((!has_nothing).then_some(PackedImage { path, build_id, files }))
+    }
+
+    fn add_generated(&mut self, file: &GeneratedFile) -> Result<PackedImage> {
+        let GeneratedFile { name, id, bytes } = file;
+        self.add(&Path::new(SYMBOLS).join(file.place()), bytes.len() as u64, &**bytes)?;
+        let (path, build_id) = (name.to_string_lossy().into(), id.to_string());
+        Ok(PackedImage { path, build_id, files: vec![file.place()] })
     }
 
     fn finish(mut self, images: Vec<PackedImage>) -> Result<Vec<PackedImage>> {

@@ -45,8 +45,23 @@ enum Job {
     Image(StoreRequest),
     /// The kernel's symbols come with it, if they have been read already.
     Kernel(Option<String>, BuildId),
+    Names(Box<dyn FnOnce() -> Vec<GeneratedFile> + Send>),
     /// The sender is dropped when its turn comes.
     Mark(#[expect(dead_code, reason = "its end is the signal")] mpsc::Sender<()>),
+}
+
+/// An ELF file that is made from the names in a recording.
+pub struct GeneratedFile {
+    pub name: PathBuf,
+    pub id: BuildId,
+    pub bytes: Vec<u8>,
+}
+
+impl GeneratedFile {
+    /// Its path within a cache without links.
+    pub fn place(&self) -> PathBuf {
+        folder::link_to(&self.id).join(folder::ELF_FILE)
+    }
 }
 
 /// Tells when all that was queued before it is in the cache.
@@ -101,6 +116,9 @@ impl BuildIdCache {
             let run = |job| match job {
                 Job::Image(request) => store.add_image(&root()?, &request),
                 Job::Kernel(symbols, id) => store.add_kernel(&root()?, &id, symbols),
+                Job::Names(make) => {
+                    make().iter().try_for_each(|file| store.replace(&root()?, file))
+                }
                 Job::Mark(_) => Ok(()),
             };
             // Every job is tried, and the first failure reported.
@@ -126,9 +144,8 @@ impl BuildIdCache {
             return StoredImage { path, id: None, description: None };
         };
         let is_mapped = !has_own_path(image, &id);
-        let file_name = image.name.file_name().unwrap_or_default();
         let path = match is_mapped {
-            true => self.root.join(folder::entry(&image.name, &id)).join(file_name),
+            true => self.path_of_copy(&image.name, &id),
             false => image.name.clone(),
         };
         if self.queued.insert((id.clone(), path.clone())) {
@@ -140,6 +157,16 @@ impl BuildIdCache {
             |fingerprint| Description { id: id.clone(), fingerprint, path: image.name.clone() };
         let description = fingerprint.map(describe);
         StoredImage { path, id: Some(id), description }
+    }
+
+    /// The path by which mappings name our copy of an image.
+    pub fn path_of_copy(&self, name: &Path, id: &BuildId) -> PathBuf {
+        self.root.join(folder::entry(name, id)).join(name.file_name().unwrap_or_default())
+    }
+
+    /// Stores the files of a recording's own names, in place of earlier ones with their ids.
+    pub fn keep_names(&self, make: impl FnOnce() -> Vec<GeneratedFile> + Send + 'static) {
+        self.queue(Job::Names(Box::new(make)));
     }
 
     fn id_for(&mut self, image: &Image, digests: &Digests) -> Option<BuildId> {

@@ -17,6 +17,7 @@ use sgxprof_os::sudo::{Folder, IfMissing, InvokingUser};
 use sgxprof_os::target_fs::{len_unless_sparse, open_regular};
 use tempfile::NamedTempFile;
 
+use super::GeneratedFile;
 use super::budget::{Budget, CacheLimits, FileOwner};
 use super::folder::{
     DEBUG_FILE, ELF_FILE, KERNEL_FILE, VDSO_FILE, entry, has_only_names, is_ours, link_to,
@@ -100,6 +101,17 @@ impl EntryWriter {
                 })?;
             }
         }
+        Ok(())
+    }
+
+    /// A file of a recording's own names grows with the recording.
+    pub fn replace(&mut self, root: &Folder, file: &GeneratedFile) -> Result<()> {
+        let folder = self.open_entry(root, &file.name, &file.id)?;
+        let (main, named) = (folder.path_of(ELF_FILE), folder.path_of(&file.name));
+        draft(&main, |mut to| Ok(to.write_all(&file.bytes)?))?.persist(&main)?;
+        // Only readers that ignore the cache need the second name.
+        let _ = fs::remove_file(&named);
+        let _ = fs::hard_link(&main, &named);
         Ok(())
     }
 
