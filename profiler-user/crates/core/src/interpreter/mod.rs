@@ -5,6 +5,7 @@
 //! worker, and turns those into names and lines. To add one, implement both and list the function
 //! that recognises it in `DETECTORS`.
 
+mod cpython;
 mod notes;
 
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use crate::interpreted::InterpretedFrame;
 use crate::memory::Memory;
 use crate::unwind::{CutReason, FrameState, GeneratedCode, NativeFrame};
 
-const DETECTORS: &[fn(&Candidate) -> Detection] = &[];
+const DETECTORS: &[fn(&Candidate) -> Detection] = &[cpython::detect];
 
 /// An image that may be an interpreter.
 pub struct Candidate<'a> {
@@ -96,6 +97,9 @@ pub trait FrameReader: Send + Sync {
     ) -> Result<(), MissingFrames> {
         Ok(())
     }
+
+    /// Says that these notes are on their way to the worker, with the pieces that they have copied.
+    fn note_sent(&self, _notes: &FrameNotes) {}
 }
 
 /// One sample, as a worker has completed it.

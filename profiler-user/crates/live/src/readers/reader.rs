@@ -270,8 +270,11 @@ impl Reader {
         if !self.sender.send(&self.sampler.capture) {
             progress.queue_full.fetch_add(1, Ordering::Relaxed);
             progress.gaps.fetch_add(1, Ordering::Release);
-        } else if sample.event.is_none() {
-            progress.ticks_queued.fetch_add(1, Ordering::Relaxed);
+        } else {
+            progress.ticks_queued.fetch_add(sample.event.is_none().into(), Ordering::Relaxed);
+            if let Some(interpreter) = view.and_then(|view| view.interpreter.as_ref()) {
+                interpreter.reader.note_sent(&self.sampler.capture.interpreted);
+            }
         }
         // A thread in the kernel goes on for a while, and so does one that a reader has to wait for.
         let is_prompt = since_the_tick && !sample.in_kernel;

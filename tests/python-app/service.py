@@ -1,0 +1,178 @@
+"""A service whose hot spots are known, and which reports their CPU time by its own clock.
+
+Usage: service.py WORKLOAD SECONDS. The last line of its output is a JSON object with the seconds
+that each hot spot has taken.
+"""
+
+import asyncio
+import functools
+import json
+import os
+import sys
+import threading
+import time
+import zlib
+from typing import Callable, Dict, Iterator, List
+
+# Gramine has no clocks for CPU time, so there the program must have a CPU to itself.
+clock: Callable[[], float] = time.perf_counter if "WALL_CLOCK" in os.environ else time.thread_time
+spent: Dict[str, float] = {}
+BLOCK = bytes(range(256)) * 1024
+
+
+def spin(rounds: int) -> int:
+    total = 0
+    for number in range(rounds):
+        total += number * number % 7
+    return total
+
+
+def timed(function: Callable[[], object]) -> None:
+    began = clock()
+    function()
+    spent[function.__name__] = spent.get(function.__name__, 0.0) + clock() - began
+
+
+def parse() -> int:
+    return spin(47_000)  # the line of parse
+
+
+class Model:
+    def score(self) -> int:
+        return spin(33_000)
+
+
+def compress() -> bytes:
+    return zlib.compress(BLOCK, 1)
+
+
+def shares() -> None:
+    for function in (parse, Model().score, compress):
+        timed(function)
+
+
+def produce() -> Iterator[int]:
+    for _ in range(2_000):
+        yield spin(10)
+
+
+def generator() -> int:
+    return sum(produce())
+
+
+def compare(left: int, right: int) -> int:
+    return spin(10) * 0 + left - right
+
+
+def callback() -> List[int]:
+    return sorted(range(2_000, 0, -1), key=functools.cmp_to_key(compare))
+
+
+async def respond() -> None:
+    for _ in range(4):
+        spin(5_000)
+        await asyncio.sleep(0)
+
+
+async def serve() -> None:
+    await respond()
+
+
+def coroutine() -> None:
+    asyncio.run(serve())
+
+
+def control_flow() -> None:
+    for function in (generator, callback, coroutine):
+        timed(function)
+
+
+def repeat(work: Callable[[], object], seconds: float) -> None:
+    end = clock() + seconds
+    while clock() < end:
+        work()
+
+
+def in_first_thread(seconds: float) -> None:
+    repeat(parse, seconds)
+
+
+def in_second_thread(seconds: float) -> None:
+    repeat(compress, seconds)
+
+
+def in_child(seconds: float) -> None:
+    repeat(parse, seconds)
+
+
+def threads(seconds: float) -> None:
+    targets = (in_first_thread, in_second_thread)
+    workers = [threading.Thread(target=target, args=(seconds / 2,)) for target in targets]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+
+
+def fork(seconds: float) -> None:
+    child = os.fork()
+    if child == 0:
+        in_child(seconds)
+        os._exit(0)
+    os.waitpid(child, 0)
+
+
+def native_of_even() -> None:
+    zlib.crc32(BLOCK)
+
+
+def native_of_odd() -> None:
+    zlib.adler32(BLOCK)
+
+
+def replaced(seconds: float) -> None:
+    """Makes and frees functions that differ in nothing but their names and what they call."""
+    end, number = clock() + seconds, 0
+    while clock() < end:
+        kind = ("even", "odd")[number % 2]
+        name = f"{kind:_<4}_{number:05}"
+        source = f"def {name}(work, end):\n    while clock() < end: work()"
+        scope: Dict[str, Callable[..., object]] = {"clock": clock}
+        exec(compile(source, "made.py", "exec"), scope)
+        # Now and then, one lasts long enough to be taken for permanent.
+        scope.pop(name)(globals()[f"native_of_{kind}"], clock() + (0.002 if number % 101 else 0.3))
+        number += 1
+
+
+def call_host() -> None:
+    os.stat(__file__)
+    with open(__file__, "rb") as file:
+        file.read()  # the line of call_host
+
+
+def nested(depth: int, seconds: float) -> None:
+    """Works under so many frames, each of a function of its own."""
+    calls = [f"def level_{n}():\n    level_{n + 1}()\n" for n in range(depth - 1)]
+    calls.append(
+        f"def level_{depth - 1}():\n"
+        f"    print('ready', flush=True)\n"
+        f"    while clock() < end:\n"
+        f"        for _ in range(100_000): pass\n"
+    )
+    scope: Dict[str, object] = {"clock": clock, "end": clock() + seconds}
+    exec(compile("".join(calls) + "level_0()", "levels.py", "exec"), scope)
+
+
+def main() -> None:
+    seconds = float(sys.argv[2])
+    for workload in sys.argv[1].split(","):
+        if workload.startswith("nested"):
+            nested(int(workload[len("nested") :]), seconds)
+        elif workload in ("threads", "fork", "replaced"):
+            globals()[workload](seconds)
+        else:
+            repeat(globals()[workload], seconds)
+    print(json.dumps(spent))
+
+
+main()
