@@ -4,6 +4,7 @@ mod cli;
 mod commands;
 mod container_id;
 mod error_traces;
+mod frames_arg;
 mod out_of_memory;
 mod output;
 mod read_args;

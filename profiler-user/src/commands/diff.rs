@@ -10,6 +10,7 @@ use sgxprof_profile::diff::{Diff, Per};
 use sgxprof_profile::model::{Profile, Split};
 use sgxprof_profile::report::section::Section;
 
+use crate::frames_arg::FramesArg;
 use crate::output::{OutputFormat, ResultWriter, row_limit};
 use crate::read_args::ReadArgs;
 
@@ -62,6 +63,9 @@ pub struct DiffOptions {
     rows: Option<usize>,
 
     #[command(flatten)]
+    frames: FramesArg,
+
+    #[command(flatten)]
     read: ReadArgs,
 }
 
@@ -77,8 +81,11 @@ pub fn run(options: &DiffOptions) -> Result<()> {
     // The finer the cells, the more is known of how the samples' weights differ.
     let split = Split { by_thread: true, by_time: true };
     let read_options = options.read.to_options();
-    let old = Profile::read(&options.old, &read_options, split)?;
-    let new = Profile::read(&options.new, &read_options, split)?;
+    let mut old = Profile::read(&options.old, &read_options, split)?;
+    let mut new = Profile::read(&options.new, &read_options, split)?;
+    for profile in [&mut old, &mut new] {
+        profile.show(options.frames.frames);
+    }
     let asked: EventSet = options.event.iter().flat_map(|set| set.iter()).collect();
     let diff = Diff::new([&old, &new], asked, options.per.as_ref())?;
     let rows = row_limit(options.rows, format);

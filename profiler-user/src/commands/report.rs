@@ -12,6 +12,7 @@ use sgxprof_profile::model::{Profile, Split};
 use sgxprof_profile::report::section::Section;
 use sgxprof_profile::report::{FocusView, Order, Overview, TableOptions};
 
+use crate::frames_arg::FramesArg;
 use crate::output::{OutputFormat, ResultWriter, row_limit};
 use crate::read_args::ReadArgs;
 
@@ -23,6 +24,7 @@ Examples:
   sgxprof report -o profile.html             a flame graph and a timeline, in one page
   sgxprof report -f parse_request            the callers, callees and hot lines of one function
   sgxprof report -e ocall --sort total       the functions whose OCALLs take longest
+  sgxprof report --frames app -o app.svg     only the functions in Python, Java or JavaScript
   sgxprof report -p 1234 --time 10,20        one process, from second 10 to 20
   sgxprof report -i sgx-perf-77-1700.data    a file of Gramine's own profiler")]
 pub struct ReportOptions {
@@ -73,6 +75,9 @@ pub struct ReportOptions {
     /// Accepted as in perf
     #[arg(long, hide = true)]
     stdio: bool,
+
+    #[command(flatten)]
+    frames: FramesArg,
 
     #[command(flatten)]
     read: ReadArgs,
@@ -138,7 +143,8 @@ pub fn run(options: &ReportOptions) -> Result<()> {
     );
     let split =
         Split { by_thread: format == OutputFormat::Pprof, by_time: format == OutputFormat::Html };
-    let profile = Profile::read(input, &options.read.to_options(), split)?;
+    let mut profile = Profile::read(input, &options.read.to_options(), split)?;
+    profile.show(options.frames.frames);
     let event = options.event(&profile)?;
     let is_empty = profile.events.values().all(|event| event.total.samples == 0);
     if is_empty && let Some(filter) = &profile.filter {

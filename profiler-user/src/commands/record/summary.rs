@@ -7,14 +7,17 @@ use std::time::Duration;
 use sgxprof_core::cost::Parked;
 use sgxprof_core::event::{Event, EventSet};
 use sgxprof_core::place::{CallGraph, Place};
-use sgxprof_core::text::{counted, printable, shell_word, size, time};
+use sgxprof_core::text::{counted, percent, printable, shell_word, size, time};
 use sgxprof_os::terminal::Screen;
-use sgxprof_profile::aggregate::TickCounts;
+use sgxprof_profile::aggregate::{
+    FunctionWeight, MissingNames, NativePart, ShownFrames, TickCounts, Weight,
+};
 use sgxprof_profile::perf_data::CacheFolder;
 use sgxprof_profile::report::section::{Column, Section};
 use sgxprof_profile::report::sections_of_totals;
 use sgxprof_profile::schema::{
     NextEvents, SUMMARY_VERSION, SampleCounts, Summary, TopFunction, Totals, missing_time,
+    rounded_percent,
 };
 use sgxprof_profile::text_width::shortened;
 
@@ -26,6 +29,7 @@ use crate::target::Target;
 /// perf shows no more frames than this unless it is told to.
 const PERFS_DEFAULT_DEPTH: usize = 127;
 
+const LISTED_FUNCTIONS: usize = 20;
 const SHOWN_FUNCTIONS: usize = 5;
 const SHOWN_NAME_CHARS: usize = 80;
 
@@ -36,6 +40,7 @@ pub struct ClosingSummary {
     pub stored: io::Result<()>,
     totals: Totals,
     ticks: TickCounts,
+    top_functions: Option<Section>,
     shown_notices: usize,
 }
 
@@ -80,6 +85,17 @@ impl ClosingSummary {
         let stored = files.add_totals_to_only_file(&totals);
         let stored = stored.and(files.disk_full.take().map_or(Ok(()), Err));
 
+        // This advice is not stored, since `report` may have more symbols and gives its own.
+        let (functions, tick_nanos) = recording.functions;
+        let missing_names = MissingNames::of_ranked(&functions, ShownFrames::Mixed)
+            .notes(tick_nanos, &totals.notices);
+        let top_function = |sum: &FunctionWeight| TopFunction {
+            name: sum.function.name.to_string(),
+            place: sum.function.place,
+            percent: rounded_percent(sum.weight.own.value, tick_nanos),
+            file: sum.file().map(String::from),
+            line: sum.line,
+        };
         let output = files.latest().unwrap_or(&options.output);
         let [next_command, perf_command] = commands(output, cache, recording.deepest_stack);
         let has_labels = recording.labels.as_ref().is_some_and(|labels| labels.was_read);
@@ -98,15 +114,16 @@ impl ClosingSummary {
             lost_nanos: totals.lost_nanos,
             cost: totals.cost.clone(),
             enclaves: totals.enclaves.clone(),
-            top_functions: recording.top_functions,
+            top_functions: functions.iter().take(LISTED_FUNCTIONS).map(top_function).collect(),
             events: totals.events.clone(),
             labels: recording.labels,
-            notices: totals.notices.clone(),
+            notices: [totals.notices.clone(), missing_names].concat(),
             next_command,
             perf_command: perf_command + if has_labels { " --sort comm,symbol" } else { "" },
             next_events: has_only_cpu.then(|| advice::next_events(&ticks, &totals)).flatten(),
         };
-        Self { json, files, stored, totals, ticks, shown_notices }
+        let top_functions = top_functions(&functions, tick_nanos);
+        Self { json, files, stored, totals, ticks, top_functions, shown_notices }
     }
 
     pub fn text(&self) -> String {
@@ -115,7 +132,7 @@ impl ClosingSummary {
         let ticks = json.samples.map(|_| self.ticks.total());
         let has_stacks = json.samples.is_none_or(|samples| samples.whole.is_some());
         let mut sections = vec![self.heading()];
-        sections.extend(top_functions(&json.top_functions));
+        sections.extend(self.top_functions.clone());
         sections.extend(json.labels.iter().filter(|_| has_samples).map(labels::section));
         sections.extend(sections_of_totals(totals.clone(), ticks, has_stacks));
 
@@ -174,19 +191,23 @@ impl ClosingSummary {
     }
 }
 
-fn top_functions(functions: &[TopFunction]) -> Option<Section> {
-    let columns = [
-        Column::figure("self"),
-        Column::text("place"),
-        Column::text("function"),
-        Column::extra("image"),
-    ];
-    let row = |TopFunction { name, place, percent, image }: &TopFunction| {
-        let place = format!("{place:?}").to_lowercase();
-        vec![format!("{percent:.1}%"), place, shortened(name, SHOWN_NAME_CHARS), image.clone()]
+/// `whole` is the time of which the functions have shares.
+fn top_functions(functions: &[FunctionWeight], whole: u64) -> Option<Section> {
+    let shown = &functions[..functions.len().min(SHOWN_FUNCTIONS)];
+    let last = if shown.iter().any(|sum| sum.file().is_some()) { "source" } else { "image" };
+    let texts = [Column::text("place"), Column::text("function"), Column::extra(last)];
+    let mut section = Section::with_figures("Top functions", &["self"], &texts);
+    let mut add = |own: Weight, place: &str, name: &str, source: String| {
+        let name = shortened(name, SHOWN_NAME_CHARS);
+        section.rows.push(vec![percent(own.value, whole), place.into(), name, source]);
     };
-    let rows = functions.iter().take(SHOWN_FUNCTIONS).map(row).collect();
-    (!functions.is_empty()).then(|| Section { rows, ..Section::new("Top functions", &columns) })
+    for sum @ FunctionWeight { function, weight, parts, .. } in shown {
+        add(weight.own, function.place.name(), &function.name, sum.source());
+        for part in NativePart::shown(parts, whole) {
+            add(part.own, "", &format!("└ {}", part.words()), String::new());
+        }
+    }
+    (!shown.is_empty()).then_some(section)
 }
 
 /// The commands that read the recording with sgxprof and with perf.

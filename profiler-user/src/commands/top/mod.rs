@@ -42,6 +42,7 @@ use self::screen::Screen;
 use self::sink::{TopSink, Windows};
 use self::snapshot::Snapshot;
 use self::view::View;
+use crate::frames_arg::FramesArg;
 use crate::target::Target;
 use crate::value_parsers::frequency;
 
@@ -101,6 +102,9 @@ pub struct TopOptions {
     /// In plain text, also print each enclave's N hottest functions
     #[arg(long, value_name = "N", default_value_t = 0)]
     functions: usize,
+
+    #[command(flatten)]
+    frames: FramesArg,
 }
 
 fn delay(text: &str) -> Result<Duration, String> {
@@ -150,7 +154,8 @@ async fn top(options: &TopOptions) -> Result<()> {
     let mut signals = Signals::new()?;
     let mut builder = SnapshotBuilder {
         inventory: pipeline.inventory(),
-        windows: Windows::new(options.delay),
+        windows: Windows::new(options.delay, options.frames.frames),
+        kernel: None,
         events,
         refusal: pipeline.refusal.clone(),
         notices: pipeline.notices.clone(),

@@ -3,10 +3,13 @@
 
 use sgxprof_core::event::EventSet;
 use sgxprof_core::ids::{Time, nanos};
+use sgxprof_core::place::Place;
 use sgxprof_core::text::counted;
 use sgxprof_live::inventory::Inventory;
 use sgxprof_live::pipeline::{Notices, RateNotice};
 use sgxprof_os::epc::epc_bytes;
+use sgxprof_os::kernel::Kernel;
+use sgxprof_profile::aggregate::KernelIndex;
 use sgxprof_profile::schema::missing_time;
 
 use super::counts::ProcessCounts;
@@ -15,9 +18,14 @@ use super::sink::{RefreshData, Windows};
 use super::snapshot::Snapshot;
 use super::window::Window;
 
+/// The advice is the same for every process, and the screen is small.
+const MAX_NOTES_ON_NAMES: usize = 2;
+
 pub struct SnapshotBuilder {
     pub inventory: Inventory,
     pub windows: Windows,
+    /// It is read when a sample first needs it.
+    pub kernel: Option<KernelIndex>,
     pub events: EventSet,
     /// Why no event but `cpu` is measured.
     pub refusal: Option<String>,
@@ -34,11 +42,17 @@ impl SnapshotBuilder {
         let counts = ProcessCounts::new(events.iter().flat_map(|events| &events.by_key));
         let no_driver = enclaves.no_driver.as_deref();
         let (no_window, no_times) = (Window::new(self.windows.length), CpuTimes::new());
+        let no_kernel = KernelIndex::default();
         let (mut rows, mut notices) = (Vec::new(), self.notices.texts());
+        // The sink must not wait for the lock while the symbols are read.
+        if cpu_times.values().flat_map(CpuTimes::keys).any(|(_, place)| *place == Place::Kernel) {
+            self.kernel.get_or_insert_with(|| KernelIndex::new(&Kernel::symbols()));
+        }
         for (pid, enclaves) in &enclaves.by_process {
             let windows = self.windows.by_process.lock();
             let builder = RowBuilder {
                 window: windows.get(pid).map_or(&no_window, |(_, window)| window),
+                kernel: self.kernel.as_ref().unwrap_or(&no_kernel),
                 cpu_times: cpu_times.get(pid).unwrap_or(&no_times),
                 until: sampled.end,
                 sampled: sampled.end.since(sampled.start),
@@ -60,6 +74,10 @@ impl SnapshotBuilder {
         }
         notices.extend(missing_time(nanos(interval.losses.time)));
         notices.extend(self.rate_notice.get());
+        let missing = rows.iter().flat_map(|row| {
+            row.hot.missing_names.iter().map(|note| format!("In process {}: {note}", row.id.pid))
+        });
+        notices.extend(missing.take(MAX_NOTES_ON_NAMES));
         notices.sort();
         let elapsed = sampled.end.since(self.started);
         Snapshot { elapsed, frequency: self.frequency, epc_bytes: epc_bytes(), rows, notices }

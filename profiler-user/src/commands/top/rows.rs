@@ -9,6 +9,7 @@ use sgxprof_core::ids::{Pid, Time};
 use sgxprof_core::place::Place;
 use sgxprof_live::events::Coverage;
 use sgxprof_live::inventory::Listed;
+use sgxprof_profile::aggregate::KernelIndex;
 
 use super::counts::ProcessCounts;
 use super::snapshot::{Figure, Mode, Row, RowId};
@@ -26,6 +27,7 @@ pub type CpuTimes = HashMap<(EnclaveAddr, Place), Duration>;
 /// It makes one process's row for one refresh.
 pub struct RowBuilder<'a> {
     pub window: &'a Window,
+    pub kernel: &'a KernelIndex,
     pub cpu_times: &'a CpuTimes,
     pub until: Time,
     /// The time that the samples cover, and the time that the counts cover.
@@ -62,7 +64,7 @@ impl RowBuilder<'_> {
             page_ins: if_real(rate(Event::Epc), NO_EPC),
             size: enclaves.iter().map(|enclave| self.bytes(enclave, enclave.size)).sum(),
             resident: if_real(resident, NO_EPC),
-            hot: self.window.hot(self.until, |_| true),
+            hot: self.window.hot(self.until, self.kernel, |_| true),
             parts: Vec::new(),
         };
         if enclaves.len() > 1 {
@@ -95,7 +97,7 @@ impl RowBuilder<'_> {
             page_ins: if_real(self.rate(pid, Event::Epc, self.counts.page_ins(pid, base))),
             size: self.bytes(enclave, enclave.size),
             resident: if_real(self.bytes(enclave, enclave.resident)),
-            hot: self.window.hot(self.until, holds),
+            hot: self.window.hot(self.until, self.kernel, holds),
             parts: Vec::new(),
         }
     }
@@ -157,6 +159,7 @@ mod tests {
     fn row(enclaves: &[Listed], cpu_times: &CpuTimes) -> Row {
         let builder = RowBuilder {
             window: &Window::new(SECOND),
+            kernel: &KernelIndex::default(),
             cpu_times,
             until: Time(0),
             sampled: 4 * SECOND,

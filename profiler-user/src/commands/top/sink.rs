@@ -13,6 +13,7 @@ use sgxprof_core::ids::{Pid, Time};
 use sgxprof_core::place::Place;
 use sgxprof_core::sample::{CodeLocation, Frame, ProgramId, Sample, Trigger};
 use sgxprof_live::pipeline::{Interval, Round, Sink};
+use sgxprof_profile::aggregate::ShownFrames;
 
 use super::rows::CpuTimes;
 use super::window::{EnclaveAddr, Window};
@@ -24,12 +25,13 @@ const WINDOW: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub struct Windows {
     pub length: Duration,
+    frames: ShownFrames,
     pub by_process: Arc<Mutex<HashMap<Pid, (ProgramId, Window)>>>,
 }
 
 impl Windows {
-    pub fn new(delay: Duration) -> Self {
-        Self { length: WINDOW.max(delay), by_process: Arc::default() }
+    pub fn new(delay: Duration, frames: ShownFrames) -> Self {
+        Self { length: WINDOW.max(delay), frames, by_process: Arc::default() }
     }
 }
 
@@ -99,7 +101,8 @@ impl Sink for TopSink {
         let (pid, enclave) = (sample.program.pid, enclave_of(sample));
         self.early_ticks.push(Tick { time, pid, enclave, place, period });
         let mut windows = self.windows.by_process.lock();
-        let new = || (sample.program.id, Window::new(self.windows.length));
+        let new =
+            || (sample.program.id, Window::new(self.windows.length).showing(self.windows.frames));
         let (program, window) = windows.entry(pid).or_insert_with(new);
         *program = sample.program.id;
         window.add(sample, enclave, period);
@@ -150,7 +153,7 @@ mod tests {
     fn a_tick_counts_in_the_refresh_of_its_own_time_and_an_ended_program_is_forgotten() {
         let at = |millis| Time(0).plus(Duration::from_millis(millis));
         let (delay, (sender, receiver)) = (Duration::from_secs(1), mpsc::sync_channel(2));
-        let windows = Windows::new(delay);
+        let windows = Windows::new(delay, ShownFrames::Mixed);
         let mut sink = TopSink::new(windows.clone(), at(0), [delay; 2], sender);
         let program = Program { id: ProgramId(3), pid: Pid(7), ..Program::default() };
         for millis in [400, 900, 1300] {

@@ -68,14 +68,20 @@ pub struct HotFunctions {
     pub span: Duration,
     pub samples: u64,
     pub functions: Vec<FunctionShare>,
+    /// The advice on code that has no names.
+    pub missing_names: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
 pub struct FunctionShare {
     pub function: Arc<Function>,
-    /// Percent of the samples' time in which it was the leaf, and in which it was on the stack.
+    /// Percent of the samples' time that is its own, and in which it was on the stack.
     pub own: f64,
     pub total: f64,
+    /// The hottest line of an interpreted function, or else its image.
+    pub source: String,
+    /// The native code below it that has the largest part of its own time.
+    pub part: Option<String>,
 }
 
 #[cfg(test)]
@@ -88,7 +94,7 @@ pub mod example {
     pub fn row(pid: u32, process: &str, cpu: f64) -> Row {
         let share = |name: &str, place, image: &str, own, total| {
             let function = Arc::new(Function::new(Identity::named(name), place, image.into()));
-            FunctionShare { function, own, total }
+            FunctionShare { function, own, total, source: image.into(), part: None }
         };
         let functions = vec![
             share("main", Place::Host, "app", 0.0, 100.0),
@@ -109,7 +115,12 @@ pub mod example {
             page_ins: Ok(0.0),
             size: Ok(f64::from(1 << 30)),
             resident: Ok(f64::from(3 << 19)),
-            hot: HotFunctions { span: Duration::from_secs(10), samples: 4990, functions },
+            hot: HotFunctions {
+                span: Duration::from_secs(10),
+                samples: 4990,
+                functions,
+                missing_names: Vec::new(),
+            },
             parts: Vec::new(),
         }
     }

@@ -129,7 +129,8 @@ pub fn ranked(hot: &HotFunctions, by_total: bool) -> Vec<&FunctionShare> {
     shares.sort_by_key(|share| {
         // The bits of floats that are not negative rise as they do.
         let [own, total] = [share.own, share.total].map(f64::to_bits);
-        (Reverse(if by_total { (total, own) } else { (own, total) }), &share.function)
+        let [first, second] = if by_total { [total, own] } else { [own, total] };
+        (Reverse((first, share.function.is_application, second)), &share.function)
     });
     shares
 }
@@ -144,7 +145,7 @@ pub fn functions(shares: &[&FunctionShare], width: usize) -> Vec<String> {
             Place::Profiler => "sgxprof",
         };
         let start = format!("{:6.1} {:6.1}  {place:7}  ", share.own, share.total);
-        [start, printable(&share.function.name), printable(&share.function.image)]
+        [start, printable(&share.function.name), printable(&share.source)]
     };
     let heading = [" SELF% TOTAL%  WHERE    ", "FUNCTION", "IMAGE"].map(String::from);
     let lines = Vec::from_iter([heading].into_iter().chain(shares.iter().map(cells)));
@@ -155,11 +156,15 @@ pub fn functions(shares: &[&FunctionShare], width: usize) -> Vec<String> {
     let images = if names + 2 + images <= room { images } else { images.min(IMAGE_WIDTH) };
     let has_images = names + 2 + images <= room || room >= 4 * IMAGE_WIDTH;
     let names = names.min(if has_images { room - 2 - images } else { room });
-    let line = |[start, name, image]: &[String; 3]| {
+    let left = room.saturating_sub(names + 2 + images + 2);
+    let parts = [None].into_iter().chain(shares.iter().map(|share| share.part.as_deref()));
+    let line = |([start, name, image], part): (&[String; 3], Option<&str>)| {
         let image = if has_images { fit(image, images) } else { String::new() };
-        format!("{start}{}  {image}", fit(name, names)).trim_end().to_owned()
+        let part = printable(part.filter(|_| left >= IMAGE_WIDTH).unwrap_or_default());
+        let part = fit(&part, left.min(part.width()));
+        format!("{start}{}  {image}  {part}", fit(name, names)).trim_end().to_owned()
     };
-    lines.iter().map(line).collect()
+    lines.iter().zip(parts).map(line).collect()
 }
 
 /// One refresh as plain text, with up to `most_functions` for each row.

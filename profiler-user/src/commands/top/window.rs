@@ -9,8 +9,9 @@ use rustc_hash::FxHashMap;
 use sgxprof_core::addr::Addr;
 use sgxprof_core::ids::{Time, nanos};
 use sgxprof_core::sample::Sample;
-use sgxprof_os::kernel::KernelSymbols;
-use sgxprof_profile::aggregate::{FunctionSums, FunctionWeight, Weight};
+use sgxprof_profile::aggregate::{
+    FunctionSums, FunctionWeight, KernelIndex, MissingNames, NativePart, ShownFrames, Weight,
+};
 
 use super::snapshot::{FunctionShare, HotFunctions};
 
@@ -34,20 +35,27 @@ struct Slice {
 
 pub struct Window {
     length: Duration,
+    frames: ShownFrames,
     slices: VecDeque<Slice>,
 }
 
 impl Window {
     pub fn new(length: Duration) -> Self {
-        Self { length, slices: VecDeque::new() }
+        Self { length, frames: ShownFrames::Mixed, slices: VecDeque::new() }
+    }
+
+    pub fn showing(self, frames: ShownFrames) -> Self {
+        Self { frames, ..self }
     }
 
     pub fn add(&mut self, sample: &Sample, enclave: EnclaveAddr, period: Duration) {
         let age = |slice: &Slice| sample.time.since(slice.start);
         if self.slices.back().is_none_or(|slice| age(slice) >= self.length / SLICES) {
             self.slices.retain(|slice| age(slice) <= self.length);
-            let (ticks, functions) =
-                (FxHashMap::default(), FunctionSums::with_limit(MAX_FUNCTIONS));
+            let (ticks, functions) = (
+                FxHashMap::default(),
+                FunctionSums::with_limit(MAX_FUNCTIONS).showing(self.frames),
+            );
             self.slices.push_back(Slice { start: sample.time, ticks, functions });
         }
         let slice = self.slices.back_mut().expect("one was just made");
@@ -57,25 +65,34 @@ impl Window {
     }
 
     /// The functions of the samples whose enclaves are wanted.
-    pub fn hot(&self, now: Time, is_wanted: impl Fn(EnclaveAddr) -> bool) -> HotFunctions {
+    pub fn hot(
+        &self,
+        now: Time,
+        kernel: &KernelIndex,
+        is_wanted: impl Fn(EnclaveAddr) -> bool,
+    ) -> HotFunctions {
         let slices = self.slices.iter().filter(|slice| now.since(slice.start) <= self.length);
         let ticks = slices.clone().flat_map(|slice| &slice.ticks);
         let all: Weight = ticks.filter(|(at, _)| is_wanted(**at)).map(|(_, weight)| *weight).sum();
         let tables = slices.map(|slice| &slice.functions);
-        let mut sums = FunctionSums::ranked(tables, is_wanted, &KernelSymbols::default());
+        let mut sums = FunctionSums::ranked(tables, is_wanted, kernel);
+        let missing_names = MissingNames::of_ranked(&sums, self.frames).notes(all.value, &[]);
         if let Some(rest) = sums.get_mut(MAX_SHOWN..) {
             rest.sort_by_key(|sum| Reverse(sum.weight.total.value));
         }
         // Two parts of one function can be on a stack at once, and so add up to more than all.
         let percent =
             |weight: Weight| 100.0 * weight.value.min(all.value) as f64 / all.value as f64;
-        let share = |FunctionWeight { function, weight }| FunctionShare {
-            function: Arc::new(function),
-            own: percent(weight.own),
-            total: percent(weight.total),
+        let share = |sum: FunctionWeight| FunctionShare {
+            own: percent(sum.weight.own),
+            total: percent(sum.weight.total),
+            source: sum.source(),
+            part: (NativePart::shown(&sum.parts, all.value).next())
+                .map(|part| format!("{:.1}% {}", percent(part.own), part.words())),
+            function: Arc::new(sum.function),
         };
         let functions = sums.into_iter().take(2 * MAX_SHOWN).map(share).collect();
-        HotFunctions { span: self.length, samples: all.samples, functions }
+        HotFunctions { span: self.length, samples: all.samples, functions, missing_names }
     }
 }
 
@@ -112,7 +129,7 @@ mod tests {
         let mut window = Window::new(10 * SECOND);
         add(&mut window, 1, None, 3000, &[Jit, Eexit, Eexit]);
         add(&mut window, 5, None, 1000, &[Eexit]);
-        let hot = window.hot(at(6), |_| true);
+        let hot = window.hot(at(6), &KernelIndex::default(), |_| true);
         assert_eq!(shares(&hot), [("[jit]", 75.0, 75.0), ("[eexit]", 25.0, 100.0)]);
         assert_eq!(hot.samples, 2);
     }
@@ -125,8 +142,11 @@ mod tests {
         }
         assert_eq!(window.slices.len(), SLICES as usize + 1);
         add(&mut window, 105, None, 2, &[Eenter]);
-        assert_eq!(shares(&window.hot(at(110), |_| true)), [("[eenter]", 100.0, 100.0)]);
-        assert_eq!(window.hot(at(116), |_| true).samples, 0);
+        assert_eq!(
+            shares(&window.hot(at(110), &KernelIndex::default(), |_| true)),
+            [("[eenter]", 100.0, 100.0)]
+        );
+        assert_eq!(window.hot(at(116), &KernelIndex::default(), |_| true).samples, 0);
     }
 
     #[test]
@@ -134,7 +154,8 @@ mod tests {
         let mut window = Window::new(10 * SECOND);
         add(&mut window, 1, Some(Addr(0x1000)), 2, &[Jit]);
         add(&mut window, 1, Some(Addr(0x9000)), 2, &[Eenter]);
-        let hot = window.hot(at(2), |enclave| enclave == Some(Addr(0x9000)));
+        let hot =
+            window.hot(at(2), &KernelIndex::default(), |enclave| enclave == Some(Addr(0x9000)));
         assert_eq!((hot.samples, shares(&hot)), (1, vec![("[eenter]", 100.0, 100.0)]));
     }
 }

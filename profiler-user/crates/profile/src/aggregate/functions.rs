@@ -4,97 +4,135 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::hash::Hash;
 
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
-use sgxprof_core::image::{Identity, distinct_names};
-use sgxprof_core::marker::Marker;
+use sgxprof_core::image::distinct_names;
 use sgxprof_core::place::Place;
-use sgxprof_core::sample::{Frame, Sample};
-use sgxprof_os::kernel::KernelSymbols;
+use sgxprof_core::sample::Sample;
 
-use super::naming::{FunctionKey, place_of};
-use super::{Function, SelfAndTotal, Sums, UNKNOWN, Weight};
-
-const KERNEL: &str = "[kernel]";
+use super::blame::{Blame, CalleeFacts, StackFrame, blame};
+use super::libraries::CodeOrigin;
+use super::live_frame::{LiveFrame, kernel_function};
+use super::naming::FunctionKey;
+use super::{
+    Function, KernelNames, NativePart, SelfAndTotal, ShownFrames, Sums, UNKNOWN, Weight,
+    source_words,
+};
 
 #[derive(Clone, Debug)]
 pub struct FunctionWeight {
     pub function: Function,
     pub weight: SelfAndTotal,
+    /// The hottest line of an interpreted function.
+    pub line: Option<u32>,
+    pub parts: Vec<NativePart>,
+}
+
+impl FunctionWeight {
+    /// The file of an interpreted function.
+    pub fn file(&self) -> Option<&str> {
+        self.function.identity.file.as_deref().filter(|_| self.function.is_application)
+    }
+
+    /// Its hottest line if it is interpreted, or else its image.
+    pub fn source(&self) -> String {
+        let image = || self.function.image.to_string();
+        self.file().map_or_else(image, |file| source_words(file, self.line))
+    }
 }
 
 /// The function is boxed, so that the table's slots stay small.
-struct NamedSum {
+struct NamedSum<W> {
     function: Box<Function>,
-    weight: SelfAndTotal,
+    weight: W,
 }
+
+type Key<G> = (G, (Place, FunctionKey));
 
 /// A function is named when it is first seen, so no image has to be kept for that. `G` keeps groups
 /// of samples apart, such as those of different enclaves.
 pub struct FunctionSums<G = ()> {
-    sums: Sums<(G, Place, FunctionKey), NamedSum>,
+    sums: Sums<Key<G>, NamedSum<SelfAndTotal>>,
+    lines: Sums<(Key<G>, u32), SelfAndTotal>,
+    /// The callees that each function has been blamed for.
+    callees: Sums<(Key<G>, (Place, FunctionKey), CalleeFacts), NamedSum<Weight>>,
     stack_number: usize,
+    frames: ShownFrames,
 }
 
 impl<G: Copy + Eq + Hash> FunctionSums<G> {
     /// With more functions than `limit`, the light ones are forgotten.
     pub fn with_limit(limit: usize) -> Self {
-        Self { sums: Sums::new(limit, |sum| sum.weight.total.value), stack_number: 0 }
+        Self {
+            sums: Sums::new(limit, |sum| sum.weight.total.value),
+            lines: Sums::new(limit, |sum| sum.total.value),
+            callees: Sums::new(limit, |sum| sum.weight.value),
+            stack_number: 0,
+            frames: ShownFrames::Mixed,
+        }
     }
 
-    /// Adds the function that was running.
+    pub fn showing(self, frames: ShownFrames) -> Self {
+        Self { frames, ..self }
+    }
+
+    fn shown<'a>(
+        &self,
+        sample: &Sample<'a>,
+    ) -> impl Iterator<Item = LiveFrame<'a>> + Clone + use<'a, G> {
+        let frames = self.frames;
+        let shown = LiveFrame::all(sample).filter_map(move |frame| frame.shown(frames));
+        let is_empty = frames == ShownFrames::App && shown.clone().next().is_none();
+        shown.chain(is_empty.then_some(LiveFrame::Hidden(sample.place)))
+    }
+
+    /// Adds only the function that gets the sample's own time.
     #[inline]
     pub fn add_leaf(&mut self, group: G, sample: &Sample, weight: Weight) {
         self.stack_number += 1;
-        if let Some(at) = sample.kernel_frames.first() {
-            let new = || kernel_function(UNKNOWN);
-            self.add((group, Place::Kernel, FunctionKey::Kernel(*at)), new, weight, true);
-        } else if let Some(leaf) = sample.frames.first() {
-            self.add_frame(group, leaf, sample.place, weight, true);
+        let Some(Blame { owner, callee, .. }) = blame(self.shown(sample)) else { return };
+        let key = self.add(group, owner, weight, true);
+        let Some((frame, facts)) = callee else { return };
+        let new = || NamedSum { function: Box::new(frame.function()), weight: Weight::default() };
+        self.callees.entry((key, frame.key(), facts), new).weight += weight;
+    }
+
+    /// Adds every function on the stack.
+    pub fn add_stack(&mut self, group: G, sample: &Sample, weight: Weight) {
+        self.add_leaf(group, sample, weight);
+        for frame in self.shown(sample).filter(|frame| !frame.is_cut()) {
+            self.add(group, frame, weight, false);
         }
     }
 
-    /// Adds the innermost function outside the kernel, which is the one that an event interrupted.
+    /// Adds the function of an interpreted application that has caused an event, if there is one.
+    pub(super) fn add_application(&mut self, group: G, sample: &Sample, weight: Weight) -> bool {
+        self.stack_number += 1;
+        let origin = |frame: &LiveFrame| {
+            let function = &frame.interpreted()?.function;
+            Some(CodeOrigin::of(&function.name, function.file.as_deref()))
+        };
+        let frames = LiveFrame::of_user(sample).filter(|frame| frame.is_application());
+        frames.min_by_key(origin).map(|cause| self.add(group, cause, weight, true)).is_some()
+    }
+
+    /// Adds the function outside the kernel that an event has interrupted.
     pub(super) fn add_interrupted(&mut self, group: G, sample: &Sample, weight: Weight) {
         self.stack_number += 1;
-        if let Some(leaf) = sample.frames.first() {
-            self.add_frame(group, leaf, place_of(leaf), weight, true);
-        }
-    }
-
-    /// Adds every function on the stack. All of the kernel counts as the one function `[kernel]`.
-    pub fn add_stack(&mut self, group: G, sample: &Sample, weight: Weight) {
-        self.stack_number += 1;
-        let is_cut = |frame: &&Frame| matches!(frame, Frame::Marker(Marker::Cut));
-        let mut frames = sample.frames.iter().filter(|frame| !is_cut(frame));
-        let key = (group, sample.place, FunctionKey::Unknown);
-        if sample.place == Place::Kernel {
-            self.add(key, || kernel_function(KERNEL), weight, true);
-        } else if let Some(leaf) = frames.next() {
-            self.add_frame(group, leaf, sample.place, weight, true);
-        } else {
-            self.add(key, || Function::without_image(UNKNOWN, sample.place), weight, true);
-        }
-        for caller in frames {
-            self.add_frame(group, caller, place_of(caller), weight, false);
+        if let Some(Blame { owner, .. }) = blame(LiveFrame::of_user(sample)) {
+            self.add(group, owner, weight, true);
         }
     }
 
     #[inline]
-    fn add_frame(&mut self, group: G, frame: &Frame, place: Place, weight: Weight, is_leaf: bool) {
-        let key = (group, place, FunctionKey::of(frame));
-        self.add(key, || Function::of_frame(frame, place), weight, is_leaf);
-    }
-
-    #[inline]
-    fn add(
-        &mut self,
-        key: (G, Place, FunctionKey),
-        function: impl FnOnce() -> Function,
-        weight: Weight,
-        is_leaf: bool,
-    ) {
-        let new = || NamedSum { function: Box::new(function()), weight: SelfAndTotal::default() };
-        self.sums.entry(key, new).weight.add(self.stack_number, weight, is_leaf);
+    fn add(&mut self, group: G, frame: LiveFrame, weight: Weight, is_own: bool) -> Key<G> {
+        let (key, number) = ((group, frame.key()), self.stack_number);
+        let new = || NamedSum { function: Box::new(frame.function()), weight: Default::default() };
+        self.sums.entry(key, new).weight.add(number, weight, is_own);
+        if let Some(line) = frame.interpreted().and_then(|frame| frame.line) {
+            self.lines.entry((key, line.get()), Default::default).add(number, weight, is_own);
+        }
+        key
     }
 
     /// The functions of the wanted groups in all `tables`, sorted by their own weight. Namesakes in
@@ -102,43 +140,92 @@ impl<G: Copy + Eq + Hash> FunctionSums<G> {
     pub fn ranked<'a>(
         tables: impl IntoIterator<Item = &'a Self>,
         is_wanted: impl Fn(G) -> bool,
-        kernel: &KernelSymbols,
+        kernel: &impl KernelNames,
     ) -> Vec<FunctionWeight>
     where
         G: 'a,
     {
-        let (mut by_function, mut in_kernel) = (FxHashMap::default(), Vec::new());
-        let mut add = |function: Function, weight: &SelfAndTotal| {
-            by_function.entry(function).or_insert_with(SelfAndTotal::default).merge(weight);
-        };
-        for ((group, _, key), entry) in tables.into_iter().flat_map(|table| table.sums.iter()) {
-            match key {
-                _ if !is_wanted(*group) => {}
-                FunctionKey::Kernel(at) => in_kernel.push((*at, &entry.weight)),
-                _ => add((*entry.function).clone(), &entry.weight),
+        let tables = Vec::from_iter(tables);
+        let in_kernel = Self::kernel_functions(&tables, kernel);
+        let named = |key: &FunctionKey, found| in_kernel.get(key).unwrap_or(found);
+        let mut by_function = FxHashMap::<&Function, Details>::default();
+        for table in &tables {
+            let function_of = |key: &Key<G>| {
+                let sum = table.sums.get(key).filter(|_| is_wanted(key.0))?;
+                Some(named(&key.1.1, &sum.function))
+            };
+            for (key, sum) in table.sums.iter() {
+                let Some(function) = function_of(key) else { continue };
+                by_function.entry(function).or_default().weight.merge(&sum.weight);
             }
-        }
-        in_kernel.sort_unstable_by_key(|(at, _)| *at);
-        let names = kernel.names(in_kernel.iter().map(|(at, _)| *at));
-        for (name, (_, weight)) in names.zip(&in_kernel) {
-            add(kernel_function(name.unwrap_or(UNKNOWN)), weight);
+            for ((key, line), sum) in table.lines.iter() {
+                let Some(function) = function_of(key) else { continue };
+                by_function.entry(function).or_default().lines.push((*line, *sum));
+            }
+            for ((key, (_, callee), facts), sum) in table.callees.iter() {
+                let Some(function) = function_of(key) else { continue };
+                let callee = (named(callee, &sum.function), *facts, sum.weight);
+                by_function.entry(function).or_default().callees.push(callee);
+            }
         }
 
         // A function and the pieces that the compiler has split off it get one name, and so one sum.
-        let shown = Vec::from_iter(by_function.keys().map(|function| function.shown(0)));
+        let found = Vec::from_iter(by_function);
+        let names = distinct_names(&Vec::from_iter(found.iter().map(|(it, _)| it.shown(0))));
         let mut by_name = BTreeMap::new();
-        for ((function, weight), name) in by_function.iter().zip(distinct_names(&shown)) {
+        for ((function, details), name) in found.into_iter().zip(names) {
             let function = Function { name: name.into(), ..function.clone() };
             let key = (function.name.clone(), function.place, function.image.clone());
-            let new = FunctionWeight { function, weight: SelfAndTotal::default() };
-            by_name.entry(key).or_insert(new).weight.merge(weight);
+            by_name.entry(key).or_insert((function, Details::default())).1.merge(details);
         }
-        let mut ranked = Vec::from_iter(by_name.into_values());
-        ranked.sort_by_key(|sum| Reverse((sum.weight.own.value, sum.weight.total.value)));
-        ranked
+        let ranked = by_name.into_values().map(|(function, details)| details.finish(function));
+        let rank = |FunctionWeight { function, weight, .. }: &_| {
+            Reverse((weight.own.value, function.is_application, weight.total.value))
+        };
+        ranked.sorted_by_key(rank).collect()
+    }
+
+    fn kernel_functions(
+        tables: &[&Self],
+        kernel: &impl KernelNames,
+    ) -> FxHashMap<FunctionKey, Function> {
+        let keys = tables.iter().flat_map(|table| {
+            let callees = table.callees.iter().map(|((_, (_, key), _), _)| key);
+            table.sums.iter().map(|((_, (_, key)), _)| key).chain(callees)
+        });
+        let address = |key: &_| if let FunctionKey::Kernel(at) = key { Some(*at) } else { None };
+        let addresses = keys.filter_map(address).sorted_unstable().dedup().collect_vec();
+        if addresses.is_empty() {
+            return FxHashMap::default();
+        }
+        let functions = kernel.names_at(&addresses).into_iter();
+        let functions = functions.map(|name| kernel_function(name.unwrap_or(UNKNOWN)));
+        addresses.iter().copied().map(FunctionKey::Kernel).zip(functions).collect()
     }
 }
 
-fn kernel_function(name: &str) -> Function {
-    Function::new(Identity::named(name), Place::Kernel, KERNEL.into())
+/// All that the tables hold of one function.
+#[derive(Default)]
+struct Details<'a> {
+    weight: SelfAndTotal,
+    lines: Vec<(u32, SelfAndTotal)>,
+    callees: Vec<(&'a Function, CalleeFacts, Weight)>,
+}
+
+impl Details<'_> {
+    fn merge(&mut self, other: Self) {
+        self.weight.merge(&other.weight);
+        self.lines.extend(other.lines);
+        self.callees.extend(other.callees);
+    }
+
+    fn finish(self, function: Function) -> FunctionWeight {
+        let mut by_line = BTreeMap::<u32, SelfAndTotal>::new();
+        for (line, sum) in &self.lines {
+            by_line.entry(*line).or_default().merge(sum);
+        }
+        let hottest = by_line.into_iter().max_by_key(|(_, sum)| (sum.own.value, sum.total.value));
+        let parts = NativePart::of(self.callees, self.weight.own);
+        FunctionWeight { function, weight: self.weight, line: hottest.map(|(line, _)| line), parts }
+    }
 }

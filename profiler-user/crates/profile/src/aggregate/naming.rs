@@ -11,6 +11,8 @@ use sgxprof_core::place::Place;
 use sgxprof_core::sample::{Code, CodeLocation, Frame};
 use sgxprof_core::unwind::RulesId;
 
+use super::blame::StackFrame;
+
 pub const UNKNOWN: &str = "[unknown]";
 
 /// Two builds of a program have equal functions. Names may hold any character.
@@ -45,6 +47,11 @@ impl Function {
         Self { is_application: *is_application, ..function }
     }
 
+    /// It stands for a stack of which `--frames app` leaves nothing.
+    pub(crate) fn of_hidden_frames(place: Place) -> Self {
+        Self::without_image("[native]", place)
+    }
+
     /// Generated code that nothing has named.
     pub fn of_generated_code(place: Place) -> Self {
         Self::without_image(Marker::Jit.name(), place)
@@ -71,11 +78,46 @@ impl Function {
         }
     }
 
-    /// The input of `distinct_names`, for a function of the recording with this index.
-    pub fn shown(&self, recording: usize) -> FunctionToName<'_, Place> {
-        let Self { identity, place, image, .. } = self;
-        FunctionToName { name: &identity.name, place: *place, image, recording, identity }
+    /// The input of `distinct_names`, for a function of the recording with this index. A script's
+    /// `main` needs no addition for the sake of its interpreter's.
+    pub fn shown(&self, recording: usize) -> FunctionToName<'_, (Place, bool)> {
+        let (Self { identity, image, .. }, place) = (self, (self.place, self.is_application));
+        FunctionToName { name: &identity.name, place, image, recording, identity }
     }
+}
+
+impl StackFrame for &Function {
+    fn is_application(self) -> bool {
+        self.is_application
+    }
+
+    /// These are the names that [`identity_at`] and [`Function::of_frame`] make up.
+    fn is_nameless(self) -> bool {
+        let name = &*self.identity.name;
+        let is_offset = name.strip_prefix(&*self.image).is_some_and(|rest| rest.starts_with("+0x"));
+        !self.is_application && (is_offset || name == UNKNOWN || name == Marker::Jit.name())
+    }
+
+    fn is_marker(self) -> bool {
+        self.is_marker
+    }
+
+    fn place(self) -> Place {
+        self.place
+    }
+
+    fn image(&self) -> &str {
+        &self.image
+    }
+}
+
+/// A file's name without its folders, and the line if it is known, as in `app.py:12`.
+pub fn source_words(file: &str, line: Option<u32>) -> String {
+    // The name of a package's first file alone would not say which package it is.
+    let parts = if file.ends_with("/__init__.py") { 2 } else { 1 };
+    let start = file.rmatch_indices('/').nth(parts - 1).map_or(0, |(at, _)| at + 1);
+    let line = line.map(|line| format!(":{line}")).unwrap_or_default();
+    format!("{}{line}", &file[start..])
 }
 
 /// A function without a symbol is called by its `file` and its start, as in `libz.so.1+0x31f0`.
@@ -100,6 +142,8 @@ pub(super) enum FunctionKey {
     /// The kernel's symbols are read only at the end, so until then each address counts by itself.
     Kernel(Addr),
     Unknown,
+    /// See [`Function::of_hidden_frames`].
+    Hidden,
 }
 
 impl FunctionKey {

@@ -40,7 +40,7 @@ impl Sum for Weight {
 /// The two weights of a function.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SelfAndTotal {
-    /// The stacks that end in the function.
+    /// The stacks that are blamed on the function.
     pub own: Weight,
     /// The stacks that have the function anywhere.
     pub total: Weight,
@@ -49,8 +49,8 @@ pub struct SelfAndTotal {
 
 impl SelfAndTotal {
     /// Adds one frame. All frames of a stack come with the same number, so recursion counts once.
-    pub(crate) fn add(&mut self, stack_number: usize, weight: Weight, is_leaf: bool) {
-        if is_leaf {
+    pub(crate) fn add(&mut self, stack_number: usize, weight: Weight, is_own: bool) {
+        if is_own {
             self.own += weight;
         }
         if self.latest_stack.replace(stack_number) != Some(stack_number) {
@@ -106,6 +106,10 @@ impl<K: Clone + Eq + Hash, V> Sums<K, V> {
         self.values.retain(|key, value| left(key, value) > median);
         self.charges = self.values.keys().map(|key| (key.clone(), charged(key) + median)).collect();
         self.has_evicted = true;
+    }
+
+    pub fn get(&self, key: &K) -> Option<&V> {
+        self.values.get(key)
     }
 
     pub fn is_exact(&self) -> bool {

@@ -35,7 +35,7 @@ fn frame<'a>(code: &'a Code, symbol: &str) -> Frame<'a> {
 /// The name, image and own value of each function.
 fn ranked(sums: &FunctionSums, kernel: &str) -> Vec<String> {
     let all = FunctionSums::ranked([sums], |()| true, &KernelSymbols(kernel.into()));
-    let line = |FunctionWeight { function, weight }| {
+    let line = |FunctionWeight { function, weight, .. }| {
         let (own, total) = (weight.own.value, weight.total.value);
         format!("{} in {}: {own} of {total}", function.name, function.image)
     };
@@ -105,6 +105,59 @@ fn interpreted_namesakes_are_told_apart_by_their_files() {
     let leaves = frames.each_ref().map(|frame| (Frame::Interpreted(frame), 1));
     let expected = ["run (a.py) in [python]: 2 of 2", "run (b.py) in [python]: 1 of 1"];
     assert_eq!(of_leaves(&leaves), expected);
+}
+
+/// `hot` spends 6 of 10 in a stripped library, 1 in the kernel and 2 in its own line 4.
+fn of_script(frames: ShownFrames) -> Vec<FunctionWeight> {
+    let (mut sums, program) = (FunctionSums::with_limit(100).showing(frames), Program::default());
+    let python = code("/bin/python", assemble("at eval; ret; at start; ret", true), 0);
+    let zlib = code("/lib/libz.so", assemble("at deflate; ret", true), 1 << 20);
+    let nameless = Frame::Native { at: Addr(0x1f_0000), code: Some(&zlib) };
+    let lines = [3, 4].map(|line| InterpretedFrame::example("hot", "/srv/app.py", line));
+    let [calls, computes] = lines.each_ref().map(Frame::Interpreted);
+    let [eval, start] = ["eval", "start"].map(|symbol| frame(&python, symbol));
+    for (frames, kernel_frames, samples) in [
+        (&[nameless, frame(&zlib, "deflate"), calls, eval, start][..], &[][..], 60),
+        (&[calls, eval, start], &[Addr(0x100)], 10),
+        (&[computes, eval, start], &[], 20),
+        (&[start], &[], 10),
+    ] {
+        let sample = Sample { kernel_frames, ..tick(&program, frames) };
+        sums.add_stack((), &sample, Weight { samples, value: samples });
+    }
+    FunctionSums::ranked([&sums], |()| true, &KernelSymbols("100 T fault\n200 T _etext\n".into()))
+}
+
+#[test]
+fn own_time_goes_to_the_script_unless_its_frames_are_left_out() {
+    let rows = |frames| {
+        let row = |sum: FunctionWeight| {
+            let parts = NativePart::shown(&sum.parts, 100);
+            let parts = parts.map(|part| format!(", {} {}", part.own.value, part.words()));
+            let (name, own) = (&sum.function.name, sum.weight.own.value);
+            (own > 0).then(|| format!("{own} {name} {}{}", sum.source(), String::from_iter(parts)))
+        };
+        Vec::from_iter(of_script(frames).into_iter().filter_map(row))
+    };
+    let hot = "90 hot app.py:3, 60 in libz.so, mostly deflate, 10 in [kernel], mostly fault";
+    assert_eq!(rows(ShownFrames::Mixed), [hot, "10 start python"]);
+    assert_eq!(rows(ShownFrames::App), ["90 hot app.py:3", "10 [native] "]);
+    let deflate = "60 deflate libz.so, 60 in libz.so";
+    let native = [deflate, "20 eval python", "10 start python", "10 fault [kernel]"];
+    assert_eq!(rows(ShownFrames::Native), native);
+}
+
+#[test]
+fn a_file_without_symbols_is_named_once() {
+    let functions = of_script(ShownFrames::Mixed);
+    let notes = MissingNames::of_ranked(&functions, ShownFrames::Mixed).notes(100, &[]);
+    assert!(notes.len() == 1 && notes[0].contains(": 60% in libz.so. "), "{notes:?}");
+    assert_eq!(MissingNames::of_ranked(&functions, ShownFrames::Mixed).notes(10_000, &[]), [""; 0]);
+    let earlier = ["/lib/libz.so is gone".into()];
+    assert_eq!(
+        MissingNames::of_ranked(&functions, ShownFrames::Mixed).notes(100, &earlier),
+        [""; 0]
+    );
 }
 
 #[test]

@@ -8,7 +8,7 @@ use sgxprof_core::event::{Event, EventSample, Group};
 use sgxprof_core::ids::{Pid, nanos};
 use sgxprof_core::image::MappedImage;
 use sgxprof_core::place::Place;
-use sgxprof_core::sample::{Sample, SampledEnclave, Trigger};
+use sgxprof_core::sample::{Frame, Sample, SampledEnclave, Trigger};
 use sgxprof_os::kernel::KernelSymbols;
 
 use super::naming::place_of;
@@ -158,6 +158,8 @@ impl SampleTotals {
             FunctionSums::ranked([&sums.functions], |()| true, &KernelSymbols::default());
         let functions = functions.into_iter().take(LISTED_FUNCTIONS).map(|sum| FunctionEstimate {
             name: sum.function.name.to_string(),
+            file: sum.file().map(String::from),
+            line: sum.line,
             estimate: estimate(sum.weight.own),
         });
         let details = sums.details.iter().map(|(name, sum)| (name.to_string(), estimate(*sum)));
@@ -202,7 +204,9 @@ impl EventSamples {
         if let Some(detail) = event.region.or(event.instruction) {
             *self.details.entry(detail).or_default() += weight;
         }
-        if matches!(event.group, Group::Exit | Group::Fault) {
+        let is_applications =
+            !event.group.is_apart() && self.functions.add_application((), sample, weight);
+        if !is_applications && matches!(event.group, Group::Exit | Group::Fault) {
             self.functions.add_interrupted((), sample, weight);
         }
         let rank = self.longest.partition_point(|long| long.sample.nanos >= event.nanos);
@@ -214,9 +218,21 @@ impl EventSamples {
                 time_nanos: sample.time.0,
                 sample: event.clone(),
                 stack: sample.frames.iter().rev().map(name).collect(),
+                sources: sources(sample.frames),
             };
             self.longest.insert(rank, long);
             self.longest.truncate(LISTED_LONG_EVENTS);
         }
     }
+}
+
+/// The file and line of each interpreted frame, from the root on. It is empty if there is none.
+fn sources(frames: &[Frame]) -> Vec<Option<String>> {
+    let source = |frame: &Frame| {
+        let Frame::Interpreted(frame) = frame else { return None };
+        let line = frame.line.map(|line| format!(":{line}")).unwrap_or_default();
+        Some(format!("{}{line}", frame.function.file.as_ref()?))
+    };
+    let all = Vec::from_iter(frames.iter().rev().map(source));
+    if all.iter().any(Option::is_some) { all } else { Vec::new() }
 }

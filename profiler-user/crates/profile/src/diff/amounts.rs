@@ -7,8 +7,9 @@ use sgxprof_core::event::Event;
 use super::Diff;
 use super::names::paired;
 use super::noise::{Amount, Change, Exposure, NoiseTest, Scale};
+use crate::aggregate::{StackFrame, blame};
 use crate::export::call_tree::{CallTree, FrameName, NodeSums};
-use crate::model::{Frame, Row};
+use crate::model::{Frame, Row, StackId, Stacks};
 
 /// Returns the scale for the amounts of one side, which add up to `total`. They are exact, or else
 /// estimates from samples.
@@ -38,6 +39,8 @@ impl AddAssign for AmountPair {
 pub struct MergedStacks {
     pub tree: CallTree<FrameName>,
     pub sums: NodeSums<AmountPair>,
+    /// Each stack's amount, in the node of the function that it is blamed on.
+    blamed: NodeSums<AmountPair>,
     /// A recording in which the event was not measured has none.
     pub scales: [Option<Scale>; 2],
 }
@@ -55,17 +58,24 @@ impl MergedStacks {
                 FrameName::new(&names[side][function], function)
             };
             let ends = tree.add(&profile.stacks, cells.iter().map(|cell| cell.stack), name_of);
-            weights.push(ends.into_iter().zip(cells).map(move |(node, cell)| {
+            let mut latest = None;
+            for (node, cell) in ends.into_iter().zip(cells) {
                 let mut pair = AmountPair::default();
                 pair.0[side] = amount(cell.weight.value, cell.weight.samples);
-                (node, pair)
-            }));
+                let depth = || owners_depth(&profile.stacks, cell.stack, event);
+                let known = latest.filter(|(stack, _)| *stack == cell.stack);
+                let (_, owner) = *latest
+                    .insert(known.unwrap_or_else(|| (cell.stack, tree.ancestor(node, depth()))));
+                weights.push((node, owner, pair));
+            }
         }
         let scales = [0, 1].map(|side| {
             let total = diff.profiles[side].measured(event)?.total.value as f64;
             scale(diff, side, event, total, false)
         });
-        Self { sums: tree.sums(weights.into_iter().flatten()), tree, scales }
+        let sums = tree.sums(weights.iter().map(|(node, _, pair)| (*node, *pair)));
+        let blamed = tree.sums(weights.iter().map(|(_, owner, pair)| (*owner, *pair)));
+        Self { tree, sums, blamed, scales }
     }
 
     pub fn compare(&self, test: NoiseTest, pair: AmountPair) -> Change {
@@ -73,30 +83,35 @@ impl MergedStacks {
     }
 
     /// Returns each name with its own amount and its total, in which recursion counts once.
-    pub fn by_function(&self, event: Event) -> Vec<(&FrameName, AmountPair, AmountPair)> {
+    pub fn by_function(&self) -> Vec<(&FrameName, AmountPair, AmountPair)> {
         let tree = &self.tree;
         let zero = AmountPair::default();
         let mut all = Vec::from_iter(tree.labels().map(|name| (name, zero, zero)));
         let mut times_on_path = vec![0_u32; all.len()];
-        // The path holds the names from the root on, each with the name that gets its own amount.
-        let mut path: Vec<(usize, usize)> = Vec::new();
+        let mut path: Vec<usize> = Vec::new();
         for node in tree.preorder() {
             let Some(name) = tree.label_index(node) else { continue };
-            for (left, _) in path.drain(tree.depth(node) as usize - 1..) {
+            for left in path.drain(tree.depth(node) as usize - 1..) {
                 times_on_path[left] -= 1;
             }
-            // The markers that end another event's stacks only repeat its rows.
-            let is_passed_on = event != Event::Cpu && tree.label(node).is_marker;
-            let owner = path.last().filter(|_| is_passed_on).map_or(name, |(_, owner)| *owner);
-            all[owner].1 += self.sums[node].own;
+            all[name].1 += self.blamed[node].own;
             if times_on_path[name] == 0 {
                 all[name].2 += self.sums[node].total;
             }
             times_on_path[name] += 1;
-            path.push((name, owner));
+            path.push(name);
         }
         all
     }
+}
+
+/// How many shown frames lie between the end of a stack and the function whose own amount it is. An
+/// inlined function is one like any other here.
+fn owners_depth(stacks: &Stacks, stack: StackId, event: Event) -> usize {
+    // The markers that end another event's stacks only repeat its rows.
+    let frames = stacks.shown(stack).skip_while(|shown| event != Event::Cpu && shown.is_marker());
+    let owner = blame(frames).map(|blame| blame.owner).or_else(|| stacks.shown(stack).last());
+    owner.map_or(0, |owner| owner.depth)
 }
 
 /// Even an exact count differs from run to run, as one of independent events would.

@@ -94,6 +94,7 @@ pub struct FunctionChange {
     pub name: String,
     pub place: Place,
     pub is_marker: bool,
+    pub is_application: bool,
     #[serde(rename = "self")]
     pub own: Change,
     pub total: Change,
@@ -165,7 +166,7 @@ impl EventChange {
 
     fn new(diff: &Diff, event: Event) -> Self {
         let (profiles, merged) = (diff.profiles, MergedStacks::new(diff, event));
-        let functions = merged.by_function(event);
+        let functions = merged.by_function();
         let mut matched = BTreeMap::<_, [Option<&Row>; 2]>::new();
         for (side, profile) in profiles.into_iter().enumerate() {
             for row in profile.measured(event).into_iter().flat_map(|recorded| &recorded.rows) {
@@ -178,6 +179,7 @@ impl EventChange {
             name: name.text.clone(),
             place: name.place,
             is_marker: name.is_marker,
+            is_application: name.is_application,
             own: merged.compare(test, own),
             total: merged.compare(test, total),
         });

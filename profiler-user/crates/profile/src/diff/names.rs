@@ -24,7 +24,10 @@ pub fn paired(profiles: [&Profile; 2]) -> [FxHashMap<&Function, String>; 2] {
     let functions = profiles.map(|profile| profile.stacks.functions());
     let shown = [0, 1].into_iter().flat_map(|side| {
         functions[side].iter().map(move |function| FunctionToName {
-            name: stable(&function.identity.name),
+            name: match function.is_application {
+                true => &function.identity.name,
+                false => stable(&function.identity.name),
+            },
             ..function.shown(side)
         })
     });

@@ -167,10 +167,14 @@ impl EventTables<'_> {
             self.event == Event::Cpu || function.is_significant() && !function.is_marker
         };
         let wanted = self.change.functions.iter().filter(is_wanted);
-        for FunctionChange { name, place, own, total, .. } in wanted.clone().take(self.limit) {
+        for FunctionChange { name, place, is_application, own, total, .. } in
+            wanted.clone().take(self.limit)
+        {
             let [own, total] =
                 [own, total].map(|change| self.basis.cells(*change, self.change.unit));
-            section.rows.push(chain!(own, total, [name.clone(), place.name().into()]).collect());
+            let place =
+                format!("{}{}", place.name(), if *is_application { ", application" } else { "" });
+            section.rows.push(chain!(own, total, [name.clone(), place]).collect());
         }
         section.notes.extend(self.rest(wanted.map(FunctionChange::is_significant)));
         section

@@ -9,7 +9,7 @@ use std::ops::{AddAssign, Index};
 use sgxprof_core::place::Place;
 
 use super::Interner;
-use crate::model::{Frame, Function, StackId, Stacks};
+use crate::model::{Frame, FrameId, Function, StackId, Stacks};
 
 /// A label that merges frames by the name and the place of their function.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -17,20 +17,23 @@ pub struct FrameName {
     pub text: String,
     pub place: Place,
     pub is_marker: bool,
+    pub is_application: bool,
 }
 
 impl FrameName {
     pub fn new(text: impl Into<String>, function: &Function) -> Self {
-        Self { text: text.into(), place: function.place, is_marker: function.is_marker }
+        let &Function { place, is_marker, is_application, .. } = function;
+        Self { text: text.into(), place, is_marker, is_application }
     }
 
     pub fn root() -> Self {
-        Self { text: "all".into(), place: Place::Host, is_marker: true }
+        Self { text: "all".into(), place: Place::Host, is_marker: true, is_application: false }
     }
 
     /// The start of a tooltip's details, such as `enclave, `.
     pub fn place_prefix(&self) -> String {
-        if self.is_marker { String::new() } else { format!("{}, ", self.place.name()) }
+        let kind = if self.is_application { "application, " } else { "" };
+        if self.is_marker { String::new() } else { format!("{kind}{}, ", self.place.name()) }
     }
 }
 
@@ -65,7 +68,7 @@ impl<L: Eq + Hash> CallTree<L> {
         }
     }
 
-    /// Adds the `wanted` stacks, and returns the node in which each of them ends.
+    /// Adds the shown frames of the `wanted` stacks, and returns the node in which each of them ends.
     pub fn add(
         &mut self,
         stacks: &Stacks,
@@ -75,7 +78,14 @@ impl<L: Eq + Hash> CallTree<L> {
         let mut label_by_frame = vec![None; stacks.frames().len()];
         let mut node_by_stack = vec![None; stacks.len()];
         let (mut missing, mut ends) = (Vec::new(), Vec::new());
-        for mut stack in wanted {
+        let mut call = |tree: &mut Self, caller: NodeId, frame: Option<FrameId>| {
+            let Some(frame) = frame else { return caller };
+            let intern = || tree.labels.insert_full(label_of(&stacks[frame])).0 as u32;
+            let label = *label_by_frame[frame.index()].get_or_insert_with(intern);
+            tree.child(caller, label)
+        };
+        for whole in wanted {
+            let mut stack = whole;
             while node_by_stack[stack.index()].is_none()
                 && let Some((callers, leaf)) = stacks.split(stack)
             {
@@ -84,12 +94,10 @@ impl<L: Eq + Hash> CallTree<L> {
             }
             let mut node = node_by_stack[stack.index()].unwrap_or(NodeId::ROOT);
             while let Some((stack, frame)) = missing.pop() {
-                let intern = || self.labels.insert_full(label_of(&stacks[frame])).0 as u32;
-                let label = *label_by_frame[frame.index()].get_or_insert_with(intern);
-                node = self.child(node, label);
+                node = call(self, node, stacks.shown_as(frame));
                 node_by_stack[stack.index()] = Some(node);
             }
-            ends.push(node);
+            ends.push(call(self, node, stacks.stand_in(whole)));
         }
         ends
     }
@@ -129,6 +137,11 @@ impl<L> CallTree<L> {
     /// `node` must not be the root.
     fn parent(&self, node: NodeId) -> NodeId {
         self.edges[node.index() - 1].0
+    }
+
+    /// The node that lies so many calls nearer to the root. There must be one.
+    pub fn ancestor(&self, node: NodeId, calls: usize) -> NodeId {
+        (0..calls).fold(node, |node, _| self.parent(node))
     }
 
     /// Adds up the weights of stacks, each of which is given with the node in which it ends.

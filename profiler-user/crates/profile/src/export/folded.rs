@@ -42,7 +42,8 @@ pub fn folded(profile: &Profile, event: Event, out: &mut dyn Write) -> io::Resul
 
 /// The text holds the place, so frames merge exactly if they read the same.
 fn frame_name(function: &Function) -> FrameName {
-    let mut text = printable(function.name.trim()).replace(';', ":");
+    let name = if function.is_application { &function.identity.name } else { &function.name };
+    let mut text = printable(name.trim()).replace(';', ":");
     // Readers take `name 12 34` for a stack with two values, and `# name` for a comment.
     let is_number = |word: &str| word.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
     if let Some((head, number)) = text.rsplit_once(char::is_whitespace)
@@ -55,12 +56,13 @@ fn frame_name(function: &Function) -> FrameName {
     }
     text += match function.place {
         _ if function.is_marker => "",
+        _ if function.is_application => "_[i]",
         Place::Enclave => "_[e]",
         Place::Kernel => "_[k]",
-        Place::Host if text.ends_with("_[e]") || text.ends_with("_[k]") => "_",
+        Place::Host if ["_[e]", "_[k]", "_[i]"].iter().any(|end| text.ends_with(end)) => "_",
         Place::Host | Place::Profiler => "",
     };
-    FrameName { text, place: Place::Host, is_marker: false }
+    FrameName { text, ..FrameName::root() }
 }
 
 #[cfg(test)]

@@ -1,7 +1,9 @@
-//! One event's flame graph, coloured by place.
+//! One event's flame graph, coloured by place. An interpreted application has a colour of its own.
 
+use std::collections::HashMap;
 use std::io::{self, Write};
 
+use itertools::Itertools;
 use sgxprof_core::event;
 use sgxprof_core::event::Event;
 use sgxprof_core::ids::nanos;
@@ -10,17 +12,20 @@ use sgxprof_core::text::{counted, percent, time};
 
 use super::call_tree::{FrameName, NodeId};
 use super::flame::{Colour, FlameGraphSvg, Graph};
-use crate::model::{Function, Profile, Weight};
+use crate::aggregate::source_words;
+use crate::model::{Function, Profile, SourceLine, Weight};
 
 const ENCLAVE: Colour = Colour([0x5c, 0xc2, 0x9a]);
 const HOST: Colour = Colour([0x7f, 0xb2, 0xf0]);
 const KERNEL: Colour = Colour([0xf5, 0xa8, 0x55]);
+const APPLICATION: Colour = Colour([0xf2, 0xdc, 0x5d]);
 const MARKER: Colour = Colour([0xc8, 0xcc, 0xd2]);
 
 pub fn svg(profile: &Profile, event: Event, out: &mut dyn Write) -> io::Result<()> {
     let unit = profile.events[&event].unit;
     let name_of = |function: &Function| FrameName::new(&*function.name, function);
     let (tree, sums) = super::merged_stacks(profile, event, name_of);
+    let sources = hottest_lines(profile, event);
     let all = sums[NodeId::ROOT].total;
     let amount = |weight: Weight| unit.text(weight.value);
     let describe = |node: NodeId| {
@@ -28,15 +33,22 @@ pub fn svg(profile: &Profile, event: Event, out: &mut dyn Write) -> io::Result<(
         let place = name.place_prefix();
         let (share, samples) = (percent(total.value, all.value), counted(total.samples, "sample"));
         let own = amount(sums[node].own);
-        (colour(name), format!("{place}{share}, total {}, self {own}, {samples}", amount(total)))
+        let source = sources.get(name).map_or("", String::as_str);
+        let total = amount(total);
+        (colour(name), format!("{place}{share}, total {total}, self {own}, {samples}{source}"))
     };
     let length =
         profile.duration.map_or(String::new(), |duration| format!(" in {}", time(nanos(duration))));
     let caption = format!("{}{length}, from {}", amount(all), counted(all.samples, "sample"));
+    let mut legend =
+        vec![(ENCLAVE, "enclave"), (HOST, "host"), (KERNEL, "kernel"), (MARKER, "[marker]")];
+    if tree.labels().any(|name| name.is_application) {
+        legend.insert(0, (APPLICATION, "application"));
+    }
     let picture = FlameGraphSvg {
         title: format!("{} in {}", event::name(event), profile.origin.path.display()),
         notes: super::caveats(profile, event),
-        legend: &[(ENCLAVE, "enclave"), (HOST, "host"), (KERNEL, "kernel"), (MARKER, "[marker]")],
+        legend: &legend,
         tree: &tree,
         graphs: &[Graph { caption, size: &|node| sums[node].total.value as f64 }],
         describe: &describe,
@@ -44,9 +56,29 @@ pub fn svg(profile: &Profile, event: Event, out: &mut dyn Write) -> io::Result<(
     picture.write(out)
 }
 
+/// The end of the tooltip of each function of an application, with the line that has most of its total.
+fn hottest_lines(profile: &Profile, event: Event) -> HashMap<FrameName, String> {
+    let (stacks, mut by_frame) = (&profile.stacks, HashMap::<_, Weight>::new());
+    for cell in &profile.events[&event].cells {
+        for shown in stacks.shown(cell.stack).filter(|shown| shown.function.is_application) {
+            *by_frame.entry(shown.id).or_default() += cell.weight;
+        }
+    }
+    // Of the lines of one function, the last is kept.
+    let rising = by_frame.into_iter().sorted_by_key(|(id, weight)| (weight.value, *id));
+    let words = rising.filter_map(|(id, _)| {
+        let (function, SourceLine { file, line }) =
+            (&stacks[stacks[id].function], stacks[id].source.as_ref()?);
+        let words = format!(", hottest line {}", source_words(file, Some(*line)));
+        Some((FrameName::new(&*function.name, function), words))
+    });
+    words.collect()
+}
+
 /// The shade follows the name, so that neighbours differ and a function is the same everywhere.
 fn colour(name: &FrameName) -> Colour {
     let base = match name.place {
+        _ if name.is_application => APPLICATION,
         Place::Enclave if !name.is_marker || name.text == "[enclave]" => ENCLAVE,
         _ if name.is_marker => return MARKER,
         Place::Kernel => KERNEL,

@@ -5,9 +5,10 @@ use std::time::Duration;
 use sgxprof_core::event::Event;
 use sgxprof_core::ids::{Pid, Tid};
 use sgxprof_core::image::Identity;
+use sgxprof_core::interpreted::InterpretedFrame;
 use sgxprof_core::place::Place;
 
-use super::{Cell, Frame, Function, Profile, StackId, Thread, ThreadId, Unit, Weight};
+use super::{Cell, Frame, Function, Profile, SourceLine, StackId, Thread, ThreadId, Unit, Weight};
 
 /// The period of each sample.
 pub const PERIOD: u64 = 1_000_000;
@@ -27,8 +28,9 @@ impl Profile {
         samples_of_event.unit = if event == Event::Aex { Unit::Count } else { Unit::Nanoseconds };
         for (names, samples) in stacks {
             let stack = names.iter().fold(StackId::default(), |callers, name| {
-                let function = self.stacks.function(function(name));
-                let frame = self.stacks.frame(Frame { function, source: None, is_inlined: false });
+                let (function, source) = named(name);
+                let function = self.stacks.function(function);
+                let frame = self.stacks.frame(Frame { function, source, is_inlined: false });
                 self.stacks.push(callers, frame)
             });
             let weight = Weight { samples: *samples, value: samples * PERIOD };
@@ -41,13 +43,24 @@ impl Profile {
     }
 }
 
-fn function(name: &str) -> Function {
-    let (place, image, name) = match name.split_at_checked(2) {
-        Some(("e:", name)) => (Place::Enclave, "enclave.so", name),
-        Some(("k:", name)) => (Place::Kernel, "[kernel]", name),
-        _ => (Place::Host, "app", name),
+/// `name@image` is in that image, and `name@file.py:7` is that line of a function in Python.
+fn named(text: &str) -> (Function, Option<SourceLine>) {
+    let (place, image, text) = match text.split_at_checked(2) {
+        Some(("e:", text)) => (Place::Enclave, "enclave.so", text),
+        Some(("k:", text)) => (Place::Kernel, "[kernel]", text),
+        _ => (Place::Host, "app", text),
     };
-    let is_marker = name.starts_with('[');
+    let (name, image) = text.split_once('@').unwrap_or((text, image));
+    if let Some((file, line)) = image.rsplit_once(':') {
+        let frame = InterpretedFrame::example(name, file, 0);
+        let function = Function { place, ..Function::of_interpreted(&frame) };
+        return (function, SourceLine::new(file.into(), line.parse().unwrap()));
+    }
+    let is_marker = name.starts_with('[') && !text.contains('@');
     let image = if is_marker { "" } else { image };
-    Function { is_marker, ..Function::new(Identity::of_symbol(name), place, image.into()) }
+    (Function { is_marker, ..Function::new(Identity::of_symbol(name), place, image.into()) }, None)
+}
+
+pub fn function(text: &str) -> Function {
+    named(text).0
 }

@@ -11,6 +11,7 @@ use sgxprof_core::text::{grouped, time};
 
 use super::Weight;
 use super::stacks::{StackId, Stacks};
+use crate::aggregate::{MissingNames, ShownFrames, StackFrame};
 use crate::perf_data::Producer;
 use crate::schema::{EventTotals, Totals, missing_time};
 
@@ -55,6 +56,34 @@ impl Profile {
 
     pub fn totals_of(&self, event: Event) -> Option<&EventTotals> {
         self.totals.as_ref()?.events.get(&event)
+    }
+
+    /// Chooses the frames that are shown, and adds the notes on what they lack.
+    pub fn show(&mut self, frames: ShownFrames) {
+        self.stacks.show(frames);
+        let has_application = self.stacks.functions().iter().any(|it| it.is_application);
+        if frames == ShownFrames::App && !has_application {
+            self.notes.push(
+                "No sample has a frame of Python, Java or named generated code, so --frames app \
+                 shows only [native]."
+                    .into(),
+            );
+        }
+        let Some(cpu) = self.events.get(&Event::Cpu) else { return };
+        let mut missing = MissingNames::default();
+        for cell in &cpu.cells {
+            let leaf = self.stacks.shown(cell.stack).find(|frame| frame.has_own_row());
+            let Some(leaf) = leaf.filter(|leaf| leaf.is_nameless()) else { continue };
+            let callee = self.stacks.blame(cell.stack).and_then(|blame| blame.callee);
+            // Generated code whose name `--frames native` has taken lacks nothing.
+            let has_name = leaf.is_marker()
+                && self.stacks.leaf(cell.stack).is_some_and(|leaf| leaf.is_application);
+            if !has_name && callee.is_none_or(|(_, facts)| !facts.is_interpreter) {
+                missing.add(leaf.function, cell.weight);
+            }
+        }
+        let notes = missing.notes(cpu.total.value, &self.notes);
+        self.notes.extend(notes);
     }
 
     /// What recording cost, and how much time it lost. These sentences head every report.

@@ -1,5 +1,6 @@
 //! Functions, frames and call stacks, each kept once.
 
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, Hash};
 use std::ops::Index;
 use std::sync::Arc;
@@ -7,8 +8,10 @@ use std::sync::Arc;
 use hashbrown::HashTable;
 use rustc_hash::FxBuildHasher;
 use sgxprof_core::image::{Identity, distinct_names};
+use sgxprof_core::place::Place;
 
 use super::Function;
+use crate::aggregate::{Blame, FrameDisplay, ShownFrames, StackFrame, blame};
 
 macro_rules! index {
     ($(#[$doc:meta] $name:ident)+) => {$(
@@ -88,6 +91,49 @@ pub struct Stacks {
     frames: Interned<Frame>,
     /// Stack N is item N - 1: its callers and its leaf.
     stacks: Interned<(StackId, FrameId)>,
+    /// What `--frames` shows for each frame. It is empty while all are shown.
+    shown: Vec<Option<FrameId>>,
+    /// With `--frames app`, this has the frame `[native]` of each place.
+    for_hidden: BTreeMap<Place, FrameId>,
+}
+
+/// A frame that tables and graphs show.
+#[derive(Clone, Copy)]
+pub(crate) struct ShownFrame<'a> {
+    pub id: FrameId,
+    pub frame: &'a Frame,
+    pub function: &'a Function,
+    /// How many shown frames lie between it and the end of its stack.
+    pub depth: usize,
+}
+
+impl ShownFrame<'_> {
+    /// Inlined native code is a part of its holder, but an application's function stands for itself.
+    pub fn has_own_row(&self) -> bool {
+        !self.frame.is_inlined || self.function.is_application
+    }
+}
+
+impl StackFrame for ShownFrame<'_> {
+    fn is_application(self) -> bool {
+        self.function.is_application
+    }
+
+    fn is_nameless(self) -> bool {
+        self.function.is_nameless()
+    }
+
+    fn is_marker(self) -> bool {
+        self.function.is_marker
+    }
+
+    fn place(self) -> Place {
+        self.function.place
+    }
+
+    fn image(&self) -> &str {
+        &self.function.image
+    }
 }
 
 impl Stacks {
@@ -139,6 +185,67 @@ impl Stacks {
     /// The function in which a stack ends, unless the stack is empty.
     pub fn leaf(&self, stack: StackId) -> Option<&Function> {
         self.calls(stack).next().map(|function| &self[function])
+    }
+
+    /// Chooses the frames of tables and graphs. The stacks stay whole, so the time by place, the
+    /// findings and the losses do not change.
+    pub fn show(&mut self, frames: ShownFrames) {
+        let mut generated = BTreeMap::new();
+        for id in (0..self.frames().len() as u32).map(FrameId) {
+            let function = &self[self[id].function];
+            let place = function.place;
+            let shown = match frames.display(function, self[id].is_inlined) {
+                FrameDisplay::Shown => Some(id),
+                FrameDisplay::Hidden => None,
+                FrameDisplay::Generated => {
+                    let new = || self.add_marker(Function::of_generated_code(place));
+                    Some(*generated.entry(place).or_insert_with(new))
+                }
+            };
+            self.shown.push(shown);
+            if frames == ShownFrames::App && !self.for_hidden.contains_key(&place) {
+                let frame = self.add_marker(Function::of_hidden_frames(place));
+                self.for_hidden.insert(place, frame);
+            }
+        }
+    }
+
+    /// Sealed stacks may have its function already, without knowing where.
+    fn add_marker(&mut self, marker: Function) -> FrameId {
+        let known = self.functions().iter().position(|function| *function == marker);
+        let function = known.map_or_else(|| self.function(marker), |at| FunctionId(at as u32));
+        self.frame(Frame { function, source: None, is_inlined: false })
+    }
+
+    /// The frame `[native]`, if all frames of the stack are hidden.
+    pub(crate) fn stand_in(&self, stack: StackId) -> Option<FrameId> {
+        if self.for_hidden.is_empty() || self.walk(stack).any(|id| self.shown_as(id).is_some()) {
+            return None;
+        }
+        self.for_hidden.get(&self.leaf(stack)?.place).copied()
+    }
+
+    pub(crate) fn shown_as(&self, frame: FrameId) -> Option<FrameId> {
+        self.shown.get(frame.index()).copied().unwrap_or(Some(frame))
+    }
+
+    /// Returns the shown frames from the leaf to the root.
+    pub(crate) fn shown(&self, stack: StackId) -> impl Iterator<Item = ShownFrame<'_>> + Clone {
+        self.walk(stack)
+            .filter_map(|id| self.shown_as(id))
+            .chain(self.stand_in(stack))
+            .enumerate()
+            .map(|(depth, id)| ShownFrame {
+                id,
+                frame: &self[id],
+                function: &self[self[id].function],
+                depth,
+            })
+    }
+
+    /// Whose own time a stack is, among the functions that have rows.
+    pub(crate) fn blame(&self, stack: StackId) -> Option<Blame<ShownFrame<'_>>> {
+        blame(self.shown(stack).filter(ShownFrame::has_own_row))
     }
 
     /// Gives namesakes names of their own, and frees what only adding needs. Nothing may be added

@@ -7,8 +7,9 @@ use sgxprof_core::event::poll::{Descriptor, Flags, Poll};
 use sgxprof_core::event::{Event, noun};
 use sgxprof_core::text::{counted, grouped, memory_size, time};
 
+use crate::aggregate::source_words;
 use crate::model::EventProfile;
-use crate::schema::{Estimate, EventTotals, PagedEnclave, Paging};
+use crate::schema::{Estimate, EventTotals, FunctionEstimate, PagedEnclave, Paging};
 use crate::text_width::shortened;
 
 /// How many functions, enclaves or descriptors a sentence names.
@@ -22,10 +23,16 @@ pub fn remarks(event: Event, totals: &EventTotals, profile: &EventProfile) -> Ve
         // With stacks at hand, the table itself names the functions.
         if profile.cells.is_empty() {
             let functions = totals.functions.iter().take(SHOWN_ITEMS);
-            lines.extend(estimates("function", functions.map(|sum| (&sum.name, &sum.estimate))));
+            lines.extend(estimates(
+                "function",
+                functions.map(|sum| (name_and_line(sum), &sum.estimate)),
+            ));
         }
         let detail = if event == Event::Epc { "memory region" } else { "instruction" };
-        lines.extend(estimates(detail, totals.details.iter()));
+        lines.extend(estimates(
+            detail,
+            totals.details.iter().map(|(name, sum)| (name.clone(), sum)),
+        ));
         lines.extend(totals.paging.iter().flat_map(paging));
         lines.extend(totals.longest.iter().find_map(|long| {
             let (took, title) = (time(long.sample.nanos?), long.sample.title());
@@ -48,12 +55,19 @@ pub fn remarks(event: Event, totals: &EventTotals, profile: &EventProfile) -> Ve
     lines
 }
 
+fn name_and_line(FunctionEstimate { name, file, line, .. }: &FunctionEstimate) -> String {
+    match file {
+        Some(file) => format!("{name} at {}", source_words(file, *line)),
+        None => name.clone(),
+    }
+}
+
 fn estimates<'a>(
     key: &str,
-    counts: impl Iterator<Item = (&'a String, &'a Estimate)>,
+    counts: impl Iterator<Item = (String, &'a Estimate)>,
 ) -> Option<String> {
     let each = Vec::from_iter(counts.map(|(name, estimate)| {
-        format!("{} {}", shortened(name, SHOWN_NAME_CHARS), grouped(estimate.count))
+        format!("{} {}", shortened(&name, SHOWN_NAME_CHARS), grouped(estimate.count))
     }));
     (!each.is_empty()).then(|| format!("By {key}, estimated from samples: {}.", each.join(", ")))
 }

@@ -50,6 +50,9 @@ struct AttributedRow<'a> {
     row: &'a Row,
     top_function: Option<&'a str>,
     top_function_share: Option<f64>,
+    /// This and the next are known of an interpreted function.
+    top_function_file: Option<&'a str>,
+    top_function_line: Option<u32>,
     #[serde(skip)]
     mostly_in: Option<String>,
 }
@@ -104,12 +107,15 @@ impl<'a> EventReport<'a> {
             let cells =
                 cells.get(&*format!("[{}]", row.title(event))).into_iter().flatten().copied();
             let top = attribution.top_caller(cells, &row.name);
+            let source = top.and_then(|top| top.source);
             AttributedRow {
                 row,
+                top_function_file: source.map(|source| &*source.file),
+                top_function_line: source.map(|source| source.line),
                 top_function: top.map(|top| &*top.function.name),
                 top_function_share: top.map(|top| (top.share * 1e3).round() / 1e3),
                 mostly_in: (top.filter(|top| top.has_most()))
-                    .map(|top| format!("{} ({:.0}%)", top.function.name, top.share * 100.0)),
+                    .map(|top| format!("{} ({:.0}%)", top.name(), top.share * 100.0)),
             }
         };
         let mut functions = FunctionRow::top(sampled, stacks);

@@ -36,8 +36,8 @@ pub struct Focus<'a> {
 fn by_weight<'a>(sampled: &EventProfile, stacks: &'a Stacks) -> Vec<&'a Function> {
     let mut sums = vec![SelfAndTotal::default(); stacks.functions().len()];
     for (number, cell) in sampled.cells.iter().enumerate() {
-        for (depth, function) in stacks.calls(cell.stack).enumerate() {
-            sums[function.index()].add(number, cell.weight, depth == 0);
+        for shown in stacks.shown(cell.stack) {
+            sums[shown.frame.function.index()].add(number, cell.weight, shown.depth == 0);
         }
     }
     let used = sums.iter().zip(stacks.functions()).filter(|(sum, _)| sum.total.samples > 0);
@@ -45,8 +45,9 @@ fn by_weight<'a>(sampled: &EventProfile, stacks: &'a Stacks) -> Vec<&'a Function
     ranked.sorted().map(|(_, function)| function).collect()
 }
 
-/// The function that a user means: by its name, its last part, or any part that only one has.
-fn find<'a>(wanted: &str, sampled: &EventProfile, stacks: &'a Stacks) -> Result<&'a str> {
+/// The function that a user means: by its name, its last part, or any part that only one has. An
+/// application's functions go before its interpreter's.
+fn find<'a>(wanted: &str, sampled: &EventProfile, stacks: &'a Stacks) -> Result<&'a Function> {
     let given = wanted.trim().trim_end_matches(" (inlined)");
     let wanted = given.trim_end_matches("()");
     let functions = by_weight(sampled, stacks);
@@ -60,11 +61,13 @@ fn find<'a>(wanted: &str, sampled: &EventProfile, stacks: &'a Stacks) -> Result<
         &|function| function.name.to_lowercase().contains(&wanted.to_lowercase()),
     ];
     for test in tests {
-        let names =
-            functions.iter().filter(|function| test(function)).map(|function| &*function.name);
-        match names.unique().collect_vec()[..] {
+        let mut found = functions.iter().copied().filter(|function| test(function)).collect_vec();
+        if found.iter().any(|function| function.is_application) {
+            found.retain(|function| function.is_application);
+        }
+        match found.iter().map(|function| &*function.name).unique().collect_vec()[..] {
             [] => {}
-            [only] => return Ok(only),
+            [_] => return Ok(found[0]),
             ref several => bail!(
                 "{} functions match `{wanted}`; name one, such as {}",
                 several.len(),
@@ -83,26 +86,38 @@ impl<'a> Focus<'a> {
         stacks: &'a Stacks,
         most: usize,
     ) -> Result<Self> {
-        let function = find(wanted, sampled, stacks)?;
-        let is_it = Vec::from_iter(stacks.functions().iter().map(|known| &*known.name == function));
+        let Function { name: function, is_application, .. } = find(wanted, sampled, stacks)?;
+        let is_it =
+            |known: &Function| (&known.name, &known.is_application) == (function, is_application);
+        let is_it = Vec::from_iter(stacks.functions().iter().map(is_it));
         // Callers go by the line of their call, and callees by their names.
         type Key<'b> = (FunctionId, Option<&'b SourceLine>);
         let mut sums: BTreeMap<Key, (FrameId, SelfAndTotal)> = BTreeMap::new();
         let (mut total, mut frames) = (Weight::default(), Vec::new());
         for (index, cell) in sampled.cells.iter().enumerate() {
             frames.clear();
-            frames.extend(stacks.walk(cell.stack));
+            frames.extend(stacks.shown(cell.stack).map(|shown| shown.id));
             let depths =
                 (0..frames.len()).filter(|depth| is_it[stacks[frames[*depth]].function.index()]);
             if depths.clone().next().is_some() {
                 total += cell.weight;
             }
             // As in the top functions, inlined code is also the own work of the function that holds it.
-            let holder = frames.iter().position(|frame| !stacks[*frame].is_inlined);
+            let owner = stacks.blame(cell.stack).map(|blame| blame.owner.depth);
             for depth in depths {
+                let is_of_application =
+                    |at: &usize| stacks[stacks[frames[*at]].function].is_application;
+                // The interpreter's frames between two functions of an application tell nothing.
+                let [caller, callee] = match is_application {
+                    true => [
+                        (depth + 1..frames.len()).find(is_of_application),
+                        (0..depth).rfind(is_of_application),
+                    ],
+                    false => [None; 2],
+                };
                 let shown = match view {
-                    FocusView::Callers => Some(depth + 1),
-                    FocusView::Callees => depth.checked_sub(1),
+                    FocusView::Callers => caller.or(Some(depth + 1)),
+                    FocusView::Callees => callee.or(depth.checked_sub(1)),
                     FocusView::Lines => Some(depth),
                 };
                 let Some(&frame) = shown.and_then(|at| frames.get(at)) else { continue };
@@ -110,7 +125,7 @@ impl<'a> Focus<'a> {
                 let key = (stacks[frame].function, line);
                 let (_, sum) = sums.entry(key).or_insert((frame, SelfAndTotal::default()));
                 let inner = shown.min(Some(depth));
-                sum.add(index, cell.weight, inner == Some(0) || inner == holder);
+                sum.add(index, cell.weight, inner == Some(0) || inner == owner);
             }
         }
         let entry = |(frame, sum)| {
@@ -144,9 +159,13 @@ impl<'a> Focus<'a> {
             vec![percent(entry.total.value, whole), total, own, first, second]
         };
         let note = match self.view {
-            FocusView::Lines if self.entries.iter().all(|row| row.line.is_none()) => Some(
-                "No line is known. Build with -g, or name the file with its DWARF with --image.",
-            ),
+            FocusView::Lines
+                if self.entries.iter().all(|row| row.line.is_none() && !row.application) =>
+            {
+                Some(
+                    "No line is known. Build with -g, or name the file with its DWARF with --image.",
+                )
+            }
             _ if self.entries.is_empty() => Some("The samples show none."),
             _ => None,
         };

@@ -5,17 +5,8 @@
 
 use std::collections::BTreeSet;
 
-use sgxprof_core::place::Place;
-
+use crate::aggregate::is_runtime_image;
 use crate::model::{Function, Stacks, UNKNOWN};
-
-/// The names of files, up to their version or their first dot.
-const IMAGES: &str = "[kernel] [vdso] ego-enclave ego-host ftxsgx-runner ld ld-linux ld-linux-x86-64 \
-    ld-musl-x86_64 libc libc++ libc++abi libdl libgcc_s libocclum-libos libocclum-libos_sim \
-    libocclum-pal libocclum-pal_sim libpal libpthread librt libsgx_enclave_common libsgx_uae_service \
-    libsgx_urts libsgx_urts_sim libstdc++ libsysdb occlum-run";
-/// Gramine's program in the host.
-const LOADER: &str = "loader";
 
 /// The C library's functions, without the underscores that its own aliases begin with.
 const C_FUNCTIONS: &str = "aligned_alloc bcmp bzero calloc clock_gettime clock_nanosleep dlcalloc \
@@ -68,7 +59,7 @@ pub fn library_functions(stacks: &Stacks) -> Vec<bool> {
         let name = &*function.identity.name;
         function.is_marker
             || name == UNKNOWN
-            || is_runtimes_image(function)
+            || is_runtime_image(&function.image, function.place)
             || is_c_librarys(name)
             || lists(RUNTIME_FUNCTIONS, name)
             || is_standard(name, function.identity.is_cpp())
@@ -80,14 +71,6 @@ pub fn library_functions(stacks: &Stacks) -> Vec<bool> {
 
 fn lists(names: &str, name: &str) -> bool {
     names.split_ascii_whitespace().any(|listed| listed == name)
-}
-
-fn is_runtimes_image(function: &Function) -> bool {
-    let stem = function.image.split('.').next().unwrap_or_default();
-    let unversioned = stem.rsplit_once('-').filter(|(_, version)| version.parse::<u32>().is_ok());
-    lists(IMAGES, stem)
-        || unversioned.is_some_and(|(stem, _)| lists(IMAGES, stem))
-        || function.place == Place::Host && &*function.image == LOADER
 }
 
 fn is_c_librarys(name: &str) -> bool {
@@ -122,6 +105,7 @@ fn is_standard(name: &str, is_cpp: bool) -> bool {
 #[cfg(test)]
 mod tests {
     use sgxprof_core::image::Identity;
+    use sgxprof_core::place::Place;
 
     use super::*;
 

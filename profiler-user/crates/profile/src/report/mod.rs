@@ -12,6 +12,8 @@ mod of_totals;
 mod overview;
 mod remedies;
 pub mod section;
+#[cfg(test)]
+mod tests;
 pub(crate) mod time;
 
 pub use self::focus::FocusView;

@@ -44,10 +44,15 @@ pub struct Estimate {
     pub nanos: Option<u64>,
 }
 
-/// The exits or faults that interrupted one function.
+/// The exits or faults that interrupted one function, or the events that an interpreted one caused.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct FunctionEstimate {
     pub name: String,
+    /// This and the next give the hottest line of an interpreted function.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub line: Option<u32>,
     #[serde(flatten)]
     pub estimate: Estimate,
 }
@@ -62,6 +67,9 @@ pub struct LongEvent {
     pub sample: EventSample,
     /// The functions, from the root to the leaf.
     pub stack: Vec<String>,
+    /// If any of them is interpreted, this has an item for each: `FILE:LINE`, or none.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub sources: Vec<Option<String>>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]

@@ -66,9 +66,11 @@ pub struct TopFunction {
     pub name: String,
     pub place: Place,
     pub percent: f64,
-    /// Only the text shows it.
-    #[serde(skip)]
-    pub image: String,
+    /// This and the next give the hottest line of an interpreted function.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub line: Option<u32>,
 }
 
 /// The events that a recording of `cpu` alone points to.

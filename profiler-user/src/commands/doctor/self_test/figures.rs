@@ -143,7 +143,7 @@ mod tests {
         for ((name, _), count) in LEAVES.into_iter().zip(in_leaves) {
             samples.extend((0..count).map(|_| sample(&[&CALLERS[..], &[name]].concat())));
             let (place, percent) = (Place::Enclave, f64::from(count) / 20.0);
-            top.push(TopFunction { name: name.into(), place, percent, image: String::new() });
+            top.push(TopFunction { name: name.into(), place, percent, file: None, line: None });
         }
         let counts =
             SampleCounts { total: 2001, enclave: 2001, whole: Some(2000), ..Default::default() };

@@ -9,9 +9,9 @@ use sgxprof_core::event::{Event, Group, Row};
 use sgxprof_core::text::printable;
 
 use super::packed::PackedNumbers;
-use super::page_tree::PageTree;
+use super::page_tree::{PageTree, page_function};
 use crate::export::Interner;
-use crate::model::{FrameId, FunctionId, Profile, Stacks};
+use crate::model::{FrameId, Function, FunctionId, Profile, Stacks};
 use crate::report::section::Section;
 use crate::report::time::sees_paging;
 
@@ -86,6 +86,7 @@ fn pack_tree(tree: &PageTree, frames: &mut Interner<FrameId>) -> PackedNumbers {
         let step = leaf.node - std::mem::replace(&mut before, leaf.node);
         packed.push(&[step.into(), leaf.slot.into(), leaf.part as u64]);
         packed.push(&[leaf.weight.samples, leaf.weight.value]);
+        packed.push(&[leaf.owner.into(), leaf.line.map_or(0, |frame| number_of(frame, frames))]);
     }
     packed
 }
@@ -99,12 +100,12 @@ fn name_frames(frames: &Interner<FrameId>, stacks: &Stacks, data: &mut Value) ->
         let source = frame.source.as_ref();
         let (file, line) =
             source.map_or((0, 0), |source| (number_of(&*source.file, &mut files), source.line));
-        let function = number_of((frame.function, frame.is_inlined), &mut functions);
+        let function = number_of(page_function(frame, stacks), &mut functions);
         packed.push(&[function, file, line.into()]);
     }
     let function = |(id, is_inlined): &(FunctionId, bool)| {
-        let function = &stacks[*id];
-        json!([&*function.name, function.place, &*function.image, function.is_marker, is_inlined])
+        let Function { name, place, image, is_marker, is_application, .. } = &stacks[*id];
+        json!([&**name, place, &**image, is_marker, is_inlined, is_application])
     };
     data["functions"] = functions.iter().map(function).collect();
     data["files"] = files.into_iter().collect();

@@ -1,10 +1,11 @@
 //! An event's call tree in the flat form that the page reads.
 //!
 //! The frames of a function are merged, but its inlined frames stay apart from its others, since
-//! their time also counts for the function that holds them.
+//! their time also counts for the function that holds them. Those of an application count
+//! for themselves, and are merged too.
 
 use crate::export::call_tree::{CallTree, NodeId};
-use crate::model::{EventProfile, FrameId, StackId, Stacks, Weight};
+use crate::model::{EventProfile, Frame, FrameId, FunctionId, StackId, Stacks, Weight};
 use crate::report::time::TimePart;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -21,6 +22,10 @@ pub struct Leaf {
     pub slot: u16,
     pub part: TimePart,
     pub weight: Weight,
+    /// How many calls above the node the function is whose own time this is.
+    pub owner: u32,
+    /// The owner's frame, if it is one of an application.
+    pub line: Option<FrameId>,
 }
 
 pub struct PageTree {
@@ -35,14 +40,15 @@ impl PageTree {
         let weights = inclusive_weights(event, stacks);
         let used = (0..stacks.len() as u32).map(StackId).filter(|stack| weights[stack.index()] > 0);
         let mut tree = CallTree::new(Default::default());
-        let ends = tree.add(stacks, used.clone(), |frame| (frame.function, frame.is_inlined));
+        let ends = tree.add(stacks, used.clone(), |frame| page_function(frame, stacks));
 
         let mut node_by_stack = vec![NodeId::ROOT; stacks.len()];
         let mut candidates = Vec::new();
         for (stack, node) in used.zip(ends) {
             node_by_stack[stack.index()] = node;
             let weight = weights[stack.index()];
-            candidates.extend(stacks.split(stack).map(|(_, frame)| (node, frame, weight)));
+            let frame = stacks.split(stack).and_then(|(_, frame)| stacks.shown_as(frame));
+            candidates.extend(frame.or(stacks.stand_in(stack)).map(|frame| (node, frame, weight)));
         }
         let frames = heaviest_frames(candidates);
 
@@ -52,15 +58,24 @@ impl PageTree {
             let frame = node.index().checked_sub(1).map(|index| frames[index]);
             nodes.push(PageNode { depth: tree.depth(node), frame });
         }
-        let mut leaves = Vec::from_iter(event.cells.iter().map(|cell| Leaf {
-            node: positions[node_by_stack[cell.stack.index()].index()],
-            slot: cell.slot,
-            part: TimePart::of(stacks, cell, sees_paging),
-            weight: cell.weight,
-        }));
-        leaves.sort_unstable_by_key(|leaf| (leaf.node, leaf.slot));
+        let mut leaves = Vec::new();
+        for cells in event.cells.chunk_by(|a, b| a.stack == b.stack) {
+            let stack = cells[0].stack;
+            let owner = stacks.blame(stack).map(|blame| blame.owner);
+            let part = TimePart::of(stacks, &cells[0], sees_paging);
+            leaves.extend(cells.iter().map(|cell| Leaf {
+                node: positions[node_by_stack[stack.index()].index()],
+                slot: cell.slot,
+                part,
+                weight: cell.weight,
+                owner: owner.map_or(0, |owner| owner.depth as u32),
+                line: owner.filter(|owner| owner.function.is_application).map(|owner| owner.id),
+            }));
+        }
+        let key = |leaf: &Leaf| (leaf.node, leaf.slot, leaf.part as u8, leaf.line);
+        leaves.sort_unstable_by_key(key);
         leaves.dedup_by(|next, kept| {
-            let is_same = (next.node, next.slot) == (kept.node, kept.slot);
+            let is_same = key(next) == key(kept);
             if is_same {
                 kept.weight += next.weight;
             }
@@ -68,6 +83,11 @@ impl PageTree {
         });
         Self { nodes, leaves }
     }
+}
+
+/// What the page takes for one function: an id, and whether it counts for its holder.
+pub fn page_function(frame: &Frame, stacks: &Stacks) -> (FunctionId, bool) {
+    (frame.function, frame.is_inlined && !stacks[frame.function].is_application)
 }
 
 /// Returns, for each stack, the weight of the samples that end in it or pass through it. A sample

@@ -94,7 +94,7 @@ impl<'a> ProtoTables<'a> {
 
     fn sample(&mut self, cell: &Cell) -> ProtoSample {
         let Profile { stacks, threads, .. } = self.profile;
-        let frames = Vec::from_iter(stacks.walk(cell.stack));
+        let frames = Vec::from_iter(stacks.shown(cell.stack).map(|shown| shown.id));
         let groups = frames.split_inclusive(|frame| !stacks[*frame].is_inlined);
         let location_id = groups.map(|group| self.location(group)).collect();
         let mut tags = Vec::new();
@@ -128,7 +128,10 @@ impl<'a> ProtoTables<'a> {
         let stacks = &self.profile.stacks;
         let (function, source) = (stacks[frame].function, stacks[frame].source.as_ref());
         let name = self.text(&stacks[function].name);
-        let filename = self.text(source.map_or("", |source| &source.file));
+        let of_function =
+            stacks[function].identity.file.as_ref().filter(|_| stacks[function].is_application);
+        let file = source.map(|source| &source.file).or(of_function);
+        let filename = self.text(file.map_or("", |file| file));
         let function_id = *self.functions.entry((function, filename)).or_insert_with(|| {
             let id = self.message.function.len() as u64 + 1;
             self.message.function.push(ProtoFunction { id, name, filename });

@@ -56,17 +56,20 @@ class FunctionTable {
   }
 
   #row(fn) {
-    const { name, place, image, isInlined } = functions[fn];
+    const { name, place, image, isInlined, isApplication, colour } = functions[fn];
     const { unit, total } = this.#samples;
     const figures = [this.#usage.own[fn], this.#usage.total[fn]].flatMap((value) => {
       const share = element("td", "figure share", percent(value, total[0]));
       share.style.setProperty("--share", `${(100 * value) / (total[0] || 1)}%`);
       return [share, element("td", "figure hint", amount(value, unit))];
     });
-    const button = element("button", "code", swatch(place), name, isInlined ? " (inlined)" : "");
+    const button = element("button", "code", swatch(colour), name, isInlined ? " (inlined)" : "");
     button.title = name;
     button.addEventListener("click", () => this.#picked(name));
-    const extras = [place, image].map((text) => element("td", "extra", text));
+    const source = isApplication && sourceOf(this.#samples.hottestFrame(fn));
+    const file = source ? source.split("/").at(-1) : image;
+    const extras = [place, file].map((text) => element("td", "extra", text));
+    if (source) extras[1].title = source;
     return element("tr", "", ...figures, element("td", "name", button), ...extras);
   }
 }

@@ -165,6 +165,7 @@ addEventListener("keydown", onKey);
 addEventListener("resize", redraw);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redraw);
 
+$("#application").hidden = !functions.some((entry) => entry.isApplication);
 showHeading();
 showSections();
 $("#events").append(...data.events.map(eventTab));

@@ -12,6 +12,7 @@ function readTheme() {
     "line",
     "accent",
     "neutral",
+    "application",
     "enclave",
     "host",
     "kernel",
@@ -71,8 +72,8 @@ function hatch(context, x, y, width, height) {
 function paintBox(context, theme, item, y, strength) {
   const x = snapped(item.x);
   const [width, height] = [Math.max(snapped(item.x + item.width) - x - 1, 0.5), ROW - 1];
-  const { name, place, isMarker, isInlined } = functions[item.box.fn];
-  context.fillStyle = context.strokeStyle = item.narrow ? theme.neutral : theme[place];
+  const { name, colour, isMarker, isInlined } = functions[item.box.fn];
+  context.fillStyle = context.strokeStyle = item.narrow ? theme.neutral : theme[colour];
   context.globalAlpha = strength * (item.narrow ? 0.6 : isMarker ? 0.25 : isInlined ? 0.5 : 1);
   context.fillRect(x, y, width, height);
   if (item.narrow) return;

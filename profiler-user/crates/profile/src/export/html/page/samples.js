@@ -6,8 +6,11 @@ const data = JSON.parse($("#data").textContent);
 const PARTS = ["enclave", "host", "kernel", "paging", "profiler"];
 
 // Function 0 and frame 0 are the root's. The inlined copies of a function are one of their own.
-const functions = [["all", "none", "", false, false], ...data.functions].map(
-  ([name, place, image, isMarker, isInlined]) => ({ name, place, image, isMarker, isInlined }),
+const functions = [["all", "none", "", false, false, false], ...data.functions].map(
+  ([name, place, image, isMarker, isInlined, isApplication]) => {
+    const colour = isApplication ? "application" : place;
+    return { name, place, image, isMarker, isInlined, isApplication, colour };
+  },
 );
 
 // Returns a function that gives the next number each time.
@@ -42,8 +45,15 @@ function readFrames(next) {
 
 const frames = readFrames(await unpack(data.frames));
 
+// A frame's file and line, if it has them.
+function sourceOf(frame) {
+  const [file, line] = [data.files[frames.file[frame] - 1], frames.line[frame]];
+  return file && (line ? `${file}:${line}` : file);
+}
+
 // The nodes from N + 1 to before end[N] are all that node N calls. A leaf is a node's samples in
-// one slot of time.
+// one slot of time. They are the own time of the node `owner`, and in an application of its frame
+// `line`.
 function readTree(next) {
   const [nodes, leaves] = [next(), next()];
   const [parent, end, frame, fn] = arrays(Int32Array, nodes, 4);
@@ -60,7 +70,7 @@ function readTree(next) {
     fn[node] = frames.fn[frame[node]];
     height = Math.max(height, ++depth + 1);
   }
-  const [node, slot, part] = arrays(Int32Array, leaves, 3);
+  const [node, slot, part, owner, line] = arrays(Int32Array, leaves, 5);
   const [samples, value] = arrays(Float64Array, leaves, 2);
   for (let leaf = 0, at = 0; leaf < leaves; leaf++) {
     node[leaf] = at += next();
@@ -68,18 +78,23 @@ function readTree(next) {
     part[leaf] = next();
     samples[leaf] = next();
     value[leaf] = next();
+    owner[leaf] = at;
+    for (let calls = next(); calls > 0; calls--) owner[leaf] = parent[owner[leaf]];
+    line[leaf] = next();
   }
-  return { parent, end, frame, fn, height, leaves: { node, slot, part, samples, value } };
+  const columns = { node, slot, part, samples, value, owner, line };
+  return { parent, end, frame, fn, height, leaves: columns };
 }
 
 // One event's samples. Every sum is of the range that was selected last.
 class Samples {
   constructor(tree, event) {
     Object.assign(this, tree, { unit: event.unit, recorded: event.total.samples });
-    // A node's `own` is that of the stacks that end in it. Unless it was inlined itself, its `self`
-    // also has the code that was inlined into it, as in every table of the report.
+    // A node's `own` is that of the stacks that end in it. Its `self` is that of the stacks that
+    // are blamed on it, as in every table of the report. Inlined code also keeps its own.
     const sums = arrays(Float64Array, tree.fn.length, 5);
     [this.own, this.self, this.ownCount, this.total, this.count] = sums;
+    this.selfByLine = new Float64Array(frames.fn.length);
     // For each part, the value in each slot.
     this.series = arrays(Float64Array, data.timeline?.slots ?? 1, PARTS.length);
     const { node, slot, part, value } = tree.leaves;
@@ -90,27 +105,24 @@ class Samples {
 
   // `range` is the first and the last slot, or null for all.
   select(range) {
-    const { own, self, ownCount, total, count, parent, fn } = this;
-    const { node, slot, samples, value } = this.leaves;
+    const { own, self, selfByLine, ownCount, total, count, parent, fn } = this;
+    const { node, slot, samples, value, owner, line } = this.leaves;
     const [first, last] = range ?? [0, 0xffff];
-    own.fill(0);
-    ownCount.fill(0);
+    for (const sums of [own, self, selfByLine, ownCount]) sums.fill(0);
     for (let leaf = 0; leaf < node.length; leaf++) {
       if (slot[leaf] < first || slot[leaf] > last) continue;
       own[node[leaf]] += value[leaf];
       ownCount[node[leaf]] += samples[leaf];
+      self[owner[leaf]] += value[leaf];
+      selfByLine[line[leaf]] += value[leaf];
+      if (functions[fn[node[leaf]]].isInlined) self[node[leaf]] += value[leaf];
     }
     total.set(own);
-    self.set(own);
     count.set(ownCount);
     for (let at = parent.length - 1; at > 0; at--) {
       if (count[at] === 0) continue;
       total[parent[at]] += total[at];
       count[parent[at]] += count[at];
-      if (!functions[fn[at]].isInlined || ownCount[at] === 0) continue;
-      let holder = parent[at];
-      while (functions[fn[holder]].isInlined) holder = parent[holder];
-      self[holder] += own[at];
     }
   }
 
@@ -130,6 +142,19 @@ class Samples {
       countedUntil[id] = end[node];
     }
     return { used, own, total };
+  }
+
+  // The frame that has most of a function's own time, or else the heaviest of its heaviest node.
+  hottestFrame(id) {
+    const { fn, frame, total, selfByLine } = this;
+    const heaviest = (ids, weights) => {
+      let best = 0;
+      for (let at = 1; at < ids.length; at++) {
+        if (ids[at] === id && weights[at] > (best && weights[best])) best = at;
+      }
+      return best;
+    };
+    return heaviest(frames.fn, selfByLine) || frame[heaviest(fn, total)];
   }
 
   // The value of the samples that have any of these functions anywhere.

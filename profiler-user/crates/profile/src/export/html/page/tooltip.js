@@ -3,7 +3,8 @@
 const MARKERS = new Map([
   ["[enclave]", "time in an enclave whose frames cannot be read"],
   ["[unconfirmed]", "the thread may have run while it was read, so its frames were thrown away"],
-  ["[jit]", "code in an enclave that belongs to no image"],
+  ["[jit]", "generated code that has no name"],
+  ["[native]", "stacks without a frame of the application"],
   ["[cut]", "outer frames are missing here"],
   ["[eenter]", "the cost of entering the enclave"],
   ["[eexit]", "the cost of leaving the enclave"],
@@ -43,7 +44,6 @@ function describe(item, zoomed) {
   ];
   if (item.narrow) return [`${counted(item.narrow, "frame")} too narrow to draw`, figures];
   const { name, place, image, isMarker, isInlined } = functions[box.fn];
-  const [file, line] = [data.files[frames.file[box.frame] - 1], frames.line[box.frame]];
   const rows = [
     ...figures,
     ["self", box.own > 0 && `${amount(box.own, unit)}, ${percent(box.own, total[0])}`],
@@ -51,7 +51,7 @@ function describe(item, zoomed) {
     ["place", box.parent && place + (isInlined ? ", inlined" : "")],
     ["marker", isMarker && (MARKERS.get(name) ?? "stands for a fact, not for code")],
     ["image", image],
-    ["source", file && (line ? `${file}:${line}` : file)],
+    ["source", sourceOf(box.frame)],
   ];
   return [name, rows];
 }
