@@ -13,14 +13,13 @@ use sgxprof_live::pipeline::{Interval, Notices, Round, Sink};
 use sgxprof_os::kernel::{Kernel, KernelSymbols};
 use sgxprof_profile::aggregate::{FunctionSums, FunctionWeight, LabelSums, TickCounts, Weight};
 use sgxprof_profile::perf_data::PerfDataSink;
-use sgxprof_profile::schema::{Labels, TopFunction, Totals, rounded_percent};
+use sgxprof_profile::schema::{Labels, Totals};
 
 use super::labels;
 use super::series::{DiskSpace, EndedFile, Output, WrittenFiles};
 use super::totals::{Counts, RecordedEvents};
 
 const MAX_FUNCTIONS: usize = 50_000;
-const LISTED_FUNCTIONS: usize = 20;
 
 /// Records are written out after each round, or when this many bytes wait.
 const MAX_PENDING_BYTES: usize = 1 << 20;
@@ -60,7 +59,8 @@ pub struct FinishedRecording {
     pub files: WrittenFiles,
     pub totals: Totals,
     pub ticks: TickCounts,
-    pub top_functions: Vec<TopFunction>,
+    /// The functions of `cpu` by their own time, and the time of which they are shares.
+    pub functions: (Vec<FunctionWeight>, u64),
     pub labels: Option<Labels>,
     pub deepest_stack: usize,
     pub notices: Vec<String>,
@@ -163,13 +163,6 @@ impl Recording {
         let no_symbols = KernelSymbols::default();
         let ranked =
             FunctionSums::ranked([&functions], |()| true, symbols.as_ref().unwrap_or(&no_symbols));
-        let top_function = |FunctionWeight { function, weight }| TopFunction {
-            name: function.name.to_string(),
-            place: function.place,
-            percent: rounded_percent(weight.own.value, tick_nanos),
-            image: function.image.to_string(),
-        };
-        let top_functions = ranked.into_iter().take(LISTED_FUNCTIONS).map(top_function).collect();
 
         let deepest_stack = sink.deepest_stack();
         let (writer, cache) = sink.finish(symbols);
@@ -187,7 +180,7 @@ impl Recording {
             files,
             totals,
             ticks,
-            top_functions,
+            functions: (ranked, tick_nanos),
             labels,
             deepest_stack,
             notices,
