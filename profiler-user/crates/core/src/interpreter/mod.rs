@@ -112,6 +112,9 @@ pub struct SampledStack<'a> {
     /// Whether none is missing.
     pub is_whole: bool,
     pub notes: &'a FrameNotes,
+    /// How many of those frames the reader has noted. A worker has added the rest from a copied
+    /// stack, after the thread had run on.
+    pub parked_notes: usize,
     /// What [`FrameReader::read_thread`] gave, if its result could be confirmed.
     pub read: Result<(), MissingFrames>,
 }

@@ -11,7 +11,7 @@ use sgxprof_core::interpreter::{
 };
 use sgxprof_core::mapping::Backing;
 use sgxprof_core::place::Place;
-use sgxprof_core::sampler::{CaptureHeader, Generation, InterpreterView};
+use sgxprof_core::sampler::{Capture, Generation, InterpreterView};
 use sgxprof_core::unwind::RulesId;
 
 use crate::images::ProcessCode;
@@ -95,13 +95,9 @@ impl ProcessInterpreter {
     }
 
     /// Names the frames in the stack's notes, and puts them among the native ones.
-    pub fn add_frames(
-        &mut self,
-        header: &CaptureHeader,
-        stack: &mut CallStack,
-        process: &ProcessCode,
-    ) {
+    pub fn add_frames(&mut self, capture: &Capture, stack: &mut CallStack, process: &ProcessCode) {
         let Some(Found { interpreter, view, .. }) = &mut self.found else { return };
+        let header = &capture.header;
         let read = header.interpreter.filter(|_| header.generation >= view.since);
         let native = stack.native_frames();
         let sample = SampledStack {
@@ -110,6 +106,7 @@ impl ProcessInterpreter {
             native: &native,
             is_whole: stack.flaw.is_none(),
             notes: &stack.notes,
+            parked_notes: if read.is_some() { capture.interpreted.frames.len() } else { 0 },
             read: read.unwrap_or(Err(MissingFrames::NotReady)),
         };
         let mut named = Vec::new();

@@ -176,7 +176,7 @@ impl ProgramState {
             });
         self.publish(context);
         if !is_ours {
-            self.interpreter.add_frames(header, stack, &self.code);
+            self.interpreter.add_frames(capture, stack, &self.code);
         }
 
         self.program.runtime = self.code.runtime();

@@ -49,13 +49,30 @@ impl Walk<'_> {
         innermost: Addr,
         notes: &mut FrameNotes,
     ) -> Result<Option<Addr>, MissingFrames> {
-        match self.layout.frame.kind {
+        let noted = match self.layout.frame.kind {
             FrameKind::Object => self.note_until(innermost, Addr(0), Addr(0), notes).map(|()| None),
             FrameKind::UnderCFrame => self.note_cframes(innermost, notes).map(|()| Some(innermost)),
             FrameKind::WithEntryFrames { owner, has_base_frame, .. } => {
                 self.note_with_entries(innermost, (owner, has_base_frame), notes)
             }
+        };
+        // A stale pointer can lead in a circle while a frame is being linked.
+        match noted {
+            Err(MissingFrames::TooDeep) if self.is_circular(innermost) => {
+                Err(MissingFrames::Inconsistent)
+            }
+            noted => noted,
         }
+    }
+
+    fn is_circular(&self, innermost: Addr) -> bool {
+        let first = match self.layout.frame.kind {
+            FrameKind::UnderCFrame => self.pointer(innermost, CFRAME_INNERMOST).ok(),
+            _ => Some(innermost),
+        };
+        let caller = |at: &Addr| self.pointer(*at, self.layout.frame.caller).ok();
+        let mut chain = std::iter::successors(first, caller).skip(MAX_FRAMES / 2);
+        chain.next().is_none_or(|passed| chain.take(MAX_FRAMES / 2).any(|at| at == passed))
     }
 
     /// Returns a frame and its caller, in two reads and three words.
@@ -135,8 +152,12 @@ impl Walk<'_> {
                 continue;
             }
             let (frame, caller) = self.frame(at, Addr(0))?;
-            if !(has_base_frame && caller == Addr(0)) {
-                notes.push(frame)?;
+            if !(has_base_frame && caller == Addr(0)) && notes.push(frame).is_err() {
+                // The last stretch has no end, but it must be that of the next native frame.
+                let next = self.evaluator.frames(native).find(|it| anchored == 0 || *it > from);
+                let anchor = next.map(|index| native[index].sp).unwrap_or_default();
+                notes.frames[anchored..].iter_mut().for_each(|frame| frame.anchor = anchor);
+                break;
             }
             at = caller;
         }

@@ -111,6 +111,10 @@ impl Interpreter for CPython {
             };
             named.push(PlacedFrame { native, frame });
         }
+        if sample.read == Err(MissingFrames::TooDeep) {
+            let native = named.last().and_then(|outermost| outermost.native);
+            named.push(PlacedFrame { native, frame: code::unknown_frame(self.in_enclave) });
+        }
         result
     }
 }
