@@ -23,7 +23,7 @@ pub use code_range::{CodeRange, RecentFirst};
 pub use correction::Correction;
 pub use eh_frame::EhFrame;
 pub use frame::{FrameState, NativeFrame, Pc, Register, Slot};
-pub(crate) use frame_pointer::{PROLOGUE_BYTES, frame_setup_len};
+pub(crate) use frame_pointer::{PROLOGUE_BYTES, follows_call, frame_setup_len};
 pub use rule::Recovery;
 use rule::{Cfa, Rule};
 pub use rules::{CodeLookup, CodeMap, MappedRules, PlainFunction, Rules, RulesId};
