@@ -6,6 +6,7 @@
 //! that recognises it in `DETECTORS`.
 
 mod cpython;
+mod hotspot;
 mod notes;
 
 use std::sync::Arc;
@@ -19,7 +20,7 @@ use crate::interpreted::InterpretedFrame;
 use crate::memory::Memory;
 use crate::unwind::{CutReason, FrameState, GeneratedCode, NativeFrame};
 
-const DETECTORS: &[fn(&Candidate) -> Detection] = &[cpython::detect];
+const DETECTORS: &[fn(&Candidate) -> Detection] = &[cpython::detect, hotspot::detect];
 
 /// An image that may be an interpreter.
 pub struct Candidate<'a> {

@@ -165,7 +165,8 @@ fn compiled(pc: Pc, blob: &Blob, frame_bytes: i32, mut trace: Trace) -> FrameRul
 fn stub<'a>(pc: Pc, blob: &Blob, start: impl Fn(Branches) -> Trace<'a>) -> Option<FrameRule> {
     let follow = |branches| {
         let mut trace = start(branches);
-        let exit = (0..MAX_STUB_STEPS).try_for_each(|_| trace.peek().and_then(|it| trace.pass(&it)));
+        let exit =
+            (0..MAX_STUB_STEPS).try_for_each(|_| trace.peek().and_then(|it| trace.pass(&it)));
         (exit, trace)
     };
     let (mut exit, mut trace) = follow(Branches::Forward);

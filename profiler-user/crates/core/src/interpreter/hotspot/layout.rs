@@ -175,7 +175,7 @@ impl Layout {
             pool_holder: one("ConstantPool::_pool_holder")?,
             pool_size: one("ConstantPool")?,
             class_name: one("Klass::_name")?,
-class_pool: one("InstanceKlass::_constants")?,
+            class_pool: one("InstanceKlass::_constants")?,
             source_file_index: one(match jdk {
                 Jdk::V11 => "InstanceKlass::_source_file_name_index",
                 _ => "ConstantPool::_source_file_name_index",

@@ -160,7 +160,8 @@ impl<'a> Trace<'a> {
             }
             Mnemonic::Pop | Mnemonic::Popfq => {
                 let word = self.pop();
-                self.last_popped = register_operand(instruction, 0).map(|register| (register, word));
+                self.last_popped =
+                    register_operand(instruction, 0).map(|register| (register, word));
                 self.write(instruction, word)?;
             }
             Mnemonic::Leave => {
