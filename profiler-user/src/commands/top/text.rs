@@ -147,7 +147,9 @@ pub fn functions(shares: &[&FunctionShare], width: usize) -> Vec<String> {
         let start = format!("{:6.1} {:6.1}  {place:7}  ", share.own, share.total);
         [start, printable(&share.function.name), printable(&share.source)]
     };
-    let heading = [" SELF% TOTAL%  WHERE    ", "FUNCTION", "IMAGE"].map(String::from);
+    let has_lines = shares.iter().any(|share| share.function.is_application);
+    let last = if has_lines { "SOURCE" } else { "IMAGE" };
+    let heading = [" SELF% TOTAL%  WHERE    ", "FUNCTION", last].map(String::from);
     let lines = Vec::from_iter([heading].into_iter().chain(shares.iter().map(cells)));
     let [start, names, images] =
         [0, 1, 2].map(|cell| lines.iter().map(|line| line[cell].width()).max().unwrap_or(0));

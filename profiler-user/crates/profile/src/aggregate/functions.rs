@@ -6,14 +6,13 @@ use std::hash::Hash;
 
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
-use sgxprof_core::image::distinct_names;
 use sgxprof_core::place::Place;
 use sgxprof_core::sample::Sample;
 
 use super::blame::{Blame, CalleeFacts, StackFrame, blame};
 use super::libraries::CodeOrigin;
 use super::live_frame::{LiveFrame, kernel_function};
-use super::naming::FunctionKey;
+use super::naming::{FunctionKey, shown_names};
 use super::{
     Function, KernelNames, NativePart, SelfAndTotal, ShownFrames, Sums, UNKNOWN, Weight,
     source_words,
@@ -171,7 +170,7 @@ impl<G: Copy + Eq + Hash> FunctionSums<G> {
 
         // A function and the pieces that the compiler has split off it get one name, and so one sum.
         let found = Vec::from_iter(by_function);
-        let names = distinct_names(&Vec::from_iter(found.iter().map(|(it, _)| it.shown(0))));
+        let names = shown_names(&Vec::from_iter(found.iter().map(|(it, _)| it.shown(0))));
         let mut by_name = BTreeMap::new();
         for ((function, details), name) in found.into_iter().zip(names) {
             let function = Function { name: name.into(), ..function.clone() };

@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock};
 
 use sgxprof_core::addr::{Addr, ElfAddr};
-use sgxprof_core::image::{FunctionToName, Identity, Image, MappedImage};
+use sgxprof_core::image::{FunctionToName, Identity, Image, MappedImage, distinct_names};
 use sgxprof_core::interpreted::{InterpretedFrame, InterpretedFunction};
 use sgxprof_core::marker::Marker;
 use sgxprof_core::place::Place;
@@ -12,6 +12,7 @@ use sgxprof_core::sample::{Code, CodeLocation, Frame};
 use sgxprof_core::unwind::RulesId;
 
 use super::blame::StackFrame;
+use super::libraries::CodeOrigin;
 
 pub const UNKNOWN: &str = "[unknown]";
 
@@ -78,7 +79,7 @@ impl Function {
         }
     }
 
-    /// The input of `distinct_names`, for a function of the recording with this index. A script's
+    /// The input of [`shown_names`], for a function of the recording with this index. A script's
     /// `main` needs no addition for the sake of its interpreter's.
     pub fn shown(&self, recording: usize) -> FunctionToName<'_, (Place, bool)> {
         let (Self { identity, image, .. }, place) = (self, (self.place, self.is_application));
@@ -109,6 +110,22 @@ impl StackFrame for &Function {
     fn image(&self) -> &str {
         &self.image
     }
+}
+
+/// Gives namesakes names of their own. A script's `parse` keeps its plain name beside that of a library,
+/// of which a recording may or may not have a sample.
+pub(crate) fn shown_names(all: &[FunctionToName<(Place, bool)>]) -> Vec<String> {
+    let is_own = |at: &usize| {
+        let FunctionToName { place: (_, is_application), identity, .. } = all[*at];
+        is_application
+            && CodeOrigin::of(&identity.name, identity.file.as_deref()) == CodeOrigin::Own
+    };
+    let (mut names, own) = (distinct_names(all), Vec::from_iter((0..all.len()).filter(is_own)));
+    for (at, name) in own.iter().zip(distinct_names(&Vec::from_iter(own.iter().map(|at| all[*at]))))
+    {
+        names[*at] = name;
+    }
+    names
 }
 
 /// A file's name without its folders, and the line if it is known, as in `app.py:12`.

@@ -75,7 +75,10 @@ impl NativePart {
     /// Such as `in libz.so.1, mostly deflate`.
     pub fn words(&self) -> String {
         let image = &*self.image;
-        let Some(name) = self.function.as_deref() else { return format!("in {image}") };
+        let Some(name) = self.function.as_deref() else {
+            let has_no_name = self.nameless == self.own;
+            return format!("in {}{image}", if has_no_name { "unnamed code of " } else { "" });
+        };
         match name.strip_prefix(image) {
             _ if image.is_empty() => format!("in {name}"),
             Some(offset) if offset.starts_with("+0x") => format!("in {image}, mostly at {offset}"),

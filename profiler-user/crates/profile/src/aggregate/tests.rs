@@ -105,6 +105,10 @@ fn interpreted_namesakes_are_told_apart_by_their_files() {
     let leaves = frames.each_ref().map(|frame| (Frame::Interpreted(frame), 1));
     let expected = ["run (a.py) in [python]: 2 of 2", "run (b.py) in [python]: 1 of 1"];
     assert_eq!(of_leaves(&leaves), expected);
+
+    let library = InterpretedFrame::example("run", "/usr/lib/python3.11/subprocess.py", 2);
+    let expected = ["run in [python]: 1 of 1", "run (subprocess.py) in [python]: 1 of 1"];
+    assert_eq!(of_leaves(&[leaves[0], (Frame::Interpreted(&library), 1)]), expected);
 }
 
 /// `hot` spends 6 of 10 in a stripped library, 1 in the kernel and 2 in its own line 4.
@@ -142,7 +146,7 @@ fn own_time_goes_to_the_script_unless_its_frames_are_left_out() {
     let hot = "90 hot app.py:3, 60 in libz.so, mostly deflate, 10 in [kernel], mostly fault";
     assert_eq!(rows(ShownFrames::Mixed), [hot, "10 start python"]);
     assert_eq!(rows(ShownFrames::App), ["90 hot app.py:3", "10 [native] "]);
-    let deflate = "60 deflate libz.so, 60 in libz.so";
+    let deflate = "60 deflate libz.so, 60 in unnamed code of libz.so";
     let native = [deflate, "20 eval python", "10 start python", "10 fault [kernel]"];
     assert_eq!(rows(ShownFrames::Native), native);
 }

@@ -183,8 +183,13 @@ impl EventChange {
             own: merged.compare(test, own),
             total: merged.compare(test, total),
         });
-        let functions =
-            functions.sorted_by_key(|function| rank([function.own, function.total])).collect();
+        // An interpreter's functions repeat the changes of its application, in their totals alone.
+        let is_interpreted = merged.tree.labels().any(|name| name.is_application);
+        let key = |FunctionChange { is_application, own, total, .. }: &FunctionChange| {
+            let repeats = is_interpreted && !is_application && !own.is_significant();
+            (!own.is_significant() && !total.is_significant(), repeats, rank([*own, *total]))
+        };
+        let functions = functions.sorted_by_key(key).collect();
 
         let counts = RowMeasure::new(diff, event, test, count_of);
         let times = (event != Event::Aex).then(|| RowMeasure::new(diff, event, test, time_of));

@@ -1,8 +1,9 @@
 //! The names by which the functions of two builds are paired.
 
 use rustc_hash::FxHashMap;
-use sgxprof_core::image::{FunctionToName, distinct_names};
+use sgxprof_core::image::FunctionToName;
 
+use crate::aggregate::shown_names;
 use crate::model::{Function, Profile};
 
 /// What GCC and LLVM put after the name of a copy or a piece of a function, before a number.
@@ -31,7 +32,7 @@ pub fn paired(profiles: [&Profile; 2]) -> [FxHashMap<&Function, String>; 2] {
             ..function.shown(side)
         })
     });
-    let mut names = distinct_names(&Vec::from_iter(shown)).into_iter();
+    let mut names = shown_names(&Vec::from_iter(shown)).into_iter();
     functions.map(|all| all.iter().zip(&mut names).collect())
 }
 

@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use hashbrown::HashTable;
 use rustc_hash::FxBuildHasher;
-use sgxprof_core::image::{Identity, distinct_names};
+use sgxprof_core::image::Identity;
 use sgxprof_core::place::Place;
 
 use super::Function;
-use crate::aggregate::{Blame, FrameDisplay, ShownFrames, StackFrame, blame};
+use crate::aggregate::{Blame, FrameDisplay, ShownFrames, StackFrame, blame, shown_names};
 
 macro_rules! index {
     ($(#[$doc:meta] $name:ident)+) => {$(
@@ -254,7 +254,7 @@ impl Stacks {
         self.stacks.indices = HashTable::new();
         self.frames.indices = HashTable::new();
         let found = std::mem::take(&mut self.functions).items;
-        let names = distinct_names(&Vec::from_iter(found.iter().map(|function| function.shown(0))));
+        let names = shown_names(&Vec::from_iter(found.iter().map(|function| function.shown(0))));
         // A function's symbol, its pieces and its inlined copies each tell a part of its identity.
         let merge = |(function, name): (&Function, String)| {
             let identity = Identity::default();

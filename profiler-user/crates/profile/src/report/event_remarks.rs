@@ -57,7 +57,11 @@ pub fn remarks(event: Event, totals: &EventTotals, profile: &EventProfile) -> Ve
 
 fn name_and_line(FunctionEstimate { name, file, line, .. }: &FunctionEstimate) -> String {
     match file {
-        Some(file) => format!("{name} at {}", source_words(file, *line)),
+        Some(file) => {
+            // A namesake has its file in its name already.
+            let plain = name.split(" (").next().unwrap_or(name);
+            format!("{plain} ({})", source_words(file, *line))
+        }
         None => name.clone(),
     }
 }

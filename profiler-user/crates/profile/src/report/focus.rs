@@ -10,7 +10,7 @@ use sgxprof_core::text::percent;
 
 use super::functions::FunctionRow;
 use super::section::{Column, Section};
-use crate::aggregate::SelfAndTotal;
+use crate::aggregate::{SelfAndTotal, StackFrame};
 use crate::model::{EventProfile, FrameId, Function, FunctionId, SourceLine, Stacks, Weight};
 
 const SUGGESTIONS: usize = 8;
@@ -78,6 +78,32 @@ fn find<'a>(wanted: &str, sampled: &EventProfile, stacks: &'a Stacks) -> Result<
     bail!("no sample has a function like `{wanted}`; `sgxprof report -n 100` lists more of them")
 }
 
+/// The depth of the frame that counts as the caller of the one at `depth`, in a stack of `len` frames.
+/// The interpreter's frames between two functions of an application tell nothing.
+fn caller<'a>(depth: usize, len: usize, function_at: impl Fn(usize) -> &'a Function) -> usize {
+    let mut callers = (depth + 1..len).filter(|_| function_at(depth).is_application);
+    callers.find(|at| function_at(*at).is_application).unwrap_or(depth + 1)
+}
+
+/// The same for its callee. An application calls its own next function, or else the first one outside
+/// the interpreter, or else the first that has a name.
+fn callee<'a>(
+    depth: usize,
+    len: usize,
+    function_at: impl Fn(usize) -> &'a Function,
+) -> Option<usize> {
+    let direct = depth.checked_sub(1)?;
+    if !function_at(depth).is_application {
+        return Some(direct);
+    }
+    let interpreter = (depth..len).map(&function_at).find(|function| !function.is_application);
+    let is_outside = |function: &Function| interpreter.is_none_or(|it| it.image != function.image);
+    let tests: [&dyn Fn(&Function) -> bool; 3] =
+        [&|function| function.is_application, &is_outside, &|function| !function.is_nameless()];
+    let first = |test: &&dyn Fn(&Function) -> bool| (0..depth).rfind(|at| test(function_at(*at)));
+    tests.iter().find_map(first).or(Some(direct))
+}
+
 impl<'a> Focus<'a> {
     pub fn new(
         view: FocusView,
@@ -105,19 +131,10 @@ impl<'a> Focus<'a> {
             // As in the top functions, inlined code is also the own work of the function that holds it.
             let owner = stacks.blame(cell.stack).map(|blame| blame.owner.depth);
             for depth in depths {
-                let is_of_application =
-                    |at: &usize| stacks[stacks[frames[*at]].function].is_application;
-                // The interpreter's frames between two functions of an application tell nothing.
-                let [caller, callee] = match is_application {
-                    true => [
-                        (depth + 1..frames.len()).find(is_of_application),
-                        (0..depth).rfind(is_of_application),
-                    ],
-                    false => [None; 2],
-                };
+                let function_at = |at: usize| &stacks[stacks[frames[at]].function];
                 let shown = match view {
-                    FocusView::Callers => caller.or(Some(depth + 1)),
-                    FocusView::Callees => callee.or(depth.checked_sub(1)),
+                    FocusView::Callers => Some(caller(depth, frames.len(), function_at)),
+                    FocusView::Callees => callee(depth, frames.len(), function_at),
                     FocusView::Lines => Some(depth),
                 };
                 let Some(&frame) = shown.and_then(|at| frames.get(at)) else { continue };

@@ -15,7 +15,7 @@ fn service(shift: u32, frames: ShownFrames) -> Profile {
     let (main, pack, parse, sum) =
         (line("main", 20), line("pack", 5), line("parse", 9), line("parse", 8));
     let stacks: [(&[&str], _); 5] = [
-        (&["e:eval", &main, &pack, "e:deflate@libz.so", "e:libz.so+0x10@libz.so"], 40),
+        (&["e:eval", &main, &pack, "e:call", "e:deflate@libz.so", "e:libz.so+0x10@libz.so"], 40),
         (&["e:eval", &main, &pack, "write@libc.so.6", "k:vfs_write"], 7),
         (&["e:eval", &main, "e:call", "e:eval", &parse, "e:enclave.so+0x20"], 13),
         (&["e:eval", &main, "e:call", "e:eval", &sum], 20),
@@ -64,7 +64,7 @@ fn the_choice_of_frames_changes_the_stacks_and_not_the_time_by_place() {
         .map(|frames| service(0, frames));
     assert_eq!(folded(&mixed)[0], "eval_[e];main_[i];call_[e];eval_[e];parse_[i] 20");
     assert_eq!(folded(&app), ["[native] 20", "main_[i];pack_[i] 47", "main_[i];parse_[i] 33"]);
-    assert_eq!(folded(&native)[0], "eval_[e];call_[e];eval_[e] 20");
+    assert_eq!(folded(&native)[1], "eval_[e];call_[e];eval_[e] 20");
     assert_eq!(top_functions(&native)[0], "40.0% deflate libz.so");
     assert!(native.notes[0].contains(": 40% in libz.so, 13% in enclave.so. "));
     for profile in [&mixed, &app, &native] {
@@ -87,6 +87,10 @@ fn callers_and_callees_pass_over_the_interpreter() {
     };
     assert_eq!(names(FocusView::Callers, "parse"), json!([["main", 20, 33]]));
     assert_eq!(names(FocusView::Callees, "main"), json!([["pack", null, 47], ["parse", null, 33]]));
+    assert_eq!(
+        names(FocusView::Callees, "pack"),
+        json!([["deflate", null, 0], ["write", null, 0]])
+    );
     assert_eq!(names(FocusView::Lines, "parse"), json!([["parse", 8, 20], ["parse", 9, 13]]));
 }
 
