@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use sgxprof_core::generated_code::GivenMap;
 use sgxprof_core::units::{self, Pids};
 use sgxprof_profile::model::{Filter, ReadOptions, Span, WantedEnclave};
 
@@ -16,6 +17,11 @@ pub struct ReadArgs {
     /// Also look for symbols in this ELF file, or in this folder of them. May be repeated
     #[arg(long, value_name = "PATH")]
     image: Vec<PathBuf>,
+
+    /// Name generated code from this perf map or jitdump. PID is needed only if several processes
+    /// have such code. May be repeated
+    #[arg(long, value_name = "[PID=]FILE")]
+    perf_map: Vec<GivenMap>,
 
     /// Only these processes
     #[arg(short, long, value_name = "PID[,PID]", value_parser = units::pids, help_heading = FILTERS)]
@@ -44,7 +50,13 @@ pub struct ReadArgs {
 
 impl ReadArgs {
     pub fn to_options(&self) -> ReadOptions {
-        let Self { no_inline, image, pid, tid, comm, enclave, label, time } = self.clone();
-        ReadOptions { no_inline, image, filter: Filter { pid, tid, comm, enclave, label, time } }
+        let Self { no_inline, image, perf_map, pid, tid, comm, enclave, label, time } =
+            self.clone();
+        ReadOptions {
+            no_inline,
+            image,
+            perf_maps: perf_map,
+            filter: Filter { pid, tid, comm, enclave, label, time },
+        }
     }
 }

@@ -88,6 +88,17 @@ pub enum Frame<'a> {
     Marker(Marker),
 }
 
+impl<'a> Frame<'a> {
+    /// The address and the code of a frame that only a perf map or a jitdump can name.
+    #[inline]
+    pub fn without_image(&self) -> Option<(Addr, &'a Code)> {
+        match *self {
+            Self::Native { at, code: Some(code @ Code { image: None, .. }) } => Some((at, code)),
+            _ => None,
+        }
+    }
+}
+
 /// A range of a process's code, with what it has turned out to hold.
 #[derive(Clone, Debug)]
 pub struct Code {

@@ -2,6 +2,7 @@
 
 mod advice;
 mod labels;
+mod late_names;
 mod options;
 mod recording;
 mod series;
@@ -76,6 +77,7 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
         max_overhead: options.max_overhead,
     };
     let pipeline = Pipeline::new(settings, finder)?;
+    pipeline.use_perf_maps(&options.perf_map);
     // Until now a signal ends us by itself, and nothing is lost.
     let mut signals = Signals::new()?;
     let recorded = RecordedEvents { wanted: events, refusal: pipeline.refusal.clone() };

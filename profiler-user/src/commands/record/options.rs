@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use sgxprof_core::event::EventSet;
+use sgxprof_core::generated_code::GivenMap;
 use sgxprof_core::label::LabelSpec;
 use sgxprof_core::place::CallGraph;
 use sgxprof_core::units::{Pids, duration, pids};
@@ -98,6 +99,10 @@ pub struct RecordOptions {
     /// An ELF file that an enclave may have loaded or that has its symbols, or a folder of them. May be repeated
     #[arg(long, value_name = "PATH")]
     pub image: Vec<PathBuf>,
+
+    /// A perf map or jitdump that names generated code, if it is not found by itself. May be repeated
+    #[arg(long, value_name = "[PID=]FILE")]
+    pub perf_map: Vec<GivenMap>,
 
     /// Read this thread-local variable of the enclave with each sample, and name the thread by it.
     /// TYPE is unsigned, signed, chars (a char array) or pointer (a char *); by default the size decides

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::Result;
+use sgxprof_core::generated_code::NamedCode;
 use sgxprof_core::ids::{Time, nanos};
 use sgxprof_core::place::Place;
-use sgxprof_core::sample::{ProgramId, Sample, Trigger};
+use sgxprof_core::sample::{Frame, Program, ProgramId, Sample, Trigger};
 use sgxprof_live::pipeline::{Interval, Notices, Round, Sink};
 use sgxprof_os::kernel::{Kernel, KernelSymbols};
 use sgxprof_profile::aggregate::{FunctionSums, FunctionWeight, LabelSums, TickCounts, Weight};
@@ -16,6 +17,7 @@ use sgxprof_profile::perf_data::PerfDataSink;
 use sgxprof_profile::schema::{Labels, Totals};
 
 use super::labels;
+use super::late_names::HeldTicks;
 use super::series::{DiskSpace, EndedFile, Output, WrittenFiles};
 use super::totals::{Counts, RecordedEvents};
 
@@ -34,6 +36,7 @@ pub struct Recording {
     events: RecordedEvents,
     notices: Notices,
     functions: FunctionSums,
+    held: HeldTicks,
     labels: Option<LabelSums>,
     counts: Counts,
     /// All intervals so far, as one.
@@ -84,6 +87,7 @@ impl Recording {
             events,
             notices,
             functions: FunctionSums::with_limit(MAX_FUNCTIONS),
+            held: HeldTicks::default(),
             labels,
             counts: Counts::default(),
             all_intervals: Interval::default(),
@@ -137,6 +141,9 @@ impl Recording {
     /// `span` is that of the whole recording.
     pub fn finish(mut self, span: Range<Time>) -> Result<FinishedRecording> {
         self.flush()?;
+        for program in self.held.programs() {
+            self.held.release(program, self.sink.code_names(program), &mut self.functions);
+        }
         // The functions' sums include the ticks that are about to be discarded.
         let tick_nanos = self.counts.samples.ticks.total().value;
         let discarded = self.sink.writer.discard();
@@ -190,6 +197,11 @@ impl Recording {
 
 impl Sink for Recording {
     fn add(&mut self, sample: &Sample) -> Result<()> {
+        self.add_named(sample, sample.frames)
+    }
+
+    /// The file keeps the addresses of generated code, since its names may yet change.
+    fn add_named(&mut self, sample: &Sample, unnamed: &[Frame]) -> Result<()> {
         if self.file_counts.is_some() {
             self.switch_if_due(sample.time)?;
         }
@@ -203,13 +215,20 @@ impl Sink for Recording {
             }
             return Ok(());
         }
-        let new_images = self.sink.add(sample);
+        let unnamed = Sample { frames: unnamed, ..*sample };
+        let new_images = self.sink.add(&unnamed);
         self.counts.samples.add(sample, new_images);
         if let Some(counts) = &mut self.file_counts {
             counts.samples.add(sample, new_images);
         }
-        if let Some(period) = period {
-            self.functions.add_leaf((), sample, Weight::of_sample(period));
+        if let Some(weight) = period.map(Weight::of_sample) {
+            let program = sample.program.id;
+            match self.held.hold(&unnamed, weight) {
+                true => {
+                    self.held.limit(program, self.sink.code_names(program), &mut self.functions)
+                }
+                false => self.functions.add_leaf((), sample, weight),
+            }
         }
         if let Some(labels) = &mut self.labels {
             labels.add(sample);
@@ -220,7 +239,12 @@ impl Sink for Recording {
         Ok(())
     }
 
+    fn name_code(&mut self, program: &Program, entries: &[Arc<NamedCode>]) {
+        self.sink.name_code(program, entries);
+    }
+
     fn forget(&mut self, program: ProgramId) {
+        self.held.release(program, self.sink.code_names(program), &mut self.functions);
         self.sink.forget(program);
     }
 

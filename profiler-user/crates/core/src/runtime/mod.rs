@@ -22,6 +22,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use boundary::{BoundarySites, CallNames, SuspendedThread};
+pub use gramine::{Mounts as GramineMounts, NAME as GRAMINE};
 #[cfg(any(test, feature = "testing"))]
 pub use routine::fake::assemble;
 

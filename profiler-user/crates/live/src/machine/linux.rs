@@ -12,11 +12,11 @@ use sgxprof_core::ids::{KernelPid, Pid, Task, ThreadName, Tid, Time, nanos};
 use sgxprof_core::image::Image;
 use sgxprof_core::mapping::{Mapping, Permissions};
 use sgxprof_os::cgroup::{Cgroup, container_of};
-use sgxprof_os::procfs::Stat;
+use sgxprof_os::procfs::{Stat, Status};
 use sgxprof_os::target_fs::Root;
 use sgxprof_os::{clock, procfs, vdso};
 
-use super::{Birth, Machine, Origin};
+use super::{Birth, Machine, Origin, OwnIds};
 use crate::enclave_memory::{Mirror, ProcessMemory};
 
 pub struct Linux;
@@ -48,6 +48,12 @@ impl Machine for Linux {
         let uptime = Duration::from(ClockId::CLOCK_BOOTTIME.now().ok()?);
         let born = clock::now().minus(uptime.saturating_sub(started));
         Some(Origin { parent, birth: Birth(nanos(started)), born })
+    }
+
+    fn own_ids(&self, pid: Pid) -> Option<OwnIds> {
+        let status = Status::of(pid)?;
+        let last = |name| status.field(name)?.split_whitespace().last()?.parse().ok();
+        Some(OwnIds { pid: last("NSpid").map_or(pid, Pid), user: last("Uid")? })
     }
 
     fn threads(&self, pid: Pid) -> Vec<(Tid, ThreadName)> {
@@ -97,6 +103,10 @@ impl Machine for Linux {
 
     fn root(&self, pid: Pid) -> io::Result<Root> {
         Root::of(pid)
+    }
+
+    fn mount_namespace(&self, pid: Pid) -> Option<fs::File> {
+        fs::File::open(procfs::live_entry(pid, "ns/mnt")).ok()
     }
 
     fn mapped_file(&self, pid: Pid, mapping: &Range<Addr>) -> PathBuf {

@@ -6,6 +6,7 @@ mod linux;
 #[cfg(any(test, feature = "testing"))]
 pub mod scripted;
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
@@ -35,6 +36,14 @@ pub struct Origin {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Birth(pub u64);
 
+#[derive(Clone, Copy, Debug)]
+pub struct OwnIds {
+    /// The id that a process has in its own PID namespace.
+    pub pid: Pid,
+    /// The owner of the files that it creates.
+    pub user: u32,
+}
+
 pub trait Machine: Send + Sync {
     fn now(&self) -> Time;
     fn own_pid(&self) -> Pid;
@@ -44,6 +53,9 @@ pub trait Machine: Send + Sync {
     /// The id that eBPF programs know the process by, if we can tell.
     fn kernel_pid(&self, pid: Pid) -> Option<KernelPid>;
     fn origin(&self, pid: Pid) -> Option<Origin>;
+    fn own_ids(&self, _pid: Pid) -> Option<OwnIds> {
+        None
+    }
     /// The threads with their names. The main thread is listed for as long as any other lives.
     fn threads(&self, pid: Pid) -> Vec<(Tid, ThreadName)>;
     fn has_thread(&self, task: Task) -> bool {
@@ -63,6 +75,10 @@ pub trait Machine: Send + Sync {
     fn program(&self, pid: Pid) -> Option<PathBuf>;
     fn command_line(&self, pid: Pid) -> Vec<PathBuf>;
     fn root(&self, pid: Pid) -> io::Result<Root>;
+    /// While this is open, the mounts below its root outlast the process.
+    fn mount_namespace(&self, _pid: Pid) -> Option<File> {
+        None
+    }
     /// A path of ours that leads to the file of this mapping, even if that has been deleted.
     fn mapped_file(&self, pid: Pid, mapping: &Range<Addr>) -> PathBuf;
     /// Paths of ours that lead to the first of the files that it has open.

@@ -16,6 +16,7 @@ use sgxprof_os::target_fs::FileRights;
 use super::Sink;
 use super::backlog_boost::BacklogBoost;
 use super::context::Context;
+use super::perf_maps::{KnownCode, PerfMaps};
 use super::program::{MergedCapture, ProgramState, Tools};
 use crate::enclave_memory::ProcessMemory;
 use crate::images::{CpuBudget, ProcessCode};
@@ -30,24 +31,28 @@ const MAX_UPDATES: usize = 1 << 17;
 /// An empty backlog keeps room for this many items.
 const USUAL_ITEMS: usize = 256;
 
+/// What a forked child begins with.
+type Inherited = Box<(ProcessCode, KnownCode)>;
+
 pub(super) enum Item {
     Capture(Box<MergedCapture>),
     BeginRunning,
     BeginExec,
     /// It begins with what its parent's worker sends, or at the deadline with what it has mapped then.
     BeginChild {
-        from_parent: Receiver<Box<ProcessCode>>,
+        from_parent: Receiver<Inherited>,
         deadline: Time,
     },
     Fork {
         child: Pid,
-        to_child: SyncSender<Box<ProcessCode>>,
+        to_child: SyncSender<Inherited>,
     },
     Mapped(Mapping),
     Refresh,
     End,
     LookForEnclave,
     AwaitMirror,
+    ReadPerfMaps,
     Preload {
         deadline: Time,
     },
@@ -240,51 +245,53 @@ impl Backlog {
                     .adjust(now.since(time), memory.is_some_and(|own| own.has_paged_since_start()));
                 reviewed = time;
             }
-            self.work_on(item, inherited, program, tools, context);
+            self.work_on((time, item), inherited, program, tools, context);
             is_tidy = false;
         }
     }
 
     fn work_on<S: Sink>(
         &self,
-        item: Item,
-        inherited: Option<Box<ProcessCode>>,
+        (time, item): (Time, Item),
+        inherited: Option<Inherited>,
         program: &mut Option<ProgramState>,
         tools: &mut Tools,
         context: &Context<S>,
     ) {
         let machine = &context.finder.machine;
         let new = |rights| ProcessCode::new(machine, self.pid, rights);
+        let no_maps = || PerfMaps::new(time, KnownCode::default());
         match (item, &mut *program) {
             (Item::Capture(mut merged), Some(program)) => {
                 program.add(&mut merged, tools, context);
                 tools.finished.keep(merged);
             }
             (Item::BeginRunning, _) => {
-                self.begin(program, ProcessCode::running(machine, self.pid), context)
+                self.begin(program, ProcessCode::running(machine, self.pid), no_maps(), context)
             }
             (Item::BeginExec, earlier) => {
                 let rights = match earlier {
                     Some(earlier) => earlier.code.rights_here.clone(),
                     None => FileRights::of(machine.own_pid()),
                 };
-                self.begin(program, new(rights).open(), context);
+                self.begin(program, new(rights).open(), no_maps(), context);
                 if let Some(program) = program {
                     program.in_exec = true;
                 }
             }
             (Item::BeginChild { .. }, _) => {
-                let code = inherited.map(|code| code.open()).unwrap_or_else(|| {
+                let (code, known) = inherited.map(|both| *both).unzip();
+                let code = code.map(ProcessCode::open).unwrap_or_else(|| {
                     // It may have called `exec` since, so earlier samples get no frames.
                     let mut code = new(None).open();
                     code.refresh(machine.now());
                     code
                 });
-                self.begin(program, code, context);
+                self.begin(program, code, PerfMaps::new(time, known.unwrap_or_default()), context);
             }
             (Item::Fork { child, to_child }, Some(program)) => {
                 // It fails if the child has gone on without us.
-                let _ = to_child.send(Box::new(program.code.for_child(child)));
+                let _ = to_child.send(Box::new(program.for_child(child, context)));
             }
             (Item::Mapped(mapping), Some(program)) => program.code.map(mapping, Time::default()),
             (Item::Refresh, Some(program)) => program.code.refresh(Time::default()),
@@ -303,6 +310,7 @@ impl Backlog {
                 }
             }
             (Item::Preload { deadline }, Some(program)) => program.preload(deadline, context),
+            (Item::ReadPerfMaps, Some(program)) => program.read_perf_maps(false, context),
             (_, None) => {}
         }
     }
@@ -311,6 +319,7 @@ impl Backlog {
         &self,
         program: &mut Option<ProgramState>,
         code: ProcessCode,
+        perf_maps: PerfMaps,
         context: &Context<S>,
     ) {
         let mut queue = self.queue.lock();
@@ -320,7 +329,7 @@ impl Backlog {
         if let Some(earlier) = program.take() {
             earlier.end(context);
         }
-        *program = Some(ProgramState::new(code, context));
+        *program = Some(ProgramState::new(code, perf_maps, context));
     }
 
     fn look_for_enclave<S>(&self, context: &Context<S>) {

@@ -10,6 +10,7 @@ use sgxprof_core::ids::Pid;
 use sgxprof_core::label::LabelSpec;
 use sgxprof_core::place::CallGraph;
 
+use super::perf_maps::AllPerfMaps;
 use super::spare_captures::SpareCaptures;
 use super::{Notices, Sink};
 use crate::events::EventProbes;
@@ -31,6 +32,7 @@ pub(super) struct Context<S> {
     pub settings: SampleSettings,
     pub finder: Arc<ImageFinder>,
     pub notices: Notices,
+    pub perf_maps: AllPerfMaps,
     pub views: Arc<Views>,
     /// It is absent if no event but `cpu` is measured.
     pub probes: Option<Arc<EventProbes>>,

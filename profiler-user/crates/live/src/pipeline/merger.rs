@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use sgxprof_core::generated_code::GivenMap;
 use sgxprof_core::ids::{Pid, Time};
 use sgxprof_core::sampler::Capture;
 
@@ -104,6 +105,7 @@ impl<S: Sink> Merger<S> {
             settings,
             finder,
             notices: Notices::default(),
+            perf_maps: Default::default(),
             views: Arc::default(),
             probes,
             sink: Mutex::new(None),
@@ -161,6 +163,15 @@ impl<S: Sink> Merger<S> {
         let deadline = self.now().plus(PRELOAD_TIME);
         self.push_to_targets(|| Item::Preload { deadline });
         self.wait_for_workers(PRELOAD_PATIENCE);
+    }
+
+    pub(super) fn use_perf_maps(&self, given: &[GivenMap]) {
+        *self.context.perf_maps.given.lock() = given.to_vec();
+    }
+
+    /// Has the workers read what has been written since the last samples.
+    pub fn read_perf_maps(&mut self) {
+        self.push_to_targets(|| Item::ReadPerfMaps);
     }
 
     fn push_to_targets(&mut self, item: impl Fn() -> Item) {

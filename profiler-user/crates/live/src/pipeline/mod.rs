@@ -14,6 +14,7 @@ mod context;
 mod merger;
 mod notices;
 mod overhead;
+mod perf_maps;
 mod program;
 mod rounds;
 mod signals;
@@ -35,6 +36,7 @@ use anyhow::Result;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use sgxprof_core::cost::Cost;
 use sgxprof_core::event::Event;
+use sgxprof_core::generated_code::GivenMap;
 use sgxprof_core::ids::Time;
 use sgxprof_core::sampler::SamplingLimits;
 use sgxprof_os::clock;
@@ -199,6 +201,11 @@ impl<S: Sink> Pipeline<S> {
             supervisor,
             collector: Collector { merger, change_rings, reaped, queues, losses, usage, wakeup },
         })
+    }
+
+    /// Adds the files of `--perf-map` to those that are looked for.
+    pub fn use_perf_maps(&self, given: &[GivenMap]) {
+        self.collector.merger.use_perf_maps(given);
     }
 
     /// The number of targets that have been found so far.

@@ -15,6 +15,9 @@ pub enum Topic {
     NewCpu,
     FailedCpu,
     StuckRead,
+    PerfMapHidden,
+    PerfMapRefused,
+    PerfMapFailed,
     UnknownInterpreter,
 }
 

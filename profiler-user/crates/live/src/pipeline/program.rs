@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use sgxprof_core::enclave::StateError;
 use sgxprof_core::event::Event;
-use sgxprof_core::ids::Time;
+use sgxprof_core::ids::{Pid, Time};
 use sgxprof_core::label::LabelLocator;
 use sgxprof_core::marker::Marker;
 use sgxprof_core::place::{CallGraph, Place};
@@ -20,6 +20,7 @@ use sgxprof_core::unwind::UnwindMethod;
 use super::Sink;
 use super::context::{Context, SampleSettings};
 use super::notices::Topic;
+use super::perf_maps::{KnownCode, PerfMaps};
 use super::spare_captures::SpareCaptures;
 use crate::events::{ProcessProbes, describe};
 use crate::images::ProcessCode;
@@ -61,6 +62,7 @@ pub(super) struct ProgramState {
     probes: Option<ProcessProbes>,
     labels: Option<ProcessLabels>,
     interpreter: ProcessInterpreter,
+    perf_maps: PerfMaps,
     /// The generation of the readers' view.
     published: Option<Generation>,
     /// Whether it has called `exec` and may not have returned to user mode since.
@@ -68,7 +70,7 @@ pub(super) struct ProgramState {
 }
 
 impl ProgramState {
-    pub fn new<S: Sink>(mut code: ProcessCode, context: &Context<S>) -> Self {
+    pub fn new<S: Sink>(mut code: ProcessCode, perf_maps: PerfMaps, context: &Context<S>) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let (id, pid) = (ProgramId(NEXT_ID.fetch_add(1, Relaxed)), code.pid);
         Self {
@@ -76,14 +78,24 @@ impl ProgramState {
             probes: context.probes.as_ref().map(|all| ProcessProbes::new(all, pid)),
             labels: context.settings.label.is_some().then(|| ProcessLabels::new(&mut code)),
             interpreter: ProcessInterpreter::default(),
+            perf_maps,
             code,
             published: None,
             in_exec: false,
         }
     }
 
+    pub fn for_child<S>(&mut self, child: Pid, context: &Context<S>) -> (ProcessCode, KnownCode) {
+        (self.code.for_child(child), self.perf_maps.for_child(&self.code, context))
+    }
+
+    pub fn read_perf_maps<S: Sink>(&mut self, has_ended: bool, context: &Context<S>) {
+        self.perf_maps.finish((&self.program, &self.code), has_ended, context);
+    }
+
     /// Takes its probes off. Its view stays until the caller has replaced or removed it.
-    pub fn end<S: Sink>(self, context: &Context<S>) {
+    pub fn end<S: Sink>(mut self, context: &Context<S>) {
+        self.read_perf_maps(true, context);
         let id = self.program.id;
         drop(self);
         context.with_sink(|sink| {
@@ -211,11 +223,30 @@ impl ProgramState {
             for_perf: raw_stack
                 .map(|raw| StackForPerf { stack: raw, frames_before: stack.added_leaves }),
         };
-        context.with_sink(|sink| match is_wanted_tick {
-            true => sink.add(&tick),
-            false => (events.iter())
-                .try_for_each(|event| sink.add(&Sample { trigger: Trigger::Event(event), ..tick })),
-        });
+        let deliver = |named: Option<&[Frame]>| {
+            let add = |sink: &mut S, sample: Sample| match named {
+                Some(named) => sink.add_named(&Sample { frames: named, ..sample }, &frames),
+                None => sink.add(&sample),
+            };
+            context.with_sink(|sink| match is_wanted_tick {
+                true => add(sink, tick),
+                false => (events.iter()).try_for_each(|event| {
+                    add(sink, Sample { trigger: Trigger::Event(event), ..tick })
+                }),
+            });
+        };
+        if frames.iter().all(|frame| frame.without_image().is_none()) {
+            return deliver(None);
+        }
+        self.perf_maps.catch_up(header.time, (&self.program, &self.code), context);
+        if !self.perf_maps.names.is_empty() {
+            let span = header.time..=header.time;
+            return self.perf_maps.names.with_named(&frames, span, |named| deliver(Some(named)));
+        }
+        if frames[0].without_image().is_some() && self.interpreter.view().is_none() {
+            self.perf_maps.note_nameless(context);
+        }
+        deliver(None);
     }
 }
 

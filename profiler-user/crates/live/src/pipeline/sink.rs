@@ -1,10 +1,12 @@
 //! Where finished samples go.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use sgxprof_core::generated_code::NamedCode;
 use sgxprof_core::ids::Time;
-use sgxprof_core::sample::{ProgramId, Sample};
+use sgxprof_core::sample::{Frame, Program, ProgramId, Sample};
 
 use crate::events::EventCounts;
 
@@ -14,6 +16,16 @@ pub trait Sink: Send + 'static {
     /// The samples of one process come in order. Those of a process that waits for an image can
     /// come long after later ones of other processes.
     fn add(&mut self, sample: &Sample) -> Result<()>;
+
+    /// It takes the place of [`Self::add`] for a sample in which perf maps have named frames, as
+    /// far as they have been read. `unnamed` are the frames as they were before.
+    fn add_named(&mut self, sample: &Sample, _unnamed: &[Frame]) -> Result<()> {
+        self.add(sample)
+    }
+
+    /// These entries of a perf map may also be about samples that have been added already.
+    /// A call without entries says that perf will not find the map by itself.
+    fn name_code(&mut self, _program: &Program, _entries: &[Arc<NamedCode>]) {}
 
     /// No further sample of this program will come.
     fn forget(&mut self, program: ProgramId);

@@ -1,5 +1,8 @@
 //! Names the frames that the recording itself defines.
 
+use std::num::NonZeroU32;
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 use sgxprof_core::addr::Addr;
 use sgxprof_core::interpreted::InterpretedFrame;
@@ -13,6 +16,8 @@ pub struct InterpretedNamer {
     /// As for native code, there are then neither inlined functions nor lines.
     no_inline: bool,
     named: FxHashMap<Addr, Option<FrameId>>,
+    /// The frames of perf maps, by the addresses of their functions, which last as long as this.
+    generated: FxHashMap<(usize, Option<NonZeroU32>, bool), Option<FrameId>>,
 }
 
 impl InterpretedNamer {
@@ -32,6 +37,18 @@ impl InterpretedNamer {
             Some(frame)
         })?;
         Some(frame.map_or(stack, |frame| stacks.push(stack, frame)))
+    }
+
+    pub fn push_generated(
+        &mut self,
+        stack: StackId,
+        frame: &InterpretedFrame,
+        stacks: &mut Stacks,
+    ) -> StackId {
+        let key = (Arc::as_ptr(&frame.function).addr(), frame.line, frame.in_enclave);
+        let frame =
+            self.generated.entry(key).or_insert_with(|| frame_of(frame, self.no_inline, stacks));
+        frame.map_or(stack, |frame| stacks.push(stack, frame))
     }
 }
 

@@ -7,6 +7,7 @@ mod events;
 #[cfg(test)]
 pub mod example;
 mod frames;
+mod generated;
 mod images;
 mod interpreted;
 mod naming;

@@ -1,7 +1,6 @@
 //! Turns a sample's addresses into a stack of named frames.
 
 use std::ops::Range;
-use std::path::Path;
 
 use anyhow::{Result, ensure};
 use rustc_hash::FxHashMap;
@@ -13,13 +12,14 @@ use sgxprof_core::unwind::{UnwindMethod, Unwinder};
 use sgxprof_os::kernel::Kernel;
 
 use super::frames::FrameNamer;
+use super::generated::GeneratedNames;
 use super::images::Images;
 use super::interpreted::InterpretedNamer;
 use super::options::WantedEnclave;
 use super::space::{AddressSpace, Region};
 use super::{ReadOptions, StackId, UNKNOWN};
 use crate::perf_data::markers::{is_event_marker, is_in_marker_page, marker_at};
-use crate::perf_data::names::is_interpreted;
+use crate::perf_data::names::{is_generated_code, is_interpreted, is_without_image};
 use crate::perf_data::{MappingRecord, Producer, SampleRecord as Sample};
 use crate::schema::Totals;
 
@@ -33,6 +33,8 @@ pub struct StackNamer {
     pub images: Images,
     pub frames: FrameNamer,
     interpreted: InterpretedNamer,
+    /// It is absent until the recording has turned out to need it.
+    pub generated: Option<GeneratedNames>,
     wanted: Option<WantedEnclave>,
     kernel: AddressSpace,
     spaces: FxHashMap<Pid, AddressSpace>,
@@ -55,6 +57,7 @@ impl StackNamer {
             images,
             frames,
             interpreted,
+            generated: None,
             wanted,
             kernel,
             spaces,
@@ -86,7 +89,8 @@ impl StackNamer {
             _ => Place::Host,
         };
         let mut region = Region::new(start, mapping.offset, image, place);
-        region.is_generated = mapping.path == Path::new("//anon");
+        (region.is_generated, region.has_no_image) =
+            (is_generated_code(mapping), is_without_image(mapping));
         if let Some(wanted) = self.wanted.as_ref().filter(|_| place == Place::Enclave) {
             let base = totals.and_then(|totals| totals.enclave_at(mapping.pid, start));
             region.is_wanted = match wanted {
@@ -145,6 +149,17 @@ impl StackNamer {
                 latest = if is_kernel { &self.kernel } else { &*space }.regions.get(at);
             }
             if let Some((_, region)) = latest {
+                if let Some(generated) = self.generated.as_mut().filter(|_| region.has_no_image) {
+                    let (pid, time) = (sample.task.pid, sample.time.unwrap_or_default());
+                    let names = generated.of(pid, self.interpreted.names.program_of(pid));
+                    if let Some(frame) =
+                        names.frame_at(at, time..=time, region.place == Place::Enclave)
+                    {
+                        stack =
+                            self.interpreted.push_generated(stack, &frame, &mut self.frames.stacks);
+                        continue;
+                    }
+                }
                 stack = match region.is_generated {
                     true => self.frames.push_marker(stack, Marker::Jit.name(), region.place),
                     false => self.frames.push(stack, region, at, &self.images),

@@ -8,6 +8,7 @@ use std::time::Duration;
 use derive_more::Display;
 use itertools::Itertools;
 use sgxprof_core::addr::Addr;
+use sgxprof_core::generated_code::GivenMap;
 use sgxprof_core::text::time;
 use sgxprof_core::units;
 use sgxprof_core::units::Pids;
@@ -20,6 +21,7 @@ pub struct ReadOptions {
     pub no_inline: bool,
     /// ELF files, or folders of them, to search in addition to the build-id cache.
     pub image: Vec<PathBuf>,
+    pub perf_maps: Vec<GivenMap>,
     pub filter: Filter,
 }
 

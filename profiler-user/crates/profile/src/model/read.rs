@@ -3,16 +3,19 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::{Read, Seek};
+use std::ops::ControlFlow::{Break, Continue};
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 use sgxprof_core::event::Event;
+use sgxprof_core::generated_code::GivenMap;
 use sgxprof_core::ids::{Time, nanos};
 use sgxprof_core::text::counted;
 
 use super::events::{EventProfileBuilder, Notes};
+use super::generated::GeneratedNames;
 use super::images::Images;
 use super::naming::StackNamer;
 use super::options::{Filter, WantedEnclave};
@@ -20,6 +23,7 @@ use super::source::Files;
 use super::threads::Threads;
 use super::whole_run::is_whole_run;
 use super::{Cell, Origin, Profile, ReadOptions, Span, Split, ThreadId, Timeline, Weight};
+use crate::perf_data::names::is_without_image;
 use crate::perf_data::{Machine, Producer, Reader, Record, SampleRecord as Sample, WalkEnd};
 use crate::schema::Totals;
 
@@ -108,7 +112,7 @@ impl<'a> ProfileReader<'a> {
                 reading.timeline = reading.duration().map(|duration| reading.slots(duration));
             }
         }
-        let end = reader.walk(|record| reading.take(record))?;
+        let end = reading.take_all(&mut reader, &options.perf_maps)?;
         notes.extend(reading.remarks(end, &mut reader));
         if let Some(totals) = &mut reading.totals {
             reading.namer.images.drop_followed_advice(totals);
@@ -163,6 +167,30 @@ impl<'a> ProfileReader<'a> {
         let fits = |width: &Duration| slots_of(*width) <= Timeline::MAX_SLOTS.into();
         let slot = widths.find(fits).unwrap_or(duration);
         Timeline { start: self.span.from, slot, slots: slots_of(slot) as u16 }
+    }
+
+    /// From the first generated code on, the file is read twice: once for the names.
+    fn take_all(
+        &mut self,
+        reader: &mut Reader<impl Read + Seek>,
+        given: &[GivenMap],
+    ) -> Result<WalkEnd> {
+        let needs_names =
+            |record: &Record| matches!(record, Record::Mapping(own) if is_without_image(own));
+        let stop = reader.walk_until(needs_names, |record| self.take(record))?;
+        let mut names = GeneratedNames::default();
+        if let Break(at) = stop {
+            reader.walk_from(at, |record| match record {
+                Record::Mapping(mapping) => names.look_ahead(&mapping),
+                _ => Ok(()),
+            })?;
+        }
+        names.add_given(given)?;
+        self.namer.generated = Some(names);
+        match stop {
+            Break(at) => reader.walk_from(at, |record| self.take(record)),
+            Continue(end) => Ok(end),
+        }
     }
 
     fn take(&mut self, record: Record) -> Result<()> {
@@ -245,7 +273,8 @@ impl<'a> ProfileReader<'a> {
             of_images.truncate(MAX_NOTES);
             of_images.push(format!("The same applies to {}.", counted(more as u64, "more image")));
         }
-        of_file.into_iter().chain(unreadable).chain(of_images).collect()
+        let of_maps = self.namer.generated.iter().flat_map(|names| names.notes.clone());
+        of_file.into_iter().chain(unreadable).chain(of_maps).chain(of_images).collect()
     }
 
     fn finish(mut self, origin: Origin, notes: Vec<String>, end: WalkEnd) -> Profile {

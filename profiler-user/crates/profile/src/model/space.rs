@@ -27,6 +27,8 @@ pub struct Region {
     pub is_wanted: bool,
     /// Whether it is code that a program has made, and that no image names.
     pub is_generated: bool,
+    /// Whether a perf map may name it.
+    pub has_no_image: bool,
     /// An address of the mapping with its offset in the file.
     anchor: (Addr, FileOffset),
     placed: OnceCell<Option<MappedImage>>,
@@ -40,6 +42,7 @@ impl Region {
             place,
             is_wanted: false,
             is_generated: false,
+            has_no_image: false,
             anchor,
             placed: OnceCell::new(),
         }

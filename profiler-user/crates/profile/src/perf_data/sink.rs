@@ -5,25 +5,25 @@
 
 use std::mem;
 use std::ops::Range;
-use std::path::Path;
+use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 use sgxprof_core::addr::Addr;
 use sgxprof_core::address_map::AddressMap;
 use sgxprof_core::event::{Event, EventSample};
+use sgxprof_core::generated_code::{CodeNames, NamedCode};
 use sgxprof_core::ids::{Task, ThreadName, Time, nanos};
 use sgxprof_core::image::MappedImage;
 use sgxprof_core::interpreted::Language;
 use sgxprof_core::label::LabelValue;
-use sgxprof_core::marker::Marker;
 use sgxprof_core::place::CallGraph;
-use sgxprof_core::sample::{Code, CodeLocation, Frame, ProgramId, Sample, Trigger};
+use sgxprof_core::sample::{Code, CodeLocation, Frame, Program, ProgramId, Sample, Trigger};
 use sgxprof_core::sampler::Generation;
 use sgxprof_os::kernel::{Kernel, KernelSymbols};
 
 use super::markers::{self, NamedFrame, NamedFrames};
-use super::names::NamesWriter;
+use super::names::{ANONYMOUS, NamesWriter, SampledCode, UNKNOWN_CODE};
 use super::thread_names::ThreadNames;
 use super::{BuildIdCache, Map, NewSample, PendingStores, Stamp, StoredImage, Writer};
 
@@ -34,6 +34,7 @@ pub struct PerfDataSink {
     kernel: Option<Kernel>,
     label_symbol: Option<String>,
     marker_image: MappedImage,
+    code_names: FxHashMap<ProgramId, CodeNames>,
     file: FileState,
     deepest_stack: usize,
     // These are the buffers of the current sample.
@@ -61,6 +62,8 @@ struct ProgramState {
     code: AddressMap<Addr, Generation>,
     named_frames: FxHashSet<Addr>,
     languages: Vec<Language>,
+    /// It is absent until a frame has no image.
+    sampled: Option<SampledCode>,
 }
 
 /// The JSON object in a sample's record.
@@ -87,6 +90,7 @@ impl PerfDataSink {
             kernel,
             label_symbol,
             marker_image: markers::marker_image(),
+            code_names: FxHashMap::default(),
             file,
             deepest_stack,
             addresses,
@@ -146,7 +150,7 @@ impl PerfDataSink {
         let FileState { programs, thread_names, event_markers, names, .. } = &mut self.file;
         let mut out = MappingWriter { writer: &mut self.writer, cache: &mut self.cache, stamp };
         let id = sample.program.id;
-        let program = programs.entry(id).or_default();
+        let (program, code_names) = (programs.entry(id).or_default(), self.code_names.get(&id));
         if program.name.as_ref() != Some(sample.process_name) {
             let task = Task { tid: sample.task.pid.main_thread(), ..sample.task };
             thread_names.update(out.writer, Stamp { task, ..stamp }, id, sample.process_name, None);
@@ -167,10 +171,10 @@ impl PerfDataSink {
         self.addresses.extend(sample.frames.iter().map(|frame| {
             match *frame {
                 Frame::Native { at, code: None } => at,
-                Frame::Native {
-                    code: Some(Code { image: None, location: CodeLocation::Enclave, .. }),
-                    ..
-                } => markers::address_of(Marker::Jit),
+                Frame::Native { at, code: Some(code @ Code { image: None, .. }) } => {
+                    out.without_image((at, code), sample.program, program, code_names, names);
+                    at
+                }
                 Frame::Native { at, code: Some(code) } => {
                     // Most frames lie in the same code as the one before.
                     if previous.replace(code).is_none_or(|previous| !std::ptr::eq(previous, code))
@@ -195,6 +199,31 @@ impl PerfDataSink {
         names.write_new(&mut self.writer, stamp);
     }
 
+    /// Takes new entries of a program's perf maps. The file gets those that its samples need.
+    pub fn name_code(&mut self, program: &Program, entries: &[Arc<NamedCode>]) {
+        let FileState { programs, names, latest, .. } = &mut self.file;
+        let (all, mut state) =
+            (self.code_names.entry(program.id).or_default(), programs.get_mut(&program.id));
+        if let Some(state) = state.as_mut().filter(|_| all.is_empty()) {
+            // From now on its generated code is mapped from our own file of names.
+            state.code = AddressMap::default();
+        }
+        let mut sampled = state.and_then(|state| state.sampled.as_mut());
+        for entry in entries {
+            all.add(entry);
+            if sampled.as_mut().is_some_and(|sampled| sampled.needs(entry)) {
+                names.add_code(program.id, entry);
+            }
+        }
+        let task = Task { pid: program.pid, tid: program.pid.main_thread() };
+        names.write_new(&mut self.writer, Stamp { task, time: *latest, ..Stamp::default() });
+    }
+
+    /// All entries that it has been given for the program.
+    pub fn code_names(&self, program: ProgramId) -> Option<&CodeNames> {
+        self.code_names.get(&program)
+    }
+
     /// Every sample up to `until` must have been added. Later ones may have been too.
     ///
     /// At the end of a round, perf releases all records up to the latest time that it had seen when
@@ -210,6 +239,7 @@ impl PerfDataSink {
     /// Frees what was kept for a program that will have no more samples.
     pub fn forget(&mut self, program: ProgramId) {
         self.file.programs.remove(&program);
+        self.code_names.remove(&program);
     }
 
     /// The most frames of any sample so far.
@@ -261,12 +291,50 @@ impl MappingWriter<'_> {
         let in_enclave = code.location == CodeLocation::Enclave;
         if let Some(mapped) = &code.image {
             new_enclave_images.extend(in_enclave.then(|| mapped.clone()));
-            return self.image(mapped, Some(&code.range), in_enclave);
+            self.image(mapped, Some(&code.range), in_enclave);
         }
-        // A file that we could not match must not lend its names.
-        let is_anonymous = code.location == CodeLocation::Anonymous;
-        let path = Path::new(if is_anonymous { "//anon" } else { "[unknown-code]" });
-        self.writer.map(self.stamp, &Map { in_enclave, ..Map::bare(code.range.clone(), path) });
+    }
+
+    /// The file gets the entries of perf maps that the frame may lie in.
+    fn without_image(
+        &mut self,
+        (at, code): (Addr, &Code),
+        program: &Program,
+        state: &mut ProgramState,
+        code_names: Option<&CodeNames>,
+        names: &mut NamesWriter,
+    ) {
+        let sampled = state.sampled.get_or_insert_with(|| {
+            names.declare(program);
+            SampledCode::default()
+        });
+        for entry in sampled.sample(at, self.stamp.time, code_names) {
+            names.add_code(program.id, entry);
+        }
+        if state.code.get(at).is_some_and(|(_, since)| *since == code.since) {
+            return;
+        }
+        let bare_path = match code.location {
+            // perf can still find a map that the process writes after the recording.
+            CodeLocation::Anonymous => Some(ANONYMOUS),
+            // A file that we could not match must not lend its names.
+            CodeLocation::File => Some(UNKNOWN_CODE),
+            CodeLocation::Enclave => None,
+        };
+        let range = match bare_path.filter(|_| code_names.is_none()) {
+            Some(path) => {
+                self.writer.map(self.stamp, &Map::bare(code.range.clone(), path.as_ref()));
+                code.range.clone()
+            }
+            None => names.map_generated(
+                (at, code),
+                (program.id, sampled),
+                self.writer,
+                self.cache,
+                self.stamp,
+            ),
+        };
+        state.code.insert(range, code.since);
     }
 
     fn named_frame(&mut self, program: &mut ProgramState, frame: &NamedFrame) -> Addr {

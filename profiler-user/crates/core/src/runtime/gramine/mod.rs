@@ -11,6 +11,7 @@
 mod assembly;
 mod calls;
 mod images;
+mod mounts;
 #[cfg(test)]
 mod tests;
 
@@ -18,6 +19,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+pub use self::mounts::Mounts;
 use super::boundary::{BoundarySites, CallNames, Convention, SuspendedThread};
 use super::{Corrections, Hints, HostProcess, ListedEnclave, ListedImage, Runtime};
 use crate::addr::Addr;
@@ -25,7 +27,7 @@ use crate::image::Image;
 use crate::mapping::Mapping;
 use crate::memory::Memory;
 
-const NAME: &str = "gramine";
+pub const NAME: &str = "gramine";
 const PAL: &str = "libpal.so";
 /// How the name of a host file begins.
 const FILE_URI: &[u8] = b"file:";
@@ -132,13 +134,15 @@ impl<'a> Launch<'a> {
         pal.ends_with(PAL).then_some(Self { pal, application, is_direct })
     }
 
+    fn manifest(&self) -> Option<PathBuf> {
+        let mut path = self.application?.as_os_str().to_owned();
+        path.push(if self.is_direct { ".manifest" } else { ".manifest.sgx" });
+        Some(path.into())
+    }
+
     /// The LibOS at its usual place, and what the manifest names.
     fn likely_files(&self, host: &HostProcess, enclave: Option<&DebugInfo>) -> Vec<PathBuf> {
-        let on_disk = self.application.and_then(|application| {
-            let mut path = application.as_os_str().to_owned();
-            path.push(if self.is_direct { ".manifest" } else { ".manifest.sgx" });
-            host.files.read(Path::new(&path), MAX_MANIFEST_BYTES)
-        });
+        let on_disk = self.manifest().and_then(|path| host.files.read(&path, MAX_MANIFEST_BYTES));
         let manifest = on_disk.or_else(|| enclave?.manifest(host)).unwrap_or_default();
         let strings = manifest.split(|byte| matches!(byte, b'"' | b'\''));
         let named = strings.filter_map(host_path).take(MAX_MANIFEST_FILES);

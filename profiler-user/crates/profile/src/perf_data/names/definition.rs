@@ -9,6 +9,8 @@ use std::os::unix::ffi::OsStrExt;
 
 use serde::{Deserialize, Serialize};
 use sgxprof_core::addr::{Addr, FileOffset, PAGE};
+use sgxprof_core::generated_code::{EntryId, NamedCode};
+use sgxprof_core::ids::{Pid, Time};
 use sgxprof_core::image::BuildId;
 use sgxprof_core::interpreted::{InterpretedFunction, Language};
 
@@ -49,6 +51,18 @@ pub enum Definition {
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         enclave: bool,
     },
+    /// The id by which perf finds the names of generated code.
+    GeneratedCode { id: BuildId },
+    /// From here on the process runs this program, which has generated code.
+    Program { program: u64, pid: Pid, wall_clock_lead_nanos: u64 },
+    /// Where perf's file has a block of a program's generated code.
+    Block { program: u64, at: Addr, offset: u64 },
+    /// An entry of one of the program's perf maps or jitdumps.
+    Code {
+        program: u64,
+        #[serde(flatten)]
+        entry: CodeEntry,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,6 +73,47 @@ pub struct Function {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     line: Option<NonZeroU32>,
     application: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CodeEntry {
+    map: u16,
+    index: u32,
+    start: Addr,
+    end: Addr,
+    function: Option<Function>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    lines: Vec<(u32, Option<NonZeroU32>)>,
+    earliest_nanos: u64,
+    latest_nanos: u64,
+}
+
+impl From<&NamedCode> for CodeEntry {
+    fn from(NamedCode { id, range, function, lines, earliest, latest }: &NamedCode) -> Self {
+        Self {
+            map: id.file,
+            index: id.index,
+            start: range.start,
+            end: range.end,
+            function: function.as_deref().map(Function::of),
+            lines: lines.to_vec(),
+            earliest_nanos: earliest.0,
+            latest_nanos: latest.0,
+        }
+    }
+}
+
+impl From<CodeEntry> for NamedCode {
+    fn from(entry: CodeEntry) -> Self {
+        Self {
+            id: EntryId { file: entry.map, index: entry.index },
+            range: entry.start..entry.end,
+            function: entry.function.map(|function| function.in_language(Language::Jit).into()),
+            lines: entry.lines.into(),
+            earliest: Time(entry.earliest_nanos),
+            latest: Time(entry.latest_nanos),
+        }
+    }
 }
 
 impl Function {

@@ -2,6 +2,7 @@
 
 use std::num::NonZeroU32;
 use std::ops::Range;
+use std::sync::Arc;
 
 use gimli::constants as dw;
 use goblin::elf::section_header::SHT_PROGBITS;
@@ -17,9 +18,9 @@ use crate::perf_data::records::Bytes;
 const SYMBOLS_PER_UNIT: usize = 500;
 const DWARF_VERSION: u16 = 4;
 
-pub struct Symbol<'a> {
-    pub name: &'a str,
-    pub file: Option<&'a str>,
+pub struct Symbol {
+    pub name: Arc<str>,
+    pub file: Option<Arc<str>>,
     pub range: Range<ElfAddr>,
     /// Each line holds from its address up to the next. They rise, and lie within the range.
     pub lines: Vec<(ElfAddr, Option<NonZeroU32>)>,
@@ -27,7 +28,7 @@ pub struct Symbol<'a> {
 
 /// The symbols must rise, and leave the first page free. An address is also its offset in the file.
 pub fn with_lines(id: &BuildId, symbols: &[Symbol]) -> Vec<u8> {
-    let names = Vec::from_iter(symbols.iter().map(|symbol| printable(symbol.name)));
+    let names = Vec::from_iter(symbols.iter().map(|symbol| printable(&symbol.name)));
     let functions = names.iter().zip(symbols).map(|(name, Symbol { range, .. })| {
         (name.as_bytes(), range.start, range.end.0 - range.start.0)
     });
@@ -75,7 +76,7 @@ fn number(out: &mut Bytes, mut value: i64) {
 
 /// Each function that has a file is one sequence.
 fn line_table(out: &mut Bytes, symbols: &[Symbol]) {
-    let with_files = symbols.iter().filter_map(|symbol| Some((symbol, symbol.file?)));
+    let with_files = symbols.iter().filter_map(|symbol| Some((symbol, symbol.file.as_deref()?)));
     let with_files = with_files.filter(|(_, file)| !file.is_empty());
     let files: IndexSet<_, std::hash::RandomState> =
         with_files.clone().map(|(_, file)| file).collect();

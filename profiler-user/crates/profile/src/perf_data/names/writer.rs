@@ -2,15 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::mem;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use sgxprof_core::addr::Addr;
-use sgxprof_core::ids::Time;
+use sgxprof_core::addr::{Addr, ElfAddr, FileOffset};
+use sgxprof_core::generated_code::NamedCode;
+use sgxprof_core::ids::{Time, nanos};
 use sgxprof_core::image::BuildId;
 use sgxprof_core::interpreted::{InterpretedFrame, Language};
+use sgxprof_core::sample::{Code, CodeLocation, Program, ProgramId};
+use sgxprof_os::clock;
 
 use super::definition::{self, Definition};
+use super::generated::{BLOCK_BYTES, SampledCode, block_of};
 use super::slots::{Slots, addresses_of};
 use super::{StoredNames, new_id};
 use crate::perf_data::{BuildIdCache, Map, Stamp, Writer};
@@ -23,6 +28,8 @@ const PAUSE_PER_DEFINITION: Duration = Duration::from_micros(500);
 pub struct NamesWriter {
     slots: Slots,
     ids: BTreeMap<Language, BuildId>,
+    generated_code: Option<BuildId>,
+    blocks: u64,
     unwritten: Vec<Definition>,
     /// The recording has these, and the cache does not.
     uncached: Vec<Definition>,
@@ -53,6 +60,51 @@ impl NamesWriter {
         });
         let path = cache.path_of_copy(language.image_name().as_ref(), id);
         writer.map(stamp, &Map { build_id: Some(id), ..Map::bare(addresses_of(language), &path) });
+    }
+
+    /// It must come before the program's first sample in generated code.
+    pub fn declare(&mut self, program: &Program) {
+        let wall_clock_lead_nanos = nanos(clock::wall_clock_lead());
+        let (program, pid) = (program.id.0, program.pid);
+        self.unwritten.push(Definition::Program { program, pid, wall_clock_lead_nanos });
+    }
+
+    pub fn add_code(&mut self, program: ProgramId, entry: &NamedCode) {
+        self.unwritten.push(Definition::Code { program: program.0, entry: entry.into() });
+    }
+
+    /// Maps the part of generated code that lies in the block of `at`, and returns that part.
+    pub fn map_generated(
+        &mut self,
+        (at, code): (Addr, &Code),
+        (program, sampled): (ProgramId, &mut SampledCode),
+        writer: &mut Writer,
+        cache: &BuildIdCache,
+        stamp: Stamp,
+    ) -> Range<Addr> {
+        let id = self.generated_code.get_or_insert_with(|| {
+            let id = new_id();
+            self.unwritten.push(Definition::GeneratedCode { id: id.clone() });
+            id
+        });
+        let block = block_of(at);
+        let place = sampled.blocks.entry(block).or_insert_with(|| {
+            // The first block stays empty, for the headers of the ELF file.
+            self.blocks += 1;
+            let offset = self.blocks * BLOCK_BYTES;
+            self.unwritten.push(Definition::Block { program: program.0, at: block, offset });
+            ElfAddr(offset)
+        });
+        let range = code.range.start.max(block)..code.range.end.min(block.plus(BLOCK_BYTES));
+        let path = cache.path_of_copy(Language::Jit.image_name().as_ref(), id);
+        let map = Map {
+            offset: FileOffset(place.0 + (range.start.0 - block.0)),
+            build_id: Some(id),
+            in_enclave: code.location == CodeLocation::Enclave,
+            ..Map::bare(range.clone(), &path)
+        };
+        writer.map(stamp, &map);
+        range
     }
 
     /// It must come before the sample that needs the new definitions.

@@ -6,6 +6,7 @@ mod header;
 mod record;
 
 use std::io::{Read, Seek, SeekFrom};
+use std::ops::ControlFlow;
 
 use anyhow::{Context, Result, ensure};
 pub use header::{Header, RawRecord, WalkEnd};
@@ -170,6 +171,35 @@ impl<F: Read + Seek> Reader<F> {
     /// Visits the records up to the first that is damaged.
     pub fn walk(&mut self, mut visit: impl FnMut(Record) -> Result<()>) -> Result<WalkEnd> {
         self.walk_raw(|_, record| visit(record).map(|()| true))
+    }
+
+    /// It breaks with the position of the first record that `stops`, which is not visited.
+    pub fn walk_until(
+        &mut self,
+        stops: impl Fn(&Record) -> bool,
+        mut visit: impl FnMut(Record) -> Result<()>,
+    ) -> Result<ControlFlow<u64, WalkEnd>> {
+        let mut has_stopped = false;
+        let end = self.walk_raw(|_, record| {
+            has_stopped = stops(&record);
+            if has_stopped { Ok(false) } else { visit(record).map(|()| true) }
+        })?;
+        Ok(match end {
+            WalkEnd::Damaged(at) if has_stopped => ControlFlow::Break(at),
+            end => ControlFlow::Continue(end),
+        })
+    }
+
+    /// `at` must be the position of a record.
+    pub fn walk_from(
+        &mut self,
+        at: u64,
+        visit: impl FnMut(Record) -> Result<()>,
+    ) -> Result<WalkEnd> {
+        let start = std::mem::replace(&mut self.header.data.start, at);
+        let end = self.walk(visit);
+        self.header.data.start = start;
+        end
     }
 }
 
