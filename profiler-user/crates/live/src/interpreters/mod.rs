@@ -37,8 +37,9 @@ pub struct ProcessInterpreter {
     found: Option<Found>,
     /// The loaded images that are no interpreter which we know.
     others: HashSet<ImageKey>,
-    /// The generation of the images that have been looked at.
-    searched: Generation,
+    /// The generation of the images that have been looked at. A forked child begins with
+    /// images, though it has resolved none.
+    searched: Option<Generation>,
     /// When to ask again, if an interpreter was still starting.
     retry_at: Option<Time>,
 }
@@ -51,7 +52,7 @@ impl ProcessInterpreter {
     /// Looks at the images that are new. `notify` gets the notice on an unknown version.
     #[inline]
     pub fn update(&mut self, process: &mut ProcessCode, notify: impl Fn(String)) {
-        if self.searched != process.last_resolved
+        if self.searched != Some(process.last_resolved)
             || self.retry_at.is_some_and(|time| time <= process.machine.now())
         {
             self.search(process, &notify);
@@ -60,7 +61,7 @@ impl ProcessInterpreter {
 
     #[cold]
     fn search(&mut self, process: &mut ProcessCode, notify: &dyn Fn(String)) {
-        (self.searched, self.retry_at) = (process.last_resolved, None);
+        (self.searched, self.retry_at) = (Some(process.last_resolved), None);
         let loaded = HashSet::<_>::from_iter(process.regions.images().map(key_of));
         self.others.retain(|image| loaded.contains(image));
         if self.found.take_if(|found| !loaded.contains(&found.image)).is_some() {
