@@ -1,6 +1,6 @@
 """A service whose hot spots are known, and which reports their CPU time by its own clock.
 
-Usage: service.py WORKLOAD SECONDS. The last line of its output is a JSON object with the seconds
+Usage: service.py WORKLOAD,... SECONDS. The last line of its output is a JSON object with the seconds
 that each hot spot has taken.
 """
 
@@ -145,8 +145,7 @@ def replaced(seconds: float) -> None:
 
 
 def call_host() -> None:
-    os.stat(__file__)
-    with open(__file__, "rb") as file:
+    with open(os.__file__, "rb") as file:
         file.read()  # the line of call_host
 
 
@@ -155,7 +154,6 @@ def nested(depth: int, seconds: float) -> None:
     calls = [f"def level_{n}():\n    level_{n + 1}()\n" for n in range(depth - 1)]
     calls.append(
         f"def level_{depth - 1}():\n"
-        f"    print('ready', flush=True)\n"
         f"    while clock() < end:\n"
         f"        for _ in range(100_000): pass\n"
     )
@@ -166,7 +164,10 @@ def nested(depth: int, seconds: float) -> None:
 def main() -> None:
     seconds = float(sys.argv[2])
     for workload in sys.argv[1].split(","):
-        if workload.startswith("nested"):
+        if workload == "wait":
+            print("ready", flush=True)
+            sys.stdin.readline()
+        elif workload.startswith("nested"):
             nested(int(workload[len("nested") :]), seconds)
         elif workload in ("threads", "fork", "replaced"):
             globals()[workload](seconds)

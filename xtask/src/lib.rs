@@ -12,6 +12,7 @@ pub mod gramine;
 pub mod matrix;
 pub mod privilege;
 pub mod process;
+pub mod python;
 pub mod readers;
 pub mod release;
 pub mod replays;

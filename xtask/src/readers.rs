@@ -7,7 +7,6 @@ use anyhow::Result;
 use machine::debian::{Packages, Suite, Tree};
 
 use crate::conda;
-use crate::process::Run;
 use crate::tools::cargo_install;
 
 const SAMPLY: &str = "0.13.1";

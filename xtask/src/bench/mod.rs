@@ -4,6 +4,7 @@ mod cost;
 mod host;
 mod others;
 mod parking;
+mod python;
 mod report;
 mod sample;
 mod scale;
@@ -19,6 +20,8 @@ use self::sheet::Sheet;
 pub enum Part {
     /// What one sample costs, beside Gramine's own profiler, and the highest rate
     Sample,
+    /// What each of 30 Python frames adds to a sample, under Gramine
+    Python,
     /// Memory, and the cost with many enclaves, threads and CPUs, and a large enclave
     Scale,
     /// How many stacks are whole where a thread can move to another CPU
@@ -43,6 +46,7 @@ pub fn run(parts: &[Part]) -> Result<()> {
         println!("\n== {}", part.to_possible_value().expect("none is hidden").get_name());
         let outcome = match part {
             Part::Sample => sample::run(folder.path(), &mut sheet),
+            Part::Python => python::run(folder.path(), &mut sheet),
             Part::Scale => scale::run(folder.path(), &mut sheet),
             Part::Parking => parking::run(folder.path(), &mut sheet),
             Part::Bystanders => others::bystanders(folder.path(), &mut sheet),
