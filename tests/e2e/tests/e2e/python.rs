@@ -39,8 +39,9 @@ fn expect_shares(run: &Recording, workload: &str, functions: [&str; 3]) {
     let total: f64 = functions.iter().map(|function| spent[*function]).sum();
     let samples = during(&run.profile, workload).at_least(400);
     samples.expect(99.0, "whole", is_whole);
+    let timed = samples.only(|sample| functions.iter().any(|it| has_function(sample, it)));
     for function in functions {
-        let found = samples.percent(|sample| has_function(sample, function));
+        let found = timed.percent(|sample| has_function(sample, function));
         let expected = 100.0 * spent[function] / total;
         println!("{function}: {found:.1}%, and {expected:.1}% by the program's clock");
         assert!((found - expected).abs() <= 3.0, "{function}: {found:.1}%, not {expected:.1}%");
@@ -50,7 +51,7 @@ fn expect_shares(run: &Recording, workload: &str, functions: [&str; 3]) {
 fn expect_hot_spots(run: &Recording) {
     expect_shares(run, "shares", ["parse", "score", "compress"]);
     // zlib releases the GIL.
-    let in_zlib = run.profile.only(|sample| sample.has("deflate")).at_least(20);
+    let in_zlib = during(&run.profile, "shares").only(|sample| sample.has("deflate")).at_least(20);
     in_zlib.expect(97.0, "called by Python", |sample| {
         python_chain(sample) == ["<module>", "main", "repeat", "shares", "timed", "compress"]
     });
@@ -260,9 +261,8 @@ mod gramine {
             let (profile, summary) = (lab.profile("cpu.data"), lab.summary("cpu.json"));
             let run = Recording { profile, summary, output: lab.read("app.log") };
             expect_hot_spots(&run);
-            let top = Vec::from_iter(run.summary.top_functions.iter().map(|it| &*it.name));
-            assert!(top[..3].contains(&"spin"), "{top:?}");
-            assert_eq!(run.summary.top_functions[0].place, "enclave");
+            let top = &run.summary.top_functions[0];
+            assert_eq!([&*top.name, &*top.place], ["spin", "enclave"]);
 
             let reads = lab.profile("ocall.data").only(|it| it.has("libos_syscall_read"));
             let reads = reads.only(|sample| !sample.has("wait")).at_least(5);

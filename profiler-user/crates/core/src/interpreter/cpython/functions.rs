@@ -1,9 +1,9 @@
 //! A worker's store of the code objects that readers have met, and its check of the settled ones.
 //!
 //! Before 3.12, a code object is settled once readers have seen it unchanged for a while, unless
-//! code of its kind tends to be freed. Samples are named after they were taken, so one look at
-//! memory confirms all that came before it. If that look finds other code, the samples since the
-//! last one get no name.
+//! another function of its file has been replaced. Samples are named after they were taken, so one
+//! look at memory confirms all that came before it. If that look finds other code, the samples
+//! since the last one get no name.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,6 +22,8 @@ use crate::memory::Memory;
 
 /// How long a code object must have been seen unchanged before it is settled.
 pub(super) const SETTLING_TIME: Duration = Duration::from_millis(100);
+
+const MODULE_BODY: &str = "<module>";
 
 /// Beyond this, all is forgotten and read again. It is room for some 100,000 functions.
 const MAX_BYTES: usize = 64 << 20;
@@ -83,11 +85,10 @@ impl Functions {
         (self.code, self.occupants, self.changing_files, self.bytes) = Default::default();
     }
 
-    /// The code of a frame, and whether that is its thread's outermost.
     pub fn get(
         &mut self,
         reader: &Reader,
-        (frame, is_outermost): (&RawFrame, bool),
+        frame: &RawFrame,
         sample: &SampledStack,
         memory: &dyn Memory,
     ) -> Result<&Code, MissingFrames> {
@@ -101,7 +102,7 @@ impl Functions {
             self.learn(reader, (at, version), sample, memory)?;
         }
         if frame.version != SETTLED && reader.layout.code.version.is_none() {
-            self.note_occupant(reader, (at, version), is_outermost, sample, memory);
+            self.note_occupant(reader, (at, version), sample, memory);
         }
         let code = &self.code[&(at, version)];
         code.has_position(frame.position).then_some(code).ok_or(MissingFrames::Inconsistent)
@@ -161,7 +162,6 @@ impl Functions {
         &mut self,
         reader: &Reader,
         (at, version): (Addr, u64),
-        is_outermost: bool,
         sample: &SampledStack,
         memory: &dyn Memory,
     ) {
@@ -176,10 +176,8 @@ impl Functions {
         }
         let function = &self.code[&(at, version)].function;
         let file = function.file.as_deref().unwrap_or_default();
-        // A module's body is freed once it has run, and so is most of what `exec` compiles.
-        let is_lasting = (&*function.name != "<module>" || is_outermost)
-            && (!file.starts_with('<') || file.starts_with("<frozen ") || is_outermost)
-            && !self.changing_files.contains(file);
+        // A module's body is freed as soon as it has run.
+        let is_lasting = &*function.name != MODULE_BODY && !self.changing_files.contains(file);
         if is_lasting && !std::mem::replace(&mut occupant.is_settled, true) {
             occupant.confirmed = Time::default();
             if self.confirm(reader, at, sample, memory).is_some() {
@@ -219,7 +217,7 @@ impl Functions {
         let Some(occupant) = self.occupants.get_mut(&at) else { return };
         occupant.has_changed = true;
         let earlier = self.code.get(&(at, occupant.version)).map(|code| &code.function);
-        let functions = earlier.filter(|function| &*function.name != "<module>");
+        let functions = earlier.filter(|function| &*function.name != MODULE_BODY);
         self.changing_files.extend(functions.and_then(|function| function.file.clone()));
     }
 }

@@ -98,10 +98,8 @@ impl Interpreter for CPython {
         let mut result = sample.read;
         let places = places(reader, sample).ok_or(MissingFrames::Inconsistent)?;
         self.functions.notice_exec(reader, sample, memory);
-        for (index, (frame, native)) in raw.iter().zip(places).enumerate() {
-            let is_outermost = index + 1 == raw.len();
-            let found = self.functions.get(reader, (frame, is_outermost), sample, memory);
-            let frame = match found {
+        for (frame, native) in raw.iter().zip(places) {
+            let frame = match self.functions.get(reader, frame, sample, memory) {
                 Ok(code) if code.is_shim => continue,
                 Ok(code) => code.frame_at(frame.position, self.in_enclave),
                 Err(missing) => {
