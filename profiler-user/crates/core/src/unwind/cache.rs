@@ -2,11 +2,13 @@
 
 use super::CutReason;
 use super::eh_frame::CfiContext;
+use super::return_address::ReturnKind;
 use super::rule::Rule;
 use super::rules::{MappedRules, Rules, RulesId};
 use super::simple_rule::SimpleRule;
 use crate::addr::{Addr, ElfAddr};
 use crate::hash::slot_of;
+use crate::memory::Memory;
 
 const SETS: usize = 512;
 
@@ -18,6 +20,8 @@ pub struct CachedRule {
     /// The bytes that a call of the vDSO from here has pushed without a rule for them, once that is
     /// known.
     pub undeclared: Option<u8>,
+    /// What the next address has proved to be. An image's code does not change.
+    next: Option<ReturnKind>,
     /// The address is a function's last byte, and nobody has seen a call end there. `simple` stays
     /// empty until then.
     is_open_end: bool,
@@ -33,17 +37,23 @@ impl CachedRule {
         let is_open_end =
             rules.function_at(address).is_some_and(|function| function.end == address.plus(1));
         let simple = simplified(rule).filter(|_| !is_open_end);
-        Self { key: Some((rules.id, address)), simple, rule, undeclared: None, is_open_end }
+        Self { key: Some((rules.id, address)), simple, rule, is_open_end, ..Self::default() }
     }
 
-    /// Whether the next address can be a return address. At a function's end it may as well be a
-    /// pointer to whatever follows, and would then take the name of a function that never ran.
-    pub fn may_precede_return(&mut self, is_call: impl FnOnce() -> bool) -> bool {
-        if self.is_open_end && is_call() {
+    /// At a function's end, the next address may as well be a pointer to whatever follows. As a
+    /// return address it would take the name of a function that never ran.
+    pub fn is_open_end(&self) -> bool {
+        self.is_open_end
+    }
+
+    /// `next` is the address that follows this one.
+    pub fn return_kind(&mut self, next: Addr, code: &impl Memory) -> Option<ReturnKind> {
+        self.next = self.next.or_else(|| ReturnKind::of(next, code));
+        if self.is_open_end && self.next == Some(ReturnKind::AfterCall) {
             self.is_open_end = false;
             self.simple = simplified(self.rule);
         }
-        !self.is_open_end
+        self.next
     }
 }
 

@@ -8,6 +8,7 @@ use std::ops::Range;
 use crate::addr::Addr;
 use crate::memory::Memory;
 use crate::unwind::frame::{FrameState, Pc, Register, Slot};
+use crate::unwind::return_address::ReturnKind;
 use crate::unwind::rules::MappedRules;
 use crate::unwind::{CutReason, UnwindMethod};
 
@@ -45,9 +46,10 @@ pub fn caller(
         let framed_from = plain.framed_from.map(|from| bias.apply(from));
         Some(MappedFunction { range: bias.apply_range(&plain.range), framed_from })
     });
-    let sp = frame.sp(stack)?;
 
+    // Generated code has had a closer look already.
     if let Pc::Interrupted(pc) = frame.pc
+        && (image.is_some() || method == UnwindMethod::FramePointer)
         && let Some(slot) = unframed_return_slot(frame, pc, function.as_ref(), stack, code)?
     {
         let mut caller = FrameState::new(Pc::Return(Addr(stack.word(slot)?)));
@@ -64,19 +66,20 @@ pub fn caller(
     if method == UnwindMethod::Auto && makes_no_frame {
         return Err(CutReason::NoRules);
     }
-    if !fp.0.is_multiple_of(8) || fp < sp {
-        return Err(CutReason::BadFramePointer);
-    }
+    check(frame, stack)?;
     let [saved_fp, return_address] = stack.words(fp)?;
     let return_address = Addr(return_address);
     if method == UnwindMethod::Auto && return_address.0 != 0 {
-        let call = call_before(return_address, code).ok_or(CutReason::BadFramePointer)?;
+        let call = call_before(return_address, code);
+        if call.is_none() && ReturnKind::of(return_address, code).is_none() {
+            return Err(CutReason::BadFramePointer);
+        }
         // Among code that has rules, a piece with neither rules nor a symbol may well leave rbp
         // to its caller. The frame is its own only if the call leads into it.
         if function.is_none()
             && let Some(MappedRules { rules, bias }) =
                 image.filter(|image| !image.rules.eh_frame.is_empty())
-            && !matches!(call, Call::To(target)
+            && !matches!(call, Some(Call::To(target))
                 if target <= at && rules.eh_frame.gap_at(bias.remove(at)).contains(&bias.remove(target)))
         {
             return Err(CutReason::NoRules);
@@ -85,6 +88,13 @@ pub fn caller(
     let mut caller = FrameState::new(Pc::Return(return_address));
     caller.set(Register::RBP, Slot::Value(saved_fp));
     Ok(Some(caller.with(Register::RSP, fp.plus(16).0)))
+}
+
+/// Refuses an rbp that cannot point at a frame.
+pub fn check(frame: &mut FrameState, stack: &impl Memory) -> Result<(), CutReason> {
+    let fp = Addr(frame.value(Register::RBP, stack)?);
+    let is_possible = fp.0.is_multiple_of(8) && fp >= frame.sp(stack)?;
+    if is_possible { Ok(()) } else { Err(CutReason::BadFramePointer) }
 }
 
 /// Where the return address lies if the interrupted function has no frame at `pc`: before its

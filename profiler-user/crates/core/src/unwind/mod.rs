@@ -1,4 +1,4 @@
-//! Stack unwinding by `.eh_frame` and frame pointers. A walk of [`Unwinder::for_reader`] does no
+//! Stack unwinding by stated rules, machine code and frame pointers. A walk of [`Unwinder::for_reader`] does no
 //! I/O and allocates nothing, so that a real-time reader can run it.
 
 mod cache;
@@ -7,23 +7,29 @@ mod copied_record;
 mod correction;
 mod derived;
 mod eh_frame;
+mod flow;
 mod frame;
 mod frame_pointer;
+mod generated;
+mod return_address;
 mod rule;
 mod rules;
 mod search;
 mod simple_rule;
 #[cfg(test)]
 pub mod tests;
+mod unstated;
 
 use std::ops::Range;
 
 use cache::RuleCache;
 pub use code_range::{CodeRange, RecentFirst};
 pub use correction::Correction;
+pub use derived::ImageCode;
 pub use eh_frame::EhFrame;
 pub use frame::{FrameState, NativeFrame, Pc, Register, Slot};
 pub(crate) use frame_pointer::{PROLOGUE_BYTES, follows_call, frame_setup_len};
+use return_address::ReturnKind;
 pub use rule::Recovery;
 use rule::{Cfa, Rule};
 pub use rules::{CodeLookup, CodeMap, MappedRules, PlainFunction, Rules, RulesId};
@@ -149,6 +155,7 @@ pub struct Unwinder {
 
 impl Unwinder {
     pub fn new(method: UnwindMethod) -> Self {
+        generated::prepare_decoder();
         Self { method, derives: true, cache: RuleCache::default(), search: None }
     }
 
@@ -232,17 +239,29 @@ impl Unwinder {
             if let Some(image) =
                 image.filter(|_| self.method == UnwindMethod::Auto && !is_outermost)
             {
+                let cached = self.cache.at(at, image);
                 if let Pc::Return(pc) = frame.pc
-                    && !(self.cache.at(at, image))
-                        .may_precede_return(|| frame_pointer::follows_call(pc, target.code))
+                    && (cached.is_open_end() || cached.rule.is_none())
                 {
-                    return StackEnd::Cut(CutReason::BadReturnAddress);
+                    match cached.return_kind(pc, target.code) {
+                        Some(ReturnKind::CoroutineRoot) => {
+                            chain.push(NativeFrame { pc: Pc::Interrupted(pc), ..shown });
+                            return StackEnd::Whole;
+                        }
+                        Some(ReturnKind::Sigreturn) => {
+                            frame.pc = Pc::Interrupted(pc);
+                            continue;
+                        }
+                        _ if cached.is_open_end() => {
+                            return StackEnd::Cut(CutReason::BadReturnAddress);
+                        }
+                        _ => {}
+                    }
                 }
-                match (self.rule_at(at, image), frame.pc) {
-                    (None, _) if image.awaits_derived_rules(at) => match self.derives {
-                        true => image.derive_rules(at, target.code),
-                        false => return StackEnd::NotReady,
-                    },
+                match (cached.rule, frame.pc) {
+                    (None, pc) if !self.prepare_unstated(pc, image, target) => {
+                        return StackEnd::NotReady;
+                    }
                     // A handler returns to a trampoline's first byte. The one before has another
                     // name.
                     (Some(Ok(Rule { is_signal_frame: true, .. })), Pc::Return(pc))
@@ -253,12 +272,14 @@ impl Unwinder {
                     _ => {}
                 }
             }
+            let is_near_leaf = (chain.last().into_iter().chain([&shown]))
+                .any(|frame| matches!(frame.pc, Pc::Interrupted(_)));
             chain.push(shown);
             found += 1;
             if is_outermost {
                 return StackEnd::Whole;
             }
-            match self.step(frame, image, target, &mut spent) {
+            match self.step(frame, image, is_near_leaf, target, &mut spent) {
                 Ok(Some(caller)) => *frame = caller,
                 Ok(None) => return StackEnd::Whole,
                 Err(cut) => return StackEnd::Cut(cut),
@@ -270,6 +291,7 @@ impl Unwinder {
         &mut self,
         frame: &mut FrameState,
         image: Option<&MappedRules>,
+        is_near_leaf: bool,
         target: &WalkInput<impl CodeMap, impl Memory, impl Memory>,
         spent: &mut WalkCost,
     ) -> Result<Option<FrameState>, CutReason> {
@@ -288,10 +310,10 @@ impl Unwinder {
             }
             Some((rule, image)) => rule?.caller(frame, &image.rules.eh_frame, stack)?,
             None if image.is_some_and(|image| is_start_stub(frame, image, stack)) => None,
-            None => match self.derived_caller(frame, image, target) {
-                None => frame_pointer::caller(frame, self.method, image, stack, target.code)?,
-                derived => derived,
-            },
+            None if self.method == UnwindMethod::Auto => {
+                self.unstated_caller(frame, image, is_near_leaf, target)?
+            }
+            None => frame_pointer::caller(frame, self.method, image, stack, target.code)?,
         };
         let Some(mut caller) = caller else { return Ok(None) };
         // Such a record is still there after an EEXIT, when the vDSO's frame is not.
@@ -323,19 +345,6 @@ impl Unwinder {
             search.visit(frame, None, stack_pointers, stack);
         }
         Ok(Some(caller))
-    }
-
-    /// Nobody has stated these rules, so they count only if they lead to a call.
-    fn derived_caller(
-        &self,
-        frame: &mut FrameState,
-        image: Option<&MappedRules>,
-        target: &WalkInput<impl CodeMap, impl Memory, impl Memory>,
-    ) -> Option<FrameState> {
-        let image = image.filter(|_| self.method == UnwindMethod::Auto)?;
-        let rule = image.derived_rule_at(frame.pc.for_lookup())?;
-        let caller = rule.caller(frame, &image.rules.eh_frame, target.stack).ok()??;
-        frame_pointer::follows_call(caller.pc.addr(), target.code).then_some(caller)
     }
 
     /// The vDSO's enclave entry takes an argument on the stack, and inline assembly pushes it

@@ -153,13 +153,23 @@ fn evaluate(
     frame: &mut FrameState,
     memory: &impl Memory,
 ) -> Result<u64, CutReason> {
+    // Wasmtime's fibers name a register where DWARF wants its value, which GCC's unwinder allows.
+    let (code, initial) = match (code, cfa) {
+        ([first, rest @ ..], None)
+            if let Some(number) = first.checked_sub(gimli::DW_OP_reg0.0)
+                && let Some(register) = Register::from_dwarf(number.into()) =>
+        {
+            (rest, Some(frame.value(register, memory)?))
+        }
+        _ => (code, cfa.map(|cfa| cfa.0)),
+    };
     let encoding = gimli::Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 4 };
     let mut evaluation =
         Evaluation::<_, ExpressionStorage>::new_in(DwarfBytes::new(code, LittleEndian), encoding);
     // Only an expression that loops takes more steps than it has bytes.
     evaluation.set_max_iterations(code.len() as u32);
-    if let Some(cfa) = cfa {
-        evaluation.set_initial_value(cfa.0);
+    if let Some(initial) = initial {
+        evaluation.set_initial_value(initial);
     }
     let mut state = evaluation.evaluate();
     loop {

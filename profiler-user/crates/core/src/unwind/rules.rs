@@ -1,13 +1,12 @@
 //! All that the unwinder knows of one image, and of where images lie in a process.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
 
 use crate::addr::{Addr, Bias, ElfAddr, find_in_ranges};
 use crate::address_map::AddressMap;
-use crate::memory::Memory;
-use crate::unwind::derived::{DerivedRules, MAX_FUNCTION_BYTES};
+use crate::unwind::derived::{ImageCode, Pieces};
 use crate::unwind::eh_frame::{CfiContext, EhFrame};
 use crate::unwind::rule::Rule;
 use crate::unwind::{Correction, CutReason};
@@ -29,8 +28,9 @@ pub struct RulesId(pub u64);
 pub struct Rules {
     pub id: RulesId,
     pub eh_frame: EhFrame,
-    /// Each function comes with the rules that its code gives, once a walk has needed them.
-    plain: Box<[(PlainFunction, OnceLock<DerivedRules>)]>,
+    plain: Box<[PlainFunction]>,
+    /// The rules that code gives where the image states none, once a walk has needed them.
+    pub(super) pieces: Pieces,
     /// The ELF entry point.
     pub entry: ElfAddr,
     pub is_vdso: bool,
@@ -45,7 +45,8 @@ impl Rules {
         Self {
             id,
             eh_frame,
-            plain: plain.into_iter().map(|function| (function, OnceLock::new())).collect(),
+            pieces: Pieces::new(&plain),
+            plain: plain.into(),
             entry,
             is_vdso: false,
             corrections: AddressMap::default(),
@@ -60,7 +61,10 @@ impl Rules {
     pub fn heap_bytes(&self) -> usize {
         let corrections =
             self.corrections.iter().count() * size_of::<(Range<ElfAddr>, Correction)>();
-        self.eh_frame.heap_bytes() + size_of_val(&*self.plain) + corrections
+        self.eh_frame.heap_bytes()
+            + size_of_val(&*self.plain)
+            + self.pieces.heap_bytes()
+            + corrections
     }
 
     /// Returns `None` if nothing covers `at`.
@@ -74,11 +78,7 @@ impl Rules {
     }
 
     pub(crate) fn plain_function_at(&self, at: ElfAddr) -> Option<&PlainFunction> {
-        self.plain_at(at).map(|(function, _)| function)
-    }
-
-    fn plain_at(&self, at: ElfAddr) -> Option<&(PlainFunction, OnceLock<DerivedRules>)> {
-        find_in_ranges(&self.plain, at, |(function, _)| function.range.clone())
+        find_in_ranges(&self.plain, at, |function| function.range.clone())
     }
 
     pub fn function_at(&self, at: ElfAddr) -> Option<Range<ElfAddr>> {
@@ -92,33 +92,6 @@ impl Rules {
 pub struct MappedRules {
     pub rules: Arc<Rules>,
     pub bias: Bias,
-}
-
-impl MappedRules {
-    /// The plain function at `at`, if it makes no frame.
-    fn frameless(&self, at: Addr) -> Option<(Range<Addr>, &OnceLock<DerivedRules>)> {
-        let (function, derived) = self.rules.plain_at(self.bias.remove(at))?;
-        function.framed_from.is_none().then(|| (self.bias.apply_range(&function.range), derived))
-    }
-
-    pub(super) fn awaits_derived_rules(&self, at: Addr) -> bool {
-        self.frameless(at).is_some_and(|(_, derived)| derived.get().is_none())
-    }
-
-    pub(super) fn derive_rules(&self, at: Addr, code: &impl Memory) {
-        let Some((Range { start, end }, derived)) = self.frameless(at) else { return };
-        let derive = || {
-            let len = end.above(start).filter(|len| *len <= MAX_FUNCTION_BYTES)?;
-            let mut bytes = vec![0; len as usize];
-            code.read(start, &mut bytes).ok().map(|()| DerivedRules::from_code(&bytes))
-        };
-        derived.get_or_init(|| derive().unwrap_or_default());
-    }
-
-    pub(super) fn derived_rule_at(&self, at: Addr) -> Option<Rule> {
-        let (function, derived) = self.frameless(at)?;
-        derived.get()?.rule_at(at.above(function.start)?)
-    }
 }
 
 /// What lies at an address.
@@ -135,6 +108,11 @@ pub enum CodeLookup<'a> {
 
 pub trait CodeMap {
     fn code_at(&self, at: Addr) -> CodeLookup<'_>;
+
+    /// All code of the image at `at`, if the map has its file. Only a part of it may be mapped there.
+    fn image_code(&self, _at: Addr) -> Option<Box<dyn ImageCode + '_>> {
+        None
+    }
 }
 
 #[cfg(test)]

@@ -110,6 +110,7 @@ impl GeneratedProgram {
             }
         });
         let rules = Rules::new(EhFrame::new(eh_frame.into(), ElfAddr(0)), plain.into(), ElfAddr(0));
+        rules.pieces.give_up(stated_start(Shape::Framed));
         let image = Some(MappedRules { rules: Arc::new(rules), bias });
         let program = Self { code: CodeRange { range: base..base.plus(0x2000), image }, bias };
         for shape in SHAPES {
@@ -397,6 +398,13 @@ fn walk_by_costly_rules(rules: Vec<Cfi>) -> (usize, StackEnd, usize) {
 }
 
 #[test]
+fn a_register_may_stand_for_its_value_in_the_expression_of_a_cfa() {
+    // DW_OP_reg7, DW_OP_plus_uconst 8.
+    let rule = Cfi::CfaExpression(Expression::raw(vec![0x57, 0x23, 8]));
+    assert_eq!(walk_by_costly_rules(vec![rule]).1, StackEnd::Cut(CutReason::TooDeep));
+}
+
+#[test]
 fn costly_rules_end_a_walk_early() {
     assert_eq!(walk_by_costly_rules(Vec::new()).1, StackEnd::Cut(CutReason::TooDeep));
     let (frames, end, _) = walk_by_costly_rules(vec![Cfi::CfaOffset(8); 50_000]);
@@ -436,4 +444,34 @@ fn garbage_rules_and_stacks_give_a_bounded_walk() {
         whole += u32::from(end == StackEnd::Whole);
     }
     assert!((500..2900).contains(&whole), "{whole} walks were whole");
+}
+
+#[test]
+fn a_coroutine_ends_at_the_address_that_its_library_has_planted() {
+    let glibc = [0x48, 0x89, 0xdc, 0x48, 0x8b, 0x3c, 0x24, 0x48, 0x85, 0xff];
+    let boost = [0x48, 0x31, 0xff, 0xe8, 1, 2, 3, 4, 0xf4];
+    // The byte before it is a function's last, or has no rules.
+    for (code, before) in [(&glibc[..], Fixed), (&glibc, Bare), (&boost, Bare)] {
+        let mut scene = WalkCase::of(&[Root, Fixed]);
+        let planted = scene.program.start(before).plus(FUNCTION_LEN);
+        scene.memory.put_words(scene.register(Register::RSP).plus(40), &[planted.0]);
+        assert_ne!(scene.walk_by(Auto).1, StackEnd::Whole);
+        scene.memory.put(planted, code);
+        let (chain, end) = scene.walk_by(Auto);
+        assert_eq!((&chain[1..], end), (&[Pc::Interrupted(planted)][..], StackEnd::Whole));
+    }
+}
+
+#[test]
+fn a_signal_trampoline_without_rules_leads_to_the_interrupted_code() {
+    let mut scene = WalkCase::of(&[Root, Fixed]);
+    let (sp, trampoline) = (scene.register(Register::RSP), scene.program.body(Bare).plus(8));
+    let context = sp.minus(0x400);
+    scene.memory.put(trampoline, &[0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f, 0x05]);
+    scene.memory.put_words(context.plus(40 + 120), &[sp.0, scene.program.body(Fixed).0]);
+    scene.frame = scene.program.call(&[Fixed], context, &mut scene.memory);
+    scene.memory.put_words(context.minus(8), &[trampoline.0]);
+    let (chain, end) = scene.walk_by(Auto);
+    let interrupted = [trampoline, scene.program.body(Fixed)].map(Pc::Interrupted);
+    assert_eq!((&chain[1..3], end), (&interrupted[..], StackEnd::Whole));
 }
