@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
-use sgxprof_core::addr::{Addr, FileOffset, PAGE};
+use sgxprof_core::addr::{Addr, FileOffset};
 use sgxprof_core::ids::{Pid, Time};
 use sgxprof_core::image::{Image, ImageInMemory, MappedImage};
 use sgxprof_core::mapping::Backing;
@@ -15,9 +15,11 @@ use sgxprof_core::runtime::{self, Hints, HostProcess, suggests_simulation};
 use sgxprof_core::sample::{Code, CodeLocation};
 
 use super::files::{ImageFiles, SeenFrom};
+use super::moved::CodeIndexes;
 use super::process::ProcessCode;
 use super::regions::Region;
-use super::replaced::ImageFingerprint;
+use super::replaced::Watch;
+use super::search::Wanted;
 use crate::enclave_memory::ProcessMemory;
 use crate::machine::Machine;
 
@@ -31,7 +33,8 @@ const MAX_PROCESS_TABLE_BYTES: usize = 1 << 30;
 /// All workers share one.
 pub struct ImageFinder {
     pub(crate) machine: Arc<dyn Machine>,
-    files: ImageFiles,
+    pub(super) files: ImageFiles,
+    pub(super) indexes: CodeIndexes,
     vdso: Option<Arc<Image>>,
 }
 
@@ -41,7 +44,8 @@ type Found<'a> = (ImageInMemory<'a, ProcessMemory>, Range<Addr>, Option<PathBuf>
 impl ImageFinder {
     /// `given` are the paths of `--image`.
     pub fn new(machine: Arc<dyn Machine>, given: &[PathBuf]) -> Result<Self> {
-        Ok(Self { files: ImageFiles::new(given)?, vdso: machine.vdso(), machine })
+        let (files, indexes) = (ImageFiles::new(given)?, CodeIndexes::default());
+        Ok(Self { files, indexes, vdso: machine.vdso(), machine })
     }
 
     /// Whether the process has an enclave now, real or simulated.
@@ -148,6 +152,7 @@ impl ImageFinder {
             return;
         };
         let (pid, mut range, mut region) = (process.pid, range.clone(), region.clone());
+        let wanted = Wanted { address, floor, sampled: time };
         let image = match &region.backing {
             Backing::Vdso => {
                 let vdso = self.vdso.clone().filter(|_| range.start >= END_OF_32_BITS);
@@ -162,7 +167,17 @@ impl ImageFinder {
                     log::info!("process {pid}: no image for {}: {error:#}", path.display());
                 });
                 let offset = FileOffset(range.start.0.wrapping_sub(zero.0));
-                image.ok().and_then(|image| map(image, range.start, offset))
+                let is_no_image = image.is_err();
+                let mapped = image.ok().and_then(|image| map(image, range.start, offset));
+                // A memfd or a file of huge pages can hold a copy of code.
+                match process.budget.begin(self.machine.now()).filter(|_| is_no_image) {
+                    Some(began) => {
+                        let moved = self.moved_image(process, (&mut range, &mut region), address);
+                        process.budget.end(began, self.machine.now());
+                        moved
+                    }
+                    None => mapped,
+                }
             }
             _ => {
                 let Some(began) = process.budget.begin(self.machine.now()) else { return };
@@ -172,12 +187,12 @@ impl ImageFinder {
                 let is_gone = || is_real && memory.as_deref().read(address, &mut [0]).is_err();
                 let skipped_reads = || memory.as_ref().map(|memory| memory.skipped_reads());
                 let skipped_before = skipped_reads();
-                let place = (&mut range, &mut region.backing);
-                let image = (!is_gone())
-                    .then(|| self.copied_image(process, place, address, floor, time))
-                    .flatten();
+                let place = (&mut range, &mut region);
+                let image =
+                    (!is_gone()).then(|| self.copied_image(process, place, wanted)).flatten();
                 process.budget.end(began, self.machine.now());
                 if skipped_reads() != skipped_before || (image.is_none() && is_gone()) {
+                    process.searches = Default::default();
                     return;
                 }
                 image
@@ -188,14 +203,15 @@ impl ImageFinder {
         }
         let location = match &region.backing {
             backing if backing.is_enclave() => CodeLocation::Enclave,
-            backing if backing.is_anonymous() => CodeLocation::Anonymous,
+            backing if backing.is_anonymous() && image.is_none() => CodeLocation::Anonymous,
             _ => CodeLocation::File,
         };
         // Outside of enclaves, the kernel reports every change.
-        if let (CodeLocation::Enclave, Some(image), Some(memory)) =
-            (location, &image, &process.memory)
+        if let (CodeLocation::Enclave, Some(image), Some(memory), Watch::Nothing) =
+            (location, &image, &process.memory, region.watch)
         {
-            region.fingerprint = ImageFingerprint::of(image, memory, self.machine.now());
+            let at = image.image.headers.distinctive_word().map(|at| image.bias().apply(at));
+            region.watch = Watch::word(at, memory, self.machine.now());
         }
         let since = process.generation.advance();
         process.last_resolved = since;
@@ -208,12 +224,11 @@ impl ImageFinder {
     fn copied_image(
         &self,
         process: &mut ProcessCode,
-        (range, backing): (&mut Range<Addr>, &mut Backing),
-        address: Addr,
-        floor: Addr,
-        time: Time,
+        (range, region): (&mut Range<Addr>, &mut Region),
+        wanted: Wanted,
     ) -> Option<MappedImage> {
-        let is_anonymous = backing.is_anonymous();
+        let Wanted { address, sampled: time, .. } = wanted;
+        let is_anonymous = region.backing.is_anonymous();
         // Anonymous code is an ordinary JIT's, unless some mapping has suggested a simulation.
         let is_worth_asking = !is_anonymous || process.may_simulate;
         // An older list could name a header whose image has since been overwritten in part.
@@ -221,22 +236,21 @@ impl ImageFinder {
             self.ask_runtime(process);
         }
         if is_anonymous && !process.is_simulated() {
-            return None;
+            return self.moved_image(process, (range, region), address);
         }
         let memory = process.memory.clone();
         let found = memory.as_deref().and_then(|memory| {
             listed(process.hints.as_ref(), address, memory).or_else(|| {
-                let found = process.searches.find(address, floor, self.machine.now(), memory);
+                let found = process.searches.find(wanted, self.machine.now(), memory);
                 found.map(|(found, code)| (found, code, None))
             })
         });
         let is_listed = process.hints.as_ref().is_some_and(|hints| hints.simulates(address));
         if is_anonymous && (found.is_some() || is_listed) {
-            *backing = Backing::Simulated;
+            region.backing = Backing::Simulated;
         }
         let Some((found, code, path)) = found else {
-            *range = address.page_start()..address.page_start().plus(PAGE);
-            return None;
+            return self.without_header(process, (range, region), wanted);
         };
         *range = process.regions.copied_part(code, address);
         if !has_room_for_tables(process) {
@@ -281,6 +295,7 @@ fn map(image: Arc<Image>, start: Addr, offset: FileOffset) -> Option<MappedImage
 
 #[cfg(test)]
 mod tests {
+    use sgxprof_core::addr::PAGE;
     use sgxprof_core::mapping::Mapping;
 
     use super::*;

@@ -13,7 +13,7 @@ use sgxprof_os::target_fs::{FileRights, Root};
 
 use super::cpu_budget::CpuBudget;
 use super::files::LayoutIndex;
-use super::regions::{Region, Regions};
+use super::regions::Regions;
 use super::search::Searches;
 use crate::enclave_memory::ProcessMemory;
 use crate::machine::Machine;
@@ -32,6 +32,8 @@ pub struct ProcessCode {
     pub regions: Regions,
     /// It advances with each change that the readers have to hear of.
     pub generation: Generation,
+    /// Until this generation, a reader may have had the view of another program with its id.
+    opened: Generation,
     /// The generation at which a region was last resolved.
     pub last_resolved: Generation,
     /// The runtime's latest answer.
@@ -63,6 +65,7 @@ impl ProcessCode {
             rights_here,
             regions: Regions::default(),
             generation: Generation::default(),
+            opened: Generation::default().advance(),
             last_resolved: Generation::default(),
             hints: None,
             may_simulate: false,
@@ -102,7 +105,8 @@ impl ProcessCode {
             self.rights_here = Root::rights_in_ours(root);
         }
         // Until now, a reader may have taken it for an earlier process with its id.
-        self.regions.renew(self.generation.advance());
+        self.opened = self.generation.advance();
+        self.regions.renew(self.opened);
         for (range, region) in self.regions.iter() {
             self.note_enclave_code(&Mapping {
                 range: range.clone(),
@@ -124,8 +128,7 @@ impl ProcessCode {
         }
         self.note_enclave_code(&mapping);
         self.searches.forget(&mapping.range);
-        self.regions.insert(mapping.range, Region::unresolved(mapping.backing, not_before));
-        self.generation.advance();
+        self.regions.map(mapping, not_before, [self.opened, self.generation.advance()]);
     }
 
     fn note_enclave_code(&self, mapping: &Mapping) {

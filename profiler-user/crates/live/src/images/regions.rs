@@ -9,27 +9,54 @@ use sgxprof_core::image::MappedImage;
 use sgxprof_core::mapping::{Backing, Mapping};
 use sgxprof_core::sample::Code;
 use sgxprof_core::sampler::Generation;
-use sgxprof_core::unwind::{self, CodeMap, CodeRange};
+use sgxprof_core::unwind::{self, CodeMap, CodeRange, ImageCode};
 
-use super::replaced::ImageFingerprint;
+use super::image_code::CodeOf;
+use super::replaced::Watch;
 
 #[derive(Clone, Debug)]
 pub struct Region {
     pub backing: Backing,
     /// What it has turned out to hold. Nobody looks until a sample lands in it.
     pub code: Option<Code>,
-    pub(super) fingerprint: Option<ImageFingerprint>,
+    pub(super) watch: Watch,
+    /// Whether its code is a copy of a part of an image, whose data lies elsewhere.
+    pub(super) is_displaced: bool,
+    /// Whether generated code was here before the latest mapping, and never an image. It is then not
+    /// taken for moved code, since a JIT can map its code anew for each function.
+    pub(super) was_generated: bool,
+    /// No reader's view from this generation on had an image here, other than that of `code`.
+    pub(super) cleared: Generation,
     /// Other code was found here at this time, so what an earlier sample ran is in doubt.
     pub not_before: Time,
 }
 
 impl Region {
     pub fn unresolved(backing: Backing, not_before: Time) -> Self {
-        Self { backing, code: None, fingerprint: None, not_before }
+        let (watch, cleared) = (Watch::Nothing, Generation::default());
+        let (is_displaced, was_generated) = (false, false);
+        Self { backing, code: None, watch, is_displaced, was_generated, cleared, not_before }
     }
 
+    /// The image that has been loaded here.
     pub fn image(&self) -> Option<&MappedImage> {
+        self.source_of_code().filter(|_| !self.is_displaced)
+    }
+
+    fn source_of_code(&self) -> Option<&MappedImage> {
         self.code.as_ref()?.image.as_ref()
+    }
+
+    /// Whether a reader whose view has this generation has unwound the code as it is now. All
+    /// generated code is unwound alike, so a JIT may change its rights as often as it likes.
+    pub fn was_known_at(&self, view: Generation) -> bool {
+        let since = |code: &Code| if code.image.is_some() { code.since } else { self.cleared };
+        self.code.as_ref().is_some_and(|code| since(code) <= view)
+    }
+
+    /// Whether one look at the region tells only about one page.
+    pub fn is_checked_by_page(&self) -> bool {
+        matches!(self.watch, Watch::Generated { .. })
     }
 }
 
@@ -50,6 +77,29 @@ impl Regions {
         }
     }
 
+    /// Puts unresolved code over whatever lies there. A reader may have had other images there before
+    /// `opened`, and until `now`.
+    pub(super) fn map(
+        &mut self,
+        mapping: Mapping,
+        not_before: Time,
+        [opened, now]: [Generation; 2],
+    ) {
+        let Mapping { range, backing } = mapping;
+        let above = self.0.after(range.start).take_while(|(old, _)| old.start < range.end);
+        let covered = self.get(range.start).into_iter().chain(above);
+        let (mut cleared, mut was_resolved) = (opened, false);
+        for (_, old) in covered {
+            let is_other_file = old.backing.path().is_some() && old.backing != backing;
+            let had_image = is_other_file || old.source_of_code().is_some();
+            cleared = cleared.max(if had_image { now } else { old.cleared });
+            was_resolved |= old.was_generated || old.code.is_some();
+        }
+        let was_generated = was_resolved && cleared == opened;
+        let region = Region { cleared, was_generated, ..Region::unresolved(backing, not_before) };
+        self.insert(range, region);
+    }
+
     #[inline]
     pub fn get(&self, at: Addr) -> Option<(&Range<Addr>, &Region)> {
         self.0.get(at)
@@ -66,7 +116,7 @@ impl Regions {
     }
 
     pub fn image_at(&self, at: Addr) -> Option<&MappedImage> {
-        self.at(at)?.image()
+        self.at(at)?.source_of_code()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&Range<Addr>, &Region)> {
@@ -124,8 +174,9 @@ impl Regions {
 
     /// Makes all code count as known only from this generation on.
     pub(super) fn renew(&mut self, since: Generation) {
-        for code in self.0.values_mut().filter_map(|region| region.code.as_mut()) {
-            code.since = since;
+        for region in self.0.values_mut() {
+            region.cleared = since;
+            region.code.iter_mut().for_each(|code| code.since = since);
         }
     }
 
@@ -147,6 +198,10 @@ impl CodeMap for Regions {
             Some(Some(Code { image: None, .. })) => unwind::CodeLookup::Bare,
             Some(Some(Code { image: Some(image), .. })) => unwind::CodeLookup::Image(&image.loaded),
         }
+    }
+
+    fn image_code(&self, at: Addr) -> Option<Box<dyn ImageCode + '_>> {
+        Some(Box::new(CodeOf(&self.image_at(at)?.image)))
     }
 }
 
@@ -175,6 +230,27 @@ mod tests {
         let part = |start, end| regions.copied_part(Addr(start)..Addr(end), Addr(45));
         assert_eq!(part(0, u64::MAX), Addr(30)..Addr(60));
         assert_eq!(part(35, 47), Addr(35)..Addr(47));
+    }
+
+    #[test]
+    fn generated_code_stays_known_when_it_is_mapped_anew_but_not_over_a_file() {
+        let file =
+            Backing::File { path: Path::new("/x").into(), inode: Inode::default(), zero: Addr(0) };
+        for (before, stays_known) in [(Backing::Anonymous, true), (file, false)] {
+            let (mut regions, mut latest) = (Regions::default(), Generation::default());
+            let (opened, range) = (latest.advance(), Addr(0)..Addr(10));
+            let [view, _] = [before, Backing::Anonymous].map(|backing| {
+                let mapping = Mapping { range: range.clone(), backing };
+                regions.map(mapping, Time::default(), [opened, latest.advance()]);
+                let (location, since) = (CodeLocation::Anonymous, latest.advance());
+                regions.get_mut(Addr(0)).unwrap().1.code =
+                    Some(Code { range: range.clone(), location, image: None, since });
+                since
+            });
+            let region = regions.at(Addr(5)).unwrap();
+            assert_eq!([region.was_known_at(view), region.was_generated], [stays_known; 2]);
+            assert!(!region.was_known_at(Generation::default()));
+        }
     }
 
     #[test]

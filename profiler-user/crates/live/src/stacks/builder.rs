@@ -1,6 +1,6 @@
 //! Makes a call stack of a capture.
 
-use sgxprof_core::addr::Addr;
+use sgxprof_core::addr::{Addr, PAGE};
 use sgxprof_core::cause::Cause;
 use sgxprof_core::interpreter::GeneratedFrames;
 use sgxprof_core::marker::Marker;
@@ -182,12 +182,12 @@ fn add_frames(
             continue;
         }
         let mut region = inputs.process.revalidate(at, time);
-        let code = region.and_then(|region| region.code.as_ref());
-        let is_last = reader_knew.is_some_and(|knew| code.is_none_or(|code| code.since > knew));
-        if is_last {
+        if reader_knew.is_some() && region.is_some_and(|region| region.code.is_none()) {
             inputs.resolve(at);
             region = inputs.process.revalidate(at, time);
         }
+        let is_last =
+            reader_knew.is_some_and(|knew| !region.is_some_and(|it| it.was_known_at(knew)));
         let code = region.and_then(|region| region.code.as_ref());
         let in_enclave = region.is_some_and(|region| region.backing.is_enclave());
         let is_replaced = region.is_some_and(|region| region.not_before > time);
@@ -199,7 +199,11 @@ fn add_frames(
         }
         // The frames that follow in the same code need no look of their own.
         let len = code.filter(|_| !is_last).map_or(1, |code| {
-            frames.iter().take_while(|frame| code.range.contains(&frame.pc.for_lookup())).count()
+            let checked = match region.is_some_and(|region| region.is_checked_by_page()) {
+                true => at.page_start()..at.page_start().plus(PAGE),
+                false => code.range.clone(),
+            };
+            frames.iter().take_while(|frame| checked.contains(&frame.pc.for_lookup())).count()
         });
         let (run, rest) = frames.split_at(len);
         stack.user.extend(run.iter().copied().map(Entry::Native));
