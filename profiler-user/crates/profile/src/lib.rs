@@ -2,6 +2,7 @@
 //! exports that are made from it.
 
 pub mod aggregate;
+mod debug_info;
 pub mod diff;
 pub mod export;
 pub mod model;

@@ -14,7 +14,7 @@ use goblin::elf::program_header::{
 use goblin::elf::section_header::{SHT_NOBITS, SectionHeader};
 use goblin::elf::sym::{Sym, Symtab};
 
-use super::{BuildId, Source};
+use super::{BuildId, DebugSection, Source};
 use crate::addr::{ElfAddr, FileOffset};
 
 const MAX_SEGMENTS: usize = 256;
@@ -83,11 +83,18 @@ pub struct Headers {
 
 impl Headers {
     pub fn read(source: &(impl Source + ?Sized)) -> Result<Self> {
+        let headers = Self::of_any_file(source)?;
+        let Header { e_machine, e_type, .. } = headers.header;
+        ensure!(matches!(e_machine, EM_X86_64 | EM_386), "it is not an x86 ELF file");
+        ensure!(matches!(e_type, ET_EXEC | ET_DYN), "it is neither a program nor a library");
+        Ok(headers)
+    }
+
+    /// This also takes a file that cannot be loaded, such as one with a part of an image's DWARF.
+    pub fn of_any_file(source: &(impl Source + ?Sized)) -> Result<Self> {
         let header = goblin::elf::Elf::parse_header(&source.bytes(FileOffset(0), 64)?)
             .map_err(|_| anyhow!("it is not an ELF file"))?;
         let ctx = Ctx::new(header.container()?, header.endianness()?);
-        ensure!(matches!(header.e_machine, EM_X86_64 | EM_386), "it is not an x86 ELF file");
-        ensure!(matches!(header.e_type, ET_EXEC | ET_DYN), "it is neither a program nor a library");
         let count = usize::from(header.e_phnum);
         ensure!(count <= MAX_SEGMENTS, "it has more than {MAX_SEGMENTS} program headers");
         let len = count * ProgramHeader::size(ctx);
@@ -214,13 +221,14 @@ impl Headers {
         let headers = SectionHeader::parse_from(&table.read(source)?, 0, count, self.ctx)?;
         let names = headers.get(names_index).context("no section names")?;
         let names = Extent::of_section(names).first(MAX_SECTION_NAME_BYTES).read(source)?;
-        Ok(Sections { headers, names })
+        Ok(Sections { headers, ctx: self.ctx, names })
     }
 }
 
 #[derive(Debug, Default)]
 pub struct Sections {
     pub headers: Vec<SectionHeader>,
+    pub ctx: Ctx,
     names: Vec<u8>,
 }
 
@@ -238,7 +246,7 @@ impl Sections {
         BuildId::in_notes(&note.read(source).ok()?, 4)
     }
 
-    pub(crate) fn debug_link(&self, source: &(impl Source + ?Sized)) -> Option<DebugLink> {
+    pub fn debug_link(&self, source: &(impl Source + ?Sized)) -> Option<DebugLink> {
         let link =
             self.named(".gnu_debuglink").filter(|link| link.len <= 4096)?.read(source).ok()?;
         let name =
@@ -261,10 +269,25 @@ impl Sections {
     }
 
     pub fn header(&self, name: &str) -> Option<&SectionHeader> {
-        let matches = |header: &&SectionHeader| {
-            header.sh_type != SHT_NOBITS && is_string_at(&self.names, header.sh_name, name)
-        };
-        self.headers.iter().find(matches)
+        self.headers.iter().find(|header| self.is_named(header, name))
+    }
+
+    /// Whether the section has this name, and content in the file.
+    pub(super) fn is_named(&self, header: &SectionHeader, name: &str) -> bool {
+        header.sh_type != SHT_NOBITS && is_string_at(&self.names, header.sh_name, name)
+    }
+
+    /// A section of debug information, in whichever form the file has it.
+    pub fn debug(&self, name: &str) -> Option<DebugSection> {
+        DebugSection::all(self, name).next()
+    }
+
+    pub fn has_symbols(&self) -> bool {
+        self.named(".symtab").is_some()
+    }
+
+    pub fn has_dwarf(&self) -> bool {
+        self.debug(".debug_info").is_some()
     }
 }
 

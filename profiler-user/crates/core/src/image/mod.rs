@@ -2,6 +2,8 @@
 
 mod build_id;
 mod code_sample;
+mod compression;
+mod debug_file;
 mod elf;
 #[cfg(any(test, feature = "testing"))]
 pub mod example;
@@ -12,6 +14,8 @@ mod fingerprint;
 mod go_table;
 mod identity;
 mod in_memory;
+mod mini_debug;
+mod plt;
 mod statics;
 pub mod stub;
 mod symbols;
@@ -19,6 +23,7 @@ mod symbols;
 mod tests;
 pub mod thread_local;
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -26,6 +31,8 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 pub use build_id::BuildId;
+pub use compression::DebugSection;
+pub use debug_file::DebugFileQuery;
 pub(crate) use elf::symbol_table;
 pub use elf::{DebugLink, Extent, Headers, Sections};
 pub use facts::ImageFacts;
@@ -38,7 +45,8 @@ pub use in_memory::ImageInMemory;
 pub(crate) use in_memory::begins_image;
 pub use symbols::{Symbols, is_rust};
 
-use self::code_sample::CodeSample;
+use self::debug_file::{DebugFile, debug_frame};
+use self::plt::Plt;
 use crate::addr::{Addr, Bias, ElfAddr, FileOffset};
 use crate::unwind::{
     Correction, EhFrame, MappedRules, PROLOGUE_BYTES, PlainFunction, Rules, frame_setup_len,
@@ -72,22 +80,11 @@ impl Content {
     }
 }
 
-/// What a stripped file says about the separate file that has its symbols.
-pub struct DebugFileQuery<'a> {
-    pub build_id: Option<&'a BuildId>,
-    pub link: Option<DebugLink>,
-    stripped: (&'a dyn Source, &'a Headers, &'a Sections),
-}
-
-impl DebugFileQuery<'_> {
-    /// Whether `file` has the same sections of code as the stripped file. If those have content, it
-    /// must be the same too.
-    pub fn fits(&self, file: &dyn Source, headers: &Headers, sections: &Sections) -> bool {
-        let (source, own_headers, own) = self.stripped;
-        (own.headers.is_empty() || own.code().eq(sections.code()))
-            && (sections.named(".text").is_none()
-                || CodeSample::of(source, own_headers).matches(file, headers))
-    }
+/// A section that is there, but cannot be used.
+#[derive(Debug)]
+pub struct UnreadableSection {
+    pub name: &'static str,
+    pub why: String,
 }
 
 #[derive(Debug)]
@@ -97,8 +94,13 @@ pub struct Image {
     pub content: Content,
     /// The versions of its file and of its debug file, from before they were read.
     versions: [Option<FileVersion>; 2],
-    /// Where the symbols of a stripped file came from.
+    /// It has the symbols or the DWARF that its own file lacks.
     pub debug_file: Option<Box<dyn ImageFile>>,
+    /// Whether the symbols are those of the debug file.
+    has_separate_symbols: bool,
+    /// What the crate that found the file needs to find the files that its DWARF refers to.
+    pub origin: Option<Box<dyn Any + Send + Sync>>,
+    pub unreadable: Vec<UnreadableSection>,
     pub headers: Headers,
     pub build_id: Option<BuildId>,
     /// The id by which perf finds its names: the build id, or else one that we give to our copy.
@@ -129,43 +131,62 @@ impl Image {
         headers.check_length(source)?;
         let sections = headers.sections(source).unwrap_or_default();
         let eh_frame = sections.named(".eh_frame").or_else(|| headers.eh_frame(source));
-        let eh_frame = read_eh_frame(source, &headers, eh_frame);
+        let mut eh_frame = read_eh_frame(source, &headers, eh_frame);
 
-        let build_id = headers.build_id_of_file(source);
+        let (own, build_id) = ((source, &headers, &sections), headers.build_id_of_file(source));
         let wanted = || DebugFileQuery {
             build_id: build_id.as_ref(),
             link: sections.debug_link(source),
-            stripped: (source, &headers, &sections),
+            own,
         };
-        let is_stripped = sections.named(".symtab").is_none();
-        let separate = is_stripped.then(wanted).and_then(find_debug_file).and_then(|file| {
-            let (version, symbols) = (file.version().ok(), Symbols::read(&*file, &eh_frame).ok()?);
-            (!symbols.is_empty()).then_some((symbols, Some(file), version))
-        });
-        let own = || (Symbols::read(source, &eh_frame).unwrap_or_default(), None, None);
-        let (symbols, debug_file, debug_version) = separate.unwrap_or_else(own);
+        let is_stripped = !sections.has_symbols();
+        // A file of names that we have made has no code, and no debug file fits it.
+        let lacks_dwarf = !sections.has_dwarf() && sections.named(".text").is_some();
+        let wanted = (is_stripped || lacks_dwarf).then(wanted);
+        let mut debug = wanted.and_then(find_debug_file).and_then(DebugFile::new);
+        let mut unreadable = Vec::new();
+        let mut complain = |name, error: anyhow::Error| {
+            unreadable.push(UnreadableSection { name, why: format!("{error:#}") });
+        };
+        match debug_frame(own, debug.as_ref()) {
+            Ok(Some(bytes)) => eh_frame.add_debug_frame(&bytes, &Vec::from_iter(sections.code())),
+            Ok(None) => {}
+            Err(error) => complain(".debug_frame", error),
+        }
 
         let can_take_an_id = headers.ctx.is_big() && !sections.headers.is_empty();
         let derived = |version: FileVersion| {
             BuildId::derived(&[version.lasting().map(u64::to_le_bytes).as_flattened()])
         };
         let perf_id = build_id.clone().or(version.filter(|_| can_take_an_id).map(derived));
-        let from_go =
-            perf_id.as_ref().filter(|_| is_stripped && debug_file.is_none()).and_then(|_| {
-                // The same program must always give the same file. Its copy gets the right id.
-                let id = build_id.clone().unwrap_or_else(|| BuildId::derived(&[]));
-                let file = GoTable::read(source, &headers)?.names_file(&id, &headers, &symbols)?;
-                Some((Symbols::read(&file, &eh_frame).ok()?, Some(Box::new(file) as _)))
-            });
-        let (symbols, debug_file) = from_go.unwrap_or((symbols, debug_file));
+        let mut separate = debug.as_ref().and_then(|debug| debug.symbols(&eh_frame));
+        let own_symbols = separate.is_none().then(|| Symbols::read(source, &eh_frame).ok());
+        let own_symbols = own_symbols.flatten().unwrap_or_default();
+        debug.take_if(|debug| separate.is_none() && !debug.has_more_than_symbols());
+        if is_stripped && debug.is_none() && perf_id.is_some() {
+            let made = DebugFile::made_from(own, build_id.as_ref(), &own_symbols);
+            let made = made.map_err(|error| complain(mini_debug::SECTION, error)).ok().flatten();
+            separate = made.as_ref().and_then(|made| made.symbols(&eh_frame));
+            debug = made.filter(|_| separate.is_some());
+        }
+        let has_separate_symbols = separate.is_some();
+        let mut symbols = separate.unwrap_or(own_symbols);
+        let (debug_file, debug_version) = debug.map(|debug| (debug.file, debug.version)).unzip();
+
         let plain = plain_functions(source, &headers, &symbols, &eh_frame);
+        let plt = Plt::read(source, &sections);
+        symbols.add_stubs(&plt.names(source, &sections, &symbols));
+        eh_frame.add_stubs(plt.pushed);
         let mut rules = Rules::new(eh_frame, plain, headers.entry());
         rules.is_vdso = name == Path::new(VDSO);
         let image = Self {
             name,
             content,
-            versions: [version, debug_version],
+            versions: [version, debug_version.flatten()],
             debug_file,
+            has_separate_symbols,
+            origin: None,
+            unreadable,
             headers,
             build_id,
             perf_id,
@@ -192,9 +213,14 @@ impl Image {
 
     /// Whether its files still hold what they did when it was loaded.
     pub fn is_unchanged(&self) -> bool {
-        let read = |source| Symbols::read(source, &self.rules.eh_frame).ok();
-        let has_same_symbols =
-            || self.symbol_source().and_then(read).unwrap_or_default() == self.symbols;
+        let read = || {
+            let mut symbols = Symbols::read(self.symbol_source()?, &self.rules.eh_frame).ok()?;
+            let own = self.content.source()?;
+            let sections = self.headers.sections(own).ok()?;
+            symbols.add_stubs(&Plt::read(own, &sections).names(own, &sections, &symbols));
+            Some(symbols)
+        };
+        let has_same_symbols = || read().unwrap_or_default() == self.symbols;
         let files =
             [self.content.file(), self.debug_file.as_deref()].into_iter().zip(self.versions);
         files
@@ -225,7 +251,17 @@ impl Image {
     }
 
     fn symbol_source(&self) -> Option<&dyn Source> {
-        self.debug_file.as_deref().map(|file| file as &dyn Source).or(self.content.source())
+        let separate = self.debug_file.as_deref().filter(|_| self.has_separate_symbols);
+        separate.map(|file| file as &dyn Source).or(self.content.source())
+    }
+
+    /// The file that has its DWARF.
+    pub fn dwarf_file(&self) -> Option<&dyn ImageFile> {
+        let has_dwarf = |file: &&dyn ImageFile| {
+            let sections = Headers::read(*file).and_then(|headers| headers.sections(*file));
+            sections.is_ok_and(|sections| sections.has_dwarf())
+        };
+        self.files().filter(has_dwarf).last()
     }
 
     /// Whether a file would give it more names. A library OS's vDSO has none, and needs none.
@@ -269,8 +305,8 @@ impl Image {
 
     pub fn heap_bytes(&self) -> usize {
         let names = if let Content::NoFile(Some(file)) = &self.content { file.len() } else { 0 };
-        let go_names = self.debug_file.as_ref().and_then(|file| file.handle().downcast_ref());
-        let names = names + go_names.map_or(0, Vec::<u8>::len);
+        let made = self.debug_file.as_ref().and_then(|file| file.handle().downcast_ref());
+        let names = names + made.map_or(0, Vec::<u8>::len);
         let excerpt = self.excerpt.as_ref().map_or(0, |(_, bytes)| bytes.len());
         self.symbols.heap_bytes() + self.rules.heap_bytes() + names + excerpt
     }

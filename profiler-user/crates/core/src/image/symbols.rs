@@ -10,10 +10,10 @@ use goblin::elf::sym::{
     STB_GLOBAL, STB_LOCAL, STT_FILE, STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE, STV_DEFAULT, Sym,
 };
 
-use super::Source;
 use super::elf::{Extent, Headers, is_string_at, string_at, symbol_table};
 use super::identity::Identity;
 use super::statics::{SourceUnits, TableSymbol, whole_of};
+use super::{Source, plt};
 use crate::addr::{ElfAddr, find_in_ranges};
 use crate::unwind::EhFrame;
 
@@ -79,12 +79,14 @@ impl Symbols {
             .filter_map(|(symbol, origin)| Some((symbol, code_end(&symbol)?, origin)))
             .take(MAX_FUNCTIONS)
             .collect();
-        // Among aliases, prefer one with a size, a global one, and `read` to `__read`.
+        // Among aliases, prefer one with a size, an indirect function to its resolver, a global one,
+        // and `read` to `__read`.
         found.sort_unstable_by_key(|(symbol, ..)| {
             let is_internal = names.get(symbol.st_name) == Some(&b'_');
             (
                 symbol.st_value,
                 Reverse(symbol.st_size),
+                symbol.st_type() != STT_GNU_IFUNC,
                 symbol.st_bind() != STB_GLOBAL,
                 is_internal,
                 symbol.st_name,
@@ -117,6 +119,24 @@ impl Symbols {
         }
         let units = SourceUnits::new(&listed, &names);
         Ok(Self { functions, units, names, table: Some((Extent::of_section(table), ctx)) })
+    }
+
+    /// Adds the PLT's stubs, which are in rising order. They replace what mold calls them.
+    pub(super) fn add_stubs(&mut self, stubs: &[(Vec<u8>, ElfAddr, u64)]) {
+        self.functions.retain(|function| {
+            let Range { start, end } = function.range();
+            let before = &stubs[..stubs.partition_point(|(_, at, _)| *at < end)];
+            before.last().is_none_or(|(_, at, len)| at.plus(*len) <= start)
+        });
+        self.names.reserve_exact(stubs.iter().map(|(name, ..)| name.len() + 1).sum::<usize>() + 1);
+        self.names.extend(stubs.first().map(|_| 0));
+        for (name, start, len) in stubs {
+            // The limits on a table and on the stubs keep both numbers small.
+            let stub = Symbol { start: *start, len: *len as u32, name: self.names.len() as u32 };
+            self.functions.push(stub);
+            self.names.extend(name.iter().chain(&[0]));
+        }
+        self.functions.sort_by_key(|function| function.start);
     }
 
     /// Looks any symbol up in the table of `source`, which is read again only if the name occurs.
@@ -186,7 +206,8 @@ pub fn is_rust(raw_name: &str) -> bool {
 /// one.
 pub fn signature(raw_name: &str) -> Option<String> {
     let whole = raw_name.split(['.', '@']).next().filter(|_| !is_rust(raw_name))?;
-    from_cpp(whole, cpp_demangle::DemangleOptions::new())
+    let stub = if raw_name.ends_with(plt::SUFFIX) { plt::SUFFIX } else { "" };
+    Some(from_cpp(whole, cpp_demangle::DemangleOptions::new())? + stub)
 }
 
 fn from_cpp(name: &str, options: cpp_demangle::DemangleOptions) -> Option<String> {
@@ -196,6 +217,9 @@ fn from_cpp(name: &str, options: cpp_demangle::DemangleOptions) -> Option<String
 }
 
 pub fn demangle(name: &str) -> String {
+    if let Some(function) = name.strip_suffix(plt::SUFFIX).filter(|rest| !rest.contains('@')) {
+        return demangle(function) + plt::SUFFIX;
+    }
     let name = name.split_once("@@").map_or(name, |(unversioned, _)| unversioned);
     if let Ok(rust) = rustc_demangle::try_demangle(name) {
         let mut text = BoundedText::default();

@@ -1,10 +1,13 @@
-//! An image's `.eh_frame`: an index of its functions, and the rule for one address.
+//! The unwind rules that an image states: an index of its functions, and the rule for one address.
+//!
+//! Most are in `.eh_frame`. A program built without unwind tables has them in `.debug_frame`, in
+//! nearly the same format. The PLT's stubs get theirs from their instructions.
 
 use std::ops::Range;
 
 use gimli::{
-    BaseAddresses, CieOrFde, CommonInformationEntry, EhFrameOffset, EndianSlice, LittleEndian,
-    Section as _, UnwindContext, UnwindExpression, UnwindSection, UnwindTableRow, X86_64,
+    BaseAddresses, CieOrFde, EndianSlice, LittleEndian, Section, UnwindContext, UnwindExpression,
+    UnwindOffset, UnwindSection, UnwindTableRow, X86_64,
 };
 
 use crate::addr::{ElfAddr, find_in_ranges};
@@ -17,15 +20,22 @@ const MAX_ENTRY_BYTES: usize = 256 << 10;
 
 /// The longest CIE, which is parsed again for each entry that uses it. Real ones have some 30
 /// bytes.
-const MAX_COMMON_BYTES: u32 = 256;
+const MAX_COMMON_BYTES: u64 = 256;
 
-type EhFrameSection<'a> = gimli::EhFrame<EndianSlice<'a, LittleEndian>>;
+/// Real images have a handful.
+const MAX_CODE_SECTIONS: usize = 64;
+
+type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 
 #[derive(Debug, Default)]
 pub struct EhFrame {
+    /// This is `.eh_frame`, and then `.debug_frame`. Entries and expressions count from its start.
     bytes: Box<[u8]>,
+    debug_frame_at: usize,
     bases: BaseAddresses,
     functions: Box<[IndexedFde]>,
+    /// The PLT's code, with the number of words above the return address.
+    stubs: Box<[(Range<ElfAddr>, u8)]>,
 }
 
 #[derive(Debug)]
@@ -73,24 +83,37 @@ impl EhFrame {
     /// left out, so their functions have no rules.
     pub fn new(bytes: Box<[u8]>, address: ElfAddr) -> Self {
         let bases = BaseAddresses::default().set_eh_frame(address.0);
-        let section = section(&bytes);
-        let mut functions = Vec::new();
-        let mut entries = section.entries(&bases);
-        while let Ok(Some(entry)) = entries.next() {
-            if let CieOrFde::Fde(partial) = entry
-                && let Ok(fde) = partial.parse(short_common_part)
-                && fde.entry_len() + fde.cie().entry_len() <= MAX_ENTRY_BYTES
-                && let (Ok(len @ 1..), Ok(entry)) = (fde.len().try_into(), fde.offset().try_into())
-            {
-                functions.push(IndexedFde { start: ElfAddr(fde.initial_address()), len, entry });
-            }
+        let functions = index(&eh_frame(&bytes), &bases, 0).into();
+        Self { functions, debug_frame_at: bytes.len(), bytes, bases, stubs: Box::default() }
+    }
+
+    /// Adds the functions that have no rules yet. `code` are the image's sections of code.
+    pub(crate) fn add_debug_frame(&mut self, bytes: &[u8], code: &[Range<ElfAddr>]) {
+        let mut added = index(&debug_frame(bytes), &self.bases, self.debug_frame_at);
+        // The entry of a function that the linker has discarded stays, with an address near 0.
+        added.retain(|function| {
+            let Range { start, end } = function.range();
+            let is_live = |code: &Range<ElfAddr>| code.start <= start && end <= code.end;
+            start.0 > 0
+                && code.iter().take(MAX_CODE_SECTIONS).any(is_live)
+                && self.function_at(start).is_none()
+                && end <= self.gap_at(start).end
+        });
+        if !added.is_empty() {
+            added.extend(std::mem::take(&mut self.functions));
+            added.sort_unstable_by_key(|function| function.start);
+            self.functions = added.into();
+            self.bytes = [&self.bytes[..self.debug_frame_at], bytes].concat().into();
         }
-        functions.sort_unstable_by_key(|function| function.start);
-        Self { functions: functions.into(), bytes, bases }
+    }
+
+    /// `stubs` must be sorted. They come before a linker's own rules, which fit only one layout.
+    pub(crate) fn add_stubs(&mut self, stubs: Vec<(Range<ElfAddr>, u8)>) {
+        self.stubs = stubs.into();
     }
 
     pub fn heap_bytes(&self) -> usize {
-        self.bytes.len() + size_of_val(&*self.functions)
+        self.bytes.len() + size_of_val(&*self.functions) + size_of_val(&*self.stubs)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -123,25 +146,43 @@ impl EhFrame {
         at: ElfAddr,
         cfi: &mut CfiContext,
     ) -> Option<Result<Rule, CutReason>> {
-        let function = find_in_ranges(&self.functions, at, IndexedFde::range)?;
-        Some(self.run(function, at, cfi).ok_or(CutReason::BadRules))
+        if let Some((_, words)) = find_in_ranges(&self.stubs, at, |(code, _)| code.clone()) {
+            return Some(Ok(Rule {
+                cfa: Cfa::Offset(Register::RSP, 8 + 8 * i32::from(*words)),
+                return_address: Recovery::SavedAtOffset(-8),
+                registers: [Recovery::Same; Register::COUNT],
+                is_signal_frame: false,
+            }));
+        }
+        let entry = find_in_ranges(&self.functions, at, IndexedFde::range)?.entry as usize;
+        let (first, second) = self.bytes.split_at(self.debug_frame_at);
+        let rule = match entry.checked_sub(first.len()) {
+            None => self.run((&eh_frame(first), 0), entry, at, cfi),
+            Some(entry) => self.run((&debug_frame(second), first.len()), entry, at, cfi),
+        };
+        Some(rule.ok_or(CutReason::BadRules))
     }
 
-    fn run(&self, function: &IndexedFde, at: ElfAddr, cfi: &mut CfiContext) -> Option<Rule> {
-        let section = section(&self.bytes);
-        let entry = EhFrameOffset(function.entry as usize);
-        let fde =
-            section.fde_from_offset(&self.bases, entry, EhFrameSection::cie_from_offset).ok()?;
+    /// The section begins at `base` within our bytes.
+    fn run<'a, S: UnwindSection<Bytes<'a>>>(
+        &self,
+        (section, base): (&S, usize),
+        entry: usize,
+        at: ElfAddr,
+        cfi: &mut CfiContext,
+    ) -> Option<Rule> {
+        let fde = section.fde_from_offset(&self.bases, entry.into(), S::cie_from_offset).ok()?;
         cfi.bytes_run += fde.entry_len() + fde.cie().entry_len();
-        let mut rows = fde.rows(&section, &self.bases, &mut cfi.context).ok()?;
+        let mut rows = fde.rows(section, &self.bases, &mut cfi.context).ok()?;
         let mut deepest = 0;
         loop {
             let row = rows.next_row().ok()??;
             deepest = deepest.max(depth(row).unwrap_or(0));
             if row.contains(at.0) {
                 let return_address = row.register(fde.cie().return_address_register());
+                let recovery = |rule| recovery(rule, base);
                 let mut rule = Rule {
-                    cfa: cfa(row.cfa())?,
+                    cfa: cfa(row.cfa(), base)?,
                     return_address: return_address.map_or(Some(Recovery::Same), recovery)?,
                     registers: [Recovery::Same; Register::COUNT],
                     is_signal_frame: fde.is_signal_trampoline(),
@@ -159,21 +200,51 @@ impl EhFrame {
     }
 }
 
-fn section(bytes: &[u8]) -> EhFrameSection<'_> {
-    let mut section = EhFrameSection::new(bytes, LittleEndian);
+fn eh_frame(bytes: &[u8]) -> gimli::EhFrame<Bytes<'_>> {
+    let mut section = gimli::EhFrame::new(bytes, LittleEndian);
     section.set_address_size(8);
     section
 }
 
-fn short_common_part<'a>(
-    section: &EhFrameSection<'a>,
-    bases: &BaseAddresses,
-    offset: EhFrameOffset,
-) -> gimli::Result<CommonInformationEntry<EndianSlice<'a, LittleEndian>>> {
-    let len = section.reader().slice().get(offset.0..).and_then(|rest| rest.first_chunk());
-    match len.is_some_and(|len| u32::from_le_bytes(*len) <= MAX_COMMON_BYTES) {
-        true => section.cie_from_offset(bases, offset),
-        false => Err(gimli::Error::UnsupportedOffset),
+fn debug_frame(bytes: &[u8]) -> gimli::DebugFrame<Bytes<'_>> {
+    let mut section = gimli::DebugFrame::new(bytes, LittleEndian);
+    section.set_address_size(8);
+    section
+}
+
+/// The sorted functions of a section that begins at `base` within our bytes.
+fn index<'a, S>(section: &S, bases: &BaseAddresses, base: usize) -> Vec<IndexedFde>
+where
+    S: UnwindSection<Bytes<'a>> + Section<Bytes<'a>>,
+{
+    let short_common_part = |section: &S, bases: &BaseAddresses, offset: S::Offset| {
+        let rest = section.reader().slice().get(UnwindOffset::into(offset)..);
+        match rest.and_then(entry_len).is_some_and(|len| len <= MAX_COMMON_BYTES) {
+            true => section.cie_from_offset(bases, offset),
+            false => Err(gimli::Error::UnsupportedOffset),
+        }
+    };
+    let mut functions = Vec::new();
+    let mut entries = section.entries(bases);
+    while let Ok(Some(entry)) = entries.next() {
+        if let CieOrFde::Fde(partial) = entry
+            && let Ok(fde) = partial.parse(short_common_part)
+            && fde.entry_len() + fde.cie().entry_len() <= MAX_ENTRY_BYTES
+            && let (Ok(len @ 1..), Ok(entry)) =
+                (fde.len().try_into(), (base + fde.offset()).try_into())
+        {
+            functions.push(IndexedFde { start: ElfAddr(fde.initial_address()), len, entry });
+        }
+    }
+    functions.sort_unstable_by_key(|function| function.start);
+    functions
+}
+
+/// The length with which an entry begins. With `-gdwarf64` it follows a word of ones.
+fn entry_len(entry: &[u8]) -> Option<u64> {
+    match entry.split_first_chunk()? {
+        ([0xff, 0xff, 0xff, 0xff], rest) => rest.first_chunk().copied().map(u64::from_le_bytes),
+        (len, _) => Some(u32::from_le_bytes(*len).into()),
     }
 }
 
@@ -193,16 +264,16 @@ fn was_popped(saved: &gimli::RegisterRule<usize>, depth: Option<i64>, deepest: i
         if offset.saturating_add(depth) < 0 && offset.saturating_add(deepest) >= 0)
 }
 
-fn cfa(rule: &gimli::CfaRule<usize>) -> Option<Cfa> {
+fn cfa(rule: &gimli::CfaRule<usize>, base: usize) -> Option<Cfa> {
     Some(match *rule {
         gimli::CfaRule::RegisterAndOffset { register, offset } => {
             Cfa::Offset(Register::from_dwarf(register.0)?, offset.try_into().ok()?)
         }
-        gimli::CfaRule::Expression(found) => Cfa::Expression(expression(found)?),
+        gimli::CfaRule::Expression(found) => Cfa::Expression(expression(found, base)?),
     })
 }
 
-fn recovery(rule: gimli::RegisterRule<usize>) -> Option<Recovery> {
+fn recovery(rule: gimli::RegisterRule<usize>, base: usize) -> Option<Recovery> {
     use gimli::RegisterRule as R;
     Some(match rule {
         R::Undefined => Recovery::Undefined,
@@ -210,12 +281,15 @@ fn recovery(rule: gimli::RegisterRule<usize>) -> Option<Recovery> {
         R::Offset(offset) => Recovery::SavedAtOffset(offset.try_into().ok()?),
         R::ValOffset(offset) => Recovery::IsOffset(offset.try_into().ok()?),
         R::Register(other) => Recovery::InRegister(Register::from_dwarf(other.0)?),
-        R::Expression(found) => Recovery::SavedAtExpression(expression(found)?),
-        R::ValExpression(found) => Recovery::IsExpression(expression(found)?),
+        R::Expression(found) => Recovery::SavedAtExpression(expression(found, base)?),
+        R::ValExpression(found) => Recovery::IsExpression(expression(found, base)?),
         R::Architectural | R::Constant(_) => return None,
     })
 }
 
-fn expression(found: UnwindExpression<usize>) -> Option<Expression> {
-    Some(Expression { start: found.offset.try_into().ok()?, len: found.length.try_into().ok()? })
+fn expression(found: UnwindExpression<usize>, base: usize) -> Option<Expression> {
+    Some(Expression {
+        start: (base + found.offset).try_into().ok()?,
+        len: found.length.try_into().ok()?,
+    })
 }

@@ -19,8 +19,8 @@ use sgxprof_core::memory::Memory;
 use sgxprof_core::runtime::{self, ProcessFiles};
 use sgxprof_os::image_file::{self, DiskFile};
 use sgxprof_os::target_fs::{
-    FileRights, MAX_FOLDER_ENTRIES, PATH_ONLY, Root, debug_file, given_files, has_inode,
-    len_unless_sparse, open_descriptor, open_regular,
+    FileRights, MAX_FOLDER_ENTRIES, Origin, PATH_ONLY, Root, View, debug_file, given_files,
+    has_inode, len_unless_sparse, open_descriptor, open_regular,
 };
 
 use super::cache::ImageCache;
@@ -64,13 +64,13 @@ impl LayoutIndex {
 #[derive(Default)]
 pub(super) struct ImageFiles {
     cache: ImageCache,
-    given: Vec<PathBuf>,
+    given: Arc<[PathBuf]>,
     given_layouts: LayoutIndex,
 }
 
 impl ImageFiles {
     pub fn new(given: &[PathBuf]) -> Result<Self> {
-        Ok(Self { given: given_files(given)?, ..Self::default() })
+        Ok(Self { given: given_files(given)?.into(), ..Self::default() })
     }
 
     /// `root` is that of the process to which `path` means this file, unless it is our own path.
@@ -80,7 +80,11 @@ impl ImageFiles {
             let image = Image::load(path.to_owned(), image_file::content(file), |wanted| {
                 debug_file::find(&wanted, path, root, &self.given)
             });
-            Ok(image?.corrected(runtime::corrections))
+            Ok(Origin::attach(image?.corrected(runtime::corrections), || {
+                let root = root.map(Root::try_clone).transpose().ok()?;
+                let view = root.map_or(View::Own(open_regular), View::Target);
+                Some(Origin { view, given: Arc::clone(&self.given) })
+            }))
         })
     }
 

@@ -1,17 +1,20 @@
-//! Finds the symbols of a stripped file, in the places where gdb looks and among those of `--image`.
+//! Finds the debug file of an image, in the places where gdb looks and among those of `--image`.
 
 use std::fs::File;
 use std::io::{self, BufReader, Seek};
 use std::path::{Path, PathBuf};
 
 use flate2::CrcWriter;
-use sgxprof_core::image::{DebugFileQuery, Headers, ImageFile};
+use sgxprof_core::image::{BuildId, DebugFileQuery, DebugLink, Headers, ImageFile};
 
 use crate::image_file;
 use crate::image_file::DiskFile;
 use crate::target_fs::{FileRights, Root, len_unless_sparse, open_regular};
 
-const DEBUG_FOLDER: &str = "/usr/lib/debug";
+pub const DEBUG_FOLDER: &str = "/usr/lib/debug";
+
+/// The folders whose files come from packages.
+const SYSTEM_FOLDERS: [&str; 6] = ["/usr/lib", "/usr/lib64", "/usr/bin", "/lib", "/lib64", "/bin"];
 
 /// The largest file whose checksum is computed.
 const MAX_CHECKED_BYTES: u64 = 4 << 30;
@@ -27,10 +30,49 @@ pub fn find(
     root: Option<&Root>,
     given: &[PathBuf],
 ) -> Option<Box<dyn ImageFile>> {
-    in_usual_places(wanted, image, root)
-        .next()
-        .or_else(|| among(wanted, given).next())
-        .map(image_file::boxed)
+    best(in_usual_places(wanted, image, root).chain(among(wanted, given))).map(image_file::boxed)
+}
+
+/// The first that has DWARF, or else the first.
+pub fn best(files: impl Iterator<Item = File>) -> Option<File> {
+    let mut first = None;
+    for file in files {
+        if image_file::sections(&file).is_ok_and(|sections| sections.has_dwarf()) {
+            return Some(file);
+        }
+        first = first.or(Some(file));
+    }
+    first
+}
+
+/// Such a file gets a new build id with new code, and its debug file is in another package.
+pub fn is_from_package(image: &Path) -> bool {
+    SYSTEM_FOLDERS.iter().any(|folder| image.starts_with(folder))
+}
+
+pub fn path_by_id(id: &BuildId) -> PathBuf {
+    let id = id.to_string();
+    format!("{DEBUG_FOLDER}/.build-id/{}/{}.debug", &id[..2], &id[2..]).into()
+}
+
+/// Looks in our own root. A process may claim any id, so this finds only what everybody may read.
+pub fn public_by_id(id: &BuildId) -> Option<File> {
+    Root::own(FileRights::default()).ok()?.open(&path_by_id(id)).ok()
+}
+
+/// The folders in which the file that an image links to may be.
+pub fn folders(image: &Path) -> impl Iterator<Item = PathBuf> {
+    image.parent().into_iter().flat_map(|folder| {
+        let mirrored = Path::new(DEBUG_FOLDER).join(folder.strip_prefix("/").unwrap_or(folder));
+        [folder.to_owned(), folder.join(".debug"), mirrored]
+    })
+}
+
+/// A file of ours that lies where the link leads, but has another checksum.
+pub fn mismatch(link: &DebugLink, image: &Path) -> Option<PathBuf> {
+    let differs = |file: File| checksum(&file).is_ok_and(|sum| sum != link.checksum);
+    let mut paths = folders(image).map(|folder| folder.join(&link.name));
+    paths.find(|path| path != image && open_regular(path).is_ok_and(differs))
 }
 
 pub fn in_usual_places<'a>(
@@ -38,14 +80,9 @@ pub fn in_usual_places<'a>(
     image: &'a Path,
     root: Option<&'a Root>,
 ) -> impl Iterator<Item = File> + 'a {
-    let by_id = wanted.build_id.map(|id| id.to_string()).map(|id| {
-        PathBuf::from(format!("{DEBUG_FOLDER}/.build-id/{}/{}.debug", &id[..2], &id[2..]))
-    });
-    let link = wanted.link.as_ref().map(|link| &link.name);
-    let by_link = link.zip(image.parent()).into_iter().flat_map(|(name, folder)| {
-        let mirrored = Path::new(DEBUG_FOLDER).join(folder.strip_prefix("/").unwrap_or(folder));
-        [folder.to_owned(), folder.join(".debug"), mirrored].map(|folder| folder.join(name))
-    });
+    let by_link = (wanted.link.iter())
+        .flat_map(|link| folders(image).map(|folder| folder.join(&link.name)))
+        .filter(move |path| path != image);
     let open =
         move |path: PathBuf| root.map_or_else(|| open_regular(&path), |root| root.open(&path)).ok();
     // A later build with the same id puts its debug file in the same place.
@@ -53,14 +90,13 @@ pub fn in_usual_places<'a>(
         let is_large = file.metadata().is_ok_and(|metadata| metadata.len() > MAX_RECHECKED_BYTES);
         wanted.build_id.is_none() || is_large || has_checksum(wanted, file)
     };
-    let theirs = by_id.clone().into_iter().filter_map(open);
+    let theirs = wanted.build_id.map(path_by_id).into_iter().filter_map(open);
     let theirs = theirs.chain(by_link.filter_map(open).filter(is_linked));
-    // A process may claim any id, so that finds only what everybody may read.
-    let public = by_id.into_iter().flat_map(|path| Root::own(FileRights::default())?.open(&path));
+    let public = wanted.build_id.into_iter().filter_map(public_by_id);
     theirs.chain(public).filter(|file| belongs(wanted, file))
 }
 
-/// Opens the files of `--image` that have the wanted symbols.
+/// Opens the files of `--image` that have the wanted symbols or DWARF.
 pub fn among<'a>(
     wanted: &'a DebugFileQuery,
     given: &'a [PathBuf],
@@ -76,7 +112,22 @@ fn has_checksum(wanted: &DebugFileQuery, file: &File) -> bool {
     wanted.link.as_ref().is_some_and(|link| checksum(file).is_ok_and(|sum| sum == link.checksum))
 }
 
-fn belongs(wanted: &DebugFileQuery, file: &File) -> bool {
+/// Whether it has no code, like a debug file or one of our files of names.
+pub fn has_only_names(file: &File) -> bool {
+    image_file::sections(file).is_ok_and(|sections| sections.named(".text").is_none())
+}
+
+/// Whether the file describes the image's code, whatever its build id.
+pub fn has_code_of(wanted: &DebugFileQuery, file: &File) -> bool {
+    let elf = &DiskFile(file);
+    let fits = |headers: Headers| {
+        headers.sections(elf).is_ok_and(|sections| wanted.fits(elf, &headers, &sections))
+    };
+    Headers::read(elf).is_ok_and(fits)
+}
+
+/// Whether the file is from the same build as the image, and adds something to it.
+pub fn belongs(wanted: &DebugFileQuery, file: &File) -> bool {
     let elf = &DiskFile(file);
     let Ok(headers) = Headers::read(elf) else { return false };
     let Ok(sections) = headers.sections(elf) else { return false };
@@ -87,7 +138,7 @@ fn belongs(wanted: &DebugFileQuery, file: &File) -> bool {
         }
         None => has_checksum(wanted, file),
     };
-    sections.named(".symtab").is_some() && len_unless_sparse(file).is_ok() && is_match()
+    wanted.gains_from(&sections) && len_unless_sparse(file).is_ok() && is_match()
 }
 
 fn checksum(mut file: &File) -> io::Result<u32> {

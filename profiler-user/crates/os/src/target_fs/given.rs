@@ -24,7 +24,8 @@ pub fn given_files(given: &[PathBuf]) -> Result<Vec<PathBuf>> {
 fn add(path: &Path, files: &mut Vec<PathBuf>) -> Result<()> {
     let path = path.canonicalize()?;
     if !path.is_dir() {
-        Headers::read(&DiskFile(open_regular(&path)?)).context("give the enclave's ELF file")?;
+        Headers::of_any_file(&DiskFile(open_regular(&path)?))
+            .context("give the enclave's ELF file")?;
     }
     for (count, entry) in WalkDir::new(path).sort_by_file_name().into_iter().enumerate() {
         ensure!(

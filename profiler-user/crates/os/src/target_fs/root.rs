@@ -48,6 +48,16 @@ impl Root {
         Ok(Self { handle, prefix, working_folder: "/".into(), working_handle: None, rights })
     }
 
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self {
+            handle: self.handle.try_clone()?,
+            prefix: self.prefix.clone(),
+            working_folder: self.working_folder.clone(),
+            working_handle: self.working_handle.as_ref().map(File::try_clone).transpose()?,
+            rights: self.rights.clone(),
+        })
+    }
+
     /// Returns the process's rights, if its root is ours.
     pub fn rights_in_ours(self) -> Option<FileRights> {
         is_same(&self.handle.metadata().ok()?, &fs::metadata("/").ok()?).then_some(self.rights)

@@ -220,12 +220,12 @@ fn a_file_that_is_overwritten_gives_nothing_more_and_one_that_is_deleted_gives_a
         let script =
             "sed s/step/jump/g a.c >b.c; $CC -g b.c; mv app other; $CC -g a.c; touch -d @1 app";
         let program = Program::build(&[("a.c", &source)], script);
-        let mut dwarf = Dwarf::read(&File::open(program.path()).unwrap()).unwrap().unwrap();
+        let mut dwarf = Dwarf::read(&File::open(program.path()).unwrap(), None).unwrap().unwrap();
         let mut shell = Command::new("sh");
         assert!(
             shell.args(["-c", change]).current_dir(&program.folder).status().unwrap().success()
         );
-        let scopes = dwarf.scopes(program.addresses("dead_too")[100], &[]);
+        let scopes = dwarf.scopes(program.addresses("dead_too")[100], &[], None);
         let names =
             Vec::from_iter(scopes.iter().filter_map(|scope| scope.function.as_ref()?.name.clone()));
         let expected = if is_overwritten { &[][..] } else { &["dead_step", "dead_too"] };
@@ -251,10 +251,10 @@ fn damaged_dwarf_gives_scopes_or_none() {
             bytes[at as usize] = [0, 0xff, random.u8(..)][random.usize(..3)];
         }
         fs::write(program.path(), bytes).unwrap();
-        let Ok(Some(mut dwarf)) = Dwarf::read(&File::open(program.path()).unwrap()) else {
+        let Ok(Some(mut dwarf)) = Dwarf::read(&File::open(program.path()).unwrap(), None) else {
             return false;
         };
-        let scopes = addresses.iter().step_by(29).flat_map(|at| dwarf.scopes(*at, &[]));
+        let scopes = addresses.iter().step_by(29).flat_map(|at| dwarf.scopes(*at, &[], None));
         scopes.filter(|scope| scope.function.is_some()).count() > 0
     });
     assert!((100..400).contains(&with_names.count()));

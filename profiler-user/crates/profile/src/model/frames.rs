@@ -15,6 +15,7 @@ use super::images::{ImageId, Images};
 use super::space::Region;
 use super::{Frame, FrameId, Function, SourceLine, StackId, Stacks};
 use crate::aggregate::{UNKNOWN, identity_at};
+use crate::debug_info::PartSearch;
 
 const OVERWRITTEN: &str = "its file was overwritten meanwhile; run this again";
 
@@ -40,9 +41,12 @@ impl FrameNamer {
         let frames = self.named.entry((id, place, found.map(|(_, at)| at))).or_insert_with(|| {
             let file: Arc<str> = images.name(id).into();
             let functions = found.map(|(image, at)| {
-                let read = || if self.reads_dwarf { read_dwarf(image) } else { Ok(None) };
+                let search = images.part_search(id);
+                let search = search.as_ref();
+                let read = || if self.reads_dwarf { read_dwarf(image, search) } else { Ok(None) };
                 let dwarf = self.dwarfs.entry(id).or_insert_with(read);
-                functions_at(image, &file, dwarf.as_mut().ok().and_then(Option::as_mut), at)
+                let dwarf = dwarf.as_mut().ok().and_then(Option::as_mut);
+                functions_at(image, &file, dwarf.map(|dwarf| (dwarf, search)), at)
             });
             let functions = functions.unwrap_or_else(|| vec![(Identity::named(UNKNOWN), None)]);
             let frame = |(depth, (identity, source))| {
@@ -65,19 +69,24 @@ impl FrameNamer {
 
     /// Why images lack lines and inlined functions that their files have.
     pub fn notes(&self, images: &Images) -> BTreeSet<String> {
-        let note = |(id, dwarf): (&ImageId, &Result<Option<Dwarf>>)| {
+        let notes = |(id, dwarf): (&ImageId, &Result<Option<Dwarf>>)| {
+            let name = images.name(*id);
             let why = match dwarf {
-                Ok(dwarf) => dwarf.as_ref()?.has_changed().then_some(OVERWRITTEN)?.into(),
-                Err(error) => format!("{error:#}"),
+                Ok(Some(dwarf)) if dwarf.has_changed() => OVERWRITTEN.into(),
+                Ok(Some(dwarf)) => return dwarf.notes(name).collect(),
+                Ok(None) => return Vec::from_iter(images.note_on_link(*id)),
+                Err(error) if error.to_string() == OVERWRITTEN => OVERWRITTEN.into(),
+                Err(error) => format!("{error:#}. Rebuild or reinstall it, and record again"),
             };
-            Some(format!("The DWARF of {} cannot be read: {why}.", images.name(*id)))
+            vec![format!("The DWARF of {name} cannot be read: {why}.")]
         };
-        self.dwarfs.iter().filter_map(note).collect()
+        self.dwarfs.iter().filter(|_| self.reads_dwarf).flat_map(notes).collect()
     }
 }
 
-fn read_dwarf(image: &Image) -> Result<Option<Dwarf>> {
-    let dwarf = image.files().last().and_then(image_file::on_disk).map_or(Ok(None), Dwarf::read);
+fn read_dwarf(image: &Image, search: Option<&PartSearch>) -> Result<Option<Dwarf>> {
+    let file = image.dwarf_file().and_then(image_file::on_disk);
+    let dwarf = file.map_or(Ok(None), |file| Dwarf::read(file, search));
     ensure!(image.is_unchanged(), OVERWRITTEN);
     dwarf
 }
@@ -86,13 +95,14 @@ fn read_dwarf(image: &Image) -> Result<Option<Dwarf>> {
 fn functions_at(
     image: &Image,
     file: &str,
-    dwarf: Option<&mut Dwarf>,
+    dwarf: Option<(&mut Dwarf, Option<&PartSearch>)>,
     at: ElfAddr,
 ) -> Vec<(Identity, Option<SourceLine>)> {
     let (symbol, by_rules) = (image.symbols.at(at), image.rules.function_at(at));
     let bounds =
         Vec::from_iter(symbol.map(|symbol| symbol.range()).into_iter().chain(by_rules.clone()));
-    let mut scopes = dwarf.map(|dwarf| dwarf.scopes(at, &bounds)).unwrap_or_default();
+    let mut scopes =
+        dwarf.map(|(dwarf, search)| dwarf.scopes(at, &bounds, search)).unwrap_or_default();
     let Scope { function, source } = scopes.pop().unwrap_or_default();
     let mut outermost = identity_at(image, file, at);
     match (symbol, &function) {

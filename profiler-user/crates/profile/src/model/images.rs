@@ -6,11 +6,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use itertools::Itertools;
 use sgxprof_core::addr::{Addr, Bias, FileOffset};
-use sgxprof_core::image::{BuildId, Extent, Image, MappedImage};
+use sgxprof_core::image::{BuildId, Extent, Image, MappedImage, UnreadableSection};
 use sgxprof_os::kernel::Kernel;
+use sgxprof_os::target_fs::debug_file;
 
 use super::source::{Files, most_names};
+use crate::debug_info::PartSearch;
 use crate::model::UNKNOWN;
 use crate::perf_data::{Description, Descriptions, MAX_IMAGES, MappingRecord, Producer};
 use crate::schema::{ListedImage, Totals};
@@ -41,6 +44,17 @@ struct ImageEntry {
 }
 
 impl ImageEntry {
+    fn notes_on_sections(&self) -> impl Iterator<Item = String> {
+        let unreadable = self.image.get().into_iter().flatten().flat_map(|image| &image.unreadable);
+        unreadable.map(|UnreadableSection { name, why }| {
+            format!(
+                "The section {name} of {} cannot be read: {why}. Rebuild or reinstall it, and \
+                 record again.",
+                self.name
+            )
+        })
+    }
+
     /// Whether more than a file of exported names was found. Such a file has the mappings' id, and no code.
     fn has_file(&self) -> bool {
         let image = self.image.get().and_then(Option::as_ref);
@@ -119,6 +133,12 @@ impl Images {
         most_names(given.filter(|image| has_code(image) && has_exports(image))).or(kept)
     }
 
+    /// Finds the files that the image's DWARF refers to.
+    pub fn part_search(&self, id: ImageId) -> Option<PartSearch<'_>> {
+        let recorded = self.entries[id.0 as usize].recorded.build_id.as_ref();
+        self.files.part_search(self.image(id)?, recorded)
+    }
+
     /// The image of a mapping that has the file's `offset` at `start`.
     pub fn place(&self, id: ImageId, start: Addr, offset: FileOffset) -> Option<MappedImage> {
         let image = self.image(id)?;
@@ -153,7 +173,26 @@ impl Images {
             true => self.note_on_enclave_image(entry, advice),
             false => self.note_on_file(entry),
         };
-        self.entries.iter().filter_map(note).collect()
+        let of_sections = self.entries.iter().flat_map(ImageEntry::notes_on_sections);
+        let all = self.entries.iter().filter_map(note).chain(of_sections);
+        all.chain(self.files.notes()).unique().collect()
+    }
+
+    /// Why an image that names a debug file has none. A distribution's files all name one, so for
+    /// those its absence is no news.
+    pub fn note_on_link(&self, id: ImageId) -> Option<String> {
+        let image = self.image(id).filter(|image| image.debug_file.is_none())?;
+        let file = image.content.source()?;
+        let (link, name) = (image.headers.sections(file).ok()?.debug_link(file)?, self.name(id));
+        let problem = match debug_file::mismatch(&link, &image.name) {
+            Some(path) => format!("{} is damaged or from another build", path.display()),
+            None if image.is_stripped || debug_file::is_from_package(&image.name) => return None,
+            None => format!("{} was not found", link.name.display()),
+        };
+        Some(format!(
+            "{name} lacks source lines and inlined functions, since its debug file {problem}. \
+             Name the right one with --image."
+        ))
     }
 
     fn own_build_id(&self, recorded: &RecordedFile) -> Option<&BuildId> {

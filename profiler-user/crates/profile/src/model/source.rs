@@ -6,19 +6,23 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use itertools::Itertools;
-use sgxprof_core::image::{BuildId, Content, DebugFileQuery, Digest, Fingerprint, Headers, Image};
+use sgxprof_core::image::{
+    BuildId, Content, DebugFileQuery, Digest, Fingerprint, Headers, Image, VDSO,
+};
 use sgxprof_core::runtime;
 use sgxprof_os::image_file::DiskFile;
 use sgxprof_os::kernel::Kernel;
 use sgxprof_os::sudo::InvokingUser;
-use sgxprof_os::target_fs::{debug_file, open_regular};
+use sgxprof_os::target_fs::{Open, Origin, View, debug_file, open_regular};
 use sgxprof_os::{image_file, target_fs};
 use tempfile::TempDir;
 
 use super::unpack::unpack;
+use crate::debug_info::{Debuginfod, PartSearch};
 use crate::pack::{MANIFEST, RECORDING, SYMBOLS};
 use crate::perf_data::{CacheFolder, Description, NamesFile, OverwriteGuard};
 
@@ -33,15 +37,16 @@ pub fn open_recording(path: &Path) -> Result<File> {
     })
 }
 
-type Open = fn(&Path) -> io::Result<File>;
-
 /// Where a recording's names are.
 pub struct Files {
     caches: Vec<CacheFolder>,
     /// It opens the paths that the recording names.
     open: Open,
-    given: Vec<PathBuf>,
+    given: Arc<[PathBuf]>,
     given_by_id: HashMap<BuildId, Vec<PathBuf>>,
+    /// The folder of a pack's symbols, which is the first of the caches too.
+    packed: Option<CacheFolder>,
+    servers: Option<Debuginfod>,
     _unpacked: Option<TempDir>,
 }
 
@@ -60,22 +65,40 @@ impl Files {
             file = open_regular(&path).context("the pack has no recording")?;
         }
         let beside = path.with_file_name(MANIFEST).is_file().then(|| path.with_file_name(SYMBOLS));
-        let own = CacheFolder::of(&InvokingUser::detect()).ok();
-        let caches = beside.map(CacheFolder::at).into_iter().chain(own).collect();
-        let file = OverwriteGuard::new(file)?;
-        Ok((file, Self { _unpacked: unpacked, ..Self::new(caches, open_regular, images)? }))
+        let (user, packed) = (InvokingUser::detect(), beside.map(CacheFolder::at));
+        let caches = packed.clone().into_iter().chain(CacheFolder::of(&user).ok()).collect();
+        let (file, servers) = (OverwriteGuard::new(file)?, Debuginfod::from_environment(&user));
+        let files = Self::new(caches, open_regular, images)?;
+        Ok((file, Self { packed, servers, _unpacked: unpacked, ..files }))
     }
 
+    /// These files are never asked of a debuginfod server.
     pub fn new(caches: Vec<CacheFolder>, open: Open, images: &[PathBuf]) -> Result<Self> {
         let given = target_fs::given_files(images)?;
         let id_of = |path: &Path| image_file::build_id(&open_regular(path).ok()?).ok()?;
         let with_ids = given.iter().filter_map(|path| Some((id_of(path)?, path.clone())));
         let given_by_id = with_ids.into_group_map();
-        Ok(Self { caches, open, given, given_by_id, _unpacked: None })
+        let (given, (packed, servers, _unpacked)) = (given.into(), Default::default());
+        Ok(Self { caches, open, given, given_by_id, packed, servers, _unpacked })
     }
 
     pub fn has_given(&self) -> bool {
         !self.given.is_empty()
+    }
+
+    /// Finds the files that the DWARF of `image` refers to. Its mappings have `id`.
+    pub(super) fn part_search<'a>(
+        &'a self,
+        image: &'a Image,
+        id: Option<&BuildId>,
+    ) -> Option<PartSearch<'a>> {
+        let entries = self.caches.iter().filter_map(|cache| Some(cache.entry_of(id?)));
+        PartSearch::new(image, entries, self.servers.as_ref())
+    }
+
+    /// What the debuginfod servers have been asked for in vain.
+    pub(super) fn notes(&self) -> Vec<String> {
+        self.servers.iter().flat_map(Debuginfod::notes).collect()
     }
 
     /// The image whose mappings have this id and path.
@@ -96,7 +119,8 @@ impl Files {
         let (fingerprint, path) =
             description.map_or((&by_id_alone, path), |known| (&known.fingerprint, &known.path));
         let debug = debug.iter().find_map(|file| file.content.file().and_then(image_file::on_disk));
-        let load = |content| self.load(path, content, Some(fingerprint), debug);
+        let fetched = self.packed.as_ref().and_then(|pack| pack.fetched_debug_file(id));
+        let load = |content| self.load(path, content, Some(fingerprint), [debug, fetched.as_ref()]);
         let digest = fingerprint.digests.as_ref().map(|digests| &digests.file);
         let is_recorded = |file: &File| digest.is_some_and(|digest| digest.is_of(&DiskFile(file)));
         let (same, similar): (Vec<_>, Vec<_>) =
@@ -112,14 +136,21 @@ impl Files {
             return recorded;
         }
         let similar = similar.into_iter().map(image_file::content).filter_map(load);
-        most_names(recorded.into_iter().chain(similar))
+        let found = most_names(recorded.into_iter().chain(similar));
+        if found.as_ref().is_some_and(has_code) {
+            return found;
+        }
+        let packed = self.packed.as_ref().and_then(|pack| pack.fetched_executable(id));
+        let served = || self.servers.as_ref()?.executable(fingerprint, path);
+        let served = packed.filter(|file| fingerprint.has_code_of(&DiskFile(file))).or_else(served);
+        most_names(served.map(image_file::content).and_then(load).into_iter().chain(found))
     }
 
     /// The images of `--image` that have this build id.
     pub fn given_with_id(&self, id: &BuildId, path: &Path) -> Vec<Image> {
         let fingerprint = Fingerprint { build_id: Some(id.clone()), ..Fingerprint::default() };
         let files = self.given_with_code(&fingerprint).map(image_file::content);
-        files.filter_map(|content| self.load(path, content, None, None)).collect()
+        files.filter_map(|content| self.load(path, content, None, [None; 2])).collect()
     }
 
     /// The files of `--image` that hold this program. A separate debug file has no code.
@@ -129,12 +160,12 @@ impl Files {
             None if fingerprint.code.is_some() => &self.given,
             None => &[],
         };
-        let has_code = |file: &File| {
+        let is_loadable = |file: &File| {
             Headers::read(&DiskFile(file))
                 .is_ok_and(|headers| headers.code().any(|segment| segment.len > 0))
         };
         let files = paths.iter().filter_map(|path| open_regular(path).ok());
-        files.filter(move |file| has_code(file) && fingerprint.has_code_of(&DiskFile(file)))
+        files.filter(move |file| is_loadable(file) && fingerprint.has_code_of(&DiskFile(file)))
     }
 
     /// The files that may be the one that was recorded as `path`, without an id.
@@ -142,18 +173,19 @@ impl Files {
         let given = self.given.iter().filter(move |given| given.file_name() == path.file_name());
         let paths = given.map(|given| (&**given, open_regular as Open)).chain([(path, self.open)]);
         paths.filter_map(|(candidate, open)| {
-            self.load(candidate, image_file::content(open(candidate).ok()?), None, None)
+            self.load(candidate, image_file::content(open(candidate).ok()?), None, [None; 2])
         })
     }
 
-    /// `debug` is the debug file that a cache has for it.
+    /// `kept` is the debug file that was recorded, and `fetched` one that a pack got from a server.
     fn load(
         &self,
         path: &Path,
         content: Content,
         fingerprint: Option<&Fingerprint>,
-        debug: Option<&File>,
+        [kept, fetched]: [Option<&File>; 2],
     ) -> Option<Image> {
+        let is_file = path != Path::new(VDSO);
         let find = |wanted: DebugFileQuery| {
             // Our copy may have another id than its original.
             let mut wanted = wanted;
@@ -162,17 +194,31 @@ impl Files {
                 wanted.build_id = fingerprint?.build_id.as_ref();
             }
             let recorded: Option<&Digest> = digests.and_then(|digests| digests.debug.as_ref());
+            // What was recorded may be just the file that we made of its MiniDebugInfo.
+            let recorded = recorded.filter(|_| !wanted.has_mini_debug_info());
             let is_recorded =
                 |file: &File| recorded.is_none_or(|digest| digest.is_of(&DiskFile(file)));
             let given = || debug_file::among(&wanted, &self.given);
-            (debug.and_then(|file| file.try_clone().ok()))
-                .or_else(|| debug_file::in_usual_places(&wanted, path, None).find(is_recorded))
-                .or_else(|| given().find(is_recorded))
-                .or_else(|| given().next())
-                .map(image_file::boxed)
+            let fetched = fetched.filter(|file| debug_file::has_code_of(&wanted, file));
+            let servers = self.servers.as_ref().filter(|_| is_file);
+            let all = (kept.into_iter().flat_map(File::try_clone))
+                .chain(debug_file::in_usual_places(&wanted, path, None).filter(is_recorded))
+                .chain(given().filter(is_recorded))
+                .chain(given())
+                .chain(fetched.into_iter().flat_map(File::try_clone))
+                .chain(servers.into_iter().filter_map(|servers| servers.debug_file(&wanted, path)));
+            debug_file::best(all).map(image_file::boxed)
         };
-        Some(Image::load(path.into(), content, find).ok()?.corrected(runtime::corrections))
+        let image = Image::load(path.into(), content, find).ok()?.corrected(runtime::corrections);
+        let (view, given) = (View::Own(self.open), Arc::clone(&self.given));
+        Some(Origin::attach(image, || Some(Origin { view, given })))
     }
+}
+
+/// Whether more was found than a file of names.
+fn has_code(image: &Image) -> bool {
+    let file = image.content.file().and_then(image_file::on_disk);
+    file.is_none_or(|file| !debug_file::has_only_names(file))
 }
 
 /// The first of those that name the most functions.

@@ -12,7 +12,8 @@ use crate::pack::MANIFEST;
 use crate::perf_data::MAX_IMAGES;
 
 const MAX_UNPACKED_BYTES: u64 = 64 << 30;
-const MAX_FILES: usize = 3 * MAX_IMAGES;
+/// Each image has up to three, and split DWARF has one for each unit.
+const MAX_FILES: usize = 3 * MAX_IMAGES + 500_000;
 /// Between one file's content and the next. tar's reader holds a name of any length in memory.
 const MAX_HEADER_BYTES: u64 = 64 << 10;
 

@@ -67,7 +67,10 @@ pub fn file_path(unit: UnitRef, number: u64) -> Option<Arc<str>> {
     let folder = folder.map(|name| unit.attr_string(name)).transpose().ok()?;
     let name = unit.attr_string(file.path_name()).ok()?;
     let mut path = PathBuf::new();
-    for part in [unit.comp_dir.clone(), folder, Some(name)].into_iter().flatten() {
+    // A unit that `dwz` has made may have it only in its table.
+    let in_table = || unit.attr_string(header.directory(0)?).ok();
+    for part in [unit.comp_dir.clone().or_else(in_table), folder, Some(name)].into_iter().flatten()
+    {
         path.push(&*part.to_string_lossy().ok()?);
     }
     Some(path.to_string_lossy().into())

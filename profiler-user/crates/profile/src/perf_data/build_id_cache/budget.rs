@@ -81,6 +81,7 @@ pub struct Budget {
     pub copies: Quota,
     pub names: Quota,
     pub with_names_only: AffectedImages,
+    pub without_parts: AffectedImages,
     pub left_out: AffectedImages,
 }
 
@@ -88,14 +89,16 @@ impl Budget {
     pub fn new(limits: CacheLimits) -> Self {
         let [copies, names] =
             [limits.copies, limits.names].map(|limit| Quota { limit, spent: HashMap::new() });
-        let (with_names_only, left_out) = Default::default();
-        Self { copies, names, with_names_only, left_out }
+        let (with_names_only, without_parts, left_out) = Default::default();
+        Self { copies, names, with_names_only, without_parts, left_out }
     }
 
     /// Says what was left out, if anything.
     pub fn notice(&self) -> Option<String> {
         let names = self.with_names_only.words("only the function names");
-        let parts = Vec::from_iter(names.into_iter().chain(self.left_out.words("nothing")));
+        let dwarf = self.without_parts.words("only a part of the DWARF");
+        let parts =
+            Vec::from_iter(names.into_iter().chain(dwarf).chain(self.left_out.words("nothing")));
         let ByteLimit { total, per_user } = self.copies.limit;
         (!parts.is_empty()).then(|| {
             format!(

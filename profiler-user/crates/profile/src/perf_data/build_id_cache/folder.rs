@@ -11,7 +11,7 @@ use sgxprof_os::image_file;
 use sgxprof_os::image_file::DiskFile;
 use sgxprof_os::kernel::{Kernel, KernelSymbols};
 use sgxprof_os::sudo::InvokingUser;
-use sgxprof_os::target_fs::open_regular;
+use sgxprof_os::target_fs::{debug_file, open_regular};
 
 use super::id_registry;
 use crate::perf_data::Description;
@@ -46,6 +46,9 @@ impl NamesFile {
 }
 
 impl CacheFolder {
+    pub const DEBUG_FILE: &str = DEBUG_FILE;
+    pub const FETCHED_FILE: &str = "executable";
+
     pub fn of(user: &InvokingUser) -> Result<Self> {
         let named = std::env::var_os("PERF_BUILDID_DIR").filter(|value| !value.is_empty());
         let default = user.home.join(".debug");
@@ -62,9 +65,24 @@ impl CacheFolder {
         (!self.is_default).then_some(&self.root)
     }
 
+    /// The folder with the files of the image whose mappings have `id`.
+    pub fn entry_of(&self, id: &BuildId) -> PathBuf {
+        self.root.join(link_to(id))
+    }
+
+    /// The debug file in a pack, which may have come from a server in place of the recorded one.
+    pub fn fetched_debug_file(&self, id: &BuildId) -> Option<File> {
+        open_regular(&self.entry_of(id).join(DEBUG_FILE)).ok()
+    }
+
+    /// An image's file that a pack has from a server, since the recorded one was missing.
+    pub fn fetched_executable(&self, id: &BuildId) -> Option<File> {
+        open_regular(&self.entry_of(id).join(Self::FETCHED_FILE)).ok()
+    }
+
     /// Whether perf finds names for the id here.
     pub fn has(&self, id: &BuildId) -> bool {
-        let entry = self.root.join(link_to(id));
+        let entry = self.entry_of(id);
         [ELF_FILE, VDSO_FILE, KERNEL_FILE].iter().any(|name| entry.join(name).is_file())
     }
 
@@ -129,8 +147,7 @@ pub fn is_copy(file: &File, digest: Option<&Digest>) -> bool {
 
 /// Whether we wrote the file in place of a copy, with the names of functions and no code.
 pub fn has_only_names(file: &File) -> bool {
-    Digest::stated_in(&DiskFile(file)).is_some()
-        && image_file::sections(file).is_ok_and(|sections| sections.named(".text").is_none())
+    Digest::stated_in(&DiskFile(file)).is_some() && debug_file::has_only_names(file)
 }
 
 /// Whether sgxprof made all that an entry holds. Our files are private, which perf's copies are not,

@@ -62,7 +62,9 @@ fn agrees(entry: &Folder, digests: &Digests, is_claimed: bool) -> bool {
     };
     let (elf, wanted) = (open(ELF_FILE), digests.debug.as_ref());
     let debug_agrees = match open(DEBUG_FILE) {
-        Some(debug) => elf.as_ref().is_some_and(has_symbols) || is_copy(&debug, wanted),
+        Some(debug) => {
+            (wanted.is_none() && elf.as_ref().is_some_and(has_symbols)) || is_copy(&debug, wanted)
+        }
         None => wanted.is_none() || is_claimed || elf.as_ref().is_none_or(has_symbols),
     };
     open(VDSO_FILE).or_else(|| open(KERNEL_FILE)).is_none()

@@ -8,6 +8,7 @@ mod folder;
 mod id_choice;
 mod id_registry;
 mod listing;
+mod part_finder;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -22,12 +23,14 @@ use anyhow::{Context, Result, anyhow};
 use sgxprof_core::image::{BuildId, Digests, Image};
 use sgxprof_os::stuck::Progress;
 use sgxprof_os::sudo::{IfMissing, InvokingUser};
+use sgxprof_os::target_fs::debug_file;
 use sgxprof_os::{image_file, stuck};
 
 use self::budget::CacheLimits;
 pub use self::folder::{CacheFolder, NamesFile, is_copy};
 use self::id_registry::IdRegistry;
 pub use self::listing::{CacheEntry, CacheListing};
+use self::part_finder::PartFinder;
 pub use self::store::copy_with_id;
 use self::store::{EntryWriter, StoreRequest};
 use super::Description;
@@ -37,9 +40,6 @@ const COPY_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Each claim takes an inode. A large machine runs some thousands of different images.
 const MAX_CLAIMS: usize = 20_000;
-
-/// The folders whose files come from packages, and so get a new build id with new code.
-const SYSTEM_FOLDERS: [&str; 6] = ["/usr/lib", "/usr/lib64", "/usr/bin", "/lib", "/lib64", "/bin"];
 
 enum Job {
     Image(StoreRequest),
@@ -108,10 +108,10 @@ impl BuildIdCache {
 
     fn with_limits(folder: &CacheFolder, user: &InvokingUser, limits: CacheLimits) -> Result<Self> {
         let (jobs, todo) = mpsc::channel();
-        let (root, owner) = (folder.root.clone(), user.clone());
+        let (root, owner, finder) = (folder.root.clone(), user.clone(), PartFinder::start()?);
         let worker = thread::Builder::new().name("sgxprof-cache".into()).spawn(move || {
             owner.act_on_files();
-            let mut store = EntryWriter::new(owner.clone(), limits);
+            let mut store = EntryWriter::new(owner.clone(), limits, finder);
             let root = || owner.folder(&root, IfMissing::Make);
             let run = |job| match job {
                 Job::Image(request) => store.add_image(&root()?, &request),
@@ -256,8 +256,7 @@ fn as_recorded(image: Arc<Image>, recorded: &Digests) -> Option<Arc<Image>> {
 /// Whether mappings may name the image's own path, which readers without the cache follow. For a
 /// stripped file perf would take symbols from whatever lies there or beside it later.
 fn has_own_path(image: &Image, id: &BuildId) -> bool {
-    let is_system_file = || SYSTEM_FOLDERS.iter().any(|folder| image.name.starts_with(folder));
     image.content.file().is_some()
         && image.build_id.as_ref() == Some(id)
-        && (!image.is_stripped || is_system_file())
+        && (!image.is_stripped || debug_file::is_from_package(&image.name))
 }

@@ -1,15 +1,16 @@
 //! Writes entries. The names that an entry gives are never replaced by others.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::{MetadataExt, symlink};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use nix::sys::statvfs::statvfs;
-use sgxprof_core::image::{BuildId, Content, Digest, Digests, Image, VDSO, stub};
+use sgxprof_core::image::{BuildId, Content, Digest, Digests, FileVersion, Image, VDSO, stub};
 use sgxprof_os::image_file;
 use sgxprof_os::image_file::DiskFile;
 use sgxprof_os::kernel::Kernel;
@@ -23,6 +24,8 @@ use super::folder::{
     DEBUG_FILE, ELF_FILE, KERNEL_FILE, VDSO_FILE, entry, has_only_names, is_ours, link_to,
 };
 use super::id_registry::{EntryLocks, IdRegistry};
+use super::part_finder::PartFinder;
+use crate::debug_info::Part;
 
 /// What a folder or a small file takes on most file systems.
 const BLOCK_BYTES: u64 = 4096;
@@ -44,11 +47,15 @@ pub struct EntryWriter {
     user: InvokingUser,
     pub budget: Budget,
     locks: Option<EntryLocks>,
+    finder: PartFinder,
+    /// The parts of DWARF that have been copied, with their places in the cache. The programs of one
+    /// package share one.
+    parts: HashMap<FileVersion, PathBuf>,
 }
 
 impl EntryWriter {
-    pub fn new(user: InvokingUser, limits: CacheLimits) -> Self {
-        Self { user, budget: Budget::new(limits), locks: None }
+    pub fn new(user: InvokingUser, limits: CacheLimits, finder: PartFinder) -> Self {
+        Self { user, budget: Budget::new(limits), locks: None, finder, parts: HashMap::new() }
     }
 
     /// `symbols` are the running kernel's, if they have been read already.
@@ -99,6 +106,47 @@ impl EntryWriter {
                 create_if_absent(&named, |mut to| {
                     Ok(io::copy(&mut open_regular(&main)?, &mut to).map(drop)?)
                 })?;
+            }
+        }
+        let is_whole = || open_regular(&main).is_ok_and(|file| !has_only_names(&file));
+        if image.origin.is_some() && is_whole() {
+            self.copy_parts(root, &folder, request)?;
+        }
+        Ok(())
+    }
+
+    /// Copies the files that the image's DWARF refers to.
+    fn copy_parts(&mut self, root: &Folder, folder: &Folder, request: &StoreRequest) -> Result<()> {
+        let StoreRequest { image, id, .. } = request;
+        let known = fs::read_dir(folder.path_of(""))?.flatten();
+        let known = known.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+        let owner = self.owner(image);
+        for Part { name, mut file } in self.finder.find(image, known) {
+            // Whoever runs a program must not decide what later recordings of it show.
+            let uid = file.metadata()?.uid();
+            if !self.user.trusts(uid) && owner != FileOwner::User(uid) {
+                continue;
+            }
+            let (path, version) = (folder.path_of(&name), image_file::version(&file)?);
+            let link = |place: &PathBuf| {
+                let other = root.beneath(place.parent()?, IfMissing::Refuse).ok()?;
+                fs::hard_link(other.path_of(place.file_name()?), &path).ok()
+            };
+            if path.exists() || self.parts.get(&version).and_then(link).is_some() {
+                continue;
+            }
+            let bytes = version.size.saturating_add(BLOCK_BYTES);
+            if !(has_room(folder, bytes) && self.budget.copies.take(owner, bytes)) {
+                self.budget.without_parts.add(&image.name);
+                break;
+            }
+            file.rewind()?;
+            let copy = draft(&path, |mut to| {
+                Ok(io::copy(&mut (&file).take(version.size), &mut to).map(drop)?)
+            })?;
+            if image_file::version(&file)? == version {
+                copy.persist(path)?;
+                self.parts.insert(version, link_to(id).join(name));
             }
         }
         Ok(())

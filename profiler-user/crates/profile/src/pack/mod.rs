@@ -1,6 +1,8 @@
 //! Writes a pack: one archive with a recording and the files that have its symbols.
 //! docs/formats.md describes the format.
 
+mod additions;
+
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, Write};
 use std::path::{Path, PathBuf};
@@ -18,8 +20,11 @@ use sgxprof_os::image_file::DiskFile;
 use sgxprof_os::sudo::{IfExists, InvokingUser};
 use sgxprof_os::target_fs::{FileRights, Root, open_regular};
 
+use self::additions::Sources;
+use crate::debug_info::{Debuginfod, Part};
 use crate::perf_data::{
-    CacheFolder, Contents, Description, GeneratedFile, OverwriteGuard, copy_with_id, is_copy,
+    CacheFolder, Contents, Description, GeneratedFile, NamesFile, OverwriteGuard, copy_with_id,
+    is_copy,
 };
 
 const FORMAT_VERSION: u32 = 1;
@@ -51,6 +56,7 @@ pub struct Pack {
     bytes: u64,
     samples: u64,
     images: Vec<PackedImage>,
+    notes: Vec<String>,
 }
 
 pub fn default_path(recording: &Path) -> PathBuf {
@@ -82,11 +88,13 @@ impl Pack {
         );
         let cache = CacheFolder::of(user)?;
         let file = user.create(output, IfExists::KeepAsOld)?;
-        Self::fill(&mut recording, &contents, &file, output, &cache, user)
+        let sources = Sources { cache, servers: Debuginfod::from_environment(user) };
+        Self::fill(&mut recording, &contents, &file, output, &sources, user)
             .inspect_err(|_| remove_unfinished(output))
     }
 
-    /// Packs a recording of our own into the empty `file`, which will be called `output`.
+    /// Packs a recording of our own into the empty `file`, which will be called `output`. It asks
+    /// no server.
     pub fn of_open(
         recording: &mut File,
         file: &File,
@@ -94,7 +102,8 @@ impl Pack {
         user: &InvokingUser,
     ) -> Result<Self> {
         let contents = Contents::read(recording)?;
-        Self::fill(recording, &contents, file, output, &CacheFolder::of(user)?, user)
+        let sources = Sources { cache: CacheFolder::of(user)?, servers: None };
+        Self::fill(recording, &contents, file, output, &sources, user)
     }
 
     fn fill(
@@ -102,7 +111,7 @@ impl Pack {
         contents: &Contents,
         file: &File,
         output: &Path,
-        cache: &CacheFolder,
+        sources: &Sources,
         user: &InvokingUser,
     ) -> Result<Self> {
         let mut archive = Archive::new(file, top_folder(output));
@@ -110,7 +119,7 @@ impl Pack {
         let fill = || {
             archive.add(RECORDING.as_ref(), contents.len, contents.bytes(recording)?)?;
             let images = contents.images.iter().map(|(id, path)| {
-                archive.add_image(cache, (id, path), contents.descriptions.get(id))
+                archive.add_image(sources, (id, path), contents.descriptions.get(id))
             });
             let mut images: Vec<_> = images.filter_map(Result::transpose).collect::<Result<_>>()?;
             for file in contents.names.files() {
@@ -121,7 +130,8 @@ impl Pack {
         let images = (user.with_own_rights(fill).flatten())
             .with_context(|| format!("cannot write {}", output.display()))?;
         let bytes = file.metadata()?.len();
-        Ok(Self { path: output.into(), bytes, samples: contents.samples, images })
+        let notes = sources.servers.iter().flat_map(Debuginfod::notes).collect();
+        Ok(Self { path: output.into(), bytes, samples: contents.samples, images, notes })
     }
 
     pub fn text(&self) -> String {
@@ -141,6 +151,7 @@ impl Pack {
                 printable(path)
             )
         }));
+        lines.extend(self.notes.iter().map(|note| format!("Note: {}", printable(note))));
         let folder = top_folder(&self.path);
         let name = Path::new(self.path.file_name().unwrap_or_default());
         lines.push(printable(&format!(
@@ -223,12 +234,20 @@ impl<'a> Archive<'a> {
 
     fn add_image(
         &mut self,
-        cache: &CacheFolder,
+        sources: &Sources,
         (id, path): (&BuildId, &Path),
         description: Option<&Description>,
     ) -> Result<Option<PackedImage>> {
         let (mut files, digests) = (Vec::new(), description.and_then(Description::digests));
-        for found in cache.files_of((id, path), description, open_recorded) {
+        let recorded = sources.cache.files_of((id, path), description, open_recorded);
+        let additions = sources.additions(&recorded, (id, path), description);
+        let entry = CacheFolder::at(PathBuf::new()).entry_of(id);
+        if let Some(debug) = &additions.debug {
+            files.push(entry.join(CacheFolder::DEBUG_FILE));
+            self.add_file(&Path::new(SYMBOLS).join(&files[0]), debug, id, None)?;
+        }
+        let is_replaced = |found: &NamesFile| found.is_debug_file() && additions.debug.is_some();
+        for found in recorded.into_iter().filter(|found| !is_replaced(found)) {
             let place = Path::new(SYMBOLS).join(&found.place);
             let digest = match found.is_debug_file() {
                 true => digests.and_then(|digests| digests.debug.as_ref()),
@@ -243,6 +262,18 @@ impl<'a> Archive<'a> {
             }
             files.push(found.place);
         }
+        let mut added = Ok(());
+        additions.others(sources, id, |Part { name, mut file }| {
+            let place = entry.join(name);
+            let mut add = || {
+                let len = file.rewind().and_then(|()| file.metadata())?.len();
+                self.add(&Path::new(SYMBOLS).join(&place), len, &file)
+            };
+            added = add();
+            files.push(place);
+            added.is_ok()
+        });
+        added?;
         // An enclave image that had no file and no exported names has nothing to miss.
         let has_nothing = files.is_empty() && description.is_some() && digests.is_none();
         let (path, build_id) = (path.to_string_lossy().into(), id.to_string());

@@ -6,17 +6,13 @@
 use std::borrow::Cow;
 use std::cell::{Cell, RefCell};
 use std::fs::File;
-use std::io::Read;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::rc::Rc;
 
 use anyhow::{Result, ensure};
 use gimli::{Error, LittleEndian, ReaderOffsetId};
-use goblin::container::Ctx;
-use goblin::elf::compression_header::{CompressionHeader, ELFCOMPRESS_ZLIB};
-use goblin::elf::section_header::{SHF_COMPRESSED, SectionHeader};
-use sgxprof_core::image::{Extent, FileVersion, MAX_TABLE_BYTES, Source};
+use sgxprof_core::image::{DebugSection, Extent, FileVersion, MAX_TABLE_BYTES, Source};
 use sgxprof_os::image_file;
 use sgxprof_os::image_file::DiskFile;
 
@@ -28,14 +24,14 @@ const MAX_STRING_BYTES: usize = 1 << 20;
 
 /// A file that is read only for as long as it stays as it was.
 #[derive(Debug)]
-pub struct DebugFile {
-    file: File,
+pub struct WatchedFile {
+    pub file: File,
     version: FileVersion,
     links: u64,
     has_changed: Cell<bool>,
 }
 
-impl DebugFile {
+impl WatchedFile {
     pub fn new(file: &File) -> Result<Self> {
         let (file, version) = (file.try_clone()?, image_file::version(file)?);
         Ok(Self { links: file.metadata()?.nlink(), file, version, has_changed: Cell::new(false) })
@@ -46,8 +42,8 @@ impl DebugFile {
     }
 
     /// A write sets the file's time before it changes a byte, so the check comes after the read.
-    fn read(&self, extent: Extent) -> Result<Vec<u8>> {
-        let bytes = extent.read(&DiskFile(&self.file));
+    fn read(&self, read: impl FnOnce(&dyn Source) -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+        let bytes = read(&DiskFile(&self.file));
         let was_only_linked =
             || self.file.metadata().is_ok_and(|metadata| metadata.nlink() != self.links);
         if !self.version.holds_for(&DiskFile(&self.file), was_only_linked) {
@@ -61,7 +57,7 @@ impl DebugFile {
 #[derive(Debug)]
 enum SectionBytes {
     Unpacked(Vec<u8>),
-    InFile { file: Rc<DebugFile>, extent: Extent, blocks: RefCell<Vec<Option<Block>>> },
+    InFile { file: Rc<WatchedFile>, extent: Extent, blocks: RefCell<Vec<Option<Block>>> },
 }
 
 #[derive(Clone, Debug)]
@@ -84,7 +80,8 @@ impl SectionBytes {
                 let start = (number * BLOCK_BYTES) as u64;
                 let len = (extent.len - start).min(BLOCK_BYTES as u64);
                 let part = Extent { offset: extent.offset.plus(start), len, ..*extent };
-                place.insert(Block { number, bytes: file.read(part).map_err(|_| Error::Io)? })
+                let bytes = file.read(|file| part.read(file)).map_err(|_| Error::Io)?;
+                place.insert(Block { number, bytes })
             }
         };
         Ok(look(&block.bytes[at % BLOCK_BYTES..]))
@@ -100,13 +97,13 @@ pub struct DwarfSection {
 
 impl DwarfSection {
     /// An absent section is empty.
-    pub fn new(file: &Rc<DebugFile>, header: Option<&SectionHeader>, ctx: Ctx) -> Result<Self> {
-        let Some(header) = header.filter(|header| header.sh_size > 0) else {
+    pub(super) fn new(file: &Rc<WatchedFile>, section: Option<DebugSection>) -> Result<Self> {
+        let Some(section @ DebugSection { extent, .. }) = section else {
             return Ok(Self::unpacked(Vec::new()));
         };
-        let extent = Extent::of_section(header);
-        if header.sh_flags & u64::from(SHF_COMPRESSED) != 0 {
-            return unpack(&file.read(extent)?, ctx).map(Self::unpacked);
+        // A compressed section cannot be read in parts, so it stays in memory.
+        if section.is_compressed() {
+            return file.read(|file| section.read(file, MAX_TABLE_BYTES)).map(Self::unpacked);
         }
         DiskFile(&file.file).read_at(extent.offset.plus(extent.len - 1), &mut [0])?;
         let blocks = RefCell::new(vec![None; KEPT_BLOCKS]);
@@ -126,20 +123,6 @@ impl DwarfSection {
     fn ended(&self) -> Error {
         Error::UnexpectedEof(gimli::Reader::offset_id(self))
     }
-}
-
-/// A compressed section cannot be read in parts, so it stays in memory.
-fn unpack(bytes: &[u8], ctx: Ctx) -> Result<Vec<u8>> {
-    let packed = CompressionHeader::parse(bytes, 0, ctx)?;
-    ensure!(
-        packed.ch_type == ELFCOMPRESS_ZLIB,
-        "only zlib can be unpacked; use objcopy --decompress-debug-sections"
-    );
-    ensure!(packed.ch_size <= MAX_TABLE_BYTES, "it is above the limit of 1 GiB");
-    let mut plain = Vec::new();
-    let stream = flate2::bufread::ZlibDecoder::new(&bytes[CompressionHeader::size(ctx)..]);
-    stream.take(packed.ch_size).read_to_end(&mut plain)?;
-    Ok(plain)
 }
 
 impl gimli::Reader for DwarfSection {
