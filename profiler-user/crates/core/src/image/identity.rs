@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::symbols::{demangle, signature};
+use super::demangle::{demangle, signature};
 
 /// The most folders of a path that go into a name.
 const MAX_FOLDERS: usize = 8;

@@ -4,6 +4,7 @@ mod build_id;
 mod code_sample;
 mod compression;
 mod debug_file;
+mod demangle;
 mod elf;
 #[cfg(any(test, feature = "testing"))]
 pub mod example;
@@ -33,6 +34,7 @@ use anyhow::{Context, Result, ensure};
 pub use build_id::BuildId;
 pub use compression::DebugSection;
 pub use debug_file::DebugFileQuery;
+pub use demangle::is_rust;
 pub(crate) use elf::symbol_table;
 pub use elf::{DebugLink, Extent, Headers, Sections};
 pub use facts::ImageFacts;
@@ -43,7 +45,7 @@ use goblin::elf::program_header::PT_LOAD;
 pub use identity::{FunctionToName, Identity, distinct_names};
 pub use in_memory::ImageInMemory;
 pub(crate) use in_memory::begins_image;
-pub use symbols::{Symbols, is_rust};
+pub use symbols::Symbols;
 
 use self::debug_file::{DebugFile, debug_frame};
 use self::plt::Plt;

@@ -1,7 +1,6 @@
 //! An image's functions by address.
 
 use std::cmp::Reverse;
-use std::fmt::{self, Write};
 use std::ops::Range;
 
 use anyhow::{Context, Result};
@@ -10,18 +9,16 @@ use goblin::elf::sym::{
     STB_GLOBAL, STB_LOCAL, STT_FILE, STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE, STV_DEFAULT, Sym,
 };
 
+use super::Source;
+use super::demangle::{demangle, is_rust};
 use super::elf::{Extent, Headers, is_string_at, string_at, symbol_table};
 use super::identity::Identity;
 use super::statics::{SourceUnits, TableSymbol, whole_of};
-use super::{Source, plt};
 use crate::addr::{ElfAddr, find_in_ranges};
 use crate::unwind::EhFrame;
 
 /// Chromium has about a million functions.
 const MAX_FUNCTIONS: usize = 1 << 22;
-
-/// Back-references let a short mangled name stand for gigabytes.
-const MAX_DEMANGLED_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Symbol {
@@ -195,83 +192,5 @@ impl Symbols {
             };
         }
         identity
-    }
-}
-
-pub fn is_rust(raw_name: &str) -> bool {
-    rustc_demangle::try_demangle(raw_name).is_ok()
-}
-
-/// A C++ function's name with its parameters. All pieces and versions of a function have the same
-/// one.
-pub fn signature(raw_name: &str) -> Option<String> {
-    let whole = raw_name.split(['.', '@']).next().filter(|_| !is_rust(raw_name))?;
-    let stub = if raw_name.ends_with(plt::SUFFIX) { plt::SUFFIX } else { "" };
-    Some(from_cpp(whole, cpp_demangle::DemangleOptions::new())? + stub)
-}
-
-fn from_cpp(name: &str, options: cpp_demangle::DemangleOptions) -> Option<String> {
-    let symbol = name.starts_with("_Z").then(|| cpp_demangle::Symbol::new(name).ok())??;
-    let mut text = BoundedText::default();
-    symbol.structured_demangle(&mut text, &options.no_return_type()).ok().map(|()| text.0)
-}
-
-pub fn demangle(name: &str) -> String {
-    if let Some(function) = name.strip_suffix(plt::SUFFIX).filter(|rest| !rest.contains('@')) {
-        return demangle(function) + plt::SUFFIX;
-    }
-    let name = name.split_once("@@").map_or(name, |(unversioned, _)| unversioned);
-    if let Ok(rust) = rustc_demangle::try_demangle(name) {
-        let mut text = BoundedText::default();
-        return if write!(text, "{rust:#}").is_ok() { text.0 } else { name.into() };
-    }
-    let options = cpp_demangle::DemangleOptions::new().no_params();
-    from_cpp(name, options).unwrap_or_else(|| from_go(name))
-}
-
-#[derive(Default)]
-struct BoundedText(String);
-
-impl Write for BoundedText {
-    fn write_str(&mut self, text: &str) -> fmt::Result {
-        self.0.push_str(text);
-        if self.0.len() <= MAX_DEMANGLED_BYTES { Ok(()) } else { Err(fmt::Error) }
-    }
-}
-
-/// Go writes the dots in the last part of a package's path as `%2e`, and marks functions in
-/// assembly.
-fn from_go(name: &str) -> String {
-    name.strip_suffix(".abi0").unwrap_or(name).replace("%2e", ".")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::demangle;
-
-    #[test]
-    fn names_are_demangled_and_others_left_alone() {
-        assert_eq!(demangle("_ZN4core3fmt5write17h0123456789abcdefE"), "core::fmt::write");
-        assert_eq!(demangle("_ZN3sgx5enterEPKci"), "sgx::enter");
-        assert_eq!(
-            demangle("gopkg.in/yaml%2ev3.(*parser).node"),
-            "gopkg.in/yaml.v3.(*parser).node"
-        );
-        assert_eq!(demangle("runtime.goexit.abi0"), "runtime.goexit");
-        assert_eq!(demangle("f"), "f");
-        assert_eq!(demangle("_Z!"), "_Z!");
-    }
-
-    #[test]
-    fn a_name_that_doubles_at_each_step_stays_mangled() {
-        let doubling = |steps| {
-            let digits = "123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ".chars().take(steps);
-            format!(
-                "_Z1fI1pIiiE{}Evv",
-                String::from_iter(digits.map(|digit| format!("S0_IS{digit}_S{digit}_E")))
-            )
-        };
-        assert_eq!(demangle(&doubling(1)), "f<p<int, int>, p<p<int, int>, p<int, int> > >");
-        assert_eq!(demangle(&doubling(35)), doubling(35));
     }
 }

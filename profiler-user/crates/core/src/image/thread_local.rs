@@ -6,8 +6,8 @@ use goblin::elf::reloc::{R_X86_64_DTPMOD64, R_X86_64_TLSDESC, R_X86_64_TPOFF64, 
 use goblin::elf::section_header::{SHT_DYNSYM, SHT_RELA};
 use goblin::elf::sym::{STB_LOCAL, STT_TLS, Sym};
 
+use super::demangle::demangle;
 use super::elf::{string_at, symbol_table};
-use super::symbols::demangle;
 use super::{Extent, Image, exports};
 use crate::addr::ElfAddr;
 

@@ -19,7 +19,9 @@ impl Package {
     pub fn read(file: &File) -> Result<Self> {
         let (file, mut sections) = (DwarfFile::new(file)?, HashMap::new());
         let index = DebugCuIndex::from(file.section(".debug_cu_index")?).index()?;
-        gimli::Dwarf::load(|id| file.split_section(id).map(|read| drop(sections.insert(id, read))))?;
+        gimli::Dwarf::load(|id| {
+            file.split_section(id).map(|read| drop(sections.insert(id, read)))
+        })?;
         Ok(Self { file, index, sections })
     }
 
