@@ -60,7 +60,7 @@ pub fn path_with(folder: &Path) -> Result<OsString> {
 }
 
 /// Writes a script that runs `words` with its own arguments after them.
-pub(crate) fn write_launcher(path: &Path, words: &[OsString]) -> Result<()> {
+pub fn write_launcher(path: &Path, words: &[OsString]) -> Result<()> {
     let mut script = b"#!/bin/sh\nexec".to_vec();
     for word in words {
         let pieces: Vec<_> = word.as_bytes().split(|&byte| byte == b'\'').collect();

@@ -65,8 +65,8 @@ rust_dwp5() { rust "$1" -Csplit-debuginfo=packed -Cdwarf-version=5; }
 # As on Fedora, the section has only the names that .dynsym lacks.
 mini() {
     build "$1" -rdynamic
-    objcopy --only-keep-debug "$1" names
-    objcopy -S -K leaf -K middle names
+    objcopy --only-keep-debug "$1" "$1.full"
+    objcopy -S -K leaf -K middle "$1.full" names
     xz names
     objcopy -S --add-section .gnu_debugdata=names.xz "$1"
     rm names.xz
