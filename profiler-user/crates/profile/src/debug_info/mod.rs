@@ -15,5 +15,5 @@ mod section;
 pub use debuginfod::Debuginfod;
 pub use file::{DwarfFile, DwarfSections, DwarfUnit};
 pub use links::{SharedLink, SplitLink};
-pub use parts::{Packages, Part, PartSearch, SplitUnit};
+pub use parts::{Part, PartSearch, SplitFiles, SplitUnit};
 pub use section::DwarfSection;

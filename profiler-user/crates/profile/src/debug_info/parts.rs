@@ -5,9 +5,10 @@
 
 use std::cell::OnceCell;
 use std::collections::HashMap;
-use std::ffi::OsStr;
+use std::ffi::OsString;
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use gimli::DwoId;
@@ -49,12 +50,14 @@ pub struct PartSearch<'a> {
     /// The image's entries in packs and caches.
     entries: Vec<PathBuf>,
     servers: Option<&'a Debuginfod>,
-    given_by_name: OnceCell<HashMap<&'a OsStr, Vec<&'a PathBuf>>>,
 }
 
-/// The `.dwp` files of an image, which are opened when a unit first needs one.
+/// What is kept from one unit of an image to the next. Each is made when a unit first needs it.
 #[derive(Default)]
-pub struct Packages(OnceCell<Vec<Result<Package>>>);
+pub struct SplitFiles {
+    packages: OnceCell<Vec<Result<Package>>>,
+    given_by_name: OnceCell<HashMap<OsString, Vec<PathBuf>>>,
+}
 
 impl<'a> PartSearch<'a> {
     /// Returns `None` if the image's DWARF cannot have other parts.
@@ -64,12 +67,17 @@ impl<'a> PartSearch<'a> {
         servers: Option<&'a Debuginfod>,
     ) -> Option<Self> {
         let (origin, entries) = (Origin::of(image)?, entries.into_iter().collect());
-        Some(Self { image, origin, entries, servers, given_by_name: OnceCell::new() })
+        Some(Self { image, origin, entries, servers })
     }
 
-    /// Passes each file that is found to `take`, until that says no. A part whose name `is_known`
-    /// is not looked for.
-    pub fn collect(&self, is_known: impl Fn(&str) -> bool, mut take: impl FnMut(Part) -> bool) {
+    /// Passes each file that is found to `take`, until that says no or the search itself has taken
+    /// longer than `limit`. A part whose name `is_known` is not looked for.
+    pub fn collect(
+        &self,
+        is_known: impl Fn(&str) -> bool,
+        limit: Duration,
+        mut take: impl FnMut(Part) -> bool,
+    ) {
         let Some(Ok(main)) = self.dwarf_file().map(DwarfFile::new) else { return };
         let mut take = |name, file: &DwarfFile| {
             file.file().try_clone().is_ok_and(|file| take(Part { name, file }))
@@ -83,21 +91,23 @@ impl<'a> PartSearch<'a> {
         }
         let is_wanted = !is_known(PACKAGE_NAME) && SplitLink::occurs_in(&main);
         let Some(Ok(sections)) = is_wanted.then(|| main.sections()) else { return };
-        let (mut headers, packages, mut taken) = (sections.units(), Packages::default(), None);
+        let (mut headers, files) = (sections.units(), SplitFiles::default());
+        let (mut spent, mut has_package) = (Duration::ZERO, false);
         for header in std::iter::from_fn(|| headers.next().ok()?).take(MAX_UNITS) {
-            let unit = sections.unit(header).ok();
+            let (start, unit) = (Instant::now(), sections.unit(header).ok());
             let link = unit.and_then(|unit| SplitLink::of(unit.unit_ref(&sections)));
-            let Some(link) = link.filter(|link| !is_known(&split_name(link.id))) else { continue };
-            let has_unit = |package: &&Package| package.has(link.id);
-            let goes_on = match self.packages(&packages).iter().flatten().find(has_unit) {
-                Some(package) if taken.replace(()).is_none() => {
-                    take(PACKAGE_NAME.into(), &package.file)
-                }
-                Some(_) => true,
-                None => (self.in_own_file(&link, &sections).ok().and_then(|unit| unit.own_file))
-                    .is_none_or(|file| take(split_name(link.id), &file)),
-            };
-            if !goes_on {
+            let link = link.filter(|link| !is_known(&split_name(link.id)));
+            let package = link.as_ref().and_then(|link| {
+                self.packages(&files).iter().flatten().find(|package| package.has(link.id))
+            });
+            let own = link.filter(|_| package.is_none()).and_then(|link| {
+                Some((link.id, self.in_own_file(&link, &sections, &files).ok()?.own_file?))
+            });
+            spent += start.elapsed();
+            let package = package.filter(|_| !std::mem::replace(&mut has_package, true));
+            let goes_on = package.is_none_or(|package| take(PACKAGE_NAME.into(), &package.file))
+                && own.is_none_or(|(id, file)| take(split_name(id), &file));
+            if !goes_on || spent > limit {
                 return;
             }
         }
@@ -132,30 +142,40 @@ impl<'a> PartSearch<'a> {
         &self,
         link: &SplitLink,
         main: &DwarfSections,
-        packages: &Packages,
+        files: &SplitFiles,
     ) -> Result<SplitUnit> {
-        let packages = self.packages(packages);
+        let packages = self.packages(files);
         let in_package = packages.iter().flatten().find_map(|package| {
             let sections = package.sections_of(link.id, main)?;
             Some(SplitUnit { unit: unit_with(link.id, &sections)?, sections, own_file: None })
         });
-        in_package.map_or_else(|| self.in_own_file(link, main), Ok).map_err(|error| match packages
-            .first()
-        {
-            Some(Err(why)) => anyhow!("{error:#}, and the .dwp file cannot be read ({why:#})"),
-            Some(Ok(_)) => anyhow!("{error:#}, and the .dwp file lacks its unit"),
-            None => error,
+        in_package.map_or_else(|| self.in_own_file(link, main, files), Ok).map_err(|error| {
+            match packages.first() {
+                Some(Err(why)) => anyhow!("{error:#}, and the .dwp file cannot be read ({why:#})"),
+                Some(Ok(_)) => anyhow!("{error:#}, and the .dwp file lacks its unit"),
+                None => error,
+            }
         })
     }
 
-    fn in_own_file(&self, link: &SplitLink, main: &DwarfSections) -> Result<SplitUnit> {
+    fn in_own_file(
+        &self,
+        link: &SplitLink,
+        main: &DwarfSections,
+        files: &SplitFiles,
+    ) -> Result<SplitUnit> {
         let (folders, file_name) = (self.folders(), link.name.file_name().unwrap_or_default());
         let built = link.folder.join(&link.name);
         let near = [&*built, &link.name, file_name.as_ref()];
         let near = near.into_iter().flat_map(|path| folders.iter().map(move |it| it.join(path)));
         let paths = Vec::from_iter([built.clone()].into_iter().chain(near));
+        let given = files.given_by_name.get_or_init(|| {
+            let all = self.origin.given.iter().cloned();
+            all.into_group_map_by(|path| path.file_name().unwrap_or_default().into())
+        });
+        let given = given.get(file_name).into_iter().flatten().flat_map(|path| open_regular(path));
         let (name, mut error) = (split_name(link.id), absence(false));
-        for file in self.kept(&name).chain(self.open_all(paths)).chain(self.given_as(file_name)) {
+        for file in self.kept(&name).chain(self.open_all(paths)).chain(given) {
             match DwarfFile::new(&file).and_then(|file| unit_in(file, link.id, main)) {
                 Ok(Some(unit)) => return Ok(unit),
                 Ok(None) => error = absence(true),
@@ -165,8 +185,8 @@ impl<'a> PartSearch<'a> {
         Err(error)
     }
 
-    fn packages<'p>(&self, packages: &'p Packages) -> &'p [Result<Package>] {
-        packages.0.get_or_init(|| {
+    fn packages<'p>(&self, files: &'p SplitFiles) -> &'p [Result<Package>] {
+        files.packages.get_or_init(|| {
             let own = [Some(self.image.name.clone()), self.dwarf_path()].into_iter().flatten();
             let mut paths = Vec::from_iter(own.map(|path| path.with_added_extension("dwp")));
             let name = paths[0].file_name().unwrap_or_default().to_owned();
@@ -202,13 +222,6 @@ impl<'a> PartSearch<'a> {
 
     fn kept(&self, name: &str) -> impl Iterator<Item = File> {
         self.entries.iter().flat_map(move |entry| open_regular(&entry.join(name)))
-    }
-
-    fn given_as(&self, name: &OsStr) -> impl Iterator<Item = File> {
-        let by_name = self.given_by_name.get_or_init(|| {
-            self.origin.given.iter().into_group_map_by(|path| path.file_name().unwrap_or_default())
-        });
-        by_name.get(name).cloned().into_iter().flatten().flat_map(|path| open_regular(path))
     }
 }
 

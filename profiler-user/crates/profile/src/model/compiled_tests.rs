@@ -259,3 +259,52 @@ fn damaged_dwarf_gives_scopes_or_none() {
     });
     assert!((100..400).contains(&with_names.count()));
 }
+
+/// In DWARF 4, GCC ends a list of ranges too soon if one is empty and at the start of its unit.
+const TEMPLATES: &str = "void first() {} template <class F> static inline
+    __attribute__((always_inline)) void each(volatile int *p, int n, F f) {
+        for (int i = 0; i < n; i++) if (__builtin_expect(p[i] > 9, 0)) f(p + i); else p[i] = i; }
+    struct Sum { int total; __attribute__((always_inline)) void add(int x) { total += x * x; } };
+    int visit(volatile int *p, int n) {
+        Sum sum{};
+        each(p, n, [&](volatile int *q) __attribute__((always_inline)) { sum.add(*q); });
+        return sum.total; }";
+
+/// Each frame's function, file name and line.
+fn frames(profile: &Profile) -> Vec<String> {
+    let words = |frame: &super::Frame| {
+        let source = frame.source.as_ref().map(|it| (it.file.rsplit('/').next(), it.line));
+        format!("{} {source:?}", profile.stacks[frame.function].name)
+    };
+    profile.stacks.frames().iter().map(words).collect()
+}
+
+#[test]
+fn split_and_compressed_dwarf_gives_the_same_frames_at_every_address() {
+    let build = |options: &str| {
+        let script = format!("cc -O2 -fPIC -c {options} u.c t.cpp; $CC u.o t.o {options}");
+        frames(&Program::build(&[("u.c", STATIC), ("t.cpp", TEMPLATES)], &script).profile("visit"))
+    };
+    let plain = build("-g");
+    assert!(plain.contains(&r#"Sum::add Some((Some("t.cpp"), 4))"#.into()), "{plain:#?}");
+    for options in ["-gdwarf-4 -gsplit-dwarf", "-gdwarf-5 -gsplit-dwarf -gz"] {
+        assert_eq!(build(options), plain, "{options}");
+    }
+}
+
+#[test]
+fn a_damaged_dwo_file_leaves_the_functions_own_name() {
+    let script = "cc -O2 -fPIC -c -g -gsplit-dwarf t.cpp; $CC t.o";
+    let program = Program::build(&[("t.cpp", TEMPLATES)], script);
+    let path = program.folder.path().join("t.dwo");
+    let (whole, mut random) = (fs::read(&path).unwrap(), fastrand::Rng::with_seed(6));
+    let with_note = (0..150).filter(|_| {
+        let mut bytes = whole.clone();
+        (0..8).for_each(|_| bytes[random.usize(..whole.len())] = random.u8(..));
+        fs::write(&path, bytes).unwrap();
+        let profile = program.profile("visit");
+        assert!(names(&profile).contains(&"visit"));
+        profile.notes.concat().contains("t.dwo")
+    });
+    assert!((1..150).contains(&with_note.count()));
+}

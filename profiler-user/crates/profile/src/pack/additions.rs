@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use sgxprof_core::image::{BuildId, DebugFileQuery, Fingerprint, Image, VDSO};
 use sgxprof_os::image_file;
@@ -13,6 +14,9 @@ use sgxprof_os::target_fs::{Origin, View, debug_file};
 use super::open_recorded;
 use crate::debug_info::{Debuginfod, Part, PartSearch};
 use crate::perf_data::{CacheFolder, Description, NamesFile};
+
+/// The longest search for the parts of one image.
+const MAX_SEARCH_TIME: Duration = Duration::from_secs(300);
 
 /// Where a pack's files come from.
 pub struct Sources {
@@ -81,7 +85,7 @@ impl Additions {
             && let Some(image) = &self.image
             && let Some(search) = PartSearch::new(image, entries, sources.servers.as_ref())
         {
-            search.collect(|_| false, take);
+            search.collect(|_| false, MAX_SEARCH_TIME, take);
         }
     }
 }

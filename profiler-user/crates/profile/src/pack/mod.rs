@@ -211,10 +211,11 @@ impl<'a> Archive<'a> {
     fn add_file(
         &mut self,
         name: &Path,
-        file: &File,
+        mut file: &File,
         id: &BuildId,
         digest: Option<&Digest>,
     ) -> Result<()> {
+        file.rewind()?;
         let (version, len) = (image_file::version(file)?, file.metadata()?.len());
         if image_file::build_id(file)?.as_ref() == Some(id) {
             self.add(name, len, file)?;

@@ -10,7 +10,7 @@ use sgxprof_core::text::memory_size;
 use sgxprof_os::target_fs::open_regular;
 use ureq::tls::{RootCerts, TlsConfig};
 
-const CHUNK_BYTES: u64 = 16 << 10;
+const CHUNK_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DownloadLimits {
@@ -82,9 +82,9 @@ fn read_chunks(
 ) -> Result<(), Failure> {
     let mut body = open(url, limits)?;
     loop {
-        let mut chunk = Vec::new();
-        let read = body.by_ref().take(CHUNK_BYTES).read_to_end(&mut chunk);
-        read.map_err(|error| Failure::OfFile(format!("broke off ({error})")))?;
+        let mut chunk = vec![0; CHUNK_BYTES];
+        let len = body.read(&mut chunk);
+        chunk.truncate(len.map_err(|error| Failure::OfFile(format!("broke off ({error})")))?);
         if chunk.is_empty() || !take(chunk) {
             return Ok(());
         }

@@ -31,7 +31,7 @@ use self::lines::{Lines, file_path};
 use self::ranges::{LiveCode, RangeMap};
 use self::units::{Unit, UnitGroup, Units};
 use super::SourceLine;
-use crate::debug_info::{DwarfFile, DwarfSection, Packages, PartSearch, SharedLink, SplitLink};
+use crate::debug_info::{DwarfFile, DwarfSection, PartSearch, SharedLink, SplitFiles, SplitLink};
 
 /// The most rows or ranges in one table, and in all that are kept of an image.
 const MAX_ENTRIES: usize = 1 << 23;
@@ -57,7 +57,7 @@ pub struct Dwarf {
     main: Rc<UnitGroup>,
     /// The units that `dwz` has moved to another file, or a note on why they are missing.
     shared: Result<Option<Rc<UnitGroup>>, String>,
-    packages: Packages,
+    split_files: SplitFiles,
     /// The `.dwo` files that samples have needed in vain, with the reason.
     missing: BTreeMap<PathBuf, String>,
     code: LiveCode,
@@ -107,8 +107,9 @@ impl Dwarf {
                 claims.extend(ranges.into_iter().map(|range| (range, start)));
             }
         }
-        let (by_address, (packages, missing, cache)) = (RangeMap::new(claims), Default::default());
-        Ok(Some(Self { file, main, shared, packages, missing, code, by_address, cache }))
+        let (by_address, (split_files, missing, cache)) =
+            (RangeMap::new(claims), Default::default());
+        Ok(Some(Self { file, main, shared, split_files, missing, code, by_address, cache }))
     }
 
     /// Whether the file was written to after it was opened, so that later lookups gave nothing.
@@ -180,7 +181,7 @@ impl Dwarf {
         let link = SplitLink::of(skeleton.entries())?;
         let mut read = || {
             let search = search.context("was not found")?;
-            let found = search.split(&link, &self.main.sections, &self.packages)?;
+            let found = search.split(&link, &self.main.sections, &self.split_files)?;
             let bytes = found.own_file.as_ref().map_or(0, DwarfFile::unpacked_bytes);
             self.cache.entries += UNIT_ENTRIES + bytes / ENTRY_BYTES;
             Unit::split(skeleton, found).context("cannot be read")

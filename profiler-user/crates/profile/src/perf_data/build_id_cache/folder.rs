@@ -72,7 +72,8 @@ impl CacheFolder {
 
     /// The debug file in a pack, which may have come from a server in place of the recorded one.
     pub fn fetched_debug_file(&self, id: &BuildId) -> Option<File> {
-        open_regular(&self.entry_of(id).join(DEBUG_FILE)).ok()
+        let file = open_regular(&self.entry_of(id).join(DEBUG_FILE)).ok()?;
+        (image_file::build_id(&file).ok()?.as_ref() == Some(id)).then_some(file)
     }
 
     /// An image's file that a pack has from a server, since the recorded one was missing.

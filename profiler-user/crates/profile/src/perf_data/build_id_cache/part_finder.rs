@@ -7,10 +7,14 @@ use std::collections::HashSet;
 use std::io;
 use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use sgxprof_core::image::Image;
 
 use crate::debug_info::{Part, PartSearch};
+
+/// The copies of other images wait meanwhile. A report and a pack look for what is left themselves.
+const MAX_SEARCH_TIME: Duration = Duration::from_secs(10);
 
 /// An image, the names of the parts that are not wanted, and where the others go.
 type Request = (Arc<Image>, HashSet<String>, mpsc::SyncSender<Part>);
@@ -24,7 +28,11 @@ impl PartFinder {
         thread::Builder::new().name("sgxprof-dwarf".into()).spawn(move || {
             for (image, known, parts) in todo {
                 if let Some(search) = PartSearch::new(&image, [], None) {
-                    search.collect(|name| known.contains(name), |part| parts.send(part).is_ok());
+                    search.collect(
+                        |name| known.contains(name),
+                        MAX_SEARCH_TIME,
+                        |part| parts.send(part).is_ok(),
+                    );
                 }
             }
         })?;

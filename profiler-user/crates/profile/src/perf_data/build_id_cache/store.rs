@@ -132,11 +132,12 @@ impl EntryWriter {
                 let other = root.beneath(place.parent()?, IfMissing::Refuse).ok()?;
                 fs::hard_link(other.path_of(place.file_name()?), &path).ok()
             };
-            if path.exists() || self.parts.get(&version).and_then(link).is_some() {
+            let mut fits = |bytes| has_room(folder, bytes) && self.budget.copies.take(owner, bytes);
+            let has_name = fits(BLOCK_BYTES);
+            if path.exists() || (has_name && self.parts.get(&version).and_then(link).is_some()) {
                 continue;
             }
-            let bytes = version.size.saturating_add(BLOCK_BYTES);
-            if !(has_room(folder, bytes) && self.budget.copies.take(owner, bytes)) {
+            if !(has_name && fits(version.size)) {
                 self.budget.without_parts.add(&image.name);
                 break;
             }
