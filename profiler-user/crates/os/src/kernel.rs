@@ -1,5 +1,7 @@
 //! The running kernel's place and symbols.
 
+mod modules;
+
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
@@ -8,8 +10,12 @@ use std::path::Path;
 use sgxprof_core::addr::{Addr, ElfAddr, FileOffset};
 use sgxprof_core::image::{BuildId, Extent, stub};
 
+pub use self::modules::Module;
+
 pub struct Kernel {
     pub text: Addr,
+    /// Modules and eBPF programs begin here, above the kernel's own text.
+    pub modules: Addr,
     pub build_id: Option<BuildId>,
 }
 
@@ -29,7 +35,12 @@ impl Kernel {
         let text = parse(&lines.into_iter().find(is_start)?)?.0;
         let build_id =
             fs::read("/sys/kernel/notes").ok().and_then(|notes| BuildId::in_notes(&notes, 4));
-        (text.0 != 0).then_some(Self { text, build_id })
+        // They begin lower in a kernel that is built without KASLR.
+        const USUAL_MODULES: Addr = Addr(0xffff_ffff_c000_0000);
+        let lowest = Module::loaded().first().map(|module| module.range.start);
+        let modules =
+            lowest.filter(|at| (text..USUAL_MODULES).contains(at)).unwrap_or(USUAL_MODULES);
+        (text.0 != 0).then_some(Self { text, modules, build_id })
     }
 
     /// Returns the running kernel's symbols as an ELF file, if the kernel has this build id.
@@ -42,11 +53,12 @@ impl Kernel {
     /// The kernel's own lines of `/proc/kallsyms`. Those of modules follow, and are left out:
     /// they move with every boot, so a kept copy would give wrong names.
     pub fn symbols() -> KernelSymbols {
-        let mut text = fs::read_to_string("/proc/kallsyms").unwrap_or_default();
-        if let Some(module) = text.find("\t[") {
-            text.truncate(text[..module].rfind('\n').map_or(0, |end| end + 1));
-        }
-        KernelSymbols(text)
+        KernelSymbols(fs::read_to_string("/proc/kallsyms").unwrap_or_default()).without_modules()
+    }
+
+    /// They hold only for as long as no module is loaded or removed.
+    pub fn symbols_with_modules() -> KernelSymbols {
+        KernelSymbols::with_modules(fs::read_to_string("/proc/kallsyms").unwrap_or_default())
     }
 }
 
@@ -55,15 +67,41 @@ impl Kernel {
 pub struct KernelSymbols(pub String);
 
 impl KernelSymbols {
-    /// The function at each of the `sorted` addresses.
+    fn with_modules(kallsyms: String) -> Self {
+        let mut all = Self(kallsyms);
+        let others = all.0.split_off(all.own_len());
+        if let Some((last, ..)) = all.0.lines().next_back().and_then(parse) {
+            all.0 += &modules::sorted_lines(last, &others);
+        }
+        all
+    }
+
+    fn own_len(&self) -> usize {
+        let line_of = |tab| self.0[..tab].rfind('\n').map_or(0, |end| end + 1);
+        self.0.find('\t').map_or(self.0.len(), line_of)
+    }
+
+    pub fn without_modules(&self) -> Self {
+        Self(self.0[..self.own_len()].into())
+    }
+
     pub fn names(&self, sorted: impl Iterator<Item = Addr>) -> impl Iterator<Item = Option<&str>> {
-        let mut symbols = self.0.lines().filter_map(parse).peekable();
+        self.functions(sorted).map(|function| Some(function?.0))
+    }
+
+    /// The function at each of the `sorted` addresses, and its module in brackets.
+    pub fn functions(
+        &self,
+        sorted: impl Iterator<Item = Addr>,
+    ) -> impl Iterator<Item = Option<(&str, Option<&str>)>> {
+        let mut symbols = self.0.lines().filter_map(|line| Some((parse(line)?, line))).peekable();
         let mut current = None;
         sorted.map(move |address| {
-            while let Some(symbol) = symbols.next_if(|(start, ..)| *start <= address) {
+            while let Some(symbol) = symbols.next_if(|((start, ..), _)| *start <= address) {
                 current = Some(symbol);
             }
-            current.filter(is_code).filter(|_| symbols.peek().is_some()).map(|(.., name)| name)
+            let (symbol, line) = current.filter(|_| symbols.peek().is_some())?;
+            is_code(&symbol).then(|| (symbol.2, module_of(line)))
         })
     }
 
@@ -72,7 +110,7 @@ impl KernelSymbols {
         let mut lines = self.0.lines().peekable();
         let mut ranges = Vec::new();
         while let Some(line) = lines.next() {
-            if line.rsplit(' ').next().is_some_and(&is_wanted) {
+            if line.rsplit(' ').next().map(without_module).is_some_and(&is_wanted) {
                 let symbols =
                     parse(line).filter(is_code).zip(lines.peek().and_then(|next| parse(next)));
                 ranges.extend(symbols.map(|((start, ..), (end, ..))| start..end));
@@ -101,10 +139,18 @@ fn is_code((_, kind, _): &(Addr, &str, &str)) -> bool {
     matches!(*kind, "t" | "T" | "w" | "W")
 }
 
+fn module_of(line: &str) -> Option<&str> {
+    Some(line.split_once('\t')?.1)
+}
+
+fn without_module(name: &str) -> &str {
+    name.split_once('\t').map_or(name, |(name, _)| name)
+}
+
 fn parse(line: &str) -> Option<(Addr, &str, &str)> {
     let (address, rest) = line.split_once(' ')?;
     let (kind, name) = rest.split_once(' ')?;
-    Some((Addr(u64::from_str_radix(address, 16).ok()?), kind, name))
+    Some((Addr(u64::from_str_radix(address, 16).ok()?), kind, without_module(name)))
 }
 
 #[cfg(test)]

@@ -166,7 +166,7 @@ impl Recording {
                     .into(),
             );
         }
-        let symbols = (has_kernel_time && sink.knows_kernel()).then(Kernel::symbols);
+        let symbols = (has_kernel_time && sink.knows_kernel()).then(Kernel::symbols_with_modules);
         let no_symbols = KernelSymbols::default();
         let ranked =
             FunctionSums::ranked([&functions], |()| true, symbols.as_ref().unwrap_or(&no_symbols));

@@ -13,7 +13,9 @@ use sgxprof_os::{terminal, vdso};
 use sgxprof_profile::model::Notes;
 use sgxprof_profile::perf_data::markers::{self, MAX_EVENT_MARKERS, NamedFrames};
 use sgxprof_profile::perf_data::names::{StoredNames, is_names_id};
-use sgxprof_profile::perf_data::{BuildIdCache, CacheFolder, Descriptions, MAX_IMAGES, Record};
+use sgxprof_profile::perf_data::{
+    BuildIdCache, CacheFolder, Descriptions, MAX_IMAGES, Record, files_of_modules,
+};
 
 use super::search::ImageSearch;
 
@@ -24,6 +26,7 @@ pub struct RequiredImages {
     images: BTreeMap<BuildId, PathBuf>,
     descriptions: Descriptions,
     names: StoredNames,
+    modules: BTreeSet<BuildId>,
     markers: BTreeSet<String>,
     has_kernel_time: bool,
 }
@@ -39,6 +42,10 @@ impl RequiredImages {
                 if let Some(id) =
                     mapping.build_id.as_ref().filter(|id| !is_named && !is_names_id(id))
                 {
+                    self.modules.extend(
+                        (mapping.is_kernels() && !Kernel::is_named(mapping.path))
+                            .then(|| id.clone()),
+                    );
                     self.images.entry(id.clone()).or_insert_with(|| mapping.path.into());
                 }
                 ensure!(self.images.len() <= MAX_IMAGES, "it names over {MAX_IMAGES} images");
@@ -68,6 +75,7 @@ impl RequiredImages {
             !folder.has(id) && (self.has_kernel_time || !Kernel::is_named(path))
         });
         let cache = BuildIdCache::open(folder, user)?;
+        let mut modules = Vec::new();
         // The recording names files, and must not get at any that its owner cannot.
         let find_all = || {
             for (id, path) in &self.images {
@@ -78,6 +86,8 @@ impl RequiredImages {
                     if running.as_ref() == Some(id) {
                         cache.keep_kernel(id.clone(), None);
                     }
+                } else if self.modules.contains(id) {
+                    modules.extend(path.to_str().map(|name| (id, name)));
                 } else if let Some(image) = generated.get(id).cloned().or_else(on_disk) {
                     cache.restore(image, (id, path), description);
                 }
@@ -91,6 +101,7 @@ impl RequiredImages {
             kept.map_or(0, |kept| kept.len()) < file.bytes.len() as u64
         });
         let renewed = files.len();
+        files.extend(files_of_modules(modules, None));
         cache.keep_names(|| files);
         if let Some(notice) = cache.close()? {
             terminal::say(format!("Note: {}", printable(&notice)));
@@ -105,6 +116,10 @@ impl RequiredImages {
         for (id, path) in missing.iter().take(MAX_NOTES) {
             terminal::say(match self.descriptions.get(id) {
                 Some(file) => note(file.fingerprint.build_id.as_ref().unwrap_or(id), &file.path),
+                None if self.modules.contains(id) => format!(
+                    "Note: The frames of the kernel module {} have no names. Repair with sudo, while that module is loaded.",
+                    printable(&path.to_string_lossy())
+                ),
                 None => note(id, path),
             });
         }

@@ -142,6 +142,36 @@ fn names_outlast_the_cache_in_a_series_in_a_pack_and_after_a_kill() {
     }
 }
 
+/// The guest reads the host's files through modules.
+#[test]
+#[ignore = "needs the emulated machine: run with cargo xtask test"]
+fn functions_of_kernel_modules_have_names_in_a_report_in_a_pack_and_for_perf() {
+    let lab = Lab::new();
+    lab.in_guest(
+        e2e::counted(),
+        "sgxprof record -F 9999 -o io.data --summary io.json -- bash -c 'for n in {1..300}; do echo >file; done'
+        sgxprof pack io.data",
+    );
+    let in_module = |sample: &e2e::Sample| {
+        sample.frames.iter().any(|frame| frame.name == "p9_client_rpc" && frame.file == "[9pnet]")
+    };
+    lab.profile("io.data").expect(5.0, "in a module", in_module);
+    lab.here("rm -r .debug; tar xf io.data.tar.gz; sgxprof report -i io.data.tar.gz --format json -o io.report");
+    let mut from_pack = Perf::usual().unwrap().command();
+    from_pack.arg("--buildid-dir").arg(lab.path("io.data.pack/symbols"));
+    lab.profile_by_command(from_pack, "io.data.pack/perf.data").expect(
+        5.0,
+        "in a module",
+        in_module,
+    );
+    let report: serde_json::Value = serde_json::from_str(&lab.read("io.report")).unwrap();
+    let functions = report["events"]["cpu"]["functions"].as_array().unwrap();
+    let rpc = functions.iter().find(|function| function["name"] == "p9_client_rpc").unwrap();
+    assert_eq!((&rpc["image"], &rpc["place"]), (&"[9pnet]".into(), &"kernel".into()));
+    let top = lab.summary("io.json").top_functions;
+    assert!(top.iter().all(|sum| sum.name != "[unknown]" || sum.place != "kernel"), "{top:?}");
+}
+
 mod gramine {
     mod installed {
         use std::process::Command;

@@ -83,7 +83,11 @@ impl StackNamer {
         ensure!(self.mappings <= MAX_MAPPINGS, "it has over {MAX_MAPPINGS} mappings");
         let image = self.images.add(mapping, totals)?;
         let place = match self.images.producer {
-            _ if Kernel::is_named(mapping.path) => Place::Kernel,
+            _ if Kernel::is_named(mapping.path)
+                || (mapping.is_kernels() && self.images.producer == Producer::Sgxprof) =>
+            {
+                Place::Kernel
+            }
             Producer::Sgxprof if mapping.in_enclave => Place::Enclave,
             Producer::Gramine if self.images.name(image) != GRAMINE_LOADER => Place::Enclave,
             _ => Place::Host,

@@ -288,9 +288,7 @@ impl<'a> Map<'a> {
     /// perf takes the name's suffix as a symbol and the offset as its address, and so copes
     /// with a symbol list from another boot.
     pub fn of_kernel(kernel: &'a Kernel) -> Self {
-        /// Modules and eBPF programs begin here, above the kernel's own text.
-        const MODULES_AT: Addr = Addr(0xffff_ffff_c000_0000);
-        let map = Self::bare(kernel.text..MODULES_AT, "[kernel.kallsyms]_text".as_ref());
+        let map = Self::bare(kernel.text..kernel.modules, "[kernel.kallsyms]_text".as_ref());
         Self { offset: FileOffset(kernel.text.0), build_id: kernel.build_id.as_ref(), ..map }
     }
 }

@@ -14,7 +14,7 @@ use sgxprof_core::address_map::AddressMap;
 use sgxprof_core::event::{Event, EventSample};
 use sgxprof_core::generated_code::{CodeNames, NamedCode};
 use sgxprof_core::ids::{Task, ThreadName, Time, nanos};
-use sgxprof_core::image::MappedImage;
+use sgxprof_core::image::{BuildId, MappedImage};
 use sgxprof_core::interpreted::Language;
 use sgxprof_core::label::LabelValue;
 use sgxprof_core::place::CallGraph;
@@ -23,6 +23,7 @@ use sgxprof_core::sampler::Generation;
 use sgxprof_os::kernel::{Kernel, KernelSymbols};
 
 use super::markers::{self, NamedFrame, NamedFrames};
+use super::modules::{SampledModules, files_of_modules};
 use super::names::{ANONYMOUS, NamesWriter, SampledCode, UNKNOWN_CODE};
 use super::thread_names::ThreadNames;
 use super::{BuildIdCache, Map, NewSample, PendingStores, Stamp, StoredImage, Writer};
@@ -35,6 +36,7 @@ pub struct PerfDataSink {
     label_symbol: Option<String>,
     marker_image: MappedImage,
     code_names: FxHashMap<ProgramId, CodeNames>,
+    stored_modules: FxHashSet<BuildId>,
     file: FileState,
     deepest_stack: usize,
     // These are the buffers of the current sample.
@@ -50,6 +52,7 @@ struct FileState {
     thread_names: ThreadNames,
     event_markers: NamedFrames,
     names: NamesWriter,
+    modules: SampledModules,
     has_kernel_frames: bool,
     latest: Time,
     latest_of_previous_round: Time,
@@ -91,6 +94,7 @@ impl PerfDataSink {
             label_symbol,
             marker_image: markers::marker_image(),
             code_names: FxHashMap::default(),
+            stored_modules: FxHashSet::default(),
             file,
             deepest_stack,
             addresses,
@@ -120,6 +124,9 @@ impl PerfDataSink {
         self.prepare(sample, stamp, label, details);
 
         let kernel = sample.kernel_frames;
+        if let Some(running) = &self.kernel {
+            self.file.modules.map_for(kernel, running, sample.time, &mut self.writer);
+        }
         self.deepest_stack = self.deepest_stack.max(kernel.len() + self.addresses.len());
         // perf unwinds a raw stack itself. Our own walk of it has only found the images.
         if let Some(for_perf) = sample.for_perf {
@@ -273,7 +280,14 @@ impl PerfDataSink {
         file.thread_names.end_file(&mut self.writer, file.latest);
         let kernel = self.kernel.as_ref().filter(|_| file.has_kernel_frames);
         if let Some(id) = kernel.and_then(|kernel| kernel.build_id.clone()) {
-            self.cache.keep_kernel(id, symbols.map(|symbols| symbols.0));
+            self.cache.keep_kernel(id, symbols.as_ref().map(|all| all.without_modules().0));
+        }
+        let mut mapped = file.modules.mapped;
+        mapped.retain(|id, _| self.stored_modules.insert(id.clone()));
+        if !mapped.is_empty() {
+            self.cache.keep_names(move || {
+                files_of_modules(mapped.iter().map(|(id, name)| (id, &**name)), symbols)
+            });
         }
     }
 }

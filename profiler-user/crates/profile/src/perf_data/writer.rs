@@ -66,7 +66,7 @@ pub struct Writer {
     pending_samples: u64,
     /// The length of all records up to the latest end of a round.
     round_end: u64,
-    /// The path and id of each image, and whether it is the kernel.
+    /// The path and id of each image, and whether it is the kernel or a module.
     build_ids: BTreeSet<(PathBuf, BuildId, bool)>,
 }
 
@@ -156,7 +156,7 @@ impl Writer {
     }
 
     fn list(&mut self, path: &Path, id: Option<&BuildId>, in_kernel: bool) {
-        let path = if in_kernel { Kernel::NAME.as_ref() } else { path };
+        let path = if in_kernel && Kernel::is_named(path) { Kernel::NAME.as_ref() } else { path };
         self.build_ids.extend(id.map(|id| (path.to_owned(), id.clone(), in_kernel)));
     }
 

@@ -14,7 +14,7 @@ use sgxprof_core::sampler::record::{Fields, USER_REGISTERS, user_register_order}
 use sgxprof_core::unwind::{FrameState, Pc, Slot};
 
 use super::header::RawRecord;
-use crate::perf_data::records::event_id;
+use crate::perf_data::records::{Stamp, event_id};
 
 /// What the samples of one event hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,6 +90,11 @@ impl<'a> Record<'a> {
 }
 
 impl<'a> MappingRecord<'a> {
+    /// Whether it is of the kernel or of one of its modules.
+    pub fn is_kernels(&self) -> bool {
+        self.pid == Stamp::KERNEL.task.pid
+    }
+
     pub fn parse(raw: RawRecord<'a>) -> Option<Self> {
         let mut fields = Fields(raw.fields);
         let (pid, start, len, offset) =
