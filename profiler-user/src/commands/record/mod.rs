@@ -97,7 +97,8 @@ async fn record(options: &RecordOptions) -> Result<ExitCode> {
         terminal::say(format!("Note: No event but cpu is measured: {why}."));
     }
     let labels = symbol.as_deref().map(LabelSums::new);
-    let sink = PerfDataSink::new(writer, cache, Kernel::running(), symbol);
+    let sink = PerfDataSink::new(writer, cache, Kernel::running(), symbol)
+        .keeping_latest(options.switch_max_files);
     let mut notices = NoticePrinter {
         all: pipeline.notices.clone(),
         shown: Vec::new(),

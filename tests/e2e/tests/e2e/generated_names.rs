@@ -120,6 +120,7 @@ fn names_outlast_the_cache_in_a_series_in_a_pack_and_after_a_kill() {
     let lab = lab();
     lab.as_root(&format!(
         r#"{NAMED} sgxprof record -o series --switch-output 300ms -- ./app map >series.out
+        PERF_BUILDID_DIR=limited sgxprof record -o latest --switch-output 200ms --switch-max-files 2 --perf-map own.map -- ./app map own.map
         start killed sgxprof record -o killed.data -- sh -c './app map >killed.out; echo done; read line'
         await killed done
         until sgxprof report -i killed.data --format folded -o - | grep -q second; do sleep 0.1; done
@@ -132,6 +133,7 @@ fn names_outlast_the_cache_in_a_series_in_a_pack_and_after_a_kill() {
         sgxprof repair killed.data"#
     ));
     expect_names(&lab, "series.folded", &["first", "second"]);
+    assert!((1..=2).contains(&std::fs::read_dir(lab.path("limited/[jit]")).unwrap().count()));
     let mut from_pack = Perf::usual().unwrap().command();
     from_pack.arg("--buildid-dir").arg(lab.path("killed.pack/symbols"));
     let repaired = lab.profile("killed.data");

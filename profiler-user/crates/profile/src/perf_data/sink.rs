@@ -3,8 +3,11 @@
 //! This is the only place where markers and interpreted frames become addresses. The enclave
 //! device's own mappings are never written, since perf would let them replace those of the images.
 
+use std::collections::VecDeque;
 use std::mem;
+use std::num::NonZeroUsize;
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -37,6 +40,8 @@ pub struct PerfDataSink {
     marker_image: MappedImage,
     code_names: FxHashMap<ProgramId, CodeNames>,
     stored_modules: FxHashSet<BuildId>,
+    /// The files of names of each file that has ended, and for how many files they are kept.
+    earlier_names: Option<(VecDeque<NamesAndIds>, NonZeroUsize)>,
     file: FileState,
     deepest_stack: usize,
     // These are the buffers of the current sample.
@@ -44,6 +49,8 @@ pub struct PerfDataSink {
     notes: Vec<u8>,
     new_enclave_images: Vec<MappedImage>,
 }
+
+type NamesAndIds = Vec<(PathBuf, BuildId)>;
 
 /// What the open file has been given.
 #[derive(Default)]
@@ -95,6 +102,7 @@ impl PerfDataSink {
             marker_image: markers::marker_image(),
             code_names: FxHashMap::default(),
             stored_modules: FxHashSet::default(),
+            earlier_names: None,
             file,
             deepest_stack,
             addresses,
@@ -103,6 +111,11 @@ impl PerfDataSink {
         };
         sink.map_kernel();
         sink
+    }
+
+    /// The series keeps only this many files, so the cache needs the names of no more.
+    pub fn keeping_latest(self, files: Option<NonZeroUsize>) -> Self {
+        Self { earlier_names: files.map(|files| (VecDeque::new(), files)), ..self }
     }
 
     fn map_kernel(&mut self) {
@@ -277,6 +290,14 @@ impl PerfDataSink {
     fn end_file(&mut self, symbols: Option<KernelSymbols>) {
         let mut file = mem::take(&mut self.file);
         file.names.update_cache(&self.cache);
+        if let Some((earlier, most)) =
+            self.earlier_names.as_mut().filter(|_| self.writer.samples() > 0)
+        {
+            earlier.push_back(file.names.images());
+            if earlier.len() > most.get() {
+                self.cache.remove_names(earlier.pop_front().unwrap_or_default());
+            }
+        }
         file.thread_names.end_file(&mut self.writer, file.latest);
         let kernel = self.kernel.as_ref().filter(|_| file.has_kernel_frames);
         if let Some(id) = kernel.and_then(|kernel| kernel.build_id.clone()) {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::mem;
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -115,6 +116,12 @@ impl NamesWriter {
             self.written += self.unwritten.len() as u32;
             self.uncached.append(&mut self.unwritten);
         }
+    }
+
+    /// The names and ids of its files in the cache.
+    pub fn images(&self) -> Vec<(PathBuf, BuildId)> {
+        let all = self.ids.iter().chain(self.generated_code.iter().map(|id| (&Language::Jit, id)));
+        all.map(|(language, id)| (language.image_name().into(), id.clone())).collect()
     }
 
     pub fn update_cache_if_due(&mut self, cache: &BuildIdCache, now: Time) {
