@@ -87,7 +87,7 @@ impl RequiredImages {
                         cache.keep_kernel(id.clone(), None);
                     }
                 } else if self.modules.contains(id) {
-                    modules.extend(path.to_str().map(|name| (id, name)));
+                    modules.push((id, &**path));
                 } else if let Some(image) = generated.get(id).cloned().or_else(on_disk) {
                     cache.restore(image, (id, path), description);
                 }
@@ -118,7 +118,7 @@ impl RequiredImages {
                 Some(file) => note(file.fingerprint.build_id.as_ref().unwrap_or(id), &file.path),
                 None if self.modules.contains(id) => format!(
                     "Note: The frames of the kernel module {} have no names. Repair with sudo, while that module is loaded.",
-                    printable(&path.to_string_lossy())
+                    printable(&path.file_name().unwrap_or_default().to_string_lossy())
                 ),
                 None => note(id, path),
             });

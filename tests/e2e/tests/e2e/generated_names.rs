@@ -151,13 +151,18 @@ fn functions_of_kernel_modules_have_names_in_a_report_in_a_pack_and_for_perf() {
     let lab = Lab::new();
     lab.in_guest(
         e2e::counted(),
-        "sgxprof record -F 9999 -o io.data --summary io.json -- bash -c 'for n in {1..300}; do echo >file; done'
+        "sgxprof record -F 9999 -o io.data --summary io.json -- bash -c 'for n in {1..600}; do echo >file; done'
         sgxprof pack io.data",
     );
     let in_module = |sample: &e2e::Sample| {
-        sample.frames.iter().any(|frame| frame.name == "p9_client_rpc" && frame.file == "[9pnet]")
+        sample
+            .frames
+            .iter()
+            .any(|frame| frame.name == "p9_client_rpc" && frame.file.ends_with("[9pnet]"))
     };
-    lab.profile("io.data").expect(5.0, "in a module", in_module);
+    for perf in [Perf::usual(), Perf::newest()] {
+        lab.profile_by(&perf.unwrap(), "io.data").expect(5.0, "in a module", in_module);
+    }
     lab.here("rm -r .debug; tar xf io.data.tar.gz; sgxprof report -i io.data.tar.gz --format json -o io.report");
     let mut from_pack = Perf::usual().unwrap().command();
     from_pack.arg("--buildid-dir").arg(lab.path("io.data.pack/symbols"));

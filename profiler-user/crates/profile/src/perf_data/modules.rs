@@ -1,6 +1,7 @@
 //! Maps the kernel's modules into a file as samples reach them, and stores their names at its end.
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use sgxprof_core::addr::Addr;
@@ -8,7 +9,7 @@ use sgxprof_core::ids::Time;
 use sgxprof_core::image::BuildId;
 use sgxprof_os::kernel::{Kernel, KernelSymbols, Module};
 
-use super::{GeneratedFile, Map, Stamp, Writer};
+use super::{BuildIdCache, GeneratedFile, Map, Stamp, Writer};
 
 /// The list of modules is read again after this long, if a sample needs it.
 const LIST_LIFE: Duration = Duration::from_secs(1);
@@ -18,19 +19,26 @@ pub struct SampledModules {
     /// Each has whether the file has its mapping.
     loaded: Vec<(Module, bool)>,
     next_listing: Time,
-    /// The names of those that have been mapped, by their ids.
-    pub(super) mapped: BTreeMap<BuildId, String>,
+    /// The paths of those that have been mapped, by their ids.
+    pub(super) mapped: BTreeMap<BuildId, PathBuf>,
 }
 
 impl SampledModules {
     #[inline]
-    pub fn map_for(&mut self, frames: &[Addr], kernel: &Kernel, time: Time, writer: &mut Writer) {
+    pub fn map_for(
+        &mut self,
+        frames: &[Addr],
+        kernel: &Kernel,
+        time: Time,
+        writer: &mut Writer,
+        cache: &BuildIdCache,
+    ) {
         for at in frames.iter().filter(|at| **at >= kernel.modules) {
-            self.map(*at, time, writer);
+            self.map(*at, time, writer, cache);
         }
     }
 
-    fn map(&mut self, at: Addr, time: Time, writer: &mut Writer) {
+    fn map(&mut self, at: Addr, time: Time, writer: &mut Writer, cache: &BuildIdCache) {
         if time >= self.next_listing {
             let is_mapped =
                 |module: &Module| self.loaded.iter().any(|(old, is)| *is && old == module);
@@ -42,10 +50,13 @@ impl SampledModules {
         if let Some((module, is_mapped @ false)) = self.loaded.get_mut(index)
             && module.range.contains(&at)
         {
-            let (id, map) = (module.id(), Map::bare(module.range.clone(), module.name.as_ref()));
+            // perf looks for an ELF file only if the path is absolute.
+            let id = module.id();
+            let path = cache.path_of_copy(module.name.as_ref(), &id);
+            let map = Map::bare(module.range.clone(), &path);
             let map = Map { offset: Module::CODE_AT, build_id: Some(&id), ..map };
             writer.map(Stamp { time, ..Stamp::KERNEL }, &map);
-            self.mapped.insert(id, module.name.clone());
+            self.mapped.insert(id, path);
             *is_mapped = true;
         }
     }
@@ -53,10 +64,11 @@ impl SampledModules {
 
 /// The files of names of those modules that are still loaded. `symbols` are read unless they are given.
 pub fn files_of_modules<'a>(
-    modules: impl IntoIterator<Item = (&'a BuildId, &'a str)>,
+    modules: impl IntoIterator<Item = (&'a BuildId, &'a Path)>,
     mut symbols: Option<KernelSymbols>,
 ) -> Vec<GeneratedFile> {
-    let file = |(id, name): (&BuildId, &str)| {
+    let file = |(id, path): (&BuildId, &Path)| {
+        let name = path.file_name()?.to_str().filter(|name| name.starts_with('['))?;
         let module = Module::find(name, id)?;
         let bytes = module.as_elf(id, symbols.get_or_insert_with(Kernel::symbols_with_modules))?;
         Some(GeneratedFile { name: name.into(), id: id.clone(), bytes })

@@ -138,7 +138,7 @@ impl PerfDataSink {
 
         let kernel = sample.kernel_frames;
         if let Some(running) = &self.kernel {
-            self.file.modules.map_for(kernel, running, sample.time, &mut self.writer);
+            self.file.modules.map_for(kernel, running, sample.time, &mut self.writer, &self.cache);
         }
         self.deepest_stack = self.deepest_stack.max(kernel.len() + self.addresses.len());
         // perf unwinds a raw stack itself. Our own walk of it has only found the images.
@@ -307,7 +307,7 @@ impl PerfDataSink {
         mapped.retain(|id, _| self.stored_modules.insert(id.clone()));
         if !mapped.is_empty() {
             self.cache.keep_names(move || {
-                files_of_modules(mapped.iter().map(|(id, name)| (id, &**name)), symbols)
+                files_of_modules(mapped.iter().map(|(id, path)| (id, &**path)), symbols)
             });
         }
     }
