@@ -24,7 +24,7 @@ use tempfile::TempDir;
 use super::unpack::unpack;
 use crate::debug_info::{Debuginfod, PartSearch};
 use crate::pack::{MANIFEST, RECORDING, SYMBOLS};
-use crate::perf_data::{CacheFolder, Description, NamesFile, OverwriteGuard};
+use crate::perf_data::{CacheFolder, Description, NamesFile, OverwriteGuard, files_of_modules};
 
 /// Opens it for reading, with advice if that fails.
 pub fn open_recording(path: &Path) -> Result<File> {
@@ -114,6 +114,12 @@ impl Files {
         if Kernel::is_named(path) {
             let running = || Kernel::running_as_elf(id).map(Content::Generated);
             return Image::load(path.into(), own.next_back().or_else(running)?, |_| None).ok();
+        }
+        // The cache gets a module's names only when its recording ends.
+        if own.len() == 0
+            && let Some(module) = files_of_modules([(id, path)], None).pop()
+        {
+            return Image::load(path.into(), Content::Generated(module.bytes), |_| None).ok();
         }
         let by_id_alone = Fingerprint { build_id: Some(id.clone()), ..Fingerprint::default() };
         let (fingerprint, path) =

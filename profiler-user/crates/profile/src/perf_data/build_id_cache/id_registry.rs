@@ -70,6 +70,11 @@ impl EntryLocks {
         let _ = self.lock(id, libc::F_RDLCK);
     }
 
+    pub fn release(&self, id: &BuildId) {
+        // It ends with the recording in any case.
+        let _ = self.lock(id, libc::F_UNLCK);
+    }
+
     /// Whether no recording holds the entry. On a file system without locks, none seems to.
     pub fn is_free(&self, id: &BuildId) -> bool {
         !matches!(self.lock(id, libc::F_WRLCK), Err(nix::Error::EAGAIN | nix::Error::EACCES))

@@ -46,6 +46,7 @@ enum Job {
     /// The kernel's symbols come with it, if they have been read already.
     Kernel(Option<String>, BuildId),
     Names(Box<dyn FnOnce() -> Vec<GeneratedFile> + Send>),
+    RemoveNames(Vec<(PathBuf, BuildId)>),
     /// The sender is dropped when its turn comes.
     Mark(#[expect(dead_code, reason = "its end is the signal")] mpsc::Sender<()>),
 }
@@ -119,6 +120,11 @@ impl BuildIdCache {
                 Job::Names(make) => {
                     make().iter().try_for_each(|file| store.replace(&root()?, file))
                 }
+                Job::RemoveNames(all) => root().map(|root| {
+                    for (name, id) in all {
+                        store.remove(&root, &name, &id);
+                    }
+                }),
                 Job::Mark(_) => Ok(()),
             };
             // Every job is tried, and the first failure reported.
@@ -167,6 +173,11 @@ impl BuildIdCache {
     /// Stores the files of a recording's own names, in place of earlier ones with their ids.
     pub fn keep_names(&self, make: impl FnOnce() -> Vec<GeneratedFile> + Send + 'static) {
         self.queue(Job::Names(Box::new(make)));
+    }
+
+    /// Removes such files, whose recording is being deleted.
+    pub fn remove_names(&self, names_and_ids: Vec<(PathBuf, BuildId)>) {
+        self.queue(Job::RemoveNames(names_and_ids));
     }
 
     fn id_for(&mut self, image: &Image, digests: &Digests) -> Option<BuildId> {

@@ -164,6 +164,22 @@ impl EntryWriter {
         Ok(())
     }
 
+    /// Removes what [`Self::replace`] has written. What is left can still be pruned.
+    pub fn remove(&self, root: &Folder, name: &Path, id: &BuildId) {
+        let (place, link) = (entry(name, id), link_to(id));
+        let within = |path: &Path| {
+            let folder = root.beneath(path.parent()?, IfMissing::Refuse).ok()?;
+            let path = folder.path_of(path.file_name()?);
+            fs::remove_file(&path).or_else(|_| fs::remove_dir(&path)).ok()
+        };
+        for path in [place.join(ELF_FILE), place.join(name), place, link] {
+            within(&path);
+        }
+        if let Some(locks) = &self.locks {
+            locks.release(id);
+        }
+    }
+
     fn owner(&self, image: &Image) -> FileOwner {
         let files = image.files().filter_map(image_file::on_disk);
         let mut owners = files.filter_map(|file| Some(file.metadata().ok()?.uid()));
