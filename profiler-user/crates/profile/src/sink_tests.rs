@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use itertools::Itertools;
 use linux_perf_data::{PerfFileReader, PerfFileRecord};
-use sgxprof_core::addr::Addr;
+use sgxprof_core::addr::{Addr, Bias, ElfAddr};
 use sgxprof_core::event::{Event, EventSet};
 use sgxprof_core::ids::{Pid, Time};
-use sgxprof_core::image::{Content, Image};
+use sgxprof_core::image::{Content, Image, MappedImage};
 use sgxprof_core::interpreted::{InterpretedFrame, InterpretedFunction, Language};
 use sgxprof_core::marker::Marker;
 use sgxprof_core::place::CallGraph;
@@ -153,6 +153,19 @@ fn code_is_mapped_once_for_each_program_and_again_when_it_is_replaced() {
     };
     reader.walk(visit).unwrap();
     assert_eq!((mappings, names), (vec![(7, 0x1000), (8, 0x1000), (7, 0x2000)], 2));
+}
+
+#[test]
+fn code_that_was_moved_by_part_of_a_page_keeps_its_offset_in_the_file() {
+    let image = markers::marker_images_of_all_versions().map(|mapped| mapped.image)[1].clone();
+    let image = Some(MappedImage::new(image, Bias::between(ElfAddr(0), Addr(0x5040))));
+    let (range, location) = (Addr(0x5150)..Addr(0x5170), CodeLocation::File);
+    let code = Code { range, location, image, since: Generation::default() };
+    let folder = record(|sink| {
+        sink.add(&tick(&program(7), &[Frame::Native { at: Addr(0x5160), code: Some(&code) }]));
+    });
+    // The image's third symbol begins at 0x120.
+    assert_eq!(stacks(&read(folder.path(), true)), [("[cut] host [sgxprof]".into(), 1)]);
 }
 
 /// Process 8 is far behind process 7. Each second from 10 to 19 has one sample.

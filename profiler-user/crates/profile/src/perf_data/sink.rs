@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
-use sgxprof_core::addr::Addr;
+use sgxprof_core::addr::{Addr, PAGE};
 use sgxprof_core::address_map::AddressMap;
 use sgxprof_core::event::{Event, EventSample};
 use sgxprof_core::generated_code::{CodeNames, NamedCode};
@@ -390,7 +390,8 @@ impl MappingWriter<'_> {
         let segments = mapped.image.headers.segments();
         for segment in segments.filter(|segment| segment.is_code || needs_data) {
             let loaded = mapped.bias().apply_range(&segment.extent.addresses());
-            let first_page = loaded.start.page_start();
+            // Code that a program has moved need not lie at the same place within a page.
+            let first_page = loaded.start.minus(segment.extent.offset.0 % PAGE);
             let mut range = first_page..loaded.end.page_end();
             if let Some(within) = within.filter(|_| segment.is_code) {
                 range = range.start.max(within.start)..range.end.min(within.end);
