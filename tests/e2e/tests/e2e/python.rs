@@ -90,7 +90,7 @@ fn expect_no_stale_names(profile: &Profile) {
         let at = chain.iter().position(|name| name.starts_with("native_of_"))?;
         Some((chain[at - 1].to_owned(), chain[at]["native_of_".len()..].to_owned()))
     };
-    let working = profile.only(|sample| made(sample).is_some()).at_least(300);
+    let working = profile.only(|sample| made(sample).is_some()).at_least(200);
     let named = working.only(|sample| !python_chain(sample).contains(&"[unknown]"));
     named.clone().at_least(working.samples.len() * 8 / 10).expect(
         100.0,
@@ -238,7 +238,7 @@ mod gramine {
             let lab = lab(python);
             let script = format!(
                 r#"export HOME=/run/home; cache_program $(command -v sgxprof)
-                start app "$SGX" python /service.py wait,{workloads},wait,call_host 0.7
+                start app "$SGX" python /service.py wait,{workloads},wait,call_host 1.2
                 # record NAME OPTIONS...: records the program's work up to its next line.
                 record() {{
                     start_idle_loop idle$1
@@ -250,7 +250,8 @@ mod gramine {
                     finish $1
                 }}
                 await app ^ready
-                record cpu -F 999
+                # The program's clock includes its pauses, which are longer in a deep stack.
+                record cpu -F 399
                 record ocall -e ocall
                 finish app
                 sgxprof report -i /run/cpu.data --format json >report.json
