@@ -186,6 +186,42 @@ mod with_conda {
 
         #[test]
         #[ignore = "needs root and conda-forge: run with cargo xtask test --long"]
+        fn py_spy_finds_the_same_shares_and_lines_in_every_version() {
+            let py_spy = conda::environment(&["py-spy"]).unwrap().join("bin/py-spy");
+            for minor in 8..=15 {
+                let lab = lab(&[&format!("python=3.{minor}")]);
+                let lab = lab.with("PY_SPY", &py_spy).with("SERVICE", service());
+                lab.as_root(
+                    r#"start app "$PYTHON" "$SERVICE" wait,shares 5
+                    await app ^ready
+                    start spy "$PY_SPY" record --nonblocking -r 499 -f raw -o spy.txt -p ${pid[app]}
+                    start profiler sgxprof record -p ${pid[app]}
+                    await profiler ^Recording
+                    tell app '\n'
+                    finish app; finish spy; finish profiler
+                    sgxprof report --format json >report.json"#,
+                );
+                let spied = lab.read("spy.txt");
+                let spied = |frame: &str| -> f64 {
+                    let stacks = spied.lines().filter(|line| line.contains(frame));
+                    stacks
+                        .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
+                        .sum()
+                };
+                let ours = during(&lab.profile("perf.data"), "shares");
+                for function in ["parse", "score", "compress"] {
+                    let found = ours.percent(|sample| has_function(sample, function));
+                    let theirs = 100.0 * spied(&format!(";{function} (")) / spied(";shares (");
+                    println!("3.{minor} {function}: {found:.1}%, and {theirs:.1}% by py-spy");
+                    assert!((found - theirs).abs() <= 3.0);
+                }
+                assert!(spied(&format!("service.py:{});spin (", line_of("parse"))) > 100.0);
+                expect_line(&lab, "cpu", "parse");
+            }
+        }
+
+        #[test]
+        #[ignore = "needs root and conda-forge: run with cargo xtask test --long"]
         fn numpy_keeps_its_python_callers() {
             let lab = lab(&["python=3.12", "numpy"]).with("OPENBLAS_NUM_THREADS", "1");
             let program = "import numpy\n\
@@ -203,7 +239,7 @@ mod with_conda {
         #[ignore = "needs root and conda-forge: run with cargo xtask test --long"]
         fn an_unknown_version_or_build_gets_native_frames_and_one_notice() {
             for (packages, what) in [
-                (&["python=3.7"][..], "a Python before 3.8"),
+                (&["python=3.7"][..], "is CPython 3.7"),
                 (&["python=3.14", "python-freethreading"], "a free-threaded build of CPython 3.14"),
             ] {
                 let lab = lab(packages);
