@@ -5,14 +5,10 @@
 public class Shares {
     static long state = 1;
 
-    static long mix(long value) {
-        for (int i = 0; i < 8; i++) value = (value ^ value >>> 29) * 0x9e3779b97f4a7c15L + i;
-        return value;
-    }
-
-    static void work(int rounds) {
+    /** The JIT cannot count this loop, so it keeps a safepoint, which says where it was inlined. */
+    static void work(int steps) {
         long value = state;
-        for (int i = 0; i < rounds; i++) value = mix(value); // calls mix
+        for (int i = 0; i < steps; i += value >>> 63) value = value * 0x5851f42d4c957f2dL + 1; // loops
         state = value;
     }
 

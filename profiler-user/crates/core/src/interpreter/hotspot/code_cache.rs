@@ -68,6 +68,8 @@ pub struct Blob {
     pub frame_bytes: Option<i32>,
     /// The end of the prologue.
     pub frame_complete: Option<Addr>,
+    /// A compiled method ends with handlers, which jump to other blobs with its frame intact.
+    pub handlers: Option<Addr>,
 }
 
 struct Heap {
@@ -135,8 +137,15 @@ impl CodeCache {
         let frame_words: i32 = fields::read(at.frame_words.of(start), memory)?;
         // It has 16 bits in JDK 25, and no prologue needs more.
         let prologue_bytes: i16 = fields::read(at.frame_complete.of(start), memory)?;
+        let handlers = match kind {
+            BlobKind::NMETHOD => {
+                fields::read(self.layout.nmethod.handlers_offset.of(start), memory)?
+            }
+            _ => 0,
+        };
         Some(Blob {
             id,
+            handlers: Some(start.offset(i32::into(handlers))).filter(|at| *at > code_start),
             code: code_start..code_end,
             frame_bytes: frame_words.checked_mul(8).filter(|bytes| *bytes >= 16),
             frame_complete: u64::try_from(prologue_bytes).ok().map(|len| code_start.plus(len)),

@@ -54,6 +54,9 @@ impl FrameRule {
         let trace = |branches| Trace::new(pc.addr(), blob.code.clone(), branches, memory);
         match (blob.id.kind, blob.frame_bytes) {
             (BlobKind::INTERPRETER, _) => Some(interpreted(pc, pushed, trace(Branches::Forward))),
+            (BlobKind::NMETHOD, Some(bytes)) if blob.handlers.is_some_and(|at| at <= pc.addr()) => {
+                Some(Self::of_size(bytes))
+            }
             (BlobKind::NMETHOD, Some(bytes)) => {
                 Some(compiled(pc, blob, bytes, trace(Branches::FallThrough)))
             }
@@ -177,6 +180,7 @@ fn stub<'a>(pc: Pc, blob: &Blob, start: impl Fn(Branches) -> Trace<'a>) -> Optio
         (exit, trace) = (returns, other);
     }
     let traced = match exit {
+        Ok(()) if trace.has_popped_rbp() => Some(FrameRule::frameless(&trace)),
         Ok(()) | Err(Exit::Lost) => None,
         // It goes on into the interpreter, with the arguments between the two stack pointers.
         Err(Exit::JumpToRegister(Register::RCX)) if blob.id.kind == BlobKind::ADAPTER => {

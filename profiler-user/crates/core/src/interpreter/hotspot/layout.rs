@@ -68,6 +68,7 @@ pub struct NmethodLayout {
     pub state: Offset,
     /// These are pointers up to JDK 21, and then distances from the blob.
     pub deopt_handlers: [Offset; 2],
+    pub handlers_offset: Offset,
     pub original_pc_offset: Offset,
     pub pcs_offset: Offset,
     pub tables: TableLayout,
@@ -161,6 +162,7 @@ impl Layout {
             compile_id: one("nmethod::_compile_id")?,
             state: one("nmethod::_state")?,
             deopt_handlers: [one(deopt_handlers[0])?, one(deopt_handlers[1])?],
+            handlers_offset: one("nmethod::_exception_offset")?,
             original_pc_offset: one("nmethod::_orig_pc_offset")?,
             pcs_offset: one("nmethod::_scopes_pcs_offset")?,
             tables,

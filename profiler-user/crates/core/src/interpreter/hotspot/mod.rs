@@ -24,6 +24,7 @@ mod note;
 mod numbers;
 mod reader;
 mod shared_table;
+mod stops;
 mod stubs;
 mod trace;
 mod value;

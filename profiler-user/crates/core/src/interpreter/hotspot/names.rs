@@ -8,7 +8,7 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use super::code_cache::{BlobKind, CodeCache};
-use super::compiled::{CompiledMethod, Scope};
+use super::compiled::CompiledMethod;
 use super::fields;
 use super::method::Method;
 use super::note::Note;
@@ -142,11 +142,9 @@ impl JavaNames {
                 vec![InterpretedFrame { function, line: None, is_inlined: false, in_enclave }]
             }
             Code::Compiled { tables, methods } => {
-                let scopes = tables.scopes_at(pc);
-                let own = [Scope { method: tables.method, index: 0 }];
-                let listed = scopes.as_deref().unwrap_or(&own);
+                let scopes = tables.scopes_at(pc.addr());
                 let mut frames = Vec::new();
-                for (depth, scope) in (1..).zip(listed) {
+                for (depth, scope) in (1..).zip(&scopes) {
                     let method = match methods.entry(scope.method) {
                         Entry::Occupied(known) => known.into_mut(),
                         Entry::Vacant(place) => {
@@ -158,8 +156,8 @@ impl JavaNames {
                     };
                     frames.push(InterpretedFrame {
                         function: Arc::clone(&method.function),
-                        line: method.line_at(scope.index).filter(|_| scopes.is_some()),
-                        is_inlined: depth < listed.len(),
+                        line: scope.index.and_then(|index| method.line_at(index)),
+                        is_inlined: depth < scopes.len(),
                         in_enclave,
                     });
                 }

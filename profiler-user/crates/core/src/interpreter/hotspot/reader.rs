@@ -171,18 +171,13 @@ impl FrameReader for JavaReader {
         };
         notes.push(note.to_raw(sp)).map_err(|_| CutReason::TooDeep)?;
 
-        let caller_sp = rule.caller_sp.read(frame, stack);
+        let caller_sp = rule.caller_sp.read(frame, stack)?;
         let caller_rbp = rule.caller_rbp.slot(frame, stack)?;
         let to = Addr(rule.return_address.read(frame, stack)?);
         // Only stubs are called by native code.
         if blob.kind != BlobKind::STUB && !self.code.contains(to) {
             return Err(CutReason::BadReturnAddress);
         }
-        let caller_sp = match caller_sp {
-            // An adapter aligns rsp for the interpreter or the call stub, which need only rbp.
-            Err(CutReason::UnknownRegister) if blob.kind == BlobKind::ADAPTER => sp.plus(8).0,
-            result => result?,
-        };
         let pc = match blob.kind {
             // Its caller has stopped at a poll, which is no call.
             BlobKind::SAFEPOINT if !self.is_deopt_handler(to, memory) => Pc::Interrupted(to),

@@ -178,6 +178,8 @@ impl<'a> Trace<'a> {
                 let address = self.address(instruction).unwrap_or_else(|| self.unknown());
                 self.write(instruction, address)?;
             }
+            // Code that aligns rsp must work if it is aligned already.
+            Mnemonic::And if register_operand(instruction, 0) == Some(Register::RSP) => {}
             // No code does arithmetic on a saved rbp or a return address.
             _ if instruction.op0_kind() != OpKind::Register => {}
             mnemonic => {
