@@ -1,19 +1,20 @@
 /**
  * Spends 50%, 30% and 20% of its time below three methods, which do the same work a different
- * number of times. The argument is a number of seconds.
+ * number of times. The first argument is how long, in milliseconds of a CPU of its own. With a second,
+ * it first waits for a line.
  */
 public class Shares {
     static long state = 1;
 
     /** The JIT cannot count this loop, so it keeps a safepoint, which says where it was inlined. */
     static void work(int steps) {
-        long value = state;
-        for (int i = 0; i < steps; i += value >>> 63) value = value * 0x5851f42d4c957f2dL + 1; // loops
-        state = value;
+        long x = state;
+        for (int i = 0; i < steps; i += x >>> 63) x = x * 0x5851f42d4c957f2dL + 1; // loops
+        state = x;
     }
 
     static void half(int unit) {
-        work(5 * unit); // half calls work
+        work(5 * unit);
     }
 
     static void third(int unit) {
@@ -25,17 +26,23 @@ public class Shares {
     }
 
     static void round(int unit) {
-        half(unit); // calls half
+        half(unit);
         third(unit);
         fifth(unit);
     }
 
-    public static void main(String[] arguments) {
+    public static void main(String[] arguments) throws Exception {
         System.out.println("ready");
-        long end = System.nanoTime() + (long) (Double.parseDouble(arguments[0]) * 1e9);
-        while (System.nanoTime() < end) {
-            for (int i = 0; i < 10; i++) round(300); // calls round
+        if (arguments.length > 1) System.in.read();
+        long left = Long.parseLong(arguments[0]) * 1_000_000;
+        for (long rounds = 1, before = System.nanoTime(); left > 0; rounds++) {
+            round(500);
+            if (rounds % 8 > 0) continue;
+            // A longer stretch has waited for the CPU.
+            long now = System.nanoTime();
+            left -= Math.min(now - before, 2_000_000);
+            before = now;
+            if (rounds % 1024 == 0) System.out.println("working");
         }
-        System.out.println("done");
     }
 }

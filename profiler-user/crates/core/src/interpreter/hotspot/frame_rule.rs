@@ -90,12 +90,14 @@ impl FrameRule {
     }
 }
 
-/// The rule of code that passes an exception on. It takes the return address into rdx, and jumps
-/// to the handler.
+/// The rule of code that passes an exception on. It pops the return address, mostly into rdx, and
+/// jumps to the handler.
 fn throwing(exit: Exit, trace: &Trace) -> Option<FrameRule> {
     let rule = FrameRule::popped_into(Register::RDX, trace);
     match (exit, trace.last_popped) {
-        (Exit::JumpToRegister(_), Some((Register::RDX, return_address))) => {
+        (Exit::JumpToRegister(to), Some((popped, return_address)))
+            if popped == Register::RDX || popped == to && to == Register::RCX =>
+        {
             Some(FrameRule { return_address, ..rule })
         }
         (Exit::JumpToRegister(Register::RBX), _) => Some(rule),

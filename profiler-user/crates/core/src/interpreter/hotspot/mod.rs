@@ -26,6 +26,8 @@ mod reader;
 mod shared_table;
 mod stops;
 mod stubs;
+#[cfg(test)]
+mod tests;
 mod trace;
 mod value;
 mod vm_structs;
