@@ -1,5 +1,7 @@
 import java.io.ByteArrayOutputStream;
 import java.io.InputStream;
+import java.lang.management.ManagementFactory;
+import java.lang.management.ThreadMXBean;
 import java.lang.reflect.Method;
 import java.nio.charset.StandardCharsets;
 import java.security.MessageDigest;
@@ -10,10 +12,12 @@ import java.util.function.LongUnaryOperator;
 import java.util.zip.Deflater;
 
 /**
- * Runs through each kind of frame that HotSpot has, for a number of seconds each. Every situation
- * has a thread and a method of its name.
+ * Runs through each kind of frame that HotSpot has, for some seconds of CPU time each. Every
+ * situation has a thread and a method of its name.
  */
 public class Situations {
+    static final ThreadMXBean CLOCK = ManagementFactory.getThreadMXBean();
+
     public static volatile long sink;
 
     /** Short calls, whose time goes to prologues, epilogues and the stubs of virtual calls. */
@@ -70,7 +74,7 @@ public class Situations {
 
     public static class PluginA {
         public static void runA() {
-            for (int i = 0; i < 400_000; i++) sink++;
+            for (int i = 0; i < 2_000_000; i++) sink++;
         }
     }
 
@@ -124,7 +128,7 @@ public class Situations {
 
     static void waits(Shape shape, long nanos) throws Exception {
         sink = shape.sides();
-        (nanos > 0 ? SPIN : REST).invoke(null, nanos); // waits here
+        (nanos > 0 ? SPIN : REST).invoke(null, nanos);
         sink = shape.sides();
     }
 
@@ -134,7 +138,8 @@ public class Situations {
 
     static void spin(long nanos) throws Exception {
         Class.forName("Situations$Square");
-        for (long end = System.nanoTime() + nanos; System.nanoTime() < end; ) fibonacci(10);
+        long end = CLOCK.getCurrentThreadCpuTime() + nanos;
+        while (CLOCK.getCurrentThreadCpuTime() < end) fibonacci(20);
     }
 
     static Method method(String name, Class<?>... parameters) {
@@ -152,9 +157,8 @@ public class Situations {
                 return;
             }
             Method situation = method(name);
-            for (long end = System.nanoTime() + nanos; System.nanoTime() < end; ) {
-                situation.invoke(null);
-            }
+            long end = CLOCK.getCurrentThreadCpuTime() + nanos;
+            while (CLOCK.getCurrentThreadCpuTime() < end) situation.invoke(null);
         } catch (Exception failure) {
             failure.printStackTrace();
             System.exit(1);

@@ -63,7 +63,7 @@ mod with_conda {
             matches!(chain[..], ["main", "round", "half" | "third" | "fifth", "work"])
         });
         for (method, expected) in [("half", 50.0), ("third", 30.0), ("fifth", 20.0)] {
-            let found = samples.percent(|sample| sample.has(&format!("Shares.{method}")));
+            let found = working.percent(|sample| sample.has(&format!("Shares.{method}")));
             println!("{method}: {found:.1}%, and {expected}% by design");
             assert!((found - expected).abs() <= 3.0, "{method}: {found:.1}%, not {expected}%");
         }
@@ -96,7 +96,7 @@ mod with_conda {
 
     /// `java` is a command that ends where the class's name goes.
     fn expect_hot_spots(lab: &Lab, java: &str) -> Recording {
-        let run = record(lab, &format!("{java} Shares 1500"));
+        let run = record(lab, &format!("{java} Shares 5000"));
         expect_shares(&run.profile);
         expect_lines(lab, "Shares", &[("work", "// loops")]);
         run
@@ -113,7 +113,7 @@ mod with_conda {
 
     fn expect_situations(lab: &Lab, java: &str) {
         let names = "unloading calls compress routines collections exceptions deoptimised";
-        let profile = record(lab, &format!("{java} Situations 0.6 {names}")).profile;
+        let profile = record(lab, &format!("{java} Situations 0.3 {names}")).profile;
         let root = "java.lang.Thread.run Situations.repeat";
         for name in names.split(' ').skip(1) {
             let samples = during(&profile, &format!("Situations.{name}"));
@@ -126,9 +126,10 @@ mod with_conda {
             own_chain(sample, "Situations").windows(2).all(|pair| calls.contains(&*pair.join(">")))
         });
 
-        let in_zlib = profile.only(|sample| sample.has("deflate")).at_least(20);
+        let in_zlib = profile.only(|sample| sample.has("deflate")).at_least(50);
         in_zlib.expect(90.0, "through JNI", |sample| {
-            sample.passes("Situations.compress java.util.zip.Deflater.deflateBytesBytes deflate")
+            sample
+                .passes("Situations.compress Java_java_util_zip_Deflater_deflateBytesBytes deflate")
         });
         let spinning = profile.only(|sample| sample.has("Situations.spin")).at_least(20);
         spinning.expect(90.0, "below a deoptimised frame", |it| {
@@ -236,7 +237,7 @@ mod with_conda {
                         println!("JDK {version}");
                         let lab = signed(version);
                         let script = format!(
-                            r#"start app "$SGX" {SMALL_JAVA} Shares 1000 wait
+                            r#"start app "$SGX" {SMALL_JAVA} Shares 1500 wait
                             await app ^ready
                             start profiler sgxprof record -p ${{pid[app]}} {RECORD} -e cpu,ocall
                             await profiler ^Recording
