@@ -99,12 +99,25 @@ fn a_file_elsewhere_takes_the_option_and_an_old_or_foreign_one_is_not_used() {
         sgxprof report -i later.data --perf-map later.bin --format folded -o supplied.folded
         if sgxprof report -i later.data --perf-map app 2>refused.txt; then exit 1; fi
         if sgxprof report -i later.data --perf-map 1=later.bin 2>>refused.txt; then exit 1; fi
+        start late sh -c 'echo $$; read line; exec ./app exit'
+        await late '^[0-9]+$'
+        start recorder sgxprof record -p ${{pid[late]}} -o ended.data
+        await recorder Recording
+        tell late 'go\n'
+        until sgxprof report -i ended.data --format folded -o - | grep -q jit; do sleep 0.05; done
+        kill -INT ${{pid[recorder]}}
+        finish recorder
+        wait ${{pid[late]}}
+        sgxprof report -i ended.data --format folded -o ended.folded
+        rm /tmp/perf-${{pid[late]}}.map
         plant='map=/tmp/perf-$$.map; echo "0 7fffffffffff stale" >$map; $0 $map; exec ./app map /dev/null'
         named old -- sh -c "$plant" 'touch -d 2020-01-01'
         named foreign -- sh -c "$plant" 'chown 1234'"#
     ));
     expect_both(&lab, "given");
     expect_names(&lab, "supplied.folded", &["first", "second"]);
+    let ended = shares(&lab, "ended.folded");
+    assert!(ended.contains_key("first") && !ended.contains_key("[jit]"), "{ended:?}");
     for run in ["later", "old", "foreign"] {
         expect_names(&lab, &format!("{run}.folded"), &["[jit]"]);
     }

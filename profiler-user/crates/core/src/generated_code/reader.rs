@@ -51,7 +51,7 @@ impl Reading {
         const LEAST_TIME_OF_DAY: u64 = 1_000_000_000_000_000_000;
         let (time, error) = match stamp {
             0 => return None,
-            ..LEAST_TIME_OF_DAY => (Time(stamp), Duration::ZERO),
+            1..LEAST_TIME_OF_DAY => (Time(stamp), Duration::ZERO),
             _ => (Time(stamp).minus(self.clock.wall_clock_lead?), WALL_CLOCK_ERROR),
         };
         let (earliest, latest) = (time.minus(error), time.plus(error));
@@ -118,7 +118,7 @@ impl NamesReader {
             let step = match &mut self.format {
                 Format::Unknown => Step::NeedsMore,
                 Format::Jitdump(dump) => dump.step(rest, reading),
-                Format::PerfMap => match memchr::memchr(b'\n', rest) {
+                Format::PerfMap => match memchr::memchr2(b'\n', b'\r', rest) {
                     Some(len) => Step::Read(len as u64 + 1, self.line(&rest[..len], reading)),
                     None if rest.len() > MAX_LINE_BYTES => Step::Damaged,
                     None => Step::NeedsMore,

@@ -59,6 +59,7 @@ fn a_line_is_read_as_each_runtime_and_editor_writes_it() {
         ("\u{feff}0000100\t10  void A.b(int, long) \r\n", "void A.b(int, long)"),
         ("\n \nnonsense\n100 10 Builtin:Call\n", "Builtin:Call|runtime"),
         ("100 10 wasm[0]::function[1]::a:1:2\n", "wasm[0]::function[1]::a:1:2"),
+        ("100 10 old Mac\r200 10 next\r", "old Mac"),
         ("100 10 not yet complete", "?"),
         ("100 f too short\n100 0 empty\n100 ffffffffffffffff wild\n100 10 \n", "?"),
     ] {

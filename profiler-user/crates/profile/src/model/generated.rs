@@ -2,8 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::io::Read;
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
@@ -11,13 +13,18 @@ use rustc_hash::FxHashMap;
 use sgxprof_core::generated_code::{
     Clock, CodeNames, GivenMap, NamedCode, NamesReader, Reading, pid_in_name,
 };
-use sgxprof_core::ids::Pid;
+use sgxprof_core::ids::{Pid, Time};
 use sgxprof_core::sample::ProgramId;
 use sgxprof_core::text::{counted, printable};
+use sgxprof_os::clock;
+use sgxprof_os::sudo::InvokingUser;
 use sgxprof_os::target_fs::open_regular;
 
 use crate::perf_data::MappingRecord;
-use crate::perf_data::names::{StoredNames, is_without_image};
+use crate::perf_data::names::{ANONYMOUS, StoredNames, is_generated_code, is_without_image};
+
+/// The time of day may have been set by this much since a recording of the same boot.
+const CLOCK_DRIFT: Duration = Duration::from_secs(2);
 
 const PIECE_BYTES: usize = 256 << 10;
 const LISTED_PROCESSES: usize = 10;
@@ -27,6 +34,8 @@ const LISTED_PROCESSES: usize = 10;
 pub struct GeneratedNames {
     stored: StoredNames,
     with_generated_code: BTreeSet<Pid>,
+    /// The processes for which the recorder has found no names, and perf would look in `/tmp`.
+    anonymous: BTreeSet<Pid>,
     given: FxHashMap<Pid, Vec<Arc<NamedCode>>>,
     /// The names of the program that each process was last seen to run.
     current: FxHashMap<Pid, (Option<ProgramId>, CodeNames)>,
@@ -36,6 +45,11 @@ pub struct GeneratedNames {
 impl GeneratedNames {
     pub fn look_ahead(&mut self, mapping: &MappingRecord) -> Result<()> {
         self.with_generated_code.extend(is_without_image(mapping).then_some(mapping.pid));
+        if mapping.path == Path::new(ANONYMOUS) {
+            self.anonymous.insert(mapping.pid);
+        } else if is_generated_code(mapping) {
+            self.anonymous.remove(&mapping.pid);
+        }
         self.stored.add(mapping)
     }
 
@@ -53,6 +67,41 @@ impl GeneratedNames {
             add().with_context(|| format!("cannot use {} of --perf-map", path.display()))?;
         }
         Ok(())
+    }
+
+    /// Takes the maps that processes have written after the recording, as some do at their end.
+    /// `start` is the recording's.
+    pub fn add_late_maps(&mut self, start: Option<Time>) {
+        let same_boot = |lead: &Duration| lead.abs_diff(clock::wall_clock_lead()) < CLOCK_DRIFT;
+        let lead = self.stored.wall_clock_lead.filter(same_boot);
+        let start = lead.zip(start).map(|(lead, start)| UNIX_EPOCH + lead + start.since(Time(0)));
+        let user = InvokingUser::detect();
+        for pid in std::mem::take(&mut self.anonymous) {
+            let path = PathBuf::from(format!("/tmp/perf-{pid}.map"));
+            let is_named = self.given.contains_key(&pid)
+                || self
+                    .stored
+                    .program_of(pid)
+                    .is_some_and(|own| !self.stored.code_of(own).is_empty());
+            let file = path.symlink_metadata().ok().filter(|file| file.is_file() && !is_named);
+            let Some(file) = file else { continue };
+            let is_later =
+                start.zip(file.modified().ok()).is_some_and(|(start, time)| time > start);
+            let entries = (is_later && user.trusts(file.uid())).then(|| self.read(&path, u16::MAX));
+            let shown = path.display();
+            self.notes.push(match entries {
+                Some(Ok(entries)) => {
+                    self.given.insert(pid, entries);
+                    format!(
+                        "Generated code is named from {shown}, which is not part of the recording."
+                    )
+                }
+                _ => {
+                    format!("If {shown} is the map of the recorded process, give it to --perf-map.")
+                }
+            });
+        }
+        self.notes.truncate(LISTED_PROCESSES);
     }
 
     fn process_for(&self, pid: Option<Pid>, path: &Path) -> Result<Pid> {

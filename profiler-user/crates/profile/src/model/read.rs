@@ -186,6 +186,7 @@ impl<'a> ProfileReader<'a> {
             })?;
         }
         names.add_given(given)?;
+        names.add_late_maps(self.start);
         self.namer.generated = Some(names);
         match stop {
             Break(at) => reader.walk_from(at, |record| self.take(record)),

@@ -7,6 +7,7 @@ mod description;
 #[cfg(any(test, feature = "testing"))]
 pub mod example;
 mod machine;
+mod mappings;
 pub mod markers;
 mod modules;
 pub mod names;
