@@ -1,7 +1,7 @@
 /**
  * Spends 50%, 30% and 20% of its time below three methods, which do the same work a different
- * number of times. The first argument is how long, in milliseconds of a CPU of its own. With a second,
- * it first waits for a line.
+ * number of times. The first argument is for how many milliseconds, and a wait for the CPU counts as
+ * only one. With a second argument, it first waits for a line.
  */
 public class Shares {
     static long state = 1;
@@ -38,9 +38,8 @@ public class Shares {
         for (long rounds = 1, before = System.nanoTime(); left > 0; rounds++) {
             round(500);
             if (rounds % 8 > 0) continue;
-            // A longer stretch has waited for the CPU.
             long now = System.nanoTime();
-            left -= Math.min(now - before, 2_000_000);
+            left -= Math.min(now - before, 1_000_000);
             before = now;
             if (rounds % 1024 == 0) System.out.println("working");
         }

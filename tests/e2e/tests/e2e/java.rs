@@ -12,8 +12,8 @@ mod with_conda {
 
     const VERSIONS: [u32; 4] = [11, 17, 21, 25];
 
-    /// The rate is high enough for shares within 3 points, whatever a sample costs on a busy machine.
-    const RECORD: &str = "-F 3999 --max-overhead 100";
+    /// The rate is high enough for shares within 3 points.
+    const RECORD: &str = "-F 1999";
 
     fn sources() -> PathBuf {
         workspace_root().join("tests/java-app")
@@ -96,7 +96,7 @@ mod with_conda {
 
     /// `java` is a command that ends where the class's name goes.
     fn expect_hot_spots(lab: &Lab, java: &str) -> Recording {
-        let run = record(lab, &format!("{java} Shares 5000"));
+        let run = record(lab, &format!("{java} Shares 7000"));
         expect_shares(&run.profile);
         expect_lines(lab, "Shares", &[("work", "// loops")]);
         run
@@ -237,7 +237,7 @@ mod with_conda {
                         println!("JDK {version}");
                         let lab = signed(version);
                         let script = format!(
-                            r#"start app "$SGX" {SMALL_JAVA} Shares 1500 wait
+                            r#"start app "$SGX" {SMALL_JAVA} Shares 3000 wait
                             await app ^ready
                             start profiler sgxprof record -p ${{pid[app]}} {RECORD} -e cpu,ocall
                             await profiler ^Recording
