@@ -14,6 +14,7 @@ use e2e::{Lab, counted};
 use machine::debian::{Packages, Suite};
 use xtask::process::Run;
 use xtask::tools::write_launcher;
+use xtask::workloads::Workloads;
 
 const WITH_INLINED: &str = "main;repeat;middle;leaf;stir";
 const WITHOUT_INLINED: &str = "main;repeat;middle;leaf";
@@ -140,6 +141,19 @@ fn mini_debug_info_names_functions_for_perf_too() {
     profile.at_least(10).expect(90.0, "named from main", |sample| {
         sample.chain_from("main").starts_with(&["main", "repeat", "middle", "leaf"])
     });
+}
+
+#[test]
+#[ignore = "needs the emulator: run with cargo xtask test"]
+fn an_enclave_with_only_debug_frame_and_split_dwarf_is_whole() {
+    let lab = Lab::new().without_kernel_names();
+    let options = ["-fomit-frame-pointer", "-gsplit-dwarf"];
+    Workloads::EnclaveWithoutTables.build_as(&lab.path("split.elf"), &options).unwrap();
+    let [run] = lab.record(counted(), ["-- enclave-host split.elf shares --seconds 0.3"]);
+    run.profile.workers().at_least(100).expect(95.0, "whole", crate::shares::whole_in_enclave);
+    lab.here("rm ./*.dwo; sgxprof report -i 0.data --format folded >stacks 2>notes");
+    assert!(!lab.read("notes").contains("split DWARF"), "{}", lab.read("notes"));
+    assert!(lab.read("stacks").contains(";spin"), "{}", lab.read("stacks"));
 }
 
 /// The emulated CPU is interrupted as often in a stub as at any other jump, which a real one is not.

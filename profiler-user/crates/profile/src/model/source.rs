@@ -191,7 +191,6 @@ impl Files {
         fingerprint: Option<&Fingerprint>,
         [kept, fetched]: [Option<&File>; 2],
     ) -> Option<Image> {
-        let is_file = path != Path::new(VDSO);
         let find = |wanted: DebugFileQuery| {
             // Our copy may have another id than its original.
             let mut wanted = wanted;
@@ -206,7 +205,7 @@ impl Files {
                 |file: &File| recorded.is_none_or(|digest| digest.is_of(&DiskFile(file)));
             let given = || debug_file::among(&wanted, &self.given);
             let fetched = fetched.filter(|file| debug_file::has_code_of(&wanted, file));
-            let servers = self.servers.as_ref().filter(|_| is_file);
+            let servers = self.servers.as_ref().filter(|_| !path.ends_with(VDSO));
             let all = (kept.into_iter().flat_map(File::try_clone))
                 .chain(debug_file::in_usual_places(&wanted, path, None).filter(is_recorded))
                 .chain(given().filter(is_recorded))

@@ -44,7 +44,7 @@ impl Sources {
         let by_id_alone = Fingerprint { build_id: Some(id.clone()), ..Fingerprint::default() };
         let (fingerprint, path) =
             description.map_or((&by_id_alone, path), |known| (&known.fingerprint, &known.path));
-        if Kernel::is_named(path) || path == Path::new(VDSO) {
+        if Kernel::is_named(path) || path.ends_with(VDSO) {
             return Additions::default();
         }
         let [own, kept] = [false, true].map(|is_debug| {

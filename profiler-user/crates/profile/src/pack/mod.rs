@@ -207,6 +207,11 @@ impl<'a> Archive<'a> {
         Ok(())
     }
 
+    fn add_whole(&mut self, name: &Path, mut file: &File) -> Result<()> {
+        file.rewind()?;
+        self.add(name, file.metadata()?.len(), file)
+    }
+
     /// Adds a file of an image. perf must find `id` in it, and we the `digest` that was recorded.
     fn add_file(
         &mut self,
@@ -264,13 +269,9 @@ impl<'a> Archive<'a> {
             files.push(found.place);
         }
         let mut added = Ok(());
-        additions.others(sources, id, |Part { name, mut file }| {
+        additions.others(sources, id, |Part { name, file }| {
             let place = entry.join(name);
-            let mut add = || {
-                let len = file.rewind().and_then(|()| file.metadata())?.len();
-                self.add(&Path::new(SYMBOLS).join(&place), len, &file)
-            };
-            added = add();
+            added = self.add_whole(&Path::new(SYMBOLS).join(&place), &file);
             files.push(place);
             added.is_ok()
         });

@@ -61,6 +61,7 @@ fn report_and_pack_fetch_what_is_missing_and_record_does_not() {
         }
         let notes = lab.read(&format!("{form}-down.notes"));
         assert!(notes.contains(form) && notes.contains("8002 cannot be reached"), "{notes}");
+        assert!(!notes.contains("[vdso]"), "{notes}");
     }
     expect_stacks(&lab, "lost", WITH_INLINED);
     expect_stacks(&lab, "mini-unset", WITHOUT_INLINED);

@@ -1,5 +1,6 @@
 //! The units of an image's DWARF, in whichever file each of them lies.
 
+use std::collections::hash_map::Entry;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -67,12 +68,13 @@ impl Units {
     }
 
     pub fn get(&mut self, group: &Rc<UnitGroup>, start: DebugInfoOffset) -> Option<Rc<Unit>> {
-        let key = (Rc::as_ptr(group), start);
-        if !self.0.contains_key(&key) {
-            let unit = Unit { group: Rc::clone(group), unit: group.read(start)?, skeleton: None };
-            self.0.insert(key, unit.into());
-        }
-        self.0.get(&key).cloned()
+        Some(Rc::clone(match self.0.entry((Rc::as_ptr(group), start)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => {
+                let (group, unit) = (Rc::clone(group), group.read(start)?);
+                place.insert(Unit { group, unit, skeleton: None }.into())
+            }
+        }))
     }
 
     /// The entry to which one in `from` refers. `shared` are the units of the file that `dwz` made.
