@@ -24,6 +24,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use sgxprof_core::event::{Event, EventSet};
+use sgxprof_core::generated_code::GivenMap;
 use sgxprof_core::place::CallGraph;
 use sgxprof_core::text::counted;
 use sgxprof_core::units::{Pids, duration, pids};
@@ -86,6 +87,10 @@ pub struct TopOptions {
     /// An ELF file that an enclave may have loaded or that has its symbols, or a folder of them. May be repeated
     #[arg(long, value_name = "PATH")]
     image: Vec<PathBuf>,
+
+    /// A perf map or jitdump that names generated code, if it is not found by itself. May be repeated
+    #[arg(long, value_name = "[PID=]FILE")]
+    perf_map: Vec<GivenMap>,
 
     /// The column to sort by
     #[arg(short, long, value_name = "COLUMN", default_value = "cpu", ignore_case = true)]
@@ -151,10 +156,12 @@ async fn top(options: &TopOptions) -> Result<()> {
         max_overhead: None,
     };
     let pipeline = Pipeline::new(settings, finder)?;
+    pipeline.use_perf_maps(&options.perf_map);
     let mut signals = Signals::new()?;
     let mut builder = SnapshotBuilder {
         inventory: pipeline.inventory(),
         windows: Windows::new(options.delay, options.frames.frames),
+        shows_functions: has_screen || options.functions > 0,
         kernel: None,
         events,
         refusal: pipeline.refusal.clone(),

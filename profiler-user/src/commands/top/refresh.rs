@@ -24,6 +24,7 @@ const MAX_NOTES_ON_NAMES: usize = 2;
 pub struct SnapshotBuilder {
     pub inventory: Inventory,
     pub windows: Windows,
+    pub shows_functions: bool,
     /// It is read when a sample first needs it.
     pub kernel: Option<KernelIndex>,
     pub events: EventSet,
@@ -45,7 +46,8 @@ impl SnapshotBuilder {
         let no_kernel = KernelIndex::default();
         let (mut rows, mut notices) = (Vec::new(), self.notices.texts());
         // The sink must not wait for the lock while the symbols are read.
-        if cpu_times.values().flat_map(CpuTimes::keys).any(|(_, place)| *place == Place::Kernel) {
+        let mut places = cpu_times.values().flat_map(CpuTimes::keys).map(|(_, place)| *place);
+        if self.shows_functions && places.any(|place| place == Place::Kernel) {
             self.kernel.get_or_insert_with(|| KernelIndex::new(&Kernel::symbols()));
         }
         for (pid, enclaves) in &enclaves.by_process {
@@ -77,7 +79,7 @@ impl SnapshotBuilder {
         let missing = rows.iter().flat_map(|row| {
             row.hot.missing_names.iter().map(|note| format!("In process {}: {note}", row.id.pid))
         });
-        notices.extend(missing.take(MAX_NOTES_ON_NAMES));
+        notices.extend(missing.take(MAX_NOTES_ON_NAMES).filter(|_| self.shows_functions));
         notices.sort();
         let elapsed = sampled.end.since(self.started);
         Snapshot { elapsed, frequency: self.frequency, epc_bytes: epc_bytes(), rows, notices }

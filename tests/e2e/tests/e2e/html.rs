@@ -106,7 +106,7 @@ fn the_demo_can_be_zoomed_searched_and_inverted() {
     // The cipher is about as heavy, but the graph shows its inlined functions apart.
     assert_eq!(page.text("#tooltip h3"), "sift_down");
     let row = page.texts("#functions .name").iter().position(|name| name == "sift_down");
-    assert_eq!(page.told("share"), page.texts("#functions .share")[row.unwrap()]);
+    assert_eq!(page.told("share"), page.texts("#functions .share:first-child")[row.unwrap()]);
     let callee = page.find("host_thread");
     assert!(callee[1] > first[1]);
 

@@ -46,7 +46,8 @@ struct NamedSum<W> {
     weight: W,
 }
 
-type Key<G> = (G, (Place, FunctionKey));
+type PlacedKey = (Place, FunctionKey);
+type Key<G> = (G, PlacedKey);
 
 /// A function is named when it is first seen, so no image has to be kept for that. `G` keeps groups
 /// of samples apart, such as those of different enclaves.
@@ -54,7 +55,7 @@ pub struct FunctionSums<G = ()> {
     sums: Sums<Key<G>, NamedSum<SelfAndTotal>>,
     lines: Sums<(Key<G>, u32), SelfAndTotal>,
     /// The callees that each function has been blamed for.
-    callees: Sums<(Key<G>, (Place, FunctionKey), CalleeFacts), NamedSum<Weight>>,
+    callees: Sums<(Key<G>, PlacedKey, CalleeFacts), NamedSum<Weight>>,
     stack_number: usize,
     frames: ShownFrames,
 }

@@ -83,7 +83,8 @@ impl<'a> MissingNames<'a> {
         let of_generated = share(self.generated).map(|percent| {
             format!(
                 "{percent:.0}% of the CPU time is in generated code that has no names, [jit]. To name \
-                 it, have its runtime write a perf map, as `node --perf-basic-prof` does."
+                 it, have its runtime write a perf map, as `node --perf-basic-prof` does, or name one \
+                 with --perf-map."
             )
         });
         of_files.into_iter().chain(of_generated).collect()
