@@ -48,7 +48,7 @@ impl SnapshotBuilder {
         // The sink must not wait for the lock while the symbols are read.
         let mut places = cpu_times.values().flat_map(CpuTimes::keys).map(|(_, place)| *place);
         if self.shows_functions && places.any(|place| place == Place::Kernel) {
-            self.kernel.get_or_insert_with(|| KernelIndex::new(&Kernel::symbols()));
+            self.kernel.get_or_insert_with(|| KernelIndex::new(&Kernel::symbols_with_modules()));
         }
         for (pid, enclaves) in &enclaves.by_process {
             let windows = self.windows.by_process.lock();

@@ -14,8 +14,7 @@ use super::libraries::CodeOrigin;
 use super::live_frame::{LiveFrame, kernel_function};
 use super::naming::{FunctionKey, shown_names};
 use super::{
-    Function, KernelNames, NativePart, SelfAndTotal, ShownFrames, Sums, UNKNOWN, Weight,
-    source_words,
+    Function, KernelNames, NativePart, SelfAndTotal, ShownFrames, Sums, Weight, source_words,
 };
 
 #[derive(Clone, Debug)]
@@ -198,8 +197,7 @@ impl<G: Copy + Eq + Hash> FunctionSums<G> {
         if addresses.is_empty() {
             return FxHashMap::default();
         }
-        let functions = kernel.names_at(&addresses).into_iter();
-        let functions = functions.map(|name| kernel_function(name.unwrap_or(UNKNOWN)));
+        let functions = kernel.names_at(&addresses).into_iter().map(kernel_function);
         addresses.iter().copied().map(FunctionKey::Kernel).zip(functions).collect()
     }
 }

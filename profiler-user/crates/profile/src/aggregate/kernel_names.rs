@@ -5,15 +5,18 @@ use std::ops::Range;
 use sgxprof_core::addr::Addr;
 use sgxprof_os::kernel::KernelSymbols;
 
+/// A function's name, and its module in brackets if it is not the kernel's own.
+pub type KernelName<'a> = (&'a str, Option<&'a str>);
+
 pub trait KernelNames {
     /// The function at each of the `sorted` addresses.
-    fn names_at(&self, sorted: &[Addr]) -> Vec<Option<&str>>;
+    fn names_at(&self, sorted: &[Addr]) -> Vec<Option<KernelName<'_>>>;
 }
 
 /// Each call goes through all symbols.
 impl KernelNames for KernelSymbols {
-    fn names_at(&self, sorted: &[Addr]) -> Vec<Option<&str>> {
-        self.names(sorted.iter().copied()).collect()
+    fn names_at(&self, sorted: &[Addr]) -> Vec<Option<KernelName<'_>>> {
+        self.functions(sorted.iter().copied()).collect()
     }
 }
 
@@ -22,6 +25,7 @@ impl KernelNames for KernelSymbols {
 pub struct KernelIndex {
     /// Each function's code and its part of `names`, in the order of their addresses.
     functions: Vec<(Range<Addr>, Range<usize>)>,
+    /// A module follows its function's name after a tab.
     names: String,
 }
 
@@ -29,10 +33,11 @@ impl KernelIndex {
     pub fn new(symbols: &KernelSymbols) -> Self {
         let (mut index, mut ranges) = (Self::default(), symbols.ranges(|_| true));
         ranges.retain(|code| !code.is_empty());
-        for (name, code) in symbols.names(ranges.iter().map(|code| code.start)).zip(&ranges) {
-            let Some(name) = name else { continue };
+        for (name, code) in symbols.functions(ranges.iter().map(|code| code.start)).zip(&ranges) {
+            let Some((name, module)) = name else { continue };
             let start = index.names.len();
             index.names += name;
+            index.names.extend(module.into_iter().flat_map(|module| ["\t", module]));
             index.functions.push((code.clone(), start..index.names.len()));
         }
         index
@@ -40,11 +45,12 @@ impl KernelIndex {
 }
 
 impl KernelNames for KernelIndex {
-    fn names_at(&self, sorted: &[Addr]) -> Vec<Option<&str>> {
+    fn names_at(&self, sorted: &[Addr]) -> Vec<Option<KernelName<'_>>> {
         let name_at = |at: &Addr| {
             let later = self.functions.partition_point(|(code, _)| code.start <= *at);
             let (code, name) = &self.functions[later.checked_sub(1)?];
-            code.contains(at).then(|| &self.names[name.clone()])
+            let mut parts = self.names[name.clone()].split('\t');
+            Some((parts.next().filter(|_| code.contains(at))?, parts.next()))
         };
         sorted.iter().map(name_at).collect()
     }
@@ -56,10 +62,11 @@ mod tests {
 
     #[test]
     fn the_index_gives_the_names_that_the_list_does() {
-        let list = "100 T first\n200 t alias\n200 t second\n300 D data\n400 T _end\n";
+        let list = "100 T first\n200 t alias\n200 t second\t[fat]\n300 D data\n400 T _end\n";
         let symbols = KernelSymbols(list.into());
         let addresses = [0xff, 0x100, 0x1ff, 0x200, 0x300, 0x400].map(Addr);
-        let expected = [None, Some("first"), Some("first"), Some("second"), None, None];
+        let first = Some(("first", None));
+        let expected = [None, first, first, Some(("second", Some("[fat]"))), None, None];
         assert_eq!(symbols.names_at(&addresses), expected);
         assert_eq!(KernelIndex::new(&symbols).names_at(&addresses), expected);
     }

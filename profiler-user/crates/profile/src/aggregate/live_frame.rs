@@ -8,6 +8,7 @@ use sgxprof_core::place::Place;
 use sgxprof_core::sample::{Code, Frame, Sample};
 
 use super::blame::StackFrame;
+use super::kernel_names::KernelName;
 use super::naming::{FunctionKey, place_of};
 use super::{FrameDisplay, Function, ShownFrames, UNKNOWN};
 
@@ -65,7 +66,7 @@ impl<'a> LiveFrame<'a> {
     /// A function of the kernel gets its name later.
     pub fn function(self) -> Function {
         match self {
-            Self::Kernel(_) => kernel_function(UNKNOWN),
+            Self::Kernel(_) => kernel_function(None),
             Self::User(frame, place) => Function::of_frame(frame, place),
             Self::Hidden(place) => Function::of_hidden_frames(place),
         }
@@ -80,8 +81,9 @@ impl<'a> LiveFrame<'a> {
     }
 }
 
-pub(super) fn kernel_function(name: &str) -> Function {
-    Function::new(Identity::named(name), Place::Kernel, KERNEL.into())
+pub(super) fn kernel_function(name: Option<KernelName>) -> Function {
+    let (name, module) = name.unwrap_or((UNKNOWN, None));
+    Function::new(Identity::named(name), Place::Kernel, module.unwrap_or(KERNEL).into())
 }
 
 impl StackFrame for LiveFrame<'_> {
