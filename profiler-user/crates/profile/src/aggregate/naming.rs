@@ -133,6 +133,8 @@ pub fn source_words(file: &str, line: Option<u32>) -> String {
     // The name of a package's first file alone would not say which package it is.
     let parts = if file.ends_with("/__init__.py") { 2 } else { 1 };
     let start = file.rmatch_indices('/').nth(parts - 1).map_or(0, |(at, _)| at + 1);
+    // The name of a module of Node.js is no path.
+    let start = if file.starts_with("node:") { 0 } else { start };
     let line = line.map(|line| format!(":{line}")).unwrap_or_default();
     format!("{}{line}", &file[start..])
 }

@@ -152,6 +152,13 @@ fn own_time_goes_to_the_script_unless_its_frames_are_left_out() {
 }
 
 #[test]
+fn a_source_keeps_as_much_of_its_path_as_it_needs() {
+    let files = ["/srv/app.py", "/lib/json/__init__.py", "node:internal/url", "Till.java"];
+    let expected = ["app.py:7", "json/__init__.py:7", "node:internal/url:7", "Till.java:7"];
+    assert_eq!(files.map(|file| source_words(file, Some(7))), expected);
+}
+
+#[test]
 fn a_file_without_symbols_is_named_once() {
     let functions = of_script(ShownFrames::Mixed);
     let notes = MissingNames::of_ranked(&functions, ShownFrames::Mixed).notes(100, &[]);
