@@ -29,14 +29,14 @@ impl ImageFinder {
     /// This is for an enclave, real or simulated, after a search for a header has failed.
     pub(super) fn without_header(
         &self,
-        process: &ProcessCode,
+        process: &mut ProcessCode,
         (range, region): Place,
-        Wanted { address, floor, .. }: Wanted,
+        wanted @ Wanted { address, floor, .. }: Wanted,
     ) -> Option<MappedImage> {
         let memory = process.memory.as_deref()?;
         let block = Addr(address.0 - address.0 % BLOCK_BYTES);
         *range = block.max(range.start)..block.plus(BLOCK_BYTES).min(range.end);
-        *range = process.searches.without_images(range.clone(), address, memory);
+        *range = process.searches.without_images(range.clone(), wanted, self.machine.now(), memory);
         let moved = self.moved_image(process, (range, region), address);
         if moved.is_none() {
             region.watch = Watch::Generated { floor };

@@ -162,9 +162,10 @@ impl Searches {
 
     /// The part of `pages` around `address` that has no image's code. A search has failed there.
     pub fn without_images(
-        &self,
+        &mut self,
         pages: Range<Addr>,
-        address: Addr,
+        wanted @ Wanted { address, .. }: Wanted,
+        now: Time,
         memory: &impl Memory,
     ) -> Range<Addr> {
         let below = self.headers.range(..address).next_back();
@@ -173,9 +174,9 @@ impl Searches {
             image.headers.code().map(|code| image.bias.apply(code.addresses().end).page_end())
         });
         let start = code_ends.filter(|end| *end <= address).fold(pages.start, Addr::max);
-        let (next, last) = (address.page_start().plus(PAGE), pages.end.minus(1));
-        let above = (next <= last).then(|| ImageInMemory::headers_below(last, next, memory).last());
-        start..above.flatten().unwrap_or(pages.end)
+        let floor = address.page_start().plus(PAGE).min(pages.end);
+        self.step_down(Wanted { address: pages.end.minus(1), floor, ..wanted }, now, memory);
+        start..self.headers.range(floor..pages.end).next().copied().unwrap_or(pages.end)
     }
 }
 
@@ -295,6 +296,7 @@ mod tests {
             memory.put(page(header), &image(1, 2 * PAGE));
         }
         assert!(searches.find(at(page(4), 0), Time(0), &memory).is_none());
-        assert_eq!(searches.without_images(page(0)..page(10), page(4), &memory), page(3)..page(7));
+        let rest = searches.without_images(page(0)..page(12), at(page(4), 0), Time(0), &memory);
+        assert_eq!(rest, page(3)..page(7));
     }
 }
