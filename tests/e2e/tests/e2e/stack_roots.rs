@@ -223,27 +223,28 @@ mod with_conda {
             use super::super::*;
 
             /// Signs `program`, whose libraries are in `prefix`, as `app`.
-            fn signed(lab: Lab, prefix: &Path, program: &Path) -> Lab {
+            fn signed(lab: Lab, prefix: &Path, program: &Path, size: &str) -> Lab {
                 let script = r#"
                     cp "$SOURCES/calls.js" .
-                    gramine-manifest -Dprefix="$1" -Dprogram="$2" "$SOURCES/runtime.manifest.template" app.manifest
+                    gramine-manifest -Dprefix="$1" -Dprogram="$2" -Dsize="$3" "$SOURCES/runtime.manifest.template" app.manifest
                     gramine-sgx-gen-private-key key.pem
                     gramine-sgx-sign --key key.pem --manifest app.manifest --output app.manifest.sgx
                 "#;
-                build(&lab, script, &[prefix, program]);
+                build(&lab, script, &[prefix, program, size.as_ref()]);
                 lab.with("SGX", on_path("gramine-sgx").unwrap())
                     .with("DIRECT", on_path("gramine-direct").unwrap())
             }
 
             fn signed_node() -> Lab {
-                let prefix = node("24");
-                signed(Lab::new(), &prefix, &prefix.join("bin/node"))
+                // V8 reserves half of this for its code.
+                let prefix = node("20");
+                signed(Lab::new(), &prefix, &prefix.join("bin/node"), "1G")
             }
 
             fn signed_wasmtime() -> Lab {
                 let lab = wasmtime_lab();
                 let [prefix, program] = ["", "wasm_host"].map(|file| lab.path(file));
-                signed(lab, &prefix, &program)
+                signed(lab, &prefix, &program, "512M")
             }
 
             #[test]
@@ -261,17 +262,20 @@ mod with_conda {
                     let script = format!(
                         r#"start app "$SGX" app {arguments}
                         await app ^ready
-                        sgxprof record -p ${{pid[app]}} -F 499 -d 6
+                        sgxprof record -p ${{pid[app]}} -F 999 -d 6
                         kill -KILL ${{pid[app]}}"#
                     );
-                    lab.in_guest(counted().memory_mib(3072).epc_mib(900), &script);
+                    lab.in_guest(counted().memory_mib(3072).epc_mib(1000), &script);
                     lab.profile("perf.data")
                 }
 
                 #[test]
                 #[ignore = "needs Gramine, conda-forge and the emulated machine: run with cargo xtask test --long"]
                 fn node_is_whole_in_an_enclave() {
-                    expect_whole_javascript(&in_enclave(signed_node(), "/calls.js 100000"));
+                    expect_whole_javascript(&in_enclave(
+                        signed_node(),
+                        "--v8-pool-size=1 /calls.js 100000",
+                    ));
                 }
 
                 #[test]
