@@ -36,7 +36,8 @@ public class Shares {
         if (arguments.length > 1) System.in.read();
         long left = Long.parseLong(arguments[0]) * 1_000_000;
         for (long rounds = 1, before = System.nanoTime(); left > 0; rounds++) {
-            round(500);
+            // Equal rounds could keep in step with the sampling timer.
+            round(100 + (int) (state >>> 54));
             if (rounds % 8 > 0) continue;
             long now = System.nanoTime();
             left -= Math.min(now - before, 1_000_000);

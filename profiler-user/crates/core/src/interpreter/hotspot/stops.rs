@@ -15,6 +15,8 @@ use iced_x86::{
 
 /// How many instructions one search looks at.
 const MAX_SEARCHED: usize = 2048;
+/// How many of the nearest polls are tried as that of the loop around an instruction.
+const MAX_POLLS: usize = 4;
 /// A failed guard saves the live registers before its call.
 const MAX_TRAP_INSTRUCTIONS: usize = 48;
 
@@ -44,12 +46,20 @@ impl Stops {
         }
         let ends_search = |it: &Instruction| is_return(it) || self.scope_of(it).is_some();
         let next = self.ahead(vec![at]).find(ends_search)?;
-        let after = self.scope_of(&next)?;
         let leads_here = |from| self.ahead(from).any(|it| it.ip32() == at);
+        let closes_loop =
+            |stop: &Instruction| !is_return(stop) && leads_here(vec![stop.next_ip32()]);
+        // At the end of a loop, what follows the loop can be nearer than the loop's own poll.
+        let polls = self
+            .ahead(vec![at])
+            .filter(|it| self.scope_of(it).is_some() && self.is_poll(it.next_ip32()));
+        let next =
+            std::iter::once(next).chain(polls.take(MAX_POLLS)).find(closes_loop).unwrap_or(next);
+        let after = self.scope_of(&next)?;
         let is_in_loop = leads_here(self.successors(&self.decode(at)?));
         // A poll that leads back here is that of a loop around this one.
         let is_part_of_loop = self.guard_scope(&next).is_some() || self.is_poll(next.next_ip32());
-        if !is_in_loop || is_part_of_loop && leads_here(vec![next.next_ip32()]) {
+        if !is_in_loop || is_part_of_loop && closes_loop(&next) {
             return Some(Evidence::Scope(after));
         }
         Some(Evidence::Between([self.scope_before(at)?, after]))
@@ -192,6 +202,13 @@ mod tests {
     fn a_loop_goes_with_its_own_guard_or_the_poll_of_the_loop_around_it() {
         assert_eq!(evidence(&format!("| {LOOP} 90 [2] 418502 75f6 c3")), scope(2));
         assert_eq!(evidence(&format!("| ffc0 7403 75fa c3 bef6ffffff {CALL} [3]")), scope(3));
+    }
+
+    #[test]
+    fn the_end_of_a_loop_goes_with_its_poll_and_not_with_what_follows() {
+        let body = "90 90 90 90 [2] 418502 | 75f7";
+        assert_eq!(evidence(&format!("{body} c3")), scope(2));
+        assert_eq!(evidence(&format!("{body} {CALL} [3] c3")), scope(2));
     }
 
     #[test]
