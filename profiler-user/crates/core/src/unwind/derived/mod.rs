@@ -15,6 +15,7 @@ mod unnamed;
 
 use std::ops::Range;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use self::callees::Callees;
 use super::eh_frame::EhFrame;
@@ -25,9 +26,11 @@ use crate::addr::{ElfAddr, find_in_ranges};
 const MAX_PIECE_BYTES: u64 = 256 << 10;
 const MAX_RULES_OF_PIECE: usize = 1024;
 
-/// Up to this much code, all pieces of an image are worked out together. Until its piece is, each
-/// sample costs the target a copy of its stack.
-const AT_ONCE_BYTES: u64 = 1 << 20;
+/// Until its piece is worked out, each sample costs the target a copy of its stack. But to work out all
+/// pieces holds up the process's worker, and most programs need few. So that is done once the image has
+/// been asked for one piece for each so many bytes, unless it is too large.
+const AT_ONCE_BYTES_PER_REQUEST: u64 = 8 << 10;
+const MAX_AT_ONCE_BYTES: u64 = 1 << 20;
 
 /// An image's machine code, by the addresses that the image states.
 pub trait ImageCode {
@@ -105,12 +108,13 @@ pub enum Derived<'a> {
 pub struct Pieces {
     named: Box<[Piece]>,
     unnamed: OnceLock<Box<[Piece]>>,
+    requests: AtomicU64,
 }
 
 impl Pieces {
     pub fn new(functions: &[PlainFunction]) -> Self {
         let named = functions.iter().map(|function| function.range.clone().into()).collect();
-        Self { named, unnamed: OnceLock::new() }
+        Self { named, unnamed: OnceLock::new(), requests: AtomicU64::new(0) }
     }
 
     pub fn heap_bytes(&self) -> usize {
@@ -142,7 +146,9 @@ impl Pieces {
             named.chain(unnamed.iter().map(|piece| (piece, false)))
         };
         let lengths = all().filter_map(|(piece, _)| piece.range.end.above(piece.range.start));
-        let at_once = lengths.fold(0, u64::saturating_add) <= AT_ONCE_BYTES;
+        let requests = self.requests.fetch_add(1, Ordering::Relaxed) + 1;
+        let allowed = requests.saturating_mul(AT_ONCE_BYTES_PER_REQUEST).min(MAX_AT_ONCE_BYTES);
+        let at_once = lengths.fold(0, u64::saturating_add) <= allowed;
         let mut callees = Callees::new(code);
         for (piece, is_named) in all().filter(|(piece, _)| at_once || piece.range.contains(&at)) {
             piece.rules.get_or_init(|| {
