@@ -64,12 +64,17 @@ fn row_of(key: &Key) -> Option<&'static mut Row> {
     row(key.kind)
 }
 
+/// Whether the recording has begun, and has not ended.
+#[inline(always)]
+pub fn is_counting() -> bool {
+    cpu_state(cpu()).is_some_and(|state| state.counting != 0)
+}
+
 /// Counts an event. Returns how many its row has now, or 0 outside the recording. Our own process counts at any
 /// time, since it measures the probes first.
 #[inline(never)]
 pub fn count(key: &Key, nanos: u64, inner_nanos: u64) -> u64 {
-    let counts = cpu_state(cpu()).is_some_and(|state| state.counting != 0);
-    if !counts && key.pid != SETTINGS.load().own_pid {
+    if !is_counting() && key.pid != SETTINGS.load().own_pid {
         return 0;
     }
     let Some(row) = row_of(key) else { return 0 };

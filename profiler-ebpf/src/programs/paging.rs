@@ -16,7 +16,7 @@ use sgxprof_ebpf::events::RawEvent;
 use sgxprof_ebpf::kernel::Field;
 use sgxprof_ebpf::thread::State;
 
-use crate::counting::{SETTINGS, count, record};
+use crate::counting::{SETTINGS, count, is_counting, record};
 use crate::task::{Current, Registers, existing, field, now, read_kernel, register, zeroed};
 
 /// The key is the address of a `struct sgx_encl`.
@@ -143,6 +143,10 @@ fn mapped(address: u64) -> Option<()> {
     let state =
         Some(&mut current.known_thread()?.in_driver).filter(|state| state.fault_since != 0)?;
     state.fault = state.fault.max(Fault::FirstTouch as u32);
+    // A page that was marked before the recording would never count as one that has faulted.
+    if !is_counting() {
+        return None;
+    }
     let page = address >> 12;
     let group = [owner(state.enclave)?.serial ^ state.enclave, page >> 9];
     let nth = match existing(&PAGES, &group).or_else(|| zeroed(&PAGES, &group)) {

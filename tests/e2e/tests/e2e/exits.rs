@@ -90,6 +90,23 @@ fn paging_is_counted_as_the_model_does_and_charged_to_the_walker() {
 
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
+fn the_pages_that_faulted_while_sgxprof_started_count_when_they_fault_again() {
+    let script = r#"
+        start app enclave-host "$ENCLAVE" heap_walk --heap-pages 4500 --seconds 600
+        await app ^ready
+        sgxprof record -e epc -F 19 -d 0.5 -p ${pid[app]} --summary summary.json
+    "#;
+    let lab = Lab::new();
+    lab.in_guest(counted().epc_mib(16), script);
+    let summary = lab.summary("summary.json");
+    let (epc, page_ins) = (&summary.events["epc"], summary.events["epc"].row("fault", "page-in"));
+    let enclave = &epc.paging.as_ref().unwrap().enclaves[0];
+    assert!(enclave.distinct_pages >= enclave.repeated_pages.max(500), "{enclave:?}");
+    assert!(enclave.distinct_pages >= page_ins.count.min(4500) / 2, "{enclave:?} {page_ins:?}");
+}
+
+#[test]
+#[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn a_production_enclave_gets_the_same_totals_on_two_cpus() {
     let (lab, vm) = (Lab::new(), Vm::new().kernel("7").cpus(2).epc_mib(16));
     let workload = "heap_walk --heap-pages 4500 --rounds 1 --production --threads 2 --own-enclu";
