@@ -99,10 +99,16 @@ fn open(url: &str, limits: DownloadLimits) -> Result<Box<dyn Read>, Failure> {
             Err(error) => Err(Failure::OfFile(format!("has a file that cannot be read ({error})"))),
         };
     }
+    if url.starts_with("https:") && !has_instructions_for_tls() {
+        return Err(Failure::OfServer("needs a CPU with AVX2 and ADX for https".into()));
+    }
     resolve_without_modules();
+    let tls = TlsConfig::builder()
+        .root_certs(RootCerts::PlatformVerifier)
+        .unversioned_rustls_crypto_provider(rustls_graviola::default_provider().into());
     let config = ureq::Agent::config_builder()
         .user_agent(concat!("sgxprof/", env!("CARGO_PKG_VERSION")))
-        .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+        .tls_config(tls.build())
         .timeout_global(Some(limits.time + Duration::from_secs(1)));
     match config.build().new_agent().get(url).call() {
         Ok(response) => {
@@ -115,6 +121,16 @@ fn open(url: &str, limits: DownloadLimits) -> Result<Box<dyn Read>, Failure> {
         }
         Err(error) => Err(Failure::OfServer(format!("cannot be reached ({error})"))),
     }
+}
+
+/// The ciphers panic without these.
+fn has_instructions_for_tls() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx2")
+        && is_x86_feature_detected!("adx")
+        && is_x86_feature_detected!("aes");
+    #[cfg(not(target_arch = "x86_64"))]
+    true
 }
 
 /// A static program can crash in the modules that `/etc/nsswitch.conf` names, since they need the
