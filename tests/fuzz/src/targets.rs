@@ -153,7 +153,7 @@ pub fn eh_frame(bytes: &[u8]) -> bool {
 }
 
 pub fn code_seeds() -> Vec<Vec<u8>> {
-    let source = "call .La; .La: push rbx; mov rbx, rsp; and rsp, -32; .Lb: dec rdi; jnz .Lb
+    let source = "push rbx; mov rbx, rsp; and rsp, -32; .Lb: call rax; dec rdi; jnz .Lb
         lea rsp, [rbx]; pop rbx; ret";
     let (file, place) = with_section(source, ".text");
     vec![file[place].into()]
