@@ -108,13 +108,15 @@ fn line_of(function: &str) -> usize {
     1 + source.lines().position(|line| line.ends_with(&format!("the line of {function}"))).unwrap()
 }
 
-/// `report.json` must give the function's file and line under this event.
-fn expect_line(lab: &Lab, event: &str, function: &str) {
-    let report: serde_json::Value = serde_json::from_str(&lab.read("report.json")).unwrap();
-    let functions = report["events"][event]["functions"].as_array().unwrap();
-    let found = functions.iter().find(|it| it["name"] == function).unwrap();
+/// Writes the file that [`expect_line_of_parse`] reads, once `-i FILE` is added.
+const REPORT_CALLERS: &str = "sgxprof report -f spin --callers --format json -o callers.json";
+
+fn expect_line_of_parse(lab: &Lab) {
+    let report: serde_json::Value = serde_json::from_str(&lab.read("callers.json")).unwrap();
+    let callers = report["focus"][0]["entries"].as_array().unwrap();
+    let found = callers.iter().find(|it| it["name"] == "parse").unwrap();
     assert!(found["file"].as_str().unwrap().ends_with("service.py"), "{found}");
-    assert_eq!(found["line"], line_of(function), "{found}");
+    assert_eq!(found["line"], line_of("parse"), "{found}");
 }
 
 /// Everything that an ordinary process can show. The lab's `$PYTHON` runs it.
@@ -124,13 +126,13 @@ fn expect_all(lab: Lab) {
         r#"{RECORD} -- "$PYTHON" "$SERVICE" shares,control_flow,replaced,threads,fork 0.8"#
     );
     let [run] = lab.record_by([&arguments], |script| {
-        lab.as_root(&format!("{script}sgxprof report -i 0.data --format json >report.json"));
+        lab.as_root(&format!("{script}{REPORT_CALLERS} -i 0.data"));
     });
     expect_hot_spots(&run);
     expect_control_flow(&run);
     expect_threads_and_forks(&run.profile);
     expect_no_stale_names(&run.profile);
-    expect_line(&lab, "cpu", "parse");
+    expect_line_of_parse(&lab);
 }
 
 #[test]
@@ -198,9 +200,9 @@ mod with_conda {
                     start profiler sgxprof record -p ${pid[app]}
                     await profiler ^Recording
                     tell app '\n'
-                    finish app; finish spy; finish profiler
-                    sgxprof report --format json >report.json"#,
+                    finish app; finish spy; finish profiler"#,
                 );
+                lab.here(REPORT_CALLERS);
                 let spied = lab.read("spy.txt");
                 let spied = |frame: &str| -> f64 {
                     let stacks = spied.lines().filter(|line| line.contains(frame));
@@ -216,7 +218,7 @@ mod with_conda {
                     assert!((found - theirs).abs() <= 3.0);
                 }
                 assert!(spied(&format!("service.py:{});spin (", line_of("parse"))) > 100.0);
-                expect_line(&lab, "cpu", "parse");
+                expect_line_of_parse(&lab);
             }
         }
 
@@ -290,7 +292,7 @@ mod gramine {
                 record cpu -F 399
                 record ocall -e ocall
                 finish app
-                sgxprof report -i /run/cpu.data --format json >report.json
+                {REPORT_CALLERS} -i /run/cpu.data
                 sgxprof report -i /run/ocall.data >ocall.txt
                 cp -r /run/*.data ~/.debug ."#
             );
@@ -306,7 +308,7 @@ mod gramine {
             reads.expect(99.0, "through every layer", |sample| {
                 is_whole(sample) && sample.passes("<module> call_host libos_syscall_read")
             });
-            expect_line(&lab, "cpu", "parse");
+            expect_line_of_parse(&lab);
             let calls = lab.read("ocall.txt");
             assert!(
                 calls.contains(&format!("call_host at service.py:{}", line_of("call_host"))),
