@@ -109,7 +109,7 @@ fn line_of(function: &str) -> usize {
 }
 
 /// Writes the file that [`expect_line_of_parse`] reads, once `-i FILE` is added.
-const REPORT_CALLERS: &str = "sgxprof report -f spin --callers --format json -o callers.json";
+const REPORT_CALLERS: &str = "sgxprof report --callers spin --format json -o callers.json";
 
 fn expect_line_of_parse(lab: &Lab) {
     let report: serde_json::Value = serde_json::from_str(&lab.read("callers.json")).unwrap();
