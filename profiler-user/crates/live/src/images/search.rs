@@ -1,9 +1,10 @@
 //! The search for an image's header below an instruction, where no runtime has listed one.
 //!
 //! Generated code has no header, and a library OS can load an image over it without the kernel
-//! knowing. So one word is kept of each page in which such code has run. While that stays the same,
+//! knowing. So one word is kept of each page in or near which such code has run. While that stays the same,
 //! no image has taken the page, and none reaches across it: a search from further up ends there.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
@@ -176,7 +177,16 @@ impl Searches {
         let start = code_ends.filter(|end| *end <= address).fold(pages.start, Addr::max);
         let floor = address.page_start().plus(PAGE).min(pages.end);
         self.step_down(Wanted { address: pages.end.minus(1), floor, ..wanted }, now, memory);
-        start..self.headers.range(floor..pages.end).next().copied().unwrap_or(pages.end)
+        let end = self.headers.range(floor..pages.end).next().copied().unwrap_or(pages.end);
+        // This search then also serves the first sample in each of the other pages.
+        for at in (start.page_end().0..end.0).step_by(PAGE as usize).map(Addr) {
+            if let Entry::Vacant(entry) = self.generated.entry(at)
+                && let Ok(word @ 1..) = memory.word(at)
+            {
+                entry.insert(KeptWord { at, word, checked: now });
+            }
+        }
+        start..end
     }
 }
 
@@ -270,6 +280,17 @@ mod tests {
         };
         let reads = Vec::from_iter((0..30).map(&mut reads_of_round));
         assert!(reads[0] <= 2500 && reads[29] <= 500, "{reads:?}");
+    }
+
+    #[test]
+    fn the_first_sample_in_a_page_of_a_known_block_costs_one_word() {
+        let (memory, mut searches) = (code_cache(64), Searches::default());
+        let page = |number| BASE.plus(number * PAGE);
+        assert!(searches.find(at(page(5), 0), Time(0), &memory).is_none());
+        searches.without_images(page(0)..page(64), at(page(5), 0), Time(0), &memory);
+        memory.reads.take();
+        assert!(searches.find(at(page(60), 1), Time(1), &memory).is_none());
+        assert_eq!(memory.reads.get(), 1);
     }
 
     #[test]
