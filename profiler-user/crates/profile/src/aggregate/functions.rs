@@ -7,7 +7,7 @@ use std::hash::Hash;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use sgxprof_core::place::Place;
-use sgxprof_core::sample::Sample;
+use sgxprof_core::sample::{Frame, Sample};
 
 use super::blame::{Blame, CalleeFacts, StackFrame, blame};
 use super::libraries::CodeOrigin;
@@ -89,6 +89,14 @@ impl<G: Copy + Eq + Hash> FunctionSums<G> {
     #[inline]
     pub fn add_leaf(&mut self, group: G, sample: &Sample, weight: Weight) {
         self.stack_number += 1;
+        // This is the usual case, and `blame` would take 2% of a sample's cost to find that out.
+        if self.frames == ShownFrames::Mixed
+            && !sample.frames.iter().any(|frame| matches!(frame, Frame::Interpreted(_)))
+            && let Some(leaf) = LiveFrame::all(sample).next().filter(|leaf| !leaf.is_nameless())
+        {
+            self.add(group, leaf, weight, true);
+            return;
+        }
         let Some(Blame { owner, callee, .. }) = blame(self.shown(sample)) else { return };
         let key = self.add(group, owner, weight, true);
         let Some((frame, facts)) = callee else { return };
