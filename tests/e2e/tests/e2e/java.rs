@@ -55,7 +55,9 @@ mod with_conda {
     }
 
     fn expect_shares(profile: &Profile) {
-        let samples = during(&profile.event("cpu-clock"), "Shares.round").at_least(1500);
+        // The time in sgxprof's own probes has no stack of the program's.
+        let of_program = profile.event("cpu-clock").only(|sample| !sample.has("[sgxprof]"));
+        let samples = during(&of_program, "Shares.round").at_least(1500);
         samples.expect(99.0, "whole", |sample| is_whole(sample, "Shares.main"));
         let working = samples.only(|sample| sample.has("Shares.work"));
         working.expect(99.9, "under its true callers", |sample| {
