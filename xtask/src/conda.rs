@@ -23,3 +23,11 @@ pub fn environment(packages: &[&str]) -> Result<PathBuf> {
     })?;
     Ok(folder.join("prefix"))
 }
+
+/// The folder into which pip has installed a package, such as `py-spy==0.4.4`. Its programs are in `bin`.
+pub fn pip_package(package: &str) -> Result<PathBuf> {
+    cached_folder(&package.replace("==", "-"), |folder| {
+        let mut pip = Command::new(environment(&["python=3.13", "pip"])?.join("bin/python"));
+        pip.args(["-m", "pip", "install", package, "--target"]).arg(folder).capture().map(drop)
+    })
+}

@@ -189,7 +189,7 @@ mod with_conda {
         #[test]
         #[ignore = "needs root and conda-forge: run with cargo xtask test --long"]
         fn py_spy_finds_the_same_shares_and_lines_in_every_version() {
-            let py_spy = conda::environment(&["py-spy"]).unwrap().join("bin/py-spy");
+            let py_spy = conda::pip_package("py-spy==0.4.4").unwrap().join("bin/py-spy");
             for minor in 8..=15 {
                 let lab = lab(&[&format!("python=3.{minor}")]);
                 let lab = lab.with("PY_SPY", &py_spy).with("SERVICE", service());
@@ -272,11 +272,15 @@ mod gramine {
         }
 
         /// One chain leads from the host through Python and the library OS back to the host.
-        fn expect_one_chain_in_an_enclave(python: DebianPython, workloads: &str) -> Recording {
-            let lab = lab(python);
+        fn expect_one_chain_in_an_enclave(
+            python: DebianPython,
+            workloads: &str,
+            hz: u32,
+        ) -> Recording {
+            let (lab, seconds) = (lab(python), 480.0 / f64::from(hz));
             let script = format!(
                 r#"export HOME=/run/home; cache_program $(command -v sgxprof)
-                start app "$SGX" python /service.py wait,{workloads},wait,call_host 1.2
+                start app "$SGX" python /service.py wait,{workloads},wait,call_host {seconds:.1}
                 # record NAME OPTIONS...: records the program's work up to its next line.
                 record() {{
                     start_idle_loop idle$1
@@ -289,7 +293,7 @@ mod gramine {
                 }}
                 await app ^ready
                 # The program's clock includes its pauses, which are longer in a deep stack.
-                record cpu -F 399
+                record cpu -F {hz}
                 record ocall -e ocall
                 finish app
                 {REPORT_CALLERS} -i /run/cpu.data
@@ -320,7 +324,7 @@ mod gramine {
         #[test]
         #[ignore = "needs Gramine and the emulated machine: run with cargo xtask test"]
         fn python_3_11_shows_its_hot_spots_and_the_callers_of_its_ocalls() {
-            expect_one_chain_in_an_enclave(DebianPython::v3_11().unwrap(), "shares");
+            expect_one_chain_in_an_enclave(DebianPython::v3_11().unwrap(), "shares", 399);
         }
 
         #[test]
@@ -343,7 +347,7 @@ mod gramine {
             fn both_versions_show_every_kind_of_frame_in_an_enclave() {
                 for python in [DebianPython::v3_11(), DebianPython::v3_13()] {
                     let workloads = "shares,control_flow,replaced,threads";
-                    let run = expect_one_chain_in_an_enclave(python.unwrap(), workloads);
+                    let run = expect_one_chain_in_an_enclave(python.unwrap(), workloads, 149);
                     expect_control_flow(&run);
                     expect_no_stale_names(&run.profile);
                     for thread in ["in_first_thread", "in_second_thread"] {

@@ -130,12 +130,7 @@ mod with_conda {
 
     /// A lab with `wasm_host`, and Wasmtime's library in `lib`. Only its makers' Python package has that.
     fn wasmtime_lab() -> Lab {
-        const PACKAGE: &str = "wasmtime==51.0.0";
-        let package = machine::cached_folder(&PACKAGE.replace("==", "-"), |folder| {
-            let python = conda::environment(&["python=3.13", "pip"])?.join("bin/python");
-            let mut pip = Command::new(python);
-            pip.args(["-m", "pip", "install", PACKAGE, "--target"]).arg(folder).capture().map(drop)
-        });
+        let package = conda::pip_package("wasmtime==51.0.0");
         let lab = Lab::new();
         let script = r#"
             mkdir lib; cp "$1"/wasmtime/linux-x86_64/_libwasmtime.so lib
