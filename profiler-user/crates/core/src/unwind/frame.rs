@@ -260,6 +260,10 @@ impl FrameState {
         self.value(Register::RSP, memory).map(Addr)
     }
 
+    pub(super) fn position(&mut self, memory: &impl Memory) -> NativeFrame {
+        NativeFrame { pc: self.pc, sp: self.sp(memory).unwrap_or_default() }
+    }
+
     /// Reads every saved register, so that the frame outlives the moment of `memory`.
     pub fn detach(&mut self, memory: &impl Memory) {
         for register in Register::all() {

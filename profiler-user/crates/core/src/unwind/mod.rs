@@ -189,13 +189,11 @@ impl Unwinder {
         self.cache.begin_walk();
         loop {
             let at = frame.pc.for_lookup();
-            let mut shown =
-                NativeFrame { pc: frame.pc, sp: frame.sp(target.stack).unwrap_or_default() };
             if let Some(generated) = generated.as_deref_mut().filter(|code| code.holds(at)) {
                 if found >= MAX_FRAMES {
                     return StackEnd::Cut(CutReason::TooDeep);
                 }
-                chain.push(shown);
+                chain.push(frame.position(target.stack));
                 found += 1;
                 match self.step_generated(generated, frame, target.stack, &mut spent) {
                     Ok(Some(caller)) => *frame = caller,
@@ -210,7 +208,7 @@ impl Unwinder {
                     return StackEnd::Cut(CutReason::BadReturnAddress);
                 }
                 CodeLookup::Nothing => {
-                    chain.push(shown);
+                    chain.push(frame.position(target.stack));
                     return StackEnd::Cut(CutReason::NoRules);
                 }
                 CodeLookup::Bare => None,
@@ -229,13 +227,14 @@ impl Unwinder {
             let is_plain = self.method == UnwindMethod::Auto && self.search.is_none();
             if let Some(image) = image.filter(|_| is_plain && !is_outermost)
                 && let Some(simple) = &self.cache.at(at, image).simple
-                && simple.step(frame, target.stack).is_some()
+                && let Some(passed) = simple.step(frame, target.stack)
             {
                 frame.called_vdso = image.rules.is_vdso;
-                chain.push(shown);
+                chain.push(passed);
                 found += 1;
                 continue;
             }
+            let mut shown = frame.position(target.stack);
             if let Some(image) =
                 image.filter(|_| self.method == UnwindMethod::Auto && !is_outermost)
             {

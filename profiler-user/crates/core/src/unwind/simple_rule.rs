@@ -1,6 +1,6 @@
 //! The rule of nearly every frame, in a form that takes a few instructions to apply.
 
-use super::frame::{FrameState, Pc, Register, Slot};
+use super::frame::{FrameState, NativeFrame, Pc, Register, Slot};
 use super::rule::{Cfa, Recovery, Rule};
 use crate::addr::Addr;
 use crate::memory::Memory;
@@ -45,11 +45,17 @@ impl SimpleRule {
         Some(simple)
     }
 
-    /// Turns `frame` into its caller. If anything is amiss, it leaves that to the full rule.
+    /// Turns `frame` into its caller, and returns what it was. If anything is amiss, it leaves that
+    /// to the full rule.
     #[inline]
-    pub fn step(&self, frame: &mut FrameState, stack: &impl Memory) -> Option<()> {
-        let cfa = Addr(frame.value(self.base, stack).ok()?).offset(self.cfa.into());
-        if cfa <= frame.sp(stack).ok()? {
+    pub fn step(&self, frame: &mut FrameState, stack: &impl Memory) -> Option<NativeFrame> {
+        let passed = NativeFrame { pc: frame.pc, sp: frame.sp(stack).ok()? };
+        let base = match self.base {
+            Register::RSP => passed.sp,
+            other => Addr(frame.value(other, stack).ok()?),
+        };
+        let cfa = base.offset(self.cfa.into());
+        if cfa <= passed.sp {
             return None;
         }
         let pc = stack.word(cfa.offset(self.return_address.into())).ok().filter(|pc| *pc != 0)?;
@@ -59,7 +65,7 @@ impl SimpleRule {
         for (register, offset) in &self.saved[..self.saved_len.into()] {
             frame.set(*register, Slot::SavedAt(cfa.offset((*offset).into())));
         }
-        Some(())
+        Some(passed)
     }
 }
 
@@ -97,7 +103,7 @@ mod tests {
                 );
             }
             let mut simple = frame;
-            let Some(()) = SimpleRule::of(&rule).and_then(|form| form.step(&mut simple, &stack))
+            let Some(_) = SimpleRule::of(&rule).and_then(|form| form.step(&mut simple, &stack))
             else {
                 return false;
             };
