@@ -31,8 +31,17 @@ const MAX_CANDIDATES: usize = 64;
 const MAX_INDEXED_BYTES: u64 = 4 << 20;
 const LONG_STRETCH_BYTES: u64 = 64 << 10;
 
-/// Keys of an image's code, sorted.
-struct Index(Vec<(u64, ElfAddr)>);
+/// Keys of an image's code.
+struct Index {
+    sorted: Vec<(u64, ElfAddr)>,
+    /// A bit for the top 16 bits of each key. Most lookups fail, and this is quicker than a search.
+    present: Box<[u64; 1024]>,
+}
+
+/// The word and the bit of a key in [`Index::present`].
+fn bit_of(key: u64) -> (usize, u64) {
+    ((key >> 54) as usize, 1 << (key >> 48 & 63))
+}
 
 fn key_of(bytes: &[u8]) -> u64 {
     BuildHasherDefault::<FxHasher>::default().hash_one(bytes)
@@ -57,12 +66,18 @@ impl Index {
             }
         }
         keys.sort_unstable();
-        Self(keys)
+        let mut present = Box::new([0; _]);
+        for (word, bit) in keys.iter().map(|(key, _)| bit_of(*key)) {
+            present[word] |= bit;
+        }
+        Self { sorted: keys, present }
     }
 
     fn places(&self, key: u64) -> impl Iterator<Item = ElfAddr> {
-        let from = self.0.partition_point(|(own, _)| *own < key);
-        self.0[from..].iter().take_while(move |(own, _)| *own == key).map(|(_, at)| *at)
+        let (word, bit) = bit_of(key);
+        let sorted = if self.present[word] & bit == 0 { &[][..] } else { &self.sorted };
+        let from = sorted.partition_point(|(own, _)| *own < key);
+        sorted[from..].iter().take_while(move |(own, _)| *own == key).map(|(_, at)| *at)
     }
 }
 
