@@ -191,7 +191,9 @@ mod with_conda {
         fn py_spy_finds_the_same_shares_and_lines_in_every_version() {
             let py_spy = conda::pip_package("py-spy==0.4.4").unwrap().join("bin/py-spy");
             for minor in 8..=15 {
-                let lab = lab(&[&format!("python=3.{minor}")]);
+                // py-spy goes by the wall clock, so nothing else may take the CPU.
+                let python = conda::environment(&[&format!("python=3.{minor}")]).unwrap();
+                let lab = Lab::alone().with("PYTHON", python.join("bin/python"));
                 let lab = lab.with("PY_SPY", &py_spy).with("SERVICE", service());
                 lab.as_root(
                     r#"start app "$PYTHON" "$SERVICE" wait,shares 5
@@ -210,10 +212,15 @@ mod with_conda {
                         .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
                         .sum()
                 };
-                let ours = during(&lab.profile("perf.data"), "shares");
-                for function in ["parse", "score", "compress"] {
+                let functions = ["parse", "score", "compress"];
+                let is_timed =
+                    |sample: &Sample| functions.iter().any(|it| has_function(sample, it));
+                let ours = lab.profile("perf.data").only(is_timed).at_least(1000);
+                let spied_in = |function| spied(&format!(";{function} ("));
+                for function in functions {
                     let found = ours.percent(|sample| has_function(sample, function));
-                    let theirs = 100.0 * spied(&format!(";{function} (")) / spied(";shares (");
+                    let theirs =
+                        100.0 * spied_in(function) / functions.map(spied_in).iter().sum::<f64>();
                     println!("3.{minor} {function}: {found:.1}%, and {theirs:.1}% by py-spy");
                     assert!((found - theirs).abs() <= 3.0);
                 }
@@ -350,8 +357,15 @@ mod gramine {
                     let run = expect_one_chain_in_an_enclave(python.unwrap(), workloads, 149);
                     expect_control_flow(&run);
                     expect_no_stale_names(&run.profile);
-                    for thread in ["in_first_thread", "in_second_thread"] {
-                        during(&run.profile, thread).expect(97.0, thread, |it| it.has(thread));
+                    let workers = run.profile.workers();
+                    workers.expect(97.0, "in a thread's function", |sample| {
+                        sample.has("in_first_thread") != sample.has("in_second_thread")
+                    });
+                    for (thread, work) in
+                        [("in_first_thread", "parse"), ("in_second_thread", "compress")]
+                    {
+                        let working = workers.only(|sample| sample.has(work)).at_least(10);
+                        working.expect(100.0, "in that thread alone", |sample| sample.has(thread));
                     }
                 }
             }
