@@ -55,9 +55,11 @@ pub struct HeldTicks(HashMap<ProgramId, ProgramTicks>);
 impl HeldTicks {
     /// Returns whether it has taken the tick. It does so if a name could change who gets the time.
     pub fn hold(&mut self, sample: &Sample, weight: Weight) -> bool {
-        let is_application = |frame: &&Frame| matches!(frame, Frame::Interpreted(own) if own.function.is_application);
+        let is_application =
+            |frame: &Frame| matches!(frame, Frame::Interpreted(own) if own.function.is_application);
         let is_generated = |frame: &Frame| frame.without_image().is_some();
-        if !sample.frames.iter().take_while(|frame| !is_application(frame)).any(is_generated) {
+        let first_generated = sample.frames.iter().position(is_generated);
+        if first_generated.is_none_or(|at| sample.frames[..at].iter().any(is_application)) {
             return false;
         }
         // The next frame in an image tells which is the runtime.
