@@ -108,3 +108,21 @@ fn every_releases_files_open_whole() {
         }
     }
 }
+
+#[test]
+fn every_releases_interpreted_and_generated_names_are_read_without_a_cache() {
+    let with_names = Vec::from_iter(releases().into_iter().filter(|it| !it.ends_with("0.1.0")));
+    assert!(!with_names.is_empty());
+    for release in with_names {
+        let lab = Lab::new().with("RELEASE", &release);
+        lab.here(
+            r#"
+            sgxprof report -i "$RELEASE/named.data" --frames app -o named.folded
+            diff named.folded "$RELEASE/named.folded"
+            sgxprof report -i "$RELEASE/named.data" --callers spin >callers.txt
+            "#,
+        );
+        expect_text(&lab, "named.folded", &[";parse_[i];spin_[i] ", "\nfirst_[i] "]);
+        expect_text(&lab, "callers.txt", &["service.py:37"]);
+    }
+}
