@@ -192,10 +192,11 @@ impl ProgramState {
         }
 
         self.program.runtime = self.code.runtime();
-        let frames = stack.frames(&self.code, |image| {
-            if settings.wants_fingerprints {
-                image.fingerprint();
-            }
+        let mut has_generated_code = false;
+        let frames = stack.frames(&self.code, |code| match &code.image {
+            Some(mapped) if settings.wants_fingerprints => _ = mapped.image.fingerprint(),
+            Some(_) => {}
+            None => has_generated_code = true,
         });
         let place = if is_ours { Place::Profiler } else { place(header, &stack.kernel, &frames) };
         let is_crossing =
@@ -235,7 +236,7 @@ impl ProgramState {
                 }),
             });
         };
-        if frames.iter().all(|frame| frame.without_image().is_none()) {
+        if !has_generated_code {
             return deliver(None);
         }
         self.perf_maps.catch_up(header.time, (&self.program, &self.code), context);

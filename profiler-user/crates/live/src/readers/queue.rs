@@ -93,17 +93,14 @@ impl Sender {
             bytes.len(),
             polls.len(),
         ];
-        let room = [
-            self.parts.slots(),
-            self.frames.slots(),
-            self.interpreted.slots(),
-            self.interpreted_bytes.slots(),
-            self.copies.slots(),
-            self.bytes.slots(),
-            self.polls.slots(),
-        ];
         !self.headers.is_full()
-            && lengths.iter().zip(room).all(|(len, room)| *len <= room)
+            && fits(&self.parts, parts)
+            && fits(&self.frames, frames)
+            && fits(&self.interpreted, &interpreted.frames)
+            && fits(&self.interpreted_bytes, &interpreted.copied.0)
+            && fits(&self.copies, copies)
+            && fits(&self.bytes, bytes)
+            && fits(&self.polls, polls)
             && put(&mut self.parts, parts)
             && put(&mut self.frames, frames)
             && put(&mut self.interpreted, &interpreted.frames)
@@ -179,6 +176,10 @@ fn release(bytes: &mut [u8]) {
     let pages = bytes[skip..].as_chunks_mut::<{ PAGE as usize }>().0.as_flattened_mut();
     // SAFETY: the pages are private memory that we may write, and zeros are bytes like any other.
     unsafe { libc::madvise(pages.as_mut_ptr().cast(), pages.len(), libc::MADV_DONTNEED) };
+}
+
+fn fits<T>(ring: &Producer<T>, items: &[T]) -> bool {
+    items.is_empty() || items.len() <= ring.slots()
 }
 
 fn put<T: Copy>(ring: &mut Producer<T>, items: &[T]) -> bool {

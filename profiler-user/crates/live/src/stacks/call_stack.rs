@@ -3,7 +3,6 @@
 use sgxprof_core::addr::Addr;
 use sgxprof_core::cause::Cause;
 use sgxprof_core::enclave::StateError;
-use sgxprof_core::image::Image;
 use sgxprof_core::interpreted::InterpretedFrame;
 use sgxprof_core::interpreter::{FrameNotes, PlacedFrame};
 use sgxprof_core::marker::Marker;
@@ -148,11 +147,11 @@ impl CallStack {
         self.interpreted = placed.into_iter().map(|placed| placed.frame).collect();
     }
 
-    /// The user frames, each with its code. `visit` sees each image among them at least once.
+    /// The user frames, each with its code. `visit` sees each range of code at least once.
     pub fn frames<'a>(
         &'a self,
         process: &'a ProcessCode,
-        visit: impl Fn(&Image),
+        mut visit: impl FnMut(&Code),
     ) -> Vec<Frame<'a>> {
         let mut code: Option<&Code> = None;
         let frame = |entry: &Entry| match *entry {
@@ -162,9 +161,7 @@ impl CallStack {
                 let at = frame.pc.for_lookup();
                 if !code.is_some_and(|code| code.range.contains(&at)) {
                     code = process.regions.at(at).and_then(|region| region.code.as_ref());
-                    if let Some(mapped) = code.and_then(|code| code.image.as_ref()) {
-                        visit(&mapped.image);
-                    }
+                    code.into_iter().for_each(&mut visit);
                 }
                 Frame::Native { at, code }
             }
