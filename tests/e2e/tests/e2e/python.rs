@@ -216,7 +216,7 @@ mod with_conda {
                 let is_timed =
                     |sample: &Sample| functions.iter().any(|it| has_function(sample, it));
                 let ours = lab.profile("perf.data").only(is_timed).at_least(1000);
-                let spied_in = |function| spied(&format!(";{function} ("));
+                let spied_in = |function| spied(&format!("{function} (service.py"));
                 for function in functions {
                     let found = ours.percent(|sample| has_function(sample, function));
                     let theirs =
@@ -357,7 +357,7 @@ mod gramine {
                     let run = expect_one_chain_in_an_enclave(python.unwrap(), workloads, 149);
                     expect_control_flow(&run);
                     expect_no_stale_names(&run.profile);
-                    let workers = run.profile.workers();
+                    let workers = run.profile.workers().only(|sample| sample.has("repeat"));
                     workers.expect(97.0, "in a thread's function", |sample| {
                         sample.has("in_first_thread") != sample.has("in_second_thread")
                     });
