@@ -167,11 +167,12 @@ impl Backlog {
     }
 
     /// If it says that a worker is needed, the caller must have one call [`Self::work`].
-    pub fn review(&self, now: Time) -> Status {
+    pub fn review(&self, now: Time, maintains_memory: bool) -> Status {
         let mut queue = self.queue.lock();
         let needs_worker = !queue.is_scheduled
             && (!queue.items.is_empty()
-                || queue.memory.as_ref().is_some_and(|memory| memory.needs_maintenance(now)));
+                || (queue.memory.as_ref().filter(|_| maintains_memory))
+                    .is_some_and(|memory| memory.needs_maintenance(now)));
         queue.is_scheduled |= needs_worker;
         Status {
             needs_worker,

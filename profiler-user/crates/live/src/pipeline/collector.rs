@@ -163,7 +163,7 @@ impl<S: Sink> CollectorThread<S> {
         );
         let Collector { mut merger, usage, .. } =
             self.thread.join().map_err(|_| anyhow!("the collector thread has crashed"))?;
-        merger.read_perf_maps();
+        merger.begin_ending();
         // What a stuck process leaves over will be counted as lost.
         wait.until_done(|| (!merger.keep_working()).then(|| merger.stall())).await;
         *usage.lock() = merger.usage();

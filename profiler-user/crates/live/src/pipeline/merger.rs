@@ -80,6 +80,9 @@ pub struct MergerParts {
 
 pub struct Merger<S> {
     context: Arc<Context<S>>,
+    /// Once the readers have stopped, only the samples that wait get a worker. The upkeep of other
+    /// processes would pass for progress, and keep us waiting for one that is stuck.
+    is_ending: bool,
     table: ProcessTable,
     /// The reports that are not due yet.
     changes: VecDeque<(Time, Change)>,
@@ -118,6 +121,7 @@ impl<S: Sink> Merger<S> {
         let mut merger = Self {
             table: ProcessTable::new(machine, selection, filter),
             changes: VecDeque::new(),
+            is_ending: false,
             backlogs: FxHashMap::default(),
             workers: Workers::new(Arc::clone(&context)),
             rounds: Arc::default(),
@@ -167,6 +171,12 @@ impl<S: Sink> Merger<S> {
 
     pub(super) fn use_perf_maps(&self, given: &[GivenMap]) {
         *self.context.perf_maps.given.lock() = given.to_vec();
+    }
+
+    /// Says that no more samples will come.
+    pub(super) fn begin_ending(&mut self) {
+        self.is_ending = true;
+        self.read_perf_maps();
     }
 
     /// Has the workers read what has been written since the last samples.
@@ -298,7 +308,7 @@ impl<S: Sink> Merger<S> {
     fn review_backlogs(&mut self) -> (Vec<Job>, Vec<Arc<Backlog>>) {
         let (now, mut due, mut busy) = (self.now(), Vec::new(), Vec::new());
         self.backlogs.retain(|_, backlog| {
-            let status = backlog.review(now);
+            let status = backlog.review(now, !self.is_ending);
             due.extend(status.needs_worker.then(|| Arc::clone(backlog)));
             busy.extend(status.is_busy.then(|| Arc::clone(backlog)));
             !status.is_unused
