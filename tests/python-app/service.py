@@ -93,12 +93,19 @@ def repeat(work: Callable[[], object], seconds: float) -> None:
         work()
 
 
+def repeat_in_thread(work: Callable[[], object], seconds: float, least_rounds: int) -> None:
+    """By the wall clock, one thread could take nearly all the time from the other."""
+    for _ in range(least_rounds):
+        work()
+    repeat(work, seconds)
+
+
 def in_first_thread(seconds: float) -> None:
-    repeat(parse, seconds)
+    repeat_in_thread(parse, seconds, 60)
 
 
 def in_second_thread(seconds: float) -> None:
-    repeat(compress, seconds)
+    repeat_in_thread(compress, seconds, 300)
 
 
 def in_child(seconds: float) -> None:

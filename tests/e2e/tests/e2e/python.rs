@@ -357,7 +357,8 @@ mod gramine {
                     let run = expect_one_chain_in_an_enclave(python.unwrap(), workloads, 149);
                     expect_control_flow(&run);
                     expect_no_stale_names(&run.profile);
-                    let workers = run.profile.workers().only(|sample| sample.has("repeat"));
+                    let workers =
+                        run.profile.workers().only(|sample| sample.has("repeat_in_thread"));
                     workers.expect(97.0, "in a thread's function", |sample| {
                         sample.has("in_first_thread") != sample.has("in_second_thread")
                     });
