@@ -21,7 +21,8 @@ pub enum Progress {
 
 /// Tells for how long a thread has shown no progress.
 pub struct Stall {
-    clock: ClockId,
+    /// A thread that has ended has none.
+    clock: Option<ClockId>,
     latest: Option<Duration>,
     since: Instant,
 }
@@ -37,11 +38,13 @@ impl Stall {
         if matches!(progress, Progress::UserTime) {
             clock = clock & !KIND | USER_TIME;
         }
-        Self { clock: ClockId::from_raw(clock), latest: None, since: Instant::now() }
+        // For a thread that has ended, glibc gives no clock and musl gives the caller's.
+        let clock = (!thread.is_finished()).then(|| ClockId::from_raw(clock));
+        Self { clock, latest: None, since: Instant::now() }
     }
 
     pub fn length(&mut self) -> Duration {
-        let now = self.clock.now().ok().map(Duration::from);
+        let now = self.clock.and_then(|clock| clock.now().ok()).map(Duration::from);
         if std::mem::replace(&mut self.latest, now) != now {
             self.since = Instant::now();
         }
@@ -80,6 +83,22 @@ mod tests {
             assert!(join(waiting, progress, Duration::from_millis(30)).is_none());
             let ending = join(thread::spawn(|| 7), progress, Duration::from_secs(600));
             assert_eq!(ending.unwrap().unwrap(), 7);
+        }
+    }
+
+    #[test]
+    fn a_thread_that_had_ended_before_it_was_watched_shows_no_progress() {
+        for progress in [Progress::CpuTime, Progress::UserTime] {
+            let (sender, receiver) = mpsc::channel();
+            let ended = thread::spawn(move || sender.send(nix::unistd::gettid()));
+            let task = format!("/proc/self/task/{}", receiver.recv().unwrap());
+            while std::fs::exists(&task).unwrap() {
+                thread::yield_now();
+            }
+            let (mut stall, pause) = (Stall::of(&ended, progress), Duration::from_millis(5));
+            stall.length();
+            thread::sleep(pause);
+            assert!(stall.length() >= pause, "{progress:?}");
         }
     }
 }

@@ -173,14 +173,10 @@ impl<S: Sink> Merger<S> {
         *self.context.perf_maps.given.lock() = given.to_vec();
     }
 
-    /// Says that no more samples will come.
+    /// Says that no more samples will come. The perf maps are read once more, for what has been
+    /// written since the last samples.
     pub(super) fn begin_ending(&mut self) {
         self.is_ending = true;
-        self.read_perf_maps();
-    }
-
-    /// Has the workers read what has been written since the last samples.
-    pub fn read_perf_maps(&mut self) {
         self.push_to_targets(|| Item::ReadPerfMaps);
     }
 
