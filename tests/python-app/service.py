@@ -14,9 +14,10 @@ import time
 import zlib
 from typing import Callable, Dict, Iterator, List
 
-# Gramine has no clocks for CPU time, so there the program must have a CPU to itself.
-clock: Callable[[], float] = time.perf_counter if "WALL_CLOCK" in os.environ else time.thread_time
-spent: Dict[str, float] = {}
+# Gramine has no clocks for CPU time.
+BY_WALL_CLOCK = "WALL_CLOCK" in os.environ
+clock: Callable[[], float] = time.perf_counter if BY_WALL_CLOCK else time.thread_time
+durations: Dict[str, List[float]] = {}
 BLOCK = bytes(range(256)) * 1024
 
 
@@ -28,9 +29,17 @@ def spin(rounds: int) -> int:
 
 
 def timed(function: Callable[[], object]) -> None:
-    began = clock()
-    function()
-    spent[function.__name__] = spent.get(function.__name__, 0.0) + clock() - began
+    """Five calls in a row last many ticks, so a timer cannot keep step with the functions' turns."""
+    for _ in range(5):
+        began = clock()
+        function()
+        durations.setdefault(function.__name__, []).append(clock() - began)
+
+
+def cpu_seconds(calls: List[float]) -> float:
+    """The wall clock also runs while others have the CPU. All calls of one function do the same
+    work, so there the median stands for each."""
+    return len(calls) * sorted(calls)[len(calls) // 2] if BY_WALL_CLOCK and calls else sum(calls)
 
 
 def parse() -> int:
@@ -88,9 +97,13 @@ def control_flow() -> None:
 
 
 def repeat(work: Callable[[], object], seconds: float) -> None:
-    end = clock() + seconds
-    while clock() < end:
-        work()
+    """Works for so much CPU time, however much the wall clock shows beside it."""
+    rounds: List[float] = []
+    while cpu_seconds(rounds) < seconds:
+        end = clock() + seconds / 10
+        while (began := clock()) < end:
+            work()
+            rounds.append(clock() - began)
 
 
 def repeat_in_thread(work: Callable[[], object], seconds: float, least_rounds: int) -> None:
@@ -180,7 +193,7 @@ def main() -> None:
             globals()[workload](seconds)
         else:
             repeat(globals()[workload], seconds)
-    print(json.dumps(spent))
+    print(json.dumps({name: cpu_seconds(calls) for name, calls in durations.items()}))
 
 
 main()
