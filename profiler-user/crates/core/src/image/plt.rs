@@ -17,6 +17,7 @@ use super::mini_debug::Table;
 use super::stub::up_to_name_bytes;
 use super::{Extent, Sections, Source, Symbols};
 use crate::addr::ElfAddr;
+use crate::unwind::is_padding;
 
 /// This follows the function's name in that of its stub.
 pub const SUFFIX: &str = "@plt";
@@ -86,7 +87,7 @@ impl Plt {
         let (mut stub, mut has_jumped) = (Vec::new(), false);
         let (mut has_calls, earlier) = (false, self.pushed.len());
         for instruction in decoder.iter().take_while(|it| !it.is_invalid()) {
-            let is_padding = matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
+            let is_padding = is_padding(&instruction);
             if has_jumped && !is_padding && instruction.ip().is_multiple_of(8) {
                 self.add(&std::mem::take(&mut stub), start);
             }

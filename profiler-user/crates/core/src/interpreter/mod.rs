@@ -11,7 +11,7 @@ mod notes;
 
 use std::sync::Arc;
 
-pub use notes::{CopiedPieces, FrameNotes, MAX_COPIED_BYTES, RawFrame, WithCopies};
+pub use notes::{CopiedPieces, FrameNotes, MAX_COPIED_BYTES, RawFrame};
 
 use crate::addr::Addr;
 use crate::ids::{Tid, Time};

@@ -91,15 +91,6 @@ impl Memory for CopiedPieces {
     }
 }
 
-/// The copied pieces, and the live memory for all else.
-pub struct WithCopies<'a>(pub &'a CopiedPieces, pub &'a dyn Memory);
-
-impl Memory for WithCopies<'_> {
-    fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {
-        self.0.read(at, into).or_else(|_| self.1.read(at, into))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -117,7 +108,5 @@ mod tests {
         memory.put(Addr(0x1000), &[9; 0x20]);
         assert_eq!(notes.copied.word(Addr(0x1008)), Ok(0x0707_0707_0707_0707));
         assert_eq!(notes.copied.word(Addr(0x1010)), Err(ReadError::NotCopied));
-        let both = WithCopies(&notes.copied, &memory);
-        assert_eq!(both.word(Addr(0x1010)), Ok(0x0909_0909_0909_0909));
     }
 }

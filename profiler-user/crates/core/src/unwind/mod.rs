@@ -27,6 +27,7 @@ pub use code_range::{CodeRange, RecentFirst};
 pub use correction::Correction;
 pub use derived::ImageCode;
 pub use eh_frame::EhFrame;
+pub(crate) use flow::{is_padding, register_operands};
 pub use frame::{FrameState, NativeFrame, Pc, Register, Slot};
 pub(crate) use frame_pointer::{PROLOGUE_BYTES, follows_call, frame_setup_len};
 use return_address::ReturnKind;

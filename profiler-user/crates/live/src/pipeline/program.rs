@@ -8,7 +8,6 @@ use sgxprof_core::enclave::StateError;
 use sgxprof_core::event::Event;
 use sgxprof_core::ids::{Pid, Time};
 use sgxprof_core::label::LabelLocator;
-use sgxprof_core::marker::Marker;
 use sgxprof_core::place::{CallGraph, Place};
 use sgxprof_core::runtime::Hints;
 use sgxprof_core::sample::{
@@ -265,7 +264,7 @@ fn place(
     let is_simulated = || {
         (frames.first()).is_some_and(|leaf| match leaf {
             Frame::Interpreted(frame) => frame.in_enclave,
-            _ => matches!(leaf, Frame::Marker(Marker::Jit)) || enclave_code(leaf).is_some(),
+            _ => enclave_code(leaf).is_some(),
         })
     };
     match header.boundary {

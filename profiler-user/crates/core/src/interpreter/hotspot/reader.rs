@@ -8,7 +8,6 @@ use super::frame_rule::{FrameRule, INTERPRETED_FRAME_BYTES, r13};
 use super::method::MethodId;
 use super::note::Note;
 use super::shared_table::SharedTable;
-use super::trace::prepare_decoder;
 use super::value::Value;
 use crate::addr::Addr;
 use crate::interpreter::{FrameNotes, FrameReader};
@@ -47,7 +46,6 @@ pub struct JavaReader {
 
 impl JavaReader {
     pub fn new(code: CodeCache, call_stub_return: Addr, collection_count: Option<Addr>) -> Self {
-        prepare_decoder();
         let (sites, methods) = (SharedTable::new(), SharedTable::new());
         Self { code, call_stub_return, collection_count, sites, methods }
     }

@@ -11,7 +11,7 @@ use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKi
 use super::value::Value;
 use crate::addr::Addr;
 use crate::memory::Memory;
-use crate::unwind::Register;
+use crate::unwind::{Register, register_operands};
 
 const MAX_INSTRUCTION_BYTES: usize = 15;
 const WINDOW_BYTES: usize = 48;
@@ -19,11 +19,6 @@ const WINDOW_BYTES: usize = 48;
 /// A stub that saves every register stores about 20 words.
 const MAX_STORES: usize = 48;
 const REMEMBERED_BRANCHES: usize = 16;
-
-/// Builds the decoder's tables, which a reader must not do.
-pub fn prepare_decoder() {
-    let _ = Decoder::new(64, &[], DecoderOptions::NONE);
-}
 
 /// How a trace has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -134,7 +129,7 @@ impl<'a> Trace<'a> {
             FlowControl::UnconditionalBranch if self.code.contains(&target) => self.pc = target,
             FlowControl::UnconditionalBranch => return Err(Exit::JumpOut),
             FlowControl::IndirectBranch => {
-                let register = register_operand(instruction, 0);
+                let register = register_operands(instruction)[0];
                 return Err(register.map_or(Exit::JumpThroughMemory, Exit::JumpToRegister));
             }
             FlowControl::ConditionalBranch => {
@@ -161,7 +156,7 @@ impl<'a> Trace<'a> {
             Mnemonic::Pop | Mnemonic::Popfq => {
                 let word = self.pop();
                 self.last_popped =
-                    register_operand(instruction, 0).map(|register| (register, word));
+                    register_operands(instruction)[0].map(|register| (register, word));
                 self.write(instruction, word)?;
             }
             Mnemonic::Leave => {
@@ -179,7 +174,7 @@ impl<'a> Trace<'a> {
                 self.write(instruction, address)?;
             }
             // Code that aligns rsp must work if it is aligned already.
-            Mnemonic::And if register_operand(instruction, 0) == Some(Register::RSP) => {}
+            Mnemonic::And if register_operands(instruction)[0] == Some(Register::RSP) => {}
             // No code does arithmetic on a saved rbp or a return address.
             _ if instruction.op0_kind() != OpKind::Register => {}
             mnemonic => {
@@ -219,7 +214,9 @@ impl<'a> Trace<'a> {
             OpKind::Memory if instruction.memory_size().size() == 8 => {
                 self.address(instruction).map(|address| self.load(address))
             }
-            _ => register_operand(instruction, operand).map(|register| self.get(register)),
+            _ => {
+                register_operands(instruction)[operand as usize].map(|register| self.get(register))
+            }
         };
         word.filter(|word| *word != Value::NONE).unwrap_or_else(|| self.unknown())
     }
@@ -246,9 +243,4 @@ impl<'a> Trace<'a> {
         self.store_count = self.store_count.max(index + 1);
         Some(())
     }
-}
-
-fn register_operand(instruction: &Instruction, operand: u32) -> Option<Register> {
-    (instruction.op_kind(operand) == OpKind::Register).then_some(())?;
-    Register::from_decoded(instruction.op_register(operand))
 }
