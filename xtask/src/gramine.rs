@@ -1,4 +1,4 @@
-//! A debug build of Gramine, whose own profiler is our baseline.
+//! Signs programs for Gramine, and finds a debug build of it, whose own profiler is our baseline.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -9,6 +9,19 @@ use machine::workspace_root;
 
 use crate::process::Run;
 use crate::workloads::Workloads;
+
+/// Makes `gramine-sgx NAME` and `gramine-direct NAME` work in `folder`, with the tools on PATH. Each
+/// of `settings` is an option for the template, such as `-Dsize=1G`.
+pub fn sign(folder: &Path, name: &str, template: &Path, settings: &[&str]) -> Result<()> {
+    const SIGN: &str = r#"
+        gramine-manifest "$@" "$0.manifest"
+        [ -e key.pem ] || gramine-sgx-gen-private-key key.pem
+        gramine-sgx-sign --key key.pem --manifest "$0.manifest" --output "$0.manifest.sgx"
+    "#;
+    let mut sh = Command::new("sh");
+    sh.args(["-ec", SIGN, name]).args(settings).arg(template);
+    sh.current_dir(folder).capture().map(drop)
+}
 
 /// Names the prefix that it is installed under.
 pub const VARIABLE: &str = "SGXPROF_DEBUG_GRAMINE";

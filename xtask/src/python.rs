@@ -2,13 +2,13 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::Result;
 use machine::cached_folder;
 use machine::debian::{Packages, Suite, Tree};
 use machine::workspace_root;
 
+use crate::gramine;
 use crate::process::Run;
 use crate::tools::write_launcher;
 
@@ -52,14 +52,12 @@ impl DebianPython {
     pub fn sign(&self, folder: &Path) -> Result<()> {
         fs::copy(service(), folder.join("service.py"))?;
         let libraries = if self.tree.path("lib").exists() { "lib" } else { "usr/lib" };
-        let sign = r#"
-            gramine-manifest -Droot="$1" -Dprogram="$2" -Dlibraries="$3" "$0" python.manifest
-            gramine-sgx-gen-private-key key.pem
-            gramine-sgx-sign --key key.pem --manifest python.manifest --output python.manifest.sgx
-        "#;
-        let mut sh = Command::new("sh");
-        sh.args(["-ec", sign]).arg(service().with_file_name("python.manifest.template"));
-        sh.arg(self.tree.root()).args([self.program, libraries]);
-        sh.current_dir(folder).capture().map(drop)
+        let settings: [&str; _] = [
+            &format!("-Droot={}", self.tree.root().display()),
+            &format!("-Dprogram={}", self.program),
+            &format!("-Dlibraries={libraries}"),
+        ];
+        let template = service().with_file_name("python.manifest.template");
+        gramine::sign(folder, "python", &template, &settings)
     }
 }

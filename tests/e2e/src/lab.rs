@@ -13,7 +13,7 @@ use machine::{Counters, Vm};
 use tempfile::TempDir;
 use xtask::fortanix::FortanixApp;
 use xtask::privilege::is_root;
-use xtask::process::Run;
+use xtask::process::{Run, on_path};
 use xtask::release;
 use xtask::tools::Perf;
 use xtask::workloads::Workloads;
@@ -130,6 +130,12 @@ impl Lab {
     pub fn with(mut self, name: &'static str, value: impl Into<OsString>) -> Self {
         self.variables.push((name, value.into()));
         self
+    }
+
+    /// Gives the scripts Gramine's launchers, as `$SGX` and `$DIRECT`.
+    pub fn with_gramine(self) -> Self {
+        self.with("SGX", on_path("gramine-sgx").unwrap())
+            .with("DIRECT", on_path("gramine-direct").unwrap())
     }
 
     /// For a script that is meant to last this long.

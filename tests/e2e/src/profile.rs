@@ -40,6 +40,15 @@ impl Profile {
         self.only(|sample| sample.tid != sample.pid)
     }
 
+    /// The samples of one thread from the first to the last that has `function`, whatever the
+    /// profiler made of the others. So many must have it.
+    #[track_caller]
+    pub fn during(&self, function: &str, at_least: usize) -> Self {
+        let own = self.only(|sample| sample.has(function)).at_least(at_least).samples;
+        let (tid, span) = (own[0].tid, own[0].seconds..=own[own.len() - 1].seconds);
+        self.only(|sample| sample.tid == tid && span.contains(&sample.seconds))
+    }
+
     pub fn count(&self, wanted: impl Fn(&Sample) -> bool) -> usize {
         self.samples.iter().filter(|sample| wanted(sample)).count()
     }

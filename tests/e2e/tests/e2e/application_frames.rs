@@ -124,14 +124,13 @@ fn code_without_names_is_blamed_on_its_caller_and_its_file_is_named_once() {
 
 mod gramine {
     mod installed {
-        use xtask::process::on_path;
 
         use super::super::*;
 
         #[test]
         #[ignore = "needs Gramine, and root or the emulated machine: run with cargo xtask test"]
         fn top_names_a_scripts_functions_and_lines() {
-            let lab = Lab::new().with("DIRECT", on_path("gramine-direct").unwrap());
+            let lab = Lab::new().with_gramine();
             DebianPython::v3_11().unwrap().sign(&lab.path("")).unwrap();
             lab.as_root(
                 r#"start app "$DIRECT" python /service.py shares 600

@@ -194,10 +194,8 @@ fn functions_of_kernel_modules_have_names_in_a_report_in_a_pack_and_for_perf() {
 
 mod gramine {
     mod installed {
-        use std::process::Command;
-
         use e2e::counted;
-        use xtask::process::{Run, on_path};
+        use xtask::gramine::sign;
 
         use super::super::*;
 
@@ -219,18 +217,14 @@ mod gramine {
         #[test]
         #[ignore = "needs Gramine and the emulated machine: run with cargo xtask test"]
         fn the_manifest_leads_to_the_map_or_a_notice_says_what_to_change() {
-            let lab = lab()
-                .with("SGX", on_path("gramine-sgx").unwrap())
-                .with("DIRECT", on_path("gramine-direct").unwrap());
+            let lab = lab().with_gramine();
             std::fs::write(lab.path("template"), TEMPLATE).unwrap();
-            let build = r#"
-                mkdir maps
-                gramine-manifest -Dtmp='uri = "file:maps"' template app.manifest
-                gramine-manifest -Dtmp='type = "tmpfs"' template hidden.manifest
-                gramine-sgx-gen-private-key key.pem
-                gramine-sgx-sign --key key.pem --manifest app.manifest --output app.manifest.sgx
-            "#;
-            Command::new("sh").args(["-ec", build]).current_dir(lab.path("")).capture().unwrap();
+            std::fs::create_dir(lab.path("maps")).unwrap();
+            for (name, tmp) in
+                [("app", r#"-Dtmp=uri = "file:maps""#), ("hidden", r#"-Dtmp=type = "tmpfs""#)]
+            {
+                sign(&lab.path(""), name, &lab.path("template"), &[tmp]).unwrap();
+            }
             lab.as_root(&format!(
                 "{NAMED} named late -- $DIRECT app exit
                 named dump -- $DIRECT app dump /tmp/jit-1.dump

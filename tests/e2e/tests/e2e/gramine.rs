@@ -9,26 +9,23 @@ mod installed {
 
     use e2e::{Lab, Profile, Sample, counted};
     use machine::workspace_root;
-    use xtask::process::{Run, on_path};
+    use xtask::gramine::sign;
+    use xtask::process::Run;
 
     /// A lab that holds a program of `tests/gramine-app`, built and signed. `settings` are for the
     /// manifest's template.
     fn lab(program: &str, settings: &str) -> Lab {
-        let lab = Lab::new()
-            .with("SGX", on_path("gramine-sgx").unwrap())
-            .with("DIRECT", on_path("gramine-direct").unwrap());
+        let lab = Lab::new().with_gramine();
         let sources = workspace_root().join("tests/gramine-app");
-        // Gramine's tools may need the user's PYTHONPATH, which a lab's scripts do not get.
         let build = r#"
-            ${CC:-cc} -O2 -Wall -Wextra -pthread -fno-optimize-sibling-calls -o app "$0/$1"
+            ${CC:-cc} -O2 -Wall -Wextra -pthread -fno-optimize-sibling-calls -o app "$0"
             touch scratch
-            gramine-manifest $2 "$0/app.manifest.template" app.manifest
-            gramine-sgx-gen-private-key key.pem
-            gramine-sgx-sign --key key.pem --manifest app.manifest --output app.manifest.sgx
         "#;
         let mut sh = Command::new("sh");
-        sh.args(["-ec", build]).arg(sources).args([program, settings]);
+        sh.args(["-ec", build]).arg(sources.join(program));
         sh.current_dir(lab.path("")).capture().unwrap();
+        let settings = Vec::from_iter(settings.split_whitespace());
+        sign(&lab.path(""), "app", &sources.join("app.manifest.template"), &settings).unwrap();
         lab
     }
 

@@ -33,15 +33,6 @@ mod with_conda {
         lab
     }
 
-    /// The samples of one thread from the first to the last that has `method`, whatever the
-    /// profiler made of the others.
-    #[track_caller]
-    fn during(profile: &Profile, method: &str) -> Profile {
-        let own = profile.only(|sample| sample.has(method)).at_least(20).samples;
-        let (tid, span) = (own[0].tid, own[0].seconds..=own[own.len() - 1].seconds);
-        profile.only(|sample| sample.tid == tid && span.contains(&sample.seconds))
-    }
-
     /// The program's own methods, without the name of their class.
     fn own_chain<'a>(sample: &'a Sample, class: &str) -> Vec<&'a str> {
         let own = |name: &'a str| name.strip_prefix(class)?.strip_prefix('.');
@@ -57,7 +48,7 @@ mod with_conda {
     fn expect_shares(profile: &Profile) {
         // The time in sgxprof's own probes has no stack of the program's.
         let of_program = profile.event("cpu-clock").only(|sample| !sample.has("[sgxprof]"));
-        let samples = during(&of_program, "Shares.round").at_least(1500);
+        let samples = of_program.during("Shares.round", 20).at_least(1500);
         samples.expect(99.0, "whole", |sample| is_whole(sample, "Shares.main"));
         let working = samples.only(|sample| sample.has("Shares.work"));
         working.expect(99.9, "under its true callers", |sample| {
@@ -118,7 +109,7 @@ mod with_conda {
         let profile = record(lab, &format!("{java} Situations 0.3 {names}")).profile;
         let root = "java.lang.Thread.run Situations.repeat";
         for name in names.split(' ').skip(1) {
-            let samples = during(&profile, &format!("Situations.{name}"));
+            let samples = profile.during(&format!("Situations.{name}"), 20);
             samples.expect(90.0, name, |sample| is_whole(sample, root));
         }
         let calls = BTreeSet::from_iter(CALLS.split_whitespace());
@@ -185,7 +176,6 @@ mod with_conda {
 
     mod gramine {
         mod installed {
-            use xtask::process::on_path;
 
             use super::super::*;
 
@@ -195,17 +185,12 @@ mod with_conda {
                 -XX:MaxMetaspaceSize=32m -cp /classes";
 
             fn signed(version: u32) -> Lab {
-                let lab = lab(version)
-                    .with("SGX", on_path("gramine-sgx").unwrap())
-                    .with("DIRECT", on_path("gramine-direct").unwrap());
-                let sign = r#"
-                    gramine-manifest -Djdk="$1/lib/jvm" -Dlibraries="$1/lib" "$0" java.manifest
-                    gramine-sgx-gen-private-key key.pem
-                    gramine-sgx-sign --key key.pem --manifest java.manifest --output java.manifest.sgx
-                "#;
-                let mut sh = Command::new("sh");
-                sh.args(["-ec", sign]).arg(sources().join("java.manifest.template"));
-                sh.arg(prefix(version)).current_dir(lab.path("")).capture().unwrap();
+                let lab = lab(version).with_gramine();
+                let libraries = prefix(version).join("lib").display().to_string();
+                let settings: [&str; _] =
+                    [&format!("-Djdk={libraries}/jvm"), &format!("-Dlibraries={libraries}")];
+                let template = sources().join("java.manifest.template");
+                xtask::gramine::sign(&lab.path(""), "java", &template, &settings).unwrap();
                 lab
             }
 

@@ -12,12 +12,9 @@ fn python_chain(sample: &Sample) -> Vec<&str> {
     python.map(|frame| frame.name.as_str()).collect()
 }
 
-/// The samples of the main thread from the first to the last that has `function`, whatever the
-/// profiler made of the others.
+#[track_caller]
 fn during(profile: &Profile, function: &str) -> Profile {
-    let own = profile.event("cpu-clock").only(|sample| sample.has(function)).at_least(100).samples;
-    let (tid, span) = (own[0].tid, own[0].seconds..=own[own.len() - 1].seconds);
-    profile.event("cpu-clock").only(|sample| sample.tid == tid && span.contains(&sample.seconds))
+    profile.event("cpu-clock").during(function, 100)
 }
 
 fn is_whole(sample: &Sample) -> bool {
@@ -266,14 +263,11 @@ mod with_conda {
 mod gramine {
     mod installed {
         use e2e::counted;
-        use xtask::process::on_path;
 
         use super::super::*;
 
         fn lab(python: DebianPython) -> Lab {
-            let lab = Lab::new()
-                .with("SGX", on_path("gramine-sgx").unwrap())
-                .with("DIRECT", on_path("gramine-direct").unwrap());
+            let lab = Lab::new().with_gramine();
             python.sign(&lab.path("")).unwrap();
             lab.without_kernel_names()
         }

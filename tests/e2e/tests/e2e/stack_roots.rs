@@ -213,21 +213,21 @@ mod with_conda {
     mod gramine {
         mod installed {
             use e2e::counted;
-            use xtask::process::on_path;
 
             use super::super::*;
 
             /// Signs `program`, whose libraries are in `prefix`, as `app`.
             fn signed(lab: Lab, prefix: &Path, program: &Path, size: &str) -> Lab {
-                let script = r#"
-                    cp "$SOURCES/calls.js" .
-                    gramine-manifest -Dprefix="$1" -Dprogram="$2" -Dsize="$3" "$SOURCES/runtime.manifest.template" app.manifest
-                    gramine-sgx-gen-private-key key.pem
-                    gramine-sgx-sign --key key.pem --manifest app.manifest --output app.manifest.sgx
-                "#;
-                build(&lab, script, &[prefix, program, size.as_ref()]);
-                lab.with("SGX", on_path("gramine-sgx").unwrap())
-                    .with("DIRECT", on_path("gramine-direct").unwrap())
+                build(&lab, r#"cp "$SOURCES/calls.js" ."#, &[]);
+                let settings: [&str; _] = [
+                    &format!("-Dprefix={}", prefix.display()),
+                    &format!("-Dprogram={}", program.display()),
+                    &format!("-Dsize={size}"),
+                ];
+                let template =
+                    workspace_root().join("tests/programs/roots/runtime.manifest.template");
+                xtask::gramine::sign(&lab.path(""), "app", &template, &settings).unwrap();
+                lab.with_gramine()
             }
 
             fn signed_node() -> Lab {
