@@ -61,13 +61,7 @@ finish() {
     fi
 }
 
-# A wait for a host's file takes any amount of an idle guest's time, if it counts instructions. The
-# next two functions keep such waits out of what is timed.
-
 # cache_program FILE: reads a program and its libraries into the guest's memory.
 cache_program() { cat "$1" $(ldd "$1" | grep -o '/[^ ]*') >/dev/null; }
-
-# start_idle_loop NAME: starts a job that takes only the time in which the guest would be idle.
-start_idle_loop() { start "$1" chrt --idle 0 sh -c 'while :; do :; done'; }
 
 trap 'for job in "${pid[@]}"; do kill -KILL -- "-$job" || true; done' EXIT

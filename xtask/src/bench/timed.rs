@@ -17,9 +17,7 @@ use crate::workloads::Workloads;
 
 const PRELUDE: &str = include_str!("../../../tests/e2e/src/prelude.sh");
 
-/// A wait for a file of the host takes any amount of an idle guest's time. So the programs are put
-/// into the guest's memory first, and a loop of the least priority runs while the profiler starts.
-/// Its time for loading images would otherwise run out, and it would load them during the work.
+/// The programs are put into the guest's memory first, since reading the host's files costs it work.
 const SET_UP: &str = r#"
     mkdir /run/bench
     cp "$SGXPROF" "$HOST" "$ENCLAVE" /run/bench
@@ -28,11 +26,8 @@ const SET_UP: &str = r#"
     cache_program $SGXPROF
     # attach N OPTIONS...
     attach() {
-        start_idle_loop filler$1
         start record$1 $SGXPROF record "${@:2}" --summary $1.json
         await record$1 ^Recording
-        kill ${pid[filler$1]}
-        finish filler$1 143
     }
 "#;
 

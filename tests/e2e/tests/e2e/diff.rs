@@ -87,7 +87,7 @@ fn calls_are_compared_per_second_with_their_percentiles() {
     let app = e2e::fortanix_app();
     let lab = Lab::new().with("RUNNER", app.runner).with("SGXS", app.sgxs);
     // Each takes ten naps of 100 ms, and reads the clock that many times between them.
-    // The first round only fills the guest's cache: a wait for the host's files can take any time.
+    // The first round only fills the guest's cache of the host's files.
     // The program has priority, since a few calls that waited for the CPU would outweigh all others.
     let script = r#"
         lab=$PWD HOME=/run; cd

@@ -284,10 +284,8 @@ mod gramine {
                 start app "$SGX" python /service.py wait,{workloads},wait,call_host {seconds:.1}
                 # record NAME OPTIONS...: records the program's work up to its next line.
                 record() {{
-                    start_idle_loop idle$1
                     start $1 sgxprof record -p ${{pid[app]}} -o /run/$1.data --summary $1.json "${{@:2}}"
                     await $1 ^Recording
-                    kill ${{pid[idle$1]}}
                     tell app '\n'; await app '^(ready|[{{])'
                     kill -INT ${{pid[$1]}} || true
                     finish $1

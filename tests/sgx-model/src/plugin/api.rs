@@ -141,8 +141,9 @@ impl Instruction {
         qemu_plugin_insn_haddr(self)
     }
 
-    pub fn two_byte_opcode(&self) -> Option<[u8; 2]> {
-        let mut bytes = [0; 2];
+    /// Its bytes, if it has exactly so many.
+    pub fn opcode<const LENGTH: usize>(&self) -> Option<[u8; LENGTH]> {
+        let mut bytes = [0; LENGTH];
         (qemu_plugin_insn_size(self) == bytes.len()).then(|| {
             // SAFETY: the pointer and length describe `bytes`.
             unsafe { qemu_plugin_insn_data(self, bytes.as_mut_ptr(), bytes.len()) };

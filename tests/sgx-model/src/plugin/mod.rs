@@ -15,6 +15,7 @@ mod clock;
 mod config;
 mod frame;
 mod hardware;
+mod host_work;
 mod microcode;
 mod resume_flag;
 mod vcpu;
@@ -24,6 +25,7 @@ use std::ptr;
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use self::api::Attention;
+use self::clock::Clock;
 use self::config::Config;
 use self::hardware::Hardware;
 use self::microcode::Microcode;
@@ -32,6 +34,7 @@ use crate::arch::Linear;
 use crate::sgx::Sgx;
 
 const CPUID: [u8; 2] = [0x0f, 0xa2];
+const HLT: [u8; 1] = [0xf4];
 const IRETQ: [u8; 2] = [0x48, 0xcf];
 const RDMSR: [u8; 2] = [0x0f, 0x32];
 
@@ -42,6 +45,7 @@ struct Machine {
     transition_cost: u64,
     /// The answer to [`clock::CPUID_LEAF`], unless the clock is the host's.
     clock_rates: Option<[u64; 4]>,
+    counts_instructions: bool,
     attention: Attention,
     /// By number and not by thread: with counted instructions, one thread runs them all.
     cpus: Vec<OnceLock<Mutex<Vcpu>>>,
@@ -90,7 +94,8 @@ unsafe extern "C" fn qemu_plugin_install(
             sgx: Sgx::new(config.epc, config.epc_size, config.open_counters()?).into(),
             microcode: Microcode::new(config.microcode),
             transition_cost: config.transition_cost,
-            clock_rates: config.clock.map(clock::Clock::cpuid),
+            clock_rates: config.clock.map(Clock::cpuid),
+            counts_instructions: matches!(config.clock, Some(Clock::Instructions)),
             attention: Attention::new(),
             cpus: (0..info.max_vcpus).map(|_| OnceLock::new()).collect(),
         })
@@ -120,7 +125,7 @@ extern "C" fn on_translation(block: &api::Block, _: *mut c_void) {
         }
         // A block is reused wherever its page is mapped, so only the offset in the page holds.
         let offset = instruction.address().offset_in_page() as usize;
-        let watcher: Option<api::Callback> = match instruction.two_byte_opcode() {
+        let watcher: Option<api::Callback> = match instruction.opcode() {
             Some(CPUID) => Some(on_cpuid),
             Some(IRETQ) => Some(on_iretq),
             Some(RDMSR) => Some(on_rdmsr),
@@ -130,6 +135,9 @@ extern "C" fn on_translation(block: &api::Block, _: *mut c_void) {
             instruction.call(watcher, offset);
         }
         may_be_pending = watcher.is_some();
+        if machine.counts_instructions && instruction.opcode() == Some(HLT) {
+            instruction.call(on_halt, 0);
+        }
 
         if let Some(at) = machine.microcode.locate(instruction.address()) {
             hardware::learn_ram(at, instruction.host_address());
@@ -166,6 +174,10 @@ extern "C" fn on_rdmsr(cpu: c_uint, _: *mut c_void) {
 
 extern "C" fn on_iretq(cpu: c_uint, _: *mut c_void) {
     with_cpu(cpu, Vcpu::before_iretq);
+}
+
+extern "C" fn on_halt(_cpu: c_uint, _: *mut c_void) {
+    host_work::wait();
 }
 
 extern "C" fn on_state_saved(cpu: c_uint, _: *mut c_void) {

@@ -98,13 +98,11 @@ fn garbage_costs_bounded_time_and_memory_and_its_neighbour_nothing() {
         timeout 0.05 cat /proc/kmsg >/dev/null || true
 
         all=$(cut -d' ' -f2 pids)
-        # A wait for a host's file takes any amount of an idle guest's time. So both commands run once
-        # beforehand and write to the guest's memory, and a loop of the least priority fills each wait.
+        # The host's files cost the guest work, so both commands run once beforehand and write to its memory.
         sgxprof list >/dev/null
         kill -CONT ${pid[healthy]}
         HOME=/run sgxprof record -p ${pid[healthy]} -d 0.05 -o /run/warm-up.data
         kill -STOP ${pid[healthy]}
-        start_idle_loop filler
         echo began $EPOCHREALTIME >/run/times
         sgxprof list --json >/run/list.json
         echo listed $EPOCHREALTIME >>/run/times
@@ -116,8 +114,8 @@ fn garbage_costs_bounded_time_and_memory_and_its_neighbour_nothing() {
         finish profiler
         echo recorded $EPOCHREALTIME >>/run/times
         cp -r /run/{.debug,perf.data,summary.json,list.json,times} .
-        kill ${pid[wild_tcs]} ${pid[unmapped_tcs]} ${pid[writer]} ${pid[filler]}
-        for job in wild_tcs unmapped_tcs writer filler; do finish $job 143; done
+        kill ${pid[wild_tcs]} ${pid[unmapped_tcs]} ${pid[writer]}
+        for job in wild_tcs unmapped_tcs writer; do finish $job 143; done
         for job in ${!pid[@]}; do finish $job; done
     "#;
     lab.in_guest(counted(), script);
