@@ -14,6 +14,8 @@ use sgxprof_core::mapping::RawMapping;
 
 use super::maps::{TooManyMappings, find_in_mappings};
 
+const ANYWHERE: Range<Addr> = Addr(0)..Addr(u64::MAX);
+
 /// Where the gap was last seen. It may have shrunk since.
 #[derive(Debug)]
 pub struct StackGap {
@@ -24,7 +26,7 @@ pub struct StackGap {
 impl Default for StackGap {
     /// The gap could be anywhere, so the first read looks for it.
     fn default() -> Self {
-        Self { start: AtomicU64::new(0), end: AtomicU64::new(u64::MAX) }
+        Self { start: ANYWHERE.start.0.into(), end: ANYWHERE.end.0.into() }
     }
 }
 
@@ -42,7 +44,8 @@ impl StackGap {
         let mut finder = GapFinder::default();
         let gap = match find_in_mappings(thread, |mapping| finder.add(&mapping)) {
             // The thread has ended, and another can still tell.
-            Ok(None) if finder.previous_end == Addr(0) => return None,
+            Ok(None) if finder.mappings == 0 => return None,
+            Ok(None) if finder.is_in_exec() => return Some(ANYWHERE),
             Ok(found) => found.unwrap_or_default(),
             Err(TooManyMappings) => Range::default(),
         };
@@ -58,6 +61,8 @@ impl StackGap {
 struct GapFinder {
     last_gap: Range<Addr>,
     previous_end: Addr,
+    /// The kernel's page of system calls does not count.
+    mappings: usize,
 }
 
 impl GapFinder {
@@ -66,7 +71,13 @@ impl GapFinder {
             self.last_gap = self.previous_end..mapping.range.start;
         }
         self.previous_end = mapping.range.end;
+        self.mappings += usize::from(mapping.name != "[vsyscall]");
         (mapping.name == "[stack]").then(|| self.last_gap.clone())
+    }
+
+    /// Early in `exec` the stack is the only mapping. It has no name yet, and is about to move.
+    fn is_in_exec(&self) -> bool {
+        self.mappings == 1
     }
 }
 
@@ -86,6 +97,18 @@ mod tests {
         let mut finder = GapFinder::default();
         let gap = lines.iter().find_map(|line| finder.add(&RawMapping::parse(line.as_bytes())?));
         assert_eq!(gap, Some(Addr(5)..Addr(8)));
+    }
+
+    #[test]
+    fn a_process_in_exec_is_told_from_one_that_has_no_stack() {
+        let mut finder = GapFinder::default();
+        let mut is_in_exec_after = |line: &str| {
+            assert_eq!(finder.add(&RawMapping::parse(line.as_bytes()).unwrap()), None);
+            finder.is_in_exec()
+        };
+        assert!(is_in_exec_after("7fffffffe000-7ffffffff000 rw-p 0 00:00 0"));
+        assert!(is_in_exec_after("ffffffffff600000-ffffffffff601000 --xp 0 00:00 0 [vsyscall]"));
+        assert!(!is_in_exec_after("1-2 r-xp 0 00:05 9 /program"));
     }
 
     #[test]
