@@ -1,9 +1,11 @@
 //! Runs other programs, and turns their failures into errors that name them.
 
+use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::{env, iter, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -12,6 +14,8 @@ pub trait Run {
     fn run(&mut self) -> Result<()>;
     /// Runs it and returns its standard output. Its standard error is shown only if it fails.
     fn capture(&mut self) -> Result<String>;
+    /// Runs it with our standard streams, and also adds each line of its output to `lines`.
+    fn run_and_keep(&mut self, lines: &mut Vec<String>) -> Result<()>;
     /// Runs it with no output, and kills it at the deadline.
     fn run_within(&mut self, deadline: Duration) -> Result<()>;
 }
@@ -28,6 +32,22 @@ impl Run for Command {
         let (status, errors) = (output.status, String::from_utf8_lossy(&output.stderr));
         ensure!(status.success(), "`{}` failed ({status}):\n{errors}", words(self));
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    }
+
+    fn run_and_keep(&mut self, lines: &mut Vec<String>) -> Result<()> {
+        let mut child = self.stdout(Stdio::piped()).spawn().with_context(|| cannot_start(self))?;
+        let output = BufReader::new(child.stdout.take().expect("it is piped"));
+        let (sender, printed) = mpsc::channel();
+        thread::spawn(move || {
+            let lines = output.split(b'\n').map_while(Result::ok);
+            let lines = lines.map(|line| String::from_utf8_lossy(&line).into_owned());
+            lines.inspect(|line| println!("{line}")).try_for_each(|line| sender.send(line))
+        });
+        let status = child.wait()?;
+        // A process that it has left behind may hold the pipe open.
+        lines.extend(iter::from_fn(|| printed.recv_timeout(Duration::from_secs(5)).ok()));
+        ensure!(status.success(), "`{}` failed ({status})", words(self));
+        Ok(())
     }
 
     fn run_within(&mut self, deadline: Duration) -> Result<()> {

@@ -85,6 +85,10 @@ const RUN_BY_ANOTHER_TEST: &str = "a_million_samples_fit_a_small_page";
 /// The end-to-end test that `check` runs. It records an enclave, and checks every stack.
 const ONE_BOOT: &str = "parking::nearly_every_chain_is_whole_where_the_clock_counts_instructions";
 
+/// How much of each failure is repeated at the end of the output.
+const MAX_PANIC_LINES: usize = 6;
+const MAX_PANIC_WIDTH: usize = 240;
+
 /// A name for the user, and the work.
 type Step<'a> = (&'static str, &'a dyn Fn() -> Result<()>);
 
@@ -195,7 +199,9 @@ fn tests(filters: &[String], long: bool) -> Result<()> {
         test.args(["--skip", RUN_BY_ANOTHER_TEST]);
     }
     let unmet: Vec<_> = PREREQUISITES.iter().filter(|row| !(row.is_met)()).collect();
-    let outcome = test.args(unmet.iter().flat_map(|row| ["--skip", row.tests])).run();
+    test.args(unmet.iter().flat_map(|row| ["--skip", row.tests]));
+    let mut output = Vec::new();
+    let outcome = test.run_and_keep(&mut output);
     // The test harness only counts them as filtered out. Said last, this is not scrolled away.
     for Prerequisite { tests, needs, .. } in unmet {
         eprintln!("SKIPPED: the tests in {tests} need {needs}");
@@ -203,5 +209,16 @@ fn tests(filters: &[String], long: bool) -> Result<()> {
     if !long {
         eprintln!("SKIPPED: the tests in {LONG} take about an hour, and need --long");
     }
+    if outcome.is_err() {
+        panics(&output).for_each(|line| eprintln!("{line:.MAX_PANIC_WIDTH$}"));
+    }
     outcome
+}
+
+/// The first lines of each panic in the tests' `output`.
+fn panics(output: &[String]) -> impl Iterator<Item = &String> {
+    let starts = (0..output.len()).filter(|line| output[*line].contains(" panicked at "));
+    starts.flat_map(|start| {
+        output[start..].iter().take_while(|line| !line.is_empty()).take(MAX_PANIC_LINES)
+    })
 }

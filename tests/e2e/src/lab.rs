@@ -49,8 +49,7 @@ static BUILT: LazyLock<Vec<(&str, OsString)>> = LazyLock::new(|| {
 
 static PERF: LazyLock<Perf> = LazyLock::new(|| Perf::usual().unwrap());
 
-/// A machine with one CPU whose clock counts instructions, so that the host's load changes nothing
-/// but the length of a wait for the host's files.
+/// A machine with one CPU whose clock counts instructions, so that the host's load changes nothing.
 pub fn counted() -> Vm {
     Vm::new().count_instructions()
 }
@@ -67,6 +66,13 @@ pub fn printed<T: FromStr>(output: &str, key: &str) -> T {
 pub fn fortanix_app() -> FortanixApp {
     static APP: LazyLock<FortanixApp> = LazyLock::new(|| FortanixApp::build().unwrap());
     APP.clone()
+}
+
+/// The end of a script's errors, which mostly says why it failed.
+fn last_lines(errors: &[u8]) -> String {
+    let errors = String::from_utf8_lossy(errors);
+    let lines = Vec::from_iter(errors.lines().filter(|line| !line.is_empty()));
+    lines[lines.len().saturating_sub(4)..].join("\n")
 }
 
 fn labs_folder() -> PathBuf {
@@ -188,7 +194,7 @@ impl Lab {
             if self.hides_kernel_names { "echo 2 >/proc/sys/kernel/kptr_restrict\n" } else { "" };
         let outcome = vm.run(["bash", "-c", &[PRELUDE, hide, script].concat()]).unwrap();
         println!("{outcome}");
-        assert!(outcome.status.success(), "the script failed");
+        assert!(outcome.status.success(), "the script failed: {}", last_lines(&outcome.stderr));
         outcome.counters
     }
 
@@ -205,8 +211,9 @@ impl Lab {
             .stdin(Stdio::null())
             .output()
             .unwrap();
+        let (status, reason) = (output.status, last_lines(&output.stderr));
         println!("{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
-        assert!(output.status.success(), "the script failed: {}", output.status);
+        assert!(status.success(), "the script failed ({status}): {reason}");
     }
 
     /// Runs a script that needs root and no SGX: on this machine if we are root, since that is quicker,
@@ -231,9 +238,9 @@ impl Lab {
         })
     }
 
-    /// Like [`Lab::record`] on the counted clock, but no recording waits for a file of the host's, so
-    /// the host's load does not change how soon an image is loaded. The runs work in a copy of the
-    /// lab in the guest's memory, after a recording of `warm_up` has read what else they need.
+    /// Like [`Lab::record`] on the counted clock, but no recording spends time on the host's files,
+    /// so images are loaded soon. The runs work in a copy of the lab in the guest's memory, after a
+    /// recording of `warm_up` has read what else they need.
     #[track_caller]
     pub fn record_in_memory<const N: usize>(
         &self,
