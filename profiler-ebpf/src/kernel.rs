@@ -34,6 +34,8 @@ pub enum Field {
     TaskForcedSwitches,
     TaskSignals,
     SignalsCpuTime,
+    /// From Linux 6.12, this is set while the fair server runs the thread ahead of real-time ones.
+    TaskDeadlineServer,
 }
 
 /// The offset of each [`Field`] in bytes.
@@ -44,7 +46,7 @@ pub type Offsets = [u32; Field::COUNT];
 pub const MISSING: u32 = u32::MAX;
 
 impl Field {
-    pub const COUNT: usize = Self::SignalsCpuTime as usize + 1;
+    pub const COUNT: usize = Self::TaskDeadlineServer as usize + 1;
 
     /// Each field's struct and name, in the order of the variants.
     pub const NAMES: [(&str, &str); Self::COUNT] = [
@@ -77,6 +79,7 @@ impl Field {
         ("task_struct", "nivcsw"),
         ("task_struct", "signal"),
         ("signal_struct", "sum_sched_runtime"),
+        ("task_struct", "dl_server"),
     ];
 
     /// These fields are needed for the SGX driver. The next ones lead to a descriptor's kind.
@@ -86,7 +89,7 @@ impl Field {
     pub const OF_NAMESPACES: Range<usize> = Self::TaskLeader as usize..Self::TaskThread as usize;
 
     /// These fields hold the scheduler's account of CPU time.
-    pub const OF_USAGE: Range<usize> = Self::TaskThread as usize..Self::COUNT;
+    pub const OF_USAGE: Range<usize> = Self::TaskThread as usize..Self::TaskDeadlineServer as usize;
 }
 
 /// One mapping of an enclave.

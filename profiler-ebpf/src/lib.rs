@@ -80,7 +80,8 @@ pub struct Tick {
     /// How many records were let through. Those that the reader never saw were lost.
     pub count: u64,
     /// `count` at the first of the latest ticks that all had the same fields below. A thread can
-    /// take several in the kernel before it gives way to the reader.
+    /// take several in the kernel before it gives way to the reader. It is above `count` if the
+    /// thread will not give way, since the scheduler's fair server runs it.
     pub same_since: u64,
     /// `MIGRATIONS[bucket]` at the time of the tick.
     pub migrated_at: u64,

@@ -9,10 +9,11 @@ use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::{Array, LruHashMap};
 use aya_ebpf::programs::{PerfEventContext, RawTracePointContext};
 use aya_log_ebpf::{debug, info};
+use sgxprof_ebpf::kernel::Field;
 use sgxprof_ebpf::thread::{Cause, ThreadState};
 use sgxprof_ebpf::{MAX_IGNORED, MIGRATION_BUCKETS, Tick, migration_bucket};
 
-use crate::task::{Current, Registers, existing, now, register};
+use crate::task::{Current, Registers, existing, field, now, register};
 use crate::usage;
 
 /// User space sets the length to the number of possible CPUs.
@@ -84,6 +85,9 @@ pub fn update_tick(task: u64, pid: u32, at: &ThreadState) -> Option<&'static mut
     if (tick.migrated_at, tick.bucket, tick.kernel_pid) != (migrated_at, bucket, pid) {
         (tick.migrated_at, tick.bucket, tick.kernel_pid) = (migrated_at, bucket, pid);
         tick.same_since = tick.count;
+    }
+    if field::<u64>(task, Field::TaskDeadlineServer).is_some_and(|server| server != 0) {
+        tick.same_since = tick.count + 1;
     }
     tick.at = *at;
     Some(tick)

@@ -83,6 +83,15 @@ impl Default for SsaLocator {
 }
 
 impl SsaLocator {
+    /// Whether this TCS has been read before, and so was that of a debug enclave.
+    pub(crate) fn knows(&self, pid: Pid, tcs: Addr) -> bool {
+        self.known[Self::slot(pid, tcs)].is_some_and(|known| (known.pid, known.at) == (pid, tcs))
+    }
+
+    fn slot(pid: Pid, tcs: Addr) -> usize {
+        slot_of::<REMEMBERED_THREADS>(tcs.0 ^ u64::from(pid.0))
+    }
+
     pub(crate) fn locate(
         &mut self,
         pid: Pid,
@@ -94,7 +103,7 @@ impl SsaLocator {
         if exits > MAX_NESTED_EXITS {
             return Err(StateError::NotFound);
         }
-        let slot = &mut self.known[slot_of::<REMEMBERED_THREADS>(aex.tcs.0 ^ u64::from(pid.0))];
+        let slot = &mut self.known[Self::slot(pid, aex.tcs)];
         if let Some(known) = slot.filter(|known| (known.pid, known.at) == (pid, aex.tcs))
             && let Some(exited) = known.geometry.try_on(aex, &known.tcs, exits, memory)
         {

@@ -201,7 +201,12 @@ impl Sampler {
                 self.capture.truncate(certain);
                 self.capture.header.search = None;
             }
+            // A thread that has run on since the tick may have destroyed its debug enclave.
+            let may_be_destroyed = read == Err(StateError::Production)
+                && !parking.since_the_tick()
+                && self.locator.knows(sample.task.pid, aex.tcs);
             match confirmed {
+                Ok(()) if may_be_destroyed => return Err(WhyUnread::Unconfirmed(why)),
                 Ok(()) => return self.confirmed(read.map_err(WhyUnread::State)),
                 Err(cause) => why = cause,
             }

@@ -210,6 +210,19 @@ fn an_enclave_that_is_gone_is_not_taken_for_a_production_one() {
 }
 
 #[test]
+fn a_debug_enclave_that_is_destroyed_before_a_late_read_is_no_production_one() {
+    let (mut scene, mut sampler) = (Scene::after_aex(1), new_sampler(AUTO));
+    scene.sample_by(&mut sampler, &[Ok(())]);
+    scene.view.memory = FakeMemory::default();
+    let why = WhyUnconfirmed::SwitchedOut;
+    scene.sample_by(&mut sampler, &[Err(why), Ok(())]);
+    assert_eq!(sampler.capture.header.boundary, Boundary::Unread(WhyUnread::Unconfirmed(why)));
+
+    let never_read = scene.sample(AUTO, &[Err(why), Ok(())]).header.boundary;
+    assert_eq!(never_read, Boundary::Unread(WhyUnread::State(StateError::Production)));
+}
+
+#[test]
 fn a_second_try_does_not_trust_the_old_copy_of_the_host_stack() {
     let mut scene = Scene::after_aex(1);
     scene.window.fill(0);

@@ -198,7 +198,7 @@ impl Reader {
         // Ticks that one thread took in a row can share the state in which it is now.
         let is_recent = taken_up < sample.time.plus(MAX_HANDOVER);
         let since_the_tick = since_the_tick && is_recent;
-        let oldest_usable = if is_recent { tick.same_since } else { tick.count };
+        let oldest_usable = tick.same_since.max(if is_recent { 0 } else { tick.count });
         let tick = (self.ticks_passed >= oldest_usable).then_some(tick);
         let mut parking = ParkCheck {
             shared: &self.shared,
@@ -240,7 +240,8 @@ impl Reader {
             ..CaptureHeader::default()
         };
         self.sampler.may_copy = self.sender.has_room_for_copies();
-        let own_tick = tick.filter(|tick| since_the_tick || self.ticks_passed >= tick.count);
+        let is_latest = tick.is_some_and(|tick| self.ticks_passed >= tick.count);
+        let own_tick = tick.filter(|_| since_the_tick || is_latest);
         let at = sample
             .event
             .map(|source| source.at)
@@ -276,8 +277,9 @@ impl Reader {
                 interpreter.reader.note_sent(&self.sampler.capture.interpreted);
             }
         }
-        // A thread in the kernel goes on for a while, and so does one that a reader has to wait for.
-        let is_prompt = since_the_tick && !sample.in_kernel;
+        // A thread in the kernel goes on for a while, and so does one that a reader has to wait for,
+        // or that takes a later tick.
+        let is_prompt = since_the_tick && is_latest && !sample.in_kernel;
         let handover = if is_prompt { taken_up.since(sample.time) } else { Duration::ZERO };
         let earlier = std::mem::replace(
             &mut self.metered,
