@@ -1,6 +1,6 @@
 //! Readers under thrashing, without real-time priority, under quotas and cpusets, and as CPUs come and go.
 
-mod fair_server;
+mod delays;
 mod hotplug;
 mod mirrors;
 mod placement;

@@ -65,7 +65,9 @@ pub struct OldestRecord<'a> {
 impl Ring {
     /// `size` must be a power of two, and at least a page.
     pub(super) fn map(event: BorrowedFd<'_>, size: usize) -> io::Result<Self> {
-        let mapping = MmapOptions::new().len(PAGE as usize + size).map_raw(event.as_raw_fd())?;
+        // A later page fault would wait for our `mmap_lock`, which a preempted worker may hold.
+        let mapping =
+            MmapOptions::new().len(PAGE as usize + size).populate().map_raw(event.as_raw_fd())?;
         let joined = Vec::with_capacity(u16::MAX.into());
         Ok(Self { mapping: Arc::new(RingMapping(mapping)), size, joined })
     }

@@ -14,6 +14,7 @@ mod period;
 mod priority;
 mod queue;
 mod reader;
+mod readiness;
 mod view;
 mod watchdog;
 

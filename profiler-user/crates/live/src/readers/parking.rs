@@ -14,12 +14,12 @@ use crate::bpf::TickArrays;
 /// The calling thread's account with the scheduler.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SchedulerUsage {
-    switches: i64,
+    pub switches: i64,
     pub cpu_time: Duration,
 }
 
 impl SchedulerUsage {
-    pub fn switched_since(self, earlier: Self) -> bool {
+    fn switched_since(self, earlier: Self) -> bool {
         self.switches != earlier.switches
     }
 

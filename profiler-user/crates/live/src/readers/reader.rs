@@ -25,6 +25,7 @@ use super::parking::{ParkCheck, SchedulerUsage};
 use super::period::Periods;
 use super::priority::Policies;
 use super::queue::Sender;
+use super::readiness::Readiness;
 use super::view::Views;
 use super::watchdog::ReaderScheduling;
 use crate::bpf::{PerfEvent, Ring, TickArrays};
@@ -83,10 +84,7 @@ pub struct Reader {
     window: Box<[u8]>,
     /// The number of the last tick that it has dealt with.
     ticks_passed: u64,
-    /// Since when it has been waiting for the timer, or has had the CPU without a break.
-    waiting_since: Time,
-    /// Its usage at the previous sample, if it has not waited since.
-    awake: Option<SchedulerUsage>,
+    readiness: Readiness,
 }
 
 impl Reader {
@@ -115,8 +113,7 @@ impl Reader {
             jitter: Jitter::new(interval),
             policies: Policies::default(),
             window: vec![0; call_graph.host_window_bytes().into()].into(),
-            waiting_since: Time::default(),
-            awake: None,
+            readiness: Readiness::default(),
         }
     }
 
@@ -134,12 +131,12 @@ impl Reader {
     ) {
         let mut woken = [EpollEvent::empty(); 2];
         loop {
+            self.readiness.sleeps(|| SchedulerUsage::now().switches, clock::now());
             let count = wakers.wait(&mut woken, EpollTimeout::NONE).unwrap_or_else(|_| {
                 // We have been stopped or frozen, and the threads of the ticks so far have run on.
-                self.waiting_since = clock::now();
+                self.readiness.since = clock::now();
                 0
             });
-            self.awake = None;
             loop {
                 let ticks = self.shared.latest_tick(self.cpu).count;
                 let Some(oldest) = ring.oldest() else {
@@ -158,7 +155,6 @@ impl Reader {
             {
                 self.periods.interval = interval;
             }
-            self.waiting_since = clock::now();
             let is_end =
                 |woken: &EpollEvent| woken.data() == STOP || woken.events() != EpollFlags::EPOLLIN;
             if woken[..count].iter().any(is_end) {
@@ -184,13 +180,11 @@ impl Reader {
             None => return,
         };
         let began = SchedulerUsage::now();
-        if self.awake.replace(began).is_some_and(|earlier| began.switched_since(earlier)) {
-            self.waiting_since = clock::now();
-        }
+        self.readiness.count(began.switches, clock::now);
         let is_realtime = self.policies.is_realtime(sample.task.tid, taken_up);
         // A real-time reader that was waiting when the tick came runs before an ordinary thread can.
         let since_the_tick =
-            !is_realtime && sample.time > self.waiting_since.max(scheduling.parks_since());
+            !is_realtime && sample.time > self.readiness.since.max(scheduling.parks_since());
         // After a drop this number is too low, which only makes the sample seem older.
         self.ticks_passed += 1;
         let tick = self.shared.latest_tick(self.cpu);
@@ -267,6 +261,7 @@ impl Reader {
             }
             self.sampler.stop_reading_enclaves();
         }
+        self.readiness.count(parking.began.switches, clock::now);
 
         if !self.sender.send(&self.sampler.capture) {
             progress.queue_full.fetch_add(1, Ordering::Relaxed);
