@@ -116,6 +116,14 @@ mod with_conda {
         let in_java =
             profile.only(|sample| sample.has("Situations.repeat") && !sample.has("[jit]"));
         in_java.expect(100.0, "only calls that the program makes", |sample| {
+            // A frame without a name may be one of the program's, so no call is claimed across it.
+            sample.user_chain().split(|name| *name == "[unknown]").all(|part| {
+                let own =
+                    Vec::from_iter(part.iter().filter_map(|it| it.strip_prefix("Situations.")));
+                own.windows(2).all(|pair| calls.contains(&*pair.join(">")))
+            })
+        });
+        in_java.expect(99.0, "no unnamed frame between two of the program's", |sample| {
             own_chain(sample, "Situations").windows(2).all(|pair| calls.contains(&*pair.join(">")))
         });
 
