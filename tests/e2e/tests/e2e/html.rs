@@ -115,8 +115,9 @@ fn the_demo_can_be_zoomed_searched_and_inverted() {
         page.hover(point);
         (page.text("#tooltip h3") == "mix").then_some(point)
     });
+    let inlined = page.off_the_edge(inlined.unwrap());
     assert_eq!(page.told("place"), "enclave, inlined");
-    assert_eq!(page.colour_at(inlined.unwrap()), "pale");
+    assert_eq!(page.colour_at(inlined), "pale");
 
     page.resize(360, 700);
     assert!(page.eval::<bool>("document.documentElement.scrollWidth <= innerWidth"));
@@ -135,7 +136,9 @@ fn the_views_follow_the_range_and_the_event() {
     let cpu = profile.event("cpu-clock").at_least(800);
     let mut page = report(&lab, "");
     let kernel = |page: &mut Page| page.text("#places li:has(.kernel)");
-    let all_kernel = cpu.percent(|it| it.mode == CpuMode::Kernel);
+    // A tick now and then falls into the driver's fault handler, which counts as paging.
+    let in_kernel = |it: &Sample| it.mode == CpuMode::Kernel && !it.has("sgx_vma_fault");
+    let all_kernel = cpu.percent(in_kernel);
     expect_share(&kernel(&mut page), all_kernel);
     assert!(page.text("#sections").contains("page fault"), "{}", page.text("#sections"));
 
@@ -145,7 +148,7 @@ fn the_views_follow_the_range_and_the_event() {
     page.select(0.9, 0.65);
     let selected = in_range(&lab, &profile, &page.text("#range")).event("cpu-clock").at_least(200);
     expect_share(&page.text("#matched"), selected.percent(|it| it.has("touch_pages")));
-    expect_share(&kernel(&mut page), selected.percent(|it| it.mode == CpuMode::Kernel));
+    expect_share(&kernel(&mut page), selected.percent(in_kernel));
     let total = &page.texts("#functions .share")[1];
     expect_share(total, selected.percent(|it| it.has("touch_pages")));
     assert_eq!(page.search("host_ocall_work"), "no match");

@@ -14,6 +14,8 @@ use super::devtools::{DEADLINE, Tab};
 
 /// The height of a row of the flame graph.
 const ROW: f64 = 20.0;
+/// Half of this clears a frame's outline, and the gap beside it.
+const EDGE: f64 = 8.0;
 const FLAME: &str = "#flame canvas";
 
 pub type Point = [f64; 2];
@@ -195,13 +197,29 @@ impl Page {
                 let point = self.in_row(depth, across);
                 self.hover(point);
                 match self.text("#tooltip h3") {
-                    title if title == name => return point,
+                    title if title == name => return self.off_the_edge(point),
                     title if title.is_empty() => break,
                     title => passed.insert(title),
                 };
             }
         }
         panic!("{name} is not among {passed:?}")
+    }
+
+    /// Moves the mouse from a point of a frame to one that is clear of that frame's outline and of the
+    /// gap to its neighbour. Where an edge falls depends on the samples.
+    pub fn off_the_edge(&mut self, [x, y]: Point) -> Point {
+        let [left, title, right] = [-EDGE, 0.0, EDGE].map(|step| {
+            self.hover([x + step, y]);
+            self.text("#tooltip h3")
+        });
+        let point = match (left == title, right == title) {
+            (false, true) => [x + EDGE / 2.0, y],
+            (true, false) => [x - EDGE / 2.0, y],
+            _ => [x, y],
+        };
+        self.hover(point);
+        point
     }
 
     /// What the tooltip says of `term`.
