@@ -8,7 +8,7 @@ use machine::Vm;
 fn slow_transitions_are_named_and_keep_their_host_chain() {
     let lab = Lab::new();
     let runs = ["", "--own-enclu"].map(|door| {
-        let workload = "empty --parameter 4000 --rounds-per-ecall 1 --seconds 0.4";
+        let workload = "empty --parameter 4000 --rounds-per-ecall 1 --seconds 1";
         format!(r#"-F 1999 -- enclave-host "$ENCLAVE" {workload} {door}"#)
     });
     let vm = counted().slow_transitions(Vm::TRANSITION_COST);
@@ -17,7 +17,7 @@ fn slow_transitions_are_named_and_keep_their_host_chain() {
             sample.above_whole_host_chain().is_some_and(|chain| chain == [marker])
         };
         // A call is two transitions of 4,000 instructions, and about 400 others.
-        let workers = run.profile.workers().at_least(600);
+        let workers = run.profile.workers().at_least(1500);
         workers.expect(35.0, "[eenter]", |sample| named(sample, "[eenter]"));
         workers.expect(35.0, "[eexit]", |sample| named(sample, "[eexit]"));
         workers

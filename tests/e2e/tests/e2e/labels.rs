@@ -231,11 +231,12 @@ mod gramine {
                 let lab = built(&format!(
                     "{GRAMINE} mkdir musl; cp /lib/ld-musl-x86_64.so.1 musl; build musl-gcc musl"
                 ));
+                // The samples before an image has loaded have no label, and must be a small share.
                 let commands = [
-                    "own 500",
-                    "linked 500",
-                    "opening 500 libstatic.so",
-                    "opening 500 libdescriptor.so",
+                    "own 2000",
+                    "linked 2000",
+                    "opening 2000 libstatic.so",
+                    "opening 2000 libdescriptor.so",
                 ];
                 expect_under_gramine(&lab, commands);
             }
