@@ -54,7 +54,10 @@ fn two_profilers_and_top_agree_with_the_targets_clock() {
         start top sgxprof top -e cpu -d 1 -p ${pid[watched]}
         for _ in 1 2; do
             await top '^sgxprof top'
-            cat /proc/${pid[watched]}/task/*/schedstat | awk "{ sum += \$1 } END { print sum, $EPOCHREALTIME }" OFMT=%f >>clock
+            # Another process would wait for the CPU between the two clocks.
+            sum=0
+            for it in /proc/${pid[watched]}/task/*/schedstat; do read ran _ <$it; sum=$((sum + ran)); done
+            echo $sum $EPOCHREALTIME >>clock
         done
         finish watched; finish top
     "#;

@@ -64,7 +64,8 @@ fn enclaves_come_and_go_on_a_terminal_and_a_picked_one_shows_its_functions() {
         start busy enclave-host "$ENCLAVE" shares --until-eof
         pid busy
         await busy ^ready
-        on top frames 4
+        # The first frames cover its start, and the loading of its images.
+        on top frames 8
         on top save table
 
         on top size 44 9
