@@ -26,3 +26,4 @@ pub mod sampler;
 pub mod text;
 pub mod units;
 pub mod unwind;
+pub mod usage;

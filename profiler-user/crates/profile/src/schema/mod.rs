@@ -18,6 +18,7 @@ use sgxprof_core::event::Event;
 use sgxprof_core::ids::Pid;
 use sgxprof_core::image::{BuildId, MappedImage};
 use sgxprof_core::text::time;
+use sgxprof_core::usage::EnclaveUsage;
 pub use summary::{
     LabelShare, Labels, NextEvents, SUMMARY_VERSION, SampleCounts, Summary, TopFunction,
     WrittenFile, rounded_percent,
@@ -52,6 +53,7 @@ pub struct Totals {
     /// The words for each key.
     pub causes: BTreeMap<String, String>,
     pub enclaves: Vec<Enclave>,
+    pub memory: Vec<EnclaveUsage>,
     #[serde(with = "events::by_name")]
     pub events: BTreeMap<Event, EventTotals>,
     pub notices: Vec<String>,
@@ -154,6 +156,7 @@ mod tests {
         assert!(summary.events.len() > 1 && !summary.enclaves.is_empty());
         let mut expected: serde_json::Value = serde_json::from_str(&text).unwrap();
         expected["labels"].take();
+        expected["memory"] = serde_json::json!([]);
         for event in expected["events"].as_object_mut().unwrap().values_mut() {
             if let Some(longest) = event.get_mut("longest") {
                 *longest = serde_json::json!([]);

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use sgxprof_core::event::Event;
 use sgxprof_core::label::{LabelValue, MissingLabel};
 use sgxprof_core::place::Place;
+use sgxprof_core::usage::EnclaveUsage;
 
 use super::{ByCause, Cost, Enclave, EventTotals};
 
@@ -30,6 +31,8 @@ pub struct Summary {
     pub lost_nanos: Option<u64>,
     pub cost: Option<Cost>,
     pub enclaves: Vec<Enclave>,
+    #[serde(default)]
+    pub memory: Vec<EnclaveUsage>,
     pub top_functions: Vec<TopFunction>,
     #[serde(with = "super::events::by_name")]
     pub events: BTreeMap<Event, EventTotals>,
