@@ -114,6 +114,7 @@ impl ClosingSummary {
             lost_nanos: totals.lost_nanos,
             cost: totals.cost.clone(),
             enclaves: totals.enclaves.clone(),
+            memory: totals.memory.clone(),
             top_functions: functions.iter().take(LISTED_FUNCTIONS).map(top_function).collect(),
             events: totals.events.clone(),
             labels: recording.labels,

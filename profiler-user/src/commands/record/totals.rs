@@ -83,6 +83,7 @@ impl Counts {
             cost: None,
             causes: causes.map(|cause| (cause.key.into(), cause.text.into())).collect(),
             enclaves: self.samples.enclaves(),
+            memory: interval.map(|interval| interval.memory.clone()).unwrap_or_default(),
             events: events
                 .wanted
                 .iter()

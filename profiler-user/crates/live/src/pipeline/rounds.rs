@@ -99,6 +99,6 @@ impl Ended {
         let events =
             probes.map(|probes| probes.take_counts(&*context.finder.machine, end, is_last));
         let start = std::mem::replace(&mut self.interval, end);
-        sink.end_interval(Interval { start, end, is_last, losses, events })
+        sink.end_interval(Interval { start, end, is_last, losses, events, memory: Vec::new() })
     }
 }

@@ -7,6 +7,7 @@ use anyhow::Result;
 use sgxprof_core::generated_code::NamedCode;
 use sgxprof_core::ids::Time;
 use sgxprof_core::sample::{Frame, Program, ProgramId, Sample};
+use sgxprof_core::usage::{self, EnclaveUsage};
 
 use crate::events::EventCounts;
 
@@ -57,6 +58,8 @@ pub struct Interval {
     pub losses: Losses,
     /// It is absent if no event but `cpu` is measured.
     pub events: Option<EventCounts>,
+    /// The enclaves that have lived in the interval, sorted by process and base.
+    pub memory: Vec<EnclaveUsage>,
 }
 
 impl Interval {
@@ -64,6 +67,7 @@ impl Interval {
     pub fn extend(&mut self, next: &Self) {
         (self.end, self.is_last) = (next.end, next.is_last);
         self.losses = self.losses.combine(next.losses, u64::saturating_add);
+        usage::update(&mut self.memory, &next.memory);
         if let Some(events) = &next.events {
             self.events.get_or_insert_default().extend(events);
         }

@@ -8,6 +8,7 @@ mod focus;
 mod functions;
 mod library_code;
 mod losses;
+mod memory;
 mod of_totals;
 mod overview;
 mod remedies;
@@ -17,6 +18,7 @@ mod tests;
 pub(crate) mod time;
 
 pub use self::focus::FocusView;
+pub use self::memory::memory_sections;
 pub use self::of_totals::sections_of_totals;
 pub use self::overview::Overview;
 

@@ -8,6 +8,7 @@ use super::attribution::Attribution;
 use super::events::EventReport;
 use super::findings::Finding;
 use super::losses::Losses;
+use super::memory::memory_sections;
 use super::section::Section;
 use super::time::Times;
 use super::{Order, TableOptions};
@@ -29,6 +30,7 @@ pub fn sections_of_totals(totals: Totals, ticks: Option<Weight>, has_stacks: boo
         counted.total.samples = totals.samples;
         profile.events.insert(*event, counted);
     }
+    let memory = memory_sections(&totals.memory);
     profile.totals = Some(totals);
 
     let attribution = Attribution::new(&profile.stacks);
@@ -38,6 +40,7 @@ pub fn sections_of_totals(totals: Totals, ticks: Option<Weight>, has_stacks: boo
     };
     let traced = profile.events.keys().filter(|event| **event != Event::Cpu);
     let mut sections = Vec::from_iter(traced.map(table));
+    sections.extend(memory);
     let times = Times { cpu_nanos: ticks.map(|ticks| ticks.value), ..Times::default() };
     sections.extend(Finding::section(&Finding::all(&profile, &times, &attribution)));
     sections.push(Losses::of(&profile).section(&profile));

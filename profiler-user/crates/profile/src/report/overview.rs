@@ -7,6 +7,7 @@ use serde::Serialize;
 use sgxprof_core::event;
 use sgxprof_core::event::Event;
 use sgxprof_core::text::counted;
+use sgxprof_core::usage::EnclaveUsage;
 
 use super::TableOptions;
 use super::attribution::Attribution;
@@ -15,6 +16,7 @@ use super::findings::Finding;
 use super::focus::{Focus, FocusView};
 use super::functions::FunctionRow;
 use super::losses::Losses;
+use super::memory::memory_sections;
 use super::section::Section;
 use super::time::Times;
 use crate::model::{Origin, Profile};
@@ -38,6 +40,7 @@ pub struct Overview<'a> {
     time: Times,
     pub findings: Vec<Finding>,
     events: BTreeMap<&'static str, EventReport<'a>>,
+    memory: &'a [EnclaveUsage],
     focus: Vec<Focus<'a>>,
     losses: Losses,
     notes: &'a [String],
@@ -85,6 +88,7 @@ impl<'a> Overview<'a> {
             time,
             findings: Finding::all(profile, &time, &attribution),
             events: profile.events.keys().map(report).collect(),
+            memory: profile.totals.as_ref().map_or(&[], |totals| &totals.memory),
             focus: views.iter().map(focus).collect::<Result<_>>()?,
             losses: Losses::of(profile),
             notes: &profile.notes,
@@ -132,6 +136,7 @@ impl<'a> Overview<'a> {
         sections.extend(shown.threads_or_labels(short_rows));
         let others = self.profile.events.keys().filter(|other| **other != Event::Cpu);
         sections.extend(others.map(|other| self.events[event::name(*other)].section(short_rows)));
+        sections.extend(memory_sections(self.memory));
         let mut losses = self.losses.section(self.profile);
         losses.notes.extend(self.profile.totals.iter().flat_map(|totals| totals.notices.clone()));
         sections.push(losses);
