@@ -6,7 +6,8 @@ use rustc_hash::FxHashMap;
 use serde::Deserialize;
 use sgxprof_core::event::{Durations, Event, Group, title};
 
-use super::{Cell, EventProfile, Row, StackId, ThreadId, Unit, Weight};
+use super::spread::Extent;
+use super::{Cell, EnclaveSetId, EventProfile, Row, StackId, ThreadId, Unit, Weight};
 use crate::aggregate::Sums;
 use crate::schema::EventTotals;
 
@@ -20,7 +21,7 @@ pub struct Notes {
     kind: Option<Group>,
     name: String,
     weight: u32,
-    nanos: Option<u64>,
+    pub(super) nanos: Option<u64>,
     own_nanos: Option<u64>,
     region: Option<String>,
     instruction: Option<String>,
@@ -28,6 +29,13 @@ pub struct Notes {
 }
 
 impl Notes {
+    /// Keeps only the time of that `part` of the event.
+    pub(super) fn narrow(&mut self, part: Extent, whole: Extent) {
+        for nanos in [&mut self.nanos, &mut self.own_nanos].into_iter().flatten() {
+            *nanos = part.share_of(whole, *nanos);
+        }
+    }
+
     /// The names of the sample's own frames, from the outermost on.
     pub fn markers(&self, event: Event) -> impl Iterator<Item = String> {
         let detail = self.kind.and(self.region.clone().or(self.instruction.clone()));
@@ -45,7 +53,7 @@ struct RowSamples {
 
 /// The cells and threads are exact. The limits of a reader on stacks and threads bound them.
 pub struct EventProfileBuilder {
-    cells: FxHashMap<(StackId, ThreadId, u16), Weight>,
+    cells: FxHashMap<(StackId, ThreadId, u16, EnclaveSetId, u64), Weight>,
     by_thread: FxHashMap<ThreadId, Weight>,
     rows: Sums<(Group, String), RowSamples>,
 }
@@ -60,7 +68,8 @@ impl Default for EventProfileBuilder {
 
 impl EventProfileBuilder {
     pub fn add(&mut self, cell: Cell, own_thread: ThreadId, notes: Notes) {
-        *self.cells.entry((cell.stack, cell.thread, cell.slot)).or_default() += cell.weight;
+        let key = (cell.stack, cell.thread, cell.slot, cell.enclaves, cell.earlier);
+        *self.cells.entry(key).or_default() += cell.weight;
         *self.by_thread.entry(own_thread).or_default() += cell.weight;
         let Some(group) = notes.kind else { return };
         let row = self.rows.entry((group, notes.name), RowSamples::default);
@@ -77,9 +86,16 @@ impl EventProfileBuilder {
         totals: Option<&EventTotals>,
         is_filtered: bool,
     ) -> EventProfile {
-        let cell = |((stack, thread, slot), weight)| Cell { stack, thread, slot, weight };
+        let cell = |((stack, thread, slot, enclaves, earlier), weight)| Cell {
+            stack,
+            thread,
+            enclaves,
+            slot,
+            earlier,
+            weight,
+        };
         let mut cells = Vec::from_iter(self.cells.into_iter().map(cell));
-        cells.sort_unstable_by_key(|cell| (cell.stack, cell.thread, cell.slot));
+        cells.sort_unstable_by_key(|it| (it.stack, it.thread, it.slot, it.enclaves, it.earlier));
         let total: Weight = self.by_thread.values().copied().sum();
 
         let estimate = |((group, name), row): (&(Group, String), &RowSamples)| Row {

@@ -34,7 +34,7 @@ impl Profile {
                 self.stacks.push(callers, frame)
             });
             let weight = Weight { samples: *samples, value: samples * PERIOD };
-            samples_of_event.cells.push(Cell { stack, thread: ThreadId(0), slot: 0, weight });
+            samples_of_event.cells.push(Cell { stack, weight, ..Cell::default() });
             samples_of_event.total += weight;
         }
         samples_of_event.cells.sort_by_key(|cell| cell.stack);

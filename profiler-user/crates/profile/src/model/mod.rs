@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod compiled_tests;
 mod dwarf;
+mod enclaves;
 mod events;
 #[cfg(test)]
 pub mod example;
@@ -16,6 +17,7 @@ mod profile;
 mod read;
 mod source;
 mod space;
+mod spread;
 mod stacks;
 #[cfg(test)]
 mod tests;
@@ -23,6 +25,7 @@ mod threads;
 mod unpack;
 mod whole_run;
 
+pub use enclaves::{EnclaveSetId, EnclaveSets};
 pub(crate) use events::EventProfileBuilder;
 pub use events::Notes;
 pub use options::{Filter, ReadOptions, Span, WantedEnclave};

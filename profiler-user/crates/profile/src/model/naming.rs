@@ -42,6 +42,8 @@ pub struct StackNamer {
     unwinder: Unwinder,
     /// The addresses of the current sample, from the leaf on.
     chain: Vec<Addr>,
+    /// The bases of the enclaves that the current sample passes through.
+    pub passed: Vec<Addr>,
     /// The enclaves that have the wanted image, by process and base.
     with_image: Vec<(Pid, Addr)>,
 }
@@ -64,6 +66,7 @@ impl StackNamer {
             mappings,
             unwinder,
             chain,
+            passed: Vec::new(),
             with_image,
         }
     }
@@ -95,8 +98,10 @@ impl StackNamer {
         let mut region = Region::new(start, mapping.offset, image, place);
         (region.is_generated, region.has_no_image) =
             (is_generated_code(mapping), is_without_image(mapping));
+        let listed = totals.filter(|_| place == Place::Enclave);
+        region.enclave = listed.and_then(|totals| totals.enclave_at(mapping.pid, start));
         if let Some(wanted) = self.wanted.as_ref().filter(|_| place == Place::Enclave) {
-            let base = totals.and_then(|totals| totals.enclave_at(mapping.pid, start));
+            let base = region.enclave;
             region.is_wanted = match wanted {
                 WantedEnclave::Base(wanted) => base == Some(*wanted),
                 WantedEnclave::Image(name) => {
@@ -130,6 +135,7 @@ impl StackNamer {
     pub fn stack(&mut self, sample: &Sample) -> Option<StackId> {
         let space = self.spaces.entry(sample.task.pid).or_default();
         self.chain.clear();
+        self.passed.clear();
         self.chain.extend(sample.chain());
         match sample.raw_stack {
             Some(raw) => space.unwind(raw, &self.images, &mut self.unwinder, &mut self.chain),
@@ -151,6 +157,7 @@ impl StackNamer {
             let is_kernel = (at.0 as i64) < 0;
             if latest.is_none_or(|(range, _)| !range.contains(&at)) {
                 latest = if is_kernel { &self.kernel } else { &*space }.regions.get(at);
+                self.passed.extend(latest.and_then(|(_, region)| region.enclave));
             }
             if let Some((_, region)) = latest {
                 if let Some(generated) = self.generated.as_mut().filter(|_| region.has_no_image) {

@@ -9,8 +9,8 @@ use sgxprof_core::event::{Event, Row};
 use sgxprof_core::ids::{Pid, Tid};
 use sgxprof_core::text::{grouped, time};
 
-use super::Weight;
 use super::stacks::{StackId, Stacks};
+use super::{EnclaveSetId, EnclaveSets, Weight};
 use crate::aggregate::{MissingNames, ShownFrames, StackFrame};
 use crate::perf_data::Producer;
 use crate::schema::{EventTotals, Totals, missing_time};
@@ -28,6 +28,7 @@ pub struct Profile {
     /// The events that were recorded, with or without samples.
     pub events: BTreeMap<Event, EventProfile>,
     pub threads: Vec<Thread>,
+    pub enclaves: EnclaveSets,
     /// It is absent unless it was asked for, and the samples have times.
     pub timeline: Option<Timeline>,
     /// What the recorder counted in the whole recording, whatever the filter.
@@ -152,12 +153,17 @@ impl Unit {
 }
 
 /// The samples with one stack. Several cells have the same stack if they differ in what
-/// [`super::Split`] asked for; `thread` and `slot` mean nothing otherwise.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// [`super::Split`] asked for; `thread`, `enclaves`, `slot` and `earlier` mean nothing otherwise.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cell {
     pub stack: StackId,
     pub thread: ThreadId,
+    /// Those that the stack passes through. They are told apart together with the threads.
+    pub enclaves: EnclaveSetId,
+    /// The slot in which the samples end.
     pub slot: u16,
+    /// For how many nanoseconds each of the events was under way before that slot.
+    pub earlier: u64,
     pub weight: Weight,
 }
 

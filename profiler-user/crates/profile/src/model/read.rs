@@ -20,9 +20,10 @@ use super::images::Images;
 use super::naming::StackNamer;
 use super::options::{Filter, WantedEnclave};
 use super::source::Files;
+use super::spread::Extent;
 use super::threads::Threads;
 use super::whole_run::is_whole_run;
-use super::{Cell, Origin, Profile, ReadOptions, Span, Split, ThreadId, Timeline, Weight};
+use super::{Cell, EnclaveSets, Origin, Profile, ReadOptions, Span, Split, Timeline, Weight};
 use crate::perf_data::names::is_without_image;
 use crate::perf_data::{Machine, Producer, Reader, Record, SampleRecord as Sample, WalkEnd};
 use crate::schema::Totals;
@@ -60,6 +61,7 @@ struct ProfileReader<'a> {
     totals: Option<Totals>,
     namer: StackNamer,
     threads: Threads,
+    enclaves: EnclaveSets,
     sums: BTreeMap<Event, EventProfileBuilder>,
     start: Option<Time>,
     end: Time,
@@ -97,6 +99,7 @@ impl<'a> ProfileReader<'a> {
             span: filter.time.unwrap_or_default(),
             namer: StackNamer::new(Images::new(files, producer), options),
             threads: Threads::default(),
+            enclaves: EnclaveSets::default(),
             sums: reader.events().map(|event| (event, EventProfileBuilder::default())).collect(),
             start: totals.as_ref().map(|totals| Time(totals.started_nanos)),
             end: Time::default(),
@@ -206,7 +209,8 @@ impl<'a> ProfileReader<'a> {
 
     fn add(&mut self, sample: &Sample) -> Result<()> {
         let time = self.since_start(sample);
-        if !self.span.contains(time) {
+        // An event that ends after the span may have begun within it.
+        if time < self.span.from {
             return Ok(());
         }
         let notes = match sample.notes {
@@ -215,10 +219,13 @@ impl<'a> ProfileReader<'a> {
         };
         let periods = self.periods.checked_add(sample.period);
         let (Ok(mut notes), Some(periods), ..=MAX_PERIOD) = (notes, periods, sample.period) else {
-            self.unreadable += 1;
+            self.unreadable += u64::from(self.span.contains(time));
             return Ok(());
         };
         self.periods = periods;
+        let whole = Extent::ending_at(time, notes.nanos);
+        let Some(part) = whole.within(self.span) else { return Ok(()) };
+        notes.narrow(part, whole);
         let text = |value: Value| value.as_str().map_or_else(|| value.to_string(), String::from);
         let label = notes.label.take().map(text);
         let Some(thread) = self.threads.of_sample(sample.task, label, self.filter)? else {
@@ -230,13 +237,12 @@ impl<'a> ProfileReader<'a> {
         }
         let stacks = self.namer.frames.stacks.len();
         ensure!(stacks < MAX_STACKS, "it has over {MAX_STACKS} different stacks; use --time");
-        let slot = self.timeline.map_or(0, |timeline| {
-            (nanos(time.saturating_sub(timeline.start)) / nanos(timeline.slot))
-                .min(u64::from(timeline.slots) - 1) as u16
-        });
-        let split_thread = if self.split.by_thread { thread } else { ThreadId::default() };
-        let cell =
-            Cell { stack, thread: split_thread, slot, weight: Weight::of_sample(sample.period) };
+        let (slot, earlier) = self.timeline.map_or((0, 0), |timeline| part.on(timeline));
+        let weight = Weight::of_sample(part.share_of(whole, sample.period));
+        let mut cell = Cell { stack, slot, earlier, weight, ..Cell::default() };
+        if self.split.by_thread {
+            (cell.thread, cell.enclaves) = (thread, self.enclaves.add(&mut self.namer.passed));
+        }
         self.sums.entry(sample.event).or_default().add(cell, thread, notes);
         Ok(())
     }
@@ -297,6 +303,7 @@ impl<'a> ProfileReader<'a> {
             is_cut_by_filter,
             stacks: self.namer.frames.stacks,
             threads: self.threads.all.into_iter().collect(),
+            enclaves: self.enclaves,
             timeline: self.timeline,
             totals: self.totals,
             filter,

@@ -23,6 +23,8 @@ const ENTRY_SYMBOL: &str = "enclave_entry";
 pub struct Region {
     pub image: ImageId,
     pub place: Place,
+    /// The base of its enclave, if the recording lists that.
+    pub enclave: Option<Addr>,
     /// Whether it belongs to the enclave that the filter asks for.
     pub is_wanted: bool,
     /// Whether it is code that a program has made, and that no image names.
@@ -40,6 +42,7 @@ impl Region {
         Self {
             image,
             place,
+            enclave: None,
             is_wanted: false,
             is_generated: false,
             has_no_image: false,

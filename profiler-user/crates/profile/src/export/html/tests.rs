@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::page_tree::PageTree;
 use super::*;
 use crate::model::example::PERIOD;
-use crate::model::{Cell, Frame, FrameId, SourceLine, StackId, ThreadId, Timeline, Weight};
+use crate::model::{Cell, Frame, FrameId, SourceLine, StackId, Timeline, Weight};
 use crate::report::section::{Column, Section};
 
 fn page(profile: &Profile, findings: &[String], sections: &[Section]) -> (String, Value) {
@@ -41,7 +41,7 @@ fn the_lines_of_a_function_are_merged_under_the_heaviest() {
         let frame = profile.stacks.frame(Frame { function, source, is_inlined: false });
         let stack = profile.stacks.push(StackId::default(), frame);
         let weight = Weight { samples, value: samples * PERIOD };
-        event.cells.push(Cell { stack, thread: ThreadId(0), slot, weight });
+        event.cells.push(Cell { stack, slot, weight, ..Cell::default() });
     }
     let tree = PageTree::new(event, &profile.stacks, true);
     assert_eq!(tree.nodes.len(), 2);
@@ -100,7 +100,7 @@ fn a_million_samples() -> Profile {
     }
     for stack in stacks.into_iter().cycle().take(980_000) {
         let (slot, weight) = (random.u16(..400), Weight { samples: 1, value: PERIOD });
-        cells.push(Cell { stack, thread: ThreadId(0), slot, weight });
+        cells.push(Cell { stack, slot, weight, ..Cell::default() });
     }
     let event = profile.events.get_mut(&Event::Cpu).unwrap();
     for cell in &cells {
