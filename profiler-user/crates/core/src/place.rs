@@ -13,6 +13,11 @@ pub enum Place {
     Kernel,
     /// Our own probes.
     Profiler,
+    /// This and the next are in a virtual machine. Only perf's files have them.
+    #[serde(rename = "guest_kernel")]
+    GuestKernel,
+    #[serde(rename = "guest_user")]
+    GuestUser,
 }
 
 impl Place {
@@ -22,6 +27,8 @@ impl Place {
             Self::Host => "host",
             Self::Kernel => "kernel",
             Self::Profiler => "profiler",
+            Self::GuestKernel => "guest kernel",
+            Self::GuestUser => "guest user",
         }
     }
 }

@@ -298,6 +298,7 @@ impl<'a> ProfileReader<'a> {
             is_whole_run: has_all
                 && totals.is_some_and(|totals| is_whole_run(totals, &origin.command_line)),
             events: self.sums.into_iter().map(finish).collect(),
+            other_events: Vec::new(),
             origin,
             duration,
             is_cut_by_filter,

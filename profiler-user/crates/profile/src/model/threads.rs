@@ -55,8 +55,8 @@ impl Threads {
         if let Some((.., id)) = known.latest.as_ref().filter(is_same) {
             return Ok(*id);
         }
-        let thread =
-            Thread { pid: task.pid, tid: task.tid, name: known.name.clone(), label: label.clone() };
+        let (Task { pid, tid }, name) = (task, known.name.clone());
+        let thread = Thread { pid, tid, name, label: label.clone(), host: None };
         let process = self.known.get(&task.pid.main_thread()).map(|known| &*known.name);
         let is_taken = filter.takes(&thread, process);
         let id = is_taken.then(|| ThreadId(self.all.insert_full(thread).0 as u32));

@@ -38,6 +38,8 @@ pub enum Producer {
     #[default]
     Sgxprof,
     Gramine,
+    /// `perf record`, which sees an enclave's time as the host's.
+    Perf,
 }
 
 pub struct Reader<F> {
