@@ -156,8 +156,8 @@ impl Canvas {
         }
         lines.extend(texts.zip(shown).map(|(text, share)| match share.function.place {
             Place::Enclave => Line::styled(text, self.coloured(Color::Green)),
-            Place::Host | Place::Profiler => Line::from(text),
             Place::Kernel => Line::styled(text, self.coloured(Color::Magenta)),
+            _ => Line::from(text),
         }));
         lines.resize(self.height - notes.len(), Line::default());
         [lines, notes].concat()

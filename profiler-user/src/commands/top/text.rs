@@ -139,10 +139,8 @@ pub fn ranked(hot: &HotFunctions, by_total: bool) -> Vec<&FunctionShare> {
 pub fn functions(shares: &[&FunctionShare], width: usize) -> Vec<String> {
     let cells = |share: &&FunctionShare| {
         let place = match share.function.place {
-            Place::Enclave => "enclave",
-            Place::Host => "host",
-            Place::Kernel => "kernel",
             Place::Profiler => "sgxprof",
+            place => place.name(),
         };
         let start = format!("{:6.1} {:6.1}  {place:7}  ", share.own, share.total);
         [start, printable(&share.function.name), printable(&share.source)]

@@ -59,6 +59,8 @@ fn frame_name(function: &Function) -> FrameName {
         _ if function.is_application => "_[i]",
         Place::Enclave => "_[e]",
         Place::Kernel => "_[k]",
+        Place::GuestKernel => "_[gk]",
+        Place::GuestUser => "_[gu]",
         Place::Host if ["_[e]", "_[k]", "_[i]"].iter().any(|end| text.ends_with(end)) => "_",
         Place::Host | Place::Profiler => "",
     };

@@ -121,6 +121,7 @@ impl EventProfileBuilder {
             ));
         }
         EventProfile {
+            name: None,
             unit: if event == Event::Aex { Unit::Count } else { Unit::Nanoseconds },
             total,
             cells,

@@ -17,7 +17,8 @@ impl Profile {
     /// One second of one thread. Each stack goes from the root to the leaf, and comes with its number
     /// of samples. A name is the host's unless it begins with `e:` or `k:`; `[name]` is a marker.
     pub fn example(event: Event, stacks: &[(&[&str], u64)]) -> Self {
-        let thread = Thread { pid: Pid(7), tid: Tid(7), name: "app".into(), label: None };
+        let thread =
+            Thread { pid: Pid(7), tid: Tid(7), name: "app".into(), label: None, host: None };
         let duration = Some(Duration::from_secs(1));
         Self { duration, threads: vec![thread], ..Self::default() }.with(event, stacks)
     }

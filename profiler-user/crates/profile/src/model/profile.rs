@@ -27,6 +27,9 @@ pub struct Profile {
     pub stacks: Stacks,
     /// The events that were recorded, with or without samples.
     pub events: BTreeMap<Event, EventProfile>,
+    /// A file of perf may have any events. One of them takes the place of `cpu`, under its own name
+    /// and unit, and these are the rest.
+    pub other_events: Vec<EventProfile>,
     pub threads: Vec<Thread>,
     pub enclaves: EnclaveSets,
     /// It is absent unless it was asked for, and the samples have times.
@@ -43,6 +46,17 @@ impl Profile {
     /// It is absent if the event was not recorded, or if nothing of it could be measured.
     pub fn measured(&self, event: Event) -> Option<&EventProfile> {
         self.events.get(&event).filter(|recorded| !recorded.is_unmeasured)
+    }
+
+    /// What to call an event. For a file of perf, `cpu` may be `cycles` or any other.
+    pub fn event_name(&self, event: Event) -> &str {
+        let own = self.events.get(&event).and_then(|recorded| recorded.name.as_deref());
+        own.unwrap_or(sgxprof_core::event::name(event))
+    }
+
+    /// The samples of `cpu`, unless they count something else than nanoseconds.
+    pub fn cpu_time(&self) -> Option<&EventProfile> {
+        self.measured(Event::Cpu).filter(|cpu| cpu.unit == Unit::Nanoseconds)
     }
 
     /// The reasons why all or a part of a recorded event is missing.
@@ -109,6 +123,9 @@ pub struct Origin {
     pub hostname: Option<String>,
     pub kernel: Option<String>,
     pub command_line: Vec<String>,
+    /// The recordings that were merged, in the order of the timeline. It is empty for a single one.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<String>,
 }
 
 /// The samples of one thread that have one label.
@@ -118,6 +135,9 @@ pub struct Thread {
     pub tid: Tid,
     pub name: String,
     pub label: Option<String>,
+    /// It is absent unless recordings of several machines were merged.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
 }
 
 /// An index into [`Profile::threads`].
@@ -169,6 +189,8 @@ pub struct Cell {
 
 #[derive(Debug, Default)]
 pub struct EventProfile {
+    /// perf's name for an event that sgxprof does not have, such as `cycles`.
+    pub name: Option<String>,
     pub unit: Unit,
     /// The sum of all cells.
     pub total: Weight,

@@ -186,7 +186,7 @@ impl<'a> EventReport<'a> {
         let has_labels = self.threads.iter().any(|share| share.thread.label.is_some());
         let mut sums: HashMap<[String; 3], Weight> = HashMap::new();
         for ThreadShare { thread, total } in &self.threads {
-            let Thread { pid, tid, name, label } = thread;
+            let Thread { pid, tid, name, label, .. } = thread;
             let key = match has_labels {
                 true => [String::new(), String::new(), label.clone().unwrap_or("(none)".into())],
                 false => [pid.to_string(), tid.to_string(), name.clone()],

@@ -43,6 +43,8 @@ pub enum TimePart {
     Kernel,
     Paging,
     Profiler,
+    GuestKernel,
+    GuestUser,
 }
 
 impl TimePart {
@@ -54,6 +56,8 @@ impl TimePart {
             Place::Kernel if sees_paging && is_paging(stacks, cell) => Self::Paging,
             Place::Kernel => Self::Kernel,
             Place::Profiler => Self::Profiler,
+            Place::GuestKernel => Self::GuestKernel,
+            Place::GuestUser => Self::GuestUser,
         }
     }
 }
@@ -77,12 +81,12 @@ impl Times {
         let Some(cpu) = profile.events.get(&Event::Cpu) else {
             return Self { blocked_nanos, ..Self::default() };
         };
-        let (sees_paging, mut sums) = (sees_paging(profile), [0u64; 5]);
+        let (sees_paging, mut sums) = (sees_paging(profile), [0u64; 7]);
         for cell in &cpu.cells {
             let sum = &mut sums[TimePart::of(&profile.stacks, cell, sees_paging) as usize];
             *sum = sum.saturating_add(cell.weight.value);
         }
-        let [enclave, host, kernel, paging, profiler] = sums;
+        let [enclave, host, kernel, paging, profiler, ..] = sums;
         let sees_all = profile.origin.producer == Producer::Sgxprof;
         let has_cost = profile.totals.iter().any(|totals| totals.cost.is_some());
         Self {
