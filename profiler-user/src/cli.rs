@@ -2,7 +2,9 @@
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{cache, completions, diff, doctor, list, pack, record, repair, report, top};
+use crate::commands::{
+    annotate, cache, completions, diff, doctor, list, pack, record, repair, report, top,
+};
 
 /// A system-wide profiler for Intel SGX enclaves
 #[derive(Parser)]
@@ -20,6 +22,7 @@ pub struct Cli {
 pub enum Command {
     Record(Box<record::RecordOptions>),
     Report(Box<report::ReportOptions>),
+    Annotate(Box<annotate::AnnotateOptions>),
     Diff(Box<diff::DiffOptions>),
     Top(top::TopOptions),
     List(list::ListOptions),

@@ -8,6 +8,7 @@ mod frames_arg;
 mod out_of_memory;
 mod output;
 mod read_args;
+mod shown_event;
 mod target;
 mod value_parsers;
 
@@ -19,7 +20,9 @@ use sgxprof_live::enclave_memory::Mirror;
 use sgxprof_os::terminal;
 
 use crate::cli::{Cli, Command};
-use crate::commands::{cache, completions, diff, doctor, list, pack, record, repair, report, top};
+use crate::commands::{
+    annotate, cache, completions, diff, doctor, list, pack, record, repair, report, top,
+};
 use crate::target::CannotRun;
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
@@ -35,7 +38,10 @@ fn main() -> ExitCode {
     if cli.verbose {
         terminal::show_log();
     }
-    if matches!(cli.command, Command::Report(_) | Command::Diff(_) | Command::Repair(_)) {
+    if matches!(
+        cli.command,
+        Command::Report(_) | Command::Annotate(_) | Command::Diff(_) | Command::Repair(_)
+    ) {
         out_of_memory::exit_with_message();
     }
     let success = |()| ExitCode::SUCCESS;
@@ -43,6 +49,7 @@ fn main() -> ExitCode {
         Command::Record(options) => record::run(&options),
         Command::List(options) => list::run(&options).map(success),
         Command::Report(options) => report::run(&options).map(success),
+        Command::Annotate(options) => annotate::run(&options).map(success),
         Command::Diff(options) => diff::run(&options).map(success),
         Command::Top(options) => top::run(&options).map(success),
         Command::Doctor(options) => doctor::run(&options),

@@ -54,6 +54,7 @@ impl ReadArgs {
             self.clone();
         ReadOptions {
             no_inline,
+            keeps_code: false,
             image,
             perf_maps: perf_map,
             filter: Filter { pid, tid, comm, enclave, label, time },

@@ -1,5 +1,6 @@
 //! One module for each command: its options, and its text for the terminal.
 
+pub mod annotate;
 pub mod cache;
 pub mod completions;
 pub mod diff;

@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
-use sgxprof_core::event::{Event, EventSet, name};
+use sgxprof_core::event::{Event, name};
 use sgxprof_core::text::printable;
 use sgxprof_os::terminal;
 use sgxprof_profile::export;
@@ -15,6 +15,7 @@ use sgxprof_profile::report::{FocusView, Order, Overview, TableOptions};
 use crate::frames_arg::FramesArg;
 use crate::output::{OutputFormat, ResultWriter, row_limit};
 use crate::read_args::ReadArgs;
+use crate::shown_event::{one_event, shown_event};
 
 /// Show where a recording's time went, and why
 #[derive(clap::Args, Debug)]
@@ -92,13 +93,6 @@ enum Sort {
     Total,
 }
 
-fn one_event(text: &str) -> Result<Event, String> {
-    match Vec::from_iter(text.parse::<EventSet>()?.iter())[..] {
-        [only] => Ok(only),
-        _ => Err("give one event; every report has the tables of all".into()),
-    }
-}
-
 impl ReportOptions {
     fn views(&self) -> Vec<(FocusView, &str)> {
         let given = [
@@ -110,20 +104,6 @@ impl ReportOptions {
             .into_iter()
             .filter_map(|(view, name)| Some((view, name.as_deref().or(self.function.as_deref())?)))
             .collect()
-    }
-
-    fn event(&self, profile: &Profile) -> Result<Event> {
-        let recorded = profile.events.keys().copied();
-        let first =
-            || recorded.clone().min_by_key(|event| profile.events[event].total.samples == 0);
-        let event = self.event.or_else(first).context("it has no event")?;
-        ensure!(
-            profile.events.contains_key(&event),
-            "{} was not recorded, only {}; record it with -e",
-            name(event),
-            EventSet::from_iter(recorded)
-        );
-        Ok(event)
     }
 }
 
@@ -145,7 +125,7 @@ pub fn run(options: &ReportOptions) -> Result<()> {
         Split { by_thread: format == OutputFormat::Pprof, by_time: format == OutputFormat::Html };
     let mut profile = Profile::read(input, &options.read.to_options(), split)?;
     profile.show(options.frames.frames);
-    let event = options.event(&profile)?;
+    let event = shown_event(options.event, &profile)?;
     let is_empty = profile.events.values().all(|event| event.total.samples == 0);
     if is_empty && let Some(filter) = &profile.filter {
         bail!(

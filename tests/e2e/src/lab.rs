@@ -308,6 +308,12 @@ impl Lab {
         self.perf(perf.command(), &[&usual, options].concat())
     }
 
+    /// What the usual perf prints.
+    #[track_caller]
+    pub fn perf_output(&self, arguments: &[&str]) -> String {
+        self.perf(PERF.command(), arguments)
+    }
+
     #[track_caller]
     fn perf(&self, mut command: Command, arguments: &[&str]) -> String {
         // With no other variable, perf asks no debuginfod server and reads nobody's settings.

@@ -2,6 +2,7 @@
 //! exports that are made from it.
 
 pub mod aggregate;
+pub mod annotate;
 mod debug_info;
 pub mod diff;
 pub mod export;

@@ -10,28 +10,46 @@ use sgxprof_core::image::{Identity, Image, is_rust};
 use sgxprof_core::place::Place;
 use sgxprof_os::image_file;
 
+use super::code::{CodeAddress, RecordedCode};
 use super::dwarf::{Declaration, Dwarf, Scope};
 use super::images::{ImageId, Images};
 use super::space::Region;
-use super::{Frame, FrameId, Function, SourceLine, StackId, Stacks};
+use super::{Frame, FrameId, Function, ReadOptions, SourceLine, StackId, Stacks};
 use crate::aggregate::{UNKNOWN, identity_at};
 use crate::debug_info::PartSearch;
 
 const OVERWRITTEN: &str = "its file was overwritten meanwhile; run this again";
 
+pub(super) type ImageDwarfs = FxHashMap<ImageId, Result<Option<Dwarf>>>;
+
 #[derive(Default)]
 pub struct FrameNamer {
     pub stacks: Stacks,
     reads_dwarf: bool,
-    dwarfs: FxHashMap<ImageId, Result<Option<Dwarf>>>,
+    keeps_code: bool,
+    dwarfs: ImageDwarfs,
     /// The frames at each address that has been named, from the outermost on.
     named: FxHashMap<(ImageId, Place, Option<ElfAddr>), Box<[FrameId]>>,
     markers: HashMap<(String, Place), FrameId>,
 }
 
 impl FrameNamer {
-    pub fn new(reads_dwarf: bool) -> Self {
-        Self { reads_dwarf, ..Self::default() }
+    pub fn new(options: &ReadOptions) -> Self {
+        Self { reads_dwarf: !options.no_inline, keeps_code: options.keeps_code, ..Self::default() }
+    }
+
+    /// Returns the stacks, and their code if that was asked for.
+    pub fn finish(self, images: Images) -> (Stacks, Option<RecordedCode>) {
+        let Self { stacks, keeps_code, dwarfs, named, .. } = self;
+        let code = keeps_code.then(|| {
+            let mut addresses = FxHashMap::default();
+            for ((image, _, at), frames) in named {
+                let Some(at) = at else { continue };
+                addresses.extend(frames.iter().map(|frame| (*frame, CodeAddress { image, at })));
+            }
+            RecordedCode { images, dwarfs, addresses }
+        });
+        (stacks, code)
     }
 
     /// Puts the frames at an address on top of a stack.
@@ -51,7 +69,8 @@ impl FrameNamer {
             let functions = functions.unwrap_or_else(|| vec![(Identity::named(UNKNOWN), None)]);
             let frame = |(depth, (identity, source))| {
                 let function = stacks.function(Function::new(identity, place, Arc::clone(&file)));
-                stacks.frame(Frame { function, source, is_inlined: depth > 0 })
+                let frame = Frame { function, source, is_inlined: depth > 0 };
+                if self.keeps_code { stacks.distinct_frame(frame) } else { stacks.frame(frame) }
             };
             functions.into_iter().rev().enumerate().map(frame).collect()
         });
@@ -92,7 +111,7 @@ fn read_dwarf(image: &Image, search: Option<&PartSearch>) -> Result<Option<Dwarf
 }
 
 /// Returns the functions from the innermost on, each with the line that the address has in it. There is always one.
-fn functions_at(
+pub(super) fn functions_at(
     image: &Image,
     file: &str,
     dwarf: Option<(&mut Dwarf, Option<&PartSearch>)>,

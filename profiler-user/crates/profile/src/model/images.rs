@@ -106,7 +106,7 @@ impl Images {
         self.descriptions.get(recorded.build_id.as_ref()?)
     }
 
-    fn image(&self, id: ImageId) -> Option<&Arc<Image>> {
+    pub fn image(&self, id: ImageId) -> Option<&Arc<Image>> {
         let ImageEntry { recorded, image, .. } = &self.entries[id.0 as usize];
         image.get_or_init(|| self.load(recorded).map(Arc::new)).as_ref()
     }

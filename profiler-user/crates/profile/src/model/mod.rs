@@ -1,5 +1,6 @@
 //! Reads a recording into the form that every report starts from.
 
+mod code;
 #[cfg(test)]
 mod compiled_tests;
 mod dwarf;
@@ -25,9 +26,11 @@ mod threads;
 mod unpack;
 mod whole_run;
 
+pub use code::{CodeAddress, RecordedCode};
 pub use enclaves::{EnclaveSetId, EnclaveSets};
 pub(crate) use events::EventProfileBuilder;
 pub use events::Notes;
+pub use images::ImageId;
 pub use options::{Filter, ReadOptions, Span, WantedEnclave};
 pub use profile::{Cell, EventProfile, Origin, Profile, Thread, ThreadId, Timeline, Unit};
 pub use sgxprof_core::event::Row;

@@ -50,8 +50,7 @@ pub struct StackNamer {
 
 impl StackNamer {
     pub fn new(images: Images, options: &ReadOptions) -> Self {
-        let (frames, wanted) =
-            (FrameNamer::new(!options.no_inline), options.filter.enclave.clone());
+        let (frames, wanted) = (FrameNamer::new(options), options.filter.enclave.clone());
         let (kernel, spaces, mappings, chain, with_image) = Default::default();
         let unwinder = Unwinder::new(UnwindMethod::Auto);
         let interpreted = InterpretedNamer::new(options.no_inline);

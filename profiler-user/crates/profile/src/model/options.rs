@@ -19,6 +19,8 @@ use super::Thread;
 pub struct ReadOptions {
     /// No DWARF is read, so frames have no lines and no inlined functions.
     pub no_inline: bool,
+    /// Each address gets frames of its own, and the profile keeps its images.
+    pub keeps_code: bool,
     /// ELF files, or folders of them, to search in addition to the build-id cache.
     pub image: Vec<PathBuf>,
     pub perf_maps: Vec<GivenMap>,

@@ -10,7 +10,7 @@ use sgxprof_core::ids::{Pid, Tid};
 use sgxprof_core::text::{grouped, time};
 
 use super::stacks::{StackId, Stacks};
-use super::{EnclaveSetId, EnclaveSets, Weight};
+use super::{EnclaveSetId, EnclaveSets, RecordedCode, Weight};
 use crate::aggregate::{MissingNames, ShownFrames, StackFrame};
 use crate::perf_data::Producer;
 use crate::schema::{EventTotals, Totals, missing_time};
@@ -25,6 +25,8 @@ pub struct Profile {
     /// Whether `--time` has left a part of the recording out.
     pub is_cut_by_filter: bool,
     pub stacks: Stacks,
+    /// It is absent unless it was asked for.
+    pub code: Option<RecordedCode>,
     /// The events that were recorded, with or without samples.
     pub events: BTreeMap<Event, EventProfile>,
     /// A file of perf may have any events. One of them takes the place of `cpu`, under its own name

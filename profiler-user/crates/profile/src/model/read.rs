@@ -294,6 +294,7 @@ impl<'a> ProfileReader<'a> {
             (event, sums.finish(event, totals, filter.is_some()))
         };
         self.namer.frames.stacks.seal();
+        let (stacks, code) = self.namer.frames.finish(self.namer.images);
         Profile {
             is_whole_run: has_all
                 && totals.is_some_and(|totals| is_whole_run(totals, &origin.command_line)),
@@ -302,7 +303,8 @@ impl<'a> ProfileReader<'a> {
             origin,
             duration,
             is_cut_by_filter,
-            stacks: self.namer.frames.stacks,
+            stacks,
+            code,
             threads: self.threads.all.into_iter().collect(),
             enclaves: self.enclaves,
             timeline: self.timeline,

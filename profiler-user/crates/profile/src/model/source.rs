@@ -221,7 +221,7 @@ impl Files {
 }
 
 /// Whether more was found than a file of names.
-fn has_code(image: &Image) -> bool {
+pub fn has_code(image: &Image) -> bool {
     let file = image.content.file().and_then(image_file::on_disk);
     file.is_none_or(|file| !debug_file::has_only_names(file))
 }

@@ -145,6 +145,12 @@ impl Stacks {
         FrameId(self.frames.add(frame))
     }
 
+    /// Adds it even if an equal frame exists, so that the frames of different addresses stay apart.
+    pub(super) fn distinct_frame(&mut self, frame: Frame) -> FrameId {
+        self.frames.items.push(frame);
+        FrameId(self.frames.items.len() as u32 - 1)
+    }
+
     /// The stack in which `callers` have called `leaf`. Its id is above theirs.
     pub fn push(&mut self, callers: StackId, leaf: FrameId) -> StackId {
         StackId(self.stacks.add((callers, leaf)) + 1)

@@ -47,7 +47,11 @@ fn by_weight<'a>(sampled: &EventProfile, stacks: &'a Stacks) -> Vec<&'a Function
 
 /// The function that a user means: by its name, its last part, or any part that only one has. An
 /// application's functions go before its interpreter's.
-fn find<'a>(wanted: &str, sampled: &EventProfile, stacks: &'a Stacks) -> Result<&'a Function> {
+pub(crate) fn find_function<'a>(
+    wanted: &str,
+    sampled: &EventProfile,
+    stacks: &'a Stacks,
+) -> Result<&'a Function> {
     let given = wanted.trim().trim_end_matches(" (inlined)");
     let wanted = given.trim_end_matches("()");
     let functions = by_weight(sampled, stacks);
@@ -112,7 +116,8 @@ impl<'a> Focus<'a> {
         stacks: &'a Stacks,
         most: usize,
     ) -> Result<Self> {
-        let Function { name: function, is_application, .. } = find(wanted, sampled, stacks)?;
+        let Function { name: function, is_application, .. } =
+            find_function(wanted, sampled, stacks)?;
         let is_it =
             |known: &Function| (&known.name, &known.is_application) == (function, is_application);
         let is_it = Vec::from_iter(stacks.functions().iter().map(is_it));

@@ -18,6 +18,7 @@ mod tests;
 pub(crate) mod time;
 
 pub use self::focus::FocusView;
+pub(crate) use self::focus::find_function;
 pub use self::memory::memory_sections;
 pub use self::of_totals::sections_of_totals;
 pub use self::overview::Overview;
