@@ -9,6 +9,7 @@ pub mod cause;
 pub mod cost;
 pub mod enclave;
 pub mod event;
+pub mod file;
 pub mod generated_code;
 mod hash;
 pub mod ids;
