@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 use sgxprof_core::event::{Durations, Event, Group, title};
+use sgxprof_core::file::MissingFile;
 
+use super::files::FileSums;
 use super::spread::Extent;
 use super::{Cell, EnclaveSetId, EventProfile, Row, StackId, ThreadId, Unit, Weight};
 use crate::aggregate::Sums;
@@ -26,6 +28,8 @@ pub struct Notes {
     region: Option<String>,
     instruction: Option<String>,
     pub label: Option<serde_json::Value>,
+    file: Option<String>,
+    no_file: Option<MissingFile>,
 }
 
 impl Notes {
@@ -55,14 +59,15 @@ struct RowSamples {
 pub struct EventProfileBuilder {
     cells: FxHashMap<(StackId, ThreadId, u16, EnclaveSetId, u64), Weight>,
     by_thread: FxHashMap<ThreadId, Weight>,
+    files: FileSums,
     rows: Sums<(Group, String), RowSamples>,
 }
 
 impl Default for EventProfileBuilder {
     fn default() -> Self {
-        let (cells, by_thread) = Default::default();
+        let (cells, by_thread, files) = Default::default();
         let importance = |row: &RowSamples| row.durations.nanos.saturating_add(row.durations.count);
-        Self { cells, by_thread, rows: Sums::new(MAX_ROWS, importance) }
+        Self { cells, by_thread, files, rows: Sums::new(MAX_ROWS, importance) }
     }
 }
 
@@ -71,6 +76,9 @@ impl EventProfileBuilder {
         let key = (cell.stack, cell.thread, cell.slot, cell.enclaves, cell.earlier);
         *self.cells.entry(key).or_default() += cell.weight;
         *self.by_thread.entry(own_thread).or_default() += cell.weight;
+        if let Some(file) = notes.file.map(|path| Ok(path.into())).or(notes.no_file.map(Err)) {
+            self.files.add(cell.stack, file, cell.weight);
+        }
         let Some(group) = notes.kind else { return };
         let row = self.rows.entry((group, notes.name), RowSamples::default);
         let nanos = notes.nanos.unwrap_or(0);
@@ -126,6 +134,7 @@ impl EventProfileBuilder {
             total,
             cells,
             by_thread: self.by_thread.into_iter().collect(),
+            files: self.files.finish(),
             rows,
             is_exact: exact.is_some(),
             is_unmeasured: is_in_doubt || totals.is_some_and(|totals| totals.count.is_none()),

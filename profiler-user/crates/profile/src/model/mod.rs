@@ -8,6 +8,7 @@ mod enclaves;
 mod events;
 #[cfg(test)]
 pub mod example;
+mod files;
 mod frames;
 mod generated;
 mod images;
@@ -30,6 +31,7 @@ pub use code::{CodeAddress, RecordedCode};
 pub use enclaves::{EnclaveSetId, EnclaveSets};
 pub(crate) use events::EventProfileBuilder;
 pub use events::Notes;
+pub use files::{FileCell, FileName};
 pub use images::ImageId;
 pub use options::{Filter, ReadOptions, Span, WantedEnclave};
 pub use profile::{Cell, EventProfile, Origin, Profile, Thread, ThreadId, Timeline, Unit};

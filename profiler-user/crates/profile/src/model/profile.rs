@@ -199,6 +199,8 @@ pub struct EventProfile {
     /// They are sorted by stack, thread and slot.
     pub cells: Vec<Cell>,
     pub by_thread: BTreeMap<ThreadId, Weight>,
+    /// The samples that worked on a file, sorted by stack.
+    pub files: Vec<super::FileCell>,
     /// Calls by name, exits by cause, and so on, by their time. `cpu` has none.
     pub rows: Vec<Row>,
     /// Whether the rows are the recorder's counts. If not, they are estimates from the samples.

@@ -3,6 +3,7 @@
 mod attribution;
 mod event_remarks;
 mod events;
+pub mod files;
 mod findings;
 mod focus;
 mod functions;
