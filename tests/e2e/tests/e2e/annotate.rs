@@ -48,7 +48,8 @@ fn an_enclave_function_has_the_shares_of_perf_annotate() {
         let perfs = lab.perf_output(&["annotate", "--stdio", "--no-source", "-i", "0.data", name]);
         println!("{ours}");
         assert!(!shares(&perfs).is_empty(), "{perfs}");
-        assert_eq!(shares(&ours), shares(&perfs), "{ours}\n{perfs}");
+        let (_, listing) = ours.split_once("Instructions in").unwrap();
+        assert_eq!(shares(listing), shares(&perfs), "{ours}\n{perfs}");
     }
     let name = &run.summary.top_functions[0].name;
     let with_cache = json(&lab, &format!("-i 0.data {name}"));

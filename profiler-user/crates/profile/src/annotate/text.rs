@@ -38,15 +38,17 @@ impl Annotation<'_> {
 
     fn hot_lines(&self, shows_all: bool) -> Section {
         let Sampled { own, callees } = self.sampled;
-        let title = format!(
-            "{}: self {} ({} of {}, {}), and {} in its callees",
+        let mut title = format!(
+            "{}: self {} ({} of {}, {})",
             self.function,
             self.unit.text(own.value),
             percent(own.value, self.event_total.value),
             self.event,
             counted(own.samples, "sample"),
-            self.unit.text(callees.value),
         );
+        if callees.samples > 0 {
+            title += &format!(", and {} in its callees", self.unit.text(callees.value));
+        }
         let heaviest =
             |line: &&Line| std::cmp::Reverse(line.sampled.own.value + line.sampled.callees.value);
         let most = if shows_all || self.listings.is_empty() { usize::MAX } else { HOT_LINES };
