@@ -16,9 +16,14 @@ const JVM_PACKAGES: [&str; 7] =
     ["java.", "javax.", "jdk.", "sun.", "com.sun.", "kotlin.", "scala."];
 const PACKAGE_FOLDERS: [&str; 3] = ["site-packages", "dist-packages", "node_modules"];
 
+/// Whether `name` is one of the words of `names`.
+pub(crate) fn lists(names: &str, name: &str) -> bool {
+    names.split_ascii_whitespace().any(|listed| listed == name)
+}
+
 /// Whether the file is that of an enclave runtime or of a standard library.
 pub(crate) fn is_runtime_image(image: &str, place: Place) -> bool {
-    let is_listed = |stem| IMAGES.split_ascii_whitespace().any(|listed| listed == stem);
+    let is_listed = |stem| lists(IMAGES, stem);
     let stem = image.split('.').next().unwrap_or_default();
     let unversioned = stem.rsplit_once('-').filter(|(_, version)| version.parse::<u32>().is_ok());
     is_listed(stem)

@@ -6,6 +6,7 @@
 
 mod blame;
 mod functions;
+mod idle;
 mod kernel_names;
 mod labels;
 mod libraries;
@@ -21,9 +22,10 @@ mod totals;
 
 pub(crate) use blame::{Blame, CalleeFacts, StackFrame, blame};
 pub use functions::{FunctionSums, FunctionWeight};
+pub(crate) use idle::{IdleSigns, IdleSums};
 pub use kernel_names::{KernelIndex, KernelNames};
 pub use labels::LabelSums;
-pub(crate) use libraries::{CodeOrigin, is_runtime_image};
+pub(crate) use libraries::{CodeOrigin, is_runtime_image, lists};
 pub use missing_names::MissingNames;
 pub use naming::{Function, UNKNOWN, source_words};
 pub(crate) use naming::{identity_at, shown_names};

@@ -15,6 +15,7 @@ use super::blame::StackFrame;
 use super::libraries::CodeOrigin;
 
 pub const UNKNOWN: &str = "[unknown]";
+const HIDDEN: &str = "[native]";
 
 /// Two builds of a program have equal functions. Names may hold any character.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -50,7 +51,7 @@ impl Function {
 
     /// It stands for a stack of which `--frames app` leaves nothing.
     pub(crate) fn of_hidden_frames(place: Place) -> Self {
-        Self::without_image("[native]", place)
+        Self::without_image(HIDDEN, place)
     }
 
     /// Generated code that nothing has named.
@@ -61,6 +62,12 @@ impl Function {
     /// A marker, or [`UNKNOWN`] for an address that lies in no image.
     pub(crate) fn without_image(name: &str, place: Place) -> Self {
         Self { is_marker: name != UNKNOWN, ..Self::new(Identity::named(name), place, "".into()) }
+    }
+
+    /// Whether it tells what an event was, as `[ocall write]` and `[heap]` do.
+    pub fn is_event_marker(&self) -> bool {
+        let name = &*self.identity.name;
+        self.is_marker && name != HIDDEN && Marker::ALL.iter().all(|marker| marker.name() != name)
     }
 
     pub(super) fn of_frame(frame: &Frame, place: Place) -> Self {

@@ -2,19 +2,20 @@
 
 use std::collections::BTreeMap;
 
+use rustc_hash::FxHashMap;
 use sgxprof_core::addr::Addr;
 use sgxprof_core::cause::Cause;
-use sgxprof_core::event::{Event, EventSample, Group};
+use sgxprof_core::event::{Event, EventSample, Group, Row};
 use sgxprof_core::ids::{Pid, nanos};
 use sgxprof_core::image::MappedImage;
 use sgxprof_core::place::Place;
 use sgxprof_core::sample::{Frame, Sample, SampledEnclave, Trigger};
 use sgxprof_os::kernel::KernelSymbols;
 
-use super::naming::place_of;
-use super::{Function, FunctionSums, Sums, Weight};
+use super::naming::{FunctionKey, place_of};
+use super::{Function, FunctionSums, IdleSigns, IdleSums, Sums, Weight};
 use crate::schema::{
-    Enclave, Estimate, EventTotals, FunctionEstimate, ListedImage, LongEvent, by_key,
+    Enclave, Estimate, EventTotals, FunctionEstimate, IdlePart, ListedImage, LongEvent, by_key,
 };
 
 const MAX_ENCLAVES: usize = 10_000;
@@ -147,6 +148,11 @@ impl SampleTotals {
         all
     }
 
+    /// The parts of an event's exact rows in which a runtime's helper threads waited for work.
+    pub fn idle_parts(&self, event: Event, rows: &[Row]) -> Vec<IdlePart> {
+        self.events.get(&event).map_or(Vec::new(), |sums| sums.idle.parts(rows))
+    }
+
     /// The fields of an event's totals that come from its samples. The kernel's counters give the rest.
     pub fn of_event(&self, event: Event) -> EventTotals {
         let Some(sums) = self.events.get(&event) else { return EventTotals::default() };
@@ -184,13 +190,16 @@ struct EventSamples {
     details: BTreeMap<&'static str, Weight>,
     /// The longest comes first.
     longest: Vec<LongEvent>,
+    idle: IdleSums,
+    /// It saves naming every frame of every sample.
+    idle_signs: FxHashMap<FunctionKey, IdleSigns>,
 }
 
 impl Default for EventSamples {
     fn default() -> Self {
-        let (samples, degraded, details, longest) = Default::default();
+        let (samples, degraded, details, longest, idle, idle_signs) = Default::default();
         let functions = FunctionSums::with_limit(MAX_FUNCTIONS);
-        Self { samples, degraded, functions, details, longest }
+        Self { samples, degraded, functions, details, longest, idle, idle_signs }
     }
 }
 
@@ -200,6 +209,14 @@ impl EventSamples {
         self.samples += 1;
         if let Some(flaw) = sample.flaw {
             *self.degraded.entry(flaw).or_default() += 1;
+        }
+        if IdleSigns::can_show_in(event.event) {
+            let is_idle = self.is_idle(sample, event);
+            let nanos = event.nanos.unwrap_or(0);
+            self.idle.add((event.group, &event.name), is_idle, event.weight, nanos);
+            if is_idle {
+                return;
+            }
         }
         if let Some(detail) = event.region.or(event.instruction) {
             *self.details.entry(detail).or_default() += weight;
@@ -223,6 +240,19 @@ impl EventSamples {
             self.longest.insert(rank, long);
             self.longest.truncate(LISTED_LONG_EVENTS);
         }
+    }
+
+    fn is_idle(&mut self, sample: &Sample, event: &EventSample) -> bool {
+        if self.idle_signs.len() >= MAX_FUNCTIONS {
+            self.idle_signs.clear();
+        }
+        let of_frame = |frame: &Frame| {
+            let new = || IdleSigns::of(&Function::of_frame(frame, place_of(frame)));
+            *self.idle_signs.entry(FunctionKey::of(frame)).or_insert_with(new)
+        };
+        let native = sample.frames.iter().filter(|frame| matches!(frame, Frame::Native { .. }));
+        let marker = Function::without_image(&format!("[{}]", event.title()), Place::Host);
+        (native.map(of_frame).sum::<IdleSigns>() | IdleSigns::of(&marker)).is_idle()
     }
 }
 

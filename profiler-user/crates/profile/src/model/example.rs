@@ -35,10 +35,11 @@ impl Profile {
                 self.stacks.push(callers, frame)
             });
             let weight = Weight { samples: *samples, value: samples * PERIOD };
-            samples_of_event.cells.push(Cell { stack, weight, ..Cell::default() });
+            samples_of_event.cells.push(Cell { stack, weight, count: *samples, ..Cell::default() });
             samples_of_event.total += weight;
         }
         samples_of_event.cells.sort_by_key(|cell| cell.stack);
+        samples_of_event.count_by_thread.insert(ThreadId(0), samples_of_event.total.samples);
         samples_of_event.by_thread.insert(ThreadId(0), samples_of_event.total);
         self
     }

@@ -10,7 +10,7 @@ use sgxprof_core::ids::{Pid, Tid};
 use sgxprof_core::text::{grouped, time};
 
 use super::stacks::{StackId, Stacks};
-use super::{EnclaveSetId, EnclaveSets, RecordedCode, Weight};
+use super::{EnclaveSetId, EnclaveSets, Idle, RecordedCode, Weight};
 use crate::aggregate::{MissingNames, ShownFrames, StackFrame};
 use crate::perf_data::Producer;
 use crate::schema::{EventTotals, Totals, missing_time};
@@ -187,6 +187,8 @@ pub struct Cell {
     /// For how many nanoseconds each of the events was under way before that slot.
     pub earlier: u64,
     pub weight: Weight,
+    /// The events that the samples stand for. For `cpu` it is their own number.
+    pub count: u64,
 }
 
 #[derive(Debug, Default)]
@@ -199,6 +201,9 @@ pub struct EventProfile {
     /// They are sorted by stack, thread and slot.
     pub cells: Vec<Cell>,
     pub by_thread: BTreeMap<ThreadId, Weight>,
+    pub count_by_thread: BTreeMap<ThreadId, u64>,
+    /// The waits of a runtime's idle helper threads. No other field includes them.
+    pub idle: Option<Box<Idle>>,
     /// The samples that worked on a file, sorted by stack.
     pub files: Vec<super::FileCell>,
     /// Calls by name, exits by cause, and so on, by their time. `cpu` has none.

@@ -7,11 +7,15 @@ use std::sync::Arc;
 
 use hashbrown::HashTable;
 use rustc_hash::FxBuildHasher;
+use sgxprof_core::event::Event;
 use sgxprof_core::image::Identity;
+use sgxprof_core::marker::Marker;
 use sgxprof_core::place::Place;
 
 use super::Function;
-use crate::aggregate::{Blame, FrameDisplay, ShownFrames, StackFrame, blame, shown_names};
+use crate::aggregate::{
+    Blame, FrameDisplay, IdleSigns, ShownFrames, StackFrame, blame, shown_names,
+};
 
 macro_rules! index {
     ($(#[$doc:meta] $name:ident)+) => {$(
@@ -188,6 +192,25 @@ impl Stacks {
         self.walk(stack).map(|frame| self[frame].function)
     }
 
+    /// Returns the functions whose code is on the stack, from the leaf to the root. An event's own
+    /// markers are left out, and so is inlined native code, which is a part of its holder.
+    pub fn code_ids(&self, stack: StackId) -> impl Iterator<Item = FunctionId> + Clone {
+        let is_held = |frame: &Frame| frame.is_inlined && !self[frame.function].is_application;
+        let frames = self.walk(stack).map(|id| &self[id]).filter(move |frame| !is_held(frame));
+        frames.map(|frame| frame.function).skip_while(|id| self[*id].is_event_marker())
+    }
+
+    /// The same as [`Self::code_ids`].
+    pub fn code(&self, stack: StackId) -> impl Iterator<Item = &Function> + Clone {
+        self.code_ids(stack).map(|id| &self[id])
+    }
+
+    /// Whether it is the stack of a runtime's helper thread that waits for work.
+    pub(super) fn is_idle(&self, stack: StackId, event: Event) -> bool {
+        let signs = self.calls(stack).map(|id| IdleSigns::of(&self[id]));
+        IdleSigns::can_show_in(event) && signs.sum::<IdleSigns>().is_idle()
+    }
+
     /// The function in which a stack ends, unless the stack is empty.
     pub fn leaf(&self, stack: StackId) -> Option<&Function> {
         self.calls(stack).next().map(|function| &self[function])
@@ -223,6 +246,19 @@ impl Stacks {
         self.frame(Frame { function, source: None, is_inlined: false })
     }
 
+    /// A stack of one marker.
+    pub(crate) fn new_root(&mut self, name: &str) -> StackId {
+        let marker = Function { is_marker: true, ..Function::without_image(name, Place::Host) };
+        let frame = self.add_marker(marker);
+        self.push(StackId::default(), frame)
+    }
+
+    /// The stack in which `root` has called the shown frames of `stack`.
+    pub(crate) fn copy_onto(&mut self, root: StackId, stack: StackId) -> StackId {
+        let frames = Vec::from_iter(self.shown(stack).map(|shown| shown.id));
+        frames.into_iter().rev().fold(root, |callers, frame| self.push(callers, frame))
+    }
+
     /// The frame `[native]`, if all frames of the stack are hidden.
     pub(crate) fn stand_in(&self, stack: StackId) -> Option<FrameId> {
         if self.for_hidden.is_empty() || self.walk(stack).any(|id| self.shown_as(id).is_some()) {
@@ -251,7 +287,26 @@ impl Stacks {
 
     /// Whose own time a stack is, among the functions that have rows.
     pub(crate) fn blame(&self, stack: StackId) -> Option<Blame<ShownFrame<'_>>> {
-        blame(self.shown(stack).filter(ShownFrame::has_own_row))
+        blame(self.before_markers(stack).filter(ShownFrame::has_own_row))
+    }
+
+    /// Returns the shown frames without the markers that end the stack of an event, which only repeat
+    /// its row. `[enclave]` stands for a function and stays. So does the last of nothing but markers.
+    pub(crate) fn before_markers(
+        &self,
+        stack: StackId,
+    ) -> impl Iterator<Item = ShownFrame<'_>> + Clone {
+        let frames = self.shown(stack);
+        let is_code = |shown: &ShownFrame| {
+            !shown.is_marker()
+                || shown.is_nameless()
+                || *shown.function.name == *Marker::Enclave.name()
+        };
+        let markers = match self.leaf(stack).is_some_and(Function::is_event_marker) {
+            true => frames.clone().find(is_code).or(frames.clone().last()).map_or(0, |it| it.depth),
+            false => 0,
+        };
+        frames.skip(markers)
     }
 
     /// Gives namesakes names of their own, and frees what only adding needs. Nothing may be added

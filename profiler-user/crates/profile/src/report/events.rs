@@ -17,7 +17,7 @@ use super::functions::FunctionRow;
 use super::section::{Column, Section};
 use super::{Order, TableOptions, attribution};
 use crate::model::{EventProfile, Profile, Row, Thread, Unit, Weight};
-use crate::schema::{EventTotals, PagedEnclave, Paging};
+use crate::schema::{EventTotals, IdlePart, PagedEnclave, Paging};
 
 /// Beyond the rows with the most time, the commonest are shown too.
 const BY_COUNT: usize = 3;
@@ -38,6 +38,7 @@ pub struct EventReport<'a> {
     count: Option<u64>,
     nanos: Option<u64>,
     rows: Vec<AttributedRow<'a>>,
+    idle: Option<ReportedIdle<'a>>,
     pub functions: Vec<FunctionRow<'a>>,
     threads: Vec<ThreadShare<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -47,7 +48,10 @@ pub struct EventReport<'a> {
 #[derive(Debug, Serialize)]
 struct AttributedRow<'a> {
     #[serde(flatten)]
-    row: &'a Row,
+    whole: &'a Row,
+    /// It is absent if idle helpers have all of the row.
+    #[serde(skip)]
+    without_idle: Option<&'a Row>,
     top_function: Option<&'a str>,
     top_function_share: Option<f64>,
     /// This and the next are known of an interpreted function.
@@ -55,6 +59,15 @@ struct AttributedRow<'a> {
     top_function_line: Option<u32>,
     #[serde(skip)]
     mostly_in: Option<String>,
+}
+
+/// The part of an event's `count`, `nanos` and `rows` that everything else leaves out.
+#[derive(Debug, Serialize)]
+struct ReportedIdle<'a> {
+    count: u64,
+    nanos: u64,
+    samples: u64,
+    rows: &'a [IdlePart],
 }
 
 #[derive(Debug, Serialize)]
@@ -100,7 +113,13 @@ impl<'a> EventReport<'a> {
         let (sampled, stacks) = (&profile.events[&event], &profile.stacks);
         let totals = profile.totals_of(event);
         let has_rows = event != Event::Cpu && !sampled.is_unmeasured;
-        let (count, nanos) = has_rows.then(|| Row::total(event, &sampled.rows)).unzip();
+        let whole_rows = sampled.idle.as_ref().map_or(&sampled.rows, |idle| &idle.whole_rows);
+        let (count, nanos) = has_rows.then(|| Row::total(event, whole_rows)).unzip();
+        let ranks =
+            sampled.rows.iter().enumerate().map(|(rank, row)| ((row.kind, &row.name), rank));
+        let ranks = HashMap::<_, _>::from_iter(ranks);
+        let rank_of = |row: &Row| ranks.get(&(row.kind, &row.name)).copied();
+        let ranked = whole_rows.iter().sorted_by_key(|row| rank_of(row).unwrap_or(usize::MAX));
         let cells =
             if has_rows { attribution::by_leaf(stacks, &sampled.cells) } else { HashMap::new() };
         let attributed = |row: &'a Row| {
@@ -109,7 +128,8 @@ impl<'a> EventReport<'a> {
             let top = attribution.top_caller(cells, &row.name);
             let source = top.and_then(|top| top.source);
             AttributedRow {
-                row,
+                whole: row,
+                without_idle: rank_of(row).map(|rank| &sampled.rows[rank]),
                 top_function_file: source.map(|source| &*source.file),
                 top_function_line: source.map(|source| source.line),
                 top_function: top.map(|top| &*top.function.name),
@@ -138,7 +158,13 @@ impl<'a> EventReport<'a> {
             exact: sampled.is_exact,
             count,
             nanos: nanos.flatten(),
-            rows: sampled.rows.iter().map(attributed).collect(),
+            rows: ranked.map(attributed).collect(),
+            idle: sampled.idle.as_deref().map(|idle| ReportedIdle {
+                count: idle.count(),
+                nanos: idle.nanos(),
+                samples: idle.samples.total.samples,
+                rows: &idle.parts,
+            }),
             functions,
             threads: threads.collect(),
             paging: paging.map(ReportedPaging::of),
@@ -147,11 +173,12 @@ impl<'a> EventReport<'a> {
 
     pub fn section(&self, most: usize) -> Section {
         let (event, name) = (self.event, event::name(self.event));
-        let Some(count) = self.count else {
+        if self.count.is_none() {
             let notes = self.not_measured.iter().map(|why| format!("Why: {why}.")).collect();
             return Section { notes, ..Section::new(format!("{name}: not measured"), &[]) };
-        };
-        let total = self.nanos.map_or(String::new(), |nanos| format!(" in {}", time(nanos)));
+        }
+        let (count, nanos) = Row::total(event, &self.profile.rows);
+        let total = nanos.map_or(String::new(), |nanos| format!(" in {}", time(nanos)));
         let count = counted(count, event::noun(event));
         let samples = counted(self.profile.total.samples, "sample");
         let title = match self.exact {
@@ -161,20 +188,22 @@ impl<'a> EventReport<'a> {
         let figures = ["count", "total", "own", "p50", "p99", "max"];
         let texts = [Column::text("name"), Column::extra("mostly in")];
         let mut section = Section::with_figures(title, &figures, &texts);
-        let counts = self.rows.iter().map(|attributed| attributed.row.count);
+        let counts = self.profile.rows.iter().map(|row| row.count);
         let common = counts.sorted_unstable().nth_back(BY_COUNT).unwrap_or(0);
-        let shown = self.rows.iter().enumerate().filter(|(rank, AttributedRow { row, .. })| {
-            *rank < most || row.count > common || row.kind.is_apart()
-        });
-        section.rows.extend(shown.map(|(_, AttributedRow { row, mostly_in, .. })| {
+        let rows = self.rows.iter().filter_map(|it| Some((it.without_idle?, &it.mostly_in)));
+        let shown = rows
+            .enumerate()
+            .filter(|(rank, (row, _))| *rank < most || row.count > common || row.kind.is_apart());
+        section.rows.extend(shown.map(|(_, (row, mostly_in))| {
             let times = [row.nanos, row.own_nanos, row.p50_nanos, row.p99_nanos, row.max_nanos];
             let times = times.map(|nanos| nanos.map(time).unwrap_or_default());
             let texts = [row.short_title(event), mostly_in.clone().unwrap_or_default()];
             chain!([grouped(row.count)], times, texts).collect()
         }));
-        if let more @ 1.. = self.rows.len() - section.rows.len() {
+        if let more @ 1.. = self.profile.rows.len() - section.rows.len() {
             section.notes.push(format!("And {more} more, which `sgxprof report -n 0` lists."));
         }
+        section.notes.extend(self.profile.idle_note(event));
         let remarks = self.totals.iter().flat_map(|totals| remarks(event, totals, self.profile));
         section.notes.extend(remarks);
         section.notes.extend(self.not_measured.iter().map(|why| format!("Not measured: {why}.")));

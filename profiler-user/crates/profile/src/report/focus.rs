@@ -135,6 +135,7 @@ impl<'a> Focus<'a> {
             }
             // As in the top functions, inlined code is also the own work of the function that holds it.
             let owner = stacks.blame(cell.stack).map(|blame| blame.owner.depth);
+            let end = stacks.before_markers(cell.stack).next().map(|shown| shown.depth);
             for depth in depths {
                 let function_at = |at: usize| &stacks[stacks[frames[at]].function];
                 let shown = match view {
@@ -147,7 +148,7 @@ impl<'a> Focus<'a> {
                 let key = (stacks[frame].function, line);
                 let (_, sum) = sums.entry(key).or_insert((frame, SelfAndTotal::default()));
                 let inner = shown.min(Some(depth));
-                sum.add(index, cell.weight, inner == Some(0) || inner == owner);
+                sum.add(index, cell.weight, inner == end || inner == owner);
             }
         }
         let entry = |(frame, sum)| {

@@ -70,7 +70,8 @@ impl<'a> FunctionRow<'a> {
                 *callees.entry((holder, callee.frame.function, facts)).or_default() += cell.weight;
                 continue;
             }
-            let inlined = stacks.shown(cell.stack).take(owner.depth).map(|shown| shown.id);
+            let inlined = stacks.before_markers(cell.stack).take_while(|it| it.depth < owner.depth);
+            let inlined = inlined.map(|shown| shown.id);
             for (depth, frame) in inlined.enumerate() {
                 let (sum, lines) = parts.entry((holder, stacks[frame].function)).or_default();
                 sum.add(index, cell.weight, depth == 0);
@@ -83,8 +84,12 @@ impl<'a> FunctionRow<'a> {
             let best = &mut hottest[stacks[id].function.index()];
             *best = (*best).max(Some((sum.own.value, sum.total.value, id)));
         }
-        let entry = |(best, sum): (Option<(u64, u64, FrameId)>, _)| {
-            Some(Self { inlined: false, ..Self::new(stacks, best?.2, sum) })
+        let entry = |(best, sum): (Option<(u64, u64, FrameId)>, SelfAndTotal)| {
+            // An event's own markers only repeat its rows.
+            let frame = best?.2;
+            let is_listed =
+                sum.own.samples > 0 || !stacks[stacks[frame].function].is_event_marker();
+            is_listed.then(|| Self { inlined: false, ..Self::new(stacks, frame, sum) })
         };
         let mut entries = Vec::from_iter(hottest.into_iter().zip(by_function).map(entry));
         parts.retain(|_, (sum, _)| sum.own.samples > 0);

@@ -1,6 +1,8 @@
 //! What `sgxprof report` says about a profile: its time, findings, functions, events and losses.
 
 mod attribution;
+pub mod breakdown;
+mod diagnosis;
 mod event_remarks;
 mod events;
 pub mod files;
@@ -18,6 +20,7 @@ pub mod section;
 mod tests;
 pub(crate) mod time;
 
+pub use self::diagnosis::Diagnosis;
 pub use self::focus::FocusView;
 pub(crate) use self::focus::find_function;
 pub use self::memory::memory_sections;
@@ -35,7 +38,7 @@ pub enum Order {
 pub struct TableOptions {
     order: Order,
     /// The most rows in a table of functions.
-    rows: usize,
+    pub rows: usize,
     /// The most rows in any other table.
     short_rows: usize,
 }

@@ -1,6 +1,7 @@
 //! All that a report says, as its JSON and as sections. docs/formats.md describes the JSON.
 
 use std::collections::BTreeMap;
+use std::ops::Deref;
 
 use anyhow::Result;
 use serde::Serialize;
@@ -11,6 +12,8 @@ use sgxprof_core::usage::EnclaveUsage;
 
 use super::TableOptions;
 use super::attribution::Attribution;
+use super::breakdown::Breakdown;
+use super::diagnosis::Diagnosis;
 use super::events::EventReport;
 use super::findings::Finding;
 use super::focus::{Focus, FocusView};
@@ -18,8 +21,7 @@ use super::functions::FunctionRow;
 use super::losses::Losses;
 use super::memory::memory_sections;
 use super::section::Section;
-use super::time::Times;
-use crate::model::{Origin, Profile};
+use crate::model::{EventProfile, Origin, Profile};
 use crate::schema::Cost;
 
 const FORMAT_VERSION: u32 = 1;
@@ -37,11 +39,13 @@ pub struct Overview<'a> {
     duration_seconds: Option<f64>,
     filter: Option<&'a str>,
     cost: Option<ReportedCost>,
-    time: Times,
-    pub findings: Vec<Finding>,
+    #[serde(flatten)]
+    diagnosis: Diagnosis,
     events: BTreeMap<&'static str, EventReport<'a>>,
     memory: &'a [EnclaveUsage],
     focus: Vec<Focus<'a>>,
+    /// The view that `--by` asks for.
+    pub breakdown: Option<Breakdown>,
     losses: Losses,
     notes: &'a [String],
 }
@@ -60,6 +64,14 @@ impl ReportedCost {
     }
 }
 
+impl Deref for Overview<'_> {
+    type Target = Diagnosis;
+
+    fn deref(&self) -> &Diagnosis {
+        &self.diagnosis
+    }
+}
+
 impl<'a> Overview<'a> {
     /// The tables of functions are those of the `shown` event.
     pub fn new(
@@ -68,7 +80,18 @@ impl<'a> Overview<'a> {
         views: &[(FocusView, &str)],
         options: TableOptions,
     ) -> Result<Self> {
-        let (time, attribution) = (Times::of(profile), Attribution::new(&profile.stacks));
+        Self::with_diagnosis(None, profile, shown, views, options)
+    }
+
+    /// A profile that has been given other weights needs the `diagnosis` from before that.
+    pub fn with_diagnosis(
+        diagnosis: Option<Diagnosis>,
+        profile: &'a Profile,
+        shown: Event,
+        views: &[(FocusView, &str)],
+        options: TableOptions,
+    ) -> Result<Self> {
+        let attribution = Attribution::new(&profile.stacks);
         let report = |event: &Event| {
             (event::name(*event), EventReport::new(*event, profile, &attribution, options))
         };
@@ -85,8 +108,8 @@ impl<'a> Overview<'a> {
             duration_seconds: profile.duration.map(|duration| duration.as_secs_f64()),
             filter: profile.filter.as_deref(),
             cost: cost.map(ReportedCost::of),
-            time,
-            findings: Finding::all(profile, &time, &attribution),
+            diagnosis: diagnosis.unwrap_or_else(|| Diagnosis::with(profile, &attribution)),
+            breakdown: None,
             events: profile.events.keys().map(report).collect(),
             memory: profile.totals.as_ref().map_or(&[], |totals| &totals.memory),
             focus: views.iter().map(focus).collect::<Result<_>>()?,
@@ -99,12 +122,17 @@ impl<'a> Overview<'a> {
     pub fn all_sections(&self) -> Vec<Section> {
         let shown = &self.profile.events[&self.shown];
         let mut sections = vec![self.heading()];
-        if !self.focus.is_empty() {
+        if !self.focus.is_empty() || self.breakdown.is_some() {
+            sections.extend(self.breakdown.iter().map(Breakdown::section));
             sections.extend(self.focus.iter().map(|focus| focus.section(shown)));
+            sections
+                .last_mut()
+                .into_iter()
+                .for_each(|last| last.notes.extend(shown.idle_note(self.shown)));
             return sections;
         }
         sections.extend(self.tables(true));
-        if let Some(findings) = Finding::section(&self.findings) {
+        if let Some(findings) = Finding::section(&self.diagnosis.findings) {
             sections.insert(2, findings);
         }
         sections
@@ -112,7 +140,7 @@ impl<'a> Overview<'a> {
 
     fn heading(&self) -> Section {
         let Profile { origin, duration, filter, notes, events, .. } = self.profile;
-        let samples = counted(events.values().map(|sampled| sampled.total.samples).sum(), "sample");
+        let samples = counted(events.values().map(EventProfile::samples_with_idle).sum(), "sample");
         let duration = duration
             .map_or(String::new(), |duration| format!(" in {:.1} s", duration.as_secs_f64()));
         let filter = filter.as_ref().map_or(String::new(), |words| format!(", only {words}"));
@@ -124,7 +152,7 @@ impl<'a> Overview<'a> {
     /// The page has a table of functions of its own.
     pub fn tables(&self, with_functions: bool) -> Vec<Section> {
         let short_rows = self.short_rows;
-        let mut sections = vec![self.time.section(self.profile)];
+        let mut sections = vec![self.diagnosis.time_section.clone()];
         let shown = &self.events[event::name(self.shown)];
         if with_functions && !shown.functions.is_empty() {
             let title = match self.shown {

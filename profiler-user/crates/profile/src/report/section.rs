@@ -70,6 +70,16 @@ impl Section {
         Self::new(title, &[&figures, rest].concat())
     }
 
+    pub fn without_empty_columns(mut self) -> Self {
+        for at in (0..self.columns.len()).rev() {
+            if self.rows.iter().all(|row| row[at].is_empty()) {
+                self.columns.remove(at);
+                self.rows.iter_mut().for_each(|row| drop(row.remove(at)));
+            }
+        }
+        self
+    }
+
     /// The sections one below the other, within the screen's width.
     pub fn text(sections: &[Self], screen: Screen) -> String {
         sections.iter().map(|section| section.own_text(screen)).join("\n")

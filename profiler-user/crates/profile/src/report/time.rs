@@ -10,7 +10,7 @@ use crate::model::{Cell, Profile, Row, Stacks, UNKNOWN};
 use crate::perf_data::Producer;
 
 /// The SGX driver's function for a page fault in an enclave. It also evicts pages to make room.
-const FAULT_HANDLER: &str = "sgx_vma_fault";
+pub(crate) const FAULT_HANDLER: &str = "sgx_vma_fault";
 
 const BAR_WIDTH: u64 = 30;
 
@@ -26,7 +26,10 @@ pub struct Times {
     pub paging_nanos: Option<u64>,
     /// What the targets' threads spent in our probes.
     pub profiler_nanos: Option<u64>,
+    /// It leaves out `idle_nanos`.
     pub blocked_nanos: Option<u64>,
+    /// What a runtime's helper threads spent waiting for work.
+    pub idle_nanos: Option<u64>,
 }
 
 pub fn is_paging(stacks: &Stacks, cell: &Cell) -> bool {
@@ -78,8 +81,9 @@ impl Times {
     pub fn of(profile: &Profile) -> Self {
         let waits = profile.measured(Event::OffCpu);
         let blocked_nanos = waits.and_then(|waits| Row::total(Event::OffCpu, &waits.rows).1);
+        let idle_nanos = waits.and_then(|waits| Some(waits.idle.as_ref()?.nanos()));
         let Some(cpu) = profile.events.get(&Event::Cpu) else {
-            return Self { blocked_nanos, ..Self::default() };
+            return Self { blocked_nanos, idle_nanos, ..Self::default() };
         };
         let (sees_paging, mut sums) = (sees_paging(profile), [0u64; 7]);
         for cell in &cpu.cells {
@@ -98,6 +102,7 @@ impl Times {
             // Recordings that do not store their cost have this time in the program's functions.
             profiler_nanos: (profiler > 0 || has_cost).then_some(profiler),
             blocked_nanos,
+            idle_nanos,
         }
     }
 
@@ -139,7 +144,11 @@ impl Times {
         }));
         section.rows.push(match self.blocked_nanos {
             Some(nanos) => {
-                vec!["blocked".into(), time(nanos), String::new(), "summed over all threads".into()]
+                let of = match self.idle_nanos {
+                    Some(idle) => format!("without {} of idle helpers", time(idle)),
+                    None => "summed over all threads".into(),
+                };
+                vec!["blocked".into(), time(nanos), String::new(), of]
             }
             None => missing("blocked", lacks(Event::OffCpu, "record -e cpu,off-cpu")),
         });

@@ -1,0 +1,1 @@
+//! The views of profiles whose stacks are written out.
