@@ -118,6 +118,7 @@ impl Counts {
             count: Some(count),
             nanos: total_nanos,
             not_measured: gaps,
+            idle: self.samples.idle_parts(event, &rows),
             rows,
             probe_nanos: counts.empty_call_nanos.filter(|_| is_call),
             unfinished: (counts.unfinished.get(&event))

@@ -11,6 +11,7 @@ pub mod example;
 mod files;
 mod frames;
 mod generated;
+mod idle;
 mod images;
 mod interpreted;
 mod naming;
@@ -25,19 +26,22 @@ mod stacks;
 mod tests;
 mod threads;
 mod unpack;
+mod weighting;
 mod whole_run;
 
 pub use code::{CodeAddress, RecordedCode};
 pub use enclaves::{EnclaveSetId, EnclaveSets};
 pub(crate) use events::EventProfileBuilder;
-pub use events::Notes;
+pub use events::{Notes, Samples};
 pub use files::{FileCell, FileName};
+pub use idle::Idle;
 pub use images::ImageId;
 pub use options::{Filter, ReadOptions, Span, WantedEnclave};
 pub use profile::{Cell, EventProfile, Origin, Profile, Thread, ThreadId, Timeline, Unit};
 pub use sgxprof_core::event::Row;
 pub use source::{Files, open_recording};
 pub use stacks::{Frame, FrameId, FunctionId, SourceLine, StackId, Stacks};
+pub use weighting::Weighting;
 
 pub use crate::aggregate::{Function, UNKNOWN, Weight};
 

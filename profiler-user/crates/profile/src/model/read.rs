@@ -239,11 +239,12 @@ impl<'a> ProfileReader<'a> {
         ensure!(stacks < MAX_STACKS, "it has over {MAX_STACKS} different stacks; use --time");
         let (slot, earlier) = self.timeline.map_or((0, 0), |timeline| part.on(timeline));
         let weight = Weight::of_sample(part.share_of(whole, sample.period));
-        let mut cell = Cell { stack, slot, earlier, weight, ..Cell::default() };
+        let mut cell = Cell { stack, slot, earlier, weight, count: 1, ..Cell::default() };
         if self.split.by_thread {
             (cell.thread, cell.enclaves) = (thread, self.enclaves.add(&mut self.namer.passed));
         }
-        self.sums.entry(sample.event).or_default().add(cell, thread, notes);
+        let is_idle = self.namer.frames.stacks.is_idle(stack, sample.event);
+        self.sums.entry(sample.event).or_default().add(cell, thread, notes, is_idle);
         Ok(())
     }
 

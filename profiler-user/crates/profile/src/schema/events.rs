@@ -7,7 +7,7 @@ use sgxprof_core::addr::Addr;
 use sgxprof_core::event::{EventSample, Evictions, PageIns, Row};
 use sgxprof_core::ids::{Pid, Tid};
 
-use super::ByCause;
+use super::{ByCause, IdlePart};
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
@@ -18,6 +18,9 @@ pub struct EventTotals {
     /// Why all or a part of the event is missing.
     pub not_measured: Vec<String>,
     pub rows: Vec<Row>,
+    /// The parts of the rows in which a runtime's helper threads waited for work.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub idle: Vec<IdlePart>,
     /// What our probes add to each event.
     pub probe_nanos: Option<u64>,
     /// The events that were still open at the end.

@@ -4,12 +4,14 @@
 //! Every later release must go on reading each version of the totals.
 
 mod events;
+mod idle;
 mod summary;
 
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 pub use events::{Estimate, EventTotals, FunctionEstimate, LongEvent, PagedEnclave, Paging};
+pub use idle::IdlePart;
 use serde::{Deserialize, Serialize};
 use sgxprof_core::addr::Addr;
 use sgxprof_core::cause::Cause;
