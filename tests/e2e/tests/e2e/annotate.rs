@@ -5,6 +5,7 @@ use std::fs;
 
 use e2e::{Lab, counted};
 use serde_json::Value;
+use xtask::python::DebianPython;
 
 #[track_caller]
 fn text(lab: &Lab, arguments: &str) -> String {
@@ -98,4 +99,24 @@ fn source_is_shown_only_as_it_was_compiled() {
     lab.here("rm -r annotated annotated.c .debug");
     assert!(text(&lab, "-i perf.data.tar.gz work").contains("it was not found"));
     assert_eq!(json(&lab, "-i perf.data.tar.gz --source kept work"), work);
+}
+
+#[test]
+#[ignore = "needs root or the emulated machine: run with cargo xtask test"]
+fn a_script_has_lines_and_its_interpreter_has_instructions() {
+    let lab = Lab::new();
+    DebianPython::v3_11().unwrap().write_launcher(&lab.path("python")).unwrap();
+    let script = "import time\ndef work():\n    while time.process_time() < 0.6:\n        \
+                  for i in range(99999): i * i\nwork()\n";
+    fs::write(lab.path("script.py"), script).unwrap();
+    lab.as_root("sgxprof record -F 1999 -- ./python script.py");
+    let work = json(&lab, "work");
+    assert_eq!(work["lines"][0]["source"], "for i in range(99999): i * i", "{work:#}");
+
+    let evaluator = json(&lab, "_PyEval_EvalFrameDefault");
+    let native = crate::report::json(&lab, "--frames native");
+    let reported = crate::report::functions(&native)["_PyEval_EvalFrameDefault"];
+    let [own, most] = [&evaluator, reported].map(|it| it["self"]["samples"].as_u64().unwrap());
+    // The report adds the time in callees that have no name.
+    assert!(0 < own && own <= most, "{own} of {most}");
 }

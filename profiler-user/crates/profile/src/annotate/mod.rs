@@ -54,8 +54,8 @@ pub struct Annotation<'a> {
 
 #[derive(Debug, Serialize)]
 struct Line {
-    file: String,
-    line: u32,
+    file: Option<String>,
+    line: Option<u32>,
     source: Option<String>,
     #[serde(flatten)]
     sampled: Sampled,
@@ -112,15 +112,16 @@ impl<'a> Annotation<'a> {
                 counted(more as u64, "colder function")
             ));
         }
-        let line =
-            |(&source, &(image, sampled)): (&&SourceLine, &(Option<ImageId>, Sampled))| Line {
-                file: source.file.to_string(),
-                line: source.line,
-                source: files.text(source, made_before(code, image, recorded)),
-                sampled,
-            };
-        let lines =
-            samples.lines.iter().map(line).sorted_by_key(|line| heat(&line.sampled)).collect_vec();
+        let line = |(source, (image, sampled)): (Option<&SourceLine>, _)| Line {
+            file: source.map(|source| source.file.to_string()),
+            line: source.map(|source| source.line),
+            source: source
+                .and_then(|source| files.text(source, made_before(code, image, recorded))),
+            sampled,
+        };
+        let has_lines = samples.lines.keys().any(Option::is_some);
+        let lines = samples.lines.into_iter().filter(|_| has_lines).map(line);
+        let lines = lines.sorted_by_key(|line| heat(&line.sampled)).collect_vec();
         ensure!(
             !lines.is_empty() || !listings.is_empty(),
             "{} has neither known lines nor known instructions. {}",

@@ -8,6 +8,7 @@ use rustc_hash::FxBuildHasher;
 use serde::Serialize;
 use sgxprof_core::addr::ElfAddr;
 use sgxprof_core::event::Event;
+use sgxprof_core::interpreted::Language;
 use sgxprof_core::place::Place;
 
 use crate::model::{
@@ -56,7 +57,7 @@ pub struct FunctionSamples<'a> {
     pub all: Sampled,
     pub holders: IndexMap<Holder<'a>, HolderSamples, FxBuildHasher>,
     /// By the innermost line, which may be one of inlined code.
-    pub lines: BTreeMap<&'a SourceLine, (Option<ImageId>, Sampled)>,
+    pub lines: BTreeMap<Option<&'a SourceLine>, (Option<ImageId>, Sampled)>,
 }
 
 impl<'a> FunctionSamples<'a> {
@@ -80,19 +81,22 @@ impl<'a> FunctionSamples<'a> {
             let is_inlined_code =
                 |at: &usize| !wanted.is_application && stacks[frames[*at]].is_inlined;
             let innermost = (0..depth).rev().take_while(is_inlined_code).last().unwrap_or(depth);
+            // A Python frame lies above the native frame that runs it, and is no code of its own.
+            let is_code = |function: &&Function| *function.image != *Language::Python.image_name();
             let mut above = (0..innermost).map(function_at);
             let is_own = match wanted.is_application {
                 true => !above.any(|function| function.is_application),
-                false => above.all(|function| event != Event::Cpu && function.is_marker),
+                false => {
+                    above.filter(is_code).all(|function| event != Event::Cpu && function.is_marker)
+                }
             };
             let mut sample = Sampled::default();
             *(if is_own { &mut sample.own } else { &mut sample.callees }) = cell.weight;
             found.all.add(sample);
             let address = code.address_of(frames[depth]);
-            if let Some(source) = &stacks[frames[innermost]].source {
-                let image = address.map(|address| address.image);
-                found.lines.entry(source).or_insert((image, Sampled::default())).1.add(sample);
-            }
+            let source = stacks[frames[innermost]].source.as_ref();
+            let image = address.map(|address| address.image);
+            found.lines.entry(source).or_insert((image, Sampled::default())).1.add(sample);
             let Some(address) = address else { continue };
             let Some(holder) = holder_of(address, function_at(depth), code) else { continue };
             let samples = found.holders.entry(holder).or_default();

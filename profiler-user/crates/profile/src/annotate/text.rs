@@ -14,6 +14,7 @@ const HOT_LINES: usize = 10;
 /// A listing of more instructions leaves out those that are far from any sample.
 const SHORT_LISTING: usize = 60;
 const CONTEXT: usize = 4;
+const NO_LINE: &str = "(no line)";
 
 impl Annotation<'_> {
     pub fn sections(&self, shows_all: bool) -> Vec<Section> {
@@ -57,7 +58,7 @@ impl Annotation<'_> {
             vec![
                 own,
                 callees,
-                place(&line.file, line.line),
+                place(line.file.as_deref(), line.line).unwrap_or(NO_LINE.into()),
                 line.source.clone().unwrap_or_default(),
             ]
         };
@@ -94,7 +95,7 @@ impl Annotation<'_> {
             for instruction in run.map(|at| &instructions[at]) {
                 let heading = source_heading(instruction);
                 if heading != latest {
-                    rows.push(remark(heading.clone().unwrap_or("(no line)".into())));
+                    rows.push(remark(heading.clone().unwrap_or(NO_LINE.into())));
                     latest = heading;
                 }
                 let [own, callees] = self.figures(instruction.sampled, *sampled);
@@ -109,12 +110,12 @@ impl Annotation<'_> {
     }
 }
 
-fn place(file: &str, line: u32) -> String {
-    format!("{}:{line}", Path::new(file).file_name().unwrap_or_default().display())
+fn place(file: Option<&str>, line: Option<u32>) -> Option<String> {
+    Some(format!("{}:{}", Path::new(file?).file_name()?.display(), line?))
 }
 
 fn source_heading(instruction: &Instruction) -> Option<String> {
-    let at = place(instruction.file.as_ref()?, instruction.line?);
+    let at = place(instruction.file.as_deref(), instruction.line)?;
     let inlined = instruction.inlined.as_ref().map(|name| format!("(in {name})"));
     Some([Some(at), instruction.source.clone(), inlined].into_iter().flatten().join("  "))
 }
