@@ -92,13 +92,22 @@ impl<'a> Layers<'a> {
 
     pub fn of(&self, stack: StackId) -> Layer {
         let Some(leaf) = self.stacks.code_ids(stack).next() else { return Layer::Unknown };
-        match self.by_function[leaf.index()] {
+        match self.of_id(leaf) {
             Layer::Application if self.is_in_service(leaf, stack) => Layer::Libraries,
             own @ (Layer::Application | Layer::Libraries) if self.has_interpreter => {
                 self.of_interpreted(stack).unwrap_or(own)
             }
             own => own,
         }
+    }
+
+    /// The layer of a function's own code, whoever has called it.
+    pub fn of_id(&self, function: FunctionId) -> Layer {
+        self.by_function[function.index()]
+    }
+
+    pub fn has_library_os(&self) -> bool {
+        self.runtimes.has_library_os
     }
 
     fn has_runtime(&self, function: &Function) -> bool {
