@@ -21,6 +21,7 @@ pub mod mapping;
 pub mod marker;
 pub mod memory;
 pub mod place;
+pub mod process_history;
 pub mod runtime;
 pub mod sample;
 pub mod sampler;

@@ -1,6 +1,6 @@
 //! Puts the totals of a file or of a whole recording together, from its samples and its interval.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use sgxprof_core::cause::Cause;
@@ -71,6 +71,9 @@ impl Counts {
             Some(counts) => (event, self.event_totals(event, counts)),
             None => (event, not_measured(vec![why_uncounted.into()])),
         };
+        let enclaves = self.samples.enclaves();
+        let pids = BTreeSet::from_iter(enclaves.iter().map(|enclave| enclave.pid));
+        let processes = interval.map(|it| it.processes.families(|pid| pids.contains(&pid)));
         let mut totals = Totals {
             version: TOTALS_VERSION,
             started_nanos: span.start.0,
@@ -82,7 +85,8 @@ impl Counts {
                 .then(|| nanos(losses.time) + self.lost_to_full_disk.value),
             cost: None,
             causes: causes.map(|cause| (cause.key.into(), cause.text.into())).collect(),
-            enclaves: self.samples.enclaves(),
+            enclaves,
+            processes: processes.unwrap_or_default(),
             memory: interval.map(|interval| interval.memory.clone()).unwrap_or_default(),
             events: events
                 .wanted

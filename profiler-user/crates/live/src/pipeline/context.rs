@@ -41,6 +41,7 @@ pub(super) struct Context<S> {
     pub failure: Mutex<Option<Error>>,
     /// The processes in which a worker has found an enclave, for the table to follow.
     pub with_new_enclave: Mutex<Vec<Pid>>,
+    pub histories: super::histories::Histories,
     /// The memory that the captures of all backlogs hold.
     pub backlog_bytes: AtomicUsize,
     pub spare_captures: Mutex<SpareCaptures>,

@@ -114,6 +114,7 @@ impl<S: Sink> Merger<S> {
             sink: Mutex::new(None),
             failure: Mutex::new(None),
             with_new_enclave: Mutex::default(),
+            histories: Default::default(),
             spare_captures: Mutex::default(),
             backlog_bytes: 0.into(),
             wake_merger: wake,
@@ -278,7 +279,9 @@ impl<S: Sink> Merger<S> {
 
     fn pass_updates_on(&mut self, time: Time) {
         for (pid, update) in std::mem::take(&mut self.table.updates) {
+            self.context.histories.note(pid, &update, time, &*self.context.finder.machine);
             let item = match update {
+                Update::MostThreads(_) => continue,
                 Update::Begin(Start::Running) => Item::BeginRunning,
                 Update::Begin(Start::Exec) => Item::BeginExec,
                 Update::Begin(Start::Fork { parent }) => {

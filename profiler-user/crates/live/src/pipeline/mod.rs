@@ -11,6 +11,7 @@ mod backlog;
 mod backlog_boost;
 mod collector;
 mod context;
+mod histories;
 mod merger;
 mod notices;
 mod overhead;

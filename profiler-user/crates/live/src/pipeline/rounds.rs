@@ -99,6 +99,15 @@ impl Ended {
         let events =
             probes.map(|probes| probes.take_counts(&*context.finder.machine, end, is_last));
         let start = std::mem::replace(&mut self.interval, end);
-        sink.end_interval(Interval { start, end, is_last, losses, events, memory: Vec::new() })
+        let processes = context.histories.take();
+        sink.end_interval(Interval {
+            start,
+            end,
+            is_last,
+            losses,
+            events,
+            processes,
+            memory: Vec::new(),
+        })
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use sgxprof_core::generated_code::NamedCode;
 use sgxprof_core::ids::Time;
+use sgxprof_core::process_history::ProcessHistories;
 use sgxprof_core::sample::{Frame, Program, ProgramId, Sample};
 use sgxprof_core::usage::{self, EnclaveUsage};
 
@@ -58,6 +59,7 @@ pub struct Interval {
     pub losses: Losses,
     /// It is absent if no event but `cpu` is measured.
     pub events: Option<EventCounts>,
+    pub processes: ProcessHistories,
     /// The enclaves that have lived in the interval, sorted by process and base.
     pub memory: Vec<EnclaveUsage>,
 }
@@ -68,6 +70,7 @@ impl Interval {
         (self.end, self.is_last) = (next.end, next.is_last);
         self.losses = self.losses.combine(next.losses, u64::saturating_add);
         usage::update(&mut self.memory, &next.memory);
+        self.processes.extend(&next.processes);
         if let Some(events) = &next.events {
             self.events.get_or_insert_default().extend(events);
         }

@@ -19,13 +19,16 @@ pub(super) struct Process {
     /// It is absent if the process was gone before we could ask.
     birth: Option<Birth>,
     threads: FxHashMap<Tid, Thread>,
+    /// The number of threads that have not ended.
+    living: u32,
+    most_living: u32,
 }
 
 impl Process {
     /// It has no threads yet.
     pub fn new(machine: &dyn Machine, pid: Pid) -> Self {
         let birth = machine.origin(pid).map(|origin| origin.birth);
-        Self { pid, birth, threads: FxHashMap::default() }
+        Self { pid, birth, threads: FxHashMap::default(), living: 0, most_living: 0 }
     }
 
     /// Takes the threads from the machine. Those that it lacks have ended by `time`.
@@ -44,15 +47,27 @@ impl Process {
     }
 
     pub fn name_thread(&mut self, tid: Tid, name: ThreadName) {
-        self.threads.insert(tid, Thread { name, ended: None });
+        let earlier = self.threads.insert(tid, Thread { name, ended: None });
+        self.living += u32::from(earlier.is_none_or(|thread| thread.ended.is_some()));
+    }
+
+    /// The number of its threads, if that is higher than at any earlier call.
+    pub fn new_most_threads(&mut self) -> Option<u32> {
+        (self.living > self.most_living).then(|| {
+            self.most_living = self.living;
+            self.living
+        })
     }
 
     pub fn end_thread(&mut self, tid: Tid, time: Time) {
+        let was_living = self.threads.get(&tid).is_some_and(|thread| thread.ended.is_none());
+        self.living -= u32::from(was_living);
         self.threads.entry(tid).or_default().ended = Some(time);
     }
 
     pub fn end_threads(&mut self, time: Time, has_ended: impl Fn(Tid) -> bool) {
         for (_, thread) in self.threads.iter_mut().filter(|(tid, _)| has_ended(**tid)) {
+            self.living -= u32::from(thread.ended.is_none());
             thread.ended.get_or_insert(time);
         }
     }

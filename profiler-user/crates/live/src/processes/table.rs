@@ -67,6 +67,8 @@ pub enum Update {
     Mapped(Mapping),
     /// Reports of its mappings may have been lost.
     Refresh,
+    /// It has more threads at once than it had before. No worker needs that.
+    MostThreads(u32),
     End,
     /// It is no target, but becomes one if it has an enclave. [`ProcessTable::found_enclave`] takes
     /// the answer.
@@ -290,6 +292,8 @@ impl ProcessTable {
         if task.pid == parent.pid {
             if let Some((process, name)) = self.followed.get_mut(&task.pid).zip(name) {
                 process.name_thread(task.tid, name);
+                let most = process.new_most_threads();
+                self.updates.extend(most.map(|count| (task.pid, Update::MostThreads(count))));
             }
             return;
         }

@@ -19,6 +19,7 @@ pub use sgxprof_core::cost::Cost;
 use sgxprof_core::event::Event;
 use sgxprof_core::ids::Pid;
 use sgxprof_core::image::{BuildId, MappedImage};
+use sgxprof_core::process_history::ProcessHistory;
 use sgxprof_core::text::time;
 use sgxprof_core::usage::EnclaveUsage;
 pub use summary::{
@@ -55,6 +56,8 @@ pub struct Totals {
     /// The words for each key.
     pub causes: BTreeMap<String, String>,
     pub enclaves: Vec<Enclave>,
+    /// The processes of those enclaves, and their children.
+    pub processes: Vec<ProcessHistory>,
     pub memory: Vec<EnclaveUsage>,
     #[serde(with = "events::by_name")]
     pub events: BTreeMap<Event, EventTotals>,

@@ -152,3 +152,21 @@ fn a_sinks_error_ends_the_recording() {
     let error = scene.merger.finish(scene.machine.now(), ReaderLosses::default()).err().unwrap();
     assert_eq!(error.to_string(), "the disk is broken");
 }
+
+#[test]
+fn an_interval_tells_who_forked_a_process_and_how_many_threads_it_had_at_once() {
+    let mut scene = Scene::new();
+    scene.fork(ROOT, CHILD);
+    scene.exec(CHILD, "/child");
+    let thread = |tid| Task { pid: CHILD, tid: sgxprof_core::ids::Tid(tid) };
+    let started = |tid| Change::Started { task: thread(tid), parent: main_thread(CHILD) };
+    let ended = |tid| Change::Ended { task: thread(tid) };
+    for change in [started(20), started(21), ended(20), ended(21), ended(22), started(23)] {
+        scene.report(change);
+    }
+    scene.settle();
+    let families = scene.finish().processes.families(|pid| pid == ROOT);
+    let [root, child] = families[..] else { panic!("{families:?}") };
+    assert!(child.is_child_of(&root) && child.executed_nanos > child.born_nanos, "{families:?}");
+    assert_eq!(child.most_threads, Some(3));
+}
