@@ -38,6 +38,8 @@ pub struct Profile {
     pub timeline: Option<Timeline>,
     /// What the recorder counted in the whole recording, whatever the filter.
     pub totals: Option<Totals>,
+    /// The starts of enclaves, and the forks.
+    pub phases: super::Phases,
     /// The filter in words, if there is one.
     pub filter: Option<String>,
     /// Sentences on what is missing, such as an image's file.

@@ -19,6 +19,7 @@ use super::generated::GeneratedNames;
 use super::images::Images;
 use super::naming::StackNamer;
 use super::options::{Filter, WantedEnclave};
+use super::phases::PhaseTracker;
 use super::source::Files;
 use super::spread::Extent;
 use super::threads::Threads;
@@ -61,6 +62,7 @@ struct ProfileReader<'a> {
     totals: Option<Totals>,
     namer: StackNamer,
     threads: Threads,
+    phases: PhaseTracker,
     enclaves: EnclaveSets,
     sums: BTreeMap<Event, EventProfileBuilder>,
     start: Option<Time>,
@@ -99,6 +101,7 @@ impl<'a> ProfileReader<'a> {
             span: filter.time.unwrap_or_default(),
             namer: StackNamer::new(Images::new(files, producer), options),
             threads: Threads::default(),
+            phases: PhaseTracker::new(totals.as_ref(), filter),
             enclaves: EnclaveSets::default(),
             sums: reader.events().map(|event| (event, EventProfileBuilder::default())).collect(),
             start: totals.as_ref().map(|totals| Time(totals.started_nanos)),
@@ -239,6 +242,9 @@ impl<'a> ProfileReader<'a> {
         ensure!(stacks < MAX_STACKS, "it has over {MAX_STACKS} different stacks; use --time");
         let (slot, earlier) = self.timeline.map_or((0, 0), |timeline| part.on(timeline));
         let weight = Weight::of_sample(part.share_of(whole, sample.period));
+        if let (Event::Cpu, Some(at)) = (sample.event, sample.time) {
+            self.phases.add(sample.task.pid, at, stack, weight, &self.namer.frames.stacks);
+        }
         let mut cell = Cell { stack, slot, earlier, weight, count: 1, ..Cell::default() };
         if self.split.by_thread {
             (cell.thread, cell.enclaves) = (thread, self.enclaves.add(&mut self.namer.passed));
@@ -308,6 +314,7 @@ impl<'a> ProfileReader<'a> {
             code,
             threads: self.threads.all.into_iter().collect(),
             enclaves: self.enclaves,
+            phases: self.phases.finish(),
             timeline: self.timeline,
             totals: self.totals,
             filter,

@@ -6,6 +6,7 @@ use sgxprof_core::text::percent;
 use super::attribution::Attribution;
 use super::breakdown::is_library_os;
 use super::findings::Finding;
+use super::phases::{Forks, Startup};
 use super::section::Section;
 use super::time::Times;
 use crate::model::Profile;
@@ -17,6 +18,10 @@ const NOTABLE_SHARE: f64 = 0.1;
 pub struct Diagnosis {
     time: Times,
     pub findings: Vec<Finding>,
+    startup: Option<Startup>,
+    forks: Option<Forks>,
+    #[serde(skip)]
+    pub(super) phase_sections: Vec<Section>,
     #[serde(skip)]
     pub(super) time_section: Section,
 }
@@ -31,7 +36,11 @@ impl Diagnosis {
         let time = Times::of(profile);
         let mut time_section = time.section(profile);
         time_section.notes.extend(further_views(profile, &time));
-        Self { time, findings: Finding::all(profile, &time, attribution), time_section }
+        let (startup, forks) = (Startup::of(profile), Forks::of(profile));
+        let of_startup = startup.iter().map(|startup| startup.section(profile));
+        let phase_sections = of_startup.chain(forks.iter().map(|it| it.section(profile))).collect();
+        let findings = Finding::all(profile, &time, attribution);
+        Self { time, findings, startup, forks, phase_sections, time_section }
     }
 }
 

@@ -14,7 +14,7 @@ mod losses;
 mod memory;
 mod of_totals;
 mod overview;
-mod remedies;
+mod phases;
 pub mod section;
 #[cfg(test)]
 mod tests;

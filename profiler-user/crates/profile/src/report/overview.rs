@@ -164,6 +164,7 @@ impl<'a> Overview<'a> {
         sections.extend(shown.threads_or_labels(short_rows));
         let others = self.profile.events.keys().filter(|other| **other != Event::Cpu);
         sections.extend(others.map(|other| self.events[event::name(*other)].section(short_rows)));
+        sections.extend(self.diagnosis.phase_sections.clone());
         sections.extend(memory_sections(self.memory));
         let mut losses = self.losses.section(self.profile);
         losses.notes.extend(self.profile.totals.iter().flat_map(|totals| totals.notices.clone()));

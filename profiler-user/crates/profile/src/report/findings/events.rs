@@ -1,18 +1,19 @@
-//! The usual ways in which an enclave is slow. docs/commands.md states the thresholds.
+//! Findings on calls, paging, exceptions and locks, under any runtime.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use itertools::Itertools;
-use serde::Serialize;
+use serde_json::json;
 use sgxprof_core::addr::PAGE;
 use sgxprof_core::event::{Event, Group};
 use sgxprof_core::text::{counted, grouped, memory_size, time};
 
-use super::attribution::Attribution;
-use super::remedies;
-use super::section::Section;
-use super::time::{Times, is_paging};
-use crate::model::{Cell, EventProfile, Profile, Row, Stacks, Weight};
+use super::signs::Sign;
+use super::{Evidence, Finding, Stake, remedies};
+use crate::model::{Cell, EventProfile, Row, Weight};
+use crate::report::breakdown::{Layer, Layers};
+use crate::report::time::{Times, is_paging};
 use crate::schema::PagedEnclave;
 
 /// A call that does less than this costs about as much in its two transitions as in its work.
@@ -52,49 +53,6 @@ const LOCKING: &[&str] = &[
 const AWAITING: &[&str] =
     &["cond_wait", "cond_timedwait", "cond_clockwait", "condvar", "sleep", "join"];
 
-#[derive(Clone, Debug, Serialize)]
-pub struct Finding {
-    pub kind: &'static str,
-    /// What is wrong, with its figure.
-    pub text: String,
-    pub remedy: String,
-}
-
-impl Finding {
-    pub fn all(profile: &Profile, times: &Times, attribution: &Attribution) -> Vec<Self> {
-        let Some(elapsed) = profile.seconds() else { return Vec::new() };
-        // Many busy CPUs make many calls, and one idle thread must not make few look like many.
-        let seconds = elapsed.max(times.cpu_nanos.unwrap_or(0) as f64 / 1e9);
-        let evidence = Evidence { profile, stacks: &profile.stacks, attribution, elapsed, seconds };
-        let found = [
-            evidence.page_ins().or_else(|| evidence.sampled_paging(times)),
-            evidence.short_calls(Event::Ocall),
-            evidence.short_calls(Event::Ecall),
-            evidence.emulation(),
-            evidence.lock(),
-        ];
-        found.into_iter().flatten().collect()
-    }
-
-    pub fn sentences(&self) -> String {
-        format!("{} {}", self.text, self.remedy)
-    }
-
-    pub fn section(findings: &[Self]) -> Option<Section> {
-        let notes = findings.iter().map(|finding| format!("* {}", finding.sentences())).collect();
-        (!findings.is_empty()).then(|| Section { notes, ..Section::new("Findings", &[]) })
-    }
-}
-
-struct Evidence<'a> {
-    profile: &'a Profile,
-    stacks: &'a Stacks,
-    attribution: &'a Attribution<'a>,
-    elapsed: f64,
-    /// The CPU time, or the elapsed time if that is more.
-    seconds: f64,
-}
-
 impl<'a> Evidence<'a> {
     /// The cells of an event whose stacks have the marker `[name]`.
     fn marked(&self, sampled: &'a EventProfile, name: &str) -> impl Iterator<Item = &'a Cell> {
@@ -104,17 +62,16 @@ impl<'a> Evidence<'a> {
         sampled.cells.iter().filter(has_it)
     }
 
-    /// The end of a sentence about a figure, which names the function that has most of it.
-    fn mostly_in(&self, cells: impl Iterator<Item = &'a Cell>, call: &str) -> String {
-        self.attribution.top_caller(cells, call).map(|top| top.words()).unwrap_or_default()
+    fn per_second(&self, count: u64) -> u64 {
+        (count as f64 / self.elapsed).round() as u64
     }
 
     fn rate(&self, count: u64, sampled: &EventProfile) -> String {
         let about = if sampled.is_exact { "" } else { "about " };
-        format!("{about}{} a second", grouped((count as f64 / self.elapsed).round() as u64))
+        format!("{about}{} a second", grouped(self.per_second(count)))
     }
 
-    fn short_calls(&self, event: Event) -> Option<Finding> {
+    pub(super) fn short_calls(&self, event: Event) -> Option<Finding> {
         let sampled = self.profile.measured(event)?;
         let probes =
             self.profile.totals_of(event).and_then(|totals| totals.probe_nanos).unwrap_or(0);
@@ -126,9 +83,14 @@ impl<'a> Evidence<'a> {
             let short = sampled.rows.iter().filter(is_short);
             let count = short.clone().map(|row| row.count).fold(0, u64::saturating_add);
             let is_many = count >= MIN_CALLS && count as f64 >= per_second * self.seconds;
-            is_many.then_some(count).zip(short.max_by_key(|row| row.count))
+            let own = |row: &Row| {
+                let nanos = row.own_nanos.or(row.nanos).unwrap_or(0);
+                nanos.saturating_sub(probes.saturating_mul(row.count))
+            };
+            let nanos = short.clone().map(own).fold(0, u64::saturating_add);
+            is_many.then_some((count, nanos)).zip(short.max_by_key(|row| row.count))
         };
-        let (count, top) = many(SHORT_CALL_NANOS, CALLS_PER_SECOND)
+        let ((count, nanos), top) = many(SHORT_CALL_NANOS, CALLS_PER_SECOND)
             .or_else(|| many(QUEUED_CALL_NANOS, QUEUED_CALLS_PER_SECOND))?;
         let (kind, calls, remedy) = match event {
             Event::Ocall => ("short_ocalls", "OCALLs", remedies::short_ocalls(self.profile)),
@@ -142,10 +104,28 @@ impl<'a> Evidence<'a> {
             time(top.p50_nanos?),
             self.mostly_in(self.marked(sampled, &top.title(event)), &top.name)
         );
-        Some(Finding { kind, text, remedy })
+        // An ECALL's time includes its transitions, and an OCALL's does not.
+        let transitions = (event == Event::Ocall && self.has_ticks()).then(|| {
+            let part = count as f64 / Row::total(event, &sampled.rows).0.max(count) as f64;
+            let layers = Layers::new(self.profile);
+            let cells = self.profile.cpu_time().into_iter().flat_map(|cpu| &cpu.cells);
+            let crossing = cells.filter(|cell| layers.of(cell.stack) == Layer::Transitions);
+            (crossing.map(|cell| cell.weight).sum::<Weight>().value as f64 * part) as u64
+        });
+        let numbers = json!({
+            "calls": count,
+            "calls_per_second": self.per_second(count),
+            "call_nanos": nanos,
+            "transition_nanos": transitions,
+            "top_call": top.name,
+            "top_call_count": top.count,
+            "top_call_p50_nanos": top.p50_nanos,
+        });
+        let stake = Stake::Elapsed(nanos.saturating_add(transitions.unwrap_or(0)));
+        Some(Finding::new(kind, stake, text, remedy, numbers))
     }
 
-    fn page_ins(&self) -> Option<Finding> {
+    pub(super) fn page_ins(&self) -> Option<Finding> {
         let sampled = self.profile.measured(Event::Epc)?;
         let row =
             sampled.rows.iter().find(|row| row.name == "page-in" && row.count >= MIN_PAGE_INS)?;
@@ -181,24 +161,38 @@ impl<'a> Evidence<'a> {
             self.mostly_in(self.marked(sampled, "epc page-in"), ""),
             sizes().unwrap_or_default()
         );
-        Some(Finding { kind: "epc_paging", text, remedy: remedies::PAGING.into() })
+        let bytes = |pages: Option<u64>| pages.map(|pages| pages.saturating_mul(PAGE));
+        let numbers = json!({
+            "page_ins": row.count,
+            "page_ins_per_second": self.per_second(row.count),
+            "faulted_bytes": bytes(pages(|enclave| enclave.distinct_pages)),
+            "repeated_bytes": bytes(repeated),
+            "epc_bytes": paging.and_then(|paging| paging.epc_bytes),
+        });
+        let remedy = remedies::PAGING.into();
+        Some(Finding::new("epc_paging", Stake::Elapsed(nanos), text, remedy, numbers))
     }
 
-    fn sampled_paging(&self, times: &Times) -> Option<Finding> {
+    pub(super) fn sampled_paging(&self, times: &Times) -> Option<Finding> {
         let lacks_epc = self.profile.measured(Event::Epc).is_none();
         let sampled = self.profile.measured(Event::Cpu).filter(|_| lacks_epc)?;
-        let share = times.paging_nanos? as f64 / times.sampled_nanos()? as f64;
-        let cells = sampled.cells.iter().filter(|cell| is_paging(self.stacks, cell));
-        let samples: u64 = cells.clone().map(|cell| cell.weight.samples).sum();
+        let all = times.paging_nanos.and(times.sampled_nanos())?;
+        // The fault that adds a page to the enclave is no sign of a full EPC.
+        let cells = (sampled.cells.iter()).filter(|cell| {
+            is_paging(self.stacks, cell) && !self.signs.has(cell.stack, Sign::Growth)
+        });
+        let Weight { samples, value } = cells.clone().map(|cell| cell.weight).sum();
+        let share = value as f64 / all as f64;
         (share >= SAMPLED_PAGING_SHARE && samples >= MIN_PAGING_SAMPLES).then(|| {
             let (percent, mostly_in) = (share * 100.0, self.mostly_in(cells, ""));
             let text =
                 format!("Enclave page faults take {percent:.0}% of the CPU time{mostly_in}.");
-            Finding { kind: "epc_paging", text, remedy: remedies::POSSIBLE_PAGING.into() }
+            let (remedy, numbers) = (remedies::POSSIBLE_PAGING.into(), json!({"samples": samples}));
+            Finding::new("epc_paging", Stake::Cpu(value), text, remedy, numbers)
         })
     }
 
-    fn emulation(&self) -> Option<Finding> {
+    pub(super) fn emulation(&self) -> Option<Finding> {
         let sampled = self.profile.measured(Event::Aex)?;
         let instructions = [
             ("CPUID", remedies::CPUID),
@@ -225,19 +219,33 @@ impl<'a> Evidence<'a> {
         let (count, rate) =
             (counted(exceptions.count, "exception"), self.rate(exceptions.count, sampled));
         let figure = format!("{count} ({rate}), each of which leaves and enters the enclave twice");
+        let handling = self.cpu_weight(Sign::Exception);
+        let stake = if handling.samples > 0 { Stake::Cpu(handling.value) } else { Stake::Unknown };
+        let instructions = BTreeMap::from_iter(found.iter().map(|(count, name, _)| (name, count)));
+        let numbers = json!({
+            "exceptions": exceptions.count,
+            "exceptions_per_second": self.per_second(exceptions.count),
+            "instructions": instructions,
+        });
         let Some((_, commonest, _)) = found.first() else {
             let text = format!("The enclave handles {figure}.");
-            return Some(Finding { kind: "exceptions", text, remedy: remedies::EXCEPTIONS.into() });
+            return Some(Finding::new(
+                "exceptions",
+                stake,
+                text,
+                remedies::EXCEPTIONS.into(),
+                numbers,
+            ));
         };
         let names = found.iter().map(|(_, name, _)| name).join(" and ");
         let mostly_in = self.mostly_in(self.marked(sampled, commonest), "");
         let text = format!("The runtime emulates {names} in a loop: {figure}{mostly_in}.");
         let remedy = found.iter().map(|(.., remedy)| remedy).dedup().join(" ");
-        Some(Finding { kind: "emulated_instruction", text, remedy })
+        Some(Finding::new("emulated_instruction", stake, text, remedy, numbers))
     }
 
     /// A lock in an enclave waits in an OCALL, so either event shows it.
-    fn lock(&self) -> Option<Finding> {
+    pub(super) fn lock(&self) -> Option<Finding> {
         let has = |parts: &[&str], name: &str| parts.iter().any(|part| name.contains(part));
         let takes_lock = Vec::from_iter(self.stacks.functions().iter().map(|function| {
             let name = (!function.is_marker).then(|| function.identity.name.to_lowercase())?;
@@ -256,14 +264,15 @@ impl<'a> Evidence<'a> {
             let waited: Weight = cells.clone().map(|cell| cell.weight).sum();
             let threads = waited.value as f64 / 1e9 / self.elapsed;
             let is_much = waited.samples >= MIN_LOCK_SAMPLES && threads * self.elapsed >= LOCK_SHARE * self.seconds;
-            is_much.then(|| Finding {
-                kind: "contended_lock",
-                text: format!(
+            is_much.then(|| {
+                let text = format!(
                     "A lock is contended: threads waited about {} for it{}. On average, {threads:.1} threads were waiting at any moment.",
                     time(waited.value),
                     self.mostly_in(cells, "")
-                ),
-                remedy: remedies::LOCK.into(),
+                );
+                let numbers = json!({"samples": waited.samples, "waiting_threads": threads});
+                let stake = Stake::Elapsed(waited.value);
+                Finding::new("contended_lock", stake, text, remedies::LOCK.into(), numbers)
             })
         })
     }
