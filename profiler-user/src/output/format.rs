@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
 /// Formats that sgxprof does not write. Other endings, such as `.txt` or `.2`, promise none.
-const FOREIGN_ENDINGS: &str = "bmp bz2 csv data doc docx dot eps gif jpeg jpg jsonl md ndjson ods \
+const FOREIGN_ENDINGS: &str = "bmp bz2 csv data doc docx dot eps gif jpeg jpg jsonl ndjson ods \
     pdf png ps speedscope tar tgz tif tiff toml tsv webp xhtml xls xlsx xml xz yaml yml zip zst";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -20,6 +20,9 @@ pub enum OutputFormat {
     Svg,
     Html,
     Pprof,
+    /// Only `diff` writes it.
+    #[value(skip)]
+    Markdown,
 }
 
 impl OutputFormat {
@@ -30,6 +33,7 @@ impl OutputFormat {
         let ending = name.trim_end_matches(".gz").rsplit_once('.').map_or("", |parts| parts.1);
         let format = match ending {
             "htm" => Self::Html,
+            "md" | "markdown" => Self::Markdown,
             "svgz" => Self::Svg,
             "pb" | "prof" => Self::Pprof,
             ending => Self::from_str(ending, true).unwrap_or(Self::Table),
@@ -51,6 +55,7 @@ impl OutputFormat {
             Self::Svg => ".svg",
             Self::Html => ".html",
             Self::Pprof => ".pb.gz",
+            Self::Markdown => ".md",
         }
     }
 }
@@ -71,6 +76,8 @@ mod tests {
             ["out", "run.2", "a.log"].map(|name| of(name, few)),
             [Some(OutputFormat::Table); 3]
         );
+        assert_eq!(of("a.MD", &[OutputFormat::Markdown]), Some(OutputFormat::Markdown));
+        assert_eq!(of("a.md", few), None);
         assert_eq!(of("a.json.gz", few), Some(OutputFormat::Json));
         assert_eq!(
             ["a.png", "a.csv.gz", "a.folded", "a.pb.gz"].map(|name| of(name, few)),

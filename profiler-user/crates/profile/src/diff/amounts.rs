@@ -5,9 +5,9 @@ use std::ops::AddAssign;
 use sgxprof_core::event::Event;
 
 use super::Diff;
-use super::names::paired;
+use super::matching::MatchedStacks;
 use super::noise::{Amount, Change, Exposure, NoiseTest, Scale};
-use crate::aggregate::{StackFrame, blame};
+use crate::aggregate::blame;
 use crate::export::call_tree::{CallTree, FrameName, NodeSums};
 use crate::model::{Frame, Row, StackId, Stacks};
 
@@ -46,23 +46,25 @@ pub struct MergedStacks {
 }
 
 impl MergedStacks {
+    /// The tree is for flame graphs.
     pub fn new(diff: &Diff, event: Event) -> Self {
-        let names = paired(diff.profiles);
+        Self::of(diff, event, &MatchedStacks::for_graphs(diff))
+    }
+
+    pub fn of(diff: &Diff, event: Event, matched: &[MatchedStacks; 2]) -> Self {
         // The timer's periods are nearly equal. Other weights depend on the odds and the duration.
         let amount = if event == Event::Cpu { Amount::even } else { Amount::uneven };
         let (mut tree, mut weights) = (CallTree::new(FrameName::root()), Vec::new());
         for (side, profile) in diff.profiles.into_iter().enumerate() {
             let cells = profile.measured(event).map_or(&[][..], |measured| &measured.cells);
-            let name_of = |frame: &Frame| {
-                let function = &profile.stacks[frame.function];
-                FrameName::new(&names[side][function], function)
-            };
-            let ends = tree.add(&profile.stacks, cells.iter().map(|cell| cell.stack), name_of);
+            let own = &matched[side];
+            let name_of = |frame: &Frame| own.label(frame.function).clone();
+            let ends = tree.add(own.stacks(), cells.iter().map(|it| own.stack(it.stack)), name_of);
             let mut latest = None;
             for (node, cell) in ends.into_iter().zip(cells) {
                 let mut pair = AmountPair::default();
                 pair.0[side] = amount(cell.weight.value, cell.weight.samples);
-                let depth = || owners_depth(&profile.stacks, cell.stack, event);
+                let depth = || owners_depth(own.stacks(), own.stack(cell.stack));
                 let known = latest.filter(|(stack, _)| *stack == cell.stack);
                 let (_, owner) = *latest
                     .insert(known.unwrap_or_else(|| (cell.stack, tree.ancestor(node, depth()))));
@@ -107,10 +109,9 @@ impl MergedStacks {
 
 /// How many shown frames lie between the end of a stack and the function whose own amount it is. An
 /// inlined function is one like any other here.
-fn owners_depth(stacks: &Stacks, stack: StackId, event: Event) -> usize {
-    // The markers that end another event's stacks only repeat its rows.
-    let frames = stacks.shown(stack).skip_while(|shown| event != Event::Cpu && shown.is_marker());
-    let owner = blame(frames).map(|blame| blame.owner).or_else(|| stacks.shown(stack).last());
+fn owners_depth(stacks: &Stacks, stack: StackId) -> usize {
+    let owner = blame(stacks.before_markers(stack)).map(|blame| blame.owner);
+    let owner = owner.or_else(|| stacks.shown(stack).last());
     owner.map_or(0, |owner| owner.depth)
 }
 

@@ -13,7 +13,11 @@ use sgxprof_core::text::counted;
 use super::Diff;
 use super::amounts::{MergedStacks, count_of, scale, time_of};
 use super::basis::{Basis, BasisKind};
+use super::gate::Gate;
+use super::matching::MatchedStacks;
 use super::noise::{Amount, Change, FALSE_ALARM_RATE, MIN_CHANGE, NoiseTest, Scale};
+use super::setting::Setting;
+use super::sgx_cost::SgxCost;
 use crate::export::call_tree::NodeId;
 use crate::model::{EventProfile, Profile, Row, Unit};
 
@@ -28,6 +32,8 @@ pub struct Comparison {
     pub basis: Basis,
     false_alarms: f64,
     least_change: f64,
+    pub gate: Option<Gate>,
+    pub sgx_cost: Option<SgxCost>,
     #[serde(serialize_with = "by_name")]
     pub events: BTreeMap<Event, EventChange>,
 }
@@ -62,6 +68,15 @@ pub struct Presence {
     pub state: Coverage,
     pub samples: Option<u64>,
     pub not_measured: Vec<String>,
+    /// The waits of a runtime's idle threads, which all other figures leave out.
+    pub idle: Option<Idle>,
+}
+
+#[derive(Debug, PartialEq, Serialize)]
+pub struct Idle {
+    count: u64,
+    nanos: u64,
+    pub note: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -93,6 +108,8 @@ pub struct DurationPair {
 pub struct FunctionChange {
     pub name: String,
     pub place: Place,
+    /// Whether an ordinary run has it in the host, and the other run in its enclave.
+    pub across_places: bool,
     pub is_marker: bool,
     pub is_application: bool,
     #[serde(rename = "self")]
@@ -115,7 +132,9 @@ fn notes(profile: &Profile) -> Vec<String> {
 
 impl Comparison {
     pub fn new(diff: &Diff) -> Self {
-        let Diff { profiles, basis, events } = diff;
+        let Diff { profiles, basis, events, .. } = diff;
+        let matched = MatchedStacks::whole(diff);
+        let change = |event| (event, EventChange::new(diff, event, &matched));
         let [old, new] = [0, 1].map(|side| {
             let profile = profiles[side];
             ComparedRecording {
@@ -134,7 +153,9 @@ impl Comparison {
             basis: basis.clone(),
             false_alarms: FALSE_ALARM_RATE,
             least_change: MIN_CHANGE,
-            events: events.iter().map(|event| (event, EventChange::new(diff, event))).collect(),
+            gate: diff.gate.clone(),
+            sgx_cost: SgxCost::new(diff, &matched),
+            events: events.iter().map(change).collect(),
         }
     }
 
@@ -155,7 +176,11 @@ impl Presence {
             Some(_) => Coverage::Sampled,
         };
         let samples = profile.measured(event).map(|recorded| recorded.total.samples);
-        Self { state, samples, not_measured: profile.gaps(event).into() }
+        let idle = profile.measured(event).and_then(|recorded| {
+            let (idle, note) = (recorded.idle.as_ref()?, recorded.idle_note(event)?);
+            Some(Idle { count: idle.count(), nanos: idle.nanos(), note })
+        });
+        Self { state, samples, not_measured: profile.gaps(event).into(), idle }
     }
 }
 
@@ -164,8 +189,8 @@ impl EventChange {
         self.old.samples.and(self.new.samples).is_some()
     }
 
-    fn new(diff: &Diff, event: Event) -> Self {
-        let (profiles, merged) = (diff.profiles, MergedStacks::new(diff, event));
+    fn new(diff: &Diff, event: Event, stacks: &[MatchedStacks; 2]) -> Self {
+        let (profiles, merged) = (diff.profiles, MergedStacks::of(diff, event, stacks));
         let functions = merged.by_function();
         let mut matched = BTreeMap::<_, [Option<&Row>; 2]>::new();
         for (side, profile) in profiles.into_iter().enumerate() {
@@ -175,9 +200,13 @@ impl EventChange {
         }
         let test = NoiseTest::among(2 * (functions.len() + matched.len()));
 
+        let ordinary =
+            diff.crossing.and_then(|it| it.settings.iter().position(|it| *it == Setting::Ordinary));
         let functions = functions.into_iter().map(|(name, own, total)| FunctionChange {
             name: name.text.clone(),
             place: name.place,
+            across_places: name.place == Place::Enclave
+                && ordinary.is_some_and(|side| total.0[side].value > 0.0),
             is_marker: name.is_marker,
             is_application: name.is_application,
             own: merged.compare(test, own),

@@ -2,10 +2,16 @@
 
 mod amounts;
 mod basis;
+mod c_library;
 mod compare;
+mod gate;
 mod html;
+mod markdown;
+mod matching;
 mod names;
 mod noise;
+mod setting;
+mod sgx_cost;
 mod svg;
 mod table;
 #[cfg(test)]
@@ -22,8 +28,10 @@ use sgxprof_core::event::{Event, EventSet};
 use self::basis::Basis;
 pub use self::basis::Per;
 use self::compare::Comparison;
+pub use self::gate::{Gate, Limit, Outcome};
 #[cfg(test)]
 pub use self::names::paired;
+use self::setting::Crossing;
 use crate::model::Profile;
 use crate::report::section::Section;
 
@@ -33,14 +41,49 @@ const TABLE_ROWS: usize = 15;
 pub struct Diff<'a> {
     profiles: [&'a Profile; 2],
     basis: Basis,
+    asked: EventSet,
     events: EventSet,
+    crossing: Option<Crossing>,
+    gate: Option<Gate>,
 }
 
 impl<'a> Diff<'a> {
     /// It compares the events of `asked`, or all if that is empty.
     pub fn new(profiles: [&'a Profile; 2], asked: EventSet, per: Option<&Per>) -> Result<Self> {
         let events = chosen(profiles, asked)?;
-        Ok(Self { profiles, basis: Basis::new(profiles, per)?, events })
+        let (basis, crossing) = (Basis::new(profiles, per)?, Crossing::of(profiles));
+        Ok(Self { profiles, basis, asked, events, crossing, gate: None })
+    }
+
+    /// Judges whether anything grew by more than `limit`. Every format then tells the outcome.
+    pub fn with_gate(self, limit: Option<Limit>) -> Self {
+        Self { gate: limit.map(|limit| Gate::new(&self, limit)), ..self }
+    }
+
+    pub fn gate(&self) -> Option<&Gate> {
+        self.gate.as_ref()
+    }
+
+    /// What a picture must say besides its graphs.
+    pub fn headlines(&self) -> Vec<String> {
+        let across = self.crossing.map(|crossing| {
+            let [old, new] = crossing.settings.map(|setting| setting.words());
+            format!("Old is {old} and new is {new}. Stacks begin with the code that both have.")
+        });
+        self.gate.iter().map(Gate::sentence).chain(across).collect()
+    }
+
+    /// How many of the sections give the overview. The others go into one event each.
+    pub fn leading_sections(&self) -> usize {
+        let has_cost = self.crossing.is_some() && self.events.has(Event::Cpu);
+        2 + usize::from(self.gate.is_some()) + usize::from(has_cost)
+    }
+
+    /// It fits into a comment on GitHub, with fewer `rows` if need be.
+    pub fn markdown(&self, rows: Option<usize>) -> String {
+        let comparison = Comparison::new(self);
+        let sections = |rows| table::sections(&comparison, rows);
+        markdown::text(rows.unwrap_or(TABLE_ROWS), self.leading_sections(), sections)
     }
 
     /// Each list has at most `rows` entries.
@@ -104,6 +147,8 @@ fn chosen(profiles: [&Profile; 2], asked: EventSet) -> Result<EventSet> {
 #[cfg(any(test, feature = "testing"))]
 pub fn write_every_format(profiles: [&Profile; 2]) {
     let diff = Diff::new(profiles, EventSet::default(), None).unwrap();
+    let diff = diff.with_gate("5".parse().ok());
+    diff.markdown(None);
     Section::text(&diff.sections(None), sgxprof_os::terminal::Screen::PLAIN);
     serde_json::to_writer(io::sink(), &diff.json(None)).unwrap();
     diff.write_html(None, &mut io::sink()).unwrap();

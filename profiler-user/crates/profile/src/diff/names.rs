@@ -25,15 +25,19 @@ pub fn paired(profiles: [&Profile; 2]) -> [FxHashMap<&Function, String>; 2] {
     let functions = profiles.map(|profile| profile.stacks.functions());
     let shown = [0, 1].into_iter().flat_map(|side| {
         functions[side].iter().map(move |function| FunctionToName {
-            name: match function.is_application {
-                true => &function.identity.name,
-                false => stable(&function.identity.name),
-            },
+            name: stable_name(function),
             ..function.shown(side)
         })
     });
     let mut names = shown_names(&Vec::from_iter(shown)).into_iter();
     functions.map(|all| all.iter().zip(&mut names).collect())
+}
+
+pub fn stable_name(function: &Function) -> &str {
+    match function.is_application {
+        true => &function.identity.name,
+        false => stable(&function.identity.name),
+    }
 }
 
 /// Returns the part of a name that a rebuild leaves alone.

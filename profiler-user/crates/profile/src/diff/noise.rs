@@ -37,6 +37,11 @@ impl Amount {
         Self { value: value as f64, squares: expected.min(most) }
     }
 
+    /// As many more or fewer weights of the same sizes.
+    pub fn times(self, factor: f64) -> Self {
+        Self { value: self.value * factor, squares: self.squares * factor }
+    }
+
     fn grain(self) -> Option<f64> {
         (self.value > 0.0).then(|| self.squares / self.value)
     }
@@ -133,6 +138,17 @@ impl NoiseTest {
             }
         });
         Change { old, new, verdict }
+    }
+
+    /// Whether the new rate is higher, where the ratio of two equal rates also has this `variance`.
+    pub fn shows_growth(self, sides: [(Amount, Scale); 2], variance: f64) -> bool {
+        let [old, new] = sides.map(|(amount, scale)| amount.value / scale.exposure.size);
+        if new <= (1.0 + MIN_CHANGE) * old {
+            return false;
+        }
+        // G is the square of the growth over its standard error, so the inverses of two such add up.
+        let between_runs = variance * new * old.max(new / 4.0) / (new - old).powi(2);
+        1.0 / likelihood_ratio(sides) + between_runs < 1.0 / self.threshold
     }
 }
 

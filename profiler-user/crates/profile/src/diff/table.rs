@@ -18,7 +18,10 @@ fn changes(first: &'static str, second: &'static str) -> [&'static str; 6] {
 }
 
 pub fn sections(comparison: &Comparison, limit: usize) -> Vec<Section> {
-    let mut all = vec![recordings(comparison), totals(comparison)];
+    let gate = comparison.gate.as_ref().map(|gate| gate.section(&comparison.basis, limit));
+    let cost = comparison.sgx_cost.as_ref().map(|cost| cost.section(&comparison.basis));
+    let mut all =
+        Vec::from_iter(chain!(gate, [recordings(comparison)], cost, [totals(comparison)]));
     for (&event, change) in comparison.events.iter().filter(|(_, change)| change.is_in_both()) {
         let tables = EventTables { event, change, basis: &comparison.basis, limit };
         all.extend([tables.rows(), tables.durations(), tables.functions()]);
@@ -58,6 +61,9 @@ fn totals(comparison: &Comparison) -> Section {
         } else {
             section.notes.extend(gap(name, "old", &change.old));
             section.notes.extend(gap(name, "new", &change.new));
+        }
+        for (side, presence) in [("old", &change.old), ("new", &change.new)] {
+            section.notes.extend(presence.idle.iter().map(|it| format!("In {side}: {}", it.note)));
         }
         has_changed |= change.count.is_significant()
             || change.nanos.is_significant()
@@ -167,13 +173,13 @@ impl EventTables<'_> {
             self.event == Event::Cpu || function.is_significant() && !function.is_marker
         };
         let wanted = self.change.functions.iter().filter(is_wanted);
-        for FunctionChange { name, place, is_application, own, total, .. } in
+        for FunctionChange { name, place, across_places, is_application, own, total, .. } in
             wanted.clone().take(self.limit)
         {
             let [own, total] =
                 [own, total].map(|change| self.basis.cells(*change, self.change.unit));
-            let place =
-                format!("{}{}", place.name(), if *is_application { ", application" } else { "" });
+            let place = if *across_places { "host and enclave" } else { place.name() };
+            let place = format!("{place}{}", if *is_application { ", application" } else { "" });
             section.rows.push(chain!(own, total, [name.clone(), place]).collect());
         }
         section.notes.extend(self.rest(wanted.map(FunctionChange::is_significant)));

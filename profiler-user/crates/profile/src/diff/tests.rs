@@ -12,12 +12,12 @@ use super::*;
 use crate::model::{Frame, Function, Row, StackId};
 use crate::report::{Order, Overview, TableOptions};
 
-fn cpu(stacks: &[(&[&str], u64)]) -> Profile {
+pub(super) fn cpu(stacks: &[(&[&str], u64)]) -> Profile {
     Profile::example(Event::Cpu, stacks)
 }
 
 /// Each row is a name, a count, the time of one call, and the samples of an estimate.
-fn calls(rows: &[(&str, u64, u64, Option<u64>)]) -> Profile {
+pub(super) fn calls(rows: &[(&str, u64, u64, Option<u64>)]) -> Profile {
     let mut profile = cpu(&[]).with(Event::Ocall, &[]);
     let event = profile.events.get_mut(&Event::Ocall).unwrap();
     event.is_exact = rows.iter().all(|row| row.3.is_none());
@@ -36,7 +36,7 @@ fn calls(rows: &[(&str, u64, u64, Option<u64>)]) -> Profile {
 }
 
 /// The JSON, and the tables with single spaces.
-fn compared(old: &Profile, new: &Profile) -> (Value, String) {
+pub(super) fn compared(old: &Profile, new: &Profile) -> (Value, String) {
     compared_per(old, new, None)
 }
 
@@ -49,7 +49,7 @@ fn compared_per(old: &Profile, new: &Profile, per: Option<&str>) -> (Value, Stri
     (serde_json::to_value(diff.json(None)).unwrap(), Vec::from_iter(words).join(" "))
 }
 
-fn named<'a>(list: &'a Value, name: &str) -> &'a Value {
+pub(super) fn named<'a>(list: &'a Value, name: &str) -> &'a Value {
     list.as_array().unwrap().iter().find(|item| item["name"] == name).unwrap()
 }
 
@@ -182,7 +182,7 @@ fn the_flame_graph_shows_what_came_and_what_went() {
 }
 
 /// One thread that is busy from its start to its end.
-fn job(stacks: &[(&[&str], u64)]) -> Profile {
+pub(super) fn job(stacks: &[(&[&str], u64)]) -> Profile {
     let duration = Some(Duration::from_millis(stacks.iter().map(|stack| stack.1).sum()));
     Profile { is_whole_run: true, duration, ..cpu(stacks) }
 }
