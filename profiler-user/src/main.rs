@@ -50,7 +50,7 @@ fn main() -> ExitCode {
         Command::List(options) => list::run(&options).map(success),
         Command::Report(options) => report::run(&options).map(success),
         Command::Annotate(options) => annotate::run(&options).map(success),
-        Command::Diff(options) => diff::run(&options).map(success),
+        Command::Diff(options) => diff::run(&options),
         Command::Top(options) => top::run(&options).map(success),
         Command::Doctor(options) => doctor::run(&options),
         Command::Completions(options) => completions::run(&options, Cli::command()).map(success),

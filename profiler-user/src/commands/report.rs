@@ -248,6 +248,7 @@ pub fn run(options: &ReportOptions) -> Result<()> {
         OutputFormat::Folded => output.write(format, |out| export::folded(&profile, event, out)),
         OutputFormat::Svg => output.write(format, |out| export::svg(&profile, event, out)),
         OutputFormat::Pprof => output.write(format, |out| export::pprof(&profile, event, out)),
+        OutputFormat::Markdown => unreachable!("neither --format nor -o offers it"),
         OutputFormat::Html => {
             let overview = overview()?;
             output.write(format, |out| export::html(&profile, event, &overview, out))
