@@ -21,7 +21,7 @@ const MAX_ROWS: usize = 10_001;
 /// which it waits for work. A wait without a loop is enough by itself.
 type Helper = (&'static str, &'static [&'static str], &'static [&'static str]);
 
-const HELPERS: [Helper; 5] = [
+const HELPERS: [Helper; 6] = [
     // Gramine's threads for timers, and for messages from its other processes.
     (
         "libsysdb.so",
@@ -37,6 +37,8 @@ const HELPERS: [Helper; 5] = [
     // The Intel SDK's workers for switchless calls, and its thread that adds TCSs.
     ("", &["run_worker"], &["sleep_this_thread"]),
     ("libsgx_urts", &["CEnclave::fill_tcs_mini_pool_fn"], &["se_event_wait"]),
+    // Occlum's thread that interrupts its programs now and then.
+    ("libocclum-pal", &["thread_func"], &["pal_thread_counter_wait_zero"]),
     // Open Enclave's workers for switchless calls.
     (
         "",

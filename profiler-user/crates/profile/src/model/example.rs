@@ -8,12 +8,52 @@ use sgxprof_core::image::Identity;
 use sgxprof_core::interpreted::InterpretedFrame;
 use sgxprof_core::place::Place;
 
-use super::{Cell, Frame, Function, Profile, SourceLine, StackId, Thread, ThreadId, Unit, Weight};
+use super::{
+    Cell, EventProfileBuilder, Frame, Function, Notes, Profile, SourceLine, StackId, Thread,
+    ThreadId, Unit, Weight,
+};
+use crate::schema::EventTotals;
 
 /// The period of each sample.
 pub const PERIOD: u64 = 1_000_000;
 
+/// One sample of an event other than `cpu`: its stack as below, its thread, and its JSON.
+pub type ExampleSample<'a> = (&'a [&'a str], u32, serde_json::Value);
+
 impl Profile {
+    /// Adds an event in the way of a reader. `totals` are the recorder's counts, if it has any.
+    pub fn with_samples(
+        mut self,
+        event: Event,
+        samples: &[ExampleSample],
+        totals: Option<&EventTotals>,
+    ) -> Self {
+        let mut builder = EventProfileBuilder::default();
+        for (names, thread, json) in samples {
+            let notes: Notes = serde_json::from_value(json.clone()).unwrap();
+            let markers = Vec::from_iter(notes.markers(event));
+            let stack = self.stack(names.iter().copied().chain(markers.iter().map(|it| &**it)));
+            let period = notes.nanos.unwrap_or(1) * json["weight"].as_u64().unwrap();
+            let cell = Cell { stack, weight: Weight::of_sample(period), ..Cell::default() };
+            while self.threads.len() <= *thread as usize {
+                let tid = Tid(7 + self.threads.len() as u32);
+                self.threads.push(Thread { tid, ..self.threads[0].clone() });
+            }
+            builder.add(cell, ThreadId(*thread), notes, self.stacks.is_idle(stack, event));
+        }
+        self.events.insert(event, builder.finish(event, totals, false));
+        self
+    }
+
+    fn stack<'a>(&mut self, names: impl Iterator<Item = &'a str>) -> StackId {
+        names.fold(StackId::default(), |callers, name| {
+            let (function, source) = named(name);
+            let function = self.stacks.function(function);
+            let frame = self.stacks.frame(Frame { function, source, is_inlined: false });
+            self.stacks.push(callers, frame)
+        })
+    }
+
     /// One second of one thread. Each stack goes from the root to the leaf, and comes with its number
     /// of samples. A name is the host's unless it begins with `e:` or `k:`; `[name]` is a marker.
     pub fn example(event: Event, stacks: &[(&[&str], u64)]) -> Self {
@@ -25,15 +65,11 @@ impl Profile {
 
     /// Adds another event.
     pub fn with(mut self, event: Event, stacks: &[(&[&str], u64)]) -> Self {
+        let stacks =
+            Vec::from_iter(stacks.iter().map(|it| (self.stack(it.0.iter().copied()), &it.1)));
         let samples_of_event = self.events.entry(event).or_default();
         samples_of_event.unit = if event == Event::Aex { Unit::Count } else { Unit::Nanoseconds };
-        for (names, samples) in stacks {
-            let stack = names.iter().fold(StackId::default(), |callers, name| {
-                let (function, source) = named(name);
-                let function = self.stacks.function(function);
-                let frame = self.stacks.frame(Frame { function, source, is_inlined: false });
-                self.stacks.push(callers, frame)
-            });
+        for (stack, samples) in stacks {
             let weight = Weight { samples: *samples, value: samples * PERIOD };
             samples_of_event.cells.push(Cell { stack, weight, count: *samples, ..Cell::default() });
             samples_of_event.total += weight;

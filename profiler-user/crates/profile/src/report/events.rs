@@ -16,11 +16,18 @@ use super::event_remarks::remarks;
 use super::functions::FunctionRow;
 use super::section::{Column, Section};
 use super::{Order, TableOptions, attribution};
+use crate::aggregate::IdleSigns;
 use crate::model::{EventProfile, Profile, Row, Thread, Unit, Weight};
 use crate::schema::{EventTotals, IdlePart, PagedEnclave, Paging};
 
 /// Beyond the rows with the most time, the commonest are shown too.
 const BY_COUNT: usize = 3;
+
+/// What the waits of Gramine's helper threads are called, in either event.
+const HELPERS_ROWS: [&str; 2] = ["poll", "ppoll"];
+const HIDDEN_HELPERS: &str = "Without the enclave's stacks, the polls of idle helper threads cannot \
+    be told from the program's. Gramine has two in each process, which last as long as it does. \
+    `sgxprof report --weight count` or `-t` keeps them from hiding the rest.";
 
 #[derive(Debug, Serialize)]
 pub struct EventReport<'a> {
@@ -30,6 +37,8 @@ pub struct EventReport<'a> {
     pub profile: &'a EventProfile,
     #[serde(skip)]
     totals: Option<&'a EventTotals>,
+    #[serde(skip)]
+    hides_helpers: bool,
     measured: bool,
     not_measured: &'a [String],
     unit: Unit,
@@ -103,6 +112,14 @@ impl ReportedPaging {
     }
 }
 
+fn hides_helpers(profile: &Profile, event: Event) -> bool {
+    let mut enclaves = profile.totals.iter().flat_map(|totals| &totals.enclaves);
+    let rows = &profile.events[&event].rows;
+    IdleSigns::can_show_in(event)
+        && rows.iter().any(|row| HELPERS_ROWS.contains(&&*row.name))
+        && enclaves.any(|enclave| !(enclave.debug && profile.origin.has_stacks))
+}
+
 impl<'a> EventReport<'a> {
     pub fn new(
         event: Event,
@@ -151,6 +168,7 @@ impl<'a> EventReport<'a> {
             event,
             profile: sampled,
             totals,
+            hides_helpers: hides_helpers(profile, event),
             measured: !sampled.is_unmeasured,
             not_measured: &sampled.not_measured,
             unit: sampled.unit,
@@ -204,6 +222,7 @@ impl<'a> EventReport<'a> {
             section.notes.push(format!("And {more} more, which `sgxprof report -n 0` lists."));
         }
         section.notes.extend(self.profile.idle_note(event));
+        section.notes.extend(self.hides_helpers.then(|| HIDDEN_HELPERS.into()));
         let remarks = self.totals.iter().flat_map(|totals| remarks(event, totals, self.profile));
         section.notes.extend(remarks);
         section.notes.extend(self.not_measured.iter().map(|why| format!("Not measured: {why}.")));

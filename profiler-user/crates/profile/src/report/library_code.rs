@@ -42,7 +42,7 @@ const RUNTIME_INTERNALS: &str = "check_static_stack_canary do_eaccept do_emodpe 
     get_thread_data get_xfeature_state init_enclave internal_handle_exception is_ecall_allowed \
     is_pkru_enabled is_stack_addr is_tcs_binding_mode is_utility_thread is_valid_sp relocate_enclave \
     sgx_is_enclave_crashed sgx_spin_unlock trts_handle_exception";
-const RUNTIME_PREFIXES: [&str; 4] = ["sgx_mm_", "sgx_thread_", "td_", "std::sys::pal::sgx::"];
+const RUNTIME_PREFIXES: [&str; 3] = ["sgx_mm_", "sgx_thread_", "std::sys::pal::sgx::"];
 
 /// The SDKs' cryptography, sealing, protected files and memory allocators.
 const SERVICE_PREFIXES: [&str; 24] = [
@@ -74,8 +74,8 @@ const SERVICE_PREFIXES: [&str; 24] = [
 
 /// An image that has one of these holds Open Enclave, whose modules have the prefixes below.
 const OPEN_ENCLAVE_ENTRIES: [&str; 4] = ["oe_enter", "oe_ecall", "oe_ocall", "__oe_handle_main"];
-const OPEN_ENCLAVE_PREFIXES: [&str; 7] =
-    ["oe_", "_oe_", "__oe_", "_consolefs_", "_hostfs_", "_hostresolver_", "_hostsock_"];
+const OPEN_ENCLAVE_PREFIXES: [&str; 8] =
+    ["td_", "oe_", "_oe_", "__oe_", "_consolefs_", "_hostfs_", "_hostresolver_", "_hostsock_"];
 const OPEN_ENCLAVE_FUNCTIONS: &str = "_dispatch_oe_syscall _do_eenter _exit_enclave _handle_ecall \
     _handle_exit _handle_ocall _thread_wait _thread_wake _thread_wake_wait";
 
@@ -87,10 +87,7 @@ const GO_PACKAGES: [&str; 5] = ["runtime", "syscall", "sync", "sync/atomic", "ti
 
 /// For each function of `stacks`, whether it is no part of the program itself.
 pub fn library_functions(stacks: &Stacks) -> Vec<bool> {
-    let is_entry = |function: &&Function| OPEN_ENCLAVE_ENTRIES.contains(&&*function.identity.name);
-    let open_enclave = BTreeSet::from_iter(
-        stacks.functions().iter().filter(is_entry).map(|function| &function.image),
-    );
+    let open_enclave = open_enclave_images(stacks);
     let is_library = |function: &Function| {
         let name = &*function.identity.name;
         function.is_marker
@@ -98,9 +95,14 @@ pub fn library_functions(stacks: &Stacks) -> Vec<bool> {
             || is_runtime_image(&function.image, function.place)
             || is_standard_library(function)
             || lists(RUNTIME_FUNCTIONS, name)
-            || open_enclave.contains(&function.image) && is_open_enclaves(name)
+            || open_enclave.contains(&*function.image) && is_open_enclaves(name)
     };
     stacks.functions().iter().map(is_library).collect()
+}
+
+pub fn open_enclave_images(stacks: &Stacks) -> BTreeSet<&str> {
+    let is_entry = |function: &&Function| OPEN_ENCLAVE_ENTRIES.contains(&&*function.identity.name);
+    stacks.functions().iter().filter(is_entry).map(|function| &*function.image).collect()
 }
 
 /// Whether it is a function of the standard library of C, C++, Rust or Go.
@@ -110,14 +112,13 @@ pub fn is_standard_library(Function { identity, .. }: &Function) -> bool {
         || identity.file.as_ref().is_some_and(|file| file.contains(CPP_HEADERS))
 }
 
-/// Whether a function in the image of an SDK's enclave is the SDK's runtime.
+/// Whether a function in the image of an SDK's enclave is the runtime of Intel's SDK or Fortanix.
 pub fn is_linked_runtime(function: &Function) -> bool {
     let name = function.identity.name.split('.').next().unwrap_or_default();
     !is_sdk_string_function(name)
         && (lists(RUNTIME_FUNCTIONS, name)
             || lists(RUNTIME_INTERNALS, name)
-            || RUNTIME_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-            || is_open_enclaves(name))
+            || RUNTIME_PREFIXES.iter().any(|prefix| name.starts_with(prefix)))
 }
 
 /// Whether it is a function of an SDK's libraries that never calls the program back.
@@ -141,7 +142,7 @@ fn is_c_librarys(name: &str) -> bool {
         || GLIBC_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
-fn is_open_enclaves(name: &str) -> bool {
+pub fn is_open_enclaves(name: &str) -> bool {
     lists(OPEN_ENCLAVE_FUNCTIONS, name)
         || OPEN_ENCLAVE_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }

@@ -4,6 +4,8 @@ mod attribution;
 pub mod breakdown;
 mod diagnosis;
 mod event_remarks;
+#[cfg(test)]
+mod event_tests;
 mod events;
 pub mod files;
 mod findings;

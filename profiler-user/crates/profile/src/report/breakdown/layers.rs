@@ -9,12 +9,16 @@ use sgxprof_core::marker::Marker;
 use sgxprof_core::place::Place;
 use sgxprof_core::text::percent;
 
-use super::runtime_code::{Runtimes, is_entry_point, is_library_os, is_transition};
+use super::runtime_code::{
+    EGO_RUNTIME, Runtimes, is_entry_point, is_library_os, is_transition, plain_name,
+};
 use super::{Breakdown, BreakdownRow};
 use crate::aggregate::{CodeOrigin, StackFrame, blame};
 use crate::model::{Function, FunctionId, Profile, StackId, Stacks, Weight, Weighting};
 use crate::perf_data::Producer;
-use crate::report::library_code::{is_linked_runtime, is_sdk_service, is_standard_library};
+use crate::report::library_code::{
+    is_linked_runtime, is_open_enclaves, is_sdk_service, is_standard_library, open_enclave_images,
+};
 
 /// Tables have them in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -62,6 +66,7 @@ pub struct Layers<'a> {
     runtimes: Runtimes,
     /// The enclave images that have a runtime linked into them.
     with_runtime: BTreeSet<&'a str>,
+    open_enclave: BTreeSet<&'a str>,
     by_function: Vec<Layer>,
     /// For each function, whether it is one of an SDK's services.
     is_service: Vec<bool>,
@@ -80,6 +85,7 @@ impl<'a> Layers<'a> {
             stacks: &profile.stacks,
             runtimes,
             with_runtime: functions.iter().filter(has_runtime).map(|it| &*it.image).collect(),
+            open_enclave: open_enclave_images(&profile.stacks),
             by_function: Vec::new(),
             is_service: Vec::new(),
             has_interpreter: functions.iter().any(|function| function.is_application),
@@ -128,7 +134,7 @@ impl<'a> Layers<'a> {
             _ if self.runtimes.has_enclave && is_transition(function, has_runtime) => {
                 Layer::Transitions
             }
-            _ if is_library_os(function) => Layer::LibraryOs,
+            _ if is_library_os(function) || &*function.image == EGO_RUNTIME => Layer::LibraryOs,
             _ if self.runtimes.has_enclave && !in_enclave => Layer::Host,
             _ if function.is_application => of_origin(function),
             _ if is(Marker::Jit) => Layer::Application,
@@ -137,6 +143,11 @@ impl<'a> Layers<'a> {
                 Layer::Unsplit
             }
             _ if has_runtime && is_linked_runtime(function) => Layer::LibraryOs,
+            _ if self.open_enclave.contains(&*function.image)
+                && is_open_enclaves(plain_name(function)) =>
+            {
+                Layer::LibraryOs
+            }
             _ if !has_runtime && is_shared_library(&function.image) => Layer::Libraries,
             _ if is_standard_library(function) => Layer::Libraries,
             _ => Layer::Application,
@@ -199,7 +210,7 @@ pub(super) fn fill(breakdown: &mut Breakdown, profile: &Profile, weighting: Weig
 
     if let Some(unsplit) = unsplit {
         let enclaves = profile.totals.iter().flat_map(|totals| &totals.enclaves);
-        let why = match enclaves.into_iter().any(|enclave| !enclave.debug) {
+        let why = match enclaves.clone().any(|enclave| !enclave.debug) {
             true => "nobody can read a production enclave. Sign and start it as a debug enclave",
             false => {
                 "its code could not be read, or has no names. The report's losses and notes say why"

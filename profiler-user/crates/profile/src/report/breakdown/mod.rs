@@ -15,6 +15,7 @@ mod tests;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
+use std::mem::take;
 
 use itertools::{Itertools, chain};
 use serde::Serialize;
@@ -215,19 +216,24 @@ impl Breakdown {
         let text = |weight: &Weight| self.unit.text(weight.value);
         let part = |key| row.parts.get(key).map(text).unwrap_or_default();
         let blocked = row.blocked_nanos.filter(|nanos| *nanos > 0);
-        let [count, nanos, names] = row.ocalls.as_ref().map(OcallsBelow::cells).unwrap_or_default();
-        // These columns would repeat the second.
-        let unless_shown = |cell, unit| match (self.event, self.unit) == (Event::Ocall, unit) {
-            true => String::new(),
-            false => cell,
+        let mut blocked = blocked.map(|nanos| Unit::Nanoseconds.text(nanos)).unwrap_or_default();
+        let [mut count, mut nanos, names] =
+            row.ocalls.as_ref().map(OcallsBelow::cells).unwrap_or_default();
+        // The shown event's own column moves to the front.
+        let own = match (self.event, self.unit) {
+            (Event::Ocall, Unit::Count) => take(&mut count),
+            (Event::Ocall, _) => take(&mut nanos),
+            (Event::OffCpu, Unit::Nanoseconds) => take(&mut blocked),
+            _ => String::new(),
         };
+        let amount = if own.is_empty() { text(&row.total) } else { own };
         chain!(
-            [percent(row.total.value, self.total.value), text(&row.total)],
+            [percent(row.total.value, self.total.value), amount],
             self.parts.iter().map(part),
             [
-                blocked.map(|nanos| Unit::Nanoseconds.text(nanos)).unwrap_or_default(),
-                unless_shown(count, Unit::Count),
-                unless_shown(nanos, Unit::Nanoseconds),
+                blocked,
+                count,
+                nanos,
                 row.kind.unwrap_or_default().into(),
                 row.place.map(|place| place.name().into()).unwrap_or_default(),
                 row.name.clone(),

@@ -17,6 +17,9 @@ const OCCLUM_HOST: &str = "libocclum-pal";
 const GRAMINE_HOST: &str = "loader";
 const LIBRARY_OS_RUNTIMES: [&str; 2] = ["gramine", "occlum"];
 
+/// EGo loads a Go program into an image of its own, which has Open Enclave in it.
+pub(super) const EGO_RUNTIME: &str = "ego-enclave";
+
 /// An image with one of these has a runtime linked into it.
 const ENTRY_POINTS: &str = "enclave_entry enter_enclave oe_enter __oe_handle_main sgx_entry";
 
@@ -81,11 +84,13 @@ impl Runtimes {
         let mut enclaves =
             listed.filter(|enclave| profile.threads.iter().any(|it| it.pid == enclave.pid));
         let mut names = enclaves.clone().filter_map(|enclave| enclave.runtime.as_deref());
-        let has_library_os = functions.iter().any(is_library_os)
-            || names.any(|name| LIBRARY_OS_RUNTIMES.contains(&name));
-        let has_enclave = has_library_os
-            || functions.iter().any(|function| function.place == Place::Enclave)
-            || enclaves.next().is_some();
+        let has_enclave =
+            functions.iter().any(|it| it.place == Place::Enclave || is_library_os(it))
+                || enclaves.next().is_some();
+        // Of a production enclave only the host's part is seen.
+        let has_library_os = has_enclave
+            && (functions.iter().any(|it| is_library_os(it) || is_library_os_host(it))
+                || names.any(|name| LIBRARY_OS_RUNTIMES.contains(&name)));
         Self { has_enclave, has_library_os }
     }
 }

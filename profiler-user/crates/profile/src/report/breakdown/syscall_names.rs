@@ -57,7 +57,7 @@ const TRAMPOLINES: &str = "cp_begin cp_end internal_syscall_cancel syscall sysca
     syscall_cancel_arch syscall_cancel_arch_end syscall_cancel_arch_start syscall_cp syscall_cp_asm \
     syscall_cp_c sccp";
 
-/// Gramine's handlers that others jump to. Each text names all the calls that end in one, its own
+/// The handlers of a library OS that others jump to. Each text names all the calls that end in one, its own
 /// first.
 const SHARED_HANDLERS: [&str; 15] = [
     "clone or fork or vfork",
@@ -82,6 +82,20 @@ const GRAMINE_HELPERS: [(&str, &str); 2] =
     [("do_getdents", "getdents64 or getdents"), ("do_waitid", "waitid")];
 
 const GRAMINE_PREFIX: &str = "libos_syscall_";
+
+/// Occlum's handlers whose names are not those of their calls.
+const OCCLUM_NAMES: [(&str, &str); 10] = [
+    ("fstatat", "newfstatat"),
+    ("gettrlimit", "getrlimit"),
+    ("madvice", "madvise"),
+    ("pread", "pread64"),
+    ("prlimit", "prlimit64"),
+    ("pwrite", "pwrite64"),
+    ("settrlimit", "setrlimit"),
+    ("spawn_for_glibc", "spawn"),
+    ("spawn_for_musl", "spawn"),
+    ("umount", "umount2"),
+];
 
 const KERNEL_PREFIXES: [&str; 9] = [
     "__x64_sys_",
@@ -168,16 +182,25 @@ pub fn served_by_gramine(name: &str) -> Option<&str> {
     let Some(call) = name.strip_prefix(GRAMINE_PREFIX) else {
         return look_up(&GRAMINE_HELPERS, name);
     };
-    let shared = SHARED_HANDLERS.into_iter().find(|calls| choices(calls).next() == Some(call));
-    Some(shared.unwrap_or(call))
+    Some(with_sharers(call))
+}
+
+fn with_sharers(call: &str) -> &str {
+    SHARED_HANDLERS.into_iter().find(|calls| choices(calls).next() == Some(call)).unwrap_or(call)
+}
+
+/// Gramine's C library has requests of its own, and Occlum handles exceptions and interrupts as calls.
+pub fn is_no_call(name: &str) -> bool {
+    let ends = ["::do_handle_exception", "::do_handle_interrupt"];
+    name == "handle_libos_call" || ends.iter().any(|end| name.ends_with(end))
 }
 
 /// The same for Occlum, whose handlers are `do_NAME` in its modules `syscall` and `syscalls`.
-pub fn served_by_occlum(name: &str) -> Option<&'static str> {
+pub fn served_by_occlum(name: &str) -> Option<&str> {
     let (module, call) = name.rsplit_once("::do_")?;
-    let is_handler = module.ends_with("::syscalls") || module.ends_with("::syscall");
-    let renamed = [("fstatat", "newfstatat"), ("futex", "futex")];
-    is_handler.then(|| made_in_any_library(call).or(look_up(&renamed, call))).flatten()
+    let is_module = module.ends_with("::syscalls") || module.ends_with("::syscall");
+    let is_handler = is_module && call != "syscall" && !call.contains(':');
+    is_handler.then(|| with_sharers(look_up(&OCCLUM_NAMES, call).unwrap_or(call)))
 }
 
 /// A C library's name for a function, without what it adds for its aliases.

@@ -91,24 +91,33 @@ fn scale(mut values: Vec<&mut u64>, total: u64) {
 pub(super) fn fill(breakdown: &mut Breakdown, profile: &Profile, weighting: Weighting) {
     let syscalls = Syscalls::new(profile);
     let mut rows = BTreeMap::<Syscall, BreakdownRow>::new();
-    if breakdown.event != Event::Ocall {
+    let is_counted = breakdown.unit == Unit::Count;
+    let weight = |part: Part| Weight {
+        samples: part.samples,
+        value: if is_counted { part.count } else { part.nanos },
+    };
+    // These two get their weights below, so that they agree with their columns in other views.
+    if !matches!(breakdown.event, Event::Ocall | Event::OffCpu) {
         for cell in &profile.events[&breakdown.event].cells {
             rows.entry(syscalls.of(cell.stack)).or_default().total += weighting.of(cell);
         }
     }
-    let waits = profile.measured(Event::OffCpu).filter(|_| breakdown.event != Event::OffCpu);
+    let waits = profile.measured(Event::OffCpu);
     for (call, _, part) in
         waits.iter().flat_map(|it| divided(profile, Event::OffCpu, it, &syscalls))
     {
-        let blocked = rows.entry(call).or_default().blocked_nanos.get_or_insert(0);
-        *blocked = blocked.saturating_add(part.nanos);
+        let row = rows.entry(call).or_default();
+        row.blocked_nanos = Some(row.blocked_nanos.unwrap_or(0).saturating_add(part.nanos));
+        if breakdown.event == Event::OffCpu {
+            row.total += weight(part);
+        }
     }
     let ocalls = profile.measured(Event::Ocall);
     let parts = ocalls.map_or(Vec::new(), |it| divided(profile, Event::Ocall, it, &syscalls));
     let is_exact = ocalls.is_some_and(|ocalls| {
         ocalls.is_exact && Row::total(Event::Ocall, &ocalls.rows).0 == ocalls.total.samples
     });
-    for (call, kind, Part { samples, count, nanos }) in parts {
+    for (call, kind, part @ Part { count, nanos, .. }) in parts {
         let row = rows.entry(call).or_default();
         let below = row.ocalls.get_or_insert_default();
         below.count = below.count.saturating_add(count);
@@ -116,8 +125,7 @@ pub(super) fn fill(breakdown: &mut Breakdown, profile: &Profile, weighting: Weig
         let of_kind = below.by_name.entry(kind.short_title(Event::Ocall)).or_default();
         *of_kind = of_kind.saturating_add(count);
         if breakdown.event == Event::Ocall {
-            let value = if breakdown.unit == Unit::Count { count } else { nanos };
-            row.total += Weight { samples, value };
+            row.total += weight(part);
         }
     }
     for (call, row) in &mut rows {
@@ -153,9 +161,10 @@ fn notes(profile: &Profile, rows: &BTreeMap<Syscall, BreakdownRow>, whole: Weigh
     [
         share(Syscall::Unknown)
             .map(|row| format!("{row} may lie in any system call or in none. {why_unknown}.")),
-        share(Syscall::Unnamed).map(|row| {
-            format!("{row} is the way into and out of system calls whose stacks do not name them.")
+        share(Syscall::Runtime).map(|row| {
+            format!("{row} is the runtime's start-up, its helper threads and its exception handlers.")
         }),
+        share(Syscall::Unnamed).map(|row| format!("{row} lies in calls that no frame names.")),
         rows.keys().any(is_shared).then(|| {
             "Calls joined by `or` share their code, and their caller's name does not tell them apart."
                 .into()

@@ -6,13 +6,15 @@
 use sgxprof_core::marker::Marker;
 use sgxprof_core::place::Place;
 
-use super::runtime_code::{Runtimes, is_library_os, is_library_os_host, plain_name};
+use super::runtime_code::{Runtimes, is_library_os, is_library_os_host, is_transition, plain_name};
 use super::syscall_names as names;
 use crate::aggregate::{StackFrame, is_runtime_image};
 use crate::model::{Function, FunctionId, Profile, StackId, Stacks};
 
 /// A stripped C library has up to so many functions without names between a wrapper and its call.
 const MAX_HIDDEN_FRAMES: usize = 3;
+/// Parts of the names of the host's functions that have entered an enclave, or serve one.
+const SERVING: [&str; 5] = ["ocall", "ecall", "async_exit_pointer", "sgx_raise", "rpc_thread_loop"];
 /// Go's functions that make whichever system call their caller names.
 const GO_TRAMPOLINE: &str = "Syscall";
 
@@ -22,7 +24,12 @@ pub enum Syscall<'a> {
     Named(&'a str),
     /// It is in a system call, but no frame says in which.
     Unnamed,
+    /// The program's own code.
     Outside,
+    /// What a library OS and its host do by themselves, such as starting up.
+    Runtime,
+    /// A program that runs beside a library OS, such as the script that starts it.
+    OtherProgram,
     /// The stack is cut or unreadable where it would tell.
     Unknown,
     Profiler,
@@ -34,6 +41,8 @@ impl<'a> Syscall<'a> {
             Self::Named(name) => name,
             Self::Unnamed => "[unnamed system call]",
             Self::Outside => "[no system call]",
+            Self::Runtime => "[runtime, no system call]",
+            Self::OtherProgram => "[other programs]",
             Self::Unknown => "[unknown]",
             Self::Profiler => Marker::Profiler.name(),
         }
@@ -47,6 +56,8 @@ enum Role<'a> {
     Entry,
     /// It serves one of these calls.
     Handler(&'a str),
+    /// It is entered as a system call is, but serves none.
+    NoCall,
     /// It stands for frames that are missing.
     Gap,
     Other,
@@ -85,7 +96,7 @@ impl<'a> Syscalls<'a> {
             Syscall::Profiler
         } else if leaf.place == Place::GuestKernel {
             Syscall::Unknown
-        } else if self.is_under_library_os(user) {
+        } else if self.has_library_os {
             self.of_library_os(user)
         } else if let Some(call) = self.of_wait(stack) {
             call
@@ -102,17 +113,6 @@ impl<'a> Syscalls<'a> {
         self.roles[id.index()]
     }
 
-    /// Only a whole stack without a trace of the runtime is that of an ordinary process.
-    fn is_under_library_os(&self, user: &[FunctionId]) -> bool {
-        let is_trace = |id: &FunctionId| {
-            self.is_library_os[id.index()]
-                || self.place(*id) == Place::Enclave
-                || self.role(*id) == Role::Gap
-                || is_library_os_host(&self.stacks[*id])
-        };
-        self.has_library_os && (!self.has_stacks || user.iter().any(is_trace))
-    }
-
     fn of_library_os(&self, user: &[FunctionId]) -> Syscall<'a> {
         let is_inside = |id: &FunctionId| {
             let function = &self.stacks[*id];
@@ -126,29 +126,32 @@ impl<'a> Syscalls<'a> {
         if let Some(call) = self.of_handlers(library_os, callers) {
             return call;
         }
-        let is_nameless = |id: &FunctionId| self.stacks[*id].is_nameless();
-        let is_in_doubt = match callers.first() {
-            _ if len > 0 && (!self.has_stacks || library_os.iter().all(is_nameless)) => true,
-            Some(caller) => self.role(*caller) == Role::Gap,
-            None => false,
-        };
-        if is_in_doubt { Syscall::Unknown } else { Syscall::Outside }
+        if callers.first().is_some_and(|caller| self.role(*caller) == Role::Gap) {
+            return Syscall::Unknown;
+        }
+        let Some(outermost) = library_os.last() else { return Syscall::Outside };
+        // The way in and out is the same for every call, and an OCALL's way has lost its caller.
+        let is_on_the_way = library_os.iter().all(|id| is_transition(&self.stacks[*id], false));
+        let is_blind = !self.has_stacks || self.stacks[*outermost].is_nameless();
+        if is_on_the_way || is_blind { Syscall::Unknown } else { Syscall::Runtime }
     }
 
     /// The host works for itself while it builds the enclave or starts a thread. Once it has entered,
     /// only the enclave's frames tell whom it works for.
     fn of_host(&self, user: &[FunctionId]) -> Syscall<'a> {
-        let may_serve = |id: &FunctionId| {
-            let name = plain_name(&self.stacks[*id]);
-            self.role(*id) == Role::Gap
-                || self.place(*id) == Place::Enclave
-                || ["ocall", "ecall", "async_exit_pointer", "rpc_thread_loop"]
-                    .iter()
-                    .any(|part| name.contains(part))
-        };
-        let is_blind =
-            !self.has_stacks || user.last().is_none_or(|id| self.stacks[*id].is_nameless());
-        if is_blind || user.iter().any(may_serve) { Syscall::Unknown } else { Syscall::Outside }
+        let is_gap =
+            |id: &FunctionId| self.role(*id) == Role::Gap || self.place(*id) == Place::Enclave;
+        let may_serve = |it: &Function| SERVING.iter().any(|part| plain_name(it).contains(part));
+        let in_runtime =
+            user.iter().map(|id| &self.stacks[*id]).filter(|it| is_library_os_host(it));
+        let is_blind = !self.has_stacks || user.is_empty();
+        match in_runtime.clone().next() {
+            _ if is_blind || user.iter().any(is_gap) => Syscall::Unknown,
+            None => Syscall::OtherProgram,
+            Some(_) if in_runtime.clone().all(StackFrame::is_nameless) => Syscall::Unknown,
+            Some(_) if in_runtime.clone().any(may_serve) => Syscall::Unknown,
+            Some(_) => Syscall::Runtime,
+        }
     }
 
     fn of_kernel(&self, kernel: &[FunctionId], user: &[FunctionId]) -> Syscall<'a> {
@@ -174,6 +177,9 @@ impl<'a> Syscalls<'a> {
     /// they hold no entry of a system call.
     fn of_handlers(&self, served: &[FunctionId], callers: &[FunctionId]) -> Option<Syscall<'a>> {
         let entry = served.iter().position(|id| self.role(*id) == Role::Entry)?;
+        if served[..entry].iter().any(|id| self.role(*id) == Role::NoCall) {
+            return Some(Syscall::Runtime);
+        }
         // One handler may call another, so the outermost is the application's.
         let handler = served[..entry].iter().rev().find_map(|id| match self.role(*id) {
             Role::Handler(calls) => Some(calls),
@@ -221,6 +227,7 @@ fn role(function: &Function) -> Role<'_> {
         Place::Kernel => (names::is_kernel_entry(name), names::served_by_kernel(name)),
         _ if function.is_marker && gaps.contains(&name) => return Role::Gap,
         _ if function.image.is_empty() && !function.is_marker => return Role::Gap,
+        _ if is_library_os(function) && names::is_no_call(name) => return Role::NoCall,
         _ if is_library_os(function) => (
             names::is_library_os_entry(name),
             names::served_by_gramine(name).or(names::served_by_occlum(name)),
