@@ -27,6 +27,8 @@ numbered! {
         Runnable,
         /// Time for which one of our threads had the CPU instead.
         Displaced,
+        /// A page that was touched for the first time. The scope is its enclave's base.
+        Touch,
         /// A slow call or wait whose stack was not taken. The number is its [`Event`].
         SlowMissed,
         /// A call of this [`Event`] that ended but had not been seen to begin.
@@ -43,6 +45,7 @@ numbered! {
         Aex,
         Epc,
         OffCpu,
+        Memory,
     }
 }
 

@@ -27,6 +27,8 @@ pub struct Settings {
     pub window_nanos: u64,
     /// This is zero under confidentiality lockdown, where aya turns a read of user memory into a forbidden one.
     pub may_read: u64,
+    /// The number of Linux's own SGX device in the kernel's form, or 0 without one.
+    pub sgx_device: u64,
 }
 
 /// The array `CPUS` has one for each CPU.

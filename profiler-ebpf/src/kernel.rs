@@ -36,6 +36,18 @@ pub enum Field {
     SignalsCpuTime,
     /// From Linux 6.12, this is set while the fair server runs the thread ahead of real-time ones.
     TaskDeadlineServer,
+    MappingEnd,
+    MappingFile,
+    MappingSpace,
+    SpacePageTable,
+    InodeDevice,
+    InodeNumber,
+    EnclaveBacking,
+    EnclaveReferences,
+    EnclavePageTree,
+    NodeShift,
+    NodeSlots,
+    PageInEpc,
 }
 
 /// The offset of each [`Field`] in bytes.
@@ -46,7 +58,7 @@ pub type Offsets = [u32; Field::COUNT];
 pub const MISSING: u32 = u32::MAX;
 
 impl Field {
-    pub const COUNT: usize = Self::TaskDeadlineServer as usize + 1;
+    pub const COUNT: usize = Self::PageInEpc as usize + 1;
 
     /// Each field's struct and name, in the order of the variants.
     pub const NAMES: [(&str, &str); Self::COUNT] = [
@@ -80,6 +92,18 @@ impl Field {
         ("task_struct", "signal"),
         ("signal_struct", "sum_sched_runtime"),
         ("task_struct", "dl_server"),
+        ("vm_area_struct", "vm_end"),
+        ("vm_area_struct", "vm_file"),
+        ("vm_area_struct", "vm_mm"),
+        ("mm_struct", "pgd"),
+        ("inode", "i_rdev"),
+        ("inode", "i_ino"),
+        ("sgx_encl", "backing"),
+        ("sgx_encl", "refcount"),
+        ("sgx_encl", "page_array.xa_head"),
+        ("xa_node", "shift"),
+        ("xa_node", "slots"),
+        ("sgx_encl_page", "epc_page"),
     ];
 
     /// These fields are needed for the SGX driver. The next ones lead to a descriptor's kind.
@@ -90,6 +114,9 @@ impl Field {
 
     /// These fields hold the scheduler's account of CPU time.
     pub const OF_USAGE: Range<usize> = Self::TaskThread as usize..Self::TaskDeadlineServer as usize;
+
+    /// With those of the driver, these fields tell which of an enclave's pages are in use.
+    pub const OF_FOOTPRINTS: Range<usize> = Self::MappingEnd as usize..Self::COUNT;
 }
 
 /// One mapping of an enclave.
@@ -107,4 +134,10 @@ pub struct MappedEnclave {
     pub pages: u64,
     /// The number of pages in the EPC, without the SECS.
     pub resident_pages: u64,
+    /// This is 0 unless the mapping is known to be of the SGX device. The rest is then valid too.
+    pub serial: u64,
+    pub mapped_until: u64,
+    /// The addresses of the driver's `struct sgx_encl`, and of the process's topmost page table.
+    pub in_kernel: u64,
+    pub page_table: u64,
 }

@@ -26,6 +26,7 @@ macro_rules! numbered {
 pub mod convention;
 pub mod counters;
 pub mod events;
+pub mod footprint;
 pub mod kernel;
 pub mod stack_selector;
 pub mod thread;

@@ -3,7 +3,7 @@
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    annotate, cache, completions, diff, doctor, list, pack, record, repair, report, top,
+    annotate, cache, completions, diff, doctor, list, pack, record, repair, report, stat, top,
 };
 
 /// A system-wide profiler for Intel SGX enclaves
@@ -24,6 +24,7 @@ pub enum Command {
     Report(Box<report::ReportOptions>),
     Annotate(Box<annotate::AnnotateOptions>),
     Diff(Box<diff::DiffOptions>),
+    Stat(stat::StatOptions),
     Top(top::TopOptions),
     List(list::ListOptions),
     Pack(pack::PackOptions),

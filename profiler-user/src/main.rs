@@ -8,8 +8,11 @@ mod frames_arg;
 mod out_of_memory;
 mod output;
 mod read_args;
+mod session;
 mod shown_event;
 mod target;
+mod target_args;
+mod totals;
 mod value_parsers;
 
 use std::process::ExitCode;
@@ -21,7 +24,7 @@ use sgxprof_os::terminal;
 
 use crate::cli::{Cli, Command};
 use crate::commands::{
-    annotate, cache, completions, diff, doctor, list, pack, record, repair, report, top,
+    annotate, cache, completions, diff, doctor, list, pack, record, repair, report, stat, top,
 };
 use crate::target::CannotRun;
 
@@ -47,6 +50,7 @@ fn main() -> ExitCode {
     let success = |()| ExitCode::SUCCESS;
     let result = match cli.command {
         Command::Record(options) => record::run(&options),
+        Command::Stat(options) => stat::run(&options),
         Command::List(options) => list::run(&options).map(success),
         Command::Report(options) => report::run(&options).map(success),
         Command::Annotate(options) => annotate::run(&options).map(success),

@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
+use std::process::{ExitCode, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -113,7 +113,8 @@ impl Target {
         }
     }
 
-    pub fn start(&mut self, limits: Limits) -> Result<()> {
+    /// `stdout` is where a command's standard output goes.
+    pub fn start(&mut self, limits: Limits, stdout: Stdio) -> Result<()> {
         if let Self::Command { words, child, .. } = self {
             if let Some(user) = InvokingUser::detect().sudo_user().filter(|_| !changes_user(words))
             {
@@ -123,7 +124,7 @@ impl Target {
                 ));
             }
             let mut command = Command::new(&words[0]);
-            command.args(&words[1..]);
+            command.args(&words[1..]).stdout(stdout);
             // SAFETY: between fork and exec this only calls setrlimit, which takes no lock.
             unsafe { command.pre_exec(move || Ok(limits.restore()?)) };
             let cannot_run = |cause| CannotRun { program: words[0].clone().into(), cause };

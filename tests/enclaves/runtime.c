@@ -21,6 +21,9 @@ static FRAME workload *find_workload(const char *name)
 #ifdef LABELS
     OFFER(labels);
 #endif
+#ifdef TOUCHES
+    OFFER(first_touches);
+#endif
 #ifdef GARBAGE
     OFFER(looping_stack);
     OFFER(endless_stack);

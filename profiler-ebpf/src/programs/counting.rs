@@ -21,8 +21,14 @@ use crate::task::{Current, field, now};
 const ALWAYS_TAKEN: u64 = 4;
 
 #[unsafe(no_mangle)]
-pub static SETTINGS: Global<Settings> =
-    Global::new(Settings { events: 0, own_pid: 0, slow_nanos: 0, window_nanos: 0, may_read: 0 });
+pub static SETTINGS: Global<Settings> = Global::new(Settings {
+    events: 0,
+    own_pid: 0,
+    slow_nanos: 0,
+    window_nanos: 0,
+    may_read: 0,
+    sgx_device: 0,
+});
 
 #[map]
 static ROWS: Array<Row> = Array::with_max_entries(1, BPF_F_MMAPABLE);

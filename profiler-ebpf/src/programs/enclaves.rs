@@ -5,9 +5,9 @@ use core::ffi::c_void;
 use aya_ebpf::helpers::generated::bpf_seq_write;
 use sgxprof_ebpf::kernel::{Field, MappedEnclave};
 
-use crate::namespace;
 use crate::paging::owner;
 use crate::task::field;
+use crate::{namespace, touches};
 
 /// This is `struct bpf_iter__task_vma`. The first word of `meta` is the file that is being read.
 #[repr(C)]
@@ -46,12 +46,21 @@ fn enclave_of(task: u64, vma: u64) -> Option<MappedEnclave> {
         attributes: field(private, Field::EnclaveAttributes)?,
         pages: field::<u32>(private, Field::EnclavePages)?.into(),
         resident_pages: field::<u32>(private, Field::EnclaveResidentPages)?.into(),
+        serial: 0,
+        mapped_until: 0,
+        in_kernel: private,
+        page_table: 0,
     };
     if enclave.mapped_at.wrapping_sub(enclave.base) >= enclave.size {
         return None;
     }
     if namespace::is_nested() {
         enclave.pid = namespace::process_id(task).into();
+    }
+    if let Some((_, serial)) = touches::enclave_of(vma) {
+        enclave.serial = serial;
+        enclave.mapped_until = field(vma, Field::MappingEnd)?;
+        enclave.page_table = field(field(vma, Field::MappingSpace)?, Field::SpacePageTable)?;
     }
     // An eviction does not show which process owns the enclave, so that is noted here.
     if let Some(owner) = owner(private) {

@@ -16,6 +16,7 @@ mod enclaves;
 mod namespace;
 mod paging;
 mod task;
+mod touches;
 mod usage;
 mod waits;
 

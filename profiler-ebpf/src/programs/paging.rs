@@ -16,7 +16,7 @@ use sgxprof_ebpf::events::RawEvent;
 use sgxprof_ebpf::kernel::Field;
 use sgxprof_ebpf::thread::State;
 
-use crate::counting::{SETTINGS, count, is_counting, record};
+use crate::counting::{SETTINGS, count, is_counting, record, send};
 use crate::task::{Current, Registers, existing, field, now, read_kernel, register, zeroed};
 
 /// The key is the address of a `struct sgx_encl`.
@@ -178,7 +178,8 @@ fn on_fault_end(ctx: *mut bpf_perf_event_data) -> u32 {
 #[inline(always)]
 fn end_fault(ctx: *mut c_void, address: u64) -> Option<()> {
     let current = Current::get();
-    let state = &mut current.known_thread()?.in_driver;
+    let thread = current.known_thread()?;
+    let (state, weight) = (&mut thread.in_driver, take(&mut thread.touch_weight));
     let since = Some(take(&mut state.fault_since)).filter(|since| *since != 0)?;
     let key = key(state.enclave, current.pid(), Kind::Fault, state.fault.into())?;
     // A fault that fails has no such end, and this is then a later one.
@@ -190,6 +191,11 @@ fn end_fault(ctx: *mut c_void, address: u64) -> Option<()> {
             event.at.state = State::Inside as u64;
         }
         record(ctx, Event::Epc, &mut event);
+        if weight != 0 {
+            event.key = Key::new(key.pid, Kind::Touch, key.scope, 0);
+            (event.tid, event.weight, event.nanos) = (current.tid(), weight, 0);
+            send(ctx, current.task, &event, size_of::<RawEvent>());
+        }
     }
     None
 }

@@ -26,7 +26,7 @@ pub static THREADS: LruHashMap<u64, Thread> = LruHashMap::with_max_entries(1, 0)
 static OFFSETS: Global<Offsets> = Global::new([MISSING; Field::COUNT]);
 
 /// New values of maps are copied from here, since the stack has no room for the largest.
-static ZEROS: [u64; 128] = [0; _];
+pub static ZEROS: [u64; 128] = [0; _];
 
 #[repr(C)]
 pub struct Thread {
@@ -35,6 +35,8 @@ pub struct Thread {
     pub boundary: BoundaryTracker,
     pub switchless: Switchless,
     pub in_driver: InDriver,
+    /// If the page of its present fault is to get a stack, this is how many pages that stands for.
+    pub touch_weight: u32,
     /// Its process's id in our own PID namespace, once it has exited.
     pub pid_at_exit: u32,
 }

@@ -10,4 +10,5 @@ pub mod pack;
 pub mod record;
 pub mod repair;
 pub mod report;
+pub mod stat;
 pub mod top;

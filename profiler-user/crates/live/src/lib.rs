@@ -4,6 +4,7 @@
 pub mod bpf;
 pub mod enclave_memory;
 pub mod events;
+pub mod footprint;
 pub mod images;
 mod interpreters;
 pub mod inventory;

@@ -56,6 +56,20 @@ impl Kernel {
         KernelSymbols(fs::read_to_string("/proc/kallsyms").unwrap_or_default()).without_modules()
     }
 
+    /// The addresses of some of the kernel's own symbols, unless it hides them.
+    pub fn addresses_of<const N: usize>(names: [&str; N]) -> [Option<Addr>; N] {
+        let (mut found, mut line) = ([None; N], String::new());
+        let Ok(mut file) = File::open("/proc/kallsyms").map(BufReader::new) else { return found };
+        while found.contains(&None) && file.read_line(&mut line).is_ok_and(|len| len > 0) {
+            let name = line.trim_end().rsplit(' ').next();
+            if let Some(index) = names.iter().position(|wanted| Some(*wanted) == name) {
+                found[index] = parse(&line).map(|(address, ..)| address);
+            }
+            line.clear();
+        }
+        found.map(|address| address.filter(|address| address.0 != 0))
+    }
+
     /// They hold only for as long as no module is loaded or removed.
     pub fn symbols_with_modules() -> KernelSymbols {
         KernelSymbols::with_modules(fs::read_to_string("/proc/kallsyms").unwrap_or_default())

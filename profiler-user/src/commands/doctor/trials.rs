@@ -152,6 +152,7 @@ fn gaps(programs: EventPrograms) -> BTreeMap<Event, Gap> {
         (Event::Ocall, calls.clone()),
         (Event::Ecall, calls.clone()),
         (Event::Aex, calls.or(part("causes", causes))),
+        (Event::Memory, paging.clone().map(Gap::All)),
         (Event::Epc, paging.map(Gap::All).or(part("evictions", evictions))),
         (Event::OffCpu, waits.map(Gap::All).or(in_waits)),
     ];

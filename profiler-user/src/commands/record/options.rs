@@ -1,6 +1,5 @@
 //! The options of `sgxprof record`.
 
-use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -10,13 +9,12 @@ use sgxprof_core::event::EventSet;
 use sgxprof_core::generated_code::GivenMap;
 use sgxprof_core::label::LabelSpec;
 use sgxprof_core::place::CallGraph;
-use sgxprof_core::units::{Pids, duration, pids};
+use sgxprof_core::units::duration;
 use sgxprof_core::unwind::UnwindMethod;
-use sgxprof_os::cgroup::Cgroup;
 use sgxprof_profile::perf_data::Format;
 
 use super::series::SwitchRule;
-use crate::target::Target;
+use crate::target_args::TargetArgs;
 use crate::value_parsers::{file_name, frequency};
 
 const DEFAULT_DWARF_BYTES: u16 = 8192;
@@ -31,29 +29,16 @@ Examples:
   sudo sgxprof record -p 1234 -d 30          a running process, for 30 seconds
   sudo sgxprof record                        every enclave, until Ctrl-C
   sudo sgxprof record -e all -p 1234         also its calls, exits, paging and waits
+  sudo sgxprof record -e memory -- ./app     which code first touches the enclave's memory
   sgxprof report                             read the result
 
 Functions inside an enclave show only if it is a debug enclave.")]
 pub struct RecordOptions {
-    /// Profile every process that has an enclave, now or later (the default).
-    /// Unlike perf's -a, this leaves all other processes out
-    #[arg(short, long, group = "target")]
-    pub all: bool,
-
-    /// Profile these processes and their children, with or without an enclave
-    #[arg(short, long, value_name = "PID[,PID]", value_parser = pids, group = "target")]
-    pub pid: Vec<Pids>,
-
-    /// Profile the processes in this cgroup and its descendants, with or without an enclave
-    #[arg(long, value_name = "PATH", group = "target")]
-    pub cgroup: Option<PathBuf>,
-
-    /// Profile the processes in the container whose id begins like this
-    #[arg(long, value_name = "ID", group = "target")]
-    pub container: Option<String>,
+    #[command(flatten)]
+    pub targets: TargetArgs,
 
     /// What to record: any of cpu, ocall, ecall, aex (asynchronous exits), epc (paging) and off-cpu
-    /// (waits), or all. The default is cpu
+    /// (waits), or all of those; and memory (which code first touched each page). The default is cpu
     #[arg(short, long, value_name = "EVENT[,EVENT]")]
     event: Vec<EventSet>,
 
@@ -116,10 +101,6 @@ pub struct RecordOptions {
     /// Also write FILE.tar.gz, as `sgxprof pack` does
     #[arg(long)]
     pub pack: bool,
-
-    /// Run and profile this command and its children, and exit with its status
-    #[arg(trailing_var_arg = true, group = "target")]
-    pub command: Vec<OsString>,
 }
 
 impl RecordOptions {
@@ -133,15 +114,6 @@ impl RecordOptions {
     pub fn format(&self) -> Format {
         let Self { call_graph, frequency, .. } = *self;
         Format { call_graph, frequency, events: self.events(), has_labels: self.label.is_some() }
-    }
-
-    pub fn target(&self) -> Result<Target> {
-        match (&self.cgroup, &self.container) {
-            _ if !self.command.is_empty() => Target::of_command(&self.command),
-            (Some(path), _) => Cgroup::named(path).map(Target::Cgroup),
-            (_, Some(id)) => Cgroup::of_container(id).map(Target::Cgroup),
-            (None, None) => Target::of_pids(&self.pid),
-        }
     }
 }
 
@@ -178,6 +150,7 @@ fn file_count(text: &str) -> Result<NonZeroUsize, &'static str> {
 mod tests {
     use clap::{Args, FromArgMatches};
     use sgxprof_core::ids::Pid;
+    use sgxprof_core::units::{Pids, pids};
 
     use super::*;
 
@@ -206,8 +179,8 @@ mod tests {
     fn a_commands_own_options_are_not_ours() {
         for words in [&["-g", "--", "app", "-p", "1"][..], &["app", "-p", "1"]] {
             let options = parse(words).unwrap();
-            assert_eq!(options.command, ["app", "-p", "1"]);
-            assert!(options.pid.is_empty());
+            assert_eq!(options.targets.command, ["app", "-p", "1"]);
+            assert!(options.targets.pid.is_empty());
         }
     }
 
@@ -216,6 +189,6 @@ mod tests {
         for words in [&["-a", "-p", "1"][..], &["-p", "1", "--", "app"], &["-a", "--", "app"]] {
             assert_eq!(parse(words).unwrap_err().kind(), clap::error::ErrorKind::ArgumentConflict);
         }
-        assert_eq!(parse(&["-p", "1", "-p", "2,3"]).unwrap().pid.len(), 2);
+        assert_eq!(parse(&["-p", "1", "-p", "2,3"]).unwrap().targets.pid.len(), 2);
     }
 }

@@ -10,6 +10,7 @@ use sgxprof_core::generated_code::NamedCode;
 use sgxprof_core::ids::{Time, nanos};
 use sgxprof_core::place::Place;
 use sgxprof_core::sample::{Frame, Program, ProgramId, Sample, Trigger};
+use sgxprof_core::text::{counted, grouped};
 use sgxprof_live::pipeline::{Interval, Notices, Round, Sink};
 use sgxprof_os::kernel::{Kernel, KernelSymbols};
 use sgxprof_profile::aggregate::{FunctionSums, FunctionWeight, LabelSums, TickCounts, Weight};
@@ -19,7 +20,7 @@ use sgxprof_profile::schema::{Labels, Totals};
 use super::labels;
 use super::late_names::HeldTicks;
 use super::series::{DiskSpace, EndedFile, Output, WrittenFiles};
-use super::totals::{Counts, RecordedEvents};
+use crate::totals::{Counts, RecordedEvents};
 
 const MAX_FUNCTIONS: usize = 50_000;
 
@@ -54,8 +55,16 @@ pub struct Recording {
 /// The samples so far, for another thread to show.
 #[derive(Default)]
 pub struct Progress {
-    pub all: AtomicU64,
-    pub in_enclaves: AtomicU64,
+    all: AtomicU64,
+    in_enclaves: AtomicU64,
+}
+
+impl Progress {
+    pub fn words(&self) -> String {
+        let [all, in_enclaves] =
+            [&self.all, &self.in_enclaves].map(|count| count.load(Ordering::Relaxed));
+        format!("{}, {} in enclaves", counted(all, "sample"), grouped(in_enclaves))
+    }
 }
 
 pub struct FinishedRecording {

@@ -6,18 +6,19 @@ use std::path::Path;
 use clap::Parser;
 use sgxprof_core::addr::Addr;
 use sgxprof_core::cause::Cause;
-use sgxprof_core::event::{Durations, Event, Group};
+use sgxprof_core::event::{Durations, Event, EventSet, Group};
 use sgxprof_core::ids::{Pid, Time};
 use sgxprof_core::marker::Marker;
 use sgxprof_core::sample::{Frame, Program, ProgramId, Sample, SampledEnclave};
 use sgxprof_live::events::{Coverage, EventCounts, RowName};
-use sgxprof_live::pipeline::{Interval, Losses, Round, Sink};
+use sgxprof_live::pipeline::{Interval, Losses, Notices, Round, Sink};
 use sgxprof_profile::perf_data::Reader;
 use sgxprof_profile::perf_data::example::tick;
 use sgxprof_profile::schema::Totals;
 use tempfile::TempDir;
 
 use super::*;
+use crate::totals::Counts;
 
 /// A series with a new file each hour, whose clock starts at `start`.
 struct TestSeries {
@@ -159,12 +160,12 @@ fn a_file_that_ends_before_the_counters_are_read_again_says_so() {
 
 #[test]
 fn ticks_that_never_reach_the_file_are_lost_with_their_time() {
-    let (mut counts, program) = (totals::Counts::default(), Program::default());
+    let (mut counts, program) = (Counts::default(), Program::default());
     counts.samples.add(&tick(&program, &[]), &[]);
     counts.confirm_written();
     counts.samples.add(&Sample { flaw: Some(Cause::REMAPPED), ..tick(&program, &[]) }, &[]);
     counts.lose_unwritten(1);
-    let events = RecordedEvents { wanted: event::EventSet::CPU, refusal: None };
+    let events = RecordedEvents { wanted: EventSet::CPU, refusal: None };
     let totals = counts.totals(&events, None, Time(0)..Time(1));
     assert_eq!((totals.lost["disk_full"], totals.lost_nanos), (1, Some(1_000_000)));
     assert!(totals.degraded.is_empty() && counts.samples.samples() == 1);

@@ -23,6 +23,7 @@ pub fn name(event: Event) -> &'static str {
         Event::Aex => "aex",
         Event::Epc => "epc",
         Event::OffCpu => "off-cpu",
+        Event::Memory => "memory",
     }
 }
 
@@ -34,7 +35,13 @@ pub fn noun(event: Event) -> &'static str {
         Event::Aex => "exit",
         Event::Epc => "fault",
         Event::OffCpu => "wait",
+        Event::Memory => "page",
     }
+}
+
+/// Whether each of its kind has a duration.
+pub fn is_timed(event: Event) -> bool {
+    !matches!(event, Event::Aex | Event::Memory)
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -42,6 +49,10 @@ pub struct EventSet(u32);
 
 impl EventSet {
     pub const CPU: Self = Self(1 << Event::Cpu as u32);
+
+    /// What `all` means. It leaves out `memory`, whose many stacks would distort the other events
+    /// while an enclave starts.
+    pub const ALL: Self = Self((1 << Event::ALL.len()) - 1 - (1 << Event::Memory as u32));
 
     pub fn has(self, event: Event) -> bool {
         self.0 >> event as u32 & 1 != 0
@@ -57,7 +68,12 @@ impl EventSet {
 
     /// A wait needs them to know that it is in an OCALL.
     pub fn needs_transitions(self) -> bool {
-        self.iter().any(|event| !matches!(event, Event::Cpu | Event::Epc))
+        self.iter().any(|event| !matches!(event, Event::Cpu | Event::Epc | Event::Memory))
+    }
+
+    /// Whether it needs the probes on the SGX driver's faults.
+    pub fn needs_faults(self) -> bool {
+        self.has(Event::Epc) || self.has(Event::Memory)
     }
 }
 
@@ -77,7 +93,8 @@ impl FromStr for EventSet {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        const CHOICES: &str = "give cpu, ocall, ecall, aex, epc, off-cpu or all";
+        const CHOICES: &str =
+            "give cpu, ocall, ecall, aex, epc, off-cpu, all (those six) or memory";
         let words =
             text.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty());
         let mut events = Vec::new();
@@ -85,11 +102,13 @@ impl FromStr for EventSet {
             let plain = word.to_ascii_lowercase().replace(['-', '_'], "");
             let is_it = |event: &&Event| {
                 let name = name(**event).replace('-', "");
-                plain == "all" || plain == name || plain.strip_suffix('s') == Some(&name)
+                plain == name || plain.strip_suffix('s') == Some(&name)
             };
             let before = events.len();
             events.extend(Event::ALL.iter().filter(is_it));
+            events.extend(Self::ALL.iter().filter(|_| plain == "all"));
             events.extend((plain == "cpuclock").then_some(Event::Cpu));
+            events.extend((plain == "mem").then_some(Event::Memory));
             if events.len() == before {
                 return Err(format!("there is no event `{word}`; {CHOICES}"));
             }
@@ -107,6 +126,7 @@ mod tests {
         let parsed = |text: &str| text.parse::<EventSet>().map(|events| events.to_string());
         assert_eq!(parsed("all").unwrap(), "cpu,ocall,ecall,aex,epc,off-cpu");
         assert_eq!(parsed("OffCPU, OCALLs,cpu-clock,ocall,").unwrap(), "cpu,ocall,off-cpu");
+        assert_eq!(parsed("mem,all").unwrap(), "cpu,ocall,ecall,aex,epc,off-cpu,memory");
         assert!(parsed("cpu,cycles").unwrap_err().contains("`cycles`"));
         assert!(parsed(" ,").is_err());
     }

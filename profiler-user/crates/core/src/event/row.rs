@@ -4,14 +4,14 @@ use std::cmp::Reverse;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Durations, Event};
+use super::{Durations, Event, is_timed};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Row {
     pub kind: Group,
     pub name: String,
     pub count: u64,
-    /// The times are absent for exits.
+    /// The times are absent for exits and touched pages.
     pub nanos: Option<u64>,
     /// An ECALL's time without its OCALLs.
     pub own_nanos: Option<u64>,
@@ -25,7 +25,7 @@ pub struct Row {
 
 impl Row {
     pub fn new(event: Event, kind: Group, name: String, durations: &Durations) -> Self {
-        let timed = |nanos: Option<u64>| nanos.filter(|_| event != Event::Aex);
+        let timed = |nanos: Option<u64>| nanos.filter(|_| is_timed(event));
         let has_ocalls = (event, kind) == (Event::Ecall, Group::Call);
         Self {
             kind,
@@ -60,10 +60,7 @@ impl Row {
     pub fn total(event: Event, rows: &[Self]) -> (u64, Option<u64>) {
         let own = rows.iter().filter(|row| !row.kind.is_apart());
         let nanos = own.clone().filter_map(|row| row.nanos).fold(0, u64::saturating_add);
-        (
-            own.map(|row| row.count).fold(0, u64::saturating_add),
-            (event != Event::Aex).then_some(nanos),
-        )
+        (own.map(|row| row.count).fold(0, u64::saturating_add), is_timed(event).then_some(nanos))
     }
 }
 

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::poll::Poll;
 use super::{Event, Group, title};
-use crate::addr::Addr;
+use crate::addr::{Addr, PAGE};
 
 /// Its JSON goes into the recording.
 #[derive(Clone, Debug, Serialize)]
@@ -41,8 +41,9 @@ impl EventSample {
         [Some(self.title()), detail].into_iter().flatten().map(|name| format!("[{name}]"))
     }
 
-    /// What it stands for: nanoseconds, or for an exit a count.
+    /// What it stands for: nanoseconds, for an exit a count, and for a touched page bytes.
     pub fn period(&self) -> u64 {
-        self.nanos.unwrap_or(1).saturating_mul(self.weight.into())
+        let each = if self.event == Event::Memory { PAGE } else { self.nanos.unwrap_or(1) };
+        each.saturating_mul(self.weight.into())
     }
 }

@@ -44,7 +44,7 @@ impl Driver {
             .override_global("OFFSETS", &layout.offsets, true)
             .override_global("PID_NAMESPACE", &namespace.unwrap_or(0), true)
             .load(OBJECT)?;
-        load_iterator(&mut ebpf, &layout.btf)?;
+        load_iterator(&mut ebpf, || Ok(layout.btf))?;
         Ok(Self(ebpf))
     }
 
@@ -52,30 +52,44 @@ impl Driver {
     /// process has the SGX device mapped there.
     pub fn for_each_mapped_enclave(
         &mut self,
-        visit: impl FnMut(Pid, Addr, DriverEnclave),
+        mut visit: impl FnMut(Pid, Addr, DriverEnclave),
     ) -> Result<()> {
-        iterate(&mut self.0, visit)
+        iterate(&mut self.0, |mapped| {
+            let enclave = DriverEnclave {
+                base: Addr(mapped.base),
+                size: mapped.size,
+                debug: mapped.attributes & ATTRIBUTE_DEBUG != 0,
+                committed: mapped.pages.saturating_sub(1) * PAGE,
+                resident: mapped.resident_pages * PAGE,
+            };
+            visit(Pid(mapped.pid as u32), Addr(mapped.mapped_at), enclave);
+        })
     }
 }
 
 /// Runs the iterator once, which tells the other programs which process owns each enclave.
-pub(super) fn register_owners(ebpf: &mut Ebpf, btf: &[u8]) -> Result<()> {
-    load_iterator(ebpf, btf)?;
-    iterate(ebpf, |_, _, _| {})
+pub(super) fn register_owners(ebpf: &mut Ebpf, btf: Vec<u8>) -> Result<()> {
+    load_iterator(ebpf, || Ok(btf))?;
+    iterate(ebpf, |_| {})
 }
 
 fn iterator(ebpf: &mut Ebpf) -> Result<&mut Iter> {
     Ok(ebpf.program_mut("on_mapping").context("on_mapping")?.try_into()?)
 }
 
-fn load_iterator(ebpf: &mut Ebpf, btf: &[u8]) -> Result<()> {
-    iterator(ebpf)?.load("task_vma", &Btf::parse(btf, Endianness::default())?).map_err(|error| {
+/// It does nothing if the iterator is loaded already.
+pub(super) fn load_iterator(ebpf: &mut Ebpf, btf: impl FnOnce() -> Result<Vec<u8>>) -> Result<()> {
+    let program = iterator(ebpf)?;
+    if program.fd().is_ok() {
+        return Ok(());
+    }
+    program.load("task_vma", &Btf::parse(&btf()?, Endianness::default())?).map_err(|error| {
         log::info!("on_mapping: {error}");
         anyhow!("asking the SGX driver needs Linux 5.12 or later, without confidentiality lockdown")
     })
 }
 
-fn iterate(ebpf: &mut Ebpf, mut visit: impl FnMut(Pid, Addr, DriverEnclave)) -> Result<()> {
+pub(super) fn iterate(ebpf: &mut Ebpf, mut visit: impl FnMut(MappedEnclave)) -> Result<()> {
     let program = iterator(ebpf)?;
     let link = program.attach()?;
     let mut output = BufReader::new(program.take_link(link)?.into_file()?);
@@ -85,14 +99,6 @@ fn iterate(ebpf: &mut Ebpf, mut visit: impl FnMut(Pid, Addr, DriverEnclave)) -> 
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(()),
             other => other?,
         }
-        let mapped: MappedEnclave = bytemuck::must_cast(bytes);
-        let enclave = DriverEnclave {
-            base: Addr(mapped.base),
-            size: mapped.size,
-            debug: mapped.attributes & ATTRIBUTE_DEBUG != 0,
-            committed: mapped.pages.saturating_sub(1) * PAGE,
-            resident: mapped.resident_pages * PAGE,
-        };
-        visit(Pid(mapped.pid as u32), Addr(mapped.mapped_at), enclave);
+        visit(bytemuck::must_cast(bytes));
     }
 }

@@ -5,6 +5,7 @@ mod change;
 mod counters;
 mod driver;
 mod filter;
+mod kernel_memory;
 mod offsets;
 mod perf_event;
 mod privileges;
@@ -14,6 +15,7 @@ mod ring;
 mod switch_time;
 mod tick_arrays;
 mod timing;
+mod touches;
 mod tracers;
 mod transitions;
 
@@ -31,6 +33,7 @@ pub use change::{Change, parse_change};
 pub use counters::{Counters, RowIndex};
 pub use driver::{Driver, DriverEnclave};
 pub use filter::ProcessFilter;
+pub use kernel_memory::KernelMemory;
 use offsets::KernelLayout;
 pub use perf_event::{PerfEvent, TimerOptions};
 pub use privileges::{Capability, Privileges};
@@ -47,6 +50,7 @@ use sgxprof_os::procfs;
 use sgxprof_os::procfs::Namespace;
 pub use tick_arrays::TickArrays;
 pub use timing::{ProgramTimes, interrupt_time};
+pub use touches::{TouchMaps, TouchProbe};
 pub use tracers::{EventPrograms, Tracers};
 pub use transitions::{Attachment, Breakpoints, Probe, TransitionProbes};
 
@@ -63,6 +67,8 @@ pub struct EbpfPrograms {
     outputs: Option<(Array<MapData, RawFd>, BTreeMap<Cpu, PerfEvent>)>,
     /// While this is open, the kernel times all eBPF programs.
     timing: Option<OwnedFd>,
+    /// It is loaded, and waits here until it is attached.
+    touches: Option<Result<TouchProbe>>,
 }
 
 pub struct LoadOptions<'a> {
@@ -103,6 +109,7 @@ impl EbpfPrograms {
             slow_nanos: nanos(options.slow),
             window_nanos: nanos(options.interval * BATCH),
             may_read: offsets::check_lockdown().is_ok().into(),
+            sgx_device: touches::sgx_device().unwrap_or(0),
         };
         let namespace = Namespace::Pid.inode_unless_initial();
         // In a PID namespace, every event but `cpu` needs the fields that lead to a task's ids there.
@@ -129,6 +136,10 @@ impl EbpfPrograms {
                 loader.map_max_entries(name, length);
             }
         }
+        for (name, length) in touches::MAP_LENGTHS.into_iter().filter(|_| settings.sgx_device != 0)
+        {
+            loader.map_max_entries(name, length);
+        }
         let mut ebpf = loader.load(OBJECT)?;
 
         let timer: &mut aya::programs::PerfEvent =
@@ -141,6 +152,7 @@ impl EbpfPrograms {
         let has_usage = layout.as_ref().is_ok_and(|layout| layout.check(Field::OF_USAGE).is_ok());
         let reaped = has_usage.then(|| ReapedProcesses::attach(&mut ebpf, namespace.is_some()));
         let reaped = reaped.transpose()?;
+        let touches = Some(touches::load_programs(&mut ebpf, &layout));
         let tracers = is_traced.then(|| {
             if let (Some(_), Err(why)) = (namespace, &layout) {
                 bail!("{why:#}, so sgxprof must run in the host's PID namespace (--pid=host)");
@@ -160,7 +172,7 @@ impl EbpfPrograms {
             _ => None,
         };
         let timing = aya::sys::enable_stats(aya::sys::Stats::RunTime).ok();
-        let programs = Self { ebpf, tick_arrays, outputs, timing };
+        let programs = Self { ebpf, tick_arrays, outputs, timing, touches };
         Ok(LoadedPrograms { programs, filter, reaped, logger, tracers })
     }
 

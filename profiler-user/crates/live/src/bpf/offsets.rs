@@ -18,6 +18,10 @@ pub fn check_lockdown() -> Result<()> {
     Ok(())
 }
 
+pub fn read_btf() -> Result<Vec<u8>> {
+    fs::read(BTF).context("the kernel has no BTF")
+}
+
 pub struct KernelLayout {
     pub btf: Vec<u8>,
     pub offsets: Offsets,
@@ -25,7 +29,7 @@ pub struct KernelLayout {
 
 impl KernelLayout {
     pub fn read() -> Result<Self> {
-        let btf = fs::read(BTF).context("the kernel has no BTF")?;
+        let btf = read_btf()?;
         check_lockdown()?;
         let index = BtfIndex::parse(&btf).with_context(|| format!("cannot parse {BTF}"))?;
         let offsets = Field::NAMES.map(|(of, name)| index.offset(of, name).unwrap_or(MISSING));

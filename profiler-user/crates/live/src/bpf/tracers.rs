@@ -3,7 +3,6 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,7 +20,7 @@ use sgxprof_os::procfs;
 use super::counters::Counters;
 use super::offsets::{KernelLayout, check_lockdown};
 use super::transitions::TransitionProbes;
-use super::{EbpfPrograms, PerfEvent, driver, lru_length};
+use super::{EbpfPrograms, PerfEvent, driver, lru_length, touches};
 
 const TOO_OLD: &str =
     "the kernel refuses the eBPF program, which needs Linux 5.15 or later with BTF";
@@ -87,7 +86,7 @@ pub(super) fn map_lengths(events: EventSet, cpus: u32) -> Vec<(&'static str, u32
     if events.needs_transitions() {
         lengths.extend([("SITES", limits::MAX_SITES), ("CALLS", lru(limits::MAX_THREADS))]);
     }
-    if events.has(Event::Epc) {
+    if events.needs_faults() {
         lengths.extend([
             ("OWNERS", lru(limits::MAX_ENCLAVES)),
             ("PAGES", lru(limits::MAX_PAGE_GROUPS)),
@@ -109,7 +108,7 @@ impl EventPrograms {
         let wanted = |is: bool| is.then_some(()).context("it is not recorded");
         let transitions = wanted(events.needs_transitions()).and_then(|()| transitions(ebpf));
         let causes = wanted(events.has(Event::Aex)).and_then(|()| causes(ebpf));
-        let paging = wanted(events.has(Event::Epc)).and_then(|()| paging(ebpf, layout, online));
+        let paging = wanted(events.needs_faults()).and_then(|()| paging(ebpf, layout, online));
         let waits = wanted(events.has(Event::OffCpu)).and_then(|()| waits(ebpf));
         // A program that is loaded later than this would not find them.
         let mut map = |name| ebpf.take_map(name).context(name);
@@ -160,7 +159,7 @@ impl WaitProbes {
 }
 
 /// Logs the verifier's long answer, and returns a short one.
-fn refused(name: &str, error: impl std::fmt::Display) -> anyhow::Error {
+pub(super) fn refused(name: &str, error: impl std::fmt::Display) -> anyhow::Error {
     log::info!("{name}: {error}");
     anyhow!(TOO_OLD)
 }
@@ -168,10 +167,11 @@ fn refused(name: &str, error: impl std::fmt::Display) -> anyhow::Error {
 macro_rules! load {
     ($ebpf:expr, $kind:ty, $name:expr) => {{
         let program: &mut $kind = $ebpf.program_mut($name).context($name)?.try_into()?;
-        program.load().map_err(|error| refused($name, error))?;
+        program.load().map_err(|error| $crate::bpf::tracers::refused($name, error))?;
         program
     }};
 }
+pub(super) use load;
 
 /// Attaches a program to tracepoints, of which only the first has to exist.
 pub(super) fn trace(ebpf: &mut Ebpf, program: &'static str, tracepoints: &[&str]) -> Result<()> {
@@ -184,7 +184,16 @@ pub(super) fn trace(ebpf: &mut Ebpf, program: &'static str, tracepoints: &[&str]
 }
 
 fn attach_kprobe(ebpf: &mut Ebpf, program: &'static str, function: &str) -> Result<()> {
-    let program = load!(ebpf, KProbe, program);
+    load!(ebpf, KProbe, program);
+    attach_loaded_kprobe(ebpf, program, function)
+}
+
+pub(super) fn attach_loaded_kprobe(
+    ebpf: &mut Ebpf,
+    program: &'static str,
+    function: &str,
+) -> Result<()> {
+    let program: &mut KProbe = ebpf.program_mut(program).context(program)?.try_into()?;
     let attached =
         program.attach(function, 0).inspect_err(|error| log::info!("{function}: {error:?}"));
     ensure!(attached.is_ok(), "the kernel allows no kprobe on {function}");
@@ -208,10 +217,7 @@ fn causes(ebpf: &mut Ebpf) -> Result<()> {
 }
 
 fn paging(ebpf: &mut Ebpf, layout: Result<KernelLayout>, cpus: &[Cpu]) -> Result<PagingProbes> {
-    ensure!(
-        Path::new("/sys/class/misc/sgx_enclave").exists(),
-        "Linux's own SGX driver is not running"
-    );
+    touches::sgx_device().context(touches::NO_DRIVER)?;
     let layout = layout?;
     layout.check(Field::OF_DRIVER)?;
     trace(ebpf, "on_request_end", &["sys_exit"])?;
@@ -220,7 +226,7 @@ fn paging(ebpf: &mut Ebpf, layout: Result<KernelLayout>, cpus: &[Cpu]) -> Result
     }
     let on_fault_end = load!(ebpf, aya::programs::PerfEvent, "on_fault_end").fd()?.try_clone()?;
     let evictions = attach_kprobe(ebpf, "on_evict", "sgx_encl_alloc_backing");
-    driver::register_owners(ebpf, &layout.btf)?;
+    driver::register_owners(ebpf, layout.btf)?;
     let reclaimer =
         procfs::kernel_thread("ksgxd").and_then(|pid| Some((pid, procfs::cpu_time(pid)?)));
     let mut paging =

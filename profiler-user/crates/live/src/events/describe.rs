@@ -54,7 +54,8 @@ pub fn describe(
             return both;
         }
         Some(Kind::Ecall) => sample.own_nanos = Some(nanos.saturating_sub(detail)),
-        Some(Kind::Fault) => {
+        Some(kind @ (Kind::Fault | Kind::Touch)) => {
+            sample.nanos = sample.nanos.filter(|_| kind == Kind::Fault);
             sample.address = Some(Addr(detail));
             sample.region = region(Addr(detail), at.is(State::Inside), stack, process);
         }

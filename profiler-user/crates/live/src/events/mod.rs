@@ -15,6 +15,7 @@ mod totals;
 
 pub use counts::{Coverage, EventCounts, Unfinished};
 pub(crate) use describe::describe;
+pub(crate) use naming::FIRST_TOUCH;
 pub use naming::RowName;
 pub use probes::EventProbes;
 pub(crate) use process::ProcessProbes;

@@ -14,6 +14,8 @@ use crate::bpf::Counters;
 /// Longer names of calls are cut.
 const MAX_NAME_CHARS: usize = 200;
 
+pub const FIRST_TOUCH: &str = "first touch";
+
 /// The driver's requests, by their numbers. The first three build an enclave.
 const REQUESTS: [&str; 8] = [
     "create",
@@ -48,6 +50,7 @@ impl RowName {
             }
             Kind::Aex => (Event::Aex, Group::Exit, cause(number).into()),
             Kind::Fault => (Event::Epc, Group::Fault, fault(number).into()),
+            Kind::Touch => (Event::Memory, Group::Fault, FIRST_TOUCH.into()),
             Kind::Request => {
                 let group =
                     if number < BUILDING_REQUESTS { Group::Building } else { Group::Request };
@@ -109,7 +112,7 @@ fn cause(number: u64) -> &'static str {
 
 fn fault(number: u64) -> &'static str {
     match Fault::of(number) {
-        Some(Fault::FirstTouch) => "first touch",
+        Some(Fault::FirstTouch) => FIRST_TOUCH,
         Some(Fault::PageIn) => "page-in",
         Some(Fault::DynamicAdd) => "dynamic add",
         Some(Fault::Retry) | None => "retry",

@@ -43,6 +43,8 @@ pub(super) struct ProbeState {
     pub processes: HashMap<Pid, ProcessState>,
     pub coverage: BTreeMap<Event, Coverage>,
     pub has_simulation: bool,
+    /// For each process, its first touches that have been counted, less those that its samples stand for.
+    pub unsampled_pages: HashMap<Pid, i64>,
     /// The kernel's rows as they were when they were last added.
     added: HashMap<RowIndex, Box<Row>>,
     totals: EventTotals,
@@ -104,6 +106,7 @@ impl EventProbes {
             (Event::Ecall, why(&tried)),
             (Event::Aex, why(&tried).or(of("causes", why(causes)))),
             (Event::Epc, why(paging).or(of("evictions", evictions))),
+            (Event::Memory, why(paging)),
             (Event::OffCpu, why(waits).or(of("the arguments of polls", why(polls)))),
         ];
         let coverage = gaps.map(|(event, gap)| {
@@ -125,6 +128,7 @@ impl EventProbes {
                 processes: HashMap::new(),
                 coverage: coverage.into(),
                 has_simulation: false,
+                unsampled_pages: HashMap::new(),
                 added: HashMap::new(),
                 totals: EventTotals::default(),
                 by_key: HashMap::new(),
@@ -148,7 +152,7 @@ impl EventProbes {
     fn refusal_in(&self, state: &ProbeState, event: Event) -> Option<String> {
         match event {
             Event::Ocall | Event::Ecall | Event::Aex => self.transitions.as_ref().err().cloned(),
-            Event::Epc => why(&state.tracers.paging),
+            Event::Epc | Event::Memory => why(&state.tracers.paging),
             Event::OffCpu => why(&state.tracers.waits),
             Event::Cpu => None,
         }
@@ -170,6 +174,10 @@ impl EventProbes {
             state.lacks(Event::Epc, format!("the faults on CPU {cpu}, {when}"));
         }
         state.note_unseen_starts("on a CPU before sgxprof heard that it was online");
+    }
+
+    pub(crate) fn note_gap(&self, event: Event, gap: String) {
+        self.state.lock().lacks(event, gap);
     }
 
     /// It must be told when the kernel has dropped reports of process changes.
@@ -219,7 +227,9 @@ impl EventProbes {
         let coverage_of =
             |process: &ProcessState, event| match (self.refusal_in(&state, event), event) {
                 (Some(why), _) => Coverage::none(why),
-                (None, Event::Cpu | Event::Epc | Event::OffCpu) => Coverage::without([]),
+                (None, Event::Cpu | Event::Epc | Event::OffCpu | Event::Memory) => {
+                    Coverage::without([])
+                }
                 (None, _) => (process.coverage.get(&event).cloned())
                     .unwrap_or_else(|| Coverage::none("it has no probes yet".into())),
             };
@@ -287,6 +297,9 @@ impl ProbeState {
             } else if count > 0 {
                 self.totals.add(RowName::of(&row.key, callee), &row, earlier);
                 *self.by_key.entry(row.key).or_default() += count;
+                if Kind::of(row.key.kind) == Some(Kind::Touch) {
+                    *self.unsampled_pages.entry(pid).or_default() += count as i64;
+                }
             }
             if is_others && matches!(occasion, Occasion::Sweep { .. }) {
                 self.added.remove(&index);

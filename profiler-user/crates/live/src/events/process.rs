@@ -87,8 +87,9 @@ impl ProcessProbes {
         let mut state = self.all.state.lock();
         state.has_simulation |= is_simulated;
         if is_real {
-            state.coverage.entry(Event::Epc).or_default().is_measured =
-                state.tracers.paging.is_ok();
+            for event in [Event::Epc, Event::Memory] {
+                state.coverage.entry(event).or_default().is_measured = state.tracers.paging.is_ok();
+            }
         }
         drop(state);
         if self.all.transitions.is_err() || !(is_real || is_simulated) {
@@ -193,6 +194,21 @@ impl ProcessProbes {
         is_trapped || kernel_frames.iter().any(is_ours)
     }
 
+    /// It must be told of each sample of `memory`, with the number of pages that it stands for.
+    pub fn note_sampled_pages(&self, pages: u32) {
+        *self.all.state.lock().unsampled_pages.entry(self.pid).or_default() -= i64::from(pages);
+    }
+
+    /// The first touches for which no sample stands. The process must have had its last sample.
+    pub fn take_unsampled_pages(&self) -> u64 {
+        if !self.all.events.has(Event::Memory) {
+            return 0;
+        }
+        let mut state = self.all.state.lock();
+        state.add_rows(Occasion::NamesEnd(self.pid));
+        state.unsampled_pages.remove(&self.pid).unwrap_or(0).max(0) as u64
+    }
+
     /// What a call is called, if the key is a call's.
     pub fn callee(
         &mut self,
@@ -237,7 +253,7 @@ impl Drop for ProcessProbes {
             // It is missing only if there was no room.
             let _ = waits.targets.remove(&self.pid.0);
         }
-        if had_probes || self.all.events.has(Event::OffCpu) || self.all.events.has(Event::Epc) {
+        if had_probes || self.all.events.has(Event::OffCpu) || self.all.events.needs_faults() {
             state.add_rows(Occasion::NamesEnd(self.pid));
         }
         state.forget(self.pid);

@@ -301,6 +301,7 @@ impl Backlog {
                     context.views.publish(self.pid, None);
                     let memory = self.queue.lock().memory.take();
                     drop(memory);
+                    program.end_samples(time, context);
                     program.end(context);
                 }
             }
@@ -311,7 +312,10 @@ impl Backlog {
                 }
             }
             (Item::Preload { deadline }, Some(program)) => program.preload(deadline, context),
-            (Item::ReadPerfMaps, Some(program)) => program.read_perf_maps(false, context),
+            (Item::ReadPerfMaps, Some(program)) => {
+                program.end_samples(time, context);
+                program.read_perf_maps(false, context);
+            }
             (_, None) => {}
         }
     }

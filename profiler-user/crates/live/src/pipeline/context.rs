@@ -1,7 +1,7 @@
 //! What the merging thread and all workers share.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Error, Result};
 use parking_lot::Mutex;
@@ -14,6 +14,7 @@ use super::perf_maps::AllPerfMaps;
 use super::spare_captures::SpareCaptures;
 use super::{Notices, Sink};
 use crate::events::EventProbes;
+use crate::footprint::Footprints;
 use crate::images::ImageFinder;
 use crate::readers::Views;
 
@@ -28,6 +29,13 @@ pub struct SampleSettings {
     pub wants_fingerprints: bool,
 }
 
+/// How the enclaves' memory is measured.
+pub(super) struct MemoryMeasuring {
+    pub footprints: Result<Arc<Footprints>>,
+    /// Whether no read for any other purpose may page an enclave in either.
+    pub spares_enclaves: bool,
+}
+
 pub(super) struct Context<S> {
     pub settings: SampleSettings,
     pub finder: Arc<ImageFinder>,
@@ -36,6 +44,8 @@ pub(super) struct Context<S> {
     pub views: Arc<Views>,
     /// It is absent if no event but `cpu` is measured.
     pub probes: Option<Arc<EventProbes>>,
+    /// If memory is measured, this is set before any worker runs.
+    pub memory: OnceLock<MemoryMeasuring>,
     /// It is absent before the start, after the end, and once it has failed.
     pub sink: Mutex<Option<S>>,
     pub failure: Mutex<Option<Error>>,
@@ -47,6 +57,12 @@ pub(super) struct Context<S> {
     pub spare_captures: Mutex<SpareCaptures>,
     /// Makes the merging thread begin its next round now.
     pub wake_merger: Box<dyn Fn() + Send + Sync>,
+}
+
+impl<S> Context<S> {
+    pub fn footprints(&self) -> Option<&Arc<Footprints>> {
+        self.memory.get()?.footprints.as_ref().ok()
+    }
 }
 
 impl<S: Sink> Context<S> {

@@ -17,7 +17,7 @@ use sgxprof_core::ids::{Pid, Time};
 use sgxprof_core::sampler::Capture;
 
 use super::backlog::{Amount, Backlog, Item};
-use super::context::{Context, SampleSettings};
+use super::context::{Context, MemoryMeasuring, SampleSettings};
 use super::notices::Notices;
 use super::overhead::Usage;
 use super::program::MergedCapture;
@@ -111,6 +111,7 @@ impl<S: Sink> Merger<S> {
             perf_maps: Default::default(),
             views: Arc::default(),
             probes,
+            memory: Default::default(),
             sink: Mutex::new(None),
             failure: Mutex::new(None),
             with_new_enclave: Mutex::default(),
@@ -158,6 +159,11 @@ impl<S: Sink> Merger<S> {
 
     pub(super) fn now(&self) -> Time {
         self.context.finder.machine.now()
+    }
+
+    /// It must come before [`Self::prepare`].
+    pub(super) fn measure_memory(&self, measuring: MemoryMeasuring) {
+        self.context.memory.get_or_init(|| measuring);
     }
 
     /// Gives the targets that exist already their probes and mirrors, and loads their first images.
@@ -280,6 +286,11 @@ impl<S: Sink> Merger<S> {
     fn pass_updates_on(&mut self, time: Time) {
         for (pid, update) in std::mem::take(&mut self.table.updates) {
             self.context.histories.note(pid, &update, time, &*self.context.finder.machine);
+            if let Some(footprints) = self.context.footprints()
+                && matches!(update, Update::Begin(_) | Update::End)
+            {
+                footprints.note_process(pid, matches!(update, Update::End).then_some(time));
+            }
             let item = match update {
                 Update::MostThreads(_) => continue,
                 Update::Begin(Start::Running) => Item::BeginRunning,

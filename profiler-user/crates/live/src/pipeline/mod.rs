@@ -24,6 +24,7 @@ mod spare_captures;
 mod supervisor;
 #[cfg(test)]
 mod tests;
+mod unsampled;
 mod workers;
 
 use std::collections::BTreeMap;
@@ -45,6 +46,7 @@ use sgxprof_os::stuck::{self, Progress};
 use tokio::io::unix::AsyncFd;
 
 use self::collector::{ChangeRing, Collector, CollectorThread, Wait};
+use self::context::MemoryMeasuring;
 pub use self::context::SampleSettings;
 pub use self::merger::{CaptureSource, Merger, MergerParts, Stuck};
 pub use self::notices::Notices;
@@ -55,15 +57,28 @@ pub use self::sink::{Interval, Losses, Round, Sink};
 use self::supervisor::Supervisor;
 use crate::bpf::{self, Counters, EbpfPrograms, LoadedPrograms, Logger};
 use crate::events::EventProbes;
+use crate::footprint::Footprints;
 use crate::images::ImageFinder;
 use crate::inventory::Inventory;
 use crate::processes::Selection;
 use crate::readers::{Hotplug, ReaderLosses, Readers};
 use crate::tuning::{IDLE_TICK_INTERVAL, STUCK_PATIENCE};
 
+/// What a pipeline is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// Samples, counts, and the figures of each enclave's memory.
+    Record,
+    /// The same without any sample from within an enclave. Nothing is paged in.
+    Count,
+    /// Samples and counts.
+    Watch,
+}
+
 /// What is to be measured.
 pub struct Settings {
     pub selection: Selection,
+    pub purpose: Purpose,
     pub samples: SampleSettings,
     /// The time between two ticks on one CPU.
     pub tick_interval: Duration,
@@ -82,6 +97,8 @@ pub struct Pipeline<S> {
     pub refusal: Option<String>,
     /// What the other events are known to leave out.
     pub gaps: Vec<(Event, String)>,
+    /// Why touched and resident pages are not measured, although they are wanted.
+    pub no_footprints: Option<String>,
     pub rate_notice: RateNotice,
     pub notices: Notices,
     finder: Arc<ImageFinder>,
@@ -122,8 +139,15 @@ pub struct Finished<S> {
 
 impl<S: Sink> Pipeline<S> {
     pub fn new(settings: Settings, finder: ImageFinder) -> Result<Self> {
-        let Settings { selection, samples, tick_interval, stack_interval, slow, max_overhead } =
-            settings;
+        let Settings {
+            selection,
+            purpose,
+            samples,
+            tick_interval,
+            stack_interval,
+            slow,
+            max_overhead,
+        } = settings;
         let (events, call_graph, finder) = (samples.events, samples.call_graph, Arc::new(finder));
         let hotplug = Hotplug::watch()?;
         let cpus = hotplug.online();
@@ -148,6 +172,7 @@ impl<S: Sink> Pipeline<S> {
 
         let tick_interval = if events.has(Event::Cpu) { tick_interval } else { IDLE_TICK_INTERVAL };
         let wakeup = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
+        let may_adopt = matches!(selection, Selection::Cgroup(_));
         let mut merger = Merger::new(MergerParts {
             selection,
             settings: samples,
@@ -160,9 +185,25 @@ impl<S: Sink> Pipeline<S> {
                 move || _ = wakeup.write(1)
             }),
         });
+        let mut no_footprints = None;
+        if purpose != Purpose::Watch {
+            let footprints = Footprints::start(&mut programs, &merger.targets(), may_adopt);
+            no_footprints = footprints.as_ref().err().map(|error| format!("{error:#}"));
+            if let Some((probes, gap)) =
+                event_probes.as_ref().zip(gap_in_first_touches(&footprints))
+            {
+                probes.note_gap(Event::Memory, gap);
+            }
+            merger.measure_memory(MemoryMeasuring {
+                footprints,
+                spares_enclaves: purpose == Purpose::Count,
+            });
+        }
         merger.prepare();
 
-        let limits = Arc::new(SamplingLimits::new(tick_interval));
+        let mut limits = SamplingLimits::new(tick_interval);
+        limits.reads_enclaves = purpose != Purpose::Count;
+        let limits = Arc::new(limits);
         let (readers, queues) = Readers::start(
             &mut programs,
             &cpus,
@@ -191,6 +232,7 @@ impl<S: Sink> Pipeline<S> {
             cpus_online: cpus.len(),
             refusal,
             gaps: event_probes.map(|all| all.gaps()).unwrap_or_default(),
+            no_footprints,
             rate_notice: RateNotice::default(),
             notices,
             finder,
@@ -290,6 +332,11 @@ impl<S: Sink> Stopped<S> {
         );
         Ok(Finished { sink, cost, program_times })
     }
+}
+
+fn gap_in_first_touches(footprints: &Result<Arc<Footprints>>) -> Option<String> {
+    let why = footprints.as_ref().ok()?.any_doubt()?;
+    Some(format!("which pages had been touched earlier, so some may count as new: {why}"))
 }
 
 async fn show_log(logger: &mut Option<(Logger, AsyncFd<OwnedFd>)>) -> Result<()> {

@@ -5,8 +5,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use sgxprof_core::enclave::StateError;
-use sgxprof_core::event::Event;
-use sgxprof_core::ids::{Pid, Time};
+use sgxprof_core::event::{Event, EventSample};
+use sgxprof_core::ids::{Pid, ThreadName, Time};
 use sgxprof_core::label::LabelLocator;
 use sgxprof_core::place::{CallGraph, Place};
 use sgxprof_core::runtime::Hints;
@@ -21,6 +21,7 @@ use super::context::{Context, SampleSettings};
 use super::notices::Topic;
 use super::perf_maps::{KnownCode, PerfMaps};
 use super::spare_captures::SpareCaptures;
+use super::unsampled::add_unsampled;
 use crate::events::{ProcessProbes, describe};
 use crate::images::ProcessCode;
 use crate::interpreters::ProcessInterpreter;
@@ -62,6 +63,8 @@ pub(super) struct ProgramState {
     labels: Option<ProcessLabels>,
     interpreter: ProcessInterpreter,
     perf_maps: PerfMaps,
+    /// The process's name at its latest sample of `memory`.
+    name_at_touch: ThreadName,
     /// The generation of the readers' view.
     published: Option<Generation>,
     /// Whether it has called `exec` and may not have returned to user mode since.
@@ -79,6 +82,7 @@ impl ProgramState {
             interpreter: ProcessInterpreter::default(),
             perf_maps,
             code,
+            name_at_touch: ThreadName::default(),
             published: None,
             in_exec: false,
         }
@@ -90,6 +94,13 @@ impl ProgramState {
 
     pub fn read_perf_maps<S: Sink>(&mut self, has_ended: bool, context: &Context<S>) {
         self.perf_maps.finish((&self.program, &self.code), has_ended, context);
+    }
+
+    /// Says that the process will have no more samples, of this program or another.
+    pub fn end_samples<S: Sink>(&self, time: Time, context: &Context<S>) {
+        if let Some(pages @ 1..) = self.probes.as_ref().map(ProcessProbes::take_unsampled_pages) {
+            add_unsampled(pages, (&self.program, &self.name_at_touch), time, context);
+        }
     }
 
     /// Takes its probes off. Its view stays until the caller has replaced or removed it.
@@ -129,6 +140,9 @@ impl ProgramState {
 
     /// Loads images until `deadline`, so that the first samples need no copies of stacks.
     pub fn preload<S: Sink>(&mut self, deadline: Time, context: &Context<S>) {
+        if context.memory.get().is_some_and(|memory| memory.spares_enclaves) {
+            return;
+        }
         context.finder.preload(&mut self.code, deadline);
         self.publish(context);
         for mapped in self.code.regions.images().filter(|_| context.settings.wants_fingerprints) {
@@ -175,6 +189,12 @@ impl ProgramState {
         let is_wanted_tick = header.event.is_none() && settings.events.has(Event::Cpu);
         if !is_wanted_tick && events.is_empty() {
             return;
+        }
+        if let (Some(touch @ EventSample { event: Event::Memory, .. }), Some(probes)) =
+            (events.first(), &self.probes)
+        {
+            probes.note_sampled_pages(touch.weight);
+            self.name_at_touch.clone_from(&thread.process_name);
         }
         if let Some(handler) = callee.and_then(|callee| callee.handler) {
             let floor = header.enclave_base().unwrap_or_default();

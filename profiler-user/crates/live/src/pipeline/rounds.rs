@@ -63,6 +63,9 @@ impl Rounds {
         if until.since(ended.swept) > SWEEP_INTERVAL {
             ended.swept = until;
             context.views.free_unused();
+            if let Some(footprints) = context.footprints() {
+                footprints.sweep(machine.now(), until);
+            }
             if let Some(probes) = &context.probes {
                 probes.sweep(machine, &HashSet::from_iter(busy.iter().map(|backlog| backlog.pid)));
             }
@@ -100,14 +103,7 @@ impl Ended {
             probes.map(|probes| probes.take_counts(&*context.finder.machine, end, is_last));
         let start = std::mem::replace(&mut self.interval, end);
         let processes = context.histories.take();
-        sink.end_interval(Interval {
-            start,
-            end,
-            is_last,
-            losses,
-            events,
-            processes,
-            memory: Vec::new(),
-        })
+        let memory = context.footprints().map(|all| all.take_figures()).unwrap_or_default();
+        sink.end_interval(Interval { start, end, is_last, losses, events, processes, memory })
     }
 }

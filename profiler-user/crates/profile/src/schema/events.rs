@@ -99,7 +99,7 @@ pub struct PagedEnclave {
 }
 
 /// Writes and reads a map of events as an object with their names.
-pub(super) mod by_name {
+pub mod by_name {
     use serde::ser::SerializeMap;
     use serde::{Deserializer, Serializer};
     use sgxprof_core::event::{Event, name};

@@ -38,7 +38,7 @@ pub fn event(facts: Facts, event: Event) -> Verdict {
             Event::Cpu => "the eBPF program attaches to the sampling timer",
             Event::Ocall | Event::Ecall => "hardware breakpoints fire",
             Event::Aex => "hardware breakpoints fire, and the tracepoints attach",
-            Event::Epc => "the kprobes on the driver attach",
+            Event::Epc | Event::Memory => "the kprobes on the driver attach",
             Event::OffCpu => "the scheduler's tracepoints attach",
         }),
     }

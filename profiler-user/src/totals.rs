@@ -1,4 +1,4 @@
-//! Puts the totals of a file or of a whole recording together, from its samples and its interval.
+//! Puts the totals of a file, a whole recording or `stat` together, from its samples and its interval.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
