@@ -31,7 +31,7 @@ use sgxprof_core::units::{Pids, duration, pids};
 use sgxprof_core::unwind::UnwindMethod;
 use sgxprof_live::images::ImageFinder;
 use sgxprof_live::machine::Linux;
-use sgxprof_live::pipeline::{Pipeline, SampleSettings, Settings, Signals};
+use sgxprof_live::pipeline::{Pipeline, Purpose, SampleSettings, Settings, Signals};
 use sgxprof_live::readers::disable_huge_pages;
 use sgxprof_os::limits::Limits;
 use sgxprof_os::{clock, stuck, terminal};
@@ -119,8 +119,11 @@ fn delay(text: &str) -> Result<Duration, String> {
 
 fn events(text: &str) -> Result<EventSet, String> {
     let set: EventSet = text.parse()?;
-    if set.has(Event::OffCpu) && set.iter().count() < Event::ALL.len() {
+    if set.has(Event::OffCpu) && set != EventSet::ALL {
         return Err("top does not show waits; `sgxprof record -e off-cpu` does".into());
+    }
+    if set.has(Event::Memory) {
+        return Err("top does not show first touches; `sgxprof record -e memory` does".into());
     }
     Ok(set.iter().filter(|event| *event != Event::OffCpu).chain([Event::Cpu]).collect())
 }
@@ -149,6 +152,7 @@ async fn top(options: &TopOptions) -> Result<()> {
     let call_graph = CallGraph::Unwind(UnwindMethod::Auto);
     let settings = Settings {
         selection: target.selection(),
+        purpose: Purpose::Watch,
         samples: SampleSettings { events, call_graph, label: None, wants_fingerprints: false },
         tick_interval: Duration::from_secs(1) / options.frequency,
         stack_interval: STACK_INTERVAL,

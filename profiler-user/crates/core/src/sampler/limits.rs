@@ -24,6 +24,8 @@ pub struct SamplingLimits {
     /// The time between two ticks that is wanted now.
     interval: AtomicU64,
     accounts: Box<[Account]>,
+    /// If this is false, a sample shows only that its thread was in an enclave.
+    pub reads_enclaves: bool,
 }
 
 /// The words that have been read from one enclave.
@@ -40,6 +42,7 @@ impl SamplingLimits {
         Self {
             interval: nanos(interval).into(),
             accounts: (0..ACCOUNTS).map(|_| Account::default()).collect(),
+            reads_enclaves: true,
         }
     }
 

@@ -181,7 +181,7 @@ impl Sampler {
             if let Some(why) = parking.lost().or(too_late.then_some(why)) {
                 return Err(self.unconfirmed(why, aex.tcs, memory));
             }
-            let fault = sample.event.filter(|_| sample.is(Kind::Fault));
+            let fault = sample.event.filter(|_| sample.is(Kind::Fault) || sample.is(Kind::Touch));
             self.capture.header.search =
                 fault.map(|fault| FrameSearch::touching_page(Addr(fault.detail)));
             let read = self.enclave_parts(sample, aex, process, memory);

@@ -243,7 +243,7 @@ impl Reader {
             .unwrap_or_default();
         let memory = view.map(|view| view.memory.for_sample(sample.task.tid, tcs_of(&sample, at)));
         let has_skipped_read = || memory.as_ref().is_some_and(|memory| memory.has_skipped_read());
-        self.sampler.may_read_enclaves = !has_skipped_read();
+        self.sampler.may_read_enclaves = self.limits.reads_enclaves && !has_skipped_read();
         self.sampler.capture.polls.clear();
         self.sampler.capture.polls.extend(sample.poll());
         if let (Some(user), Some(memory), Some(_)) = (&mut sample.user, &memory, sample.event)

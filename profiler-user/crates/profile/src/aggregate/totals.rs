@@ -158,7 +158,7 @@ impl SampleTotals {
         let Some(sums) = self.events.get(&event) else { return EventTotals::default() };
         let estimate = |weight: Weight| Estimate {
             count: weight.samples,
-            nanos: (event != Event::Aex).then_some(weight.value),
+            nanos: sgxprof_core::event::is_timed(event).then_some(weight.value),
         };
         let functions =
             FunctionSums::ranked([&sums.functions], |()| true, &KernelSymbols::default());

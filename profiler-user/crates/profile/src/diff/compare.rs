@@ -221,7 +221,8 @@ impl EventChange {
         let functions = functions.sorted_by_key(key).collect();
 
         let counts = RowMeasure::new(diff, event, test, count_of);
-        let times = (event != Event::Aex).then(|| RowMeasure::new(diff, event, test, time_of));
+        let times = sgxprof_core::event::is_timed(event)
+            .then(|| RowMeasure::new(diff, event, test, time_of));
         let rows = matched.into_iter().map(|((kind, name), rows)| {
             let both = |of: fn(&Row) -> _| DurationPair {
                 old: rows[0].and_then(of),

@@ -1,6 +1,6 @@
 //! Figures and changes, for a person.
 
-use sgxprof_core::text::{grouped, time};
+use sgxprof_core::text::{grouped, memory_size, time};
 
 use super::basis::{Basis, BasisKind};
 use super::noise::{Change, Verdict};
@@ -18,6 +18,8 @@ impl Basis {
             (Some(..0.0005), BasisKind::Share, _) => "<0.1%".into(),
             (Some(share), BasisKind::Share, _) => format!("{:.1}%", share * 100.0),
             (Some(nanos), _, Unit::Nanoseconds) => time(nanos.ceil() as u64),
+            (Some(bytes @ 1024.0..), _, Unit::Bytes) => memory_size(bytes as u64),
+            (Some(bytes), _, Unit::Bytes) => format!("{} B", bytes.ceil()),
             (Some(count), BasisKind::PerRun, _) => grouped(count.round() as u64),
             (Some(..0.0005), ..) => "<0.001".into(),
             (Some(count @ ..0.9995), ..) => format!("{count:.3}"),

@@ -177,7 +177,7 @@ impl EventProfileBuilder {
         }
         let mut profile = EventProfile {
             name: None,
-            unit: if event == Event::Aex { Unit::Count } else { Unit::Nanoseconds },
+            unit: Unit::of(event),
             total,
             cells,
             by_thread,

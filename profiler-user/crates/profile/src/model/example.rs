@@ -68,7 +68,7 @@ impl Profile {
         let stacks =
             Vec::from_iter(stacks.iter().map(|it| (self.stack(it.0.iter().copied()), &it.1)));
         let samples_of_event = self.events.entry(event).or_default();
-        samples_of_event.unit = if event == Event::Aex { Unit::Count } else { Unit::Nanoseconds };
+        samples_of_event.unit = Unit::of(event);
         for (stack, samples) in stacks {
             let weight = Weight { samples: *samples, value: samples * PERIOD };
             samples_of_event.cells.push(Cell { stack, weight, count: *samples, ..Cell::default() });

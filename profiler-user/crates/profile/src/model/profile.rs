@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::Serialize;
 use sgxprof_core::event::{Event, Row};
 use sgxprof_core::ids::{Pid, Tid};
-use sgxprof_core::text::{grouped, time};
+use sgxprof_core::text::{grouped, memory_size, time};
 
 use super::stacks::{StackId, Stacks};
 use super::{EnclaveSetId, EnclaveSets, Idle, RecordedCode, Weight};
@@ -168,11 +168,24 @@ pub enum Unit {
     #[default]
     Nanoseconds,
     Count,
+    Bytes,
 }
 
 impl Unit {
+    pub fn of(event: Event) -> Self {
+        match event {
+            Event::Aex => Self::Count,
+            Event::Memory => Self::Bytes,
+            _ => Self::Nanoseconds,
+        }
+    }
+
     pub fn text(self, value: u64) -> String {
-        if self == Self::Count { grouped(value) } else { time(value) }
+        match self {
+            Self::Nanoseconds => time(value),
+            Self::Count => grouped(value),
+            Self::Bytes => memory_size(value),
+        }
     }
 }
 

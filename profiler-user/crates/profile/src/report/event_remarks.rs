@@ -28,7 +28,7 @@ pub fn remarks(event: Event, totals: &EventTotals, profile: &EventProfile) -> Ve
                 functions.map(|sum| (name_and_line(sum), &sum.estimate)),
             ));
         }
-        let detail = if event == Event::Epc { "memory region" } else { "instruction" };
+        let detail = if event == Event::Aex { "instruction" } else { "memory region" };
         lines.extend(estimates(
             detail,
             totals.details.iter().map(|(name, sum)| (name.clone(), sum)),

@@ -5,11 +5,11 @@ use std::collections::HashMap;
 
 use itertools::{Itertools, chain};
 use serde::Serialize;
-use sgxprof_core::addr::Addr;
+use sgxprof_core::addr::{Addr, PAGE};
 use sgxprof_core::event;
 use sgxprof_core::event::Event;
 use sgxprof_core::ids::Pid;
-use sgxprof_core::text::{counted, grouped, percent, time};
+use sgxprof_core::text::{counted, grouped, memory_size, percent, time};
 
 use super::attribution::Attribution;
 use super::event_remarks::remarks;
@@ -197,6 +197,12 @@ impl<'a> EventReport<'a> {
         }
         let (count, nanos) = Row::total(event, &self.profile.rows);
         let total = nanos.map_or(String::new(), |nanos| format!(" in {}", time(nanos)));
+        let total = match event {
+            Event::Memory => {
+                format!(" ({}) touched for the first time", memory_size(count.saturating_mul(PAGE)))
+            }
+            _ => total,
+        };
         let count = counted(count, event::noun(event));
         let samples = counted(self.profile.total.samples, "sample");
         let title = match self.exact {

@@ -132,7 +132,11 @@ impl<'a> FunctionRow<'a> {
 
     pub fn section(title: String, entries: &[Self], sampled: &EventProfile) -> Section {
         let (unit, whole) = (sampled.unit, sampled.total.value);
-        let amount = if unit == Unit::Count { "count" } else { "time" };
+        let amount = match unit {
+            Unit::Nanoseconds => "time",
+            Unit::Count => "count",
+            Unit::Bytes => "memory",
+        };
         let texts = [Column::text("place"), Column::text("function"), Column::extra("source")];
         let mut section = Section::with_figures(title, &["self", amount, "total"], &texts);
         let mut add = |own: Weight, texts: [String; 4]| {

@@ -26,8 +26,9 @@ pub use self::diagnosis::Diagnosis;
 pub use self::focus::FocusView;
 pub(crate) use self::focus::find_function;
 pub use self::memory::memory_sections;
-pub use self::of_totals::sections_of_totals;
+pub use self::of_totals::{sections_of_counts, sections_of_totals};
 pub use self::overview::Overview;
+pub use self::time::{FAULT_HANDLER, Times};
 
 /// What the tables of functions are sorted by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -18,6 +18,27 @@ use crate::schema::Totals;
 /// The table of each event, the findings and the losses. `ticks` is the weight of `cpu`, if that was
 /// recorded.
 pub fn sections_of_totals(totals: Totals, ticks: Option<Weight>, has_stacks: bool) -> Vec<Section> {
+    let profile = profile_of(totals, ticks, has_stacks);
+    let times = Times { cpu_nanos: ticks.map(|ticks| ticks.value), ..Times::default() };
+    let mut sections = tables_and_findings(&profile, &times, None);
+    sections.push(Losses::of(&profile).section(&profile));
+    sections
+}
+
+/// The same for `stat`, with the places of the CPU time. No file will have more rows, so it has all.
+pub fn sections_of_counts(totals: Totals, times: Times) -> Vec<Section> {
+    let has_waits = totals.events.contains_key(&Event::OffCpu);
+    let ticks = Weight { samples: 0, value: times.sampled_nanos().unwrap_or(0) };
+    let profile = profile_of(totals, Some(ticks), false);
+    let mut places = times.section(&profile);
+    places.rows.retain(|row| has_waits || row[0] != "blocked");
+    let losses =
+        Some(Losses::of(&profile).section(&profile)).filter(|losses| !losses.rows.is_empty());
+    let rest = tables_and_findings(&profile, &times, Some(usize::MAX));
+    [places].into_iter().chain(rest).chain(losses).collect()
+}
+
+fn profile_of(totals: Totals, ticks: Option<Weight>, has_stacks: bool) -> Profile {
     let mut profile = Profile {
         origin: Origin { has_stacks, ..Origin::default() },
         duration: Some(Duration::from_nanos(totals.duration_nanos)),
@@ -30,20 +51,19 @@ pub fn sections_of_totals(totals: Totals, ticks: Option<Weight>, has_stacks: boo
         counted.total.samples = totals.samples;
         profile.events.insert(*event, counted);
     }
-    let memory = memory_sections(&totals.memory);
-    profile.totals = Some(totals);
+    Profile { totals: Some(totals), ..profile }
+}
 
+fn tables_and_findings(profile: &Profile, times: &Times, rows: Option<usize>) -> Vec<Section> {
     let attribution = Attribution::new(&profile.stacks);
-    let options = TableOptions::new(Order::Own, None);
+    let options = TableOptions::new(Order::Own, rows);
     let table = |event: &Event| {
-        EventReport::new(*event, &profile, &attribution, options).section(options.short_rows)
+        EventReport::new(*event, profile, &attribution, options).section(options.short_rows)
     };
     let traced = profile.events.keys().filter(|event| **event != Event::Cpu);
     let mut sections = Vec::from_iter(traced.map(table));
-    sections.extend(memory);
-    let times = Times { cpu_nanos: ticks.map(|ticks| ticks.value), ..Times::default() };
-    sections.extend(Finding::section(&Finding::all(&profile, &times, &attribution)));
-    sections.push(Losses::of(&profile).section(&profile));
+    sections.extend(profile.totals.iter().flat_map(|totals| memory_sections(&totals.memory)));
+    sections.extend(Finding::section(&Finding::all(profile, times, &attribution)));
     sections
 }
 

@@ -10,7 +10,7 @@ use crate::model::{Cell, Profile, Row, Stacks, UNKNOWN};
 use crate::perf_data::Producer;
 
 /// The SGX driver's function for a page fault in an enclave. It also evicts pages to make room.
-pub(crate) const FAULT_HANDLER: &str = "sgx_vma_fault";
+pub const FAULT_HANDLER: &str = "sgx_vma_fault";
 
 const BAR_WIDTH: u64 = 30;
 

@@ -10,7 +10,10 @@ mod summary;
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-pub use events::{Estimate, EventTotals, FunctionEstimate, LongEvent, PagedEnclave, Paging};
+pub use events::{
+    Estimate, EventTotals, FunctionEstimate, LongEvent, PagedEnclave, Paging,
+    by_name as events_by_name,
+};
 pub use idle::IdlePart;
 use serde::{Deserialize, Serialize};
 use sgxprof_core::addr::Addr;

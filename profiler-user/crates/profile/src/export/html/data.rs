@@ -30,8 +30,11 @@ pub fn page_data(
         trees.push(pack_tree(&tree, &mut frames).text()?);
         // This figure heads the event's table.
         let (count, nanos) = Row::total(*event, &recorded.rows);
-        let headline =
-            if *event == Event::Cpu { recorded.total.value } else { nanos.unwrap_or(count) };
+        let headline = if matches!(event, Event::Cpu | Event::Memory) {
+            recorded.total.value
+        } else {
+            nanos.unwrap_or(count)
+        };
         events.push(json!({
             "name": event::name(*event),
             "unit": recorded.unit,

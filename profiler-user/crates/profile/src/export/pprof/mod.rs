@@ -32,7 +32,11 @@ pub fn pprof(profile: &Profile, event: Event, out: &mut dyn Write) -> io::Result
         let part = ProtoProfile { sample: vec![tables.sample(cell)], ..Default::default() };
         out.write_all(&part.encode_to_vec())?;
     }
-    let unit = if *unit == Unit::Count { "count" } else { "nanoseconds" };
+    let unit = match unit {
+        Unit::Nanoseconds => "nanoseconds",
+        Unit::Count => "count",
+        Unit::Bytes => "bytes",
+    };
     let types = [("samples", "count"), (event::name(event), unit)]
         .map(|(kind, unit)| ValueType { kind: tables.text(kind), unit: tables.text(unit) });
     let rest = ProtoProfile {

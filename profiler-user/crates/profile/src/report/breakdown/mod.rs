@@ -182,6 +182,7 @@ impl Breakdown {
             (Unit::Nanoseconds, Event::Cpu) => "CPU time",
             (Unit::Nanoseconds, _) => "time",
             (Unit::Count, _) => "count",
+            (Unit::Bytes, _) => "memory",
         };
         let figures = Vec::from_iter(chain!(
             ["share", amount],
