@@ -21,7 +21,7 @@ const MAX_ROWS: usize = 10_001;
 /// which it waits for work. A wait without a loop is enough by itself.
 type Helper = (&'static str, &'static [&'static str], &'static [&'static str]);
 
-const HELPERS: [Helper; 6] = [
+const HELPERS: [Helper; 7] = [
     // Gramine's threads for timers, and for messages from its other processes.
     (
         "libsysdb.so",
@@ -34,8 +34,10 @@ const HELPERS: [Helper; 6] = [
         &["rpc_thread_loop"],
         &["[sleeping in nanosleep]", "[waiting for a CPU in nanosleep]"],
     ),
-    // The Intel SDK's workers for switchless calls, and its thread that adds TCSs.
+    // The Intel SDK's workers for switchless calls, the thread that wakes them, and the one that adds
+    // TCSs.
     ("", &["run_worker"], &["sleep_this_thread"]),
+    ("", &["worker_waker"], &["usleep"]),
     ("libsgx_urts", &["CEnclave::fill_tcs_mini_pool_fn"], &["se_event_wait"]),
     // Occlum's thread that interrupts its programs now and then.
     ("libocclum-pal", &["thread_func"], &["pal_thread_counter_wait_zero"]),
@@ -168,6 +170,7 @@ mod tests {
             "e:ipc_worker_main.cold@libsysdb.so;e:PalStreamsWaitEvents@libpal.so",
             "rpc_thread_loop@loader;[sleeping in nanosleep]",
             "run_worker;sleep_this_thread;syscall",
+            "worker_waker;usleep@libc.so.6",
             "_switchless_ocall_worker;oe_host_worker_wait",
             "[enclave];[ocall oe_sgx_sleep_switchless_worker_ocall]",
         ] {

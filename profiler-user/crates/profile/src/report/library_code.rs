@@ -36,42 +36,6 @@ const RUNTIME_FUNCTIONS: &str = "__morestack _intel_fast_memcmp _intel_fast_memc
     sgx_thread_set_untrusted_event_ocall sgx_thread_setwait_untrusted_events_ocall \
     sgx_thread_wait_untrusted_event_ocall trts_ecall usercall usercall_ret";
 
-/// These are the Intel SGX SDK's too, but are never the callers of an event.
-const RUNTIME_INTERNALS: &str = "check_static_stack_canary do_eaccept do_emodpe do_init_enclave \
-    do_init_thread do_relocs do_uninit_enclave get_enclave_base get_enclave_size get_enclave_state \
-    get_thread_data get_xfeature_state init_enclave internal_handle_exception is_ecall_allowed \
-    is_pkru_enabled is_stack_addr is_tcs_binding_mode is_utility_thread is_valid_sp relocate_enclave \
-    sgx_is_enclave_crashed sgx_spin_unlock trts_handle_exception";
-const RUNTIME_PREFIXES: [&str; 3] = ["sgx_mm_", "sgx_thread_", "std::sys::pal::sgx::"];
-
-/// The SDKs' cryptography, sealing, protected files and memory allocators.
-const SERVICE_PREFIXES: [&str; 24] = [
-    "dlcalloc",
-    "dlfree",
-    "dlmalloc",
-    "dlrealloc",
-    "ipps",
-    "mbedtls_sha",
-    "mbedtls_gcm_",
-    "mbedtls_aes",
-    "sgx_aes_",
-    "sgx_cmac128_",
-    "sgx_ecc256_",
-    "sgx_ecdsa_",
-    "sgx_fclose",
-    "sgx_fflush",
-    "sgx_fopen",
-    "sgx_fread",
-    "sgx_fwrite",
-    "sgx_hmac",
-    "sgx_read_rand",
-    "sgx_rijndael128",
-    "sgx_rsa3072_",
-    "sgx_seal_data",
-    "sgx_sha256_",
-    "sgx_unseal_data",
-];
-
 /// An image that has one of these holds Open Enclave, whose modules have the prefixes below.
 const OPEN_ENCLAVE_ENTRIES: [&str; 4] = ["oe_enter", "oe_ecall", "oe_ocall", "__oe_handle_main"];
 const OPEN_ENCLAVE_PREFIXES: [&str; 8] =
@@ -94,7 +58,7 @@ pub fn library_functions(stacks: &Stacks) -> Vec<bool> {
             || name == UNKNOWN
             || is_runtime_image(&function.image, function.place)
             || is_standard_library(function)
-            || lists(RUNTIME_FUNCTIONS, name)
+            || is_runtime_function(name)
             || open_enclave.contains(&*function.image) && is_open_enclaves(name)
     };
     stacks.functions().iter().map(is_library).collect()
@@ -112,23 +76,8 @@ pub fn is_standard_library(Function { identity, .. }: &Function) -> bool {
         || identity.file.as_ref().is_some_and(|file| file.contains(CPP_HEADERS))
 }
 
-/// Whether a function in the image of an SDK's enclave is the runtime of Intel's SDK or Fortanix.
-pub fn is_linked_runtime(function: &Function) -> bool {
-    let name = function.identity.name.split('.').next().unwrap_or_default();
-    !is_sdk_string_function(name)
-        && (lists(RUNTIME_FUNCTIONS, name)
-            || lists(RUNTIME_INTERNALS, name)
-            || RUNTIME_PREFIXES.iter().any(|prefix| name.starts_with(prefix)))
-}
-
-/// Whether it is a function of an SDK's libraries that never calls the program back.
-pub fn is_sdk_service(function: &Function) -> bool {
-    let name = &*function.identity.name;
-    is_sdk_string_function(name) || SERVICE_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-}
-
-fn is_sdk_string_function(name: &str) -> bool {
-    name.starts_with("_intel_fast_") || name.starts_with("__intel_") || name.ends_with("_verw")
+pub fn is_runtime_function(name: &str) -> bool {
+    lists(RUNTIME_FUNCTIONS, name)
 }
 
 fn is_c_librarys(name: &str) -> bool {

@@ -12,7 +12,7 @@ use sgxprof_core::usage::EnclaveUsage;
 
 use super::TableOptions;
 use super::attribution::Attribution;
-use super::breakdown::Breakdown;
+use super::breakdown::{Breakdown, is_library_os};
 use super::diagnosis::Diagnosis;
 use super::events::EventReport;
 use super::findings::Finding;
@@ -159,7 +159,14 @@ impl<'a> Overview<'a> {
                 Event::Cpu => "Top functions".into(),
                 event => format!("Top functions, by {}", event::name(event)),
             };
-            sections.push(FunctionRow::section(title, &shown.functions, shown.profile));
+            let mut section = FunctionRow::section(title, &shown.functions, shown.profile);
+            let has_library_os = self.profile.stacks.functions().iter().any(is_library_os);
+            if has_library_os && matches!(self.shown, Event::Ocall | Event::OffCpu) {
+                section
+                    .notes
+                    .push("`--by syscall` shows the program's calls that lead here.".into());
+            }
+            sections.push(section);
         }
         sections.extend(shown.threads_or_labels(short_rows));
         let others = self.profile.events.keys().filter(|other| **other != Event::Cpu);

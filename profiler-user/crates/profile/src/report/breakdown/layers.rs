@@ -9,6 +9,7 @@ use sgxprof_core::marker::Marker;
 use sgxprof_core::place::Place;
 use sgxprof_core::text::percent;
 
+use super::linked_code::{is_bridge, is_linked_runtime, service_layer};
 use super::runtime_code::{
     EGO_RUNTIME, Runtimes, is_entry_point, is_library_os, is_transition, plain_name,
 };
@@ -16,9 +17,7 @@ use super::{Breakdown, BreakdownRow};
 use crate::aggregate::{CodeOrigin, StackFrame, blame};
 use crate::model::{Function, FunctionId, Profile, StackId, Stacks, Weight, Weighting};
 use crate::perf_data::Producer;
-use crate::report::library_code::{
-    is_linked_runtime, is_open_enclaves, is_sdk_service, is_standard_library, open_enclave_images,
-};
+use crate::report::library_code::{is_open_enclaves, is_standard_library, open_enclave_images};
 
 /// Tables have them in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -68,8 +67,8 @@ pub struct Layers<'a> {
     with_runtime: BTreeSet<&'a str>,
     open_enclave: BTreeSet<&'a str>,
     by_function: Vec<Layer>,
-    /// For each function, whether it is one of an SDK's services.
-    is_service: Vec<bool>,
+    /// For each of an SDK's functions that never calls the program, its layer.
+    services: Vec<Option<Layer>>,
     has_interpreter: bool,
 }
 
@@ -87,20 +86,27 @@ impl<'a> Layers<'a> {
             with_runtime: functions.iter().filter(has_runtime).map(|it| &*it.image).collect(),
             open_enclave: open_enclave_images(&profile.stacks),
             by_function: Vec::new(),
-            is_service: Vec::new(),
+            services: Vec::new(),
             has_interpreter: functions.iter().any(|function| function.is_application),
         };
-        layers.by_function = functions.iter().map(|it| layers.of_function(it)).collect();
-        let is_service = |it| layers.has_runtime(it) && is_sdk_service(it);
-        layers.is_service = functions.iter().map(is_service).collect();
+        let service = |it| layers.has_runtime(it).then(|| service_layer(it)).flatten();
+        layers.services = functions.iter().map(service).collect();
+        let layer =
+            |(it, service): (_, &Option<_>)| service.unwrap_or_else(|| layers.of_function(it));
+        layers.by_function = functions.iter().zip(&layers.services).map(layer).collect();
         layers
     }
 
     pub fn of(&self, stack: StackId) -> Layer {
         let Some(leaf) = self.stacks.code_ids(stack).next() else { return Layer::Unknown };
-        match self.of_id(leaf) {
-            Layer::Application if self.is_in_service(leaf, stack) => Layer::Libraries,
-            own @ (Layer::Application | Layer::Libraries) if self.has_interpreter => {
+        let own = match self.of_id(leaf) {
+            Layer::Application if self.has_runtime(&self.stacks[leaf]) => {
+                self.of_linked(leaf, stack).unwrap_or(Layer::Application)
+            }
+            own => own,
+        };
+        match own {
+            Layer::Application | Layer::Libraries if self.has_interpreter => {
                 self.of_interpreted(stack).unwrap_or(own)
             }
             own => own,
@@ -154,12 +160,14 @@ impl<'a> Layers<'a> {
         }
     }
 
-    /// A service never calls the program back, so all below it is the SDK's.
-    fn is_in_service(&self, leaf: FunctionId, stack: StackId) -> bool {
-        let image = &self.stacks[leaf].image;
-        let mut callers =
-            self.stacks.code_ids(stack).take_while(|id| self.stacks[*id].image == *image);
-        !self.with_runtime.is_empty() && callers.any(|id| self.is_service[id.index()])
+    /// The layer of a function that is on no list, if its callers show that it is an SDK's.
+    fn of_linked(&self, leaf: FunctionId, stack: StackId) -> Option<Layer> {
+        let mut callers = self.stacks.code_ids(stack).skip(1).peekable();
+        if is_bridge(&self.stacks[leaf], &self.stacks[*callers.peek()?]) {
+            return Some(Layer::Transitions);
+        }
+        let known = callers.find(|id| self.of_id(*id) != Layer::Application)?;
+        self.services[known.index()]
     }
 
     /// The layer of the function that an interpreter was running, if the stack ends in one.

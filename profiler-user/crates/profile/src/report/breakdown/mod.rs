@@ -6,6 +6,7 @@
 mod files;
 mod images;
 mod layers;
+mod linked_code;
 mod runtime_code;
 mod syscall_names;
 mod syscall_table;

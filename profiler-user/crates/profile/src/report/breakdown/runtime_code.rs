@@ -1,7 +1,7 @@
 //! The files and functions by which a library OS and the code of transitions are known.
 //!
 //! Gramine and Occlum have files of their own. The Intel SGX SDK, Open Enclave and Fortanix EDP are
-//! linked into the enclave's one image, where only names tell their code from the program's.
+//! linked into the enclave's one image.
 
 use sgxprof_core::place::Place;
 
@@ -24,7 +24,9 @@ pub(super) const EGO_RUNTIME: &str = "ego-enclave";
 const ENTRY_POINTS: &str = "enclave_entry enter_enclave oe_enter __oe_handle_main sgx_entry";
 
 /// In an enclave, these save and restore registers, switch stacks, and dispatch or make a call.
-const INNER_TRANSITIONS: &str = "__morestack __oe_handle_main __restore_xregs __save_xregs \
+const INNER_TRANSITIONS: &str = "_EEXIT _SE3 __ct_mitigation_ret \
+    constant_time_apply_sgxstep_mitigation_and_continue_execution \
+    __morestack __oe_handle_main __restore_xregs __save_xregs \
     _exit_enclave _handle_ecall _handle_exit _restore_sgx_context asm_oret continue_execution \
     do_ecall do_ocall do_oret enclave_entry enter_enclave oe_asm_exit oe_continue_execution oe_enter \
     oe_exit_enclave oe_ocall restore_xregs save_and_clean_xfeature_regs restore_xfeature_regs \
@@ -37,7 +39,7 @@ const OUTER_TRANSITIONS: &str = "CEnclave::ecall CEnclave::ocall __morestack \
     vdso_sgx_enter_enclave_wrapper";
 
 /// Open Enclave's host is a static library.
-const OPEN_ENCLAVE_HOST: &str = "OE_AEP __oe_dispatch_ocall __oe_host_stack_bridge _do_eenter \
+const OPEN_ENCLAVE_HOST: &str = ".aep OE_AEP __oe_dispatch_ocall __oe_host_stack_bridge _do_eenter \
     _enter_impl _enter_sim_impl oe_ecall oe_enter oe_enter_sim oe_vdso_enter oe_vdso_user_handler";
 
 /// A function's name without a symbol version, and without what a compiler adds to a copy of it.
@@ -64,9 +66,12 @@ pub(super) fn is_entry_point(function: &Function) -> bool {
 pub(super) fn is_transition(function: &Function, has_runtime: bool) -> bool {
     let name = plain_name(function);
     if function.place == Place::Enclave {
-        return (has_runtime || is_library_os(function)) && lists(INNER_TRANSITIONS, name);
+        // The SDKs' assembly for entries and exits is the only code whose labels begin with a dot.
+        let is_it = lists(INNER_TRANSITIONS, name) || function.identity.name.starts_with('.');
+        return is_it && (has_runtime || is_library_os(function));
     }
-    lists(OPEN_ENCLAVE_HOST, name)
+    lists(OPEN_ENCLAVE_HOST, &function.identity.name)
+        || lists(OPEN_ENCLAVE_HOST, name)
         || is_runtime_image(&function.image, function.place) && lists(OUTER_TRANSITIONS, name)
 }
 

@@ -148,8 +148,8 @@ fn notes(profile: &Profile, rows: &BTreeMap<Syscall, BreakdownRow>, whole: Weigh
     let why_unknown = if !profile.origin.has_stacks {
         "The recording has no stacks"
     } else if runtimes.has_library_os && enclaves.any(|enclave| !enclave.debug) {
-        "Nobody can read a production enclave, so its system calls cannot be seen. The report's \
-         table of OCALLs shows what it asks of the host"
+        "Nobody can read a production enclave, so its system calls cannot be seen. `record -e ocall` \
+         counts what it asks of the host"
     } else {
         "Its stacks are missing, cut or without names where they would tell"
     };
@@ -184,7 +184,8 @@ fn note_on_ocalls(profile: &Profile, is_exact: bool) -> Option<String> {
     let Some(ocalls) = profile.events.get(&Event::Ocall) else {
         let hint = "To see the OCALLs below each call, record with -e cpu,ocall.";
         let mut enclaves = profile.totals.iter().flat_map(|totals| &totals.enclaves);
-        let has_ocalls = Runtimes::of(profile).has_library_os && enclaves.any(|it| !it.simulated);
+        let has_ocalls =
+            Runtimes::of(profile).has_library_os && enclaves.any(|it| it.debug && !it.simulated);
         return has_ocalls.then(|| hint.into());
     };
     if ocalls.is_unmeasured {

@@ -96,6 +96,10 @@ fn a_runtime_in_the_enclaves_one_image_goes_by_names() {
         ("main;e:sum;e:sgx_thread_mutex_lock", "library OS"),
         ("main;e:sum;e:malloc;e:dlmalloc;e:sys_alloc", "libraries"),
         ("main;e:sum;e:sgx_sha256_msg;e:l9_UpdateSHA256", "libraries"),
+        ("main;e:sum;e:sgx_mm_alloc;e:search_ema", "library OS"),
+        ("main;e:sgx_mm_alloc;e:internal_handle_exception;e:on_fault", "application"),
+        ("main;e:trts_ecall;e:sgx_sum", "transitions"),
+        ("main;e:trts_ecall;e:sgx_sum;e:sgx_main", "application"),
         ("main;e:sum;e:_intel_fast_memcpy", "libraries"),
         ("main;e:enclave_entry;e:enclave.so+0x10", "enclave, not split"),
         ("main;e:sum;e:sgx_ocall;ocall_print", "host"),
@@ -105,6 +109,7 @@ fn a_runtime_in_the_enclaves_one_image_goes_by_names() {
     let open_enclave = [
         ("main;e:oe_enter;e:sum", "application"),
         ("main;e:oe_enter;e:sum;e:oe_ocall", "transitions"),
+        ("main;e:sum;e:oe_ocall;e:.execute_eexit", "transitions"),
         ("main;oe_ecall;_do_eenter", "transitions"),
         ("main;e:oe_enter;e:sum;e:write;e:_hostfs_write", "library OS"),
         ("main;e:oe_enter;e:sum;e:strlen", "libraries"),
