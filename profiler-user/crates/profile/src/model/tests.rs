@@ -46,7 +46,8 @@ fn each_filter_takes_its_samples() {
         ("--label tenant=a", 10, 0),
         ("--enclave 0x8000", 10, 0),
         ("--enclave first.so", 10, 10),
-        ("--time 2,5", 6, 3),
+        // The call that ends at 5 s was under way just before.
+        ("--time 2,5", 6, 4),
     ] {
         let profile = read(&bytes, options).unwrap();
         let samples = [Event::Cpu, Event::Ocall].map(|event| profile.events[&event].total.samples);
@@ -62,7 +63,7 @@ fn rows_are_exact_unless_a_filter_makes_them_estimates() {
     assert_eq!((row(&whole).count, row(&whole).samples), (99, None));
     assert_eq!(
         (row(&part).count, row(&part).nanos, row(&part).samples),
-        (12, Some(12_000), Some(4))
+        (15, Some(15_000), Some(5))
     );
     assert_eq!(part.duration, Some(Duration::from_secs(4)));
 
