@@ -1,4 +1,4 @@
-//! The parsers of our own files.
+//! The parsers of our own files, and of perf's.
 
 use std::io::{Cursor, Write};
 use std::os::fd::AsRawFd;
@@ -8,7 +8,7 @@ use sgxprof_core::event::Event;
 use sgxprof_core::place::CallGraph;
 use sgxprof_profile::model::{Profile, ReadOptions, Split};
 use sgxprof_profile::perf_data::example::{CALL_GRAPHS, NOTES, TOTALS};
-use sgxprof_profile::perf_data::{Contents, Recovery, example};
+use sgxprof_profile::perf_data::{Contents, Recovery, example, stock};
 
 fn read(bytes: &[u8]) -> Option<Profile> {
     let mut file = example::empty_file();
@@ -29,6 +29,10 @@ fn reported(bytes: &[u8]) -> Option<Profile> {
 
 pub fn recordings() -> Vec<Vec<u8>> {
     CALL_GRAPHS.map(example::recording).into()
+}
+
+pub fn perf_files() -> Vec<Vec<u8>> {
+    stock::example::FORMS.map(|form| stock::example::varied().bytes(form)).into()
 }
 
 pub fn recording(bytes: &[u8]) -> bool {

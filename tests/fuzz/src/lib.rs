@@ -18,8 +18,9 @@ struct Target {
     seeds: fn() -> Vec<Vec<u8>>,
 }
 
-const TARGETS: [Target; 12] = [
+const TARGETS: [Target; 13] = [
     Target { name: "recording", run: files::recording, seeds: files::recordings },
+    Target { name: "perf", run: files::recording, seeds: files::perf_files },
     Target { name: "repair", run: files::repair, seeds: files::recordings },
     Target { name: "totals", run: files::totals, seeds: files::totals_seeds },
     Target { name: "notes", run: files::notes, seeds: files::notes_seeds },

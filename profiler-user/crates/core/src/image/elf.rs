@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use goblin::container::Ctx;
-use goblin::elf::header::{EM_386, EM_X86_64, ET_DYN, ET_EXEC, Header};
+use goblin::elf::header::{EM_386, EM_AARCH64, EM_X86_64, ET_DYN, ET_EXEC, Header};
 use goblin::elf::program_header::{
     PF_X, PT_DYNAMIC, PT_GNU_EH_FRAME, PT_LOAD, PT_NOTE, ProgramHeader,
 };
@@ -85,9 +85,14 @@ impl Headers {
     pub fn read(source: &(impl Source + ?Sized)) -> Result<Self> {
         let headers = Self::of_any_file(source)?;
         let Header { e_machine, e_type, .. } = headers.header;
-        ensure!(matches!(e_machine, EM_X86_64 | EM_386), "it is not an x86 ELF file");
+        ensure!(headers.is_x86() || e_machine == EM_AARCH64, "it is neither for x86 nor for arm64");
         ensure!(matches!(e_type, ET_EXEC | ET_DYN), "it is neither a program nor a library");
         Ok(headers)
+    }
+
+    /// Of any other image, which only a file of perf can name, nothing but the names is used.
+    pub fn is_x86(&self) -> bool {
+        matches!(self.header.e_machine, EM_X86_64 | EM_386)
     }
 
     /// This also takes a file that cannot be loaded, such as one with a part of an image's DWARF.

@@ -176,7 +176,7 @@ impl Image {
         let (debug_file, debug_version) = debug.map(|debug| (debug.file, debug.version)).unzip();
 
         let plain = plain_functions(source, &headers, &symbols, &eh_frame);
-        let plt = Plt::read(source, &sections);
+        let plt = Plt::read(source, &headers, &sections);
         symbols.add_stubs(&plt.names(source, &sections, &symbols));
         eh_frame.add_stubs(plt.pushed);
         let mut rules = Rules::new(eh_frame, plain, headers.entry());
@@ -219,7 +219,9 @@ impl Image {
             let mut symbols = Symbols::read(self.symbol_source()?, &self.rules.eh_frame).ok()?;
             let own = self.content.source()?;
             let sections = self.headers.sections(own).ok()?;
-            symbols.add_stubs(&Plt::read(own, &sections).names(own, &sections, &symbols));
+            symbols.add_stubs(
+                &Plt::read(own, &self.headers, &sections).names(own, &sections, &symbols),
+            );
             Some(symbols)
         };
         let has_same_symbols = || read().unwrap_or_default() == self.symbols;

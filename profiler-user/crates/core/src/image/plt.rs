@@ -15,7 +15,7 @@ use rustc_hash::FxHashMap;
 use super::elf::{string_at, symbol_table};
 use super::mini_debug::Table;
 use super::stub::up_to_name_bytes;
-use super::{Extent, Sections, Source, Symbols};
+use super::{Extent, Headers, Sections, Source, Symbols};
 use crate::addr::ElfAddr;
 use crate::unwind::is_padding;
 
@@ -64,10 +64,11 @@ enum Callee {
 }
 
 impl Plt {
-    pub fn read(file: &dyn Source, sections: &Sections) -> Self {
+    pub fn read(file: &dyn Source, headers: &Headers, sections: &Sections) -> Self {
         let mut plt = Self::default();
         let found = SECTIONS.iter().filter_map(|name| sections.header(name));
-        let found = found.filter(|header| header.is_executable() && sections.ctx.is_big());
+        let found = found
+            .filter(|header| header.is_executable() && sections.ctx.is_big() && headers.is_x86());
         let mut found = Vec::from_iter(found.map(Extent::of_section));
         found.sort_by_key(|section| section.address);
         for section in found {

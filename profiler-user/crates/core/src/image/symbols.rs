@@ -72,6 +72,8 @@ impl Symbols {
             .filter(|(symbol, _)| {
                 matches!(symbol.st_type(), STT_FUNC | STT_GNU_IFUNC | STT_NOTYPE)
                     && symbol.st_name != 0
+                    // On arm64, `$x` and `$d` mark where code and data begin.
+                    && (headers.is_x86() || names.get(symbol.st_name) != Some(&b'$'))
             })
             .filter_map(|(symbol, origin)| Some((symbol, code_end(&symbol)?, origin)))
             .take(MAX_FUNCTIONS)

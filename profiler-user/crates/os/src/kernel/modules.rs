@@ -47,15 +47,17 @@ impl Module {
         all
     }
 
+    pub fn build_id(&self) -> Option<BuildId> {
+        let folder = self.name.trim_matches(['[', ']']);
+        let notes = fs::read(format!("/sys/module/{folder}/notes/.note.gnu.build-id")).ok()?;
+        BuildId::in_notes(&notes, 4)
+    }
+
     /// The id of its file of names. The kernel decides how a module is laid out.
     pub fn id(&self) -> BuildId {
         let read = |path: &str| fs::read(path).ok().filter(|bytes| !bytes.is_empty());
-        let folder = self.name.trim_matches(['[', ']']);
-        let own = read(&format!("/sys/module/{folder}/notes/.note.gnu.build-id"));
-        let notes = own.zip(read("/sys/kernel/notes"));
-        let ids = notes.and_then(|(own, kernel)| {
-            BuildId::in_notes(&own, 4).zip(BuildId::in_notes(&kernel, 4))
-        });
+        let kernel = read("/sys/kernel/notes").and_then(|notes| BuildId::in_notes(&notes, 4));
+        let ids = self.build_id().zip(kernel);
         let (name, start) = (self.name.as_bytes(), self.range.start.0.to_le_bytes());
         match ids {
             Some((own, kernel)) => BuildId::derived(&[name, own.bytes(), kernel.bytes()]),

@@ -11,7 +11,7 @@ mod root;
 
 pub use given::{MAX_FOLDER_ENTRIES, given_files};
 pub use holes::len_unless_sparse;
-pub use inode::has_inode;
+pub use inode::{has_generation, has_inode};
 pub use origin::{Open, Origin, View};
 pub use regular::{PATH_ONLY, descriptor_path, open_descriptor, open_regular};
 pub use rights::FileRights;

@@ -46,7 +46,9 @@ impl RecordedCode {
 
     /// The image, if its own bytes were found and not just its names.
     pub fn image_with_code(&self, id: ImageId) -> Option<&Image> {
-        self.image(id).filter(|image| image.content.source().is_some() && has_code(image))
+        self.image(id).filter(|image| {
+            image.content.source().is_some() && image.headers.is_x86() && has_code(image)
+        })
     }
 
     /// The earliest time at which a file of the image is known to have existed. A copy in the

@@ -43,6 +43,14 @@ pub struct GeneratedNames {
 }
 
 impl GeneratedNames {
+    /// A file of perf holds no names. Its times can be compared with a map's only within one boot.
+    pub fn of_perf(with_generated_code: BTreeSet<Pid>, is_this_boot: bool) -> Self {
+        let mut names = Self { with_generated_code, ..Self::default() };
+        names.anonymous.clone_from(&names.with_generated_code);
+        names.stored.wall_clock_lead = is_this_boot.then(clock::wall_clock_lead);
+        names
+    }
+
     pub fn look_ahead(&mut self, mapping: &MappingRecord) -> Result<()> {
         self.with_generated_code.extend(is_without_image(mapping).then_some(mapping.pid));
         if mapping.path == Path::new(ANONYMOUS) {

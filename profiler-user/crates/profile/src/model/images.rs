@@ -1,17 +1,20 @@
 //! The images that a recording maps, loaded when a sample first needs them.
 
 use std::cell::OnceCell;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use sgxprof_core::addr::{Addr, Bias, FileOffset};
+use sgxprof_core::addr::{Addr, Bias, FileOffset, PAGE};
 use sgxprof_core::image::{BuildId, Extent, Image, MappedImage, UnreadableSection};
 use sgxprof_os::kernel::Kernel;
 use sgxprof_os::target_fs::debug_file;
 
+use super::inputs::listed;
+use super::perf::PerfImage;
+use super::recording::PackedSymbols;
 use super::source::{Files, most_names};
 use crate::debug_info::PartSearch;
 use crate::model::UNKNOWN;
@@ -24,6 +27,9 @@ pub struct ImageId(u32);
 /// How the recorder's notice on an enclave image without a file begins.
 const NO_FILE_NOTICE: &str = "No file matches the enclave image";
 
+/// That of arm64.
+const LARGEST_PAGE: u64 = 64 << 10;
+
 /// What a recording says of a file.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct RecordedFile {
@@ -33,6 +39,8 @@ struct RecordedFile {
     code: Option<(u64, u64)>,
     /// Version 0.1.0 tells only in its totals that it has found no file for an enclave's image.
     without_file: Option<ListedImage>,
+    /// It is present if perf has recorded the file.
+    perf: Option<PerfImage>,
 }
 
 struct ImageEntry {
@@ -40,6 +48,8 @@ struct ImageEntry {
     name: Arc<str>,
     /// Where its first mapping starts.
     start: Addr,
+    /// The number of the first recording that has it.
+    recording: usize,
     image: OnceCell<Option<Arc<Image>>>,
 }
 
@@ -70,12 +80,34 @@ pub struct Images {
     pub descriptions: Descriptions,
     entries: Vec<ImageEntry>,
     ids: HashMap<RecordedFile, ImageId>,
+    recordings: usize,
+    /// The notes on images that an earlier recording lacked, and that are being looked for again.
+    earlier_notes: BTreeSet<String>,
 }
 
 impl Images {
-    pub fn new(files: Files, producer: Producer) -> Self {
-        let (descriptions, entries, ids) = Default::default();
-        Self { files, producer, descriptions, entries, ids }
+    pub fn new(files: Files) -> Self {
+        let (producer, descriptions, entries, ids, recordings, earlier_notes) = Default::default();
+        Self { files, producer, descriptions, entries, ids, recordings, earlier_notes }
+    }
+
+    /// The images of earlier recordings stay loaded. A pack may bring those that were missing.
+    pub fn begin_file(
+        &mut self,
+        producer: Producer,
+        symbols: Option<PackedSymbols>,
+        pack: Option<PathBuf>,
+    ) {
+        let has_pack = symbols.is_some() || pack.is_some();
+        for index in (0..self.entries.len()).filter(|_| has_pack) {
+            let entry = &self.entries[index];
+            if matches!(entry.image.get(), Some(None)) && entry.recorded.perf.is_none() {
+                self.earlier_notes.extend(self.note_on_file(entry));
+                self.entries[index].image.take();
+            }
+        }
+        (self.producer, self.recordings) = (producer, self.recordings + 1);
+        self.files.use_pack(symbols, pack);
     }
 
     pub fn add(&mut self, mapping: &MappingRecord, totals: Option<&Totals>) -> Result<ImageId> {
@@ -88,10 +120,33 @@ impl Images {
         let without_file = listed.filter(|listed| listed.path.is_none()).cloned();
         let code = (self.producer == Producer::Gramine || without_file.is_some())
             .then_some((mapping.offset.0, mapping.range.end.0 - start.0));
-        let recorded = RecordedFile { path: mapping.path.into(), build_id, code, without_file };
+        let path = mapping.path.into();
+        self.id_of(RecordedFile { path, build_id, code, without_file, perf: None }, start)
+    }
+
+    pub fn add_perf(
+        &mut self,
+        path: &Path,
+        build_id: Option<BuildId>,
+        image: PerfImage,
+        start: Addr,
+    ) -> Result<ImageId> {
+        let (path, perf) = (path.into(), Some(image));
+        self.id_of(RecordedFile { path, build_id, code: None, without_file: None, perf }, start)
+    }
+
+    fn id_of(&mut self, recorded: RecordedFile, start: Addr) -> Result<ImageId> {
         let id = *self.ids.entry(recorded).or_insert_with_key(|recorded| {
-            let (recorded, name) = (recorded.clone(), short_name(mapping.path));
-            self.entries.push(ImageEntry { recorded, name, start, image: OnceCell::new() });
+            let name = recorded.perf.as_ref().and_then(PerfImage::name);
+            let name = name.map_or_else(|| short_name(&recorded.path), Arc::from);
+            let (recorded, recording) = (recorded.clone(), self.recordings);
+            self.entries.push(ImageEntry {
+                recorded,
+                name,
+                start,
+                recording,
+                image: OnceCell::new(),
+            });
             ImageId(self.entries.len() as u32 - 1)
         });
         ensure!(self.entries.len() <= MAX_IMAGES, "it names over {MAX_IMAGES} images");
@@ -112,9 +167,11 @@ impl Images {
     }
 
     fn load(&self, recorded: &RecordedFile) -> Option<Image> {
-        let RecordedFile { path, build_id, code, without_file } = recorded;
-        let has_code =
-            |image: &Image| image.headers.code().any(|segment| Some(pages(segment)) == *code);
+        let RecordedFile { path, build_id, code, without_file, perf } = recorded;
+        if let Some(perf) = perf {
+            return perf.load(path, build_id.as_ref(), &self.files);
+        }
+        let has_code = |image: &Image| code.is_some_and(|code| has_code_at(image, code));
         if self.producer == Producer::Gramine {
             return self.files.by_name(path).find(has_code);
         }
@@ -142,9 +199,18 @@ impl Images {
     /// The image of a mapping that has the file's `offset` at `start`.
     pub fn place(&self, id: ImageId, start: Addr, offset: FileOffset) -> Option<MappedImage> {
         let image = self.image(id)?;
-        let bias = match Kernel::is_named(&image.name) {
-            true => Bias::between(image.symbol("_text")?.start, start),
-            false => image.bias_of_mapping(start, offset)?,
+        let bias = match &self.entries[id.0 as usize].recorded.perf {
+            Some(PerfImage::Kernel { anchor, .. }) => {
+                Bias::between(image.symbol(anchor)?.start, start)
+            }
+            _ if Kernel::is_named(&image.name) => {
+                Bias::between(image.symbol("_text")?.start, start)
+            }
+            _ if image.headers.is_x86() => image.bias_of_mapping(start, offset)?,
+            // With larger pages, the mapping can begin before the code.
+            _ => (0..LARGEST_PAGE)
+                .step_by(PAGE as usize)
+                .find_map(|skip| image.bias_of_mapping(start.plus(skip), offset.plus(skip)))?,
         };
         Some(MappedImage::new(Arc::clone(image), bias))
     }
@@ -175,7 +241,43 @@ impl Images {
         };
         let of_sections = self.entries.iter().flat_map(ImageEntry::notes_on_sections);
         let all = self.entries.iter().filter_map(note).chain(of_sections);
-        all.chain(self.files.notes()).unique().collect()
+        let all = all.chain(self.earlier_notes.iter().cloned()).chain(self.notes_of_perf());
+        all.chain(self.note_on_builds()).chain(self.files.notes()).unique().collect()
+    }
+
+    /// A file of another machine can lack hundreds of images, so there is one note for each reason.
+    fn notes_of_perf(&self) -> impl Iterator<Item = String> {
+        let mut by_reason = BTreeMap::<_, BTreeSet<_>>::new();
+        for entry in self.entries.iter().filter(|entry| matches!(entry.image.get(), Some(None))) {
+            let RecordedFile { perf, build_id, .. } = &entry.recorded;
+            if let Some(note) = perf.as_ref().and_then(|perf| perf.absence(build_id.is_some())) {
+                by_reason.entry(note).or_default().insert(&entry.name);
+            }
+        }
+        by_reason.into_iter().map(|(note, names)| note.replace("{}", &listed(names.iter())))
+    }
+
+    /// The images that were first seen after a recording with another build of them, each with the
+    /// number of its own recording.
+    pub fn later_builds(&self) -> HashMap<ImageId, usize> {
+        let mut first = HashMap::new();
+        let later = (0..).zip(&self.entries).filter_map(|(id, entry)| {
+            let build = &entry.image.get()?.as_ref()?.perf_id;
+            let (recording, own) = *first.entry(&entry.name).or_insert((entry.recording, build));
+            (recording != entry.recording && own != build).then_some((ImageId(id), entry.recording))
+        });
+        later.collect()
+    }
+
+    fn note_on_builds(&self) -> Option<String> {
+        let names = BTreeSet::from_iter(self.later_builds().into_keys().map(|id| self.name(id)));
+        (!names.is_empty()).then(|| {
+            format!(
+                "The recordings have different builds of {}. Each sample is named by its own, and \
+                 functions are added up by name, so a line may be that of any build.",
+                listed(names.iter())
+            )
+        })
     }
 
     /// Why an image that names a debug file has none. A distribution's files all name one, so for
@@ -229,7 +331,7 @@ impl Images {
         let ImageEntry { recorded, name, image, .. } = entry;
         let (image, own_id) = (image.get()?, self.own_build_id(recorded));
         match recorded {
-            _ if image.is_some() => None,
+            _ if image.is_some() || recorded.perf.is_some() => None,
             RecordedFile { path, .. } if Kernel::is_named(path) => Some(
                 "Kernel frames have no names, since the kernel's symbols are not in the build-id cache.".into(),
             ),
@@ -244,6 +346,11 @@ impl Images {
             }),
         }
     }
+}
+
+/// Whether one of its segments of code is mapped with this offset and length.
+pub fn has_code_at(image: &Image, mapping: (u64, u64)) -> bool {
+    image.headers.code().any(|segment| pages(segment) == mapping)
 }
 
 /// The offset and length of a segment's mapping.

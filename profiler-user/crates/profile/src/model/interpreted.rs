@@ -25,6 +25,11 @@ impl InterpretedNamer {
         Self { no_inline, ..Self::default() }
     }
 
+    /// Each file defines its own addresses.
+    pub fn begin_file(&mut self) {
+        *self = Self::new(self.no_inline);
+    }
+
     /// Puts a frame on top of a stack, if the recording defines one at this address.
     #[inline]
     pub fn push(&mut self, stack: StackId, at: Addr, stacks: &mut Stacks) -> Option<StackId> {

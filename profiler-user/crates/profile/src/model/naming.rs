@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use rustc_hash::FxHashMap;
 use sgxprof_core::addr::Addr;
-use sgxprof_core::ids::Pid;
+use sgxprof_core::ids::{Pid, Time};
 use sgxprof_core::marker::Marker;
 use sgxprof_core::place::Place;
 use sgxprof_core::unwind::{UnwindMethod, Unwinder};
@@ -24,7 +24,7 @@ use crate::perf_data::{MappingRecord, Producer, SampleRecord as Sample};
 use crate::schema::Totals;
 
 /// A day of a build server has some millions.
-const MAX_MAPPINGS: u64 = 50_000_000;
+pub const MAX_MAPPINGS: u64 = 50_000_000;
 
 /// The one image of Gramine's files that lies outside the enclave.
 const GRAMINE_LOADER: &str = "loader";
@@ -39,7 +39,7 @@ pub struct StackNamer {
     kernel: AddressSpace,
     spaces: FxHashMap<Pid, AddressSpace>,
     mappings: u64,
-    unwinder: Unwinder,
+    pub unwinder: Unwinder,
     /// The addresses of the current sample, from the leaf on.
     chain: Vec<Addr>,
     /// The bases of the enclaves that the current sample passes through.
@@ -68,6 +68,13 @@ impl StackNamer {
             passed: Vec::new(),
             with_image,
         }
+    }
+
+    /// Forgets all that holds for one file alone.
+    pub fn begin_file(&mut self) {
+        (self.kernel, self.spaces, self.mappings, self.with_image) = Default::default();
+        (self.generated, self.passed) = Default::default();
+        self.interpreted.begin_file();
     }
 
     pub fn map(&mut self, mapping: &MappingRecord, totals: Option<&Totals>) -> Result<()> {
@@ -159,21 +166,15 @@ impl StackNamer {
                 self.passed.extend(latest.and_then(|(_, region)| region.enclave));
             }
             if let Some((_, region)) = latest {
-                if let Some(generated) = self.generated.as_mut().filter(|_| region.has_no_image) {
-                    let (pid, time) = (sample.task.pid, sample.time.unwrap_or_default());
-                    let names = generated.of(pid, self.interpreted.names.program_of(pid));
-                    if let Some(frame) =
-                        names.frame_at(at, time..=time, region.place == Place::Enclave)
-                    {
-                        stack =
-                            self.interpreted.push_generated(stack, &frame, &mut self.frames.stacks);
-                        continue;
-                    }
-                }
-                stack = match region.is_generated {
-                    true => self.frames.push_marker(stack, Marker::Jit.name(), region.place),
-                    false => self.frames.push(stack, region, at, &self.images),
-                };
+                let (frames, images) = (&mut self.frames, &self.images);
+                let code = (&mut self.generated, &mut self.interpreted);
+                stack = push_in(
+                    (frames, images),
+                    code,
+                    stack,
+                    (region, at),
+                    (sample.task.pid, sample.time),
+                );
                 continue;
             }
             let (name, place) = match marker_at(at) {
@@ -187,9 +188,43 @@ impl StackNamer {
         Some(stack)
     }
 
+    /// Puts the frames at an address of `region` on top of a stack.
+    pub fn push_in(
+        &mut self,
+        stack: StackId,
+        region: &Region,
+        at: Addr,
+        pid: Pid,
+        time: Option<Time>,
+    ) -> StackId {
+        let code = (&mut self.generated, &mut self.interpreted);
+        push_in((&mut self.frames, &self.images), code, stack, (region, at), (pid, time))
+    }
+
     /// Puts a marker on top, which belongs where the frame below it does.
     pub fn mark(&mut self, stack: StackId, name: &str) -> StackId {
         let place = self.frames.stacks.leaf(stack).map_or(Place::Host, |leaf| leaf.place);
         self.frames.push_marker(stack, name, place)
+    }
+}
+
+#[inline]
+fn push_in(
+    (frames, images): (&mut FrameNamer, &Images),
+    (generated, interpreted): (&mut Option<GeneratedNames>, &mut InterpretedNamer),
+    stack: StackId,
+    (region, at): (&Region, Addr),
+    (pid, time): (Pid, Option<Time>),
+) -> StackId {
+    if let Some(generated) = generated.as_mut().filter(|_| region.has_no_image) {
+        let (names, time) =
+            (generated.of(pid, interpreted.names.program_of(pid)), time.unwrap_or_default());
+        if let Some(frame) = names.frame_at(at, time..=time, region.place == Place::Enclave) {
+            return interpreted.push_generated(stack, &frame, &mut frames.stacks);
+        }
+    }
+    match region.is_generated {
+        true => frames.push_marker(stack, Marker::Jit.name(), region.place),
+        false => frames.push(stack, region, at, images),
     }
 }

@@ -1,14 +1,12 @@
-//! Opens a recording or a pack, and finds the files of its images.
+//! Finds the files of a recording's images.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::fs::File;
-use std::io;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::Result;
 use itertools::Itertools;
 use sgxprof_core::image::{
     BuildId, Content, DebugFileQuery, Digest, Fingerprint, Headers, Image, VDSO,
@@ -19,23 +17,11 @@ use sgxprof_os::kernel::Kernel;
 use sgxprof_os::sudo::InvokingUser;
 use sgxprof_os::target_fs::{Open, Origin, View, debug_file, open_regular};
 use sgxprof_os::{image_file, target_fs};
-use tempfile::TempDir;
 
-use super::unpack::unpack;
+use super::recording::{PackedSymbols, Recording};
+use super::unpack::Wanted;
 use crate::debug_info::{Debuginfod, PartSearch};
-use crate::pack::{MANIFEST, RECORDING, SYMBOLS};
-use crate::perf_data::{CacheFolder, Description, NamesFile, OverwriteGuard, files_of_modules};
-
-/// Opens it for reading, with advice if that fails.
-pub fn open_recording(path: &Path) -> Result<File> {
-    open_regular(path).map_err(|error| match error.kind() {
-        io::ErrorKind::NotFound => anyhow!("there is no such file; `sgxprof record` writes one"),
-        io::ErrorKind::PermissionDenied => {
-            anyhow!("it belongs to another user; ask for a copy, or use sudo")
-        }
-        _ => error.into(),
-    })
-}
+use crate::perf_data::{CacheFolder, Description, NamesFile, files_of_modules};
 
 /// Where a recording's names are.
 pub struct Files {
@@ -44,32 +30,34 @@ pub struct Files {
     open: Open,
     given: Arc<[PathBuf]>,
     given_by_id: HashMap<BuildId, Vec<PathBuf>>,
-    /// The folder of a pack's symbols, which is the first of the caches too.
-    packed: Option<CacheFolder>,
+    /// A pack's symbols, which go before the caches.
+    packed: OnceLock<Option<PackedSymbols>>,
+    pack_beside: Option<PathBuf>,
     servers: Option<Debuginfod>,
-    _unpacked: Option<TempDir>,
 }
 
 impl Files {
-    /// `path` is a perf.data, a pack, or a pack's folder. `images` are those of `--image`.
-    pub fn open(path: &Path, images: &[PathBuf]) -> Result<(OverwriteGuard, Self)> {
-        let mut path =
-            if path.join(MANIFEST).is_file() { path.join(RECORDING) } else { path.into() };
-        let mut file = open_recording(&path)?;
-        let (mut magic, mut unpacked) = ([0; 2], None);
-        if file.read_exact_at(&mut magic, 0).is_ok() && magic == *b"\x1f\x8b" {
-            let folder =
-                unpacked.insert(tempfile::tempdir().context("cannot make a folder in TMPDIR")?);
-            unpack(OverwriteGuard::new(file)?, folder.path())?;
-            path = folder.path().join(RECORDING);
-            file = open_regular(&path).context("the pack has no recording")?;
-        }
-        let beside = path.with_file_name(MANIFEST).is_file().then(|| path.with_file_name(SYMBOLS));
-        let (user, packed) = (InvokingUser::detect(), beside.map(CacheFolder::at));
-        let caches = packed.clone().into_iter().chain(CacheFolder::of(&user).ok()).collect();
-        let (file, servers) = (OverwriteGuard::new(file)?, Debuginfod::from_environment(&user));
-        let files = Self::new(caches, open_regular, images)?;
-        Ok((file, Self { packed, servers, _unpacked: unpacked, ..files }))
+    /// `images` are those of `--image`.
+    pub(super) fn of_user(images: &[PathBuf]) -> Result<Self> {
+        let user = InvokingUser::detect();
+        let files = Self::new(Vec::from_iter(CacheFolder::of(&user)), open_regular, images)?;
+        Ok(Self { servers: Debuginfod::from_environment(&user), ..files })
+    }
+
+    /// `symbols` are those of the pack that is being read, and `beside` is a pack of the recording that is.
+    pub(super) fn use_pack(&mut self, symbols: Option<PackedSymbols>, beside: Option<PathBuf>) {
+        self.packed = symbols.map_or_else(OnceLock::new, |symbols| Some(symbols).into());
+        self.pack_beside = beside;
+    }
+
+    /// A pack beside its recording is unpacked only once an image is needed.
+    fn packed(&self) -> Option<&CacheFolder> {
+        let unpack = || Recording::open(self.pack_beside.as_ref()?, Wanted::All).ok()?.symbols;
+        Some(&self.packed.get_or_init(unpack).as_ref()?.folder)
+    }
+
+    fn caches(&self) -> impl Iterator<Item = &CacheFolder> {
+        self.packed().into_iter().chain(&self.caches)
     }
 
     /// These files are never asked of a debuginfod server.
@@ -78,8 +66,8 @@ impl Files {
         let id_of = |path: &Path| image_file::build_id(&open_regular(path).ok()?).ok()?;
         let with_ids = given.iter().filter_map(|path| Some((id_of(path)?, path.clone())));
         let given_by_id = with_ids.into_group_map();
-        let (given, (packed, servers, _unpacked)) = (given.into(), Default::default());
-        Ok(Self { caches, open, given, given_by_id, packed, servers, _unpacked })
+        let (given, (packed, servers, pack_beside)) = (given.into(), Default::default());
+        Ok(Self { caches, open, given, given_by_id, packed, servers, pack_beside })
     }
 
     pub fn has_given(&self) -> bool {
@@ -92,7 +80,7 @@ impl Files {
         image: &'a Image,
         id: Option<&BuildId>,
     ) -> Option<PartSearch<'a>> {
-        let entries = self.caches.iter().filter_map(|cache| Some(cache.entry_of(id?)));
+        let entries = self.caches().filter_map(|cache| Some(cache.entry_of(id?)));
         PartSearch::new(image, entries, self.servers.as_ref())
     }
 
@@ -108,7 +96,7 @@ impl Files {
         description: Option<&Description>,
     ) -> Option<Image> {
         let kept =
-            self.caches.iter().flat_map(|cache| cache.files_of((id, path), description, self.open));
+            self.caches().flat_map(|cache| cache.files_of((id, path), description, self.open));
         let (debug, own): (Vec<_>, Vec<_>) = kept.partition(NamesFile::is_debug_file);
         let mut own = own.into_iter().map(|file| file.content);
         if Kernel::is_named(path) {
@@ -125,7 +113,7 @@ impl Files {
         let (fingerprint, path) =
             description.map_or((&by_id_alone, path), |known| (&known.fingerprint, &known.path));
         let debug = debug.iter().find_map(|file| file.content.file().and_then(image_file::on_disk));
-        let fetched = self.packed.as_ref().and_then(|pack| pack.fetched_debug_file(id));
+        let fetched = self.packed().and_then(|pack| pack.fetched_debug_file(id));
         let load = |content| self.load(path, content, Some(fingerprint), [debug, fetched.as_ref()]);
         let digest = fingerprint.digests.as_ref().map(|digests| &digests.file);
         let is_recorded = |file: &File| digest.is_some_and(|digest| digest.is_of(&DiskFile(file)));
@@ -146,7 +134,7 @@ impl Files {
         if found.as_ref().is_some_and(has_code) {
             return found;
         }
-        let packed = self.packed.as_ref().and_then(|pack| pack.fetched_executable(id));
+        let packed = self.packed().and_then(|pack| pack.fetched_executable(id));
         let served = || self.servers.as_ref()?.executable(fingerprint, path);
         let served = packed.filter(|file| fingerprint.has_code_of(&DiskFile(file))).or_else(served);
         most_names(served.map(image_file::content).and_then(load).into_iter().chain(found))
@@ -176,11 +164,26 @@ impl Files {
 
     /// The files that may be the one that was recorded as `path`, without an id.
     pub fn by_name<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = Image> {
+        let own = std::iter::once_with(move || self.of_file(path, (self.open)(path).ok()?));
+        self.given_by_name(path).chain(own.flatten())
+    }
+
+    /// The files of `--image` that have the name of `path`.
+    pub(super) fn given_by_name<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = Image> {
         let given = self.given.iter().filter(move |given| given.file_name() == path.file_name());
-        let paths = given.map(|given| (&**given, open_regular as Open)).chain([(path, self.open)]);
-        paths.filter_map(|(candidate, open)| {
-            self.load(candidate, image_file::content(open(candidate).ok()?), None, [None; 2])
-        })
+        given.filter_map(|given| self.of_file(given, open_regular(given).ok()?))
+    }
+
+    pub(super) fn of_file(&self, path: &Path, file: File) -> Option<Image> {
+        self.load(path, image_file::content(file), None, [None; 2])
+    }
+
+    /// The files that may be a kernel module with this id. The caller must check that.
+    pub(super) fn candidates(&self, id: &BuildId, path: &Path) -> impl Iterator<Item = File> {
+        let kept = self.caches().map(|cache| cache.entry_of(id).join(CacheFolder::ELF_FILE));
+        let stem = path.file_prefix();
+        let given = self.given.iter().filter(move |given| given.file_prefix() == stem).cloned();
+        given.chain(kept).chain([path.into()]).filter_map(|path| (self.open)(&path).ok())
     }
 
     /// `kept` is the debug file that was recorded, and `fetched` one that a pack got from a server.

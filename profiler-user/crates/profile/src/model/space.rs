@@ -56,7 +56,7 @@ impl Region {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct AddressSpace {
     pub regions: AddressMap<Addr, Region>,
     entry: OnceCell<Option<Addr>>,

@@ -26,9 +26,26 @@ pub struct Threads {
     known: FxHashMap<Tid, KnownThread>,
     /// The threads that have got a name with `=` since their last sample. It may be a label.
     renamed: FxHashMap<Tid, String>,
+    host: Option<String>,
 }
 
 impl Threads {
+    /// `host` keeps its threads apart from those of other machines.
+    pub fn begin_file(&mut self, host: Option<String>) {
+        *self = Self { all: std::mem::take(&mut self.all), host, ..Self::default() };
+    }
+
+    /// This takes no name for a label.
+    pub fn rename(&mut self, task: Task, name: &[u8]) {
+        let name = String::from_utf8_lossy(name).trim_end().to_owned();
+        self.known.insert(task.tid, KnownThread { name, latest: None });
+    }
+
+    pub fn inherit(&mut self, child: Task, parent: Task) {
+        let name = self.known.get(&parent.tid).map(|known| known.name.clone()).unwrap_or_default();
+        self.known.insert(child.tid, KnownThread { name, latest: None });
+    }
+
     pub fn name(&mut self, task: Task, name: &[u8]) {
         let name = String::from_utf8_lossy(name).trim_end().to_owned();
         // For perf's sake, a thread with a label is called SYMBOL=VALUE just before its sample.
@@ -56,7 +73,7 @@ impl Threads {
             return Ok(*id);
         }
         let (Task { pid, tid }, name) = (task, known.name.clone());
-        let thread = Thread { pid, tid, name, label: label.clone(), host: None };
+        let thread = Thread { pid, tid, name, label: label.clone(), host: self.host.clone() };
         let process = self.known.get(&task.pid.main_thread()).map(|known| &*known.name);
         let is_taken = filter.takes(&thread, process);
         let id = is_taken.then(|| ThreadId(self.all.insert_full(thread).0 as u32));

@@ -8,7 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use sgxprof_core::text::memory_size;
 
-use crate::pack::MANIFEST;
+use crate::pack::{MANIFEST, RECORDING};
 use crate::perf_data::MAX_IMAGES;
 
 const MAX_UNPACKED_BYTES: u64 = 64 << 30;
@@ -31,7 +31,14 @@ impl<R: Read> Read for LimitedReader<'_, R> {
     }
 }
 
-pub fn unpack(pack: impl Read, into: &Path) -> Result<()> {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Wanted {
+    All,
+    /// It comes first, so this is quick. The pack's checksum is not reached.
+    Recording,
+}
+
+pub fn unpack(pack: impl Read, into: &Path, wanted: Wanted) -> Result<()> {
     let (ration, mut total) = (Cell::new(MAX_HEADER_BYTES), 0_u64);
     let mut archive = tar::Archive::new(LimitedReader(flate2::read::GzDecoder::new(pack), &ration));
     for (index, entry) in archive.entries()?.enumerate() {
@@ -48,12 +55,15 @@ pub fn unpack(pack: impl Read, into: &Path) -> Result<()> {
         let stays_inside = name.components().all(|part| matches!(part, Component::Normal(_)));
         ensure!(stays_inside, "{DAMAGED}: {} leads out of it", name.display());
         if entry.header().entry_type().is_file() && name.parent().is_some() {
-            extract(&mut entry, &into.join(name)).map_err(|error| {
+            extract(&mut entry, &into.join(&name)).map_err(|error| {
                 let is_full =
                     matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
                 let why = if is_full { "TMPDIR has no room to unpack it" } else { DAMAGED };
                 anyhow::Error::new(error).context(why)
             })?;
+        }
+        if wanted == Wanted::Recording && name == Path::new(RECORDING) {
+            return Ok(());
         }
     }
     // The checksum comes last.
@@ -86,7 +96,7 @@ mod tests {
         let mut pack = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
         pack.write_all(&[header.as_bytes(), &vec![b'a'; 1 << 20][..]].concat()).unwrap();
         let folder = tempfile::tempdir().unwrap();
-        let error = unpack(&*pack.finish().unwrap(), folder.path()).unwrap_err();
+        let error = unpack(&*pack.finish().unwrap(), folder.path(), Wanted::All).unwrap_err();
         assert_eq!(fs::read_dir(folder).unwrap().count(), 0);
         format!("{error:#}")
     }

@@ -16,6 +16,7 @@ mod read;
 mod records;
 mod recovery;
 mod sink;
+pub mod stock;
 #[cfg(test)]
 mod tests;
 mod thread_names;

@@ -46,6 +46,7 @@ impl NamesFile {
 }
 
 impl CacheFolder {
+    pub const ELF_FILE: &str = ELF_FILE;
     pub const DEBUG_FILE: &str = DEBUG_FILE;
     pub const FETCHED_FILE: &str = "executable";
 
@@ -106,7 +107,9 @@ impl CacheFolder {
         let placed = |name, content| NamesFile { place: link_to(id).join(name), content };
         if Kernel::is_named(path) {
             let list = kept(KERNEL_FILE).and_then(|file| io::read_to_string(file).ok());
-            let elf = list.and_then(|list| KernelSymbols(list).as_elf(id)).map(Content::Generated);
+            // perf's own copy goes on with the modules of one boot.
+            let list = list.map(|list| KernelSymbols(list).without_modules());
+            let elf = list.and_then(|list| list.as_elf(id)).map(Content::Generated);
             let elf = elf.or_else(|| kept(ELF_FILE).map(image_file::content));
             return Vec::from_iter(elf.map(|elf| placed(ELF_FILE, elf)));
         }

@@ -12,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 pub use header::{Header, RawRecord, WalkEnd};
 use perf_event_open_sys::bindings as sys;
 use record::SampleLayout;
+pub(super) use record::raw_stack;
 pub use record::{MappingRecord, Record, SampleRecord};
 use serde::Serialize;
 use sgxprof_core::event::Event;

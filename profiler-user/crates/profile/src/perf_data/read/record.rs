@@ -143,12 +143,17 @@ fn sample<'a>(raw: RawRecord<'a>, layouts: &[SampleLayout]) -> Option<SampleReco
     Some(SampleRecord { event: layout.event, task, time, period, ip, chain, notes, raw_stack })
 }
 
-fn raw_stack(mut fields: Fields<'_>, registers: u64) -> Option<(FrameState, &[u8])> {
+/// Takes the values of the `registers`, and the copy of the stack that follows them.
+pub fn raw_stack(mut fields: Fields<'_>, registers: u64) -> Option<(FrameState, &[u8])> {
     let mut frame = FrameState::new(Pc::Interrupted(Addr(0)));
     let mut order = user_register_order();
-    for bit in (0..u64::BITS).map(|bit| 1 << bit).filter(|bit| registers & bit != 0) {
+    for bit in (0..u64::BITS).map(|bit| 1 << bit) {
+        let meaning = (USER_REGISTERS & bit != 0).then(|| order.next()).flatten();
+        if registers & bit == 0 {
+            continue;
+        }
         let value = fields.u64()?;
-        match (USER_REGISTERS & bit != 0).then(|| order.next()).flatten() {
+        match meaning {
             Some(Some(register)) => frame.set(register, Slot::Value(value)),
             Some(None) => frame.pc = Pc::Interrupted(Addr(value)),
             None => {}
