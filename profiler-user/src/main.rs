@@ -26,6 +26,7 @@ use crate::cli::{Cli, Command};
 use crate::commands::{
     annotate, cache, completions, diff, doctor, list, pack, record, repair, report, stat, top,
 };
+use crate::shown_event::NoSuchEvent;
 use crate::target::CannotRun;
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
@@ -64,6 +65,9 @@ fn main() -> ExitCode {
     };
     result.unwrap_or_else(|error| {
         terminal::say(format!("sgxprof: {}", printable(&format!("{error:#}"))));
+        if error.is::<NoSuchEvent>() {
+            return NoSuchEvent::STATUS.into();
+        }
         error.downcast_ref().map_or(ExitCode::FAILURE, CannotRun::exit_code)
     })
 }

@@ -12,11 +12,9 @@ use sgxprof_live::pipeline::{Interval, Losses};
 use sgxprof_os::epc::epc_bytes;
 use sgxprof_profile::aggregate::{SampleTotals, TickCounts, Weight};
 use sgxprof_profile::schema::{
-    Estimate, EventTotals, PagedEnclave, Paging, TOTALS_VERSION, Totals, by_key,
+    COUNTED_EARLIER, Estimate, EventTotals, Histogram, NO_ENCLAVE, PagedEnclave, Paging,
+    TOTALS_VERSION, Totals, by_key,
 };
-
-const COUNTED_EARLIER: &str = "an earlier file of the series has these counts, since both ended \
-    before the counters were read again";
 
 /// The events of `-e`.
 #[derive(Clone)]
@@ -94,6 +92,10 @@ impl Counts {
                 .filter(|event| *event != Event::Cpu)
                 .map(of_event)
                 .collect(),
+            histograms: (counts.iter().flat_map(|counts| counts.totals.rows.iter()))
+                .filter(|(row, _)| events.wanted.has(row.event))
+                .filter_map(|(row, times)| Histogram::of(row.event, row.group, &row.name, times))
+                .collect(),
             notices: Vec::new(),
         };
         totals.notices =
@@ -106,8 +108,7 @@ impl Counts {
             counts.coverage.get(&event).cloned().unwrap_or_default();
         let mut gaps = Vec::from_iter(gaps);
         if !is_measured {
-            let why =
-                if counts.has_simulation { "a simulation has no EPC" } else { "no enclave ran" };
+            let why = if counts.has_simulation { "a simulation has no EPC" } else { NO_ENCLAVE };
             gaps.extend(gaps.is_empty().then(|| why.into()));
             return not_measured(gaps);
         }

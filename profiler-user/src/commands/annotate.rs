@@ -4,14 +4,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use sgxprof_core::event::Event;
 use sgxprof_profile::annotate::{AnnotateOptions as Request, Annotation, Syntax};
-use sgxprof_profile::model::{Profile, ReadOptions, Split};
+use sgxprof_profile::model::{Inputs, Profile, ReadOptions, Split};
 use sgxprof_profile::report::section::Section;
 
 use crate::output::{OutputFormat, ResultWriter};
 use crate::read_args::ReadArgs;
-use crate::shown_event::{one_event, shown_event};
+use crate::shown_event::{AskedEvents, one_event, shown_event};
 
 /// Show one function's source lines and instructions, with their shares
 #[derive(clap::Args, Debug)]
@@ -31,7 +30,7 @@ pub struct AnnotateOptions {
 
     /// The event whose samples are shown. The default is cpu, or else the first that has samples
     #[arg(short, long, value_parser = one_event)]
-    event: Option<Event>,
+    event: Option<AskedEvents>,
 
     /// Look for source files in this folder first. May be repeated
     #[arg(long, value_name = "FOLDER")]
@@ -69,18 +68,20 @@ enum SyntaxArg {
 
 pub fn run(options: &AnnotateOptions) -> Result<()> {
     let path = options.output.as_deref();
-    let output = ResultWriter::new(path, &[&options.input])?;
+    let inputs = Inputs::find(std::slice::from_ref(&options.input))?;
+    let output = ResultWriter::new(path, &inputs.files())?;
     let formats = [OutputFormat::Table, OutputFormat::Json];
     let is_json = options.json || OutputFormat::of_file(path, &formats)? == OutputFormat::Json;
     for folder in &options.source {
         ensure!(folder.is_dir(), "--source {} is not a folder", folder.display());
     }
     let read = ReadOptions { keeps_code: true, ..options.read.to_options() };
-    let mut profile = Profile::read(&options.input, &read, Split::default())?;
+    let mut profile = Profile::read_all(&inputs, &read, Split::default())?;
+    let event = shown_event(options.event.as_ref(), &mut profile)?;
     let mut code = profile.code.take().context("annotate reads one recording; name one with -i")?;
     let request = Request {
         function: &options.function,
-        event: shown_event(options.event, &profile)?,
+        event,
         syntax: match options.syntax {
             SyntaxArg::Att => Syntax::Att,
             SyntaxArg::Intel => Syntax::Intel,

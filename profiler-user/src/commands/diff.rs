@@ -6,16 +6,16 @@ use std::process::ExitCode;
 use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
-use sgxprof_core::event::EventSet;
 use sgxprof_core::text::printable;
 use sgxprof_os::terminal;
 use sgxprof_profile::diff::{Diff, Gate, Limit, Outcome, Per};
-use sgxprof_profile::model::{Profile, Split};
+use sgxprof_profile::model::{Inputs, Profile, Split};
 use sgxprof_profile::report::section::Section;
 
 use crate::frames_arg::FramesArg;
 use crate::output::{OutputFormat, ResultWriter, row_limit};
 use crate::read_args::ReadArgs;
+use crate::shown_event::{AskedEvents, compared_events};
 
 const FORMATS: [OutputFormat; 5] = [
     OutputFormat::Table,
@@ -77,7 +77,7 @@ pub struct DiffOptions {
 
     /// The events to compare. The default is all, and for svg the first that both files have
     #[arg(short, long, value_name = "EVENT[,EVENT]")]
-    event: Vec<EventSet>,
+    event: Vec<AskedEvents>,
 
     /// The most rows in each list, or 0 for all. The default is 15 for a table, and all for JSON
     #[arg(short = 'n', long, value_name = "N")]
@@ -98,17 +98,19 @@ fn one_format() -> impl TypedValueParser<Value = OutputFormat> {
 
 pub fn run(options: &DiffOptions) -> Result<ExitCode> {
     let path = options.output.as_deref();
-    let output = ResultWriter::new(path, &[&options.old, &options.new])?;
+    let [old, new] = [&options.old, &options.new].map(|it| Inputs::find(std::slice::from_ref(it)));
+    let (old, new) = (old?, new?);
+    let output = ResultWriter::new(path, &[old.files(), new.files()].concat())?;
     let format = options.format.map_or_else(|| OutputFormat::of_file(path, &FORMATS), Ok)?;
     // The finer the cells, the more is known of how the samples' weights differ.
     let split = Split { by_thread: true, by_time: true };
     let read_options = options.read.to_options();
-    let mut old = Profile::read(&options.old, &read_options, split)?;
-    let mut new = Profile::read(&options.new, &read_options, split)?;
+    let mut old = Profile::read_all(&old, &read_options, split)?;
+    let mut new = Profile::read_all(&new, &read_options, split)?;
+    let asked = compared_events(&options.event, [&mut old, &mut new])?;
     for profile in [&mut old, &mut new] {
         profile.show(options.frames.frames);
     }
-    let asked: EventSet = options.event.iter().flat_map(|set| set.iter()).collect();
     let diff = Diff::new([&old, &new], asked, options.per.as_ref())?.with_gate(options.fail_above);
     let rows = row_limit(options.rows, format);
     match format {

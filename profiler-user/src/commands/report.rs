@@ -8,7 +8,7 @@ use sgxprof_core::event::{Event, name};
 use sgxprof_core::text::printable;
 use sgxprof_os::terminal;
 use sgxprof_profile::export;
-use sgxprof_profile::model::{EventProfile, Profile, Split, Unit, Weighting};
+use sgxprof_profile::model::{EventProfile, Inputs, Profile, Split, Unit, Weighting};
 use sgxprof_profile::report::breakdown::{Breakdown, By};
 use sgxprof_profile::report::section::Section;
 use sgxprof_profile::report::{Diagnosis, FocusView, Order, Overview, TableOptions};
@@ -16,7 +16,7 @@ use sgxprof_profile::report::{Diagnosis, FocusView, Order, Overview, TableOption
 use crate::frames_arg::FramesArg;
 use crate::output::{OutputFormat, ResultWriter, row_limit};
 use crate::read_args::ReadArgs;
-use crate::shown_event::{one_event, shown_event};
+use crate::shown_event::{AskedEvents, one_event, shown_event};
 
 /// Show where a recording's time went, and why
 #[derive(clap::Args, Debug)]
@@ -31,19 +31,23 @@ Examples:
   sgxprof report -e ocall --sort total       the functions whose OCALLs take longest
   sgxprof report --frames app -o app.svg     only the functions in Python, Java or JavaScript
   sgxprof report -p 1234 --time 10,20        one process, from second 10 to 20
+  sgxprof report series/                     all files of a series, merged
+  perf record -g -o - ./app | sgxprof report -i -    a recording of stock perf
   sgxprof report -i sgx-perf-77-1700.data    a file of Gramine's own profiler")]
 pub struct ReportOptions {
-    /// The recording, or an archive from `sgxprof pack`. The default is perf.data
-    #[arg(short, long, value_name = "FILE")]
-    input: Option<PathBuf>,
+    /// A recording of sgxprof or perf, a pack, a folder of them, or - for standard input. Several are
+    /// merged. The default is perf.data
+    #[arg(short, long, value_name = "FILE|FOLDER")]
+    input: Vec<PathBuf>,
 
     /// The same as -i
-    #[arg(value_name = "FILE", conflicts_with = "input")]
-    file: Option<PathBuf>,
+    #[arg(value_name = "FILE|FOLDER")]
+    files: Vec<PathBuf>,
 
-    /// The event whose functions are shown. The default is cpu, or else the first that has samples
+    /// The event whose functions are shown. The default is cpu, or else the first that has samples.
+    /// A file of perf may have any, such as cycles
     #[arg(short, long, value_parser = one_event)]
-    event: Option<Event>,
+    event: Option<AskedEvents>,
 
     /// What the time is divided by. In folded, svg and pprof, each stack begins with its row
     #[arg(long, value_name = "VIEW", default_value = "function", ignore_case = true)]
@@ -169,10 +173,10 @@ impl ReportOptions {
 }
 
 pub fn run(options: &ReportOptions) -> Result<()> {
-    let input =
-        options.input.as_deref().or(options.file.as_deref()).unwrap_or("perf.data".as_ref());
+    let given = [&options.input[..], &options.files].concat();
+    let inputs = Inputs::find(&if given.is_empty() { vec!["perf.data".into()] } else { given })?;
     let path = options.output.as_deref();
-    let (output, views) = (ResultWriter::new(path, &[input])?, options.views());
+    let (output, views) = (ResultWriter::new(path, &inputs.files())?, options.views());
     let implied = || OutputFormat::of_file(path, OutputFormat::value_variants());
     let format = options.format.map_or_else(implied, Ok)?;
     let is_table = matches!(format, OutputFormat::Table | OutputFormat::Json);
@@ -192,12 +196,12 @@ pub fn run(options: &ReportOptions) -> Result<()> {
         "one stack can work on many files, so only the formats table, json and html show --by file"
     );
     let split = Split { by_thread: is_page || format == OutputFormat::Pprof, by_time: is_page };
-    let mut profile = Profile::read(input, &options.read.to_options(), split)?;
+    let mut profile = Profile::read_all(&inputs, &options.read.to_options(), split)?;
     if options.idle {
         profile.events.values_mut().for_each(EventProfile::include_idle);
     }
+    let event = shown_event(options.event.as_ref(), &mut profile)?;
     profile.show(options.frames.frames);
-    let event = shown_event(options.event, &profile)?;
     let is_empty = profile.events.values().all(|event| event.samples_with_idle() == 0);
     if is_empty && let Some(filter) = &profile.filter {
         bail!(

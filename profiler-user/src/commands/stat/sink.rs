@@ -63,6 +63,7 @@ impl StatSink {
             blocked_nanos: totals.events.get(&Event::OffCpu).and_then(|waits| waits.nanos),
             // Only a stack tells an idle helper thread from the program's own.
             idle_nanos: None,
+            ..Times::default()
         };
         Counted { totals, ticks, times }
     }

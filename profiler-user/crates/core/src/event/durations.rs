@@ -63,6 +63,22 @@ impl Durations {
         self.longest = self.longest.max(longest);
     }
 
+    /// The middle of each bucket that is not empty, with its count.
+    pub fn buckets(&self) -> Vec<(u64, u64)> {
+        let counted = self.buckets.iter().enumerate().filter(|(_, count)| **count > 0);
+        counted.map(|(index, count)| (middle(index), *count)).collect()
+    }
+
+    /// Adds what [`Self::buckets`] has returned, to the percentiles only.
+    pub fn add_buckets(&mut self, buckets: &[(u64, u64)]) {
+        // Anybody can write these into a file, and `percentile` multiplies their sum.
+        const MAX_COUNT: u64 = 1 << 46;
+        for &(nanos, count) in buckets {
+            let sum = &mut self.buckets[bucket(nanos)];
+            *sum = sum.saturating_add(count).min(MAX_COUNT);
+        }
+    }
+
     /// The duration that `percent` of the events did not exceed.
     pub fn percentile(&self, percent: u64) -> Option<u64> {
         let rank = (self.buckets.iter().sum::<u64>() * percent).div_ceil(100).max(1);
@@ -101,6 +117,14 @@ pub mod tests {
         durations.add(&row(Key::default(), &[(2000, 980), (1 << 20, 20)]), None);
         assert!(durations.percentile(50).unwrap().abs_diff(2000) < 140);
         assert_eq!(durations.percentile(99), Some(1 << 20));
+    }
+
+    #[test]
+    fn every_bucket_is_read_back_as_itself() {
+        let (mut durations, mut copy) = (Durations::default(), Durations::default());
+        durations.add_histogram(&std::array::from_fn(|index| index as u64), 0);
+        copy.add_buckets(&durations.buckets());
+        assert_eq!(copy.buckets, durations.buckets);
     }
 
     #[test]

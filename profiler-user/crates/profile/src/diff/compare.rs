@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 use serde::{Serialize, Serializer};
-use sgxprof_core::event;
 use sgxprof_core::event::{Event, Group};
 use sgxprof_core::place::Place;
 use sgxprof_core::text::counted;
@@ -51,6 +50,9 @@ pub struct ComparedRecording {
 
 #[derive(Debug, Serialize)]
 pub struct EventChange {
+    /// For a file of perf, `cpu` may be `cycles` or any other.
+    #[serde(skip)]
+    pub name: String,
     pub old: Presence,
     pub new: Presence,
     /// The unit of the functions' figures.
@@ -118,7 +120,7 @@ pub struct FunctionChange {
 }
 
 fn by_name<S: Serializer>(all: &BTreeMap<Event, EventChange>, to: S) -> Result<S::Ok, S::Error> {
-    to.collect_map(all.iter().map(|(event, change)| (event::name(*event), change)))
+    to.collect_map(all.values().map(|change| (&change.name, change)))
 }
 
 /// Returns a file's notes, and one more if it lost samples, which would have added to the figures.
@@ -245,14 +247,16 @@ impl EventChange {
             _ if diff.basis.kind == BasisKind::Share => Default::default(),
             Event::Cpu => {
                 let all = merged.sums[NodeId::ROOT].total;
-                (Change::default(), merged.compare(NoiseTest::of_totals(), all))
+                let all = merged.compare(NoiseTest::of_totals(), all);
+                let is_time = profiles.iter().any(|profile| profile.cpu_time().is_some());
+                if is_time { (Change::default(), all) } else { (all, Change::default()) }
             }
             _ => (counts.all(), times.map(|times| times.all()).unwrap_or_default()),
         };
         let [old, new] = profiles.map(|profile| Presence::new(profile, event));
         let measured = profiles.iter().find_map(|profile| profile.measured(event));
         let unit = measured.map(|recorded| recorded.unit).unwrap_or_default();
-        Self { old, new, unit, count, nanos, rows, functions }
+        Self { name: diff.event_name(event).into(), old, new, unit, count, nanos, rows, functions }
     }
 }
 

@@ -97,6 +97,11 @@ impl<'a> Diff<'a> {
         table::sections(&Comparison::new(self), rows.unwrap_or(TABLE_ROWS))
     }
 
+    fn event_name(&self, event: Event) -> &str {
+        let has_it = self.profiles.into_iter().find(|profile| profile.events.contains_key(&event));
+        has_it.map_or(event::name(event), |profile| profile.event_name(event))
+    }
+
     /// Returns the first event that was measured in both files.
     pub fn drawable_event(&self) -> Result<Event> {
         let lacking =

@@ -3,7 +3,6 @@
 
 use std::io::{self, Write};
 
-use sgxprof_core::event;
 use sgxprof_core::event::Event;
 
 use super::Diff;
@@ -64,7 +63,7 @@ pub fn write(diff: &Diff, event: Event, out: &mut dyn Write) -> io::Result<()> {
         Graph { caption: caption("Old", profiles[0], old(NodeId::ROOT)), size: &old },
         Graph { caption: caption("New", profiles[1], new(NodeId::ROOT)), size: &new },
     ];
-    let title = format!("What changed in {}", event::name(event));
+    let title = format!("What changed in {}", diff.event_name(event));
     FlameGraphSvg { title, notes, legend: &LEGEND, tree, graphs: &graphs, describe: &describe }
         .write(out)
 }

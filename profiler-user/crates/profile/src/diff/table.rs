@@ -50,17 +50,17 @@ fn totals(comparison: &Comparison) -> Section {
     let mut section =
         Section::with_figures(title, &changes("old count", "old time"), &[Column::text("event")]);
     let mut has_changed = false;
-    for (event, change) in &comparison.events {
-        let name = event::name(*event);
+    for (&event, change) in &comparison.events {
+        let name = &*change.name;
         let is_anywhere = change.old.samples.or(change.new.samples).is_some();
         if has_totals && is_anywhere {
             section.rows.push(count_and_time(basis, [change.count, change.nanos], name.into()));
         }
         if change.old == change.new {
-            section.notes.extend(gap(name, "old and in new", &change.old));
+            section.notes.extend(gap((event, name), "old and in new", &change.old));
         } else {
-            section.notes.extend(gap(name, "old", &change.old));
-            section.notes.extend(gap(name, "new", &change.new));
+            section.notes.extend(gap((event, name), "old", &change.old));
+            section.notes.extend(gap((event, name), "new", &change.new));
         }
         for (side, presence) in [("old", &change.old), ("new", &change.new)] {
             section.notes.extend(presence.idle.iter().map(|it| format!("In {side}: {}", it.note)));
@@ -87,13 +87,13 @@ fn totals(comparison: &Comparison) -> Section {
 }
 
 /// Says why figures are missing, or are less than exact.
-fn gap(event: &str, side: &str, presence: &Presence) -> Option<String> {
+fn gap((kind, event): (Event, &str), side: &str, presence: &Presence) -> Option<String> {
     let why = presence.not_measured.join("; ");
     match presence.state {
         Coverage::NotRecorded => Some(format!("{event} was not recorded in {side}.")),
         Coverage::NotMeasured => Some(format!("{event} was not measured in {side}: {why}.")),
         _ if !why.is_empty() => Some(format!("Part of {event} was not measured in {side}: {why}.")),
-        Coverage::Sampled if event != event::name(Event::Cpu) => {
+        Coverage::Sampled if kind != Event::Cpu => {
             let samples = counted(presence.samples?, "sample");
             Some(format!("{event} in {side} is estimated from {samples}."))
         }
@@ -132,7 +132,7 @@ struct EventTables<'a> {
 
 impl EventTables<'_> {
     fn section(&self, what: &str, figures: &[&'static str], rest: &[Column]) -> Section {
-        Section::with_figures(format!("{}: {what}", event::name(self.event)), figures, rest)
+        Section::with_figures(format!("{}: {what}", self.change.name), figures, rest)
     }
 
     fn title(&self, row: &RowChange) -> String {

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::io::{self, Write};
 
 use itertools::Itertools;
-use sgxprof_core::event;
 use sgxprof_core::event::Event;
 use sgxprof_core::ids::nanos;
 use sgxprof_core::place::Place;
@@ -46,7 +45,7 @@ pub fn svg(profile: &Profile, event: Event, out: &mut dyn Write) -> io::Result<(
         legend.insert(0, (APPLICATION, "application"));
     }
     let picture = FlameGraphSvg {
-        title: format!("{} in {}", event::name(event), profile.origin.path.display()),
+        title: format!("{} in {}", profile.event_name(event), profile.origin.path.display()),
         notes: super::caveats(profile, event),
         legend: &legend,
         tree: &tree,

@@ -40,7 +40,17 @@ impl FrameNamer {
 
     /// Returns the stacks, and their code if that was asked for.
     pub fn finish(self, images: Images) -> (Stacks, Option<RecordedCode>) {
-        let Self { stacks, keeps_code, dwarfs, named, .. } = self;
+        let Self { mut stacks, keeps_code, dwarfs, named, .. } = self;
+        let later = images.later_builds();
+        let mut builds = FxHashMap::default();
+        for ((image, ..), frames) in named.iter().filter(|_| !later.is_empty()) {
+            let build = later.get(image).copied().unwrap_or(0);
+            for frame in frames {
+                let first = builds.entry(stacks[*frame].function).or_insert(build);
+                *first = build.min(*first);
+            }
+        }
+        stacks.seal(|function| builds.get(&function).copied().unwrap_or(0));
         let code = keeps_code.then(|| {
             let mut addresses = FxHashMap::default();
             for ((image, _, at), frames) in named {

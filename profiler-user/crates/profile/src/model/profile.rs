@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::Serialize;
 use sgxprof_core::event::{Event, Row};
 use sgxprof_core::ids::{Pid, Tid};
+use sgxprof_core::place::Place;
 use sgxprof_core::text::{grouped, memory_size, time};
 
 use super::stacks::{StackId, Stacks};
@@ -88,7 +89,7 @@ impl Profile {
                     .into(),
             );
         }
-        let Some(cpu) = self.events.get(&Event::Cpu) else { return };
+        let Some(cpu) = self.cpu_time() else { return };
         let mut missing = MissingNames::default();
         for cell in &cpu.cells {
             let leaf = self.stacks.shown(cell.stack).find(|frame| frame.has_own_row());
@@ -130,6 +131,22 @@ pub struct Origin {
     /// The recordings that were merged, in the order of the timeline. It is empty for a single one.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub files: Vec<String>,
+    /// Those of the host and the kernel that perf was told to leave out.
+    #[serde(skip)]
+    pub excluded: Vec<Place>,
+}
+
+impl Origin {
+    /// Whether no samples in a place mean that no time was spent there.
+    pub fn sees(&self, place: Place) -> bool {
+        match (self.producer, place) {
+            (_, Place::GuestKernel | Place::GuestUser) => false,
+            (Producer::Sgxprof, _) => true,
+            (Producer::Gramine, _) => place == Place::Enclave,
+            (Producer::Perf, Place::Host | Place::Kernel) => !self.excluded.contains(&place),
+            (Producer::Perf, _) => false,
+        }
+    }
 }
 
 /// The samples of one thread that have one label.

@@ -310,12 +310,14 @@ impl Stacks {
     }
 
     /// Gives namesakes names of their own, and frees what only adding needs. Nothing may be added
-    /// afterwards.
-    pub(super) fn seal(&mut self) {
+    /// afterwards. Functions of different builds are no namesakes, although their lines have moved.
+    pub(super) fn seal(&mut self, build_of: impl Fn(FunctionId) -> usize) {
         self.stacks.indices = HashTable::new();
         self.frames.indices = HashTable::new();
         let found = std::mem::take(&mut self.functions).items;
-        let names = shown_names(&Vec::from_iter(found.iter().map(|function| function.shown(0))));
+        let shown =
+            (0..).zip(&found).map(|(id, function)| function.shown(build_of(FunctionId(id))));
+        let names = shown_names(&Vec::from_iter(shown));
         // A function's symbol, its pieces and its inlined copies each tell a part of its identity.
         let merge = |(function, name): (&Function, String)| {
             let identity = Identity::default();

@@ -14,6 +14,7 @@ use sgxprof_core::text::{counted, grouped, memory_size, percent, time};
 use super::attribution::Attribution;
 use super::event_remarks::remarks;
 use super::functions::FunctionRow;
+use super::places::{PlaceShare, by_place};
 use super::section::{Column, Section};
 use super::{Order, TableOptions, attribution};
 use crate::aggregate::IdleSigns;
@@ -48,6 +49,7 @@ pub struct EventReport<'a> {
     nanos: Option<u64>,
     rows: Vec<AttributedRow<'a>>,
     idle: Option<ReportedIdle<'a>>,
+    places: Vec<PlaceShare>,
     pub functions: Vec<FunctionRow<'a>>,
     threads: Vec<ThreadShare<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -123,11 +125,12 @@ fn hides_helpers(profile: &Profile, event: Event) -> bool {
 impl<'a> EventReport<'a> {
     pub fn new(
         event: Event,
+        sampled: &'a EventProfile,
         profile: &'a Profile,
         attribution: &Attribution<'a>,
         options: TableOptions,
     ) -> Self {
-        let (sampled, stacks) = (&profile.events[&event], &profile.stacks);
+        let stacks = &profile.stacks;
         let totals = profile.totals_of(event);
         let has_rows = event != Event::Cpu && !sampled.is_unmeasured;
         let whole_rows = sampled.idle.as_ref().map_or(&sampled.rows, |idle| &idle.whole_rows);
@@ -183,6 +186,7 @@ impl<'a> EventReport<'a> {
                 samples: idle.samples.total.samples,
                 rows: &idle.parts,
             }),
+            places: by_place(sampled, stacks),
             functions,
             threads: threads.collect(),
             paging: paging.map(ReportedPaging::of),
@@ -240,10 +244,11 @@ impl<'a> EventReport<'a> {
         let has_labels = self.threads.iter().any(|share| share.thread.label.is_some());
         let mut sums: HashMap<[String; 3], Weight> = HashMap::new();
         for ThreadShare { thread, total } in &self.threads {
-            let Thread { pid, tid, name, label, .. } = thread;
+            let Thread { pid, tid, name, label, host } = thread;
+            let name = host.as_ref().map_or(name.clone(), |host| format!("{name} on {host}"));
             let key = match has_labels {
                 true => [String::new(), String::new(), label.clone().unwrap_or("(none)".into())],
-                false => [pid.to_string(), tid.to_string(), name.clone()],
+                false => [pid.to_string(), tid.to_string(), name],
             };
             *sums.entry(key).or_default() += *total;
         }

@@ -23,7 +23,7 @@ pub struct Losses {
 #[derive(Debug, Serialize)]
 struct Loss {
     /// It is absent for lost samples, whose event is not known.
-    event: Option<&'static str>,
+    event: Option<String>,
     cause: String,
     text: String,
     samples: u64,
@@ -37,7 +37,7 @@ struct Loss {
 impl Loss {
     /// Samples that are a share `of` others are in the file, and all the rest are lost.
     fn new(event: Option<Event>, cause: &str, text: &str, samples: u64, of: Option<u64>) -> Self {
-        let (event, lost) = (event.map(event::name), of.is_none());
+        let (event, lost) = (event.map(|event| event::name(event).into()), of.is_none());
         Self { event, cause: cause.into(), text: text.into(), samples, lost, of }
     }
 }
@@ -63,13 +63,16 @@ impl Losses {
             totals.map_or(Vec::new(), |totals| listed(totals, &totals.lost, None, None));
         for (&event, sampled) in &profile.events {
             let (own, of) = (profile.totals_of(event), Some(sampled.total.samples));
-            if let Some(totals) = totals.filter(|_| profile.filter.is_none()) {
+            if let Some(totals) =
+                totals.filter(|_| profile.filter.is_none() && sampled.name.is_none())
+            {
                 let degraded = own.map_or(&totals.degraded, |own| &own.degraded);
                 causes.extend(listed(totals, degraded, Some(event), of));
             } else {
                 let found = MARKED.iter().zip(marked(sampled, &profile.stacks));
                 for ((_, cause, text), samples) in found.filter(|(_, samples)| *samples > 0) {
-                    causes.push(Loss::new(Some(event), cause, text, samples, of));
+                    let event = Some(profile.event_name(event).into());
+                    causes.push(Loss { event, ..Loss::new(None, cause, text, samples, of) });
                 }
             }
             if let Some(samples @ 1..) = own.map(|own| own.slow_missed) {
@@ -85,7 +88,7 @@ impl Losses {
         let texts = ["event", "cause"].map(Column::text);
         let row = |Loss { event, text, samples, of, .. }: &Loss| {
             let share = of.map(|of| percent(*samples, of)).unwrap_or_default();
-            vec![grouped(*samples), share, event.unwrap_or("any").into(), text.clone()]
+            vec![grouped(*samples), share, event.as_deref().unwrap_or("any").into(), text.clone()]
         };
         let has = |lost| self.causes.iter().any(|loss| loss.lost == lost);
         let note = match (self.lost_is_known, has(true)) {
@@ -95,7 +98,12 @@ impl Losses {
             (false, _) => Some(
                 "Lost samples are not measured: the file has no totals, which a recording gets at its end.",
             ),
-            (true, false) if has(false) || !profile.origin.has_stacks => {
+            // Nothing tells whether a chain of frame pointers has reached its root.
+            (true, false)
+                if has(false)
+                    || !profile.origin.has_stacks
+                    || profile.origin.producer == Producer::Perf =>
+            {
                 Some("No sample was lost.")
             }
             (true, false) => Some("No sample was lost, and every stack is whole."),

@@ -17,6 +17,7 @@ mod memory;
 mod of_totals;
 mod overview;
 mod phases;
+mod places;
 pub mod section;
 #[cfg(test)]
 mod tests;

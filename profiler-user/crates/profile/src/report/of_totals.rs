@@ -58,7 +58,8 @@ fn tables_and_findings(profile: &Profile, times: &Times, rows: Option<usize>) ->
     let attribution = Attribution::new(&profile.stacks);
     let options = TableOptions::new(Order::Own, rows);
     let table = |event: &Event| {
-        EventReport::new(*event, profile, &attribution, options).section(options.short_rows)
+        EventReport::new(*event, &profile.events[event], profile, &attribution, options)
+            .section(options.short_rows)
     };
     let traced = profile.events.keys().filter(|event| **event != Event::Cpu);
     let mut sections = Vec::from_iter(traced.map(table));

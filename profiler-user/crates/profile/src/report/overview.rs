@@ -20,6 +20,7 @@ use super::focus::{Focus, FocusView};
 use super::functions::FunctionRow;
 use super::losses::Losses;
 use super::memory::memory_sections;
+use super::places;
 use super::section::Section;
 use crate::model::{EventProfile, Origin, Profile};
 use crate::schema::Cost;
@@ -41,7 +42,7 @@ pub struct Overview<'a> {
     cost: Option<ReportedCost>,
     #[serde(flatten)]
     diagnosis: Diagnosis,
-    events: BTreeMap<&'static str, EventReport<'a>>,
+    events: BTreeMap<&'a str, EventReport<'a>>,
     memory: &'a [EnclaveUsage],
     focus: Vec<Focus<'a>>,
     /// The view that `--by` asks for.
@@ -93,8 +94,17 @@ impl<'a> Overview<'a> {
     ) -> Result<Self> {
         let attribution = Attribution::new(&profile.stacks);
         let report = |event: &Event| {
-            (event::name(*event), EventReport::new(*event, profile, &attribution, options))
+            (
+                profile.event_name(*event),
+                EventReport::new(*event, &profile.events[event], profile, &attribution, options),
+            )
         };
+        let others = profile.other_events.iter().map(|other| {
+            (
+                other.sampled_name(),
+                EventReport::new(Event::Cpu, other, profile, &attribution, options),
+            )
+        });
         let focus = |(view, name): &(FocusView, &str)| {
             Focus::new(*view, name, &profile.events[&shown], &profile.stacks, options.rows)
         };
@@ -110,7 +120,7 @@ impl<'a> Overview<'a> {
             cost: cost.map(ReportedCost::of),
             diagnosis: diagnosis.unwrap_or_else(|| Diagnosis::with(profile, &attribution)),
             breakdown: None,
-            events: profile.events.keys().map(report).collect(),
+            events: profile.events.keys().map(report).chain(others).collect(),
             memory: profile.totals.as_ref().map_or(&[], |totals| &totals.memory),
             focus: views.iter().map(focus).collect::<Result<_>>()?,
             losses: Losses::of(profile),
@@ -140,7 +150,8 @@ impl<'a> Overview<'a> {
 
     fn heading(&self) -> Section {
         let Profile { origin, duration, filter, notes, events, .. } = self.profile;
-        let samples = counted(events.values().map(EventProfile::samples_with_idle).sum(), "sample");
+        let events = events.values().chain(&self.profile.other_events);
+        let samples = counted(events.map(EventProfile::samples_with_idle).sum(), "sample");
         let duration = duration
             .map_or(String::new(), |duration| format!(" in {:.1} s", duration.as_secs_f64()));
         let filter = filter.as_ref().map_or(String::new(), |words| format!(", only {words}"));
@@ -153,11 +164,11 @@ impl<'a> Overview<'a> {
     pub fn tables(&self, with_functions: bool) -> Vec<Section> {
         let short_rows = self.short_rows;
         let mut sections = vec![self.diagnosis.time_section.clone()];
-        let shown = &self.events[event::name(self.shown)];
+        let shown = &self.events[self.profile.event_name(self.shown)];
         if with_functions && !shown.functions.is_empty() {
-            let title = match self.shown {
-                Event::Cpu => "Top functions".into(),
-                event => format!("Top functions, by {}", event::name(event)),
+            let title = match self.profile.event_name(self.shown) {
+                name if name == event::name(Event::Cpu) => "Top functions".into(),
+                name => format!("Top functions, by {name}"),
             };
             let mut section = FunctionRow::section(title, &shown.functions, shown.profile);
             let has_library_os = self.profile.stacks.functions().iter().any(is_library_os);
@@ -169,6 +180,7 @@ impl<'a> Overview<'a> {
             sections.push(section);
         }
         sections.extend(shown.threads_or_labels(short_rows));
+        sections.extend(places::events_section(self.profile));
         let others = self.profile.events.keys().filter(|other| **other != Event::Cpu);
         sections.extend(others.map(|other| self.events[event::name(*other)].section(short_rows)));
         sections.extend(self.diagnosis.phase_sections.clone());

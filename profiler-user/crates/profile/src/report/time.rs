@@ -6,7 +6,7 @@ use sgxprof_core::place::Place;
 use sgxprof_core::text::{percent, time};
 
 use super::section::{Column, Section};
-use crate::model::{Cell, Profile, Row, Stacks, UNKNOWN};
+use crate::model::{Cell, EventProfile, Profile, Row, Stacks, UNKNOWN};
 use crate::perf_data::Producer;
 
 /// The SGX driver's function for a page fault in an enclave. It also evicts pages to make room.
@@ -26,10 +26,17 @@ pub struct Times {
     pub paging_nanos: Option<u64>,
     /// What the targets' threads spent in our probes.
     pub profiler_nanos: Option<u64>,
+    /// Only a file of perf has this and the next, which are then parts of `cpu_nanos` too.
+    pub guest_kernel_nanos: Option<u64>,
+    pub guest_user_nanos: Option<u64>,
     /// It leaves out `idle_nanos`.
     pub blocked_nanos: Option<u64>,
     /// What a runtime's helper threads spent waiting for work.
     pub idle_nanos: Option<u64>,
+}
+
+pub fn bar(part: u64, whole: u64) -> String {
+    "█".repeat((part as f64 / whole.max(1) as f64 * BAR_WIDTH as f64).round() as usize)
 }
 
 pub fn is_paging(stacks: &Stacks, cell: &Cell) -> bool {
@@ -82,7 +89,7 @@ impl Times {
         let waits = profile.measured(Event::OffCpu);
         let blocked_nanos = waits.and_then(|waits| Row::total(Event::OffCpu, &waits.rows).1);
         let idle_nanos = waits.and_then(|waits| Some(waits.idle.as_ref()?.nanos()));
-        let Some(cpu) = profile.events.get(&Event::Cpu) else {
+        let Some(cpu) = profile.cpu_time() else {
             return Self { blocked_nanos, idle_nanos, ..Self::default() };
         };
         let (sees_paging, mut sums) = (sees_paging(profile), [0u64; 7]);
@@ -90,14 +97,16 @@ impl Times {
             let sum = &mut sums[TimePart::of(&profile.stacks, cell, sees_paging) as usize];
             *sum = sum.saturating_add(cell.weight.value);
         }
-        let [enclave, host, kernel, paging, profiler, ..] = sums;
-        let sees_all = profile.origin.producer == Producer::Sgxprof;
+        let [enclave, host, kernel, paging, profiler, guest_kernel, guest_user] = sums;
+        let seen = |place, nanos| (nanos > 0 || profile.origin.sees(place)).then_some(nanos);
         let has_cost = profile.totals.iter().any(|totals| totals.cost.is_some());
         Self {
             cpu_nanos: Some(cpu.total.value.saturating_sub(profiler)),
-            enclave_nanos: Some(enclave),
-            host_nanos: (sees_all || host > 0).then_some(host),
-            kernel_nanos: sees_all.then_some(kernel),
+            enclave_nanos: seen(Place::Enclave, enclave),
+            host_nanos: seen(Place::Host, host),
+            kernel_nanos: seen(Place::Kernel, kernel),
+            guest_kernel_nanos: seen(Place::GuestKernel, guest_kernel),
+            guest_user_nanos: seen(Place::GuestUser, guest_user),
             paging_nanos: sees_paging.then_some(paging),
             // Recordings that do not store their cost have this time in the program's functions.
             profiler_nanos: (profiler > 0 || has_cost).then_some(profiler),
@@ -112,6 +121,11 @@ impl Times {
     }
 
     pub fn section(&self, profile: &Profile) -> Section {
+        let is_perfs =
+            |cpu: &&EventProfile| cpu.name.is_some() || profile.origin.producer == Producer::Perf;
+        if let Some(sampled) = profile.events.get(&Event::Cpu).filter(is_perfs) {
+            return super::places::section(profile, sampled);
+        }
         let [amount, share] = ["time", "of CPU"].map(Column::figure);
         let columns = [Column::text("place"), amount, share, Column::extra("")];
         let mut section = Section::new("Where the time went", &columns);
@@ -134,13 +148,17 @@ impl Times {
             |place: &str, why: &str| [place, "not measured", "", why].map(String::from).into();
         let ours =
             self.profiler_nanos.filter(|nanos| *nanos > 0).map(|nanos| ("profiler", Some(nanos)));
-        section.rows.extend(on_cpu.into_iter().chain(ours).map(|(place, nanos)| {
+        let guests = [
+            (Place::GuestKernel, self.guest_kernel_nanos),
+            (Place::GuestUser, self.guest_user_nanos),
+        ];
+        let guests =
+            guests.into_iter().filter_map(|(place, nanos)| Some((place.name(), Some(nanos?))));
+        section.rows.extend(on_cpu.into_iter().chain(guests).chain(ours).map(|(place, nanos)| {
             let Some(nanos) = nanos else {
                 return missing(place, lacks(Event::Cpu, "record -e cpu"));
             };
-            let bar =
-                "█".repeat((nanos as f64 / cpu.max(1) as f64 * BAR_WIDTH as f64).round() as usize);
-            vec![place.into(), time(nanos), percent(nanos, cpu), bar]
+            vec![place.into(), time(nanos), percent(nanos, cpu), bar(nanos, cpu)]
         }));
         section.rows.push(match self.blocked_nanos {
             Some(nanos) => {

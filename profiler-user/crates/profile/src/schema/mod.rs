@@ -4,6 +4,7 @@
 //! Every later release must go on reading each version of the totals.
 
 mod events;
+mod histogram;
 mod idle;
 mod summary;
 
@@ -14,6 +15,7 @@ pub use events::{
     Estimate, EventTotals, FunctionEstimate, LongEvent, PagedEnclave, Paging,
     by_name as events_by_name,
 };
+pub use histogram::Histogram;
 pub use idle::IdlePart;
 use serde::{Deserialize, Serialize};
 use sgxprof_core::addr::Addr;
@@ -32,6 +34,11 @@ pub use summary::{
 
 /// The version that is written, and the latest that is read.
 pub const TOTALS_VERSION: u32 = 2;
+
+/// Two reasons for an event that was not measured, which no longer hold once files are merged.
+pub const COUNTED_EARLIER: &str = "an earlier file of the series has these counts, since both ended \
+    before the counters were read again";
+pub const NO_ENCLAVE: &str = "no enclave ran";
 
 /// Numbers of samples, by the key of a cause.
 pub type ByCause = BTreeMap<String, u64>;
@@ -64,6 +71,9 @@ pub struct Totals {
     pub memory: Vec<EnclaveUsage>,
     #[serde(with = "events::by_name")]
     pub events: BTreeMap<Event, EventTotals>,
+    /// Percentiles cannot be added up, but these can.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub histograms: Vec<Histogram>,
     pub notices: Vec<String>,
 }
 

@@ -4,7 +4,6 @@ use std::hash::Hash;
 use std::io;
 
 use serde_json::{Value, json};
-use sgxprof_core::event;
 use sgxprof_core::event::{Event, Group, Row};
 use sgxprof_core::text::printable;
 
@@ -36,7 +35,7 @@ pub fn page_data(
             nanos.unwrap_or(count)
         };
         events.push(json!({
-            "name": event::name(*event),
+            "name": profile.event_name(*event),
             "unit": recorded.unit,
             "total": recorded.total,
             "headline": headline,
@@ -58,7 +57,7 @@ pub fn page_data(
         })),
         "filter": profile.filter,
         "notes": Vec::from_iter(profile.reliability().iter().chain(&profile.notes).filter(is_in_no_section)),
-        "shown": event::name(shown),
+        "shown": profile.event_name(shown),
         "events": events,
         "findings": findings,
         "sections": sections,

@@ -9,7 +9,6 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use prost::Message;
 use rustc_hash::FxHashMap;
-use sgxprof_core::event;
 use sgxprof_core::event::Event;
 use sgxprof_core::ids::nanos;
 use sgxprof_core::place::Place;
@@ -37,7 +36,7 @@ pub fn pprof(profile: &Profile, event: Event, out: &mut dyn Write) -> io::Result
         Unit::Count => "count",
         Unit::Bytes => "bytes",
     };
-    let types = [("samples", "count"), (event::name(event), unit)]
+    let types = [("samples", "count"), (profile.event_name(event), unit)]
         .map(|(kind, unit)| ValueType { kind: tables.text(kind), unit: tables.text(unit) });
     let rest = ProtoProfile {
         sample_type: types.into(),
@@ -105,6 +104,7 @@ impl<'a> ProtoTables<'a> {
         if let Some(thread) = threads.get(cell.thread.0 as usize) {
             tags.extend([("pid", thread.pid.to_string()), ("tid", thread.tid.to_string())]);
             tags.push(("thread", thread.name.clone()));
+            tags.extend(thread.host.clone().map(|host| ("host", host)));
             tags.extend(thread.label.clone().map(|label| ("label", label)));
         }
         tags.extend(stacks.leaf(cell.stack).map(|leaf| ("place", leaf.place.name().into())));

@@ -241,4 +241,10 @@ pub(super) fn fill(breakdown: &mut Breakdown, profile: &Profile, weighting: Weig
     if profile.origin.producer == Producer::Gramine {
         breakdown.notes.push("Gramine's profiler does not see the host or the kernel.".into());
     }
+    if profile.origin.producer == Producer::Perf {
+        breakdown.notes.push(
+            "perf cannot see into an enclave, whose time counts for the code that entered it."
+                .into(),
+        );
+    }
 }
