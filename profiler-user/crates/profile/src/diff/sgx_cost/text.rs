@@ -105,7 +105,12 @@ impl SgxCost {
         let mut enclaves = inside.totals.iter().flat_map(|totals| &totals.enclaves);
         let is_production = enclaves.any(|enclave| !enclave.debug);
         let has_kernel = |it: &Profile| Times::of(it).kernel_nanos.is_some_and(|nanos| nanos > 0);
+        let same_code = self.parts.get(&Part::SameCode).and_then(Option::as_ref);
         let remarks = [
+            (
+                same_code.is_some_and(|extra| extra.beyond_noise && extra.extra_nanos < 0.0),
+                "The same code took less time in the enclave. Check that both runs did the same work.",
+            ),
             (
                 diff.basis.kind == BasisKind::PerSecond,
                 "Per second, the difference is the cost only if both runs did their work at the same \
