@@ -1,5 +1,7 @@
 //! `sgxprof diff` on recordings whose difference is known.
 
+mod sgx_cost;
+
 use e2e::{Lab, counted};
 use xtask::readers::Reader;
 
