@@ -103,11 +103,12 @@ impl<'a> MatchedStacks<'a> {
     fn shorten(&mut self, profile: &Profile, start: impl Fn(&[&Frame]) -> usize) {
         let (recorded, mut stacks) = (self.recorded, Stacks::default());
         for (index, function) in recorded.functions().iter().enumerate() {
-            // Its own name keeps it from being merged with another, and so keeps its id.
-            let mut copy = Function { name: index.to_string().into(), ..function.clone() };
+            let mut copy = function.clone();
             if self.labels[index].text == UNNAMED {
                 copy.identity = Identity::named(UNNAMED);
             }
+            // This keeps it from being merged with another, and so keeps its id.
+            copy.identity.copy = Some(index.to_string().into());
             stacks.function(copy);
         }
         let is_library = |frame: &Frame| is_in_c_library(&recorded[frame.function]);

@@ -25,9 +25,8 @@ const KERNEL_SPREAD: f64 = 3.0;
 /// each doubling of its elapsed time per CPU second, up to [`MAX_DOUBLINGS`].
 const COLD_CACHE_COST: f64 = 0.06;
 const MAX_DOUBLINGS: f64 = 2.0;
-/// A pass means nothing if more of the new run's time is missing, or if not even a doubling would show.
+/// A pass means nothing if more of the new run's time is missing.
 const MAX_LOST_SHARE: f64 = 0.1;
-const MAX_NOISE_PERCENT: f64 = 100.0;
 
 /// How the kernel's functions begin whose time is the machine's more than the program's. A hypervisor
 /// supplies a page when it is first cleared, and interrupts and switches come with others' load.
@@ -148,7 +147,7 @@ pub fn checks(judge: Judge) -> Result<Vec<Check>, String> {
 
     let failed = functions::failures(judge, variation, totals);
     if !total.failed && failed.is_empty() {
-        if total.noise_percent.is_none_or(|percent| percent > MAX_NOISE_PERCENT) {
+        if !total.is_telling() {
             return Err(too_few(recorded));
         }
         if lost_share(profiles[1]) > MAX_LOST_SHARE {

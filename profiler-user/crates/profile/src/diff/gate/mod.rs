@@ -14,19 +14,20 @@ mod text;
 use std::str::FromStr;
 
 use serde::Serialize;
-use sgxprof_core::event::{Event, EventSet};
+use sgxprof_core::event::{self, Event, EventSet};
 use sgxprof_core::place::Place;
 
 use self::figure::Figure;
 use super::Diff;
-use super::basis::BasisKind;
 use super::noise::{Exposure, NoiseTest};
-use crate::model::Unit;
+use crate::model::{Profile, Unit};
 
 /// A function or a call must grow by this share of the old run's total.
 const LEAST_SHARE: f64 = 0.01;
 /// One that had less than this share counts as if it had this much, so that a new one has a percentage.
 const LEAST_BASE: f64 = 0.05;
+/// A run with less CPU time than this may be all waiting.
+const IDLE_CPU_NANOS: u64 = 100_000_000;
 
 /// The value of `--fail-above`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -93,6 +94,13 @@ struct Check {
     /// The least growth that would be beyond noise, if any would.
     noise_percent: Option<f64>,
     failed: bool,
+}
+
+impl Check {
+    /// Whether a doubling would show.
+    fn is_telling(&self) -> bool {
+        self.noise_percent.is_some_and(|percent| percent <= 100.0)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -163,17 +171,23 @@ impl Gate {
             }
         }
         checks.sort_by_key(|check: &Check| !check.failed);
+        // A program that hardly runs can still be judged by its calls or its waits.
+        let is_idle = |profile: &&Profile| {
+            profile.cpu_time().is_some_and(|cpu| cpu.total.value < IDLE_CPU_NANOS)
+        };
+        if !asked.has(Event::Cpu)
+            && diff.profiles.iter().all(is_idle)
+            && checks.iter().any(Check::is_telling)
+        {
+            not_judged.iter_mut().for_each(|it| it.required &= it.event != event::name(Event::Cpu));
+        }
         let outcome = match checks.first() {
             Some(check) if check.failed => Outcome::Failed,
             Some(_) if !not_judged.iter().any(|it| it.required) => Outcome::Passed,
             _ => Outcome::Undecided,
         };
-        let warnings = (diff.basis.kind == BasisKind::PerSecond).then(|| {
-            "Figures are per second, in which a program that is always busy cannot grow. For such \
-             a program, record whole runs, or give the work of each with --per."
-                .into()
-        });
-        Self { limit, outcome, checks, not_judged, warnings: warnings.into_iter().collect() }
+        let warnings = text::warnings(diff, limit, &checks);
+        Self { limit, outcome, checks, not_judged, warnings }
     }
 }
 

@@ -87,7 +87,7 @@ fn a_new_or_tiny_function_is_measured_against_a_twentieth_of_the_run() {
     assert_eq!(["55", "65"].map(|limit| failures(old, grown, limit)), ["tiny", ""]);
     assert_eq!(failures(old, "main f 10000, main tiny 105", "0"), "");
     let sentence = gated([&run(old), &run(&new)], "5", "").gate.unwrap().sentence();
-    assert!(sentence.contains("main (new, mostly in the new fresh)"), "{sentence}");
+    assert!(sentence.contains("main (grew, mostly in its new callee fresh)"), "{sentence}");
     assert_eq!(failures("f 10000", "f 10000, fresh 300", "5"), "fresh");
 }
 
@@ -151,6 +151,26 @@ fn nothing_to_compare_is_no_pass() {
     let gate = gated([&good, &with_more], "5", "").gate.unwrap();
     assert_eq!(gate.outcome, Outcome::Passed);
     assert_eq!(gate.caveats(), ["ocall is not judged: it was not recorded in old."]);
+}
+
+#[test]
+fn a_pass_that_may_hide_something_says_so() {
+    let caveats = |old, new| gated([&old, &new], "2", "").gate.unwrap().caveats().concat();
+    assert_eq!(caveats(run("f 500"), run("f 505")), "");
+    assert!(caveats(run("f 500"), run("f 530")).contains("(+6%) is above the limit"));
+    assert!(caveats(run("f 500"), run("f 40")).contains("did all its work"));
+    assert!(caveats(cpu(&[(&["f"], 900)]), run("f 900")).contains("per second"));
+}
+
+#[test]
+fn a_program_that_hardly_runs_is_judged_by_its_waits_if_it_has_any() {
+    let outcome = |sleeps, events| {
+        let waits = with_rows(Event::OffCpu, 1000, &[("nanosleep", sleeps, 10_000)]);
+        let profile = waits.with(Event::Cpu, &[(&["f"], 3)]);
+        gated([&profile; 2], "5", events).gate.unwrap().outcome
+    };
+    assert_eq!(outcome(100, ""), Outcome::Passed);
+    assert_eq!([outcome(0, ""), outcome(100, "cpu,off-cpu")], [Outcome::Undecided; 2]);
 }
 
 /// A whole run with exact rows, each a name, a count and the microseconds of one.

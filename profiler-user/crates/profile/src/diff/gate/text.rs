@@ -1,7 +1,10 @@
 //! What the gate has found, for a person.
 
-use super::{Check, Gate, Outcome, Subject};
-use crate::diff::basis::Basis;
+use sgxprof_core::event::Event;
+
+use super::{Check, Gate, Limit, Outcome, Subject};
+use crate::diff::Diff;
+use crate::diff::basis::{Basis, BasisKind};
 use crate::diff::noise::{Change, Verdict};
 use crate::diff::words::ABSENT;
 use crate::model::Unit;
@@ -9,6 +12,8 @@ use crate::report::section::{Column, Section};
 
 /// A sentence names so many failures.
 const NAMED: usize = 3;
+/// A total that has fallen below this share of what it was gets a warning.
+const SUSPECT_SHARE: f64 = 0.1;
 
 impl Check {
     fn measure(&self) -> String {
@@ -21,13 +26,16 @@ impl Check {
     }
 
     fn growth(&self) -> String {
+        if self.old == 0.0 && self.new_callee.is_some() {
+            return "grew".into();
+        }
         Change { old: Some(self.old), new: Some(self.new), verdict: Some(Verdict::Grew) }.words()
     }
 
     fn callees(&self) -> Option<String> {
         let with_all =
             (self.kind == Subject::FunctionWithCallees).then(|| "with its callees".into());
-        self.new_callee.as_ref().map(|name| format!("mostly in the new {name}")).or(with_all)
+        self.new_callee.as_ref().map(|name| format!("mostly in its new callee {name}")).or(with_all)
     }
 
     fn words(&self) -> String {
@@ -35,6 +43,28 @@ impl Check {
         let callees = self.callees().map(|words| format!(", {words}")).unwrap_or_default();
         format!("{}{of} ({}{callees})", self.measure(), self.growth())
     }
+}
+
+/// Returns the sentences on what could have kept a regression from showing.
+pub(super) fn warnings(diff: &Diff, limit: Limit, checks: &[Check]) -> Vec<String> {
+    let per_second = (diff.basis.kind == BasisKind::PerSecond).then(|| {
+        "Figures are per second, in which a program that is always busy cannot grow. For such a \
+         program, record whole runs, or give the work of each with --per."
+            .into()
+    });
+    let of_cpu = checks
+        .iter()
+        .filter(|it| !it.failed && it.event == diff.profiles[0].event_name(Event::Cpu));
+    let of_cpu = of_cpu.filter_map(|check| match check.words() {
+        words if limit.is_exceeded_by_total([check.old, check.new]) => Some(format!(
+            "The {words} is above the limit, but within noise. Longer runs can show less growth."
+        )),
+        words if check.new < SUSPECT_SHARE * check.old => Some(format!(
+            "The {words} has nearly vanished. Check that the new run did all its work."
+        )),
+        _ => None,
+    });
+    per_second.into_iter().chain(of_cpu).collect()
 }
 
 impl Gate {
