@@ -3,11 +3,12 @@
 //! Linux's SGX driver maps no page beforehand, so the first touch of each is a fault, with or without
 //! SGX2. A debugger's read maps nothing.
 
+use core::ffi::c_void;
 use core::mem::replace;
 
 use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_NOEXIST};
 use aya_ebpf::helpers::generated::{bpf_get_prandom_u32, bpf_probe_read_kernel};
-use aya_ebpf::macros::{kprobe, map, raw_tracepoint};
+use aya_ebpf::macros::{kprobe, map};
 use aya_ebpf::maps::{Array, HashMap};
 use aya_ebpf::programs::{ProbeContext, RawTracePointContext};
 use sgxprof_ebpf::counters::{Event, Key, Kind};
@@ -96,9 +97,12 @@ fn touch(mapping: u64, address: u64) -> Option<()> {
     None
 }
 
-/// Is attached to nothing: user space runs it with an address and a length. Returns 1 if it has copied those bytes.
-#[raw_tracepoint]
-fn on_copy(ctx: RawTracePointContext) -> u32 {
+/// Is attached to nothing: user space runs it with an address and a length. Returns 1 if it has
+/// copied those bytes. aya's `#[raw_tracepoint]` always returns 0, so it is not used.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "raw_tp")]
+fn on_copy(arguments: *mut c_void) -> u32 {
+    let ctx = RawTracePointContext::new(arguments);
     let (from, len): (u64, u64) = (ctx.arg(0), ctx.arg(1));
     let Some(into) = COPY.get_ptr_mut(0).filter(|_| len <= COPY_BYTES as u64) else { return 0 };
     // SAFETY: the bytes fit, and the helper fails on a bad address.

@@ -59,7 +59,8 @@ impl Kernel {
     /// The addresses of some of the kernel's own symbols, unless it hides them.
     pub fn addresses_of<const N: usize>(names: [&str; N]) -> [Option<Addr>; N] {
         let (mut found, mut line) = ([None; N], String::new());
-        let Ok(mut file) = File::open("/proc/kallsyms").map(BufReader::new) else { return found };
+        let file = Self::running().and_then(|_| File::open("/proc/kallsyms").ok());
+        let Some(mut file) = file.map(BufReader::new) else { return found };
         while found.contains(&None) && file.read_line(&mut line).is_ok_and(|len| len > 0) {
             let name = line.trim_end().rsplit(' ').next();
             if let Some(index) = names.iter().position(|wanted| Some(*wanted) == name) {
@@ -67,7 +68,7 @@ impl Kernel {
             }
             line.clear();
         }
-        found.map(|address| address.filter(|address| address.0 != 0))
+        found
     }
 
     /// They hold only for as long as no module is loaded or removed.

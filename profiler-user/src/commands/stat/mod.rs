@@ -21,6 +21,7 @@ use sgxprof_live::pipeline::{Pipeline, Purpose, SampleSettings, Settings, Signal
 use sgxprof_os::limits::Limits;
 use sgxprof_os::sudo::{IfExists, InvokingUser};
 use sgxprof_os::terminal::{self, Screen};
+use tokio::signal::unix::{SignalKind, signal};
 
 use self::result::StatResult;
 use self::sink::StatSink;
@@ -95,6 +96,10 @@ pub fn run(options: &StatOptions) -> Result<ExitCode> {
 }
 
 async fn stat(options: &StatOptions) -> Result<ExitCode> {
+    // As in `record`, neither SIGUSR1 nor `ulimit -f` kills us.
+    for ignored in [libc::SIGUSR1, libc::SIGXFSZ] {
+        drop(signal(SignalKind::from_raw(ignored))?);
+    }
     let mut target = options.targets.target()?;
     let finder = ImageFinder::new(Arc::new(Linux), &options.image)?;
     let (limits, events) = (Limits::raise(), options.events());

@@ -127,6 +127,11 @@ impl StatResult {
         section
     }
 
+    fn has_long_polls(&self) -> bool {
+        let rows = self.events.get(&Event::Ocall).into_iter().flat_map(|calls| &calls.rows);
+        rows.take(1).any(|longest| longest.name == "poll")
+    }
+
     fn remarks(&self) -> Vec<String> {
         let mut notes = Vec::from_iter(self.lost_nanos.and_then(missing_time));
         if (1..ENOUGH_SAMPLES).contains(&self.samples.total) {
@@ -134,6 +139,13 @@ impl StatResult {
                 "The CPU time of each place is a rough estimate, from {}. Run for longer, or raise -F.",
                 sgxprof_core::text::counted(self.samples.total, "sample")
             ));
+        }
+        if self.has_long_polls() {
+            notes.push(
+                "The time in polls may be that of a runtime's helper threads, which wait for work. \
+                 `sgxprof record -e ocall,off-cpu` tells those apart."
+                    .into(),
+            );
         }
         let cost = self.cost.iter().map(|cost| cost.sentence(self.totals.duration_nanos));
         notes.extend(cost.map(|sentence| sentence.replacen("Recording", "Counting", 1)));

@@ -1,5 +1,6 @@
 //! `sgxprof stat`, against programs with known counts and the model's own counters.
 
+mod gramine;
 mod touches;
 
 use std::collections::BTreeMap;
@@ -81,13 +82,14 @@ fn a_production_enclave_that_pages_is_counted_as_the_model_does() {
         await app ^size
         start stat sgxprof stat -F 1999 -p ${pid[app]} --json -o stat.json
         await stat ^Counting
+        PATH+=:/run/machine/bin
         sgx-counters >model
         finish app
         sgx-counters >>model
         finish stat
         test ! -e perf.data -a ! -e ~/.debug
     "#;
-    lab.in_guest(counted().epc_mib(16), script);
+    lab.in_guest(counted().kernel("7").epc_mib(16), script);
     let counts = Counts::read(&lab, "stat.json");
     let (exits, epc) = (&counts.events["aex"], &counts.events["epc"]);
     let [paged] = &epc.paging.as_ref().unwrap().enclaves[..] else { panic!("{epc:?}") };

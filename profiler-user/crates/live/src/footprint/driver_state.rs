@@ -37,12 +37,17 @@ impl<M: Memory> DriverState<'_, M> {
     }
 
     /// No pointer is followed in a struct that has been given to another use.
-    pub fn is_alive(&self) -> bool {
+    fn is_alive(&self) -> bool {
         let inode = || self.field(self.own(Field::EnclaveBacking)?, Field::FileInode);
         self.own(Field::EnclaveBase) == Some(self.footprint.base)
             && self.own(Field::EnclaveSize) == Some(self.footprint.size)
             && self.own::<u32>(Field::EnclaveReferences).is_some_and(|count| count > 0)
             && inode().and_then(|inode| self.field(inode, Field::InodeNumber)) == Some(self.serial)
+    }
+
+    /// A read that fails proves nothing, since freed structs stay readable.
+    pub fn has_ended(&self) -> bool {
+        !self.is_alive() && self.own::<u64>(Field::EnclaveBase).is_some()
     }
 
     /// The number of its pages that are in the EPC, or `None` if it has ended.
@@ -129,7 +134,7 @@ mod tests {
         let answers =
             ask(&[], |state| pages.map(|page| state.is_resident(Addr(page * PAGE + 5)).unwrap()));
         assert_eq!(answers, [true, false, false, false, false]);
-        assert_eq!(ask(&[], |state| state.resident_pages()), Some(1));
+        assert_eq!(ask(&[], |state| (state.resident_pages(), state.has_ended())), (Some(1), false));
     }
 
     #[test]
@@ -140,6 +145,7 @@ mod tests {
             let answers =
                 ask(&[change], |state| (state.resident_pages(), state.is_resident(Addr(0x40000))));
             assert_eq!(answers, (None, None));
+            assert!(ask(&[change], |state| state.has_ended()));
         }
     }
 }

@@ -29,14 +29,14 @@ pub fn unseen(why: &str) -> String {
     format!("the enclave ran before sgxprof did, and {why}")
 }
 
-/// Returns the enclaves of the processes that are wanted, by their serials.
+/// Returns the enclaves of some processes, by their serials.
 pub fn find(
     programs: &mut EbpfPrograms,
     kernel: &KernelMemory,
-    is_wanted: impl Fn(Pid) -> bool,
+    processes: &[Pid],
 ) -> Result<BTreeMap<u64, EarlierEnclave>> {
     let mut mappings = programs.mapped_enclaves()?;
-    mappings.retain(|mapping| is_wanted(Pid(mapping.pid as u32)));
+    mappings.retain(|mapping| processes.contains(&Pid(mapping.pid as u32)));
     let mut enclaves = BTreeMap::new();
     if mappings.is_empty() {
         return Ok(enclaves);

@@ -8,7 +8,6 @@ mod earlier;
 mod page_tables;
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
 
 use anyhow::Result;
 use bytemuck::must_cast;
@@ -19,12 +18,12 @@ use sgxprof_core::mapping::Backing;
 use sgxprof_core::usage::{self, EnclaveUsage, Figure};
 use sgxprof_ebpf::footprint::{Footprint, Group, PageBits};
 use sgxprof_ebpf::kernel::Offsets;
-use sgxprof_os::procfs;
 
 use self::driver_state::DriverState;
 use self::earlier::EarlierEnclave;
 use self::page_tables::PageSet;
 use crate::bpf::{EbpfPrograms, KernelMemory, TouchMaps, TouchProbe};
+use crate::machine::Machine;
 use crate::tuning::SWEEP_INTERVAL;
 
 const NO_ROOM: &str =
@@ -69,35 +68,32 @@ impl Enclave {
 }
 
 impl Footprints {
-    /// Sets the probe, and takes in the enclaves that the `targets` have already. If other processes
-    /// that are running now may become targets, it takes in theirs too.
-    pub(crate) fn start(
-        programs: &mut EbpfPrograms,
-        targets: &[Pid],
-        may_adopt: bool,
-    ) -> Result<Arc<Self>> {
+    /// Sets the probe. The processes that may become targets must be listed after this.
+    pub(crate) fn new(programs: &mut EbpfPrograms) -> Result<Self> {
         let TouchProbe { maps, kernel, offsets } = programs.probe_touches()?;
         let (enclaves, doubts, ended) = Default::default();
         let state = Mutex::new(State { maps, enclaves, doubts, ended });
-        let profiled = Mutex::new(targets.iter().map(|pid| (*pid, None)).collect());
-        let footprints = Self { kernel, offsets, state, profiled };
-        let has_enclave = |pid: &Pid| {
-            procfs::mappings(*pid).iter().any(|(own, _)| own.backing == Backing::Enclave)
-        };
-        let with_enclave = Vec::from_iter(targets.iter().copied().filter(has_enclave));
-        if may_adopt || !with_enclave.is_empty() {
-            footprints.add_earlier(programs, &with_enclave, may_adopt);
-        }
-        Ok(Arc::new(footprints))
+        Ok(Self { kernel, offsets, state, profiled: Mutex::default() })
     }
 
-    fn add_earlier(&self, programs: &mut EbpfPrograms, with_enclave: &[Pid], of_all: bool) {
+    /// Takes in the enclaves that these processes have already.
+    pub(crate) fn add_earlier(
+        &self,
+        programs: &mut EbpfPrograms,
+        machine: &dyn Machine,
+        mut processes: Vec<Pid>,
+    ) {
+        let has_enclave =
+            |pid| machine.mappings(pid).iter().any(|(own, _)| own.backing == Backing::Enclave);
+        processes.retain(|pid| has_enclave(*pid) && !machine.is_mirror(*pid));
+        if processes.is_empty() {
+            return;
+        }
         let state = &mut *self.state.lock();
-        let enclaves =
-            earlier::find(programs, &self.kernel, |pid| of_all || with_enclave.contains(&pid));
+        let enclaves = earlier::find(programs, &self.kernel, &processes);
         let enclaves = enclaves.unwrap_or_else(|error| {
             let doubt = earlier::unseen(&format!("{error:#}"));
-            state.doubts.extend(with_enclave.iter().map(|pid| (*pid, doubt.clone())));
+            state.doubts.extend(processes.iter().map(|pid| (*pid, doubt.clone())));
             BTreeMap::new()
         });
         for (serial, EarlierEnclave { footprint, mapped, doubt }) in enclaves {
@@ -120,8 +116,9 @@ impl Footprints {
     pub(crate) fn any_doubt(&self) -> Option<String> {
         let (state, profiled) = (self.state.lock(), self.profiled.lock());
         let own = state.enclaves.values().filter(|enclave| profiled.contains_key(&enclave.pid()));
+        let unlisted = state.doubts.iter().filter(|(pid, _)| profiled.contains_key(pid));
         own.filter_map(|enclave| enclave.doubt.as_ref())
-            .chain(state.doubts.values())
+            .chain(unlisted.map(|(_, doubt)| doubt))
             .next()
             .cloned()
     }
@@ -157,7 +154,7 @@ impl Footprints {
         let mut state = self.state.lock();
         let state = state.with_new_enclaves();
         for (serial, enclave) in &mut state.enclaves {
-            if enclave.ended.is_none() && !self.driver(*serial, enclave).is_alive() {
+            if enclave.ended.is_none() && self.driver(*serial, enclave).has_ended() {
                 enclave.ended = Some(now);
             }
         }
@@ -168,9 +165,7 @@ impl Footprints {
             state.clear(|enclave| is_past(enclave.ended));
         }
         let has_enclave = |pid: &Pid| state.enclaves.values().any(|enclave| enclave.pid() == *pid);
-        let mut profiled = self.profiled.lock();
-        profiled.retain(|pid, end| !is_past(*end) || has_enclave(pid));
-        state.doubts.retain(|pid, _| profiled.contains_key(pid));
+        self.profiled.lock().retain(|pid, end| !is_past(*end) || has_enclave(pid));
     }
 
     /// The figures of the profiled enclaves that have lived since the previous call.

@@ -172,7 +172,11 @@ impl<S: Sink> Pipeline<S> {
 
         let tick_interval = if events.has(Event::Cpu) { tick_interval } else { IDLE_TICK_INTERVAL };
         let wakeup = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
-        let may_adopt = matches!(selection, Selection::Cgroup(_));
+        let footprints =
+            (purpose != Purpose::Watch).then(|| Footprints::new(&mut programs).map(Arc::new));
+        let no_footprints =
+            footprints.as_ref().and_then(|all| Some(format!("{:#}", all.as_ref().err()?)));
+        let has_all_targets = matches!(selection, Selection::Trees(_) | Selection::OwnChildren);
         let mut merger = Merger::new(MergerParts {
             selection,
             settings: samples,
@@ -185,21 +189,24 @@ impl<S: Sink> Pipeline<S> {
                 move || _ = wakeup.write(1)
             }),
         });
-        let mut no_footprints = None;
-        if purpose != Purpose::Watch {
-            let footprints = Footprints::start(&mut programs, &merger.targets(), may_adopt);
-            no_footprints = footprints.as_ref().err().map(|error| format!("{error:#}"));
-            if let Some((probes, gap)) =
-                event_probes.as_ref().zip(gap_in_first_touches(&footprints))
-            {
-                probes.note_gap(Event::Memory, gap);
-            }
-            merger.measure_memory(MemoryMeasuring {
-                footprints,
-                spares_enclaves: purpose == Purpose::Count,
-            });
+        if let Some(Ok(footprints)) = &footprints {
+            let (machine, targets) = (&*finder.machine, merger.targets());
+            targets.iter().for_each(|pid| footprints.note_process(*pid, None));
+            let candidates = if has_all_targets { targets } else { machine.processes() };
+            footprints.add_earlier(&mut programs, machine, candidates);
+        }
+        let tracked = footprints.as_ref().and_then(|all| all.as_ref().ok().cloned());
+        if let Some(footprints) = footprints {
+            let spares_enclaves = purpose == Purpose::Count;
+            merger.measure_memory(MemoryMeasuring { footprints, spares_enclaves });
         }
         merger.prepare();
+        if let Some((probes, why)) =
+            event_probes.as_ref().zip(tracked.and_then(|all| all.any_doubt()))
+        {
+            let gap = format!("earlier touches, so a page may count as new that is not: {why}");
+            probes.note_gap(Event::Memory, gap);
+        }
 
         let mut limits = SamplingLimits::new(tick_interval);
         limits.reads_enclaves = purpose != Purpose::Count;
@@ -332,11 +339,6 @@ impl<S: Sink> Stopped<S> {
         );
         Ok(Finished { sink, cost, program_times })
     }
-}
-
-fn gap_in_first_touches(footprints: &Result<Arc<Footprints>>) -> Option<String> {
-    let why = footprints.as_ref().ok()?.any_doubt()?;
-    Some(format!("which pages had been touched earlier, so some may count as new: {why}"))
 }
 
 async fn show_log(logger: &mut Option<(Logger, AsyncFd<OwnedFd>)>) -> Result<()> {

@@ -94,7 +94,7 @@ fn a_page_counts_once_however_often_it_is_evicted_and_sampled_pages_add_up() {
         PERF_BUILDID_DIR=$PWD/.debug sgxprof record -e memory -o paged.data --summary paged.json -- \
             enclave-host touches.elf first_touches --parameter 1100 --heap-pages 8800 --rounds 1
     "#;
-    let model = lab.in_guest(counted().epc_mib(32), script);
+    let model = lab.in_guest(counted().kernel("6.1").epc_mib(32), script);
     let counts = Counts::read(&lab, "paged.json");
     let (enclave, event) = (counts.only_enclave(), &counts.events["memory"]);
     let (by_function, all) = folded_pages(&lab, "paged");
@@ -121,9 +121,10 @@ fn an_enclave_that_has_been_running_is_measured_without_paging_it_in() {
         await app ^ready
         await_work app 5
         kill -STOP ${pid[app]}
-        sgxprof stat -e cpu -p ${pid[app]} -d 0.1 -o resident.json
+        sgxprof stat -e cpu -a -d 0.1 -o resident.json
 
         enclave-host "$ENCLAVE" heap_walk --heap-pages 4500 --rounds 1
+        PATH+=:/run/machine/bin
         sgx-counters >model
         sgxprof stat -p ${pid[app]} -d 0.2 -o evicted.json
         sgx-counters >>model
