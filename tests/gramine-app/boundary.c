@@ -16,6 +16,7 @@
 // The manifest allows this file, so each access to it is one OCALL.
 static int scratch;
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static pthread_barrier_t writers;
 
 static void on_threads(int count, void *(*work)(void *)) {
     pthread_t threads[count];
@@ -30,7 +31,20 @@ FRAME static void *write_bytes(void *unused) {
     return unused;
 }
 
-FRAME static void count(void) { on_threads(4, write_bytes); }
+// No thread starts or ends while another writes. Either maps or unmaps a stack on the host, and
+// nothing of a process can be read while one of its threads waits for the CPU inside such a call.
+static void *write_together(void *unused) {
+    pthread_barrier_wait(&writers);
+    write_bytes(NULL);
+    pthread_barrier_wait(&writers);
+    return unused;
+}
+
+FRAME static void count(void) {
+    pthread_barrier_init(&writers, NULL, 4);
+    on_threads(4, write_together);
+    pthread_barrier_destroy(&writers);
+}
 
 // The host's kernel spends its time on the copy.
 FRAME static void write_blocks(void) {

@@ -5,6 +5,13 @@ use serde::{Deserialize, Serialize};
 /// The longest path that is read. A longer one is not cut, since two files could then look alike.
 pub const MAX_PATH_BYTES: usize = 1024;
 
+/// Bytes that are not UTF-8 are written as `\xff`, so that two such paths stay apart.
+pub fn path_text(path: &[u8]) -> String {
+    let text =
+        |chunk: std::str::Utf8Chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii());
+    path.utf8_chunks().map(text).collect()
+}
+
 /// Why a sample that was, or may have been, working on a file does not name it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -52,6 +59,8 @@ pub enum FileArgument {
     Entry,
     /// The first argument is a handle that is yet to be filled, and the second an entry.
     SecondEntry,
+    /// The first argument is the URI of a file of the host.
+    Uri,
 }
 
 /// The functions of Gramine's LibOS that work on one file. A sample belongs to the innermost.

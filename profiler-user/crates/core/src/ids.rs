@@ -84,3 +84,17 @@ impl ThreadName {
         &self.0
     }
 }
+
+/// The name of a program that a library OS runs, cut as Linux cuts a `comm`. It needs no allocation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ProgramName([u8; 15]);
+
+impl ProgramName {
+    pub fn new(name: &[u8]) -> Self {
+        Self(std::array::from_fn(|index| name.get(index).copied().unwrap_or(0)))
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        self.0.split(|byte| *byte == 0).next().unwrap_or_default()
+    }
+}

@@ -7,6 +7,7 @@ use std::time::Duration;
 use crate::addr::Addr;
 use crate::cause::Cause;
 use crate::event::EventSample;
+use crate::file::MissingFile;
 use crate::ids::{Cpu, Pid, Task, ThreadName, Time};
 use crate::image::MappedImage;
 use crate::interpreted::InterpretedFrame;
@@ -36,6 +37,8 @@ pub struct Sample<'a> {
     pub flaw: Option<Cause>,
     /// With `--label`, this is the thread's label or the reason why it has none.
     pub label: Option<Result<LabelValue, MissingLabel>>,
+    /// If a library OS was working on a file, this is its path or the reason why that is missing.
+    pub file: Option<Result<&'a [u8], MissingFile>>,
     /// With `--call-graph dwarf`, this is the stack for perf to unwind.
     pub for_perf: Option<StackForPerf<'a>>,
 }

@@ -9,6 +9,7 @@ pub mod images;
 mod interpreters;
 pub mod inventory;
 mod labels;
+mod library_os;
 pub mod machine;
 pub mod pipeline;
 pub mod processes;

@@ -29,7 +29,7 @@ fn record(fill: impl FnOnce(&mut PerfDataSink)) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join(MANIFEST), "").unwrap();
     let call_graph = CallGraph::Unwind(UnwindMethod::Auto);
-    let format = Format { call_graph, frequency: 1, events: EventSet::CPU, has_labels: false };
+    let format = Format { call_graph, frequency: 1, events: EventSet::CPU, has_tick_notes: false };
     let file = File::create_new(folder.path().join(RECORDING)).unwrap();
     let cache = CacheFolder::at(folder.path().join(SYMBOLS));
     let cache = BuildIdCache::open(&cache, &InvokingUser::detect()).unwrap();

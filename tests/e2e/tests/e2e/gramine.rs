@@ -2,6 +2,8 @@
 
 mod installed {
     mod events;
+    mod files;
+    mod names;
     mod with_profiler;
 
     use std::collections::BTreeSet;
@@ -15,17 +17,31 @@ mod installed {
     /// A lab that holds a program of `tests/gramine-app`, built and signed. `settings` are for the
     /// manifest's template.
     fn lab(program: &str, settings: &str) -> Lab {
+        signed(program, "app.manifest.template", "touch scratch", settings)
+    }
+
+    /// The same with files of each kind, and with a copy of the program called `second`.
+    fn lab_with_files(program: &str, settings: &str) -> Lab {
+        let prepare = r#"
+            cp app second
+            mkdir -p "trusted/a folder" work/secret work/plain
+            truncate -s 32K trusted/first trusted/mapped "trusted/a folder/second"
+            truncate -s 2M trusted/opened
+        "#;
+        signed(program, "files.manifest.template", prepare, settings)
+    }
+
+    fn signed(program: &str, template: &str, prepare: &str, settings: &str) -> Lab {
         let lab = Lab::new().with_gramine();
         let sources = workspace_root().join("tests/gramine-app");
         let build = r#"
             ${CC:-cc} -O2 -Wall -Wextra -pthread -fno-optimize-sibling-calls -o app "$0"
-            touch scratch
         "#;
         let mut sh = Command::new("sh");
-        sh.args(["-ec", build]).arg(sources.join(program));
+        sh.args(["-ec", &[build, prepare].concat()]).arg(sources.join(program));
         sh.current_dir(lab.path("")).capture().unwrap();
         let settings = Vec::from_iter(settings.split_whitespace());
-        sign(&lab.path(""), "app", &sources.join("app.manifest.template"), &settings).unwrap();
+        sign(&lab.path(""), "app", &sources.join(template), &settings).unwrap();
         lab
     }
 

@@ -62,7 +62,7 @@ impl Pipeline {
         let Options { selection, call_graph, label, output, build_id_cache } = options;
         let (events, symbol) = (EventSet::CPU, label.as_ref().map(|label| label.symbol.clone()));
         let frequency = Duration::from_secs(1).div_duration_f64(INTERVAL) as u32;
-        let format = Format { call_graph, frequency, events, has_labels: label.is_some() };
+        let format = Format { call_graph, frequency, events, has_tick_notes: label.is_some() };
         let file = File::create_new(output).unwrap();
         let writer = Writer::new(file, format, &Default::default()).unwrap();
         let cache = BuildIdCache::open(&CacheFolder::at(build_id_cache), &InvokingUser::detect());

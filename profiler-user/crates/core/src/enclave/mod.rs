@@ -71,7 +71,7 @@ impl Tcs {
     }
 
     /// EDBGRD faults past the first 72 bytes of a TCS; this reads up to byte 64.
-    fn with_cssa(at: Addr, memory: &impl Memory) -> Result<(Self, u32), ReadError> {
+    pub(crate) fn with_cssa(at: Addr, memory: &impl Memory) -> Result<(Self, u32), ReadError> {
         let [ssa, cssa, entry, _aep, fs_base, gs_base] =
             memory.words(at.plus(Self::OSSA))?.map(EnclaveOffset);
         Ok((Self { ssa, entry, fs_base, gs_base }, cssa.0 as u32))

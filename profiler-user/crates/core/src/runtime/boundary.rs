@@ -138,8 +138,9 @@ pub struct SuspendedThread {
 /// also proves that the OCALL is the sampled thread's, since a TCS may have changed hands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HostFrame {
-    /// The host's chain begins at the exit, and a thread keeps its TCS for life.
-    None,
+    /// The host's chain begins at the exit. A thread keeps its TCS for life, and first entered with
+    /// this rsp.
+    None { stack_top: Addr },
     /// It is the frame in which this address lies.
     Holding(Addr),
     /// It is the frame in which this address lies, and its rbp has that value.

@@ -5,10 +5,11 @@ use std::time::Duration;
 use sgxprof_ebpf::ThreadUsage;
 use sgxprof_ebpf::events::{Poll, RawEvent};
 
-use super::{Generation, Ocall, WhyUnconfirmed};
+use super::{Generation, Ocall, Splice, WhyUnconfirmed};
 use crate::addr::Addr;
 use crate::enclave::{Geometry, MAX_NESTED_EXITS, StateError};
-use crate::ids::{Cpu, KernelPid, Task, Time};
+use crate::file::{MAX_PATH_BYTES, MissingFile};
+use crate::ids::{Cpu, KernelPid, ProgramName, Task, Time};
 use crate::interpreter::{FrameNotes, MissingFrames};
 use crate::label::Label;
 use crate::place::Place;
@@ -36,6 +37,18 @@ pub enum Boundary {
     /// It is inside, but the enclave's frames could not be read.
     Unread(WhyUnread),
     InOcall(Ocall),
+}
+
+impl Boundary {
+    /// Whether the thread is on the instruction after an EENTER or an EEXIT.
+    pub fn is_transition(&self) -> bool {
+        matches!(
+            self,
+            Self::Exiting
+                | Self::Inside { entering: true, .. }
+                | Self::InOcall(Ocall { splice: Splice::Exit, .. })
+        )
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,6 +92,10 @@ pub struct CaptureHeader {
     pub label: Option<Label>,
     /// How the reading of interpreted frames went, if the reader knew of an interpreter.
     pub interpreter: Option<Result<(), MissingFrames>>,
+    /// The program that a library OS was running, if it was read.
+    pub program: Option<ProgramName>,
+    /// How the reading of [`Capture::file_path`] went, if the reader saw work on a file.
+    pub file: Option<Result<(), MissingFile>>,
 }
 
 /// One stack's share of [`Capture::frames`].
@@ -111,7 +128,8 @@ pub struct StackCopy {
 }
 
 /// One sample as a reader leaves it. The parts go from the leaf to the root: kernel, enclave
-/// (one for each nested exit), host. In an OCALL the host's comes before the enclave's.
+/// (one for each nested exit, and one for the caller of an OCALL that has begun), host.
+/// In an OCALL the host's comes before the enclave's.
 #[derive(Clone, Debug, Default)]
 pub struct Capture {
     pub header: CaptureHeader,
@@ -122,10 +140,11 @@ pub struct Capture {
     pub bytes: Vec<u8>,
     /// It has one at most.
     pub polls: Vec<Poll>,
+    pub file_path: Vec<u8>,
 }
 
 impl Capture {
-    pub const MAX_PARTS: usize = MAX_NESTED_EXITS as usize + 2;
+    pub const MAX_PARTS: usize = MAX_NESTED_EXITS as usize + 3;
 
     /// Makes one that can hold any sample without growing.
     pub(super) fn with_full_capacity() -> Self {
@@ -137,6 +156,7 @@ impl Capture {
             copies: Vec::with_capacity(Self::MAX_PARTS),
             bytes: Vec::with_capacity(Self::MAX_PARTS * MAX_COPY_BYTES),
             polls: Vec::with_capacity(1),
+            file_path: Vec::with_capacity(MAX_PATH_BYTES),
         }
     }
 
@@ -170,7 +190,7 @@ impl Capture {
         self.copies.drain(copies[0]..copies[1]);
         self.bytes.drain::<std::ops::Range<usize>>(bytes[0]..bytes[1]);
         self.header.label = None;
-        self.drop_interpreted();
+        self.drop_notes();
         match &mut self.header.boundary {
             Boundary::InOcall(ocall) => ocall.entry = Err(why),
             boundary => (*boundary, self.header.search) = (Boundary::Unread(why), None),
@@ -185,6 +205,7 @@ impl Capture {
             + size_of_val(&*self.polls)
             + self.interpreted.heap_bytes()
             + self.bytes.len()
+            + self.file_path.len()
     }
 
     /// The copied stacks, each with its registers.
@@ -211,17 +232,20 @@ impl Capture {
         self.bytes = Vec::new();
     }
 
-    fn drop_interpreted(&mut self) {
+    /// Drops what an interpreter and a library OS have told of the stack.
+    fn drop_notes(&mut self) {
+        (self.header.program, self.header.file) = (None, None);
+        self.file_path.clear();
         self.interpreted.clear();
         if let Some(read) = &mut self.header.interpreter {
             *read = Err(MissingFrames::Unconfirmed);
         }
     }
 
-    /// Drops every part but the first `parts`. The interpreted frames go with any of them.
+    /// Drops every part but the first `parts`. The interpreted frames and the file go with any of them.
     pub fn truncate(&mut self, parts: usize) {
         if parts < self.parts.len() {
-            self.drop_interpreted();
+            self.drop_notes();
         }
         self.parts.truncate(parts);
         self.frames.truncate(self.parts.iter().map(|part| usize::from(part.frames)).sum());

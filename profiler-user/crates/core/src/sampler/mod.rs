@@ -5,6 +5,7 @@
 
 mod capture;
 mod interpreter;
+mod library_os;
 mod limits;
 mod ocall;
 mod parking;

@@ -10,7 +10,10 @@ use crate::memory::{Memory, ReadError};
 use crate::place::{CallGraph, Place};
 use crate::runtime::boundary::{HostFrame, SuspendedThread};
 use crate::sampler::record::{RawSample, UserState};
-use crate::unwind::FrameSearch;
+use crate::unwind::{FrameSearch, Register};
+
+/// Gramine gives each thread but the first a stack of 2 MiB on the host, and uses less than half.
+const MAX_FROM_STACK_TOP: u64 = 1 << 20;
 
 /// What is known of the enclave's side of an OCALL.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +32,8 @@ pub enum Splice {
     FoundOrRoot,
     /// Without that frame, the OCALL is some other thread's.
     Found,
+    /// They go below all, and the thread has only just left them.
+    Exit,
 }
 
 impl Sampler {
@@ -44,25 +49,36 @@ impl Sampler {
         let unwinds = matches!(self.call_graph, CallGraph::Unwind(_));
         let has_ended = sample.is(Kind::Ocall);
         let is_certain = has_ended || at.is(State::InOcall);
-        let is_likely = at.is(State::Unknown) && at.tcs != 0;
+        // The threads of a library OS are on the host for nothing but their enclave.
+        let os = self.rooted_in_enclave(process);
+        let listed = || os?.listed_tcs(sample.task, process.memory?);
+        let tcs = if at.tcs == 0 { listed().unwrap_or_default() } else { Addr(at.tcs) };
+        let is_likely = (at.is(State::Unknown) || os.is_some()) && tcs.0 != 0;
         if !(has_ended || (unwinds && (is_certain || is_likely))) {
             return self.host_part_alone(user, process, parking);
         }
         let certain = self.capture.parts.len();
         let suspended = match self.may_read_enclaves {
-            true => suspended(Addr(at.tcs), is_certain, process, parking),
+            true => suspended(tcs, is_certain || os.is_some(), process, parking),
             false => Err(WhyUnread::State(StateError::Paging)),
         };
         let search = match suspended.map(|suspended| suspended.entered_from) {
             _ if has_ended => None,
-            Ok(HostFrame::None) => None,
+            Ok(HostFrame::None { stack_top })
+                if is_certain || is_on_stack(sample, user, stack_top) =>
+            {
+                None
+            }
             Ok(HostFrame::Holding(at)) => Some(FrameSearch::holding(at)),
             Ok(HostFrame::WithFramePointer(at)) => Some(FrameSearch::with_frame_pointer(at)),
             Err(_) if is_certain => {
                 (process.runtime.is_none_or(|runtime| runtime.keeps_entry_frame()))
                     .then(|| FrameSearch::holding(Addr(at.host_sp)))
             }
-            Err(_) | Ok(HostFrame::Gone) => return self.host_part_alone(user, process, parking),
+            Err(why) if os.is_some() && why != WhyUnread::State(StateError::NotFound) => None,
+            Err(_) | Ok(HostFrame::Gone | HostFrame::None { .. }) => {
+                return self.host_part_alone(user, process, parking);
+            }
         };
         self.capture.header.search = search;
         // A raw stack or a lone instruction leaves no room for a second one.
@@ -77,7 +93,7 @@ impl Sampler {
             _ if read == Err(WhyUnread::NotAttached) => read,
             confirmed => {
                 let why = confirmed.err().unwrap_or(WhyUnconfirmed::Late);
-                Err(self.unconfirmed(why, Addr(at.tcs), &process.memory))
+                Err(self.unconfirmed(why, tcs, &process.memory))
             }
         };
         if entry.is_err() {
@@ -89,6 +105,7 @@ impl Sampler {
         }
         let splice = match search {
             _ if has_ended => Splice::Leaf,
+            _ if self.capture.header.boundary == Boundary::Exiting => Splice::Exit,
             Some(_) if !is_certain => Splice::Found,
             _ => Splice::FoundOrRoot,
         };
@@ -112,12 +129,20 @@ impl Sampler {
         let search = self.capture.header.search.take();
         let read = self.with_read_ahead(memory, suspended.entry, |sampler, stack| {
             sampler.part(Place::Enclave, suspended.frame, Some(suspended.entry), stack, process);
+            sampler.read_program(Place::Enclave, process);
             sampler.read_interpreter(Place::Enclave, || suspended.fs_base, process);
             Ok(())
         });
         self.capture.header.search = search;
         read.map(|()| suspended.entry).map_err(WhyUnread::State)
     }
+}
+
+/// A thread that is ending has given its TCS back, and a new one may have it already.
+fn is_on_stack(sample: &RawSample, user: &UserState, top: Addr) -> bool {
+    let is_near = |sp: u64| sp.abs_diff(top.0) < MAX_FROM_STACK_TOP;
+    sample.task.tid == sample.task.pid.main_thread()
+        || user.frame.known(Register::RSP).is_some_and(is_near)
 }
 
 fn suspended<M: Memory>(

@@ -7,6 +7,7 @@ use sgxprof_ebpf::counters::Kind;
 use sgxprof_ebpf::thread::ThreadState;
 
 use super::interpreter::CountedMemory;
+use super::library_os::{KnownProgram, MAX_FILE_DEPTH};
 use super::read_ahead::{PrefetchTable, ReadAhead};
 use super::{
     Boundary, Capture, InterpreterView, MAX_COPY_BYTES, MAX_KERNEL_FRAMES, Parking, PartEnd,
@@ -19,11 +20,11 @@ use crate::interpreter::{FrameReader, GeneratedFrames, MissingFrames};
 use crate::label::{LabelPlan, MissingLabel};
 use crate::memory::{CopiedMemory, Memory, ReadError};
 use crate::place::{CallGraph, Place};
-use crate::runtime::Runtime;
+use crate::runtime::{LibraryOs, Runtime};
 use crate::sampler::record::{RawSample, UserState};
 use crate::unwind::{
     CodeRange, CutReason, FrameSearch, FrameState, NativeFrame, Pc, RecentFirst, Register,
-    StackEnd, Unwinder, WalkInput,
+    StackEnd, UnwindMethod, Unwinder, WalkInput,
 };
 
 /// Under paging a read sleeps on the enclave's lock, and the thread runs meanwhile.
@@ -36,7 +37,11 @@ const REMEMBERED_PROCESSES: usize = 64;
 
 pub struct Sampler {
     pub(super) call_graph: CallGraph,
-    unwinder: Unwinder,
+    pub(super) unwinder: Unwinder,
+    /// The frames of a walk that is made only for its registers.
+    pub(super) passed: Vec<NativeFrame>,
+    /// What the latest processes with a library OS run, each in its id's place.
+    pub(super) programs: [KnownProgram; REMEMBERED_PROCESSES],
     locator: SsaLocator,
     /// It is absent only while it is in use.
     workspace: Option<(PrefetchTable, Arc<SamplingLimits>)>,
@@ -48,16 +53,17 @@ pub struct Sampler {
     pub may_read_enclaves: bool,
     /// Whether the sample is a tick in the kernel, where its thread may hold its `mmap_lock`.
     is_kernel_tick: bool,
-    /// All the words that interpreters have read.
+    /// All the words that have been read of interpreters and of programs' names.
     pub(super) interpreter_words: Cell<u64>,
 }
 
 /// The process of a sample. Until its worker has begun, it has neither code nor memory.
 pub struct Process<'a, M> {
-    code: &'a [CodeRange],
+    pub(super) code: &'a [CodeRange],
     pub memory: Option<&'a M>,
     pub runtime: Option<&'static dyn Runtime>,
     pub label: Option<&'a LabelPlan>,
+    library_os: Option<&'a LibraryOs>,
     interpreter: Option<&'a InterpreterView>,
 }
 
@@ -68,8 +74,13 @@ impl<'a, M> Process<'a, M> {
             memory,
             runtime: view.and_then(|view| view.runtime),
             label: view.map(|view| &view.label).filter(|plan| plan.is_on),
+            library_os: view.and_then(|view| view.library_os.as_deref()),
             interpreter: view.and_then(|view| view.interpreter.as_ref()),
         }
+    }
+
+    pub(super) fn library_os_in(&self, place: Place) -> Option<&'a LibraryOs> {
+        self.library_os.filter(|os| os.place == place)
     }
 
     pub(super) fn interpreter_in(&self, place: Place) -> Option<&'a dyn FrameReader> {
@@ -82,6 +93,8 @@ impl Sampler {
         Self {
             call_graph,
             unwinder: Unwinder::for_reader(call_graph.method()),
+            passed: Vec::with_capacity(MAX_FILE_DEPTH),
+            programs: [KnownProgram::default(); _],
             locator: SsaLocator::default(),
             workspace: Some((PrefetchTable::default(), limits)),
             production: [None; _],
@@ -129,10 +142,22 @@ impl Sampler {
             }
         } else if user.after_eexit && sample.event.is_none() {
             self.capture.header.boundary = Boundary::Exiting;
+            if self.rooted_in_enclave(process).is_some() {
+                return self.parts_outside(sample, at, user, process, parking);
+            }
         } else {
             return self.parts_outside(sample, at, user, process, parking);
         }
         self.host_part_alone(user, process, parking);
+    }
+
+    /// The library OS, if its threads' stacks begin in the enclave and are to be unwound.
+    pub(super) fn rooted_in_enclave<'a, M>(
+        &self,
+        process: &Process<'a, M>,
+    ) -> Option<&'a LibraryOs> {
+        let unwinds = matches!(self.call_graph, CallGraph::Unwind(_));
+        process.library_os_in(Place::Enclave).filter(|_| unwinds)
     }
 
     /// Call this when enclaves may no longer be read, since the failed reads then prove nothing.
@@ -272,8 +297,14 @@ impl Sampler {
                 if !entering {
                     sampler.part(Place::Enclave, frame, Some(entry), stack, process);
                 }
+                if sampler.rooted_in_enclave(process).is_some()
+                    && nesting + 1 == exited.exits as usize
+                {
+                    sampler.add_ocalls_caller(aex.tcs, entering, stack, process);
+                }
                 Ok::<_, StateError>(())
             })?;
+            sampler.read_program(Place::Enclave, process);
             sampler.read_interpreter(Place::Enclave, || exited.fs_base(memory).ok(), process);
             Ok(())
         })
@@ -323,6 +354,9 @@ impl Sampler {
             let copies_live = may_have_more && !self.is_kernel_tick;
             let stack = HostStack { copies_live, ..HostStack::new(Some(user), Some(memory)) };
             self.part(Place::Host, frame, None, &stack, process);
+            if !self.is_kernel_tick {
+                self.read_program(Place::Host, process);
+            }
             let read_frames = self.read_interpreter(Place::Host, || None, process);
             if !(stack.read_live.get() || read_frames)
                 || (unchanged(user.stack, memory) && parking.confirm().is_ok())
@@ -351,6 +385,7 @@ impl Sampler {
     ) {
         let Capture { header, parts, frames, interpreted, .. } = &mut self.capture;
         let start = frames.len();
+        let with_files = process.library_os_in(place).map(|os| (os, frame));
         let end =
             match self.call_graph {
                 CallGraph::None => {
@@ -382,6 +417,11 @@ impl Sampler {
             };
         let frames = (self.capture.frames.len() - start) as u16;
         self.capture.parts.push(StackPart { place, frames, end });
+        if let (Some((os, leaf)), CallGraph::Unwind(UnwindMethod::Auto)) =
+            (with_files, self.call_graph)
+        {
+            self.read_file(os, (leaf, start), stack, process);
+        }
     }
 
     /// Leaves the rest of a stack, whose part begins at frame `start`, to somebody else.

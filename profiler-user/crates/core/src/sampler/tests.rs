@@ -83,7 +83,15 @@ impl Scene {
         memory.read(Addr(frame.known(Register::RSP).unwrap()), &mut window).unwrap();
         let code = vec![host.code.clone(), enclave.code.clone()];
         let (generation, label) = Default::default();
-        let view = View { generation, code, label, memory, runtime: None, interpreter: None };
+        let view = View {
+            generation,
+            code,
+            label,
+            memory,
+            runtime: None,
+            library_os: None,
+            interpreter: None,
+        };
         let (task, at) = Default::default();
         Self { host, enclave, view, frame, window, task, in_kernel: false, at }
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use crate::interpreter::FrameReader;
 use crate::label::LabelPlan;
 use crate::place::Place;
-use crate::runtime::Runtime;
+use crate::runtime::{LibraryOs, Runtime};
 use crate::unwind::CodeRange;
 
 /// Orders the changes to what is known of the processes' code. A snapshot can lag behind its
@@ -32,6 +32,7 @@ pub struct View<M> {
     pub label: LabelPlan,
     pub memory: M,
     pub runtime: Option<&'static dyn Runtime>,
+    pub library_os: Option<Arc<LibraryOs>>,
     pub interpreter: Option<InterpreterView>,
 }
 

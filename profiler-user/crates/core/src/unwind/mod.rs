@@ -1,6 +1,7 @@
 //! Stack unwinding by stated rules, machine code and frame pointers. A walk of [`Unwinder::for_reader`] does no
 //! I/O and allocates nothing, so that a real-time reader can run it.
 
+pub(crate) mod arguments;
 mod cache;
 mod code_range;
 mod copied_record;
@@ -22,6 +23,7 @@ mod unstated;
 
 use std::ops::Range;
 
+pub(crate) use arguments::Holder;
 use cache::RuleCache;
 pub use code_range::{CodeRange, RecentFirst};
 pub use correction::Correction;
@@ -176,7 +178,23 @@ impl Unwinder {
         self.walk_through(None, frame, found, target, chain)
     }
 
-    /// The same for a process whose interpreter generates code.
+    /// The registers of the frame that lies `depth` frames further out than `frame`. `passed` must
+    /// have room for so many. A search does not see this walk.
+    pub(crate) fn caller_at(
+        &mut self,
+        mut frame: FrameState,
+        depth: usize,
+        target: &WalkInput<impl CodeMap, impl Memory, impl Memory>,
+        passed: &mut Vec<NativeFrame>,
+    ) -> Option<FrameState> {
+        passed.clear();
+        let search = self.search.take();
+        let end = self.walk(&mut frame, MAX_FRAMES.saturating_sub(depth), target, passed);
+        self.search = search;
+        (end == StackEnd::Cut(CutReason::TooDeep)).then_some(frame)
+    }
+
+    /// This is [`Self::walk`] for a process whose interpreter generates code.
     pub fn walk_through(
         &mut self,
         mut generated: Option<&mut dyn GeneratedCode>,

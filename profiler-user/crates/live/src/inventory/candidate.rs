@@ -6,11 +6,11 @@ use std::ops::Range;
 use anyhow::Result;
 use sgxprof_core::addr::{Addr, PAGE, find_in_ranges};
 use sgxprof_core::enclave::is_tcs;
-use sgxprof_core::ids::{Pid, Task};
+use sgxprof_core::ids::{Pid, ProgramName, Task};
 use sgxprof_core::image::ImageFacts;
 use sgxprof_core::mapping::{Backing, Permissions};
 use sgxprof_core::memory::Memory;
-use sgxprof_core::runtime::suggests_simulation;
+use sgxprof_core::runtime::{program_name, suggests_simulation};
 use sgxprof_os::cgroup::container_of;
 use sgxprof_os::procfs;
 
@@ -76,14 +76,20 @@ impl Candidate {
     }
 
     /// What can be said of its enclaves with hardly a read. It is empty if the process has ended.
-    pub(super) fn enclaves(&self, process: &ProcessCode) -> Vec<Listed> {
+    /// `program` is what a library OS runs in it.
+    pub(super) fn enclaves(
+        &self,
+        process: &ProcessCode,
+        program: Option<ProgramName>,
+    ) -> Vec<Listed> {
         let (pid, hints) = (process.pid, process.hints.as_ref());
         let Some(name) = procfs::thread_name(Task { pid, tid: pid.main_thread() }) else {
             return Vec::new();
         };
+        let name = program.as_ref().map_or(name.bytes(), ProgramName::bytes);
         let owner = Owner {
             pid,
-            process: String::from_utf8_lossy(name.bytes()).into_owned(),
+            process: String::from_utf8_lossy(name).into_owned(),
             container: container_of(pid),
             runtime: hints.map(|hints| hints.runtime),
         };
@@ -104,7 +110,8 @@ impl Candidate {
         }
         let deadline = finder.machine.now().plus(LIST_IMAGE_TIME);
         finder.preload_enclaves(&mut process, deadline);
-        let mut enclaves = self.enclaves(&process);
+        let mut enclaves =
+            self.enclaves(&process, finder.with_host(&process, program_name).flatten());
         let images = process.regions.enclave_images();
         listed::share_out(&mut enclaves, images.map(ImageFacts::of));
         if let Some(memory) = &process.memory {

@@ -46,9 +46,8 @@ impl Inventory {
         let (mut earlier, mut by_process) = (std::mem::take(&mut self.asked), BTreeMap::new());
         for (pid, candidate) in candidates {
             // The pipeline's own way into the memory is used, so that no second mirror is needed.
-            let Some(memory) = self.views.get(pid).map(|view| Arc::clone(&view.memory)) else {
-                continue;
-            };
+            let Some(view) = self.views.get(pid) else { continue };
+            let memory = Arc::clone(&view.memory);
             let bases = Vec::from_iter(candidate.bases());
             // A real enclave's runtime is asked only when the driver has news, since reads can
             // page. Nothing but its runtime tells of a simulation's enclaves.
@@ -63,7 +62,8 @@ impl Inventory {
                 self.finder.ask_runtime(&mut process);
             }
             if candidate.has_enclave(&process) {
-                by_process.insert(pid, candidate.enclaves(&process));
+                let program = view.library_os.as_ref().map(|os| os.name);
+                by_process.insert(pid, candidate.enclaves(&process, program));
             }
             self.asked.insert(pid, (process, bases));
         }

@@ -15,12 +15,13 @@ const FRAMES: usize = 64 << 10;
 const INTERPRETED_BYTES: usize = 1 << 20;
 const COPIES: usize = 2048;
 const POLLS: usize = 1024;
+const PATH_BYTES: usize = 256 << 10;
 /// Stacks are copied only while images load, or for `dwarf`. Only what is in use stays resident.
 const BYTES: usize = 16 << 20;
 const RELEASED_AT_ONCE: usize = 256 << 10;
 
 /// A header, and the lengths of the other fields.
-type QueuedHeader = (CaptureHeader, [u32; 7]);
+type QueuedHeader = (CaptureHeader, [u32; 8]);
 
 pub struct Sender {
     headers: Producer<QueuedHeader>,
@@ -31,6 +32,7 @@ pub struct Sender {
     copies: Producer<StackCopy>,
     bytes: Producer<u8>,
     polls: Producer<Poll>,
+    file_path: Producer<u8>,
 }
 
 pub struct Receiver {
@@ -44,6 +46,7 @@ pub struct Receiver {
     /// How many of them have been taken, and wait to be released.
     spent: usize,
     polls: Consumer<Poll>,
+    file_path: Consumer<u8>,
 }
 
 pub fn queue() -> (Sender, Receiver) {
@@ -55,6 +58,7 @@ pub fn queue() -> (Sender, Receiver) {
     let copies = RingBuffer::new(COPIES);
     let bytes = RingBuffer::new(BYTES);
     let polls = RingBuffer::new(POLLS);
+    let file_path = RingBuffer::new(PATH_BYTES);
     (
         Sender {
             headers: headers.0,
@@ -65,6 +69,7 @@ pub fn queue() -> (Sender, Receiver) {
             copies: copies.0,
             bytes: bytes.0,
             polls: polls.0,
+            file_path: file_path.0,
         },
         Receiver {
             headers: headers.1,
@@ -76,6 +81,7 @@ pub fn queue() -> (Sender, Receiver) {
             bytes: bytes.1,
             spent: 0,
             polls: polls.1,
+            file_path: file_path.1,
         },
     )
 }
@@ -83,7 +89,8 @@ pub fn queue() -> (Sender, Receiver) {
 impl Sender {
     /// Sends all of the capture, or for lack of room none of it.
     pub fn send(&mut self, capture: &Capture) -> bool {
-        let Capture { header, parts, frames, interpreted, copies, bytes, polls } = capture;
+        let Capture { header, parts, frames, interpreted, copies, bytes, polls, file_path } =
+            capture;
         let lengths = [
             parts.len(),
             frames.len(),
@@ -92,6 +99,7 @@ impl Sender {
             copies.len(),
             bytes.len(),
             polls.len(),
+            file_path.len(),
         ];
         !self.headers.is_full()
             && fits(&self.parts, parts)
@@ -101,6 +109,7 @@ impl Sender {
             && fits(&self.copies, copies)
             && fits(&self.bytes, bytes)
             && fits(&self.polls, polls)
+            && fits(&self.file_path, file_path)
             && put(&mut self.parts, parts)
             && put(&mut self.frames, frames)
             && put(&mut self.interpreted, &interpreted.frames)
@@ -108,6 +117,7 @@ impl Sender {
             && put(&mut self.copies, copies)
             && put(&mut self.bytes, bytes)
             && put(&mut self.polls, polls)
+            && put(&mut self.file_path, file_path)
             && self.headers.push((*header, lengths.map(|len| len as u32))).is_ok()
     }
 
@@ -124,6 +134,7 @@ impl Sender {
             || self.interpreted.slots() < FRAMES * 3 / 4
             || self.interpreted_bytes.slots() < INTERPRETED_BYTES * 3 / 4
             || self.bytes.slots() < BYTES * 3 / 4
+            || self.file_path.slots() < PATH_BYTES * 3 / 4
     }
 }
 
@@ -134,11 +145,8 @@ impl Receiver {
 
     /// Moves the oldest capture into `into`, if there is one.
     pub fn receive(&mut self, into: &mut Capture) -> bool {
-        let Ok((header, [parts, frames, interpreted, interpreted_bytes, copies, bytes, polls])) =
-            self.headers.pop()
-        else {
-            return false;
-        };
+        let Ok((header, lengths)) = self.headers.pop() else { return false };
+        let [parts, frames, interpreted, interpreted_bytes, copies, bytes, polls, path] = lengths;
         into.header = header;
         take(&mut self.parts, parts, &mut into.parts);
         take(&mut self.frames, frames, &mut into.frames);
@@ -147,6 +155,7 @@ impl Receiver {
         take(&mut self.copies, copies, &mut into.copies);
         self.take_bytes(bytes as usize, &mut into.bytes);
         take(&mut self.polls, polls, &mut into.polls);
+        take(&mut self.file_path, path, &mut into.file_path);
         true
     }
 

@@ -6,6 +6,7 @@ use sgxprof_core::interpreter::GeneratedFrames;
 use sgxprof_core::marker::Marker;
 use sgxprof_core::memory::CopiedMemory;
 use sgxprof_core::place::{CallGraph, Place};
+use sgxprof_core::runtime::LibraryOs;
 use sgxprof_core::sampler::{
     Boundary, Capture, CaptureHeader, Generation, InterpreterView, Ocall, PartEnd, RawStack,
     StackPart,
@@ -56,8 +57,9 @@ impl StackBuilder {
         process: &mut ProcessCode,
         finder: &ImageFinder,
         interpreter: Option<&InterpreterView>,
+        library_os: Option<&LibraryOs>,
     ) -> &mut CallStack {
-        let header = &capture.header;
+        let (header, mut boundary) = (&capture.header, capture.header.boundary);
         let inputs = &mut Inputs { header, process, finder, interpreter };
         self.stack.begin(header.boundary);
         self.stack.search = header.search;
@@ -110,10 +112,13 @@ impl StackBuilder {
                 self.stack.mark(Marker::Cut);
             }
             if place == Place::Host {
+                if let (Some(os), CallGraph::Unwind(_)) = (library_os, self.call_graph) {
+                    self.stack.drop_entry_frame(start, &os.entry_code, &mut boundary);
+                }
                 host = (self.stack.user.len(), self.stack.flaw);
             }
         }
-        if let Boundary::InOcall(ocall) = header.boundary {
+        if let Boundary::InOcall(ocall) = boundary {
             self.stack.splice(ocall, host);
         }
         &mut self.stack
@@ -243,7 +248,7 @@ mod tests {
         };
         let mut builder = StackBuilder::new(CallGraph::Unwind(UnwindMethod::Auto));
         for _ in ["with its copy", "without"] {
-            let stack = builder.build(&capture, &mut unopened, &finder, None);
+            let stack = builder.build(&capture, &mut unopened, &finder, None, None);
             assert_eq!(stack.user, [Marker::Enclave, Marker::Cut].map(Entry::Marker));
             assert_eq!(stack.flaw, Some(Cause::RULES_NOT_READY));
             capture.drop_copies();

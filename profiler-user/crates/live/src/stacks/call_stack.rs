@@ -1,5 +1,7 @@
 //! One sample's frames while they are put together.
 
+use std::ops::Range;
+
 use sgxprof_core::addr::Addr;
 use sgxprof_core::cause::Cause;
 use sgxprof_core::enclave::StateError;
@@ -46,10 +48,12 @@ impl CallStack {
         self.notes.clear();
         (self.flaw, self.is_others_ocall) = (None, false);
         match boundary {
+            Boundary::Exiting | Boundary::InOcall(Ocall { splice: Splice::Exit, .. }) => {
+                self.mark(Marker::Eexit)
+            }
             Boundary::Outside | Boundary::InOcall(_) | Boundary::Inside { entering: false, .. } => {
             }
             Boundary::Inside { entering: true, .. } => self.mark(Marker::Eenter),
-            Boundary::Exiting => self.mark(Marker::Eexit),
             Boundary::Unread(why) => self.mark_unread(why),
         }
         self.added_leaves = self.user.len();
@@ -68,6 +72,26 @@ impl CallStack {
         self.flaw.get_or_insert(why.into());
     }
 
+    /// A library OS's stack begins in its enclave. The host's, whose frames are the last ones from
+    /// `start` on, ends in one of several labels of `entry_code`, which would split each call path
+    /// in as many. So that frame is dropped, unless the thread is running it.
+    pub(super) fn drop_entry_frame(
+        &mut self,
+        start: usize,
+        entry_code: &Range<Addr>,
+        boundary: &mut Boundary,
+    ) {
+        let Some(Entry::Native(root)) = self.user[start..].last() else { return };
+        let is_only_frame = self.user.len() == start + 1;
+        match (entry_code.contains(&root.pc.for_lookup()), boundary) {
+            // The thread has yet to enter, or serves the exitless calls of others.
+            (false, Boundary::InOcall(Ocall { entry: Err(_), splice })) => *splice = Splice::Found,
+            (false, _) | (_, Boundary::Outside) => {}
+            (_, Boundary::InOcall(Ocall { splice: Splice::FoundOrRoot, .. })) if is_only_frame => {}
+            _ => self.user.truncate(self.user.len() - 1),
+        }
+    }
+
     /// Moves an OCALL's enclave frames, which follow the host's `len` ones, to their place.
     pub(super) fn splice(&mut self, ocall: Ocall, (len, host_flaw): (usize, Option<Cause>)) {
         if let Err(why) = ocall.entry {
@@ -82,7 +106,7 @@ impl CallStack {
                 self.user.rotate_left(len);
             }
             (_, Some(index)) => self.user[index..].rotate_left(len - index),
-            (Splice::FoundOrRoot, None) => {}
+            (Splice::FoundOrRoot | Splice::Exit, None) => {}
             (Splice::Found, None) => {
                 self.user.truncate(len);
                 self.flaw = host_flaw;

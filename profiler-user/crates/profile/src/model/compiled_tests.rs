@@ -61,7 +61,7 @@ impl Program {
     fn profile(&self, part: &str) -> Profile {
         let path = self.folder.path().join("perf.data");
         let (call_graph, events) = (CallGraph::None, EventSet::CPU);
-        let format = Format { call_graph, frequency: 1, events, has_labels: false };
+        let format = Format { call_graph, frequency: 1, events, has_tick_notes: false };
         let file = File::options().read(true).write(true).create(true).truncate(true).open(&path);
         let mut writer = Writer::new(file.unwrap(), format, &machine()).unwrap();
         let stamp = Stamp { task: Task { pid: Pid(7), tid: Tid(7) }, time: Time(1), cpu: Cpu(0) };

@@ -93,7 +93,7 @@ fn a_cut_file_gives_what_came_before_and_says_so() {
 fn without_samples(totals: Option<&str>) -> Vec<u8> {
     written(|file| {
         let (call_graph, events) = (CallGraph::None, "cpu,ocall".parse().unwrap());
-        let format = Format { call_graph, frequency: 1, events, has_labels: false };
+        let format = Format { call_graph, frequency: 1, events, has_tick_notes: false };
         let writer = Writer::new(file, format, &machine()).unwrap();
         let mut finished = writer.finish(&machine()).unwrap();
         if let Some(json) = totals {

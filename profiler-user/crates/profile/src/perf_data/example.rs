@@ -34,8 +34,12 @@ pub fn recording(call_graph: CallGraph) -> Vec<u8> {
 
 /// Writes the same recording, with other JSON in the OCALLs and at the end.
 pub fn write(file: File, call_graph: CallGraph, ocall: &[u8], totals: &[u8]) {
-    let format =
-        Format { call_graph, frequency: 1, events: "cpu,ocall".parse().unwrap(), has_labels: true };
+    let format = Format {
+        call_graph,
+        frequency: 1,
+        events: "cpu,ocall".parse().unwrap(),
+        has_tick_notes: true,
+    };
     let mut writer = Writer::new(file, format, &machine()).unwrap();
     let stamp = |tid, second| Stamp {
         task: Task { pid: Pid(7), tid: Tid(tid) },
@@ -113,6 +117,7 @@ pub fn tick<'a>(program: &'a Program, frames: &'a [sample::Frame<'a>]) -> sample
         kernel_frames: &[],
         frames,
         flaw: None,
+        file: None,
         label: None,
         for_perf: None,
     }

@@ -34,12 +34,13 @@ pub struct Format {
     pub call_graph: CallGraph,
     pub frequency: u32,
     pub events: EventSet,
-    pub has_labels: bool,
+    /// Whether the samples of `cpu` have room for a label or a file, as all others do.
+    pub has_tick_notes: bool,
 }
 
 impl Format {
     pub(super) fn has_notes(self, event: Event) -> bool {
-        event != Event::Cpu || self.has_labels
+        event != Event::Cpu || self.has_tick_notes
     }
 }
 

@@ -13,6 +13,7 @@ use serde::Serialize;
 use sgxprof_core::addr::Addr;
 use sgxprof_core::address_map::AddressMap;
 use sgxprof_core::event::{Event, EventSample};
+use sgxprof_core::file::{MissingFile, path_text};
 use sgxprof_core::generated_code::{CodeNames, NamedCode};
 use sgxprof_core::ids::{Task, Time, nanos};
 use sgxprof_core::image::{BuildId, MappedImage};
@@ -68,6 +69,10 @@ struct NotesToWrite<'a> {
     event: Option<&'a EventSample>,
     #[serde(skip_serializing_if = "Option::is_none")]
     label: Option<LabelValue>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    file: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    no_file: Option<MissingFile>,
 }
 
 impl PerfDataSink {
@@ -132,8 +137,10 @@ impl PerfDataSink {
             self.addresses.truncate(self.addresses.len() - unwound);
         }
         self.notes.clear();
-        if self.writer.format().has_notes(event) {
-            let notes = NotesToWrite { event: details, label };
+        if details.is_some() || label.is_some() || sample.file.is_some() {
+            let file = sample.file.and_then(Result::ok).map(path_text);
+            let no_file = sample.file.and_then(Result::err);
+            let notes = NotesToWrite { event: details, label, file, no_file };
             serde_json::to_writer(&mut self.notes, &notes).expect("all its keys are strings");
         }
         let (notes, user) = (&self.notes, &self.addresses);

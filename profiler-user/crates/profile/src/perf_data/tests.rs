@@ -46,7 +46,7 @@ fn writer(call_graph: CallGraph) -> (Writer, impl Fn() -> Vec<u8>) {
 
 fn writer_of(call_graph: CallGraph, events: EventSet) -> (Writer, impl Fn() -> Vec<u8>) {
     let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
-    let format = Format { call_graph, frequency: 499, events, has_labels: false };
+    let format = Format { call_graph, frequency: 499, events, has_tick_notes: false };
     let writer = Writer::new(File::create(&path).unwrap(), format, &example::machine()).unwrap();
     (writer, move || fs::read(&path).unwrap())
 }

@@ -2,6 +2,8 @@
 //! OCALLs and delivers signals. The enclave leaves to one label for an OCALL, and to the
 //! instruction after the EENTER for anything else.
 
+use std::ops::Range;
+
 use iced_x86::{Instruction, Mnemonic};
 
 use crate::addr::{Addr, EnclaveOffset};
@@ -29,8 +31,8 @@ const EENTER: &[u8] = &[0x48, 0xc7, 0xc0, 2, 0, 0, 0, 0x0f, 0x01, 0xd7];
 const MAX_CODE_BYTES: u64 = 4 << 20;
 const MAX_OCALLS: u64 = 256;
 
-/// From here, a thread's page has the two ends of its signal stack and, five and six words on from
-/// the upper one, the program's FS base and the context of an OCALL.
+/// From here, a thread's page has the two ends of its signal stack. Further on follow its first
+/// GPRSGX, the program's FS base, the context of an OCALL and the host's first rsp.
 const GS_SIGNAL_STACK: u64 = 304;
 /// The context has the layout of an SSA's GPRSGX.
 const CONTEXT_RIP: u64 = 136;
@@ -50,6 +52,15 @@ pub fn boundary_sites(loader: &MappedImage) -> Option<BoundarySites> {
         no_ecalls: Some("a Gramine thread enters once, and stays until it ends"),
         ..BoundarySites::new(CONVENTION)
     })
+}
+
+/// The code from `sgx_ecall` to the end of the target of OCALLs, with the AEP in between.
+pub fn entry_code(loader: &MappedImage) -> Option<Range<Addr>> {
+    let (code, bias) = (sgx_ecall(loader)?, loader.bias());
+    let target =
+        code.iter().find_map(|lea| boundary::loaded_label(lea, iced_x86::Register::RDX))?;
+    let end = loader.image.rules.eh_frame.function_at(bias.remove(target))?.end;
+    Some(Addr(code.first()?.ip())..bias.apply(end))
 }
 
 fn sgx_ecall(loader: &MappedImage) -> Option<Vec<Instruction>> {
@@ -86,20 +97,25 @@ pub fn names(host: &HostProcess, loader: &MappedImage) -> Option<CallNames> {
 }
 
 /// Finds the caller of `sgx_ocall`, which has saved that caller's registers on the signal stack. It
-/// saves none for the OCALL that ends a thread.
+/// saves none for the OCALL that ends a thread. Without an OCALL, a thread is on the host only
+/// between an AEX and its ERESUME, as in the loader's handler of a signal.
 pub fn suspended(tcs: Addr, memory: &dyn Memory) -> Option<SuspendedThread> {
     // The enclave's base is 0.
     let locate = |offset: EnclaveOffset| Addr(offset.0);
-    let fields = Tcs::read_uninterrupted(tcs, &memory)?;
-    let [low, high, _, _, _, _, fs_base, context] =
+    let (fields, exits) = Tcs::with_cssa(tcs, &memory).ok()?;
+    let [low, high, _, _, interrupted, _, fs_base, context, stack_top] =
         (&memory).words(locate(fields.gs_base).plus(GS_SIGNAL_STACK)).ok()?;
-    let context = (context != 0 && (low..high).contains(&context)).then_some(Addr(context))?;
-    let pc = Pc::Return(Addr(memory.word(context.plus(CONTEXT_RIP)).ok()?));
+    let (context, pc): (Addr, fn(Addr) -> Pc) = match context {
+        0 if exits > 0 => (Addr(interrupted), Pc::Interrupted),
+        1.. if (low..high).contains(&context) => (Addr(context), Pc::Return),
+        _ => return None,
+    };
+    let pc = pc(Addr(memory.word(context.plus(CONTEXT_RIP)).ok()?));
     Some(SuspendedThread {
         frame: FrameState::saved_as_in_ssa(pc, context),
         entry: locate(fields.entry),
         fs_base: (fs_base != 0).then_some(Addr(fs_base)),
-        entered_from: HostFrame::None,
+        entered_from: HostFrame::None { stack_top: Addr(stack_top) },
     })
 }
 
@@ -222,7 +238,8 @@ mod tests {
         let mut memory = FakeMemory::default();
         memory.put_words(TCS.plus(24), &[2 << 32 | exits, 0x1234, 0, 0, 0x8000]);
         memory.put_words(Addr(0x8000 + 304), &[0x4000, 0x6000]);
-        memory.put_words(Addr(0x8000 + 352), &[0x7700, context]);
+        memory.put_words(Addr(0x8000 + 336), &[0xa000, 0, 0x7700, context]);
+        memory.put_words(Addr(0xa000 + 136), &[0x777]);
         memory.put_words(Addr(context), &std::array::from_fn::<_, 18, _>(|word| 100 + word as u64));
         memory
     }
@@ -239,9 +256,15 @@ mod tests {
     }
 
     #[test]
-    fn a_running_an_interrupted_and_a_production_thread_are_in_no_ocall() {
+    fn an_interrupted_thread_has_its_ocalls_caller_or_else_its_own_registers() {
+        let pcs = [0x5000, 0].map(|context| suspended(TCS, &thread(1, context)).unwrap().frame.pc);
+        assert_eq!(pcs, [Pc::Return(Addr(117)), Pc::Interrupted(Addr(0x777))]);
+    }
+
+    #[test]
+    fn a_running_and_a_production_thread_are_in_no_ocall() {
         let off_the_stack = thread(0, 0x6000);
-        for memory in [thread(0, 0), thread(1, 0x5000), off_the_stack, FakeMemory::default()] {
+        for memory in [thread(0, 0), off_the_stack, FakeMemory::default()] {
             assert_eq!(suspended(TCS, &memory), None);
         }
     }

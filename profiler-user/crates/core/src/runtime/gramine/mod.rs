@@ -11,7 +11,10 @@
 mod assembly;
 mod calls;
 mod images;
+mod library_os;
 mod mounts;
+mod paths;
+mod program;
 #[cfg(test)]
 mod tests;
 
@@ -19,7 +22,9 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+pub use self::library_os::LibraryOs;
 pub use self::mounts::Mounts;
+pub use self::program::{IMAGES, program_name};
 use super::boundary::{BoundarySites, CallNames, Convention, SuspendedThread};
 use super::{Corrections, Hints, HostProcess, ListedEnclave, ListedImage, Runtime};
 use crate::addr::Addr;
@@ -57,10 +62,7 @@ impl Runtime for Gramine {
     fn inspect(&self, host: &HostProcess) -> Option<Hints> {
         let launch = Launch::of(host)?;
         let enclave = DebugInfo::of(host);
-        let pal = match launch.is_direct {
-            true => host.mapped_file(|path| path.ends_with(PAL)).map(|(_, header)| header),
-            false => enclave.as_ref().and_then(|info| info.field(host, GS_HEAP_END)).map(Addr),
-        };
+        let pal = launch.pal_address(host, enclave.as_ref());
 
         let (simulated, has_no_host) = (launch.is_direct, launch.is_direct);
         let mut hints = Hints { runtime: NAME, simulated, has_no_host, ..Hints::default() };
@@ -132,6 +134,13 @@ impl<'a> Launch<'a> {
         };
         let is_direct = host.program.as_ref().is_some_and(|program| program.ends_with(PAL));
         pal.ends_with(PAL).then_some(Self { pal, application, is_direct })
+    }
+
+    fn pal_address(&self, host: &HostProcess, enclave: Option<&DebugInfo>) -> Option<Addr> {
+        match self.is_direct {
+            true => host.mapped_file(|path| path.ends_with(PAL)).map(|(_, header)| header),
+            false => enclave?.field(host, GS_HEAP_END).map(Addr),
+        }
     }
 
     fn manifest(&self) -> Option<PathBuf> {

@@ -9,10 +9,11 @@ mod work;
 use std::collections::BTreeMap;
 
 use sgxprof_core::event::Event;
+use sgxprof_core::file::MissingFile;
 
 pub use self::work::{FileKind, FileWork};
 use self::work::{Role, role_of, work_of};
-use crate::model::{FileName, Profile, StackId, Weight};
+use crate::model::{Cell, FileName, Profile, StackId, Weight};
 
 /// The samples of one stack that worked on one file, or may have.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,27 +37,38 @@ pub struct FileTime {
     pub moving: Weight,
 }
 
+/// Tells which file a profile's cells are about.
+pub struct Files<'a> {
+    profile: &'a Profile,
+    /// That of each function.
+    roles: Vec<Role>,
+}
+
+impl<'a> Files<'a> {
+    pub fn new(profile: &'a Profile) -> Self {
+        Self { profile, roles: profile.stacks.functions().iter().map(role_of).collect() }
+    }
+
+    /// Returns `None` if the cell, which is one of `event`, is known to be about no file.
+    pub fn of(&self, event: Event, cell: &Cell) -> Option<FileSamples> {
+        let Cell { stack, weight, .. } = *cell;
+        let shown = work_of(self.profile.stacks.calls(stack).map(|it| self.roles[it.index()]));
+        let concluded = || Some(Err(shown?.err().unwrap_or(MissingFile::NotRecorded)));
+        let file =
+            self.profile.events.get(&event)?.files.get(cell.file).cloned().or_else(concluded)?;
+        Some(FileSamples { stack, file, work: shown.and_then(Result::ok), weight })
+    }
+}
+
+/// The name of a file's row in a table.
+pub fn row_name(file: &FileName) -> &str {
+    file.as_deref().unwrap_or_else(|why| why.row_name())
+}
+
 /// Samples that are known to be about no file are left out.
 pub fn file_samples(profile: &Profile, event: Event) -> Vec<FileSamples> {
-    let Some(recorded) = profile.events.get(&event) else { return Vec::new() };
-    let roles: Vec<Role> = profile.stacks.functions().iter().map(role_of).collect();
-    let (mut all, mut named) = (Vec::new(), recorded.files.iter().peekable());
-    for cells in recorded.cells.chunk_by(|a, b| a.stack == b.stack) {
-        let stack = cells[0].stack;
-        let shown = work_of(profile.stacks.calls(stack).map(|function| roles[function.index()]));
-        let mut rest: Weight = cells.iter().map(|cell| cell.weight).sum();
-        while let Some(cell) = named.next_if(|cell| cell.stack == stack) {
-            rest.samples = rest.samples.saturating_sub(cell.weight.samples);
-            rest.value = rest.value.saturating_sub(cell.weight.value);
-            let work = shown.and_then(Result::ok);
-            all.push(FileSamples { stack, file: cell.file.clone(), work, weight: cell.weight });
-        }
-        if let Some(shown) = shown.filter(|_| rest.samples > 0) {
-            let why = shown.err().unwrap_or(sgxprof_core::file::MissingFile::NotRecorded);
-            all.push(FileSamples { stack, file: Err(why), work: shown.ok(), weight: rest });
-        }
-    }
-    all
+    let (files, recorded) = (Files::new(profile), profile.events.get(&event));
+    recorded.iter().flat_map(|it| &it.cells).filter_map(|cell| files.of(event, cell)).collect()
 }
 
 /// Adds the samples up by file. The largest comes first.

@@ -1,7 +1,5 @@
-use sgxprof_core::file::MissingFile;
-
 use super::*;
-use crate::model::FileCell;
+use crate::model::FileId;
 use crate::model::example::PERIOD;
 
 const READ: &str = "e:chroot_read@libsysdb.so";
@@ -17,14 +15,15 @@ fn profile(stacks: &[Stack]) -> Profile {
     let plain = Vec::from_iter(stacks.iter().map(|(names, samples, _)| (*names, *samples)));
     let mut profile = Profile::example(Event::Cpu, &plain);
     let cpu = profile.events.get_mut(&Event::Cpu).unwrap();
-    for (_, samples, files) in stacks {
-        let stack = cpu.cells.iter().find(|cell| cell.weight.samples == *samples).unwrap().stack;
-        cpu.files.extend(files.iter().map(|&(name, samples)| {
+    for whole in std::mem::take(&mut cpu.cells) {
+        let (.., files) = stacks.iter().find(|it| it.1 == whole.weight.samples).unwrap();
+        let rest = whole.weight.samples - files.iter().map(|(_, samples)| samples).sum::<u64>();
+        let named = files.iter().map(|&(name, samples)| (cpu.files.add(Ok(name.into())), samples));
+        for (file, samples) in named.chain([(FileId::default(), rest)]).filter(|it| it.1 > 0) {
             let weight = Weight { samples, value: samples * PERIOD };
-            FileCell { stack, file: Ok(name.into()), weight }
-        }));
+            cpu.cells.push(Cell { file, weight, ..whole });
+        }
     }
-    cpu.files.sort_by_key(|cell| cell.stack);
     profile
 }
 

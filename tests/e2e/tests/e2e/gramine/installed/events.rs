@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use e2e::{Event, Lab, Profile, Recording, counted};
+use e2e::{Event, Frame, Lab, Profile, Recording, Sample, counted};
 use machine::Counters;
 
 use super::{files, is_whole_and_named, lab};
@@ -31,6 +31,19 @@ fn expect_totals(events: &BTreeMap<String, Event>, counters: &Counters) {
     assert!(ocall.rows.iter().all(|row| !row.name.starts_with('#')), "{:#?}", ocall.rows);
 }
 
+/// No stack of any event that passes through the enclave has a label of the loader's assembly below
+/// its leaf. A signal's handler on the host calls `sgx_ecall` as it would any function.
+fn expect_one_tower(profile: &Profile) {
+    let is_entry = |name: &&str| name.starts_with("async_exit_pointer") || *name == "sgx_ecall";
+    let is_inside = |frame: &Frame| frame.name == "[enclave]" || frame.file.ends_with("libpal.so");
+    let through =
+        profile.only(|it| it.frames.iter().any(is_inside) || it.has("libos_syscall_entry"));
+    let through = through.only(|sample| !sample.has("syscall_rt_sigreturn")).at_least(100);
+    through.expect(100.0, "without the loader's assembly below", |sample| {
+        sample.user_chain().split_last().is_some_and(|(_, callers)| !callers.iter().any(is_entry))
+    });
+}
+
 /// Each of eight threads holds the lock for 50 ms, while 3.5 to 7 others wait on average.
 fn expect_lock_waits(profile: &Profile) {
     let sleeps = profile.event("off-cpu").only(|it| it.user_leaf() == "[sleeping in futex]");
@@ -53,6 +66,8 @@ fn calls_exits_and_waits_are_counted_and_name_their_callers() {
     expect_totals(events, &counters);
     assert_eq!(events["ecall"].count, None);
 
+    expect_one_tower(profile);
+
     // Four threads and a child make a thousand each.
     assert_eq!(events["ocall"].row("call", "pwrite").count, 5000);
     let calls = profile.event("ocall");
@@ -62,9 +77,8 @@ fn calls_exits_and_waits_are_counted_and_name_their_callers() {
         "through the program, libc, the LibOS, the PAL and the handler",
         |sample| {
             let expected = ["app", "libc.so.6", "libsysdb.so", "libpal.so", "loader"];
-            sample.passes(
-                "sgx_ecall write_bytes libos_syscall_pwrite64 ocall_pwrite sgx_ocall_pwrite",
-            ) && files(sample, "write_bytes").starts_with(&expected)
+            sample.passes("write_bytes libos_syscall_pwrite64 ocall_pwrite sgx_ocall_pwrite")
+                && files(sample, "write_bytes").starts_with(&expected)
                 && is_whole_and_named(sample)
         },
     );
@@ -113,14 +127,46 @@ fn cpu_samples_in_an_ocall_have_the_enclaves_caller() {
 
 #[test]
 #[ignore = "needs Gramine and the emulated machine: run with cargo xtask test"]
+fn transitions_and_the_hosts_handlers_stand_on_the_programs_frames() {
+    let lab = lab("boundary.c", "-Dhashes=false").without_kernel_names();
+    let script = r#"touch /run/scratch; mount --bind /run/scratch scratch
+        sgxprof record -F 4999 -- "$SGX" app count count count ask_cpuid ask_cpuid ask_cpuid ask_cpuid"#;
+    lab.in_guest(counted().epc_mib(256).slow_transitions(4000), script);
+    let profile = lab.profile("perf.data");
+    expect_one_tower(&profile);
+
+    let writers = profile.workers().only(|sample| sample.has("write_bytes"));
+    let threads = BTreeSet::from_iter(writers.samples.iter().map(|sample| sample.tid));
+    let at_work =
+        |tid| writers.only(|it| it.tid == tid).samples.iter().map(|it| it.seconds).collect();
+    let times: BTreeMap<_, Vec<_>> = threads.into_iter().map(|tid| (tid, at_work(tid))).collect();
+    let is_amid = |it: &Sample| {
+        times.get(&it.tid).is_some_and(|all| (all[0]..all[all.len() - 1]).contains(&it.seconds))
+    };
+    let read = profile.only(|sample| is_amid(sample) && !sample.has("[unconfirmed]"));
+    read.at_least(300)
+        .expect(99.0, "on its thread's root", |it| it.passes("start_thread write_bytes"));
+    for marker in ["[eenter]", "[eexit]"] {
+        writers.only(|sample| sample.has(marker)).at_least(30).expect(100.0, marker, |sample| {
+            sample.passes("start_thread write_bytes libos_syscall_pwrite64")
+                && sample.chain_from("ocall_pwrite") == ["ocall_pwrite", marker]
+        });
+    }
+    let handling = profile.only(|sample| sample.has("syscall_rt_sigreturn")).at_least(5);
+    handling.expect(80.0, "on the code that was interrupted", |it| it.user_chain()[0] == "_start");
+}
+
+#[test]
+#[ignore = "needs Gramine and the emulated machine: run with cargo xtask test"]
 fn a_production_enclave_gets_counts_and_host_frames() {
     let lab = lab("boundary.c", "-Ddebug=false");
     let ([run], counters) = record(&lab, [r#"-e all -- "$SGX" app count write_and_nap"#]);
     expect_totals(&run.summary.events, &counters);
     assert_eq!(run.summary.events["ocall"].row("call", "pwrite").count, 4032);
+    expect_one_tower(&run.profile);
     let writes = run.profile.only(|sample| sample.has("[ocall pwrite]")).at_least(20);
     writes.expect(99.0, "with the handler", |sample| {
-        sample.user_chain() == ["sgx_ecall", "[enclave]", "sgx_ocall_pwrite", "[ocall pwrite]"]
+        sample.user_chain() == ["[enclave]", "sgx_ocall_pwrite", "[ocall pwrite]"]
     });
     let sleeps = run.profile.only(|sample| sample.has("[sleeping in futex]")).at_least(32);
     sleeps.expect(100.0, "with the enclave below all of the host", |sample| {

@@ -1,1 +1,0 @@
-//! Tests of gramine files.
