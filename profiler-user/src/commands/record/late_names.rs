@@ -137,6 +137,7 @@ impl HeldTicks {
                         frames,
                         flaw: None,
                         label: None,
+                        file: None,
                         for_perf: None,
                     };
                     sums.add_leaf((), &sample, weight);

@@ -113,7 +113,9 @@ impl RecordOptions {
 
     pub fn format(&self) -> Format {
         let Self { call_graph, frequency, .. } = *self;
-        Format { call_graph, frequency, events: self.events(), has_labels: self.label.is_some() }
+        let may_name_files = call_graph == CallGraph::Unwind(UnwindMethod::Auto);
+        let has_tick_notes = self.label.is_some() || may_name_files;
+        Format { call_graph, frequency, events: self.events(), has_tick_notes }
     }
 }
 

@@ -25,7 +25,6 @@ mod fortanix;
 mod generated_names;
 mod golang;
 mod gramine;
-mod gramine_files;
 mod gramine_findings;
 mod hostile;
 mod html;

@@ -22,7 +22,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use boundary::{BoundarySites, CallNames, SuspendedThread};
-pub use gramine::{Mounts as GramineMounts, NAME as GRAMINE};
+pub use gramine::{
+    IMAGES as GRAMINE_IMAGES, LibraryOs, Mounts as GramineMounts, NAME as GRAMINE, program_name,
+};
 #[cfg(any(test, feature = "testing"))]
 pub use routine::fake::assemble;
 

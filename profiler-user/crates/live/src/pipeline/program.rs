@@ -26,6 +26,7 @@ use crate::events::{ProcessProbes, describe};
 use crate::images::ProcessCode;
 use crate::interpreters::ProcessInterpreter;
 use crate::labels::ProcessLabels;
+use crate::library_os::ProcessLibraryOs;
 use crate::processes::SampledThread;
 use crate::readers::View;
 use crate::stacks::StackBuilder;
@@ -61,6 +62,7 @@ pub(super) struct ProgramState {
     program: Program,
     probes: Option<ProcessProbes>,
     labels: Option<ProcessLabels>,
+    library_os: ProcessLibraryOs,
     interpreter: ProcessInterpreter,
     perf_maps: PerfMaps,
     /// The process's name at its latest sample of `memory`.
@@ -79,6 +81,7 @@ impl ProgramState {
             program: Program { id, pid, container: code.machine.container(pid), runtime: None },
             probes: context.probes.as_ref().map(|all| ProcessProbes::new(all, pid)),
             labels: context.settings.label.is_some().then(|| ProcessLabels::new(&mut code)),
+            library_os: ProcessLibraryOs::default(),
             interpreter: ProcessInterpreter::default(),
             perf_maps,
             code,
@@ -120,6 +123,7 @@ impl ProgramState {
             let notify = |text| context.notices.post(Topic::UnknownInterpreter, text);
             self.interpreter.update(&mut self.code, notify);
         }
+        self.library_os.update(&mut self.code, &context.finder, &context.views);
         // The readers come first, since without the new rules each of their samples costs a copy.
         while self.published != Some(self.code.generation) {
             self.published = Some(self.code.generation);
@@ -128,6 +132,7 @@ impl ProgramState {
                 runtime: self.code.hints.as_ref().and_then(Hints::module),
                 code: self.code.regions.for_reader(),
                 label: self.labels.as_ref().map(|labels| labels.plan.clone()).unwrap_or_default(),
+                library_os: self.library_os.view().cloned(),
                 interpreter: self.interpreter.view().cloned(),
                 memory,
             });
@@ -160,6 +165,7 @@ impl ProgramState {
     ) {
         let MergedCapture { capture, thread, has_cpu_to_itself } = merged;
         let (settings, finder) = (&context.settings, &*context.finder);
+        self.library_os.note((capture, thread), &mut self.code, finder, &context.views);
         self.publish(context);
         // The images of its frames could not be looked at.
         if self.code.memory.as_ref().is_some_and(|memory| memory.enclave_reads_could_hang()) {
@@ -176,7 +182,8 @@ impl ProgramState {
             probes.note(header, *has_cpu_to_itself, &self.code);
         }
 
-        let stack = tools.builder.build(capture, &mut self.code, finder, self.interpreter.view());
+        let (interpreter, os) = (self.interpreter.view(), self.library_os.view().map(|os| &**os));
+        let stack = tools.builder.build(capture, &mut self.code, finder, interpreter, os);
         let is_ours =
             self.probes.as_ref().is_some_and(|own| own.is_in_probe(header, &stack.kernel));
         if is_ours {
@@ -218,8 +225,7 @@ impl ProgramState {
             None => has_generated_code = true,
         });
         let place = if is_ours { Place::Profiler } else { place(header, &stack.kernel, &frames) };
-        let is_crossing =
-            matches!(header.boundary, Boundary::Exiting | Boundary::Inside { entering: true, .. });
+        let helper = self.library_os.helper(header.task.tid, &frames, stack.flaw.is_none());
         // perf unwinds a raw stack itself. Our own walk of it has only found the images.
         let is_raw = matches!(settings.call_graph, CallGraph::Dwarf(_)) && !is_ours;
         let raw_stack = is_raw.then(|| capture.raw_stacks().next()).flatten();
@@ -229,10 +235,10 @@ impl ProgramState {
             task: header.task,
             program: &self.program,
             process_name: &thread.process_name,
-            thread_name: thread.name.as_ref(),
+            thread_name: helper.as_ref().or(thread.name.as_ref()),
             trigger: Trigger::Tick {
                 period: header.period,
-                is_transition: is_crossing && place == Place::Enclave,
+                is_transition: header.boundary.is_transition() && place == Place::Enclave,
             },
             place,
             enclave: enclave(header, &frames, &self.code),
@@ -240,6 +246,7 @@ impl ProgramState {
             frames: &frames,
             flaw: stack.flaw,
             label,
+            file: self.library_os.file(capture, &frames),
             for_perf: raw_stack
                 .map(|raw| StackForPerf { stack: raw, frames_before: stack.added_leaves }),
         };
@@ -289,6 +296,7 @@ fn place(
     };
     match header.boundary {
         _ if !kernel_frames.is_empty() => Place::Kernel,
+        boundary if boundary.is_transition() => Place::Enclave,
         Boundary::Outside | Boundary::InOcall(_) if !is_simulated() => Place::Host,
         _ => Place::Enclave,
     }

@@ -45,6 +45,7 @@ pub(super) fn add_unsampled<S: Sink>(
         frames: &[Frame::Marker(Marker::Enclave)],
         flaw: None,
         label: None,
+        file: None,
         for_perf: None,
     };
     context.with_sink(|sink| sink.add(&sample));

@@ -7,9 +7,10 @@ use serde::Deserialize;
 use sgxprof_core::event::{Durations, Event, Group, title};
 use sgxprof_core::file::MissingFile;
 
-use super::files::FileSums;
 use super::spread::Extent;
-use super::{Cell, EnclaveSetId, EventProfile, Row, StackId, ThreadId, Unit, Weight};
+use super::{
+    Cell, EnclaveSetId, EventProfile, FileId, FileNames, Row, StackId, ThreadId, Unit, Weight,
+};
 use crate::aggregate::{IdleSums, Sums};
 use crate::schema::EventTotals;
 
@@ -71,13 +72,13 @@ type Counted = (Weight, u64);
 
 #[derive(Default)]
 struct SampleSums {
-    cells: FxHashMap<(StackId, ThreadId, u16, EnclaveSetId, u64), Counted>,
+    cells: FxHashMap<(StackId, ThreadId, u16, EnclaveSetId, u64, FileId), Counted>,
     by_thread: FxHashMap<ThreadId, Counted>,
 }
 
 impl SampleSums {
     fn add(&mut self, cell: Cell, own_thread: ThreadId) {
-        let key = (cell.stack, cell.thread, cell.slot, cell.enclaves, cell.earlier);
+        let key = (cell.stack, cell.thread, cell.slot, cell.enclaves, cell.earlier, cell.file);
         let sums =
             [self.cells.entry(key).or_default(), self.by_thread.entry(own_thread).or_default()];
         for (weight, count) in sums {
@@ -87,17 +88,20 @@ impl SampleSums {
     }
 
     fn finish(self) -> Samples {
-        let cell = |((stack, thread, slot, enclaves, earlier), (weight, count))| Cell {
+        let cell = |((stack, thread, slot, enclaves, earlier, file), (weight, count))| Cell {
             stack,
             thread,
             enclaves,
+            file,
             slot,
             earlier,
             weight,
             count,
         };
         let mut cells = Vec::from_iter(self.cells.into_iter().map(cell));
-        cells.sort_unstable_by_key(|it| (it.stack, it.thread, it.slot, it.enclaves, it.earlier));
+        cells.sort_unstable_by_key(|it| {
+            (it.stack, it.thread, it.slot, it.enclaves, it.earlier, it.file)
+        });
         let threads = self.by_thread.iter();
         Samples {
             total: threads.clone().map(|(_, (weight, _))| *weight).sum(),
@@ -113,7 +117,7 @@ pub struct EventProfileBuilder {
     own: SampleSums,
     idle: SampleSums,
     idle_rows: IdleSums,
-    files: FileSums,
+    files: FileNames,
     rows: Sums<(Group, String), RowSamples>,
 }
 
@@ -128,10 +132,10 @@ impl Default for EventProfileBuilder {
 impl EventProfileBuilder {
     pub fn add(&mut self, mut cell: Cell, own_thread: ThreadId, notes: Notes, is_idle: bool) {
         cell.count = if notes.kind.is_some() { notes.weight.into() } else { cell.count };
-        if is_idle { &mut self.idle } else { &mut self.own }.add(cell, own_thread);
         if let Some(file) = notes.file.map(|path| Ok(path.into())).or(notes.no_file.map(Err)) {
-            self.files.add(cell.stack, file, cell.weight);
+            cell.file = self.files.add(file);
         }
+        if is_idle { &mut self.idle } else { &mut self.own }.add(cell, own_thread);
         let Some(group) = notes.kind else { return };
         let nanos = notes.nanos.unwrap_or(0);
         self.idle_rows.add((group, &notes.name), is_idle, notes.weight, nanos);
@@ -183,7 +187,7 @@ impl EventProfileBuilder {
             by_thread,
             count_by_thread,
             idle: None,
-            files: self.files.finish(),
+            files: self.files,
             rows,
             is_exact: exact.is_some(),
             is_unmeasured: is_in_doubt || totals.is_some_and(|totals| totals.count.is_none()),

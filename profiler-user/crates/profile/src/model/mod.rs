@@ -39,7 +39,7 @@ pub use code::{CodeAddress, RecordedCode};
 pub use enclaves::{EnclaveSetId, EnclaveSets};
 pub(crate) use events::EventProfileBuilder;
 pub use events::{Notes, Samples};
-pub use files::{FileCell, FileName};
+pub use files::{FileId, FileName, FileNames};
 pub use idle::Idle;
 pub use images::ImageId;
 pub use inputs::Inputs;

@@ -214,6 +214,8 @@ pub struct Cell {
     pub thread: ThreadId,
     /// Those that the stack passes through. They are told apart together with the threads.
     pub enclaves: EnclaveSetId,
+    /// The file that a library OS was working on.
+    pub file: super::FileId,
     /// The slot in which the samples end.
     pub slot: u16,
     /// For how many nanoseconds each of the events was under way before that slot.
@@ -236,8 +238,8 @@ pub struct EventProfile {
     pub count_by_thread: BTreeMap<ThreadId, u64>,
     /// The waits of a runtime's idle helper threads. No other field includes them.
     pub idle: Option<Box<Idle>>,
-    /// The samples that worked on a file, sorted by stack.
-    pub files: Vec<super::FileCell>,
+    /// The files that the cells name.
+    pub files: super::FileNames,
     /// Calls by name, exits by cause, and so on, by their time. `cpu` has none.
     pub rows: Vec<Row>,
     /// Whether the rows are the recorder's counts. If not, they are estimates from the samples.

@@ -35,7 +35,7 @@ impl Folder {
     fn add(&self, name: &str, host: &str, start: u64, mut totals: Value) {
         let events = if totals["events"].is_null() { "cpu" } else { "cpu,ocall" }.parse().unwrap();
         let format =
-            Format { call_graph: CallGraph::None, frequency: 1, events, has_labels: false };
+            Format { call_graph: CallGraph::None, frequency: 1, events, has_tick_notes: false };
         let machine = Machine { hostname: host.into(), ..example::machine() };
         let mut writer =
             Writer::new(File::create(self.path(name)).unwrap(), format, &machine).unwrap();

@@ -105,9 +105,9 @@ impl<F: Read + Seek> Reader<F> {
             true => CallGraph::Unwind(UnwindMethod::Auto),
             false => CallGraph::None,
         };
-        let has_labels = first.event == Event::Cpu && first.has(sys::PERF_SAMPLE_RAW);
+        let has_tick_notes = first.event == Event::Cpu && first.has(sys::PERF_SAMPLE_RAW);
         let events = self.events().collect();
-        Format { call_graph, frequency: first.frequency, events, has_labels }
+        Format { call_graph, frequency: first.frequency, events, has_tick_notes }
     }
 
     /// Whether [`Self::format`] describes every event.

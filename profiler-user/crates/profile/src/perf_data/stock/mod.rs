@@ -60,7 +60,7 @@ pub fn is_stock(file: &File) -> bool {
     };
     let flags_with = |call_graph| {
         let events = sgxprof_core::event::EventSet::CPU;
-        let format = Format { call_graph, frequency: 1, events, has_labels: false };
+        let format = Format { call_graph, frequency: 1, events, has_tick_notes: false };
         Fields(&attribute(format, Event::Cpu)[event::FLAGS_AT..]).u64()
     };
     let is_foreign = || {

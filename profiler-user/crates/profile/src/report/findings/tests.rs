@@ -5,7 +5,7 @@ use sgxprof_core::ids::Pid;
 
 use super::*;
 use crate::model::example::PERIOD;
-use crate::model::{FileCell, Phase, Start, Until};
+use crate::model::{Phase, Start, Until};
 
 const MIB: u64 = 1 << 20;
 const DECRYPT: &str = "e:main e:pf_read@libsysdb.so";
@@ -123,12 +123,8 @@ fn a_finding_names_its_file_and_a_weaker_remedy_comes_last_with_its_price() {
     ] {
         let mut profile = run(1000, &[(stack, 700)]);
         let cpu = profile.events.get_mut(&Event::Cpu).unwrap();
-        let cell = *cpu.cells.iter().max_by_key(|cell| cell.weight.value).unwrap();
-        cpu.files.push(FileCell {
-            stack: cell.stack,
-            file: Ok("/a.db".into()),
-            weight: cell.weight,
-        });
+        let cell = cpu.cells.iter_mut().max_by_key(|cell| cell.weight.value).unwrap();
+        cell.file = cpu.files.add(Ok("/a.db".into()));
         let Finding { text, remedy, numbers, .. } = found(&profile).remove(0);
         assert!(
             remedy.find(advice).unwrap() < remedy.find(weaker).unwrap() && remedy.ends_with(price)
