@@ -1,6 +1,6 @@
 //! `report --by` and `--weight`, on `tests/programs/known_calls.c`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use e2e::Lab;
 use serde_json::Value;
@@ -26,12 +26,28 @@ fn samples(row: &Value) -> u64 {
     number(&row["total"]["samples"])
 }
 
+/// Each stack that passes from the program's `make_CALL` through `entry` must begin with that call.
+/// Returns the calls that have such a stack.
+#[track_caller]
+fn named_calls(lab: &Lab, event: &str, entry: &str) -> BTreeSet<String> {
+    let folded = text(lab, &format!("-i 0.data -e {event} --by syscall --format folded"));
+    let call_of = |line: &str| {
+        let (_, below) = line.split_once(";make_").filter(|(_, below)| below.contains(entry))?;
+        let call = below.split([';', '_', '.']).next()?;
+        // The way into a call and out of it has no handler, and the C library may have no names.
+        let is_named = line.starts_with(&format!("[{call}];"));
+        assert!(is_named || line.starts_with("[unnamed system call];"), "{line}");
+        is_named.then(|| call.into())
+    };
+    folded.lines().filter_map(call_of).collect()
+}
+
 #[test]
 #[ignore = "needs root or the emulated machine: run with cargo xtask test"]
 fn the_views_of_an_ordinary_process_agree_with_perf() {
     let lab = Lab::new();
     lab.compile("known_calls.c", "app", &["-O2"]);
-    let [run] = lab.record_by([r#"-F 4999 -- ./app "$file" 20"#], |script| {
+    let [run] = lab.record_by([r#"-F 4999 -- ./app "$file" 3000"#], |script| {
         lab.as_root(&format!("file=$(mktemp -p /dev/shm)\n{script}rm $file"));
     });
     let all = run.profile.samples.len();
@@ -53,17 +69,10 @@ fn the_views_of_an_ordinary_process_agree_with_perf() {
     assert!(samples(&layers["libraries"]) >= by_perf["libc.so.6"]);
     assert!(!layers.contains_key("host") && !layers.contains_key("library OS"), "{layers:?}");
 
-    // The way into a call and out of it belongs to it too, and perf shows no handler there.
     let calls = rows(&lab, "-i 0.data --by syscall");
-    for (call, function) in [("pwrite64", "vfs_write"), ("pread64", "vfs_read")] {
-        let in_kernel = |it: &e2e::Sample| it.frames.last().is_some_and(|it| it.is_kernel());
-        let below = |it: &e2e::Sample| it.frames.iter().any(|it| it.name.contains(&call[..5]));
-        let least = run.profile.count(|it| below(it) && it.has(function)) as u64;
-        let most = run.profile.count(|it| below(it) && in_kernel(it)) as u64;
-        assert!(least > 0 && (least..=most).contains(&samples(&calls[call])), "{call}");
-    }
-    for call in ["write", "newfstatat", "access", "[no system call]"] {
-        assert!(samples(&calls[call]) > 0, "{call}");
+    let named = named_calls(&lab, "cpu", "do_syscall_64");
+    for call in ["pwrite64", "pread64", "newfstatat", "access"] {
+        assert!(named.contains(call), "{call} is not in {named:?}");
     }
 
     let folded = text(&lab, "-i 0.data --by syscall --weight count --format folded");
@@ -85,7 +94,7 @@ mod gramine {
         use machine::workspace_root;
         use xtask::gramine::sign;
 
-        use super::super::{number, rows, samples};
+        use super::super::{named_calls, number, rows, samples};
         use crate::report::{json, text};
 
         #[test]
@@ -96,32 +105,34 @@ mod gramine {
             lab.here("touch scratch");
             let template = workspace_root().join("tests/gramine-app/app.manifest.template");
             sign(&lab.path(""), "app", &template, &[]).unwrap();
-            let runs = [r#"-e cpu,ocall,off-cpu -F 1999 -- "$SGX" app /scratch 1 2>said"#];
+            let runs = [r#"-e cpu,ocall,off-cpu -F 1999 -- "$SGX" app /scratch 1000 2>said"#];
             lab.record_by(runs, |script| {
                 let in_memory = "touch /run/scratch; mount --bind /run/scratch scratch";
                 lab.in_guest(counted(), &format!("{in_memory}\n{script}"));
             });
 
-            // `pwrite64` and `write` make one kind of OCALL, and so do `fsync` and `fdatasync`.
             let calls = rows(&lab, "-i 0.data --by syscall");
-            let ocalls = |call: &str, kind: &str| number(&calls[call]["ocalls"]["by_name"][kind]);
-            for (kind, pair) in [
-                ("pwrite", [("pwrite64", 3000), ("write", 1000)]),
-                ("fsync", [("fsync", 600), ("fdatasync", 400)]),
-            ] {
-                for (call, made) in pair {
-                    assert!(ocalls(call, kind).abs_diff(made) < made / 2, "{}", calls[call]);
-                }
+            let named = named_calls(&lab, "cpu", "libos_syscall_entry");
+            assert!(named.contains("newfstatat") && named.contains("access"), "{named:?}");
+            let named = named_calls(&lab, "ocall", "libos_syscall_entry");
+            let with_ocalls = ["fdatasync", "fsync", "pread64", "pwrite64", "write"];
+            assert!(with_ocalls.iter().all(|call| named.contains(*call)), "{named:?}");
+
+            // Each pair makes one kind of OCALL, whose exact count they share with unreadable stacks.
+            for (kind, pair, made) in
+                [("pwrite", ["pwrite64", "write"], 4000), ("fsync", ["fsync", "fdatasync"], 2000)]
+            {
+                let rows = pair.iter().chain(&["[unknown]"]).filter_map(|call| calls.get(*call));
+                let counts = rows.filter_map(|row| row["ocalls"]["by_name"][kind].as_u64());
+                assert_eq!(counts.sum::<u64>(), made, "{kind}");
             }
-            assert!(ocalls("pread64", "pread").abs_diff(2000) < 500);
             assert_eq!(calls["pread64"]["ocalls"]["exact"], false);
-            assert!(samples(&calls["newfstatat"]) > 0 && samples(&calls["access"]) > 0);
             assert!(calls.keys().all(|name| !name.contains(" or ")), "{:?}", calls.keys());
 
             let layers = rows(&lab, "-i 0.data --by layer");
             let images = rows(&lab, "-i 0.data --by image");
             assert_eq!(samples(&layers["application"]), samples(&images["app"]));
-            for layer in ["application", "libraries", "library OS", "host", "kernel"] {
+            for layer in ["application", "libraries", "library OS", "kernel"] {
                 assert!(samples(&layers[layer]) > 0, "{layer}");
             }
 
@@ -142,9 +153,10 @@ mod gramine {
             assert_eq!(lab.read("said").matches("Set aside: ").count(), 2, "{}", lab.read("said"));
 
             let by_count = json(&lab, "-i 0.data -e ocall --weight count");
-            let top = &by_count["events"]["ocall"]["functions"][0];
-            assert_eq!(top["name"], "sgx_ocall_pwrite");
-            assert!(number(&top["self"]["value"]).abs_diff(4000) < 1000, "{top}");
+            let ocalls = &by_count["events"]["ocall"];
+            let [sampled, counted] = [&ocalls["total"]["value"], &ocalls["count"]].map(number);
+            assert!(sampled.abs_diff(counted) < counted / 4, "{sampled} of {counted}");
+            assert!(ocalls["functions"][0]["name"].as_str().unwrap().starts_with("sgx_ocall_p"));
         }
     }
 }

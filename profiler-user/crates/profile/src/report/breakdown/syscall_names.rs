@@ -38,13 +38,15 @@ const RENAMED_WRAPPERS: [(&str, &str); 15] = [
     ("sigaction", "rt_sigaction"),
 ];
 
-/// These differ between the libraries: a function, its call in glibc, and its call in musl.
-const DIFFERING_WRAPPERS: [[&str; 3]; 10] = [
+/// These differ between the libraries: a function, its call in glibc, and its call in musl, which
+/// is empty if it makes several.
+const DIFFERING_WRAPPERS: [[&str; 3]; 11] = [
     ["Fork", "clone", "fork"],
     ["arch_fork", "clone", "fork"],
     ["creat", "creat", "open"],
     ["epoll_create", "epoll_create", "epoll_create1"],
     ["epoll_wait", "epoll_wait", "epoll_pwait"],
+    ["fstatat", "newfstatat", ""],
     ["getdents", "getdents64", "getdents64"],
     ["getpgrp", "getpgrp", "getpgid"],
     ["mknod", "mknodat", "mknod"],
@@ -227,7 +229,9 @@ pub fn made_by(name: &str, image: &str) -> Option<&'static str> {
     let made = |name: &str| {
         made_in_any_library(name).or_else(|| {
             let [_, in_glibc, in_musl] = DIFFERING_WRAPPERS.iter().find(|row| row[0] == name)?;
-            (is_glibc.then_some(*in_glibc)).or(is_musl.then_some(*in_musl))
+            (is_glibc.then_some(*in_glibc))
+                .or(is_musl.then_some(*in_musl))
+                .filter(|it| !it.is_empty())
         })
     };
     let name = public_name(name);

@@ -175,6 +175,7 @@ fn the_c_library_tells_the_calls_that_gramines_handlers_share() {
         ("C:faccessat;SYSCALL;L:libos_syscall_faccessat", "faccessat"),
         ("C:__getdents64;SYSCALL;L:do_getdents", "getdents64"),
         ("C:__libc_pread64;SYSCALL;L:_return_from_syscall", "pread64"),
+        ("C:__GI___fstatat64;L:libos_syscall_entry", "newfstatat"),
         ("C:getppid;L:libos_syscall_entry", "getppid"),
         ("e:main;C:syscall;SYSCALL", "[unnamed system call]"),
         ("e:main;C:read", "[no system call]"),
