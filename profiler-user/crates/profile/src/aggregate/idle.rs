@@ -28,10 +28,11 @@ const HELPERS: [Helper; 7] = [
         &["libos_async_worker", "ipc_worker_wrapper", "ipc_worker_main"],
         &["PalStreamsWaitEvents", "_PalStreamsWaitEvents"],
     ),
-    // Its threads for exitless calls. A call that they serve never sleeps in this way.
+    // Its threads for exitless calls. Nothing else in its host sleeps in this way, so even the end of
+    // a stack tells.
     (
         "loader",
-        &["rpc_thread_loop"],
+        &["rpc_thread_loop", "gramine_raw_syscalls_code_begin"],
         &["[sleeping in nanosleep]", "[waiting for a CPU in nanosleep]"],
     ),
     // The Intel SDK's workers for switchless calls, the thread that wakes them, and the one that adds
@@ -169,6 +170,7 @@ mod tests {
             "e:libos_async_worker@libsysdb.so;e:_PalStreamsWaitEvents@libpal.so;[ocall poll]",
             "e:ipc_worker_main.cold@libsysdb.so;e:PalStreamsWaitEvents@libpal.so",
             "rpc_thread_loop@loader;[sleeping in nanosleep]",
+            "[cut];gramine_raw_syscalls_code_begin@loader;[sleeping in nanosleep]",
             "run_worker;sleep_this_thread;syscall",
             "worker_waker;usleep@libc.so.6",
             "_switchless_ocall_worker;oe_host_worker_wait",

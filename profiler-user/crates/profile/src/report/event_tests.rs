@@ -114,6 +114,16 @@ fn a_row_of_many_short_idle_waits_leaves_no_noise_behind() {
 }
 
 #[test]
+fn a_production_enclave_keeps_all_its_polls_and_says_why() {
+    let samples = [(&["e:[enclave]"][..], 0, sleep("ppoll", 1, 40 * SECOND))];
+    let mut profile = Profile::example(Event::Cpu, &[]).with_samples(Event::OffCpu, &samples, None);
+    profile.totals = Some(Totals { enclaves: vec![Default::default()], ..Totals::default() });
+    let text = words(&overview(&profile, Event::OffCpu, None).all_sections());
+    assert!(text.contains("blocked 40.00 s") && !text.contains("Set aside"), "{text}");
+    assert!(text.contains("cannot be told from the program's"), "{text}");
+}
+
+#[test]
 fn a_sample_counts_for_the_events_that_it_stands_for() {
     let mut profile = counted_waits();
     let diagnosis = Diagnosis::of(&profile);

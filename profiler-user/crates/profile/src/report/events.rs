@@ -7,7 +7,7 @@ use itertools::{Itertools, chain};
 use serde::Serialize;
 use sgxprof_core::addr::{Addr, PAGE};
 use sgxprof_core::event;
-use sgxprof_core::event::Event;
+use sgxprof_core::event::{Event, Group};
 use sgxprof_core::ids::Pid;
 use sgxprof_core::text::{counted, grouped, memory_size, percent, time};
 
@@ -26,9 +26,9 @@ const BY_COUNT: usize = 3;
 
 /// What the waits of Gramine's helper threads are called, in either event.
 const HELPERS_ROWS: [&str; 2] = ["poll", "ppoll"];
-const HIDDEN_HELPERS: &str = "Without the enclave's stacks, the polls of idle helper threads cannot \
-    be told from the program's. Gramine has two in each process, which last as long as it does. \
-    `sgxprof report --weight count` or `-t` keeps them from hiding the rest.";
+const HIDDEN_HELPERS: &str = "These polls have no stack from the enclave, so those of idle helper \
+    threads cannot be told from the program's. Gramine has two in each process, which last as long as \
+    it does. `sgxprof report --weight count` or `-t` keeps them from hiding the rest.";
 
 #[derive(Debug, Serialize)]
 pub struct EventReport<'a> {
@@ -117,9 +117,13 @@ impl ReportedPaging {
 fn hides_helpers(profile: &Profile, event: Event) -> bool {
     let mut enclaves = profile.totals.iter().flat_map(|totals| &totals.enclaves);
     let rows = &profile.events[&event].rows;
+    // Another thread serves an exitless call, and its stack does not show whose call it is.
+    let mut ocalls = profile.events.get(&Event::Ocall).into_iter().flat_map(|it| &it.rows);
+    let is_poll = |row: &Row| HELPERS_ROWS.contains(&&*row.name);
     IdleSigns::can_show_in(event)
-        && rows.iter().any(|row| HELPERS_ROWS.contains(&&*row.name))
-        && enclaves.any(|enclave| !(enclave.debug && profile.origin.has_stacks))
+        && rows.iter().any(is_poll)
+        && (enclaves.any(|enclave| !(enclave.debug && profile.origin.has_stacks))
+            || ocalls.any(|row| row.kind == Group::Switchless && is_poll(row)))
 }
 
 impl<'a> EventReport<'a> {

@@ -145,9 +145,11 @@ pub(super) fn fill(breakdown: &mut Breakdown, profile: &Profile, weighting: Weig
 fn notes(profile: &Profile, rows: &BTreeMap<Syscall, BreakdownRow>, whole: Weight) -> Vec<String> {
     let runtimes = Runtimes::of(profile);
     let mut enclaves = profile.totals.iter().flat_map(|totals| &totals.enclaves);
+    let is_production = enclaves.any(|enclave| !enclave.debug);
+    let is_hidden = is_production && rows.contains_key(&Syscall::Unknown);
     let why_unknown = if !profile.origin.has_stacks {
         "The recording has no stacks"
-    } else if runtimes.has_library_os && enclaves.any(|enclave| !enclave.debug) {
+    } else if is_production {
         "Nobody can read a production enclave, so its system calls cannot be seen. `record -e ocall` \
          counts what it asks of the host"
     } else {
@@ -169,7 +171,7 @@ fn notes(profile: &Profile, rows: &BTreeMap<Syscall, BreakdownRow>, whole: Weigh
             "Calls joined by `or` share their code, and their caller's name does not tell them apart."
                 .into()
         }),
-        (runtimes.has_enclave && !runtimes.has_library_os).then(|| {
+        (runtimes.has_enclave && !runtimes.has_library_os && !is_hidden).then(|| {
             "Without a library OS, an enclave makes no system calls. These are the host's, and \
              OCALLs lie above them."
                 .into()

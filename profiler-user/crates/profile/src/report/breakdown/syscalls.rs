@@ -98,6 +98,9 @@ impl<'a> Syscalls<'a> {
             Syscall::Unknown
         } else if self.has_library_os {
             self.of_library_os(user)
+        } else if user.last().is_some_and(|root| self.is_unread(*root)) {
+            // An SDK's host would be its caller, so this may be a library OS.
+            Syscall::Unknown
         } else if let Some(call) = self.of_wait(stack) {
             call
         } else {
@@ -111,6 +114,10 @@ impl<'a> Syscalls<'a> {
 
     fn role(&self, id: FunctionId) -> Role<'a> {
         self.roles[id.index()]
+    }
+
+    fn is_unread(&self, id: FunctionId) -> bool {
+        self.role(id) == Role::Gap && self.place(id) == Place::Enclave
     }
 
     fn of_library_os(&self, user: &[FunctionId]) -> Syscall<'a> {

@@ -151,6 +151,7 @@ fn a_production_enclave_gets_no_zeros_for_what_cannot_be_seen() {
     assert_eq!(names, ["transitions", "enclave, not split", "host", "kernel"]);
     assert!(view.notes[0].starts_with("33.3% was in an enclave, but cannot be split"));
     expect(By::Syscall, &stacks.map(|stack| (stack, "[unknown]")));
+    expect(By::Syscall, &[("e:[enclave]", "[unknown]"), ("main;e:[enclave]", "[no system call]")]);
 }
 
 #[test]
