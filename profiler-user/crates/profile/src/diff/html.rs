@@ -1,64 +1,87 @@
-//! A comparison as one page: its tables, and a flame graph below the first two.
+//! A comparison as one page: its overview, the two flame graphs of each event, and the other tables.
 
 use std::io::{self, Write};
 
-use crate::export::flame;
-use crate::export::flame::escape_xml;
-use crate::export::html::head;
-use crate::report::section::{ColumnKind, Section};
+use serde_json::{Value, json};
+use sgxprof_core::event::Event;
 
-/// The tables of the recordings and of the events' totals come before the flame graph.
-const SECTIONS_ABOVE: usize = 2;
+use super::graphs::{Graphs, LEGEND, shade};
+use super::{Diff, TABLE_ROWS};
+use crate::export::call_tree::FrameName;
+use crate::export::html::document::DIFF;
+use crate::export::html::packed::PackedNumbers;
+use crate::export::{Interner, starts_paging};
 
-/// `picture` is the text of an SVG file, or empty. Its element goes into the page with its
-/// style and script.
-pub fn write(sections: &[Section], picture: &str, out: &mut dyn Write) -> io::Result<()> {
-    let head = head("What changed – sgxprof", &[flame::STYLE], flame::SCRIPT);
-    write!(
-        out,
-        r#"{head}<body>
-<header><h1><span class="brand">sgxprof</span> What changed</h1></header>
-<main id="sections" aria-busy="false">
-"#
-    )?;
-    let (above, below) = sections.split_at(SECTIONS_ABOVE.min(sections.len()));
-    for section in above {
-        write_section(section, out)?;
-    }
-    if let Some(start) = picture.find("<svg") {
-        writeln!(out, r#"<section class="card picture">{}</section>"#, &picture[start..])?;
-    }
-    for section in below {
-        write_section(section, out)?;
-    }
-    writeln!(out, "</main>\n</body>\n</html>")
+/// What the trees of all events refer to.
+#[derive(Default)]
+struct Lists {
+    functions: Interner<FrameName>,
+    words: Interner<String>,
 }
 
-fn write_section(section: &Section, out: &mut dyn Write) -> io::Result<()> {
-    let Section { title, columns, rows, notes } = section;
-    let line = |tag: &str, cells: Vec<&str>| {
-        let is_used = |(at, _): &(usize, &str)| rows.iter().any(|row| !row[*at].is_empty());
-        let cells = cells.into_iter().enumerate().filter(is_used).map(|(at, text)| {
-            let class = match columns[at].kind {
-                ColumnKind::Figure => "figure",
-                ColumnKind::Text => "text",
-                ColumnKind::Extra => "extra",
-            };
-            format!(r#"<{tag} class="{class}">{}</{tag}>"#, escape_xml(text))
-        });
-        format!("<tr>{}</tr>", String::from_iter(cells))
+/// Each table shows `rows` rows until it is unfolded.
+pub fn write(diff: &Diff, rows: Option<usize>, out: &mut dyn Write) -> io::Result<()> {
+    let (mut lists, mut events, mut trees) = (Lists::default(), Vec::new(), Vec::new());
+    let is_in_both = |event: &_| diff.profiles.iter().all(|side| side.measured(*event).is_some());
+    for event in diff.events.iter().filter(is_in_both) {
+        let graphs = Graphs::new(diff, event);
+        trees.push(pack_tree(&graphs, &mut lists).text()?);
+        let [captions, exposures] = [
+            json!([0, 1].map(|side| graphs.caption(side))),
+            json!([0, 1].map(|it| graphs.exposure(it))),
+        ];
+        events.push(json!({
+            "name": diff.event_name(event),
+            "isEstimate": event != Event::Cpu,
+            "captions": captions,
+            "exposures": exposures,
+            "gaps": graphs.gaps(),
+        }));
+    }
+    let function = |FrameName { text, place, is_marker, is_application }: &FrameName| {
+        json!([
+            text,
+            place.name(),
+            "",
+            is_marker,
+            false,
+            is_application,
+            starts_paging(text, *place)
+        ])
     };
-    writeln!(out, r#"<section class="card"><h2>{}</h2>"#, escape_xml(title))?;
-    if !rows.is_empty() {
-        let head = line("th", columns.iter().map(|column| column.heading).collect());
-        writeln!(out, r#"<div class="scroll"><table><thead>{head}</thead><tbody>"#)?;
-        for row in rows {
-            writeln!(out, "{}", line("td", row.iter().map(String::as_str).collect()))?;
-        }
-        writeln!(out, "</tbody></table></div>")?;
+    let changes = LEGEND.map(|(paint, meaning)| json!({"colour": paint.name, "meaning": meaning}));
+    let sections = diff.sections(Some(usize::MAX));
+    let (above, below) = sections.split_at(diff.leading_sections().min(sections.len()));
+    let data = json!({
+        "meaning": format!("Widths are {}. Both graphs have one scale and one zoom.", diff.basis.words),
+        "headlines": diff.headlines(),
+        "above": above,
+        "sections": below,
+        "rows": rows.unwrap_or(TABLE_ROWS),
+        "changes": changes,
+        "events": events,
+        "trees": trees,
+        "functions": Value::from_iter(lists.functions.iter().map(function)),
+        "words": Value::from_iter(lists.words),
+    });
+    DIFF.write(data, out)
+}
+
+/// After the tree, each node has its old and its new total before they are divided, its shade, and
+/// the words for the changes of its total and of its own amount.
+fn pack_tree(graphs: &Graphs, lists: &mut Lists) -> PackedNumbers {
+    let (tree, mut packed) = (&graphs.merged.tree, PackedNumbers::default());
+    let number = |name: &FrameName| lists.functions.insert_full(name.clone()).0 as u64 + 1;
+    let numbers = Vec::from_iter(tree.labels().map(number));
+    let nodes = Vec::from_iter(tree.preorder());
+    let label = |node| tree.label_index(node).map_or(0, |index| numbers[index]);
+    packed.push_tree(nodes.iter().map(|node| (tree.depth(*node), label(*node))));
+    for node in nodes {
+        packed.push(&graphs.merged.sums[node].total.0.map(|amount| amount.value.round() as u64));
+        let changes = graphs.changes(node);
+        let (position, strength) = shade(changes[0]);
+        packed.push(&[position as u64, (strength * 100.0) as u64]);
+        packed.push(&changes.map(|change| lists.words.insert_full(graphs.words(change)).0 as u64));
     }
-    for note in notes {
-        writeln!(out, r#"<p class="note">{}</p>"#, escape_xml(note))?;
-    }
-    writeln!(out, "</section>")
+    packed
 }

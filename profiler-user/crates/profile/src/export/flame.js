@@ -20,7 +20,8 @@ function place(frame, x, width) {
   frame.rect.setAttribute("width", width);
   if (!frame.text) return;
   const room = Math.floor((width - 2 * padding) / character), letters = [...frame.name];
-  const cut = room < 3 ? "" : letters.slice(0, room - 1).join("") + "…";
+  const head = Math.floor((room - 1) / 3);
+  const cut = room < 3 ? "" : [...letters.slice(0, head), "…", ...letters.slice(head + 1 - room)].join("");
   frame.text.setAttribute("x", x + padding);
   frame.text.textContent = letters.length <= room ? frame.name : cut;
 }
@@ -28,17 +29,34 @@ function place(frame, x, width) {
 const covers = (outer, part) =>
   outer.x <= part.x + SLACK && part.x + part.width <= outer.x + outer.width + SLACK;
 
-// A graph's first frame is its root, which brings back the scale that all graphs share.
-function zoom(frames, to) {
-  const scale = to === frames[0] ? 1 : inner / to.width;
+/** @typedef {(typeof graphs)[0][0]} Frame */
+
+/**
+ * @param {Frame[]} frames
+ * @param {Frame | undefined} to a graph that lacks it shows nothing
+ * @param {number} scale
+ */
+function zoomOne(frames, to, scale) {
   for (const frame of frames) {
-    const isCaller = frame.y > to.y;
-    const isShown = isCaller ? covers(frame, to) : covers(to, frame);
+    const isCaller = frame.y > to?.y;
+    const isShown = to && (isCaller ? covers(frame, to) : covers(to, frame));
     frame.group.classList.toggle("caller", isCaller);
     frame.group.classList.toggle("hidden", !isShown);
     if (isShown && isCaller) place(frame, margin, inner);
     else if (isShown) place(frame, margin + (frame.x - to.x) * scale, frame.width * scale);
   }
+}
+
+/**
+ * Zooms all graphs to one stack, and keeps them on one scale.
+ * @param {Frame} chosen
+ */
+function zoom(chosen) {
+  const { node } = chosen.group.dataset;
+  const isIt = frame => (node ? frame.group.dataset.node === node : frame === chosen);
+  const targets = graphs.map(frames => frames.find(isIt));
+  const scale = inner / Math.max(...targets.map(to => to?.width ?? 0));
+  graphs.forEach((frames, at) => zoomOne(frames, targets[at], scale));
 }
 
 function search(wanted) {
@@ -59,7 +77,7 @@ const ask = () => search(prompt("Part of a function's name") ?? "");
 
 for (const frames of graphs) {
   for (const frame of frames) {
-    frame.group.onclick = () => zoom(frames, frame);
+    frame.group.onclick = () => zoom(frame);
     frame.group.onmouseenter = () => statusLine.textContent = `${frame.name}: ${frame.details}`;
     frame.group.onmouseleave = () => statusLine.textContent = HINT;
   }
@@ -70,7 +88,7 @@ addEventListener("keydown", event => {
     event.preventDefault();
     ask();
   } else if (event.key === "Escape") {
-    graphs.forEach(frames => zoom(frames, frames[0]));
+    graphs.forEach(frames => zoomOne(frames, frames[0], 1));
     search("");
   }
 });

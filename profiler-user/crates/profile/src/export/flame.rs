@@ -2,15 +2,15 @@
 
 use std::io::{self, Write};
 
-use derive_more::Display;
 use sgxprof_core::text::{counted, printable};
 use unicode_width::UnicodeWidthStr;
 
 use super::call_tree::{CallTree, Children, FrameName, NodeId};
-use crate::text_width::{fitting, shortened};
+use super::palette::Colour;
+use crate::text_width::shortened;
 
-pub const STYLE: &str = include_str!("flame.css");
-pub const SCRIPT: &str = include_str!("flame.js");
+const STYLE: &str = include_str!("flame.css");
+const SCRIPT: &str = include_str!("flame.js");
 
 /// Lengths are in pixels. flame.js takes them from the picture.
 const WIDTH: f64 = 1200.0;
@@ -24,21 +24,11 @@ const PADDING: f64 = 3.0;
 /// Renderers refuse more than 32,767, so the rows of a very deep graph are lower.
 const MAX_HEIGHT: f64 = 30_000.0;
 const MIN_FRAME_WIDTH: f64 = 0.05;
-/// The most frames in one graph. Together with the width of names, it bounds the file's size.
+/// This and the next bound one graph's part of the file. The search needs each name whole.
 const MAX_FRAMES: usize = 10_000;
-const MAX_NAME_WIDTH: usize = 240;
-
-#[derive(Clone, Copy, Debug, Display, PartialEq, Eq)]
-#[display("#{:02x}{:02x}{:02x}", _0[0], _0[1], _0[2])]
-pub struct Colour(pub [u8; 3]);
-
-impl Colour {
-    /// Mixes in `other`: none of it if `part` is 0, and only it if `part` is 1.
-    pub fn towards(self, other: Self, part: f64) -> Self {
-        let mix = |at: usize| f64::from(self.0[at]) * (1.0 - part) + f64::from(other.0[at]) * part;
-        Self(std::array::from_fn(|at| mix(at).round() as u8))
-    }
-}
+const MAX_BYTES_OF_NAMES: usize = 4_000_000;
+/// No demangled name is longer.
+const MAX_NAME_WIDTH: usize = 16 << 10;
 
 /// One SVG file. Every string is plain text, and may hold any character.
 pub struct FlameGraphSvg<'a> {
@@ -121,15 +111,18 @@ impl FlameGraphSvg<'_> {
         let width = |node: NodeId| (graph.size)(node) * scale;
         let mut kept: Vec<_> =
             tree.nodes().filter(|node| width(*node) >= MIN_FRAME_WIDTH).collect();
-        if kept.len() > MAX_FRAMES {
-            // A caller is at least as wide as its callee, so it comes first in this order.
-            kept.select_nth_unstable_by(MAX_FRAMES, |a, b| {
-                let by_depth = (tree.depth(*a), a).cmp(&(tree.depth(*b), b));
-                width(*b).total_cmp(&width(*a)).then(by_depth)
-            });
-            kept.truncate(MAX_FRAMES);
-            kept.sort_unstable();
-        }
+        // A caller is at least as wide as its callee, so it comes first in this order.
+        kept.sort_unstable_by(|a, b| {
+            let by_depth = (tree.depth(*a), a).cmp(&(tree.depth(*b), b));
+            width(*b).total_cmp(&width(*a)).then(by_depth)
+        });
+        kept.truncate(MAX_FRAMES);
+        let mut bytes = 0;
+        kept.retain(|node| {
+            bytes += tree.label(*node).text.len().min(MAX_NAME_WIDTH);
+            bytes <= MAX_BYTES_OF_NAMES
+        });
+        kept.sort_unstable();
         let (mut frames, mut pending) = (Vec::new(), vec![(NodeId::ROOT, MARGIN)]);
         while let Some((node, mut x)) = pending.pop() {
             if kept.binary_search(&node).is_ok() {
@@ -168,7 +161,10 @@ impl FlameGraphSvg<'_> {
             (base - f64::from(self.tree.depth(node) + 1) * row, row * 16.0 / ROW_HEIGHT);
         let name = shortened(&printable(&self.tree.label(node).text), MAX_NAME_WIDTH);
         let (colour, details) = (self.describe)(node);
-        write!(out, "<g><title>{}\n{}</title>", escape_xml(&name), escape_xml(&details))?;
+        // By this, the graphs zoom together.
+        let id = (self.graphs.len() > 1).then(|| format!(r#" data-node="{}""#, node.index()));
+        let id = id.unwrap_or_default();
+        write!(out, "<g{id}><title>{}\n{}</title>", escape_xml(&name), escape_xml(&details))?;
         write!(
             out,
             r#"<rect x="{x:.3}" y="{y:.2}" width="{width:.3}" height="{height:.2}" fill="{colour}"/>"#
@@ -186,18 +182,18 @@ fn line(out: &mut dyn Write, class: &str, y: f64, text: &str) -> io::Result<()> 
     writeln!(out, r#"<text class="{class}" x="{MARGIN}" y="{y:.1}">{text}</text>"#)
 }
 
-/// Returns as much of a name's beginning as fits into a frame, as XML.
+/// Returns as much of a name as fits into a frame, as XML. flame.js cuts it in the same way.
 fn label(name: &str, width: f64) -> String {
     let room = ((width - 2.0 * PADDING) / CHARACTER_WIDTH) as usize;
     match room {
         _ if name.width() <= room => escape_xml(name),
         ..3 => String::new(),
-        _ => escape_xml(&String::from_iter(fitting(name.chars(), room - 1))) + "…",
+        _ => escape_xml(&shortened(name, room)),
     }
 }
 
 /// Escapes the content of an element. XML cannot hold control characters, U+FFFE or U+FFFF.
-pub fn escape_xml(text: &str) -> String {
+fn escape_xml(text: &str) -> String {
     let text = printable(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
     text.replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}")
 }

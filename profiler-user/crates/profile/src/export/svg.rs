@@ -6,25 +6,22 @@ use std::io::{self, Write};
 use itertools::Itertools;
 use sgxprof_core::event::Event;
 use sgxprof_core::ids::nanos;
+use sgxprof_core::marker::Marker;
 use sgxprof_core::place::Place;
 use sgxprof_core::text::{counted, percent, time};
 
-use super::call_tree::{FrameName, NodeId};
-use super::flame::{Colour, FlameGraphSvg, Graph};
+use super::call_tree::{CallTree, FrameName, NodeId};
+use super::flame::{FlameGraphSvg, Graph};
+use super::palette::{APPLICATION, NEUTRAL, PAGING, PLACES, Paint, of_place};
+use super::starts_paging;
 use crate::aggregate::source_words;
 use crate::model::{Function, Profile, SourceLine, Weight};
-
-const ENCLAVE: Colour = Colour([0x5c, 0xc2, 0x9a]);
-const HOST: Colour = Colour([0x7f, 0xb2, 0xf0]);
-const KERNEL: Colour = Colour([0xf5, 0xa8, 0x55]);
-const APPLICATION: Colour = Colour([0xf2, 0xdc, 0x5d]);
-const MARKER: Colour = Colour([0xc8, 0xcc, 0xd2]);
 
 pub fn svg(profile: &Profile, event: Event, out: &mut dyn Write) -> io::Result<()> {
     let unit = profile.events[&event].unit;
     let name_of = |function: &Function| FrameName::new(&*function.name, function);
     let (tree, sums) = super::merged_stacks(profile, event, name_of);
-    let sources = hottest_lines(profile, event);
+    let (sources, paints) = (hottest_lines(profile, event), paints(&tree));
     let all = sums[NodeId::ROOT].total;
     let amount = |weight: Weight| unit.text(weight.value);
     let describe = |node: NodeId| {
@@ -34,16 +31,15 @@ pub fn svg(profile: &Profile, event: Event, out: &mut dyn Write) -> io::Result<(
         let own = amount(sums[node].own);
         let source = sources.get(name).map_or("", String::as_str);
         let total = amount(total);
-        (colour(name), format!("{place}{share}, total {total}, self {own}, {samples}{source}"))
+        let details = format!("{place}{share}, total {total}, self {own}, {samples}{source}");
+        (paints[node.index()].light, details)
     };
     let length =
         profile.duration.map_or(String::new(), |duration| format!(" in {}", time(nanos(duration))));
     let caption = format!("{}{length}, from {}", amount(all), counted(all.samples, "sample"));
-    let mut legend =
-        vec![(ENCLAVE, "enclave"), (HOST, "host"), (KERNEL, "kernel"), (MARKER, "[marker]")];
-    if tree.labels().any(|name| name.is_application) {
-        legend.insert(0, (APPLICATION, "application"));
-    }
+    let used = PLACES.into_iter().filter(|paint| paints.contains(paint));
+    let legend = used.map(|paint| (paint.light, paint.name));
+    let legend = Vec::from_iter(legend.chain([(NEUTRAL.light, "[marker]")]));
     let picture = FlameGraphSvg {
         title: format!("{} in {}", profile.event_name(event), profile.origin.path.display()),
         notes: super::caveats(profile, event),
@@ -74,16 +70,19 @@ fn hottest_lines(profile: &Profile, event: Event) -> HashMap<FrameName, String> 
     words.collect()
 }
 
-/// The shade follows the name, so that neighbours differ and a function is the same everywhere.
-fn colour(name: &FrameName) -> Colour {
-    let base = match name.place {
-        _ if name.is_application => APPLICATION,
-        Place::Enclave if !name.is_marker || name.text == "[enclave]" => ENCLAVE,
-        _ if name.is_marker => return MARKER,
-        Place::Kernel => KERNEL,
-        _ => HOST,
-    };
-    base.towards(Colour([0xff; 3]), f64::from(crc32fast::hash(name.text.as_bytes()) % 8) * 0.04)
+/// Returns the paint of each node.
+fn paints(tree: &CallTree<FrameName>) -> Vec<Paint> {
+    let mut all = vec![NEUTRAL];
+    for node in tree.nodes().skip(1) {
+        let (name, above) = (tree.label(node), all[tree.ancestor(node, 1).index()]);
+        all.push(match name.place {
+            _ if name.is_application => APPLICATION,
+            _ if name.is_marker && name.text != Marker::Enclave.name() => NEUTRAL,
+            Place::Kernel if above == PAGING || starts_paging(&name.text, name.place) => PAGING,
+            place => of_place(place),
+        });
+    }
+    all
 }
 
 #[cfg(test)]
@@ -136,7 +135,28 @@ mod tests {
         stacks.push((&["wide", "leaf"], 2));
         let picture = drawn(&stacks);
         assert!(picture.len() < 5_000_000, "{}", picture.len());
-        assert!(picture.contains("<title>leaf\n") && picture.contains("40,003 narrow frames"));
+        assert!(picture.contains("<title>leaf\n") && picture.contains("46,015 narrow frames"));
+    }
+
+    #[test]
+    fn a_long_name_is_whole_for_the_search_and_its_label_keeps_its_end() {
+        let name = format!("Store<{0}, Middle, {0}>::insert", "x".repeat(400));
+        let picture = drawn(&[(&[&name], 1)]);
+        assert!(picture.contains(&name.replace('<', "&lt;").replace('>', "&gt;")));
+        assert!(picture.contains("xxx…xxx") && picture.contains("::insert</text>"));
+    }
+
+    #[test]
+    fn frames_have_the_palettes_colours_and_paging_has_its_own() {
+        let picture = drawn(&[(&["main", "e:touch", "k:fault", "k:sgx_vma_fault", "k:load"], 1)]);
+        let [host, enclave, kernel] = [Place::Host, Place::Enclave, Place::Kernel].map(of_place);
+        let names = ["main", "touch", "fault", "sgx_vma_fault", "load"];
+        for (name, paint) in names.iter().zip([host, enclave, kernel, PAGING, PAGING]) {
+            let frame = picture.split_once(&format!("<title>{name}\n")).unwrap().1;
+            let fill = frame.split_once(" fill=\"").unwrap().1;
+            assert!(fill.starts_with(&paint.light.to_string()), "{name}");
+        }
+        assert!(picture.contains(">paging</text>") && !picture.contains(">application</text>"));
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use flate2::Compression;
 use flate2::write::ZlibEncoder;
+use itertools::Itertools;
 
 #[derive(Default)]
 pub struct PackedNumbers(Vec<u8>);
@@ -14,6 +15,15 @@ impl PackedNumbers {
         for &number in numbers {
             // Protocol buffers write a length as LEB128.
             prost::encode_length_delimiter(number as usize, &mut self.0).expect("a Vec has room");
+        }
+    }
+
+    /// Adds the nodes of a tree, each with its depth and its label. Each is followed by all that it
+    /// calls, and the first is the root. `Tree` in the page reads them.
+    pub fn push_tree(&mut self, nodes: impl ExactSizeIterator<Item = (u32, u64)>) {
+        self.push(&[nodes.len() as u64]);
+        for ((before, _), (depth, label)) in nodes.tuple_windows() {
+            self.push(&[(before + 1 - depth).into(), label]);
         }
     }
 

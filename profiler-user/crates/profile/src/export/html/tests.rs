@@ -1,8 +1,10 @@
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use super::page_tree::PageTree;
+use super::groups::Membership;
+use super::page_tree::{Detour, PageTree};
 use super::*;
 use crate::model::example::PERIOD;
 use crate::model::{Cell, Frame, FrameId, SourceLine, StackId, Timeline, Weight};
@@ -10,11 +12,16 @@ use crate::report::section::{Column, Section};
 
 fn page(profile: &Profile, findings: &[String], sections: &[Section]) -> (String, Value) {
     let mut out = Vec::new();
-    write(&page_data(profile, Event::Cpu, findings, sections).unwrap(), &mut out).unwrap();
+    let data = page_data(profile, Opening::with_event(Event::Cpu), findings, sections).unwrap();
+    document::REPORT.write(data, &mut out).unwrap();
     let page = String::from_utf8(out).unwrap();
     let data = page.split_once(r#"id="data">"#).unwrap().1.split_once("</script>").unwrap().0;
     let data = serde_json::from_str(data).unwrap();
     (page, data)
+}
+
+fn one_group(_: &Cell) -> Membership {
+    Membership::default()
 }
 
 #[test]
@@ -22,7 +29,7 @@ fn a_node_is_followed_by_its_callees_and_other_events_are_left_out() {
     let stacks: [(&[&str], _); 4] =
         [(&["main", "a"], 1), (&["other"], 2), (&["main", "b", "a"], 3), (&[], 4)];
     let profile = Profile::example(Event::Cpu, &stacks).with(Event::Aex, &[(&["main", "c"], 5)]);
-    let tree = PageTree::new(&profile.events[&Event::Cpu], &profile.stacks, true);
+    let tree = PageTree::new(&profile.events[&Event::Cpu], &profile.stacks, one_group);
     let name = |frame: FrameId| &*profile.stacks[profile.stacks[frame].function].name;
     let nodes =
         Vec::from_iter(tree.nodes.iter().map(|node| (node.depth, node.frame.map_or("", name))));
@@ -32,7 +39,7 @@ fn a_node_is_followed_by_its_callees_and_other_events_are_left_out() {
 }
 
 #[test]
-fn the_lines_of_a_function_are_merged_under_the_heaviest() {
+fn a_node_has_its_heaviest_line_and_the_others_are_detours() {
     let mut profile = Profile::example(Event::Cpu, &[(&["main"], 1)]);
     let function = profile.stacks.frames()[0].function;
     let event = profile.events.get_mut(&Event::Cpu).unwrap();
@@ -43,11 +50,18 @@ fn the_lines_of_a_function_are_merged_under_the_heaviest() {
         let weight = Weight { samples, value: samples * PERIOD };
         event.cells.push(Cell { stack, slot, weight, ..Cell::default() });
     }
-    let tree = PageTree::new(event, &profile.stacks, true);
+    let tree = PageTree::new(event, &profile.stacks, one_group);
     assert_eq!(tree.nodes.len(), 2);
     assert_eq!(profile.stacks[tree.nodes[1].frame.unwrap()].source.as_ref().unwrap().line, 20);
-    let leaves = Vec::from_iter(tree.leaves.iter().map(|leaf| (leaf.slot, leaf.weight.samples)));
-    assert_eq!(leaves, [(0, 8), (1, 8)]);
+    let line = |detour: u32| {
+        let Detour { before, node, frame } = tree.detours[detour.checked_sub(1)? as usize];
+        assert_eq!((before, node), (0, 1));
+        Some(profile.stacks[frame].source.as_ref().map_or(0, |source| source.line))
+    };
+    let leaves = tree.leaves.iter().map(|it| (it.slot, line(it.detour), it.weight.samples));
+    let expected =
+        [(0, None, 3), (0, Some(0), 1), (0, Some(10), 4), (1, None, 3), (1, Some(30), 5)];
+    assert_eq!(Vec::from_iter(leaves), expected);
 }
 
 #[test]
@@ -56,10 +70,18 @@ fn no_text_can_leave_its_element_or_disturb_its_neighbours() {
     let visible = r"</script><b><!--\u{2028}\u{202e}\u{200f}\u{1b}\u{0}";
     let mut profile = Profile::example(Event::Cpu, &[(&[name], 1)]);
     profile.origin.path = name.into();
+    (profile.threads[0].name, profile.threads[0].label) = (name.into(), Some(name.into()));
     let mut section = Section::new(name, &[Column::text("function")]);
     section.rows.push(vec![name.into()]);
     let (page, data) = page(&profile, &[name.into()], &[section]);
-    for at in ["/functions/0/0", "/origin/path", "/findings/0", "/sections/0/rows/0/0"] {
+    for at in [
+        "/functions/0/0",
+        "/origin/path",
+        "/findings/0",
+        "/sections/0/rows/0/0",
+        "/sources/0/name",
+        "/sources/0/label",
+    ] {
         assert_eq!(data.pointer(at), Some(&json!(visible)), "{at}");
     }
     assert_eq!(page.matches("</script").count(), 2);
@@ -100,7 +122,7 @@ fn a_million_samples() -> Profile {
     }
     for stack in stacks.into_iter().cycle().take(980_000) {
         let (slot, weight) = (random.u16(..400), Weight { samples: 1, value: PERIOD });
-        cells.push(Cell { stack, slot, weight, ..Cell::default() });
+        cells.push(Cell { stack, slot, weight, count: 1, ..Cell::default() });
     }
     let event = profile.events.get_mut(&Event::Cpu).unwrap();
     for cell in &cells {

@@ -1,27 +1,17 @@
 // Draws on canvases, in the colours of the style sheet.
 
 const ROW = 20;
+const STRIP = 3;
 
+/** @typedef {(name: string) => string} Theme it gives a variable of the style sheet */
+
+/** @returns {Theme} */
 function readTheme() {
-  const style = getComputedStyle(document.documentElement);
-  const names = [
-    "sans",
-    "card",
-    "text",
-    "dim",
-    "line",
-    "accent",
-    "neutral",
-    "application",
-    "enclave",
-    "host",
-    "kernel",
-    "paging",
-  ];
-  const theme = Object.fromEntries(
-    names.map((name) => [name, style.getPropertyValue(`--${name}`).trim()]),
-  );
-  return { ...theme, none: theme.neutral, profiler: theme.neutral };
+  const [style, known] = [getComputedStyle(document.documentElement), new Map()];
+  return (name) => {
+    if (!known.has(name)) known.set(name, style.getPropertyValue(`--${cssName(name)}`).trim());
+    return known.get(name);
+  };
 }
 
 // Clears the canvas, and returns a context that counts in CSS pixels.
@@ -36,21 +26,18 @@ function blankContext(canvas, width, height) {
 
 const snapped = (x) => Math.round(x * devicePixelRatio) / devicePixelRatio;
 
-// Takes the middle out of a long name, since both of its ends tell something.
-function fitted(context, text, room) {
-  const width = context.measureText(text).width;
-  if (width <= room) return text;
-  const letters = Array.from(text);
-  for (let kept = Math.floor((letters.length * room) / width) - 1; kept >= 2; kept--) {
-    const tail = kept < 12 ? 0 : Math.floor(kept / 2);
-    const short = [
-      ...letters.slice(0, kept - tail),
-      "…",
-      ...letters.slice(letters.length - tail),
-    ].join("");
-    if (context.measureText(short).width <= room) return short;
+/**
+ * @param {CanvasRenderingContext2D} context
+ * @param {string} name
+ * @param {number} room in pixels
+ */
+function fitted(context, name, room) {
+  let [text, letters] = [name, Array.from(name).length];
+  for (let width; (width = context.measureText(text).width) > room;) {
+    letters = Math.min(letters - 1, Math.floor((text.length * room) / width));
+    text = shortName(name, letters);
   }
-  return "";
+  return text;
 }
 
 function hatch(context, x, y, width, height) {
@@ -72,9 +59,11 @@ function hatch(context, x, y, width, height) {
 function paintBox(context, theme, item, y, strength) {
   const x = snapped(item.x);
   const [width, height] = [Math.max(snapped(item.x + item.width) - x - 1, 0.5), ROW - 1];
-  const { name, colour, isMarker, isInlined } = functions[item.box.fn];
-  context.fillStyle = context.strokeStyle = item.narrow ? theme.neutral : theme[colour];
-  context.globalAlpha = strength * (item.narrow ? 0.6 : isMarker ? 0.25 : isInlined ? 0.5 : 1);
+  const { isMarker, isInlined } = functions[item.box.fn];
+  const { colour, opacity = 1, strip } = item.box.look;
+  context.fillStyle = context.strokeStyle = theme(item.narrow ? "neutral" : colour);
+  context.globalAlpha =
+    strength * (item.narrow ? 0.6 : isMarker ? 0.25 : isInlined ? 0.5 : opacity);
   context.fillRect(x, y, width, height);
   if (item.narrow) return;
   if (isMarker) {
@@ -83,9 +72,13 @@ function paintBox(context, theme, item, y, strength) {
     context.globalAlpha = strength;
     context.strokeRect(x + 0.5, y + 0.5, width - 1, height - 1);
   }
+  if (strip) {
+    Object.assign(context, { globalAlpha: strength, fillStyle: theme(strip) });
+    context.fillRect(x, y + height - STRIP, width, STRIP);
+  }
   if (width < 28) return;
   context.globalAlpha = Math.min(1, strength + 0.3);
-  context.fillStyle = theme.text;
-  context.font = `${isInlined ? "italic " : ""}12px ${theme.sans}`;
-  context.fillText(fitted(context, name, width - 9), x + 5, y + ROW / 2);
+  context.fillStyle = theme("text");
+  context.font = `${isInlined ? "italic " : ""}12px ${theme("sans")}`;
+  context.fillText(fitted(context, item.box.name, width - 9), x + 5, y + ROW / 2 - (strip ? 1 : 0));
 }

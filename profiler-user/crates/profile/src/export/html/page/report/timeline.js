@@ -3,63 +3,83 @@
 class Timeline {
   static AXIS = 18;
 
-  // The first and the last slot, or null.
-  range = null;
   #canvas = $("#timeline");
-  #slots = data.timeline?.slots ?? 1;
+  /** @type {Samples} */
   #samples;
-  #changed;
+  /** @type {{x: number, to: number, hasMoved: boolean} | undefined} */
   #drag;
 
-  constructor(changed) {
-    this.#changed = changed;
+  constructor() {
     const canvas = this.#canvas;
     canvas.hidden = !data.timeline;
     canvas.addEventListener("pointerdown", (event) => {
       if (event.button !== 0) return;
       canvas.setPointerCapture(event.pointerId);
-      this.#drag = { x: event.offsetX, hasMoved: false };
+      this.#drag = { x: event.offsetX, to: event.offsetX, hasMoved: false };
       hideTooltip();
     });
-    canvas.addEventListener("pointermove", (event) =>
-      this.#drag ? this.#dragTo(event.offsetX) : this.#point(event),
-    );
-    canvas.addEventListener(
-      "pointerup",
-      () => this.#drag?.hasMoved === false && this.#select(null),
-    );
-    canvas.addEventListener("lostpointercapture", () => (this.#drag = undefined));
-    canvas.addEventListener("pointerleave", hideTooltip);
+    const preview = oncePerFrame(() => this.#drag && address.preview(this.#times(this.#dragged())));
+    canvas.addEventListener("pointermove", (event) => {
+      const drag = this.#drag;
+      if (!drag) return this.#point(event);
+      drag.to = event.offsetX;
+      drag.hasMoved ||= Math.abs(drag.to - drag.x) > (isTouch(event) ? 8 : 2);
+      if (drag.hasMoved) preview();
+    });
+    canvas.addEventListener("pointerup", (event) => {
+      if (this.#drag?.hasMoved !== false) return;
+      if (isTouch(event)) this.#point(event);
+      else this.#select(null);
+    });
+    canvas.addEventListener("lostpointercapture", () => {
+      if (this.#drag?.hasMoved) this.#select(this.#dragged());
+      this.#drag = undefined;
+    });
+    canvas.addEventListener("pointerleave", (event) => isTouch(event) || hideTooltip());
     canvas.addEventListener("keydown", (event) => this.#key(event));
     $("#clear-range").addEventListener("click", () => this.#select(null));
   }
 
-  show(samples) {
-    this.#samples = samples;
-    const sums = this.#byPart(this.range ?? [0, this.#slots - 1]);
-    const share = ([place, sum]) =>
-      element(
-        "li",
-        "",
-        swatch(place),
-        `${place} ${percent(sum, samples.total[0])}`,
-      );
-    $("#places").replaceChildren(...sums.map(share));
-    const hint = data.timeline ? "drag to select a range" : "the samples have no times";
-    $("#range").textContent =
-      `${counted(samples.count[0], "sample")} · ${this.range ? this.#words(this.range) : hint}`;
-    $("#clear-range").hidden = !this.range;
-    this.draw();
+  /**
+   * The first and the last slot of the times in the address, which are seconds as in `--time`.
+   * @returns {[number, number] | null}
+   */
+  get range() {
+    const ends = /^([\d.]+),([\d.]+)$/.exec(address.get("time") ?? "");
+    if (!ends || !data.timeline) return null;
+    const { start, slot } = data.timeline;
+    const [from, to] = [ends[1], ends[2]].map((text) => (Number(text) * 1e9 - start) / slot);
+    if (!(from < to && from < SLOTS && to > 0)) return null;
+    const first = clamp(Math.round(from), 0, SLOTS - 1);
+    return [first, clamp(Math.round(to) - 1, first, SLOTS - 1)];
   }
 
-  draw() {
+  /** @param {NodeSums} sums */
+  show({ samples, count }) {
+    this.#samples = samples;
+    const { byPart, whole, unit } = samples;
+    const share = (/** @type {string} */ part, /** @type {number} */ at) =>
+      byPart[at] > 0
+        ? element("li", "", swatch(part), `${part} ${percent(byPart[at], whole)}`)
+        : [];
+    $("#places").replaceChildren(...PARTS.flatMap(share));
+    const hint = data.timeline ? "drag to select a range" : "the samples have no times";
+    const range = this.range;
+    $("#range").textContent =
+      `${counted(count[0], "sample")} · ${range ? this.#words(range) : hint}`;
+    $("#total").textContent = amount(whole, unit);
+    $("#clear-range").hidden = !range;
+    this.#draw();
+  }
+
+  #draw() {
     const { clientWidth: width, clientHeight: height } = this.#canvas;
     if (!this.#samples || width === 0) return;
     const [context, theme] = [blankContext(this.#canvas, width, height), readTheme()];
     const floor = height - Timeline.AXIS;
-    const edge = (slot) => snapped((slot * width) / this.#slots);
+    const edge = (slot) => snapped((slot * width) / SLOTS);
     const bars = [];
-    for (let slot = 0; slot < this.#slots; slot = bars.at(-1).last + 1) {
+    for (let slot = 0; slot < SLOTS; slot = bars.at(-1).last + 1) {
       const [first, last] = this.#barAt(slot);
       const parts = this.#byPart([first, last]).map(([place, sum]) => [
         place,
@@ -72,26 +92,30 @@ class Timeline {
       let y = floor;
       for (const [place, value] of parts) {
         const rise = (value / peak) * (floor - 2);
-        context.fillStyle = theme[place];
+        context.fillStyle = theme(place);
         context.fillRect(edge(first), (y -= rise), edge(last + 1) - edge(first), rise);
       }
     }
     this.#drawAxis(context, theme, width, floor);
     if (!this.range) return;
     const [left, right] = [edge(this.range[0]), edge(this.range[1] + 1)];
-    context.strokeStyle = theme.accent;
+    context.strokeStyle = theme("accent");
     context.strokeRect(left + 0.5, 0.5, right - left - 1, floor);
-    Object.assign(context, { fillStyle: theme.card, globalAlpha: 0.7 });
+    Object.assign(context, { fillStyle: theme("card"), globalAlpha: 0.7 });
     context.fillRect(0, 0, left, floor);
     context.fillRect(right, 0, width - right, floor);
   }
 
-  // A bar takes several slots if it would be too thin to see, or have too few samples to be steady.
+  /**
+   * A bar takes several slots if it would be too thin to see, or have too few samples to be steady.
+   * @param {number} slot
+   * @returns {[number, number]}
+   */
   #barAt(slot) {
-    const bySamples = Math.max(this.#samples.recorded / 12, 80);
-    const slots = Math.ceil(this.#slots / Math.min(bySamples, this.#canvas.clientWidth / 2));
+    const bySamples = Math.max(this.#samples.event.total.samples / 12, 80);
+    const slots = Math.ceil(SLOTS / Math.min(bySamples, this.#canvas.clientWidth / 2));
     const first = slot - (slot % slots);
-    return [first, Math.min(first + slots, this.#slots) - 1];
+    return [first, Math.min(first + slots, SLOTS) - 1];
   }
 
   #drawAxis(context, theme, width, floor) {
@@ -101,10 +125,10 @@ class Timeline {
     const step = [1, 2, 5, 10]
       .map((factor) => factor * 10 ** Math.floor(Math.log10(least)))
       .find((candidate) => candidate >= least);
-    context.font = `11px ${theme.sans}`;
-    context.fillStyle = theme.line;
+    context.font = `11px ${theme("sans")}`;
+    context.fillStyle = theme("line");
     context.fillRect(0, floor, width, 1);
-    context.fillStyle = theme.dim;
+    context.fillStyle = theme("dim");
     for (let at = Math.ceil(start / step) * step; at < start + length; at += step) {
       const [x, label] = [snapped(((at - start) * width) / length), moment(at, step)];
       context.fillRect(x, floor, 1, 5);
@@ -126,7 +150,7 @@ class Timeline {
   }
 
   #slotAt(x) {
-    return clamp(Math.floor((x * this.#slots) / this.#canvas.clientWidth), 0, this.#slots - 1);
+    return clamp(Math.floor((x * SLOTS) / this.#canvas.clientWidth), 0, SLOTS - 1);
   }
 
   #point({ offsetX, clientX, clientY }) {
@@ -143,11 +167,10 @@ class Timeline {
     );
   }
 
-  #dragTo(x) {
-    const drag = this.#drag;
-    drag.hasMoved ||= Math.abs(x - drag.x) > 2;
-    if (drag.hasMoved)
-      this.#select([this.#slotAt(Math.min(x, drag.x)), this.#slotAt(Math.max(x, drag.x))]);
+  /** @returns {[number, number]} */
+  #dragged() {
+    const { x, to } = this.#drag;
+    return [this.#slotAt(Math.min(x, to)), this.#slotAt(Math.max(x, to))];
   }
 
   #key(event) {
@@ -155,16 +178,25 @@ class Timeline {
     const direction = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
     if (!direction || event.altKey) return;
     event.preventDefault();
-    const [stride, end] = [Math.ceil(this.#slots / 20), this.#slots - 1];
+    const [stride, end] = [Math.ceil(SLOTS / 20), SLOTS - 1];
     if (!this.range) return this.#select(direction > 0 ? [0, stride - 1] : [end + 1 - stride, end]);
     const [first, last] = this.range;
     const step = clamp(direction * stride, event.shiftKey ? first - last : -first, end - last);
-    this.#select([event.shiftKey ? first : first + step, last + step]);
+    this.#select([event.shiftKey ? first : first + step, last + step], this);
   }
 
-  #select(range) {
-    if (String(range) === String(this.range)) return;
-    this.range = range;
-    this.#changed();
+  /**
+   * @param {[number, number] | null} range
+   * @param {unknown} [gesture]
+   */
+  #select(range, gesture) {
+    address.set(this.#times(range), gesture);
+  }
+
+  /** @param {[number, number] | null} range */
+  #times(range) {
+    const { start, slot } = data.timeline;
+    const seconds = (/** @type {number} */ edge) => (start + edge * slot) / 1e9;
+    return { time: range && `${seconds(range[0])},${seconds(range[1] + 1)}` };
   }
 }
