@@ -226,10 +226,10 @@ pub fn run(options: &ReportOptions) -> Result<()> {
         Sort::Total => Order::Total,
     };
     let rows = row_limit(options.rows, format);
-    let tables = TableOptions::new(order, rows);
+    let tables = TableOptions::new(order, if is_page { Some(usize::MAX) } else { rows });
     let breakdown = options
         .by()
-        .filter(|_| is_table || is_page)
+        .filter(|_| is_table)
         .map(|by| Breakdown::new(&profile, event, by, weighting).limited(tables.rows));
     let diagnosis = (is_table && weighting != Weighting::Own).then(|| Diagnosis::of(&profile));
     // The page has both weights, and all views.
@@ -255,7 +255,8 @@ pub fn run(options: &ReportOptions) -> Result<()> {
         OutputFormat::Markdown => unreachable!("neither --format nor -o offers it"),
         OutputFormat::Html => {
             let overview = overview()?;
-            output.write(format, |out| export::html(&profile, event, &overview, out))
+            let opening = export::Opening { event, by: options.by(), weighting, order, rows };
+            output.write(format, |out| export::html(&profile, &overview, opening, out))
         }
     }
 }

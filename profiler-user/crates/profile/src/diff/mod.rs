@@ -5,6 +5,7 @@ mod basis;
 mod c_library;
 mod compare;
 mod gate;
+mod graphs;
 mod html;
 mod markdown;
 mod matching;
@@ -123,13 +124,9 @@ impl<'a> Diff<'a> {
         svg::write(self, event, out)
     }
 
-    /// The page has the tables, and a flame graph if any event was measured in both files.
+    /// The page has the tables, and the flame graphs of each event that was measured in both files.
     pub fn write_html(&self, rows: Option<usize>, out: &mut dyn Write) -> io::Result<()> {
-        let mut picture = Vec::new();
-        if let Ok(event) = self.drawable_event() {
-            self.write_svg(event, &mut picture)?;
-        }
-        html::write(&self.sections(rows), &String::from_utf8_lossy(&picture), out)
+        html::write(self, rows, out)
     }
 }
 

@@ -262,6 +262,6 @@ fn the_page_has_the_tables_and_the_picture_and_keeps_names_as_text() {
     Diff::new([&old, &new], EventSet::CPU, None).unwrap().write_html(None, &mut page).unwrap();
     let page = String::from_utf8(page).unwrap();
     assert!(page.starts_with("<!DOCTYPE html>") && !page.contains("<?xml"));
-    assert!(page.contains(r#"-67%</td><td class="text">&lt;/svg&gt;&lt;b&gt;&amp;</td>"#));
-    assert!(page.matches("</svg>").count() == 1 && !page.contains("<b>"));
+    assert!(page.contains(r#""-67%","\u003c/svg>\u003cb>&""#));
+    assert!(!page.contains("</svg>") && !page.contains("<b>"));
 }
