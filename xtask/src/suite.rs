@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use machine::Vm;
 
-use crate::browser::Chromium;
+use crate::browser::Browser;
 use crate::fortanix::{FortanixApp, in_app};
 use crate::gramine::DebugGramine;
 use crate::privilege::is_root;
@@ -160,7 +160,7 @@ fn set_up_everything() -> Result<()> {
     release::unparked_control()?;
     Perf::newest()?;
     Reader::set_up()?;
-    Chromium::usual()?;
+    Browser::set_up()?;
     eprintln!("Building the Fortanix EDP program");
     FortanixApp::build().map(drop)
 }

@@ -1,21 +1,25 @@
-//! `sgxprof report --format html`, in a headless Chromium. The page's figures are held against perf's.
+//! The pages of `report` and `diff`, in a headless Chromium and Firefox. Their figures are held against
+//! perf's, and against those of `report` itself.
 
-mod devtools;
+mod address;
+mod comparison;
+mod figures;
+mod gramine;
 mod large;
+mod names;
 pub mod page;
+mod phone;
+mod webdriver;
+mod with_ocalls;
 
 use std::process::Command;
 
 use e2e::{CpuMode, Lab, Profile, Sample, counted};
+use xtask::browser::{Browser, Scheme};
 use xtask::process::Run;
 use xtask::workloads::Workloads;
 
 use self::page::Page;
-
-fn report(lab: &Lab, options: &str) -> Page {
-    lab.here(&format!("sgxprof report --format html -o page.html {options}"));
-    Page::open(&lab.path("page.html"))
-}
 
 /// The figure before the first `%`.
 #[track_caller]
@@ -54,14 +58,34 @@ fn the_demo_can_be_zoomed_searched_and_inverted() {
     Workloads::Enclave.build_as(&lab.path("enclave.elf"), &[paths]).unwrap();
     lab.in_guest(counted(), "sgxprof record -e all -- enclave-host enclave.elf demo --seconds 3");
     let cpu = lab.profile("perf.data").event("cpu-clock").at_least(1000);
-    let mut page = report(&lab, "");
-    page.hide_scroll_bars();
-    page.resize(1200, 768);
-    let sorting = page.find("sift_down");
-    page.screenshot(&machine::target_dir().join("report.png"));
-    page.resize(1200, 1400);
+    lab.here("sgxprof report -o page.html");
+    for browser in Browser::ALL {
+        let mut page = Page::new(browser, Scheme::Light).with(&lab.path("page.html"));
+        let light = colours_of_places(&mut page);
+        zoom_search_and_invert(&mut page, &cpu);
+        if browser == Browser::Chromium {
+            page.hide_scroll_bars();
+            page.resize(1200, 860);
+            page.load(&lab.path("page.html"), "");
+            page.find("sift_down");
+            page.screenshot(&machine::target_dir().join("report.png"));
+        }
+        let mut page = Page::new(browser, Scheme::Dark).with(&lab.path("page.html"));
+        assert_ne!(colours_of_places(&mut page), light);
+    }
+}
 
-    page.hover(sorting);
+/// The graph's colours must be the legend's.
+fn colours_of_places(page: &mut Page) -> [String; 2] {
+    [("sift_down", "enclave"), ("host_thread", "host")].map(|(name, place)| {
+        let frame = page.find(name);
+        assert_eq!(page.colour_at(frame), page.legend_colour(place));
+        page.legend_colour(place)
+    })
+}
+
+fn zoom_search_and_invert(page: &mut Page, cpu: &Profile) {
+    let sorting = page.find("sift_down");
     expect_share(&page.told("share"), cpu.percent(|it| it.has("sift_down")));
     assert_eq!(
         page.told("samples").replace(',', ""),
@@ -69,35 +93,22 @@ fn the_demo_can_be_zoomed_searched_and_inverted() {
     );
     assert_eq!([page.told("place"), page.told("image")], ["enclave", "enclave.elf"]);
     assert!(page.told("source").contains("demo.c:"), "{}", page.text("#tooltip"));
-    let host = page.find("host_thread");
-    for scheme in ["dark", "light"] {
-        page.prefer(scheme);
-        assert_eq!(page.colour_at(sorting), page.legend_colour("enclave"));
-        assert_eq!(page.colour_at(host), page.legend_colour("host"));
-    }
 
     // It has two callers.
     let cipher = cpu.percent(|it| it.has("chacha20_block"));
     expect_share(&page.search("CHACHA20_b"), cipher);
-    assert_eq!(page.texts("#functions .name"), ["chacha20_block"]);
+    assert_eq!(page.texts("#functions td.name"), ["chacha20_block"]);
     assert_eq!(page.colour_at(sorting), "pale");
     assert_eq!(page.search("no such function"), "no match");
     page.press("Escape");
     assert_eq!(page.text("#matched"), "");
 
     let caller = page.find("median_salary");
-    let at_both_ends = |page: &mut Page| {
-        [0.02, 0.98].map(|across| {
-            let [x, _] = page.in_row(0, across);
-            page.hover([x, caller[1]]);
-            page.text("#tooltip h3")
-        })
-    };
     for way_back in ["#back", "#reset"] {
         page.drag(caller, caller);
-        assert_eq!(at_both_ends(&mut page), ["median_salary"; 2]);
+        assert_eq!(page.at_both_ends(caller), ["median_salary"; 2]);
         page.click(way_back);
-        assert_ne!(at_both_ends(&mut page), ["median_salary"; 2]);
+        assert_ne!(page.at_both_ends(caller), ["median_salary"; 2]);
     }
 
     page.press("i");
@@ -105,7 +116,7 @@ fn the_demo_can_be_zoomed_searched_and_inverted() {
     page.hover(first);
     // The cipher is about as heavy, but the graph shows its inlined functions apart.
     assert_eq!(page.text("#tooltip h3"), "sift_down");
-    let row = page.texts("#functions .name").iter().position(|name| name == "sift_down");
+    let row = page.texts("#functions td.name").iter().position(|name| name == "sift_down");
     assert_eq!(page.told("share"), page.texts("#functions .share:first-child")[row.unwrap()]);
     let callee = page.find("host_thread");
     assert!(callee[1] > first[1]);
@@ -118,9 +129,6 @@ fn the_demo_can_be_zoomed_searched_and_inverted() {
     let inlined = page.off_the_edge(inlined.unwrap());
     assert_eq!(page.told("place"), "enclave, inlined");
     assert_eq!(page.colour_at(inlined), "pale");
-
-    page.resize(360, 700);
-    assert!(page.eval::<bool>("document.documentElement.scrollWidth <= innerWidth"));
 }
 
 #[test]
@@ -133,22 +141,28 @@ fn the_views_follow_the_range_and_the_event() {
     "#;
     lab.in_guest(counted(), script);
     let profile = lab.profile("perf.data");
+    lab.here("sgxprof report -o page.html");
+    for mut page in Page::in_each_browser(&lab.path("page.html")) {
+        follow_the_range_and_the_event(&mut page, &lab, &profile);
+    }
+}
+
+fn follow_the_range_and_the_event(page: &mut Page, lab: &Lab, profile: &Profile) {
     let cpu = profile.event("cpu-clock").at_least(800);
-    let mut page = report(&lab, "");
     let kernel = |page: &mut Page| page.text("#places li:has(.kernel)");
     // A tick now and then falls into the driver's fault handler, which counts as paging.
     let in_kernel = |it: &Sample| it.mode == CpuMode::Kernel && !it.has("sgx_vma_fault");
     let all_kernel = cpu.percent(in_kernel);
-    expect_share(&kernel(&mut page), all_kernel);
+    expect_share(&kernel(page), all_kernel);
     assert!(page.text("#sections").contains("page fault"), "{}", page.text("#sections"));
 
     page.select(0.15, 0.4);
     page.find("host_ocall_work");
     assert_eq!(page.search("touch_pages"), "no match");
     page.select(0.9, 0.65);
-    let selected = in_range(&lab, &profile, &page.text("#range")).event("cpu-clock").at_least(200);
+    let selected = in_range(lab, profile, &page.text("#range")).event("cpu-clock").at_least(200);
     expect_share(&page.text("#matched"), selected.percent(|it| it.has("touch_pages")));
-    expect_share(&kernel(&mut page), selected.percent(in_kernel));
+    expect_share(&kernel(page), selected.percent(in_kernel));
     let total = &page.texts("#functions .share")[1];
     expect_share(total, selected.percent(|it| it.has("touch_pages")));
     assert_eq!(page.search("host_ocall_work"), "no match");
@@ -156,7 +170,7 @@ fn the_views_follow_the_range_and_the_event() {
     let fault = page.find("handle_mm_fault");
     assert_eq!(page.colour_at(fault), page.legend_colour("kernel"));
     page.click("#clear-range");
-    expect_share(&kernel(&mut page), all_kernel);
+    expect_share(&kernel(page), all_kernel);
 
     page.click("#timeline");
     page.press("ArrowRight Shift+ArrowRight ArrowRight ArrowRight ArrowRight");
@@ -198,18 +212,20 @@ fn a_name_stays_text_and_an_empty_recording_says_so() {
         sgxprof record -o empty.data -d 0.1 -p ${pid[app]} -e off-cpu,cpu
     ";
     lab.in_guest(counted(), script);
-    let mut page = report(&lab, "");
-    page.find(SHOWN);
-    assert_eq!(page.told("image"), "<b>.elf");
-    assert_eq!(top_function(&mut page), SHOWN);
-    assert!(page.text("#sections").contains(SHOWN), "{}", page.text("#sections"));
-    assert!(page.text("#command").contains("<b>.elf"));
-    page.click("#functions .name button");
-    assert!(share(&page.text("#matched")) > 50.0);
-    assert_eq!(page.eval::<u32>("document.querySelectorAll('b:not(#events b)').length"), 0);
-    drop(page);
+    lab.here("sgxprof report -o page.html; sgxprof report -i empty.data -o empty.html");
+    for mut page in Page::in_each_browser(&lab.path("page.html")) {
+        page.find(SHOWN);
+        assert_eq!(page.told("image"), "<b>.elf");
+        assert_eq!(top_function(&mut page), SHOWN);
+        assert!(page.text("#sections").contains(SHOWN), "{}", page.text("#sections"));
+        assert!(page.text("#command").contains("<b>.elf"));
+        page.click("#functions .name button");
+        assert!(share(&page.text("#matched")) > 50.0);
+        assert_eq!(page.text("#lines h2"), format!("Hot lines of {SHOWN}"));
+        assert_eq!(page.eval::<u32>("document.querySelectorAll('b:not(#events b)').length"), 0);
 
-    let mut page = report(&lab, "-i empty.data");
-    page.press("1");
-    assert!(page.text("#event").starts_with("No samples of cpu"), "{}", page.text("main"));
+        page.load(&lab.path("empty.html"), "");
+        page.press("1");
+        assert!(page.text("#event").starts_with("No samples of cpu"), "{}", page.text("main"));
+    }
 }

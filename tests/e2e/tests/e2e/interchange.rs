@@ -6,7 +6,6 @@ use std::process::Command;
 
 use e2e::{Lab, Recording, counted};
 use serde_json::Value;
-use xtask::browser::Chromium;
 use xtask::process::Run;
 use xtask::readers::Reader;
 use xtask::workloads::Workloads;
@@ -81,7 +80,6 @@ fn outside_readers_agree_with_perf_on_every_format() {
         samply(&lab, run, &format!("{n}.data"));
         hotspot(&lab, run, &format!("{n}.data"));
     }
-    zoom_and_search(&lab);
 
     lab.here("sgxprof report 1.data -e aex -o aex.pprof; sgxprof report 1.data -e off-cpu -o waits.pprof");
     for (file, types) in [("aex", "aex/count"), ("waits", "off-cpu/nanoseconds")] {
@@ -114,35 +112,10 @@ fn svg(lab: &Lab, run: &Recording) {
         assert!((drawn - by_perf).abs() < 1e-4, "{name}: {drawn}, and {by_perf} by perf");
     }
     let strongest = |title| (0..3).max_by_key(|at| of(title, "fill")[1 + 2 * at..][..2].to_owned());
-    let titles = [["do_syscall_64", "kernel"], ["parse", "enclave"], ["host_ecall", "host"]];
+    let titles = [["host_ecall", "host"], ["parse", "enclave"], ["do_syscall_64", "kernel"]];
     assert_eq!(titles.map(strongest), [0, 1, 2].map(Some), "not red, green and blue");
     assert_eq!(in_svg(lab, "out.svg", "concat(count(//%script), count(//%b))"), "10");
     expect_rendered(lab, "out.svg");
-}
-
-fn zoom_and_search(lab: &Lab) {
-    let actions = r#"<script>
-        const group = name => [...document.querySelectorAll("g > title")]
-            .find(it => it.textContent.startsWith(name + "\n")).parentNode;
-        const width = name => Math.round(group(name).children[1].getBoundingClientRect().width);
-        const press = key => dispatchEvent(new KeyboardEvent("keydown", { key }));
-        const [whole, before] = [width("all"), width("copy")];
-        group("copy").dispatchEvent(new MouseEvent("click"));
-        const facts = [width("copy") === whole, width("serve") === whole, width("parse") === 0];
-        press("Escape");
-        facts.push(width("copy") === before);
-        prompt = () => "CHECKSUM";
-        press("/");
-        const share = group("checksum.constprop.0").textContent.match(/[\d.]+%/)[0];
-        facts.push(document.querySelector(".search").textContent === "Found in " + share);
-        document.documentElement.dataset.facts = facts;
-    </script></svg>"#;
-    fs::write(lab.path("driven.svg"), lab.read("out.svg").replace("</svg>", actions)).unwrap();
-    let words = Chromium::usual().unwrap().command_line(&lab.path("chromium"));
-    let mut chromium = Command::new(&words[0]);
-    chromium.args(&words[1..]).arg("--dump-dom").arg(lab.path("driven.svg"));
-    let page = chromium.env("HOME", lab.path("")).capture().unwrap();
-    assert!(page.contains(r#"data-facts="true,true,true,true,true""#), "{:.500}", page);
 }
 
 fn pprof(lab: &Lab, run: &Recording) {

@@ -39,7 +39,7 @@ fn expect_main_job(lab: &Lab, name: &str) {
     let report = lab.read(&format!("{name}.txt"));
     assert!(report.contains("share_60") && report.contains("by sgxprof"), "{report}");
     let page = lab.read(&format!("{name}.html"));
-    assert!(page.contains("share_60") && page.contains("function readTree"));
+    assert!(page.contains("share_60") && page.contains("class Tree"));
 }
 
 /// `cargo install --locked` into the lab, from a folder outside the checkout. PATH has only the
