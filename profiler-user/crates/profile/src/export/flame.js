@@ -20,8 +20,9 @@ function place(frame, x, width) {
   frame.rect.setAttribute("width", width);
   if (!frame.text) return;
   const room = Math.floor((width - 2 * padding) / character), letters = [...frame.name];
-  const head = Math.floor((room - 1) / 3);
-  const cut = room < 3 ? "" : [...letters.slice(0, head), "…", ...letters.slice(head + 1 - room)].join("");
+  const head = room < 12 ? room - 1 : Math.floor((room - 1) / 3);
+  const tail = letters.slice(letters.length - (room - 1 - head));
+  const cut = room < 3 ? "" : [...letters.slice(0, head), "…", ...tail].join("");
   frame.text.setAttribute("x", x + padding);
   frame.text.textContent = letters.length <= room ? frame.name : cut;
 }

@@ -7,7 +7,7 @@ use unicode_width::UnicodeWidthStr;
 
 use super::call_tree::{CallTree, Children, FrameName, NodeId};
 use super::palette::Colour;
-use crate::text_width::shortened;
+use crate::text_width::{fitting, shortened};
 
 const STYLE: &str = include_str!("flame.css");
 const SCRIPT: &str = include_str!("flame.js");
@@ -188,6 +188,7 @@ fn label(name: &str, width: f64) -> String {
     match room {
         _ if name.width() <= room => escape_xml(name),
         ..3 => String::new(),
+        3..12 => escape_xml(&String::from_iter(fitting(name.chars(), room - 1))) + "…",
         _ => escape_xml(&shortened(name, room)),
     }
 }

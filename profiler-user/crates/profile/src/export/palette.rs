@@ -41,10 +41,10 @@ const PROFILER: Paint = paint("profiler", 0xb4bcc9, 0x566174);
 /// Markers, and what has not changed.
 pub const NEUTRAL: Paint = paint("neutral", 0xcfd5df, 0x434c5c);
 
-pub const GREW: Paint = paint("grew", 0xf79484, 0xa8463c);
-pub const NEW: Paint = paint("new", 0xee5f55, 0xd0261c);
-pub const SHRANK: Paint = paint("shrank", 0x86c0f7, 0x2f659c);
-pub const GONE: Paint = paint("gone", 0x3f9bf0, 0x0f6fd6);
+pub const GREW: Paint = paint("grew", 0xf79484, 0x8a3f38);
+pub const NEW: Paint = paint("new", 0xee5f55, 0xb03026);
+pub const SHRANK: Paint = paint("shrank", 0x86c0f7, 0x2b5680);
+pub const GONE: Paint = paint("gone", 0x3f9bf0, 0x1462b8);
 
 /// They are in the order of a legend.
 pub const PLACES: [Paint; 8] =

@@ -15,7 +15,7 @@ pub fn both_graphs_zoom_together_and_show_places(page: &mut Page, lab: &Lab) {
     let words = page.told("total");
     let (old, new) = words.split_once(" → ").unwrap();
     let ratio = number(old).0 / number(new.rsplit_once(' ').unwrap().0).0;
-    // `find` stops near a frame's upper edge, and the strip of its place is the last 3 pixels.
+    // `find` stops near a frame's upper edge, and the strip of its place is the last 4 pixels.
     let [fill, strip] = [[x, y], [x, y + 14.0]];
     assert_eq!(page.colour_at(fill), page.legend_colour("grew"));
     assert_eq!(page.colour_at(strip), page.legend_colour("enclave"));

@@ -25,7 +25,7 @@ fn every_view_of_a_recording_with_ocalls_works_in_both_browsers() {
     "#;
     lab.in_guest(counted(), script);
     lab.here(
-        "sgxprof report -o page.html; sgxprof report new.data -o shares.html
+        "sgxprof report -n 4 -o page.html; sgxprof report new.data -o shares.html
         for format in html svg; do
             sgxprof report names.data -o names.$format
             sgxprof diff old.data new.data -o diff.$format

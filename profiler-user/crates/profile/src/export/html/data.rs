@@ -17,7 +17,7 @@ use crate::report::breakdown::{Breakdown, BreakdownRow, By};
 use crate::report::section::Section;
 
 /// How many rows a folded table shows.
-const FOLDED_ROWS: usize = 8;
+const FOLDED_ROWS: usize = 12;
 
 pub fn page_data(
     profile: &Profile,

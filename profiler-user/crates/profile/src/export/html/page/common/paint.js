@@ -1,7 +1,7 @@
 // Draws on canvases, in the colours of the style sheet.
 
 const ROW = 20;
-const STRIP = 3;
+const STRIP = 4;
 
 /** @typedef {(name: string) => string} Theme it gives a variable of the style sheet */
 
@@ -73,6 +73,7 @@ function paintBox(context, theme, item, y, strength) {
     context.strokeRect(x + 0.5, y + 0.5, width - 1, height - 1);
   }
   if (strip) {
+    context.clearRect(x, y + height - STRIP - 0.5, width, STRIP + 0.5);
     Object.assign(context, { globalAlpha: strength, fillStyle: theme(strip) });
     context.fillRect(x, y + height - STRIP, width, STRIP);
   }

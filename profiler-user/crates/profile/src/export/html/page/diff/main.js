@@ -50,7 +50,7 @@ function show(trees) {
   onEvent([tree], () => {
     roots = SIDES.map((_, side) => new ChangeBox(tree, side, null, 0));
     $("#meaning").textContent = data.meaning + (event.isEstimate ? ESTIMATE : "");
-    $("#caveats").replaceChildren(...paragraphs(event.gaps));
+    $("#caveats").replaceChildren(...paragraphs([...data.headlines, ...event.gaps]));
     SIDES.forEach((view, side) => {
       view.parentElement.querySelector(".hint").textContent = event.captions[side];
     });
@@ -84,8 +84,6 @@ for (const view of SIDES) {
 listenToKeys(search, events, {
   c: () => address.set({ colour: isColouredByPlace() ? null : "place" }),
 });
-$("#findings").append(...paragraphs(data.headlines));
-$("#findings").hidden = data.headlines.length === 0;
 $("#last-event").textContent = data.events.length;
 start(
   () => [chosenEvent()].filter((index) => index >= 0),
