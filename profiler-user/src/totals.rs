@@ -108,7 +108,11 @@ impl Counts {
             counts.coverage.get(&event).cloned().unwrap_or_default();
         let mut gaps = Vec::from_iter(gaps);
         if !is_measured {
-            let why = if counts.has_simulation { "a simulation has no EPC" } else { NO_ENCLAVE };
+            let why = match (counts.has_real_enclave, counts.has_simulation) {
+                (true, _) => "the enclave ended before its probes were set",
+                (_, true) => "a simulation has no EPC",
+                _ => NO_ENCLAVE,
+            };
             gaps.extend(gaps.is_empty().then(|| why.into()));
             return not_measured(gaps);
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 use sgxprof_core::cost::Cost;
-use sgxprof_core::event::Event;
+use sgxprof_core::event::{Event, Group};
 use sgxprof_core::place::Place;
 use sgxprof_core::text::{grouped, shell_word, time};
 use sgxprof_core::usage::EnclaveUsage;
@@ -20,6 +20,7 @@ use super::sink::Counted;
 use crate::target::Target;
 
 const VERSION: u32 = 1;
+const SHOWN_WAITS: usize = 5;
 
 /// With fewer samples than this, a share of the CPU time can be off by over five points.
 const ENOUGH_SAMPLES: u64 = 400;
@@ -84,6 +85,12 @@ impl StatResult {
     pub fn text(&self, screen: Screen) -> String {
         let mut sections = vec![self.overview()];
         sections.extend(sections_of_counts(self.totals.clone(), self.time));
+        // Waits have the most kinds, and say the least about an enclave.
+        let waits = sections.iter_mut().find(|section| section.title.starts_with("off-cpu:"));
+        if let Some(waits) = waits.filter(|waits| waits.rows.len() > SHOWN_WAITS + 1) {
+            let more = waits.rows.split_off(SHOWN_WAITS).len();
+            waits.notes.insert(0, format!("And {more} more, which --json lists."));
+        }
         let notes = self.remarks();
         sections
             .extend((!notes.is_empty()).then(|| Section { notes, ..Section::new("Notes", &[]) }));
@@ -107,11 +114,15 @@ impl StatResult {
             let paging = self.events.get(&Event::Epc)?.paging.as_ref();
             Some(paging.and_then(|paging| paging.enclaves.iter().map(of).sum()))
         };
+        let faults = self.events.get(&Event::Epc).map(|epc| {
+            let rows = epc.rows.iter().filter(|row| row.kind == Group::Fault);
+            epc.count.map(|_| rows.map(|row| row.count).sum())
+        });
         for (name, count) in [
             ("ECALLs", count(Event::Ecall)),
             ("OCALLs", count(Event::Ocall)),
             ("asynchronous exits", count(Event::Aex)),
-            ("enclave page faults", count(Event::Epc)),
+            ("enclave page faults", faults),
             ("page-ins", pages(|enclave| Some(enclave.page_ins.running))),
             ("evictions", pages(|enclave| Some(enclave.evictions?.running))),
         ] {

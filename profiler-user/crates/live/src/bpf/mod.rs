@@ -2,6 +2,7 @@
 
 mod btf;
 mod change;
+mod commands;
 mod counters;
 mod driver;
 mod filter;
@@ -13,6 +14,7 @@ mod reaped;
 mod refusal;
 mod ring;
 mod switch_time;
+mod symbols;
 mod tick_arrays;
 mod timing;
 mod touches;
@@ -48,6 +50,7 @@ use sgxprof_ebpf::kernel::{Field, MISSING};
 use sgxprof_ebpf::stack_selector::BATCH;
 use sgxprof_os::procfs;
 use sgxprof_os::procfs::Namespace;
+pub use symbols::kernel_addresses;
 pub use tick_arrays::TickArrays;
 pub use timing::{ProgramTimes, interrupt_time};
 pub use touches::{TouchMaps, TouchProbe};

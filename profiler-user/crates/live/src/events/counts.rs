@@ -64,6 +64,7 @@ pub struct EventCounts {
     pub process_coverage: HashMap<Pid, BTreeMap<Event, Coverage>>,
     pub unfinished: BTreeMap<Event, Unfinished>,
     pub has_simulation: bool,
+    pub has_real_enclave: bool,
     pub counts_evictions: bool,
     /// The median duration of a call that does nothing.
     pub empty_call_nanos: Option<u64>,

@@ -43,6 +43,7 @@ pub(super) struct ProbeState {
     pub processes: HashMap<Pid, ProcessState>,
     pub coverage: BTreeMap<Event, Coverage>,
     pub has_simulation: bool,
+    pub has_real_enclave: bool,
     /// For each process, its first touches that have been counted, less those that its samples stand for.
     pub unsampled_pages: HashMap<Pid, i64>,
     /// The kernel's rows as they were when they were last added.
@@ -128,6 +129,7 @@ impl EventProbes {
                 processes: HashMap::new(),
                 coverage: coverage.into(),
                 has_simulation: false,
+                has_real_enclave: false,
                 unsampled_pages: HashMap::new(),
                 added: HashMap::new(),
                 totals: EventTotals::default(),
@@ -249,6 +251,7 @@ impl EventProbes {
             process_coverage,
             unfinished,
             has_simulation: state.has_simulation,
+            has_real_enclave: state.has_real_enclave,
             counts_evictions,
             empty_call_nanos: self.empty_call_nanos,
         }

@@ -20,6 +20,9 @@ use crate::bpf::Attachment;
 use crate::images::{ImageFinder, ProcessCode};
 use crate::tuning::CALL_NAME_PAUSES;
 
+const LATE_START: &str = "the start of an enclave that was entered before its probes were set; \
+    for exact counts, use -p on a process that waits for work";
+
 /// The probes are taken off when this is dropped.
 pub struct ProcessProbes {
     all: Arc<EventProbes>,
@@ -31,6 +34,8 @@ pub struct ProcessProbes {
     names: Arc<[CallNames]>,
     ask_again_at: Time,
     pause: Duration,
+    /// Whether it has ever had probes.
+    has_been_probed: bool,
     /// Whether an AEP has turned up that the plan lacks.
     has_met_new_aep: bool,
 }
@@ -53,6 +58,7 @@ impl ProcessProbes {
             names: Arc::default(),
             ask_again_at: Time::default(),
             pause: Duration::ZERO,
+            has_been_probed: false,
             has_met_new_aep: false,
         }
     }
@@ -78,6 +84,21 @@ impl ProcessProbes {
         }
     }
 
+    /// Returns true once, when the process has got its first probes.
+    pub fn are_new(&mut self) -> bool {
+        self.attachment.is_some() && !std::mem::replace(&mut self.has_been_probed, true)
+    }
+
+    /// Says that an enclave was entered before the process had its probes.
+    pub fn note_late_start(&self) {
+        let mut state = self.all.state.lock();
+        for event in [Event::Ocall, Event::Ecall, Event::Aex] {
+            if state.coverage.get(&event).is_some_and(|own| own.is_measured) {
+                state.lacks(event, LATE_START.into());
+            }
+        }
+    }
+
     fn attach(&mut self, process: &mut ProcessCode, finder: &ImageFinder) {
         if self.all.transitions.is_ok() {
             finder.ask_runtime(process);
@@ -86,6 +107,7 @@ impl ProcessProbes {
         let is_simulated = !is_real && process.is_simulated();
         let mut state = self.all.state.lock();
         state.has_simulation |= is_simulated;
+        state.has_real_enclave |= is_real;
         if is_real {
             for event in [Event::Epc, Event::Memory] {
                 state.coverage.entry(event).or_default().is_measured = state.tracers.paging.is_ok();

@@ -13,10 +13,9 @@ use sgxprof_core::memory::Memory;
 use sgxprof_core::text::memory_size;
 use sgxprof_ebpf::footprint::Footprint;
 use sgxprof_ebpf::kernel::MappedEnclave;
-use sgxprof_os::kernel::Kernel;
 
 use super::page_tables::{PageSet, PageTables};
-use crate::bpf::{EbpfPrograms, KernelMemory};
+use crate::bpf::{EbpfPrograms, KernelMemory, kernel_addresses};
 
 pub struct EarlierEnclave {
     pub footprint: Footprint,
@@ -96,7 +95,7 @@ fn evictions(mapping: &MappedEnclave) -> Option<String> {
 }
 
 fn direct_map(kernel: &impl Memory) -> Result<Range<Addr>> {
-    let [start, end] = Kernel::addresses_of(["page_offset_base", "high_memory"])
+    let [start, end] = kernel_addresses(["page_offset_base", "high_memory"])
         .map(|variable| kernel.word(variable?).ok().map(Addr));
     let why = "its page tables are found only with CAP_SYSLOG, kernel.kptr_restrict below 2 and CONFIG_KALLSYMS_ALL";
     start.zip(end).map(|(start, end)| start..end).context(why)

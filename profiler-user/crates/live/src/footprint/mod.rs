@@ -148,6 +148,13 @@ impl Footprints {
         ask(state).or_else(|| ask(state.with_new_enclaves()))
     }
 
+    /// Whether the process had entered an enclave by `time`, apart from those that it had before we began.
+    pub(crate) fn has_entered_new_enclave(&self, pid: Pid, time: Time) -> bool {
+        let mut state = self.state.lock();
+        let mut all = state.with_new_enclaves().enclaves.values();
+        all.any(|enclave| enclave.pid() == pid && (1..time.0).contains(&enclave.footprint.since))
+    }
+
     /// Clears the enclaves that have ended from the kernel's maps. All processes that began by
     /// `merged` have been noted.
     pub(crate) fn sweep(&self, now: Time, merged: Time) {

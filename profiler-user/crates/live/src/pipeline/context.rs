@@ -60,6 +60,14 @@ pub(super) struct Context<S> {
 }
 
 impl<S> Context<S> {
+    /// Whether a process that has just got its probes has entered an enclave without them. Only a
+    /// pipeline whose whole result is its counts asks.
+    pub fn has_missed_an_entry(&self, pid: Pid) -> bool {
+        let footprints =
+            self.footprints().filter(|_| self.memory.get().is_some_and(|own| own.spares_enclaves));
+        footprints.is_some_and(|all| all.has_entered_new_enclave(pid, self.finder.machine.now()))
+    }
+
     pub fn footprints(&self) -> Option<&Arc<Footprints>> {
         self.memory.get()?.footprints.as_ref().ok()
     }

@@ -139,6 +139,9 @@ impl ProgramState {
             context.views.publish(self.code.pid, view);
             if let Some(probes) = &mut self.probes {
                 probes.update(&mut self.code, &context.finder);
+                if probes.are_new() && context.has_missed_an_entry(self.code.pid) {
+                    probes.note_late_start();
+                }
             }
         }
     }
