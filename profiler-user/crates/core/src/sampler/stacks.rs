@@ -319,15 +319,21 @@ impl Sampler {
     ) -> Result<(), StateError> {
         let (mut prefetch, limits) = self.workspace.take().expect("calls do not nest");
         let (pid, now) = (self.capture.header.task.pid, self.capture.header.time);
-        let result =
-            limits.account(pid, entry, now).ok_or(StateError::ReadLimit).and_then(|account| {
-                let stack = ReadAhead::new(memory, &mut prefetch);
-                let before = self.interpreter_words.get();
-                let result = work(self, &stack);
+        // The stacks of first touches come in bursts, but their number has a limit of its own.
+        let is_free =
+            self.capture.header.event.is_some_and(|event| event.key.kind == Kind::Touch as u32);
+        let account =
+            (!is_free).then(|| limits.account(pid, entry, now).ok_or(StateError::ReadLimit));
+        let result = account.transpose().and_then(|account| {
+            let stack = ReadAhead::new(memory, &mut prefetch);
+            let before = self.interpreter_words.get();
+            let result = work(self, &stack);
+            if let Some(account) = account {
                 let of_interpreter = self.interpreter_words.get() - before;
                 account.charge(stack.words.get() + of_interpreter + WORDS_TO_LOCATE, now);
-                result
-            });
+            }
+            result
+        });
         self.workspace = Some((prefetch, limits));
         result
     }
