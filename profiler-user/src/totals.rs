@@ -107,7 +107,10 @@ impl Counts {
         let Coverage { is_measured, gaps } =
             counts.coverage.get(&event).cloned().unwrap_or_default();
         let mut gaps = Vec::from_iter(gaps);
-        if !is_measured {
+        // A file of a series can end after an enclave is built, and before it is noticed.
+        let has_pages = matches!(event, Event::Epc | Event::Memory)
+            && counts.totals.rows.iter().any(|(name, _)| name.event == event);
+        if !is_measured && !has_pages {
             let why = match (counts.has_real_enclave, counts.has_simulation) {
                 (true, _) => "the enclave ended before its probes were set",
                 (_, true) => "a simulation has no EPC",

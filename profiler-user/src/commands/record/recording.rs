@@ -44,6 +44,7 @@ pub struct Recording {
     all_intervals: Interval,
     /// These are the counts of the open file, if it is one of a series.
     file_counts: Option<Counts>,
+    first_file_start: Time,
     file_start: Time,
     /// A file ends at a sample, but the counters are read only at the end of a round.
     ended_files: Vec<(EndedFile, Counts, Range<Time>)>,
@@ -100,6 +101,7 @@ impl Recording {
             labels,
             counts: Counts::default(),
             all_intervals: Interval::default(),
+            first_file_start: start,
             file_start: start,
             ended_files: Vec::new(),
             last_interval: None,
@@ -159,7 +161,10 @@ impl Recording {
         for counts in self.all_counts() {
             counts.lose_unwritten(discarded);
         }
-        let last_span = self.file_start..self.all_intervals.end;
+        let last_span = self.file_start..span.end.max(self.file_start);
+        // The files of a series add up to its summary.
+        let span =
+            if self.output.is_series() { self.first_file_start..last_span.end } else { span };
         let last_totals = (self.file_counts.as_ref())
             .map(|counts| self.file_totals(counts, self.last_interval.as_ref(), last_span));
         let totals = self.counts.totals(&self.events, Some(&self.all_intervals), span);

@@ -112,7 +112,8 @@ impl Profile {
         let sentence =
             |totals: &Totals| Some(totals.cost.as_ref()?.sentence(totals.duration_nanos));
         let is_ours = self.origin.producer == Producer::Sgxprof;
-        let unknown = is_ours.then(|| "This file does not say what recording cost.".into());
+        let subject = if self.origin.files.len() > 1 { "These files do" } else { "This file does" };
+        let unknown = is_ours.then(|| format!("{subject} not say what recording cost."));
         let cost = totals.and_then(sentence).or(unknown);
         cost.into_iter().chain(totals.and_then(|totals| missing_time(totals.lost_nanos?))).collect()
     }
