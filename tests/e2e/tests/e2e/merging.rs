@@ -18,8 +18,8 @@ fn a_merged_series_equals_the_summary_of_its_run() {
     let lab = Lab::new().without_kernel_names();
     let script = r#"
         mkdir series
-        sgxprof record -e cpu,ocall,ecall,aex,epc -o series/run --summary series/summary.json --pack \
-            --switch-output 0.2s -- enclave-host "$ENCLAVE" ocalls --seconds 0.6
+        sgxprof record -e cpu,ocall,aex,epc,off-cpu -o series/run --summary series/summary.json --pack \
+            --switch-output 0.2s -- enclave-host "$ENCLAVE" page_faults --seconds 0.3
     "#;
     lab.in_guest(counted(), script);
     let summary: Value = serde_json::from_str(&lab.read("series/summary.json")).unwrap();
@@ -34,10 +34,12 @@ fn a_merged_series_equals_the_summary_of_its_run() {
     assert_eq!(merged["events"]["cpu"]["total"]["samples"], summary["samples"]["total"]);
     assert_eq!(merged["losses"]["lost_nanos"], summary["lost_nanos"]);
     assert_eq!(merged["memory"], summary["memory"]);
-    let [merged_seconds, seconds] =
-        [&merged, &summary].map(|it| it["duration_seconds"].as_f64().unwrap());
-    assert!((merged_seconds - seconds).abs() < 0.001, "{merged_seconds} {seconds}");
-    assert!(summary["events"]["ocall"]["count"].as_u64() > Some(100));
+    assert_eq!(merged["duration_seconds"], summary["duration_seconds"]);
+    assert!(
+        ["aex", "epc", "off-cpu"]
+            .iter()
+            .all(|it| summary["events"][it]["count"].as_u64() > Some(0))
+    );
     for (name, whole) in summary["events"].as_object().unwrap() {
         let sum = &merged["events"][name];
         for key in ["count", "nanos", "not_measured"] {

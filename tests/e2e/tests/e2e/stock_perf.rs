@@ -67,7 +67,7 @@ fn each_kind_of_file_agrees_with_perf() {
         record chains -g -e cpu-clock -F 999 -e page-faults/period=1/ ./family
         record dwarf --call-graph dwarf,2048 -e task-clock -F 999 ./family
         record packed -z -m 16 -g -e cpu-clock ./family
-        record group -g -e '{cpu-clock,page-faults}:S' -F 999 ./family
+        record group -g -e '{cpu-clock,page-faults}:S' -F 999 bash -c 'for ((n = 0; n < 30000; n++)); do :; done'
         record threads --threads -g -e cpu-clock -F 999 ./family
         perf record -q --no-bpf-event -g -e cpu-clock -F 999 -o - ./family |
             tee piped.data | sgxprof report -i - --format json >live.json
@@ -90,7 +90,7 @@ fn each_kind_of_file_agrees_with_perf() {
         assert_eq!(Vec::from_iter(by_image), by_perf(&theirs, 2), "{name}");
         assert_eq!(ours["recording"]["producer"], "perf");
         assert!(ours["time"]["enclave_nanos"].is_null() && ours["time"]["cpu_nanos"].is_u64());
-        // An older perf samples a group only in the process that it has started.
+        // Only the latest kernels let children inherit a group, so that has another program.
         if name == "group" {
             continue;
         }
@@ -107,10 +107,10 @@ fn each_kind_of_file_agrees_with_perf() {
     }
     assert!(lab.read("dwarf.folded").contains("_start;__libc_start_main"));
     assert_eq!(json(&lab, "live")["events"], json(&lab, "piped")["events"]);
-    let faults = &json(&lab, "faults")["events"]["page-faults"];
+    let faults = &json(&lab, "faults")["events"]["page-faults/period=1/"];
     assert!(faults["unit"] == "count" && faults["nanos"]["old"].is_null(), "{faults}");
-    let counted = json(&lab, "chains")["events"].as_object().unwrap().values().last().cloned();
-    assert_eq!(faults["count"]["old"].as_f64(), counted.unwrap()["total"]["value"].as_f64());
+    let counted = &json(&lab, "chains")["events"]["page-faults/period=1/"];
+    assert_eq!(faults["count"]["old"].as_f64(), counted["total"]["value"].as_f64());
     assert_eq!(json(&lab, "time")["basis"], "per_run");
     assert!(lab.read("faults.svg").contains("page-faults/period=1/ in chains.data"));
     assert!(lab.read("unknown").contains("no event cycles, only cpu,page-faults"));
@@ -161,5 +161,48 @@ fn a_file_that_did_not_run_gives_no_names() {
         assert_eq!(found.len(), usize::from(note.is_some()), "{name}: {found:?}");
         assert!(note.is_none_or(|note| found[0].contains(note)), "{name}: {found:?}");
         assert!(report["time"]["kernel_nanos"].is_null());
+    }
+}
+
+mod long {
+    use e2e::counted;
+
+    use super::*;
+
+    /// The emulated machine reads the host's files through modules.
+    #[test]
+    #[ignore = "needs the emulated machine: run with cargo xtask test --long"]
+    fn a_whole_machine_with_modules_agrees_with_perf() {
+        let lab = lab();
+        std::fs::write(lab.path("input"), vec![1; 8 << 20]).unwrap();
+        let script = r#"
+            read_it='dd if=input of=/dev/null bs=4k iflag=direct count=1500'
+            record listed -a -e cpu-clock -F 4999 -- $read_it
+            perf record -q --no-bpf-event -a -e cpu-clock -F 4999 -o - -- $read_it >piped.data
+            for name in listed piped; do
+                perf report -i $name.data --stdio -t '|' -F sample,period,dso,sym >$name.perf
+                sgxprof report $name.data --no-inline --format json >$name.json
+            done
+        "#;
+        lab.in_guest(counted(), &[FUNCTIONS, script].concat());
+        for name in ["listed", "piped"] {
+            let (mut ours, theirs) = (json(&lab, name), lab.read(&format!("{name}.perf")));
+            let cpu = &mut ours["events"]["cpu"];
+            // A perf that can read /proc/kcore counts the modules as the kernel.
+            let with_modules = |images: &Sums| {
+                let mut sums = Sums::new();
+                for (image, weight) in images {
+                    let is_kernel = image.starts_with('[') && image != "[vdso]";
+                    add(&mut sums, if is_kernel { "[kernel]" } else { image }, *weight);
+                }
+                sums
+            };
+            let images = [by_us(cpu, "image"), by_perf(&theirs, 2).remove(0)];
+            assert_eq!(with_modules(&images[0]), with_modules(&images[1]), "{name}");
+            cpu["functions"].as_array_mut().unwrap().retain(|it| it["image"] == "[9pnet]");
+            let (in_module, all) = (by_us(cpu, "name"), by_perf(&theirs, 3).remove(0));
+            let agrees = |(function, weight)| all.get(&format!("[k] {function}")) == Some(weight);
+            assert!(!in_module.is_empty() && in_module.iter().all(agrees), "{in_module:?}");
+        }
     }
 }

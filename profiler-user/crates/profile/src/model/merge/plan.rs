@@ -70,10 +70,13 @@ impl Plan {
         all.sort_by_key(|it| (Reverse((it.processes.is_some(), it.length, it.bytes)), it.is_pack));
         let mut by_first = HashMap::<_, Vec<usize>>::new();
         for file in all {
-            let similar =
-                by_first.entry((file.origin.hostname.clone(), file.beginning[0])).or_default();
+            let similar = by_first.entry(file.beginning[0]).or_default();
             let is_same = |index: &usize| {
-                self.files[*index].beginning.iter().zip(&file.beginning).all(|(a, b)| a == b)
+                let kept = &self.files[*index];
+                // perf writes the host's name last, so a cut copy has none.
+                let hosts = kept.origin.hostname.as_ref().zip(file.origin.hostname.as_ref());
+                hosts.is_none_or(|(a, b)| a == b)
+                    && kept.beginning.iter().zip(&file.beginning).all(|(a, b)| a == b)
             };
             let Some(index) = similar.iter().copied().find(is_same) else {
                 similar.push(self.files.len());

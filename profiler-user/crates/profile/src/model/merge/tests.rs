@@ -190,6 +190,16 @@ fn nothing_counts_twice_or_is_left_out_silently() {
 }
 
 #[test]
+fn a_recording_of_perf_counts_once_in_whichever_form() {
+    let (folder, whole) = (Folder::new(), varied().bytes(Form::File));
+    fs::write(folder.path("cut"), &whole[..whole.len() / 2]).unwrap();
+    fs::write(folder.path("piped"), varied().bytes(Form::Pipe)).unwrap();
+    fs::write(folder.path("whole"), whole).unwrap();
+    let profile = folder.read(&[""]);
+    assert_eq!((ticks(&profile), profile.origin.files.len()), (20_000, 1));
+}
+
+#[test]
 fn what_only_some_files_have_is_marked() {
     let folder = Folder::new();
     let mut old = calls(&FIRST, 1);

@@ -100,8 +100,8 @@ impl TotalsSum {
             own.functions.sort_by_key(|it| Reverse((it.estimate.nanos, it.estimate.count)));
             own.functions.truncate(LISTED_FUNCTIONS);
             // Where no enclave ran, nothing is missing.
-            let is_measured = own.count.is_some();
-            own.not_measured.retain(|why| !(is_measured && why == NO_ENCLAVE));
+            let has_enclave = own.count.is_some() || own.not_measured.len() > 1;
+            own.not_measured.retain(|why| !(has_enclave && why == NO_ENCLAVE));
         }
         sum.notices.extend(self.has_rough_percentiles.then(|| ROUGH_PERCENTILES.into()));
         Some(sum)

@@ -11,14 +11,18 @@ impl EventProfile {
     }
 }
 
-/// `cycles` for `cycles:ppp` and for `cpu_core/cycles/u`. A tracepoint keeps both its parts.
+/// `cycles` for `cycles:ppp`, `cycles/period=9/` and `cpu_core/cycles/u`. A tracepoint keeps both its
+/// parts, and an event that is given by its number has no other name.
 fn without_modifiers(name: &str) -> &str {
     let are_modifiers = |text: &str| text.chars().all(|letter| "ukhIGHpPSDWebR".contains(letter));
-    match (name.split('/').nth(1), name.rsplit_once(':')) {
-        (Some(inner), _) => inner.split([',', ':']).next().unwrap_or(inner),
-        (None, Some((plain, rest))) if are_modifiers(rest) => plain,
-        _ => name,
-    }
+    let mut parts = name.split(['/', ',']);
+    let (outer, inner) = (parts.next().unwrap_or(name), parts.next());
+    let plain = match inner {
+        Some(term) if term.starts_with("event=") || term.starts_with("config=") => return name,
+        Some(term) if !term.is_empty() && !term.contains('=') => term,
+        _ => outer,
+    };
+    plain.rsplit_once(':').filter(|(_, rest)| are_modifiers(rest)).map_or(plain, |(plain, _)| plain)
 }
 
 impl Profile {
@@ -63,6 +67,27 @@ impl Profile {
                 self.events.insert(Event::Cpu, self.other_events.remove(first.unwrap_or(0)));
             }
             _ => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_event_is_known_without_its_modifiers() {
+        for name in [
+            "cycles",
+            "cycles:ppH",
+            "cycles/period=9/u",
+            "cpu/cycles,freq=9/",
+            "cpu_core/cycles:Pu/",
+        ] {
+            assert_eq!(without_modifiers(name), "cycles", "{name}");
+        }
+        for name in ["sched:sched_switch", "cpu/event=0x3c/"] {
+            assert_eq!(without_modifiers(name), name);
         }
     }
 }

@@ -26,6 +26,9 @@ const FIXED: SampleFormat = SampleFormat::IDENTIFIER
     .union(SampleFormat::CPU)
     .union(SampleFormat::PERIOD);
 
+/// `perf record --off-cpu` gives its sums times from here on, so that they come last.
+const AFTER_ALL: u64 = u64::MAX << 32;
+
 const BRANCH_LEN: u64 = 24;
 /// x86-64 has no more of the registers that a sample of user space can hold, and arm64 has 33.
 const X86_REGISTERS: u32 = 24;
@@ -103,7 +106,8 @@ impl<'f> SampleDecoder<'f> {
             is_cut |= self.add_branches(&mut fields, event)?;
         }
         let user_stack = self.user_stack(fields, event, raw.parse_info.sample_regs_user)?;
-        let (periods, frames, time) = (&self.periods, &self.frames, head.timestamp.map(Time));
+        let time = head.timestamp.filter(|time| *time < AFTER_ALL).map(Time);
+        let (periods, frames) = (&self.periods, &self.frames);
         Some(PerfSample { periods, task, time, frames, is_cut, user_stack })
     }
 
