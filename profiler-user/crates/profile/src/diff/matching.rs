@@ -160,9 +160,17 @@ fn drafts(profile: &Profile, has_stripped_library: bool) -> Vec<Draft<'_>> {
             name => plain_name(name),
         };
         let is_runtimes = !function.is_marker && is_runtimes(&layers, function, layers.of_id(id));
-        Draft { function, name: name.into(), is_runtimes }
+        let name = without_file_version(function, name).unwrap_or_else(|| name.into());
+        Draft { function, name, is_runtimes }
     })
     .collect()
+}
+
+/// Code without a name goes by its file, which one run may know as `libz.so.1` and the other as
+/// `libz.so.1.3`.
+fn without_file_version(function: &Function, name: &str) -> Option<String> {
+    let offset = name.strip_prefix(&*function.image).filter(|_| function.is_nameless())?;
+    Some(format!("{}.so{offset}", function.image.split_once(".so.")?.0))
 }
 
 /// Whether a program has called code of the C library that has no name.

@@ -75,7 +75,7 @@ impl SgxCost {
             [Some(outside), Some(inside)] => cost.divide(diff, crossing, matched, [outside, inside]),
             _ => cost.notes.push(
                 "It takes the CPU time of both runs. Record them with sgxprof record -e cpu, or the \
-                 ordinary one with perf record -e cpu-clock -g."
+                 ordinary one with perf record -e cpu-clock --call-graph dwarf."
                     .into(),
             ),
         }

@@ -10,6 +10,7 @@ use crate::diff::amounts::MergedStacks;
 use crate::diff::c_library::UNNAMED;
 use crate::diff::tests::{compared, job, named};
 use crate::model::Profile;
+use crate::perf_data::Producer;
 use crate::schema::{Enclave, Totals};
 
 /// Each line is a stack and its samples.
@@ -106,6 +107,25 @@ fn a_stripped_c_librarys_copying_is_paired_with_a_named_ones() {
     let (json, _) = compared(&outside, &inside);
     let function = named(&json["events"]["cpu"]["functions"], UNNAMED);
     assert_eq!(function["self"], json!({"old": 1e8, "new": 1e8, "verdict": "noise"}));
+}
+
+#[test]
+fn code_without_a_name_is_paired_whichever_link_has_led_to_its_file() {
+    let outside = run(&["main libz.so.1.3+0x90@libz.so.1.3 100"], None);
+    let inside = run(&["e:main e:libz.so.1+0x90@libz.so.1 100"], gramine(true, false));
+    let (json, _) = compared(&outside, &inside);
+    let function = named(&json["events"]["cpu"]["functions"], "libz.so+0x90");
+    assert_eq!(function["total"], json!({"old": 1e8, "new": 1e8, "verdict": "noise"}));
+}
+
+#[test]
+fn stacks_of_perf_without_callers_get_a_remark() {
+    for (line, has_remark) in [("sum 400", true), ("_start start main sum 400", false)] {
+        let mut outside = run(&[line], None);
+        outside.origin.producer = Producer::Perf;
+        let (_, text) = compared(&outside, &in_gramine());
+        assert_eq!(text.contains("--call-graph dwarf"), has_remark);
+    }
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! What SGX costs, for a person.
 
 use sgxprof_core::event::Event;
+use sgxprof_core::place::Place;
 use sgxprof_core::text::time;
 
 use super::parts::Part;
@@ -8,13 +9,26 @@ use super::{Extra, SgxCost};
 use crate::diff::Diff;
 use crate::diff::basis::{Basis, BasisKind};
 use crate::diff::setting::{Crossing, Setting};
-use crate::model::{Profile, Unit};
+use crate::model::{Cell, Profile, Unit, Weight};
 use crate::perf_data::Producer;
 use crate::report::section::{Column, Section};
 use crate::report::time::Times;
 
 /// A smaller share of the enclave's run gets no remark.
 const NOTABLE_SHARE: f64 = 0.02;
+
+/// A whole stack has at least the program's entry, the C library's and `main`.
+const LEAST_FRAMES: usize = 3;
+
+fn lacks_callers(profile: &Profile) -> bool {
+    let (stacks, cpu) = (&profile.stacks, &profile.events[&Event::Cpu]);
+    let is_short = |cell: &&Cell| {
+        let frames = stacks.code(cell.stack);
+        frames.filter(|it| it.place == Place::Host && !it.image.is_empty()).count() < LEAST_FRAMES
+    };
+    let short: Weight = cpu.cells.iter().filter(is_short).map(|cell| cell.weight).sum();
+    short.value > cpu.total.value / 2
+}
 
 impl Part {
     /// Its name, and what it is.
@@ -150,6 +164,11 @@ impl SgxCost {
                 outside.origin.producer != Producer::Sgxprof && !has_kernel(outside),
                 "The ordinary run has no sample in the kernel, which perf leaves out without root. \
                  The kernel's part may be too high.",
+            ),
+            (
+                outside.origin.producer == Producer::Perf && lacks_callers(outside),
+                "Most of perf's stacks lack their callers, as in code without frame pointers. That \
+                 leaves the parts right, but not the functions. Record with --call-graph dwarf.",
             ),
             (
                 true,
