@@ -17,7 +17,9 @@ pub struct Figure {
     pub value: Option<u64>,
     /// Whether the true figure may be larger.
     pub at_least: bool,
-    /// Why the value is absent or only a lower bound, as a clause without a full stop.
+    /// Whether it may be smaller.
+    pub at_most: bool,
+    /// Why the value is absent or only a bound, as a clause without a full stop.
     pub reason: Option<String>,
 }
 
@@ -27,16 +29,26 @@ impl Figure {
     }
 
     pub fn lower_bound(value: u64, reason: impl Into<String>) -> Self {
-        Self { value: Some(value), at_least: true, reason: Some(reason.into()) }
+        Self { at_least: true, reason: Some(reason.into()), ..Self::exact(value) }
+    }
+
+    pub fn upper_bound(value: u64, reason: impl Into<String>) -> Self {
+        Self { at_most: true, reason: Some(reason.into()), ..Self::exact(value) }
     }
 
     pub fn unknown(reason: impl Into<String>) -> Self {
         Self { reason: Some(reason.into()), ..Self::default() }
     }
 
-    /// The value, unless it is only a lower bound.
+    /// The value, unless it is only a bound.
     pub fn exact_value(&self) -> Option<u64> {
-        self.value.filter(|_| !self.at_least)
+        self.value.filter(|_| !self.at_least && !self.at_most)
+    }
+
+    fn explain_if_missing(&mut self, reason: &str) {
+        if *self == Self::default() {
+            *self = Self::unknown(reason);
+        }
     }
 
     /// Takes in a later measurement. A reason alone never replaces a value.
@@ -87,6 +99,19 @@ pub struct EnclaveUsage {
 }
 
 impl EnclaveUsage {
+    /// Gives the reason to each peak that has neither a value nor a reason.
+    pub fn explain_missing_peaks(&mut self, reason: &str) {
+        for resource in [&mut self.heap, &mut self.stack, &mut self.threads] {
+            resource.peak.explain_if_missing(reason);
+        }
+    }
+
+    /// Does the same for the touched and the resident pages.
+    pub fn explain_missing_pages(&mut self, reason: &str) {
+        self.touched.explain_if_missing(reason);
+        self.resident.explain_if_missing(reason);
+    }
+
     /// A process can load another enclave in the place of one that it has ended.
     fn is_same_enclave(&self, other: &Self) -> bool {
         let names = self.name.as_ref().zip(other.name.as_ref());

@@ -17,3 +17,4 @@ pub mod readers;
 mod snapshot;
 mod stacks;
 mod tuning;
+mod usage;

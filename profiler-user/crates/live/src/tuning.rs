@@ -177,3 +177,15 @@ pub const BRIEF_IGNORE_TIME: Duration = secs(1);
 /// The timer that measures what an interrupt costs ticks this often, so that the trial delays the
 /// start by only a few milliseconds.
 pub const TRIAL_TICK_INTERVAL: Duration = Duration::from_micros(250);
+
+// The peaks of an enclave's memory.
+
+/// The pause between two reads of an enclave's counters. It grows with the enclave's age, since most
+/// peaks come early. Its end is also how long an enclave can be held after its process has let go.
+pub const PEAK_READ_PAUSES: Range<Duration> = ROUND..secs(1);
+/// The same for its stacks, which take thousands of words.
+pub const STACK_SEARCH_PAUSES: Range<Duration> = ROUND..secs(30);
+/// The last search of an enclave's stacks ends after this long, since the user waits for it.
+pub const LAST_STACK_SEARCH: Duration = secs(1);
+/// The peaks of an ended enclave are kept for as long as the kernel's figures may still list it.
+pub const ENDED_PEAKS_LIFE: Duration = secs(60);

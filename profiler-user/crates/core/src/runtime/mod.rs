@@ -8,6 +8,7 @@
 pub mod boundary;
 pub mod edl;
 mod fortanix;
+pub mod gauge;
 mod go;
 mod gramine;
 mod intel_sdk;
@@ -22,6 +23,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use boundary::{BoundarySites, CallNames, SuspendedThread};
+use gauge::GaugedEnclave;
 pub use gramine::{
     IMAGES as GRAMINE_IMAGES, LibraryOs, Mounts as GramineMounts, NAME as GRAMINE, program_name,
 };
@@ -61,6 +63,12 @@ pub trait Runtime: Sync {
     /// This is asked of every image, the host's too.
     fn corrections(&self, _image: &Image) -> Corrections {
         Corrections::new()
+    }
+
+    /// The enclaves whose peaks it can tell of, or `None` if the process does not use this runtime.
+    /// A page of an enclave may be refused, since this must page nothing in.
+    fn gauges(&self, _host: &HostProcess) -> Option<Vec<GaugedEnclave>> {
+        None
     }
 
     /// The values of [`Hints::runtime`] for which the methods below are asked.
@@ -246,6 +254,10 @@ impl HostProcess<'_> {
 
 pub fn inspect(host: &HostProcess) -> Option<Hints> {
     RUNTIMES.iter().find_map(|runtime| runtime.inspect(host))
+}
+
+pub fn gauges(host: &HostProcess) -> Option<Vec<GaugedEnclave>> {
+    RUNTIMES.iter().find_map(|runtime| runtime.gauges(host))
 }
 
 pub fn suggests_simulation(mapping: &Mapping) -> bool {

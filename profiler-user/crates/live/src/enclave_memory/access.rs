@@ -3,7 +3,7 @@
 
 use std::fmt::Debug;
 use std::ops::Range;
-use std::os::fd::RawFd;
+use std::os::fd::{OwnedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -65,6 +65,10 @@ pub trait ProcessAccess: Debug + Send + Sync {
     fn spans(&self) -> Spans;
     /// The descriptors by which the process has the SGX device open. Each is one enclave.
     fn descriptors(&self) -> Vec<RawFd>;
+    /// Copies those of these descriptors with which an enclave outlasts the process.
+    fn borrow_descriptors(&self, _numbers: &[RawFd]) -> Vec<(RawFd, OwnedFd)> {
+        Vec::new()
+    }
     /// Returns at once, although the mirror takes a time that grows with the enclaves.
     fn start_mirror(&self) -> Result<Box<dyn MirrorProcess>, NoMirror>;
     /// Whether a mirror outside the target's memory cgroup still does no harm.

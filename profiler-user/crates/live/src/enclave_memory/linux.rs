@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::FileExt;
 
 use nix::errno::Errno;
@@ -110,6 +110,13 @@ impl ProcessAccess for LinuxAccess {
 
     fn descriptors(&self) -> Vec<RawFd> {
         device::descriptors(self.pid)
+    }
+
+    fn borrow_descriptors(&self, numbers: &[RawFd]) -> Vec<(RawFd, OwnedFd)> {
+        if device::is_isgx() {
+            return Vec::new();
+        }
+        mirror::borrow_devices(self.pid, numbers).unwrap_or_default()
     }
 
     fn start_mirror(&self) -> Result<Box<dyn MirrorProcess>, NoMirror> {

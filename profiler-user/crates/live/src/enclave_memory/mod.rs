@@ -10,12 +10,14 @@
 //! So an enclave's memory that we have not heard of yet goes unread.
 
 mod access;
+mod held;
 mod linux;
 mod maintenance;
 mod maps;
 mod mirror;
 mod pressure;
 pub mod read_problem;
+mod resident;
 mod sample;
 #[cfg(any(test, feature = "testing"))]
 pub mod scripted;
@@ -26,9 +28,9 @@ mod tests;
 
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -37,10 +39,12 @@ use sgxprof_core::ids::Pid;
 use sgxprof_core::memory::{Memory, ReadError};
 
 use self::access::*;
+pub use self::held::HeldEnclave;
 use self::linux::LinuxAccess;
 use self::maintenance::{Maintenance, MaintenanceSchedule};
 pub use self::mirror::Mirror;
 pub(crate) use self::pressure::has_paged_since_start;
+pub use self::resident::{Obstacle, Residence, ResidentMemory};
 pub use self::sample::SampleMemory;
 use self::spans::Spans;
 use crate::snapshot::Snapshot;
@@ -53,7 +57,7 @@ struct EnclaveLayout {
     mirror: Option<Arc<AnyMirrorMemory>>,
 }
 
-#[derive(Debug)]
+#[derive(derive_more::Debug)]
 pub struct ProcessMemory {
     pid: Pid,
     access: Box<AnyAccess>,
@@ -65,19 +69,23 @@ pub struct ProcessMemory {
     skipped_reads: AtomicU64,
     maintenance: Mutex<Maintenance>,
     schedule: MaintenanceSchedule,
+    #[debug(skip)]
+    residence: OnceLock<Residence>,
 }
 
 enum EnclaveReadError {
     Failed(ReadError),
     /// There is no safe way to read the address now.
     Skipped,
+    /// The read could page something in, and the caller does not want that.
+    Evicted,
 }
 
 impl From<EnclaveReadError> for ReadError {
     fn from(error: EnclaveReadError) -> Self {
         match error {
             EnclaveReadError::Failed(error) => error,
-            EnclaveReadError::Skipped => Self::Unreadable,
+            EnclaveReadError::Skipped | EnclaveReadError::Evicted => Self::Unreadable,
         }
     }
 }
@@ -97,6 +105,7 @@ impl ProcessMemory {
             skipped_reads: AtomicU64::new(0),
             maintenance: Mutex::default(),
             schedule: MaintenanceSchedule::default(),
+            residence: OnceLock::new(),
         };
         memory.update_schedule(&memory.maintenance.lock());
         memory
@@ -131,6 +140,22 @@ impl ProcessMemory {
     /// Whether the process has ended, or has left the program whose memory this is.
     pub fn is_gone(&self) -> bool {
         self.access.is_gone()
+    }
+
+    /// From now on, ordinary threads skip every read that could page something in.
+    pub fn spare_evicted_pages(&self, residence: Residence) {
+        let _ = self.residence.set(residence);
+    }
+
+    fn require_resident(
+        &self,
+        residence: Option<&Residence>,
+        at: Addr,
+        len: usize,
+    ) -> Result<(), EnclaveReadError> {
+        let may_be_evicted = self.access.has_paged_since_boot()
+            && residence.is_some_and(|residence| !resident::is_resident(residence, at, len));
+        if may_be_evicted { Err(EnclaveReadError::Evicted) } else { Ok(()) }
     }
 
     /// Reads at an address that `span` holds.
@@ -170,11 +195,14 @@ impl ProcessMemory {
         // Its id may mean another program by now.
         if self.is_gone() { Err(ReadError::Gone) } else { result }
     }
-}
 
-/// This is for ordinary threads: it can review the spans, and wait a little for a mirror.
-impl Memory for ProcessMemory {
-    fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {
+    /// This is for ordinary threads: it can review the spans, and wait a little for a mirror.
+    fn read_sparing(
+        &self,
+        residence: Option<&Residence>,
+        at: Addr,
+        into: &mut [u8],
+    ) -> Result<(), EnclaveReadError> {
         let review = || self.review_if_due(&mut self.maintenance.lock(), Duration::ZERO);
         if self.has_new_span.load(Relaxed) {
             review();
@@ -183,7 +211,7 @@ impl Memory for ProcessMemory {
             let result = self.read_outside_enclaves(at, into);
             let may_be_new = result == Err(ReadError::Unreadable) && self.access.has_sgx_driver();
             if !(may_be_new && review()) {
-                return result;
+                return result.map_err(EnclaveReadError::Failed);
             }
         }
         self.access.check_for_imminent_paging();
@@ -191,10 +219,21 @@ impl Memory for ProcessMemory {
             self.advance_mirror(&mut self.maintenance.lock(), USUAL_MIRROR_START);
         }
         let layout = self.layout.load();
-        let span = layout.spans.at(at).ok_or(ReadError::Unreadable)?;
+        let span = layout.spans.at(at).ok_or(EnclaveReadError::Failed(ReadError::Unreadable))?;
+        self.require_resident(residence, at, into.len())?;
         let result = self.read_enclave(&layout, span, at, into);
         if matches!(result, Err(EnclaveReadError::Skipped)) {
             self.advance_mirror(&mut self.maintenance.lock(), Duration::ZERO);
+        }
+        result
+    }
+}
+
+impl Memory for ProcessMemory {
+    fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {
+        let result = self.read_sparing(self.residence.get(), at, into);
+        if matches!(result, Err(EnclaveReadError::Evicted)) {
+            self.skipped_reads.fetch_add(1, Relaxed);
         }
         Ok(result?)
     }

@@ -42,6 +42,8 @@ pub struct ProcessCode {
     pub may_simulate: bool,
     /// Where code has been mapped that may be a new enclave's, since the probes last took this.
     pub new_enclave_code: Vec<Addr>,
+    /// How many such mappings it has made in all.
+    pub enclave_mappings: u64,
     pub(super) runtime_asked: Option<Time>,
     pub(super) searches: Searches,
     pub(super) layouts: LayoutIndex,
@@ -70,6 +72,7 @@ impl ProcessCode {
             hints: None,
             may_simulate: false,
             new_enclave_code: Vec::new(),
+            enclave_mappings: 0,
             runtime_asked: None,
             searches: Searches::default(),
             layouts: LayoutIndex::default(),
@@ -123,6 +126,7 @@ impl ProcessCode {
         let may_be_enclave = mapping.backing == Backing::Enclave
             || suggests
             || (self.may_simulate && mapping.backing.is_anonymous());
+        self.enclave_mappings += u64::from(may_be_enclave);
         if may_be_enclave && self.new_enclave_code.len() < MAX_NEW_CODE {
             self.new_enclave_code.push(mapping.range.start);
         }

@@ -3,7 +3,7 @@
 
 use std::ffi::OsStr;
 use std::io::Write;
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::LazyLock;
@@ -95,6 +95,12 @@ pub fn has_driver() -> bool {
 /// Whether the driver is isgx, which ties an enclave to the address space that has made it.
 pub fn is_isgx() -> bool {
     DEVICES.has_isgx
+}
+
+/// Whether one of our own descriptors is the device.
+pub fn is_device(file: BorrowedFd) -> bool {
+    let flags = AtFlags::STATX_DONT_SYNC | AtFlags::EMPTY_PATH;
+    statx(file, "", flags, StatxFlags::TYPE).is_ok_and(|node| DEVICES.has(&node))
 }
 
 /// The descriptors by which a process has the device open. Each is one enclave.

@@ -52,12 +52,18 @@ fn title(group: &[&EnclaveUsage]) -> String {
     }
 }
 
-/// The largest of several enclaves' figures is only a lower bound if any of them is not exact.
+/// The largest of several enclaves' figures is only a lower bound if any of them may be larger.
 fn largest<'a>(figures: impl Iterator<Item = &'a Figure> + Clone) -> Figure {
-    let value = figures.clone().filter_map(|figure| figure.value).max();
-    let mut inexact = figures.filter(|figure| figure.exact_value().is_none()).peekable();
-    let at_least = value.is_some() && inexact.peek().is_some();
-    Figure { value, at_least, reason: inexact.find_map(|figure| figure.reason.clone()) }
+    let mut open = figures.clone().filter(|figure| figure.value.is_none() || figure.at_least);
+    if open.clone().next().is_none() {
+        return figures
+            .max_by_key(|figure| (figure.value, !figure.at_most))
+            .cloned()
+            .unwrap_or_default();
+    }
+    let value = figures.filter(|figure| !figure.at_most).filter_map(|figure| figure.value).max();
+    let reason = open.find_map(|figure| figure.reason.clone());
+    Figure { value, at_least: value.is_some(), at_most: false, reason }
 }
 
 struct Line {
@@ -89,7 +95,13 @@ fn lines(group: &[&EnclaveUsage]) -> [Line; 5] {
 impl Line {
     fn row(&self) -> Vec<String> {
         let Resource { peak, configured, setting } = &self.resource;
-        let bound = if peak.at_least { ">= " } else { "" };
+        let bound = if peak.at_least {
+            ">= "
+        } else if peak.at_most {
+            "<= "
+        } else {
+            ""
+        };
         let used = peak.value.map(|value| format!("{bound}{}", (self.text)(value)));
         let share = peak.value.zip(configured.value.filter(|amount| *amount > 0));
         vec![
@@ -113,13 +125,24 @@ fn section(group: &[&EnclaveUsage]) -> Section {
 
     let remarks =
         lines.iter().filter_map(|Line { label, resource: Resource { peak, .. }, .. }| {
-            let verdict = if peak.value.is_some() { "Only a lower bound" } else { "Not measured" };
+            let verdict = match peak.value {
+                Some(_) if peak.at_most => "Only an upper bound",
+                Some(_) => "Only a lower bound",
+                None => "Not measured",
+            };
             Some(((verdict, peak.reason.as_deref()?), *label))
         });
     let remarks = Vec::from_iter(remarks);
     for remark @ (verdict, reason) in remarks.iter().map(|(remark, _)| remark).unique() {
         let labels = remarks.iter().filter(|(other, _)| other == remark).map(|(_, label)| label);
         section.notes.push(format!("{verdict} ({}): {reason}.", labels.format(", ")));
+    }
+    for Resource { configured, setting, peak } in lines.iter().map(|line| &line.resource) {
+        if let (Some(setting), Some(reason)) = (setting, &configured.reason)
+            && configured.reason != peak.reason
+        {
+            section.notes.push(format!("No limit is shown for {setting}: {reason}."));
+        }
     }
     section
 }

@@ -35,15 +35,17 @@ const MAX_ENCLAVES: usize = 1024;
 /// This bounds the threads of all enclaves together.
 const MAX_THREADS: usize = 1 << 16;
 
-struct Node {
+pub struct Node {
     at: Addr,
     next: Addr,
-    image: Addr,
+    pub image: Addr,
     /// It lies below the image if the enclave has an ELRANGE of its own.
-    base: Addr,
-    threads: Addr,
-    debug: bool,
-    path: Addr,
+    pub base: Addr,
+    pub threads: Addr,
+    pub debug: bool,
+    pub path: Addr,
+    /// It is absent unless the enclave exports the variable.
+    pub heap_peak: Option<Addr>,
     table_at: Addr,
 }
 
@@ -51,7 +53,7 @@ impl Node {
     fn read(at: Addr, host: &HostProcess) -> Option<Self> {
         let words: [u64; 10] = host.words(at).ok()?;
         let marked = MARKER_WORDS.into_iter().find(|word| (words[*word] >> 32) as u32 == MARKER)?;
-        let [next, image, threads, kind, path, _, _, elrange, ..] = words.map(Addr);
+        let [next, image, threads, kind, path, heap_peak, _, elrange, ..] = words.map(Addr);
         let base = if marked == MARKER_WORDS[0] { elrange } else { image };
         // A node that was freed keeps its marker, but not its threads.
         (threads.0 != 0 && image.0.is_multiple_of(PAGE) && base <= image).then_some(Self {
@@ -62,17 +64,18 @@ impl Node {
             threads,
             debug: kind.0 & DEBUG != 0,
             path,
+            heap_peak: Some(heap_peak).filter(|at| *at > image),
             table_at: at.plus(8 * (marked + TABLE_AFTER_MARKER) as u64),
         })
     }
 
     /// The size of an ELRANGE is kept nowhere.
-    fn size(&self, host: &HostProcess) -> Option<u64> {
+    pub fn size(&self, host: &HostProcess) -> Option<u64> {
         self.image_size(host).filter(|size| self.image == self.base && size.is_power_of_two())
     }
 
     /// The size of the image with its heap and its threads.
-    fn image_size(&self, host: &HostProcess) -> Option<u64> {
+    pub fn image_size(&self, host: &HostProcess) -> Option<u64> {
         let [image, size] = host.words(self.at.minus(OWNER_BYTES)).ok()?;
         (Addr(image) == self.image).then_some(size)
     }
@@ -92,7 +95,7 @@ impl Node {
     }
 }
 
-fn nodes(host: &HostProcess, holds_urts: impl Fn(&Path) -> bool) -> Vec<Node> {
+pub fn nodes(host: &HostProcess, holds_urts: impl Fn(&Path) -> bool) -> Vec<Node> {
     let mut seen = BTreeSet::new();
     let mut nodes = Vec::new();
     let pointers = host.heap_pointers(data(host, holds_urts), MAX_DATA_BYTES);

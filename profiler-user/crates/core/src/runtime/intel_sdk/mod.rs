@@ -8,12 +8,14 @@
 mod assembly;
 #[cfg(test)]
 pub mod call_tests;
+mod layout;
 mod list;
 mod names;
 mod ocall;
 pub mod sites;
 #[cfg(test)]
 pub mod tests;
+mod usage;
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -24,6 +26,7 @@ pub use names::call_names;
 pub use ocall::suspended;
 
 use super::boundary::{BoundarySites, CallNames, SuspendedThread};
+use super::gauge::GaugedEnclave;
 use super::{Corrections, Hints, HostProcess, Runtime, edl};
 use crate::addr::Addr;
 use crate::image::Image;
@@ -42,8 +45,7 @@ pub struct IntelSdk;
 impl Runtime for IntelSdk {
     fn inspect(&self, host: &HostProcess) -> Option<Hints> {
         host.mapped_file(is_urts)?;
-        let simulated = host.mapped_file(|path| is_library(path, SIMULATOR)).is_some();
-        Some(Hints { runtime: NAME, simulated, ..listed(host, is_urts) })
+        Some(Hints { runtime: NAME, simulated: is_simulated(host), ..listed(host, is_urts) })
     }
 
     fn suggests_simulation(&self, mapping: &Mapping) -> bool {
@@ -59,6 +61,11 @@ impl Runtime for IntelSdk {
         } else {
             Corrections::new()
         }
+    }
+
+    fn gauges(&self, host: &HostProcess) -> Option<Vec<GaugedEnclave>> {
+        host.mapped_file(is_urts)?;
+        Some(usage::gauges(host, is_urts, is_simulated(host)))
     }
 
     fn names(&self) -> &'static [&'static str] {
@@ -78,6 +85,10 @@ impl Runtime for IntelSdk {
     fn suspended(&self, tcs: Addr, memory: &dyn Memory) -> Option<SuspendedThread> {
         suspended(tcs, &memory)
     }
+}
+
+fn is_simulated(host: &HostProcess) -> bool {
+    host.mapped_file(|path| is_library(path, SIMULATOR)).is_some()
 }
 
 fn is_urts(path: &Path) -> bool {

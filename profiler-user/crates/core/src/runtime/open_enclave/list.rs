@@ -6,6 +6,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
+use super::usage::{Loaded, MAX_THREADS};
 use crate::addr::{Addr, PAGE};
 use crate::mapping::Backing;
 use crate::memory::Memory;
@@ -26,42 +27,81 @@ pub const MAX_FOLLOWED: usize = 4096;
 /// Where a TCS keeps OSSA.
 const SSA_OFFSET_AT: u64 = 16;
 
+struct Node {
+    at: Addr,
+    version: u64,
+    path: Addr,
+    base: Addr,
+    start: Addr,
+    size: u64,
+    tcss: Addr,
+    threads: u64,
+    flags: u64,
+}
+
 /// Returns `None` if the process has no such list.
-pub fn read(host: &HostProcess) -> Option<Hints> {
+fn nodes(host: &HostProcess) -> Option<Vec<Node>> {
     let mut next = match host.symbol(|path| host.is_program(path), HEAD) {
         Some(head) => host.word(head).ok()?,
         None => search(host)?.0,
     };
-    let mut seen = HashSet::new();
-    let mut is_new = |node: u64| seen.len() < MAX_NODES && seen.insert(node);
-    let image = |header, path| ListedImage { header: Addr(header), path: host.path_at(Addr(path)) };
-
-    let mut listed = Hints::default();
-    // Modules came with version 2.
+    let (mut nodes, mut seen) = (Vec::new(), HashSet::new());
     while let Ok([ENCLAVE_MAGIC, version, after, path, _, start, size, tcss, threads, flags]) =
         host.words(Addr(next))
-        && is_new(next)
+        && seen.len() < MAX_NODES
+        && seen.insert(next)
     {
-        let base = base_by_tcs(host, Addr(tcss)).filter(|base| base.0 == 0).unwrap_or(Addr(start));
+        let [at, path, start, tcss] = [next, path, start, tcss].map(Addr);
+        let base = base_by_tcs(host, tcss).filter(|base| base.0 == 0).unwrap_or(start);
+        nodes.push(Node { at, version, path, base, start, size, tcss, threads, flags });
+        next = after;
+    }
+    Some(nodes)
+}
+
+pub fn read(host: &HostProcess) -> Option<Hints> {
+    let nodes = nodes(host)?;
+    let mut seen: HashSet<_> = nodes.iter().map(|node| node.at.0).collect();
+    let mut is_new = |node: u64| seen.len() < MAX_NODES && seen.insert(node);
+    let image = |header, path| ListedImage { header, path: host.path_at(path) };
+
+    let mut listed = Hints::default();
+    for Node { at, version, path, base, start, size, threads, flags, .. } in nodes {
         listed.enclaves.push(ListedEnclave {
             base,
-            size: (base == Addr(start)).then_some(size),
+            size: (base == start).then_some(size),
             debug: Some(flags & DEBUG != 0),
             threads: threads.try_into().ok(),
         });
         listed.simulated |= flags & SIMULATED != 0;
         listed.images.push(image(start, path));
 
-        let mut module = if version >= 2 { host.word(Addr(next).plus(80)).unwrap_or(0) } else { 0 };
+        // Modules came with version 2.
+        let mut module = if version >= 2 { host.word(at.plus(80)).unwrap_or(0) } else { 0 };
         while let Ok([MODULE_MAGIC, _, after, path, _, start]) = host.words(Addr(module))
             && is_new(module)
         {
-            listed.images.push(image(start, path));
+            listed.images.push(image(Addr(start), Addr(path)));
             module = after;
         }
-        next = after;
     }
     Some(listed)
+}
+
+pub fn loaded(host: &HostProcess) -> Option<Vec<Loaded>> {
+    let loaded = |node: Node| {
+        let mut tcss = vec![[0; 8]; node.threads.min(MAX_THREADS) as usize];
+        host.read(node.tcss, tcss.as_flattened_mut()).ok()?;
+        Some(Loaded {
+            base: node.base,
+            image: node.start..node.start.plus(node.size),
+            path: host.path_at(node.path),
+            tcss: tcss.into_iter().map(|tcs| Addr(u64::from_le_bytes(tcs))).collect(),
+            is_simulated: node.flags & SIMULATED != 0,
+            instance: None,
+        })
+    };
+    Some(nodes(host)?.into_iter().filter_map(loaded).collect())
 }
 
 /// An enclave may have the base 0 and its image further up, and the list then states only the

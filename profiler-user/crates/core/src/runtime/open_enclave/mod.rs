@@ -15,6 +15,7 @@ mod ocall;
 mod sites;
 #[cfg(test)]
 mod tests;
+mod usage;
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -23,6 +24,7 @@ use std::path::{Path, PathBuf};
 use sites::HostLibrary;
 
 use super::boundary::{BoundarySites, CallNames, SuspendedThread};
+use super::gauge::GaugedEnclave;
 use super::{Corrections, Hints, HostProcess, Runtime};
 use crate::addr::Addr;
 use crate::image::Image;
@@ -66,6 +68,10 @@ impl Runtime for OpenEnclave {
 
     fn corrections(&self, image: &Image) -> Corrections {
         assembly::corrections(image)
+    }
+
+    fn gauges(&self, host: &HostProcess) -> Option<Vec<GaugedEnclave>> {
+        usage::gauges(host)
     }
 
     fn names(&self) -> &'static [&'static str] {

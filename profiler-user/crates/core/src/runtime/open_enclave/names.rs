@@ -3,6 +3,7 @@
 use std::iter;
 
 use super::list;
+use super::usage::Loaded;
 use crate::addr::Addr;
 use crate::image::MappedImage;
 use crate::memory::Memory;
@@ -102,30 +103,52 @@ fn edls(placed: &MappedImage) -> Option<Vec<Edl>> {
     Some(ocall_tables(&file).map(edl).collect())
 }
 
+/// All enclaves, if the library is in the program and that is not stripped.
+pub fn loaded(host: &HostProcess) -> Option<Vec<Loaded>> {
+    let head = host.symbol(|path| host.is_program(path), INSTANCES)?;
+    Some(listed_instances(host, head))
+}
+
 /// An entry of the list has the next entry, a link back, and the instance.
-fn instances(host: &HostProcess, head: Addr, edls: &[Edl]) -> Vec<EdlEnclave> {
+fn listed_instances(host: &HostProcess, head: Addr) -> Vec<Loaded> {
     let entry = |at: u64| host.words::<3>(Addr(at)).ok();
     let entries =
         iter::successors(host.word(head).ok().and_then(entry), |previous| entry(previous[0]));
     let instance = |[_, _, at]: [u64; 3]| {
-        let [INSTANCE_MAGIC, path, _, start, size, tcs] = host.words(Addr(at)).ok()? else {
+        let [INSTANCE_MAGIC, path, base, start, size, tcs] = host.words(Addr(at)).ok()? else {
             return None;
         };
-        let range =
+        let image =
             Some(Addr(start)..Addr(start).plus(size)).filter(|range| range.contains(&Addr(tcs)))?;
-        let image = ListedImage { header: Addr(start), path: host.path_at(Addr(path)) };
-        Some(EdlEnclave { range, table: table_of(host, Addr(at), edls), image })
+        let (base, path, instance) = (Addr(base), host.path_at(Addr(path)), Some(Addr(at)));
+        Some(Loaded { base, image, path, tcss: Vec::new(), is_simulated: false, instance })
     };
     entries.take(MAX_INSTANCES).filter_map(instance).collect()
 }
 
-/// The table's place in an instance depends on the version's limit on threads, so it is looked for.
-fn table_of(host: &HostProcess, instance: Addr, edls: &[Edl]) -> Option<Addr> {
+fn instances(host: &HostProcess, head: Addr, edls: &[Edl]) -> Vec<EdlEnclave> {
+    let enclave = |Loaded { image: range, path, instance, .. }| EdlEnclave {
+        table: instance.and_then(|instance| table_of(host, instance, edls)),
+        image: ListedImage { header: range.start, path },
+        range,
+    };
+    listed_instances(host, head).into_iter().map(enclave).collect()
+}
+
+/// The places of an instance's later fields depend on the version's limit on threads, so they are
+/// looked for in these bytes.
+pub fn instance_bytes(host: &HostProcess, instance: Addr) -> Vec<u8> {
     let mut bytes = vec![0; MAX_INSTANCE_BYTES];
     host.read_until_unreadable(instance.plus(8), &mut bytes);
-    let words = bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
-    let mut own = words.take_while(|word| *word != INSTANCE_MAGIC).map(Addr);
-    own.find(|word| edls.iter().any(|edl| edl.table == *word))
+    let next = bytes.as_chunks().0.iter().position(|word| *word == INSTANCE_MAGIC.to_le_bytes());
+    bytes.truncate(next.map_or(bytes.len(), |words| 8 * words));
+    bytes
+}
+
+fn table_of(host: &HostProcess, instance: Addr, edls: &[Edl]) -> Option<Addr> {
+    let bytes = instance_bytes(host, instance);
+    let mut words = bytes.as_chunks().0.iter().map(|word| Addr(u64::from_le_bytes(*word)));
+    words.find(|word| edls.iter().any(|edl| edl.table == *word))
 }
 
 /// The debug enclaves are all that a stripped host shows.

@@ -56,9 +56,26 @@ pub fn serve(target: Pid, may_stay: bool) -> io::Result<()> {
     Ok(())
 }
 
+/// Maps the ended enclave whose descriptor is our input, in those of the ranges that the driver
+/// allows. We stay until nobody reads our output.
+pub fn serve_ended(ranges: impl Iterator<Item = Range<Addr>>) -> io::Result<()> {
+    nix::sys::prctl::set_name(NAME)?;
+    let (device, mut output) = (io::stdin().as_fd().try_clone_to_owned()?, io::stdout());
+    let enclave = EnclaveDescriptor::new(&device);
+    for range in ranges {
+        let _ = enclave.map(&range, libc::PROT_NONE);
+    }
+    let answer = MirrorAnswer::Mapped { is_in_own_cgroup: true };
+    output.write_all(&[answer.encode()]).and_then(|()| output.flush())?;
+    let mut end = [PollFd::new(output.as_fd(), PollFlags::empty())];
+    while poll(&mut end, PollTimeout::NONE) == Err(Errno::EINTR) {}
+    Ok(())
+}
+
 /// Returns whether we are still outside the target's cgroup, and the descriptors that we hold.
 fn map_enclaves(target: Pid, may_stay: bool) -> Result<(bool, Vec<OwnedFd>), NoMirror> {
-    let devices = borrow_devices(target)?;
+    let devices = borrow_devices(target, &device::descriptors(target))?;
+    let devices = Vec::from_iter(devices.into_iter().map(|(_, device)| device));
     let mut mappings = Vec::new();
     let spans = Spans::visiting_mappings(target, |range| mappings.push(range));
     let is_in_own_cgroup = !charge::join_cgroup_of(target);
@@ -87,19 +104,21 @@ fn map_enclaves(target: Pid, may_stay: bool) -> Result<(bool, Vec<OwnedFd>), NoM
 }
 
 /// Copies the target's descriptors of the SGX device. Opening the device would make a new enclave.
-fn borrow_devices(target: Pid) -> Result<Vec<OwnedFd>, NoMirror> {
+pub fn borrow_devices(target: Pid, numbers: &[RawFd]) -> Result<Vec<(RawFd, OwnedFd)>, NoMirror> {
     let thread = procfs::pidfd_of_live_thread(target).map_err(|_| NoMirror::MainThreadGone)?;
     let borrow = |number: RawFd| {
         // SAFETY: the call takes no pointer.
         match unsafe { libc::syscall(libc::SYS_pidfd_getfd, thread.as_raw_fd(), number, 0) } {
             // SAFETY: the call has just made this descriptor, and nothing else owns it.
-            fd @ 0.. => Some(Ok(unsafe { OwnedFd::from_raw_fd(fd as RawFd) })),
+            fd @ 0.. => Some(Ok((number, unsafe { OwnedFd::from_raw_fd(fd as RawFd) }))),
             _ if matches!(Errno::last(), Errno::EBADF | Errno::ESRCH) => None,
             _ => Some(Err(NoMirror::Forbidden)),
         }
     };
-    let devices: Vec<_> =
-        device::descriptors(target).into_iter().filter_map(borrow).collect::<Result<_, _>>()?;
+    let mut devices: Vec<_> =
+        numbers.iter().copied().filter_map(borrow).collect::<Result<_, _>>()?;
+    // The target may have opened something else under the same number.
+    devices.retain(|(_, borrowed)| device::is_device(borrowed.as_fd()));
     if devices.is_empty() { Err(NoMirror::Closed) } else { Ok(devices) }
 }
 

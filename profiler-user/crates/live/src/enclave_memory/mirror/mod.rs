@@ -10,7 +10,8 @@ mod child;
 mod manager;
 
 use std::io::Read;
-use std::os::fd::{AsFd, RawFd};
+use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdout, Command, ExitCode, Stdio};
@@ -19,12 +20,14 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use sgxprof_core::ids::{Pid, Task, Time};
+use sgxprof_core::addr::Addr;
+use sgxprof_core::ids::{Pid, Task, Tid, Time};
 use sgxprof_os::procfs::device;
 use sgxprof_os::{clock, procfs};
 
 pub use self::charge::{is_kept_out_of_cgroups, may_stay_in_own_cgroup};
 use self::child::MirrorAnswer;
+pub use self::child::borrow_devices;
 pub use self::manager::MirrorManager;
 use super::access::{MappedMirror, MirrorProcess};
 use super::linux::LinuxMirrorMemory;
@@ -34,6 +37,10 @@ use super::read_problem::NoMirror;
 const TARGET_VARIABLE: &str = "SGXPROF_MIRROR_OF";
 /// This variable is set if the mirror may map the enclaves from our own cgroup.
 const MAY_STAY_VARIABLE: &str = "SGXPROF_MIRROR_MAY_STAY";
+/// This one holds the starts and ends of ranges, and makes sgxprof run as the mirror of an ended enclave. Its
+/// name begins with that of the first, so that either shows a mirror.
+const ENDED_VARIABLE: &str = "SGXPROF_MIRROR_OF_ENDED";
+const OWN_PROGRAM: &str = "/proc/self/exe";
 const NAME: &std::ffi::CStr = c"sgxprof-mirror";
 
 /// A running mirror. It ends when this is dropped, when the target ends, or when we die.
@@ -56,15 +63,27 @@ impl Mirror {
         } else if descriptors.is_empty() {
             return Err(NoMirror::Closed);
         }
-        let mut command = Command::new("/proc/self/exe");
-        command
-            .env(TARGET_VARIABLE, target.to_string())
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped());
+        let mut command = Command::new(OWN_PROGRAM);
+        command.env(TARGET_VARIABLE, target.to_string()).stdin(Stdio::piped());
         command.envs(may_stay_in_own_cgroup().then_some((MAY_STAY_VARIABLE, "")));
+        Self::spawn(command, target, descriptors)
+    }
+
+    /// A mirror of the enclave of `device`, which no process but ours has any more. It maps those of
+    /// the ranges that can be this enclave's.
+    pub(super) fn of_ended(device: OwnedFd, ranges: &[Range<Addr>]) -> Result<Self, NoMirror> {
+        let ends = ranges.iter().flat_map(|range| [range.start.0, range.end.0]);
+        let mut command = Command::new(OWN_PROGRAM);
+        command
+            .env(ENDED_VARIABLE, Vec::from_iter(ends.map(|at| at.to_string())).join(" "))
+            .stdin(device);
+        Self::spawn(command, procfs::own_pid(), Vec::new())
+    }
+
+    fn spawn(mut command: Command, target: Pid, descriptors: Vec<RawFd>) -> Result<Self, NoMirror> {
         // A process group of its own keeps Ctrl-C from the mirror, since we still read after that.
-        let mut child =
-            command.stderr(Stdio::null()).process_group(0).spawn().map_err(log_failure)?;
+        command.stdout(Stdio::piped()).stderr(Stdio::null()).process_group(0);
+        let mut child = command.spawn().map_err(log_failure)?;
         let (pid, answer) = (Pid(child.id()), child.stdout.take().ok_or(NoMirror::Failed)?);
         Ok(Self { child: Some(child), pid, answer, began: clock::now(), target, descriptors })
     }
@@ -84,8 +103,13 @@ impl Mirror {
 
     /// Does a mirror's job, if this process was started as one.
     pub fn serve() -> Option<ExitCode> {
-        let target = Pid(std::env::var(TARGET_VARIABLE).ok()?.parse().ok()?);
-        let result = child::serve(target, std::env::var_os(MAY_STAY_VARIABLE).is_some());
+        let result = if let Ok(ends) = std::env::var(ENDED_VARIABLE) {
+            let ends = Vec::from_iter(ends.split(' ').flat_map(str::parse).map(Addr));
+            child::serve_ended(ends.as_chunks().0.iter().map(|[start, end]| *start..*end))
+        } else {
+            let target = Pid(std::env::var(TARGET_VARIABLE).ok()?.parse().ok()?);
+            child::serve(target, std::env::var_os(MAY_STAY_VARIABLE).is_some())
+        };
         Some(result.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS))
     }
 }
@@ -109,14 +133,9 @@ impl MirrorProcess for Mirror {
     }
 
     fn has_targets_enclaves(&self) -> bool {
-        const KCMP_FILE: libc::c_int = 0;
         let (target, own) = (procfs::live_thread(self.target), device::descriptors(self.pid));
         let is_same = |(theirs, ours): (&RawFd, &RawFd)| {
-            let [theirs, ours] = [theirs, ours].map(|fd| *fd as libc::c_ulong);
-            // SAFETY: the call takes no pointer.
-            unsafe {
-                libc::syscall(libc::SYS_kcmp, target.0, self.pid.0, KCMP_FILE, theirs, ours) == 0
-            }
+            is_same_file((target, *theirs), (self.pid.main_thread(), *ours))
         };
         own.len() == self.descriptors.len() && self.descriptors.iter().zip(&own).all(is_same)
     }
@@ -128,6 +147,14 @@ impl MirrorProcess for Mirror {
     fn is_in_targets_cgroup(&self) -> bool {
         charge::share_cgroup(self.pid, self.target)
     }
+}
+
+/// Whether two threads' descriptors are the same open file.
+pub fn is_same_file((one, its): (Tid, RawFd), (other, others): (Tid, RawFd)) -> bool {
+    const KCMP_FILE: libc::c_int = 0;
+    let [its, others] = [its, others].map(|fd| fd as libc::c_ulong);
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::syscall(libc::SYS_kcmp, one.0, other.0, KCMP_FILE, its, others) == 0 }
 }
 
 fn log_failure(error: std::io::Error) -> NoMirror {
