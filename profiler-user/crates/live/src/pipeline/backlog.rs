@@ -99,6 +99,8 @@ struct Queue {
     /// The memory of the present program, and how many programs wait to begin after it.
     memory: Option<Arc<ProcessMemory>>,
     pending_begins: usize,
+    /// When its enclaves' peaks are to be read next.
+    peaks_due: Option<Time>,
     /// It limits the time for [`Item::LookForEnclave`], which a process can cause at will.
     budget: CpuBudget,
 }
@@ -171,6 +173,7 @@ impl Backlog {
         let mut queue = self.queue.lock();
         let needs_worker = !queue.is_scheduled
             && (!queue.items.is_empty()
+                || (maintains_memory && queue.peaks_due.is_some_and(|due| due <= now))
                 || (queue.memory.as_ref().filter(|_| maintains_memory))
                     .is_some_and(|memory| memory.needs_maintenance(now)));
         queue.is_scheduled |= needs_worker;
@@ -230,6 +233,7 @@ impl Backlog {
                 drop(queue);
                 tools.finished.hand_over(&context.spare_captures);
                 self.tidy(program, had_gap, context);
+                self.update_peaks(program, context);
                 is_tidy = true;
                 continue;
             };
@@ -244,6 +248,7 @@ impl Backlog {
                 }
                 boost
                     .adjust(now.since(time), memory.is_some_and(|own| own.has_paged_since_start()));
+                self.update_peaks(program, context);
                 reviewed = time;
             }
             self.work_on((time, item), inherited, program, tools, context);
@@ -315,6 +320,7 @@ impl Backlog {
             (Item::ReadPerfMaps, Some(program)) => {
                 program.end_samples(time, context);
                 program.read_perf_maps(false, context);
+                program.finish_peaks(context);
             }
             (_, None) => {}
         }
@@ -346,6 +352,11 @@ impl Backlog {
             context.with_new_enclave.lock().push(self.pid);
             (context.wake_merger)();
         }
+    }
+
+    fn update_peaks<S>(&self, program: &mut Option<ProgramState>, context: &Context<S>) {
+        let due = program.as_mut().and_then(|program| program.update_peaks(context));
+        self.queue.lock().peaks_due = due;
     }
 
     /// What is done once after a run of items.

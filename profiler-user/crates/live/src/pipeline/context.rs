@@ -13,10 +13,12 @@ use sgxprof_core::place::CallGraph;
 use super::perf_maps::AllPerfMaps;
 use super::spare_captures::SpareCaptures;
 use super::{Notices, Sink};
+use crate::enclave_memory::Residence;
 use crate::events::EventProbes;
 use crate::footprint::Footprints;
 use crate::images::ImageFinder;
 use crate::readers::Views;
+use crate::usage::AllUsage;
 
 /// What a capture is made into.
 #[derive(Clone, Debug)]
@@ -46,6 +48,7 @@ pub(super) struct Context<S> {
     pub probes: Option<Arc<EventProbes>>,
     /// If memory is measured, this is set before any worker runs.
     pub memory: OnceLock<MemoryMeasuring>,
+    pub peaks: AllUsage,
     /// It is absent before the start, after the end, and once it has failed.
     pub sink: Mutex<Option<S>>,
     pub failure: Mutex<Option<Error>>,
@@ -70,6 +73,12 @@ impl<S> Context<S> {
 
     pub fn footprints(&self) -> Option<&Arc<Footprints>> {
         self.memory.get()?.footprints.as_ref().ok()
+    }
+
+    /// Without footprints, no page is known to be resident.
+    pub fn residence(&self, pid: Pid) -> Residence {
+        let all = self.footprints().cloned();
+        Arc::new(move |at| all.as_ref().and_then(|all| all.is_resident(pid, at)) == Some(true))
     }
 }
 

@@ -112,6 +112,7 @@ impl<S: Sink> Merger<S> {
             views: Arc::default(),
             probes,
             memory: Default::default(),
+            peaks: Default::default(),
             sink: Mutex::new(None),
             failure: Mutex::new(None),
             with_new_enclave: Mutex::default(),

@@ -30,6 +30,7 @@ use crate::library_os::ProcessLibraryOs;
 use crate::processes::SampledThread;
 use crate::readers::View;
 use crate::stacks::StackBuilder;
+use crate::usage::ProcessUsage;
 
 /// A capture, with what only the merging thread knows of it.
 #[derive(Default)]
@@ -65,6 +66,8 @@ pub(super) struct ProgramState {
     library_os: ProcessLibraryOs,
     interpreter: ProcessInterpreter,
     perf_maps: PerfMaps,
+    /// It is absent unless memory is measured.
+    usage: Option<ProcessUsage>,
     /// The process's name at its latest sample of `memory`.
     name_at_touch: ThreadName,
     /// The generation of the readers' view.
@@ -77,6 +80,11 @@ impl ProgramState {
     pub fn new<S: Sink>(mut code: ProcessCode, perf_maps: PerfMaps, context: &Context<S>) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let (id, pid) = (ProgramId(NEXT_ID.fetch_add(1, Relaxed)), code.pid);
+        if let Some(memory) = &code.memory
+            && context.memory.get().is_some_and(|measuring| measuring.spares_enclaves)
+        {
+            memory.spare_evicted_pages(context.residence(pid));
+        }
         Self {
             program: Program { id, pid, container: code.machine.container(pid), runtime: None },
             probes: context.probes.as_ref().map(|all| ProcessProbes::new(all, pid)),
@@ -84,6 +92,7 @@ impl ProgramState {
             library_os: ProcessLibraryOs::default(),
             interpreter: ProcessInterpreter::default(),
             perf_maps,
+            usage: context.memory.get().map(|_| ProcessUsage::new(&code, context.residence(pid))),
             code,
             name_at_touch: ThreadName::default(),
             published: None,
@@ -106,8 +115,22 @@ impl ProgramState {
         }
     }
 
+    /// Reads its enclaves' peaks if that is due, and returns when it will be next.
+    pub fn update_peaks<S>(&mut self, context: &Context<S>) -> Option<Time> {
+        let usage = self.usage.as_mut()?;
+        usage.update(&self.code, &context.finder, &context.peaks);
+        Some(usage.due())
+    }
+
+    pub fn finish_peaks<S>(&mut self, context: &Context<S>) {
+        if let Some(usage) = self.usage.take() {
+            usage.finish(&self.code, &context.finder, &context.peaks);
+        }
+    }
+
     /// Takes its probes off. Its view stays until the caller has replaced or removed it.
     pub fn end<S: Sink>(mut self, context: &Context<S>) {
+        self.finish_peaks(context);
         self.read_perf_maps(true, context);
         let id = self.program.id;
         drop(self);

@@ -103,7 +103,11 @@ impl Ended {
             probes.map(|probes| probes.take_counts(&*context.finder.machine, end, is_last));
         let start = std::mem::replace(&mut self.interval, end);
         let processes = context.histories.take();
-        let memory = context.footprints().map(|all| all.take_figures()).unwrap_or_default();
+        let mut memory = context.footprints().map(|all| all.take_figures()).unwrap_or_default();
+        context.peaks.add_to(&mut memory, end);
+        if let Some(Err(why)) = context.memory.get().map(|measuring| &measuring.footprints) {
+            memory.iter_mut().for_each(|usage| usage.explain_missing_pages(&format!("{why:#}")));
+        }
         sink.end_interval(Interval { start, end, is_last, losses, events, processes, memory })
     }
 }

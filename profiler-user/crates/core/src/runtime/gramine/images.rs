@@ -64,15 +64,18 @@ pub fn in_debug_map(host: &HostProcess) -> Vec<ListedImage> {
 }
 
 /// A `libos_vma`.
-struct Vma {
-    start: Addr,
+pub struct Vma {
+    pub start: Addr,
+    pub end: Addr,
+    pub flags: u32,
+    pub is_writable: bool,
     is_executable: bool,
     handle: Option<Addr>,
     offset: u64,
 }
 
 /// Links point at the node within each `libos_vma`, which follows the fields that we want.
-fn vmas(host: &HostProcess, root: Addr) -> Vec<Vma> {
+pub fn vmas(memory: &impl Memory, root: Addr) -> Vec<Vma> {
     let (mut vmas, mut pending, mut seen) = (Vec::new(), vec![root], HashSet::new());
     while seen.len() < MAX_ENTRIES
         && let Some(node) = pending.pop()
@@ -81,16 +84,19 @@ fn vmas(host: &HostProcess, root: Addr) -> Vec<Vma> {
             continue;
         }
         let Ok([first, second, third, protection, handle, offset, left, right]) =
-            host.words(node.minus(48))
+            memory.words(node.minus(48))
         else {
             continue;
         };
         pending.extend([left, right].map(Addr));
         // From v1.8 these are begin, end and valid end. Before, the last two were begin and end.
-        let start = Addr(if third <= second { first } else { second });
+        let [start, end] =
+            if third <= second { [first, second] } else { [second, third] }.map(Addr);
+        let (flags, is_writable) =
+            ((protection >> 32) as u32, protection & libc::PROT_WRITE as u64 != 0);
         let is_executable = protection & libc::PROT_EXEC as u64 != 0;
         let handle = (handle != 0).then_some(Addr(handle));
-        vmas.push(Vma { start, is_executable, handle, offset });
+        vmas.push(Vma { start, end, flags, is_writable, is_executable, handle, offset });
     }
     vmas
 }

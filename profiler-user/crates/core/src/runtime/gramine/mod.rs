@@ -17,6 +17,7 @@ mod paths;
 mod program;
 #[cfg(test)]
 mod tests;
+mod usage;
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -26,6 +27,7 @@ pub use self::library_os::LibraryOs;
 pub use self::mounts::Mounts;
 pub use self::program::{IMAGES, program_name};
 use super::boundary::{BoundarySites, CallNames, Convention, SuspendedThread};
+use super::gauge::GaugedEnclave;
 use super::{Corrections, Hints, HostProcess, ListedEnclave, ListedImage, Runtime};
 use crate::addr::Addr;
 use crate::image::Image;
@@ -90,6 +92,10 @@ impl Runtime for Gramine {
 
     fn corrections(&self, image: &Image) -> Corrections {
         assembly::corrections(image)
+    }
+
+    fn gauges(&self, host: &HostProcess) -> Option<Vec<GaugedEnclave>> {
+        usage::gauges(host)
     }
 
     fn names(&self) -> &'static [&'static str] {
