@@ -1,7 +1,7 @@
 #!/bin/bash
 # Builds this folder's program with the SDK in $SGX_SDK, as `host` and `enclave.signed.so` in FOLDER.
-# Usage: build.sh hardware|simulation|aex-notify FOLDER [calls]
-# With `calls` it builds tests/edl-app instead.
+# Usage: build.sh hardware|simulation|aex-notify FOLDER [calls|memory]
+# With `calls` it builds tests/edl-app instead, and with `memory` tests/memory-app.
 set -eu
 source=$(dirname "$(realpath "$0")") sim= defines= notify=0
 case $1 in
@@ -9,10 +9,11 @@ simulation) sim=_sim defines=-DSIMULATION ;;
 aex-notify) notify=1 ;;
 esac
 edl=$source/app.edl code=$source threads=2 outside= inside=
-if [[ ${3:-} == calls ]]; then
+if [[ ${3:-} ]]; then
     edl=$source/calls/calls.edl code=$source/../edl-app threads=10
     outside=-lsgx_uswitchless inside=-lsgx_tswitchless
 fi
+if [[ ${3:-} == memory ]]; then code=$source/../memory-app; fi
 name=$(basename "$edl" .edl)
 mkdir -p "$2"
 cd "$2"

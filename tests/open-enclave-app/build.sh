@@ -1,6 +1,7 @@
 #!/bin/sh
 # Builds host, enclave.signed and libmodule.so in the working folder, with an installed Open Enclave.
-# With the argument `calls` it builds tests/edl-app instead, which has no module.
+# With the argument `calls` it builds tests/edl-app instead, and with `memory` tests/memory-app.
+# Those have no module.
 set -eu
 app=$(dirname "$0")
 include=$(pkg-config --variable=includedir oehost-gcc)
@@ -9,6 +10,8 @@ inside=$(pkg-config --cflags oeenclave-gcc)
 
 if [ "${1:-}" = calls ]; then
     name=calls edl=$app/calls code=$app/../edl-app module=
+elif [ "${1:-}" = memory ]; then
+    name=calls edl=$app/calls code=$app/../memory-app module=
 else
     name=app edl=$app code=$app module=libmodule.so
     $cc $inside -fPIC -shared -nostdlib -Wl,--build-id -o $module "$app/module.c"
