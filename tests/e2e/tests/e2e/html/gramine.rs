@@ -18,7 +18,7 @@ mod installed {
         sign(&lab.path(""), "app", &template, &[]).unwrap();
         let script = r#"
             touch /run/scratch; mount --bind /run/scratch scratch
-            sgxprof record -F 999 -e cpu,ocall,off-cpu -- "$SGX" app count
+            sgxprof record -F 999 -e cpu,ocall,off-cpu,memory -- "$SGX" app count
         "#;
         lab.in_guest(counted().epc_mib(256), script);
         lab.here("sgxprof report -o page.html");
@@ -36,6 +36,9 @@ mod installed {
                     expect_breakdown(&mut page, &report["breakdown"]);
                 }
             }
+            page.ask_for("event=memory&rows=9999");
+            expect_functions(&mut page, &all["events"]["memory"]);
+            assert!(page.text("#total").ends_with("iB"), "{}", page.text("#total"));
             page.ask_for("event=ocall&rows=9999");
             expect_functions(&mut page, &all["events"]["ocall"]);
             assert!(page.text("#idle").starts_with("Set aside: "), "{}", page.text("#event"));

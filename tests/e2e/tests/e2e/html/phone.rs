@@ -39,6 +39,7 @@ pub fn names_have_room_and_a_tap_shows_a_tooltip(page: &mut Page, lab: &Lab) {
     page.tap(frame);
     assert!(page.view().contains("zoom="), "{}", page.view());
 
+    page.tap(frame);
     let moment = page.point("#timeline", 0.5, 30.0);
     page.tap(moment);
     assert!(page.text("#tooltip h3").contains(" s to "));

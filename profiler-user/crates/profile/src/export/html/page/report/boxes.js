@@ -25,8 +25,10 @@ class CallerBox extends SampleBox {
     const zoomed = invertedZoom.length > 0 ? CalleeBox.root(sums, []).follow(invertedZoom) : null;
     if (!(zoomed instanceof CalleeBox && zoomed.parent)) return new CallerBox(sums, null, 0);
     const root = new CallerBox(sums.samples.sumEndingIn(zoomed.ends), null, 0);
-    const innermost = zoomed.parent.parent ? `${zoomed.name} and its callees` : zoomed.name;
-    return Object.assign(root, { name: `stacks that end in ${innermost}` });
+    const calls = [];
+    for (let box = /** @type {Box} */ (zoomed); box.parent; box = box.parent) calls.push(box.name);
+    if (calls.length > 3) calls.splice(1, calls.length - 2, "…");
+    return Object.assign(root, { name: `stacks that end in ${calls.join(" → ")}` });
   }
 
   /**

@@ -95,7 +95,7 @@ function showMeaning(event, byCount) {
 const [onSelection, onDirection, onMatches, onTable] = Array.from({ length: 4 }, whenChanged);
 /**
  * What the latest selection has come to. It is replaced whenever that changes.
- * @type {{sums: NodeSums, below: {rows: Below[], isExact: boolean} | undefined}}
+ * @type {{sums: NodeSums, byCount: boolean, below: {rows: Below[], isExact: boolean} | undefined}}
  */
 let selected;
 /** @type {SampleBox} */
@@ -107,17 +107,18 @@ let root;
  * @param {string} by
  */
 function select(samples, trees, by) {
-  // The samples of `aex`, or of one of perf's events, have no time to choose.
-  const isTimed = samples.event.unit === "nanoseconds";
-  const byCount = weights.show() === "count" && isTimed;
-  $("#weights").parentElement.hidden = !isTimed;
+  const { name, unit } = samples.event;
+  const hasTwoWeights = name !== "aex";
+  const byCount = weights.show() === "count" && hasTwoWeights;
+  $("#weights").parentElement.hidden = !hasTwoWeights;
+  $("#weights button").textContent = unit === "count" ? name : UNITS[unit].noun;
   const [range, chosen] = [timeline.range, DIMENSIONS.map((dimension) => dimension.chosen)];
   onSelection([samples, String(range), byCount, by === "syscall", ...chosen], () => {
     const selection = { range, byCount, ...chosenFlags() };
-    const [ocalls, waits] = ["ocall", "off-cpu"].map((name) => trees[indexOfEvent(name)]);
+    const [ocalls, waits] = ["ocall", "off-cpu"].map((it) => trees[indexOfEvent(it)]);
     const estimate = () => ({ rows: belowSyscalls(selection, ocalls, waits), isExact: false });
     const below = by !== "syscall" ? undefined : isNarrowed() ? estimate() : data.belowSyscalls;
-    selected = { sums: samples.select(selection).sum(), below };
+    selected = { sums: samples.select(selection).sum(), byCount, below };
     table.take(selected.sums);
     showMeaning(samples.event, byCount);
   });
@@ -163,7 +164,7 @@ function showTables(by, isMatch) {
     if (dimension) {
       breakdown.show(dimension, samples, below);
       // Their figures are those of the whole recording, in its own weights.
-      const isWhole = !isNarrowed() && samples.unit === samples.event.unit;
+      const isWhole = !isNarrowed() && !selected.byCount;
       const notes = isWhole ? (samples.event.notesByView[by] ?? []) : [];
       return $("#view-notes").replaceChildren(...paragraphs(notes, "note"));
     }

@@ -26,11 +26,14 @@ class Timeline {
       drag.hasMoved ||= Math.abs(drag.to - drag.x) > (isTouch(event) ? 8 : 2);
       if (drag.hasMoved) preview();
     });
+    let isTap = false;
     canvas.addEventListener("pointerup", (event) => {
-      if (this.#drag?.hasMoved !== false) return;
-      if (isTouch(event)) this.#point(event);
-      else this.#select(null);
+      const isStill = this.#drag?.hasMoved === false;
+      isTap = isStill && isTouch(event);
+      if (isStill && !isTap) this.#select(null);
     });
+    // A click comes after the graph has lost the focus, and with that its tooltip.
+    canvas.addEventListener("click", (event) => isTap && this.#point(event));
     canvas.addEventListener("lostpointercapture", () => {
       if (this.#drag?.hasMoved) this.#select(this.#dragged());
       this.#drag = undefined;
