@@ -30,7 +30,8 @@ pub enum Splice {
     Leaf,
     /// They go above the frame that the capture's search finds, or else below all.
     FoundOrRoot,
-    /// Without that frame, the OCALL is some other thread's.
+    /// Without that frame, the OCALL is some other thread's. Under a library OS, it is the frame of
+    /// the loader's assembly in which the host's stack ends.
     Found,
     /// They go below all, and the thread has only just left them.
     Exit,
@@ -107,6 +108,8 @@ impl Sampler {
             _ if has_ended => Splice::Leaf,
             _ if self.capture.header.boundary == Boundary::Exiting => Splice::Exit,
             Some(_) if !is_certain => Splice::Found,
+            // A new thread can have the TCS of one that is ending, and its stack's addresses too.
+            None if !is_certain && os.is_some() && entry.is_ok() => Splice::Found,
             _ => Splice::FoundOrRoot,
         };
         self.capture.header.boundary = Boundary::InOcall(Ocall { entry, splice });

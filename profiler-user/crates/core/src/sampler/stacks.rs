@@ -141,8 +141,12 @@ impl Sampler {
                 Err(why) => self.capture.header.boundary = Boundary::Unread(why),
             }
         } else if user.after_eexit && sample.event.is_none() {
-            self.capture.header.boundary = Boundary::Exiting;
-            if self.rooted_in_enclave(process).is_some() {
+            let os = self.rooted_in_enclave(process);
+            // Gramine calls an OCALL's handler through rbx, so that begins with the same registers.
+            if os.is_none_or(|os| os.entry_code.contains(&user.frame.pc.addr())) {
+                self.capture.header.boundary = Boundary::Exiting;
+            }
+            if os.is_some() {
                 return self.parts_outside(sample, at, user, process, parking);
             }
         } else {

@@ -83,7 +83,13 @@ impl CallStack {
     ) {
         let Some(Entry::Native(root)) = self.user[start..].last() else { return };
         let is_only_frame = self.user.len() == start + 1;
-        match (entry_code.contains(&root.pc.for_lookup()), boundary) {
+        let is_entry = entry_code.contains(&root.pc.for_lookup());
+        if let (true, Boundary::InOcall(Ocall { splice: splice @ Splice::Found, .. })) =
+            (is_entry, &mut *boundary)
+        {
+            *splice = Splice::FoundOrRoot;
+        }
+        match (is_entry, boundary) {
             // The thread has yet to enter, or serves the exitless calls of others.
             (false, Boundary::InOcall(Ocall { entry: Err(_), splice })) => *splice = Splice::Found,
             (false, _) | (_, Boundary::Outside) => {}
@@ -213,6 +219,32 @@ mod tests {
         assert_eq!(spliced(Splice::Found, Some(2), None), [1, 2, 8, 9, 3]);
         assert_eq!(spliced(Splice::Leaf, None, None), [8, 9, 1, 2, 3]);
         assert_eq!(spliced(Splice::FoundOrRoot, None, None), [1, 2, 3, 8, 9]);
+    }
+
+    /// A library OS's host frames, of which 3 is its entry code and 0 a cut, and its enclave's 8, 9.
+    fn rooted(host: &[u64], splice: Splice) -> Vec<u64> {
+        let entry = |at| match at {
+            0 => Entry::Marker(Marker::Cut),
+            _ => Entry::Native(Pc::Interrupted(Addr(at)).into()),
+        };
+        let mut stack =
+            CallStack { user: host.iter().copied().map(entry).collect(), ..CallStack::default() };
+        let mut boundary = Boundary::InOcall(Ocall { entry: Ok(Addr(9)), splice });
+        stack.drop_entry_frame(0, &(Addr(3)..Addr(4)), &mut boundary);
+        let (Boundary::InOcall(ocall), len) = (boundary, stack.user.len()) else { panic!() };
+        stack.user.extend([8, 9].map(entry));
+        stack.splice(ocall, (len, None));
+        stack.user.iter().map(|own| (0..10).find(|at| entry(*at) == *own).unwrap()).collect()
+    }
+
+    #[test]
+    fn the_entry_code_proves_a_library_oss_ocall_and_shows_only_while_it_runs() {
+        assert_eq!(rooted(&[1, 2, 3], Splice::Found), [1, 2, 8, 9]);
+        assert_eq!(rooted(&[3], Splice::Found), [3, 8, 9]);
+        assert_eq!(rooted(&[3], Splice::Exit), [8, 9]);
+        assert_eq!(rooted(&[3], Splice::Leaf), [8, 9]);
+        assert_eq!(rooted(&[1, 0], Splice::Found), [1, 0]);
+        assert_eq!(rooted(&[1, 2], Splice::Found), [1, 2]);
     }
 
     #[test]

@@ -43,7 +43,7 @@ fn notes(times: &[FileTime]) -> impl Iterator<Item = String> {
         ),
         MissingFile::NoSymbols => Some("Names need a libsysdb.so that is not stripped."),
         MissingFile::EnclaveNotRead => Some(
-            "Time in an enclave that was not read may or may not be about files. Under Gramine, sgx.debug = true lets sgxprof read it.",
+            "Time in an enclave that was not read may or may not be about files. A production enclave is never read, and `sgxprof report` lists any other cause under Losses.",
         ),
         _ => None,
     };

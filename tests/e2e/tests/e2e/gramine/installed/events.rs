@@ -32,15 +32,16 @@ fn expect_totals(events: &BTreeMap<String, Event>, counters: &Counters) {
 }
 
 /// No stack of any event that passes through the enclave has a label of the loader's assembly below
-/// its leaf. A signal's handler on the host calls `sgx_ecall` as it would any function.
+/// its last function. A signal's handler on the host calls `sgx_ecall` as it would any function.
 fn expect_one_tower(profile: &Profile) {
-    let is_entry = |name: &&str| name.starts_with("async_exit_pointer") || *name == "sgx_ecall";
+    let is_entry = |name: &str| name.starts_with("async_exit_pointer") || name == "sgx_ecall";
     let is_inside = |frame: &Frame| frame.name == "[enclave]" || frame.file.ends_with("libpal.so");
     let through =
         profile.only(|it| it.frames.iter().any(is_inside) || it.has("libos_syscall_entry"));
     let through = through.only(|sample| !sample.has("syscall_rt_sigreturn")).at_least(100);
     through.expect(100.0, "without the loader's assembly below", |sample| {
-        sample.user_chain().split_last().is_some_and(|(_, callers)| !callers.iter().any(is_entry))
+        let is_events = |name: &&str| name.starts_with('[') && *name != "[enclave]";
+        !sample.user_chain().into_iter().rev().skip_while(is_events).skip(1).any(is_entry)
     });
 }
 
@@ -149,7 +150,7 @@ fn transitions_and_the_hosts_handlers_stand_on_the_programs_frames() {
     for marker in ["[eenter]", "[eexit]"] {
         writers.only(|sample| sample.has(marker)).at_least(30).expect(100.0, marker, |sample| {
             sample.passes("start_thread write_bytes libos_syscall_pwrite64")
-                && sample.chain_from("ocall_pwrite") == ["ocall_pwrite", marker]
+                && matches!(sample.user_chain()[..], [.., "ocall_pwrite" | "ocall_futex", leaf] if leaf == marker)
         });
     }
     let handling = profile.only(|sample| sample.has("syscall_rt_sigreturn")).at_least(5);
