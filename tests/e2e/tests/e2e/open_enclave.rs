@@ -90,6 +90,9 @@ mod installed {
         let [computing, calling_out, faulting] = lab_with_app().record(vm, runs);
         check_computing(&computing);
         check_calling_out(&calling_out);
+        let in_call = calling_out.profile.only(|it| it.has("ecall_call_out"));
+        let in_vdso = in_call.percent(|it| it.passes("__vdso_sgx_enter_enclave ecall_call_out"));
+        assert!(in_vdso == 0.0 || in_vdso > 97.0, "two towers: {in_vdso}% stand on the vDSO");
         let faulting = inside(&faulting.profile);
         faulting.expect(95.0, "whole and named", is_whole);
         faulting.only(|it| it.has("on_fault")).at_least(100).expect(

@@ -27,6 +27,7 @@ use gauge::GaugedEnclave;
 pub use gramine::{
     IMAGES as GRAMINE_IMAGES, LibraryOs, Mounts as GramineMounts, NAME as GRAMINE, program_name,
 };
+pub use open_enclave::NAME as OPEN_ENCLAVE;
 #[cfg(any(test, feature = "testing"))]
 pub use routine::fake::assemble;
 

@@ -9,6 +9,7 @@ use sgxprof_core::mapping::{Backing, Mapping};
 use sgxprof_core::memory::{Memory, ReadError};
 use sgxprof_core::runtime::{Hints, suggests_simulation};
 use sgxprof_core::sampler::Generation;
+use sgxprof_core::unwind::NativeFrame;
 use sgxprof_os::target_fs::{FileRights, Root};
 
 use super::cpu_budget::CpuBudget;
@@ -44,6 +45,8 @@ pub struct ProcessCode {
     pub new_enclave_code: Vec<Addr>,
     /// How many such mappings it has made in all.
     pub enclave_mappings: u64,
+    /// The frame in the vDSO through which a thread has been seen to enter an enclave.
+    pub(crate) vdso_entry: Option<NativeFrame>,
     pub(super) runtime_asked: Option<Time>,
     pub(super) searches: Searches,
     pub(super) layouts: LayoutIndex,
@@ -73,6 +76,7 @@ impl ProcessCode {
             may_simulate: false,
             new_enclave_code: Vec::new(),
             enclave_mappings: 0,
+            vdso_entry: None,
             runtime_asked: None,
             searches: Searches::default(),
             layouts: LayoutIndex::default(),

@@ -3,10 +3,11 @@
 use sgxprof_core::addr::{Addr, PAGE};
 use sgxprof_core::cause::Cause;
 use sgxprof_core::interpreter::GeneratedFrames;
+use sgxprof_core::mapping::Backing;
 use sgxprof_core::marker::Marker;
 use sgxprof_core::memory::CopiedMemory;
 use sgxprof_core::place::{CallGraph, Place};
-use sgxprof_core::runtime::LibraryOs;
+use sgxprof_core::runtime::{LibraryOs, OPEN_ENCLAVE};
 use sgxprof_core::sampler::{
     Boundary, Capture, CaptureHeader, Generation, InterpreterView, Ocall, PartEnd, RawStack,
     StackPart,
@@ -116,9 +117,20 @@ impl StackBuilder {
                     self.stack.drop_entry_frame(start, &os.entry_code, &mut boundary);
                 }
                 host = (self.stack.user.len(), self.stack.flaw);
+                if header.aep.is_some() && inputs.process.vdso_entry.is_none() {
+                    inputs.process.vdso_entry =
+                        vdso_frame(self.stack.user.get(start), inputs.process);
+                }
             }
         }
         if let Boundary::InOcall(ocall) = boundary {
+            // Open Enclave returns from the vDSO for an OCALL, while the frames that it led to wait.
+            let has_left_vdso = inputs.process.runtime() == Some(OPEN_ENCLAVE)
+                && ocall.entry.is_ok()
+                && host.1.is_none()
+                && self.stack.search.is_some_and(|search| search.result().is_some());
+            let entry = inputs.process.vdso_entry.filter(|_| has_left_vdso);
+            self.stack.user.extend(entry.map(Entry::Native));
             self.stack.splice(ocall, host);
         }
         &mut self.stack
@@ -164,6 +176,11 @@ impl StackBuilder {
             }
         }
     }
+}
+
+fn vdso_frame(leaf: Option<&Entry>, process: &ProcessCode) -> Option<NativeFrame> {
+    let Entry::Native(frame) = leaf? else { return None };
+    (process.regions.at(frame.pc.addr())?.backing == Backing::Vdso).then_some(frame.pc.into())
 }
 
 /// Adds frames to the part of the stack that begins at `start`, as far as they are sure.
@@ -225,7 +242,7 @@ mod tests {
     use std::sync::Arc;
 
     use sgxprof_core::ids::{Pid, Time};
-    use sgxprof_core::mapping::{Backing, Mapping};
+    use sgxprof_core::mapping::Mapping;
     use sgxprof_core::sampler::StackCopy;
     use sgxprof_core::unwind::{FrameState, Pc, UnwindMethod};
 

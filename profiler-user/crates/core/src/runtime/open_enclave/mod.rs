@@ -31,7 +31,7 @@ use crate::image::Image;
 use crate::mapping::{Backing, Mapping};
 use crate::memory::Memory;
 
-const NAME: &str = "open-enclave";
+pub const NAME: &str = "open-enclave";
 const EGO: &str = "ego";
 
 /// How the names of EGo's main images begin.
