@@ -135,6 +135,16 @@ fn a_series_has_the_totals_of_its_whole_run() {
 }
 
 #[test]
+fn nothing_is_missing_from_before_a_runs_enclave_began() {
+    let folder = Folder::new();
+    folder.add("a", "box", 1, json!({"events": {"ocall": {"not_measured": ["no probes yet"]}}}));
+    folder.add("b", "box", 2, calls(&FIRST, 1));
+    folder.add("later", "box", 9, calls(&FIRST, 1));
+    assert!(folder.read(&["a", "b"]).gaps(Event::Ocall).is_empty());
+    assert_eq!(folder.read(&["a", "later"]).gaps(Event::Ocall), ["no probes yet"]);
+}
+
+#[test]
 fn hosts_stay_apart_and_follow_each_other_in_time() {
     let folder = Folder::new();
     for (name, host, start) in [("a", "two", 1), ("b", "one", 100), ("c", "one", 10)] {

@@ -192,6 +192,11 @@ fn add(sum: &mut Totals, next: Totals, is_same_run: bool) {
             continue;
         };
         more.not_measured.retain(|why| !(is_same_run && why == COUNTED_EARLIER));
+        // A run's reasons last, but for those that only say that its enclave is still to come.
+        let has_news = more.count.is_some() || !more.not_measured.is_empty();
+        if is_same_run && own.count.is_none() && has_news {
+            own.not_measured.clear();
+        }
         add_event(own, more, is_same_run);
     }
 }
