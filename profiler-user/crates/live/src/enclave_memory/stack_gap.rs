@@ -16,17 +16,26 @@ use super::maps::{TooManyMappings, find_in_mappings};
 
 const ANYWHERE: Range<Addr> = Addr(0)..Addr(u64::MAX);
 
-/// Where the gap was last seen. It may have shrunk since.
+/// The highest address that a stack can have.
+const STACKS_END: Addr = Addr(0x7fff_ffff_f000);
+/// Some kernels put the vDSO up to this far above the stack.
+const VDSO_DISTANCE: u64 = 4 << 20;
+
+/// Where the gap was last seen. It may have shrunk since. After an `exec` that the reader has not
+/// heard of yet, the new stack lies either in that gap or above the old stack.
 #[derive(Debug)]
 pub struct StackGap {
     start: AtomicU64,
     end: AtomicU64,
+    /// From here up, nothing was mapped.
+    above_stack: AtomicU64,
 }
 
 impl Default for StackGap {
     /// The gap could be anywhere, so the first read looks for it.
     fn default() -> Self {
-        Self { start: ANYWHERE.start.0.into(), end: ANYWHERE.end.0.into() }
+        let (start, end) = (ANYWHERE.start.0.into(), ANYWHERE.end.0.into());
+        Self { start, end, above_stack: STACKS_END.0.into() }
     }
 }
 
@@ -35,7 +44,8 @@ impl StackGap {
     #[inline]
     pub fn overlaps(&self, thread: Tid, range: &Range<Addr>) -> bool {
         let overlaps = |gap: Range<Addr>| range.start < gap.end && gap.start < range.end;
-        overlaps(Addr(self.start.load(Relaxed))..Addr(self.end.load(Relaxed)))
+        let is_above = || (self.above_stack.load(Relaxed)..STACKS_END.0).contains(&range.start.0);
+        (overlaps(Addr(self.start.load(Relaxed))..Addr(self.end.load(Relaxed))) || is_above())
             && self.look_up(thread).is_some_and(overlaps)
     }
 
@@ -51,6 +61,8 @@ impl StackGap {
         };
         self.start.store(gap.start.0, Relaxed);
         self.end.store(gap.end.0, Relaxed);
+        let top = if gap.is_empty() { STACKS_END } else { finder.previous_end };
+        self.above_stack.store(top.plus(VDSO_DISTANCE).0, Relaxed);
         Some(gap)
     }
 }
@@ -109,6 +121,17 @@ mod tests {
         assert!(is_in_exec_after("7fffffffe000-7ffffffff000 rw-p 0 00:00 0"));
         assert!(is_in_exec_after("ffffffffff600000-ffffffffff601000 --xp 0 00:00 0 [vsyscall]"));
         assert!(!is_in_exec_after("1-2 r-xp 0 00:05 9 /program"));
+    }
+
+    #[test]
+    fn the_gap_of_a_new_program_is_found_above_the_old_stack() {
+        let (thread, gap) = (sgxprof_os::procfs::own_pid().main_thread(), StackGap::default());
+        let stack = gap.look_up(thread).unwrap().end;
+        // As it was for a program whose stack lay 64 MiB lower.
+        gap.end.store(stack.minus(64 << 20).0, Relaxed);
+        gap.above_stack.store(stack.minus(32 << 20).0, Relaxed);
+        assert!(gap.overlaps(thread, &(stack.minus(8)..stack)));
+        assert!(gap.above_stack.load(Relaxed) > stack.0);
     }
 
     #[test]
