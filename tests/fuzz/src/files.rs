@@ -2,7 +2,6 @@
 
 use std::io::{Cursor, Write};
 use std::os::fd::AsRawFd;
-use std::sync::LazyLock;
 
 use sgxprof_core::event::Event;
 use sgxprof_core::place::CallGraph;
@@ -19,11 +18,13 @@ fn read(bytes: &[u8]) -> Option<Profile> {
 }
 
 fn reported(bytes: &[u8]) -> Option<Profile> {
-    static SOUND: LazyLock<Profile> = LazyLock::new(|| read(&recordings()[0]).unwrap());
+    thread_local!(static SOUND: Profile = read(&recordings()[0]).unwrap());
     let profile = read(bytes)?;
     sgxprof_profile::export::write_every_format(&profile);
-    sgxprof_profile::diff::write_every_format([&profile, &SOUND]);
-    sgxprof_profile::diff::write_every_format([&SOUND, &profile]);
+    SOUND.with(|sound| {
+        sgxprof_profile::diff::write_every_format([&profile, sound]);
+        sgxprof_profile::diff::write_every_format([sound, &profile]);
+    });
     Some(profile)
 }
 
