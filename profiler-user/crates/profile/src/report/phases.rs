@@ -54,6 +54,7 @@ fn words(phase: Phase) -> &'static str {
         Phase::Hashing => "hashing trusted files",
         Phase::Loading => "loading and linking code",
         Phase::Other => "other",
+        Phase::Ending => "ending",
     }
 }
 

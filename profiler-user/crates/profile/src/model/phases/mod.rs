@@ -47,6 +47,8 @@ pub enum Phase {
     Loading,
     /// Samples in between, whose stacks show no phase.
     Other,
+    /// A forked child ends, and its enclave is taken apart.
+    Ending,
 }
 
 /// CPU time. A phase without a sample is absent.

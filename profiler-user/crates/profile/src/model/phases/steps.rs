@@ -38,6 +38,7 @@ pub(super) enum Step {
     Program,
     /// The parent's side of a fork.
     Forking(Phase),
+    Ending,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -80,6 +81,7 @@ fn next(step: Step, function: &Function) -> Step {
     let (name, image) = (&*function.identity.name, &*function.image);
     match (step, function.place) {
         (Unknown, _) if function.is_marker && name == Marker::Cut.name() => Cut,
+        (Unknown | Cut, Place::Kernel) if name == "do_group_exit" => Step::Ending,
         (Unknown | Cut, Place::Kernel) if DRIVER.contains(&name) => Starting(Phase::Building),
         (Unknown | Cut, Place::Host) if CREATORS.contains(&name) => Starting(Phase::Building),
         (Starting(Phase::Building), Place::Enclave) => Starting(Phase::Runtime),
@@ -110,8 +112,9 @@ fn in_gramine(step: Step, name: &str, image: &str) -> Step {
         }
         (Forking(Phase::Collecting), "write_exact" | "read_exact" | "PalStreamWrite")
         | (Forking(Phase::Collecting), "PalSendHandle") => Forking(Phase::Sending),
-        (Program | Forking(_), _) => step,
-        (Unknown | Cut, "libos_syscall_execve" | "libos_syscall_exit_group") => Program,
+        (Unknown | Cut | Program, "libos_syscall_exit_group") => Step::Ending,
+        (Program | Forking(_) | Step::Ending, _) => step,
+        (Unknown | Cut, "libos_syscall_execve") => Program,
         (
             Starting(_) | BeforeMain,
             "load_trusted_file" | "read_and_verify_trusted_file" | "_PalValidateEntrypoint",

@@ -118,13 +118,18 @@ fn forks_are_counted_and_divided_between_parent_and_child() {
         (7, SEND),
         (8, MAIN),
         (8, HASH),
+        (8, "k:do_group_exit"),
+        (7, "k:do_group_exit"),
     ];
     let phases = track(totals.clone(), &Filter::default(), &stacks);
     use Phase::*;
-    assert_eq!((phases.forks, phases.starts.len(), phases.of_forks().samples), (Some(2), 0, 6));
+    assert_eq!((phases.forks, phases.starts.len(), phases.of_forks().samples), (Some(2), 0, 7));
     assert_eq!(samples(&phases.in_parents), [(Connecting, 1), (Sending, 2)]);
     let [child] = &phases.children[..] else { panic!("{phases:?}") };
-    assert_eq!(samples(&child.phases), [(Building, 1), (Connecting, 1), (Receiving, 1)]);
+    assert_eq!(
+        samples(&child.phases),
+        [(Building, 1), (Connecting, 1), (Receiving, 1), (Ending, 1)]
+    );
     assert_eq!(child.elapsed, Duration::from_nanos(5 * PERIOD));
 
     let of_parent = Filter { pid: vec![Pids(vec![Pid(7)])], ..Filter::default() };

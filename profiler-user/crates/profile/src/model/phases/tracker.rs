@@ -17,6 +17,8 @@ pub struct PhaseTracker {
     starting: BTreeMap<Pid, Starting>,
     /// The processes that can fork.
     under_gramine: BTreeSet<Pid>,
+    /// Each forked child has an entry.
+    endings: BTreeMap<Pid, Weight>,
     phases: Phases,
 }
 
@@ -51,7 +53,6 @@ impl PhaseTracker {
 
         let mut tracker = Self::default();
         tracker.under_gramine.extend(enclaves.keys().filter(|pid| gramine(**pid).is_some()));
-        let mut forks = 0;
         for history in histories.values() {
             let parent = history.parent.and_then(|pid| histories.get(&pid).zip(gramine(pid)));
             let parent = parent.filter(|(parent, _)| history.is_child_of(parent));
@@ -60,7 +61,7 @@ impl PhaseTracker {
             let enclave = enclaves.get(&history.pid).or(parent.map(|(_, enclave)| enclave));
             let is_from_start = began.or(born).is_some_and(|time| shown.contains(&time));
             let Some(enclave) = enclave.filter(|_| is_from_start) else { continue };
-            forks += u64::from(parent.is_some());
+            tracker.endings.extend(parent.map(|_| (history.pid, Weight::default())));
             let starting = Starting {
                 began,
                 executed: executed.unwrap_or_default(),
@@ -72,7 +73,7 @@ impl PhaseTracker {
             };
             tracker.starting.insert(history.pid, starting);
         }
-        tracker.phases.forks = filter.pid.is_empty().then_some(forks);
+        tracker.phases.forks = filter.pid.is_empty().then_some(tracker.endings.len() as u64);
         tracker
     }
 
@@ -86,6 +87,9 @@ impl PhaseTracker {
         if let Step::Forking(phase) = facts.step {
             *self.phases.in_parents.entry(phase).or_default() += weight;
         }
+        if let (Step::Ending, Some(ending)) = (facts.step, self.endings.get_mut(&pid)) {
+            *ending += weight;
+        }
         let Some(starting) = starting.filter(|it| time >= it.executed) else { return };
         if stacks.leaf(stack).is_some_and(|leaf| leaf.place == Place::Profiler) {
             return;
@@ -96,6 +100,9 @@ impl PhaseTracker {
             Step::BeforeMain if starting.shows_main => starting.add(Phase::Loading, time, weight),
             // A child runs its parent's code until its `exec`.
             Step::Forking(_) if starting.phases.is_empty() => {}
+            Step::Ending if starting.shows_main && facts.is_in_enclave => {
+                self.end(pid, Until::Main)
+            }
             Step::Program | Step::Forking(_) if starting.shows_main => self.end(pid, Until::Main),
             _ if facts.is_in_enclave && !starting.shows_main => self.end(pid, Until::Built),
             _ => starting.undecided += weight,
@@ -116,6 +123,10 @@ impl PhaseTracker {
     pub fn finish(mut self) -> Phases {
         while let Some((&pid, _)) = self.starting.first_key_value() {
             self.end(pid, Until::LastSample);
+        }
+        for child in &mut self.phases.children {
+            let ending = self.endings.remove(&child.pid).filter(|weight| weight.samples > 0);
+            child.phases.extend(ending.map(|weight| (Phase::Ending, weight)));
         }
         self.phases
     }

@@ -92,8 +92,11 @@ impl<'a> Evidence<'a> {
         };
         let ((count, nanos), top) = many(SHORT_CALL_NANOS, CALLS_PER_SECOND)
             .or_else(|| many(QUEUED_CALL_NANOS, QUEUED_CALLS_PER_SECOND))?;
+        let is_for_file = self.has_gramine() && matches!(&*top.name, "pread" | "pwrite" | "fsync");
         let (kind, calls, remedy) = match event {
-            Event::Ocall => ("short_ocalls", "OCALLs", remedies::short_ocalls(self.profile)),
+            Event::Ocall => {
+                ("short_ocalls", "OCALLs", remedies::short_ocalls(self.profile, is_for_file))
+            }
             _ => ("short_ecalls", "ECALLs", remedies::short_ecalls(self.profile)),
         };
         let text = format!(
@@ -198,7 +201,7 @@ impl<'a> Evidence<'a> {
             ("CPUID", remedies::CPUID),
             ("RDTSC", remedies::RDTSC),
             ("RDTSCP", remedies::RDTSC),
-            ("SYSCALL", remedies::SYSCALL),
+            ("SYSCALL", remedies::syscall(self.has_gramine())),
         ];
         let counts = instructions.map(|(name, remedy)| {
             let in_stacks =

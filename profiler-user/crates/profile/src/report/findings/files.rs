@@ -76,13 +76,17 @@ impl Evidence<'_> {
     }
 
     fn trusted(&self, mut samples: Vec<FileSamples>) -> Option<Finding> {
-        let is_loading = |samples: &FileSamples| self.signs.has(samples.stack, Sign::Loading);
+        // The stacks of a process that ends before its images are read lack the dynamic linker.
+        let is_loading = |samples: &FileSamples| {
+            let has = |sign| self.signs.has(samples.stack, sign);
+            has(Sign::Loading) || has(Sign::Cut) && !has(Sign::Reading)
+        };
         let is_unavoidable = |it: &&FileSamples| {
             let name = it.file.as_ref().ok().and_then(|path| path.rsplit('/').next());
             self.signs.has(it.stack, Sign::LoadingGramine)
                 || name.is_some_and(|name| EVERY_PROGRAMS_FILES.contains(&name))
         };
-        let all_loading = self.sum_with(&samples, Sign::Loading).value;
+        let all_loading = sum(samples.iter().filter(|it| is_loading(it))).value;
         let least = sum(samples.iter().filter(|it| is_loading(it)).filter(is_unavoidable)).value;
         // Every program has to be checked once, so that counts only for a large one.
         let counts_loading =

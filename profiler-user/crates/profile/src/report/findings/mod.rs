@@ -32,7 +32,7 @@ const MIN_SAMPLES: u64 = 20;
 /// What is paid once, as at a start, is a part of every short run. It matters from this time on.
 const LONG_START_NANOS: u64 = 2_000_000_000;
 
-/// The time that a remedy could save at most, summed over all threads.
+/// The time that is seen to go to what a finding is about, summed over all threads.
 #[derive(Clone, Copy, Debug)]
 enum Stake {
     Cpu(u64),
@@ -114,6 +114,11 @@ impl<'a> Evidence<'a> {
     /// The end of a sentence about a figure, which names the function that has most of it.
     fn mostly_in(&self, cells: impl Iterator<Item = &'a Cell>, call: &str) -> String {
         self.attribution.top_caller(cells, call).map(|top| top.words()).unwrap_or_default()
+    }
+
+    fn has_gramine(&self) -> bool {
+        let mut enclaves = self.profile.totals.iter().flat_map(|totals| &totals.enclaves);
+        enclaves.any(|enclave| enclave.runtime.as_deref() == Some(GRAMINE))
     }
 
     /// The summary of `record` has only totals.

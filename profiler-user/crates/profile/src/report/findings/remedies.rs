@@ -11,20 +11,34 @@ use crate::model::Profile;
 /// The runtimes whose manuals offer switchless calls for short and frequent ones.
 const WITH_SWITCHLESS: [&str; 2] = ["intel-sgx-sdk", "open-enclave"];
 
-pub const PAGING: &str = "Work through the data in smaller blocks, or get a larger EPC. Data that \
-    you move out of the enclave loses its protection: it needs authenticated encryption and a check \
-    against replay, and the host sees which parts are used.";
+pub const PAGING: &str = "Work through the data in smaller blocks, or get a larger EPC: raise the PRM \
+    size in the firmware's settings, or take a larger virtual machine. Data that you move out of the \
+    enclave loses its protection: it needs authenticated encryption and a check against replay, and \
+    the host sees which parts are used.";
 pub const POSSIBLE_PAGING: &str =
     "Record with -e cpu,epc to see whether the working set is larger than the EPC.";
 pub const CPUID: &str = "Ask for the CPU's features once, and keep the answer.";
 pub const RDTSC: &str = "Read the time less often, or use a CPU that allows it in an enclave, such as Ice Lake or later.";
-pub const SYSCALL: &str = "Make system calls through the runtime's own C library.";
 pub const EXCEPTIONS: &str = "The usual cause is CPUID, RDTSC or SYSCALL in a loop. A debug enclave \
     shows which, but it protects nothing, so give it no real secrets.";
 pub const LOCK: &str = "Hold the lock for less time, or split it. In an enclave, each wait for it also costs two OCALLs.";
 
-pub fn short_ocalls(profile: &Profile) -> String {
-    format!("Batch or buffer them in the enclave.{}", switchless(profile))
+pub fn syscall(is_gramine: bool) -> &'static str {
+    match is_gramine {
+        true => {
+            "Make system calls through Gramine's own C library: link the program dynamically, mount \
+             `gramine.runtimedir()`, and put that path first in `loader.env.LD_LIBRARY_PATH`."
+        }
+        false => "Make system calls through the runtime's own C library.",
+    }
+}
+
+pub fn short_ocalls(profile: &Profile, is_gramines_file_call: bool) -> String {
+    let files = match is_gramines_file_call {
+        true => " Temporary files need none in an entry of `fs.mounts` with `type = \"tmpfs\"`.",
+        false => "",
+    };
+    format!("Batch or buffer them in the enclave.{files}{}", switchless(profile))
 }
 
 pub fn short_ecalls(profile: &Profile) -> String {
@@ -187,7 +201,7 @@ mod tests {
             let json = serde_json::json!({"version": 1, "enclaves": enclaves}).to_string();
             let totals = Some(Totals::parse(json.as_bytes()).unwrap());
             let profile = Profile { totals, ..Profile::default() };
-            for remedy in [short_ocalls(&profile), short_ecalls(&profile)] {
+            for remedy in [short_ocalls(&profile, true), short_ecalls(&profile)] {
                 assert_eq!(remedy.contains("switchless"), is_advised, "{runtimes:?}");
                 assert!(!remedy.contains("exitless"));
             }

@@ -1,5 +1,6 @@
 //! Which kinds of a runtime's work each stack passes through.
 
+use sgxprof_core::marker::Marker;
 use sgxprof_core::place::Place;
 
 use crate::model::{Function, Profile, StackId, gramine_function};
@@ -17,12 +18,20 @@ pub enum Sign {
     Loading,
     /// Loading the library OS.
     LoadingGramine,
+    /// Its outer frames are missing.
+    Cut,
+    /// The program reads from a file.
+    Reading,
     /// Hashing the whole of a trusted file.
     Opening,
     /// Writing to an encrypted file.
     Writing,
     /// The host looks or waits for a free thread slot.
     SlotSearch,
+    /// The next three are Open Enclave's, in the host.
+    Ecall,
+    Entered,
+    Logging,
 }
 
 pub struct Signs(Vec<u16>);
@@ -45,6 +54,12 @@ impl Signs {
         Self(all)
     }
 
+    /// Open Enclave's search is quick, but it logs each ECALL that fails.
+    pub fn lacks_slot(&self, stack: StackId) -> bool {
+        let has = |sign| self.has(stack, sign);
+        has(Sign::SlotSearch) || has(Sign::Ecall) && has(Sign::Logging) && !has(Sign::Entered)
+    }
+
     pub fn has(&self, stack: StackId, sign: Sign) -> bool {
         self.0[stack.index()] & 1 << sign as u16 != 0
     }
@@ -64,6 +79,9 @@ fn signs_of(function: &Function, has_sdk: bool) -> &'static [Sign] {
             }
             "load_entrypoint" => &[Sign::Loading, Sign::LoadingGramine],
             "init_elf_objects" | "libos_syscall_execve" => &[Sign::Loading],
+            "libos_syscall_read" | "libos_syscall_pread64" | "libos_syscall_sendfile" => {
+                &[Sign::Reading]
+            }
             "load_trusted_file" => &[Sign::Opening],
             "pf_write" | "pf_flush" | "pf_close" | "ipf_internal_flush" => &[Sign::Writing],
             _ => &[],
@@ -83,11 +101,15 @@ fn signs_of(function: &Function, has_sdk: bool) -> &'static [Sign] {
         (Place::Kernel, "sgx_enclave_modify_types" | "sgx_encl_remove_pages") => {
             &[Sign::Growth, Sign::Shrinking]
         }
+        (_, name) if name == Marker::Cut.name() => &[Sign::Cut],
         (Place::Enclave, "mm_commit") if has_sdk => &[Sign::Growth],
         (Place::Enclave, "mm_uncommit") if has_sdk => &[Sign::Growth, Sign::Shrinking],
         (Place::Enclave, "_dl_start" | "_dl_sysdep_start" | "dl_main" | "_dlstart") => {
             &[Sign::Loading]
         }
+        (Place::Host, "oe_call_enclave_function" | "oe_ecall") => &[Sign::Ecall],
+        (Place::Host, "oe_enter" | "__oe_dispatch_ocall") => &[Sign::Entered],
+        (Place::Host, "oe_log_message") => &[Sign::Logging],
         (Place::Host, "CTrustThreadPool::acquire_thread" | "_assign_tcs") => &[Sign::SlotSearch],
         _ => &[],
     }

@@ -10,7 +10,7 @@ use sgxprof_core::usage::EnclaveUsage;
 
 use super::signs::Sign;
 use super::{CPU_SHARE, Evidence, Finding, GRAMINE, LONG_START_NANOS, Stake, remedies};
-use crate::model::{Cell, Phase, Phases, Until, Weight, gramine_function};
+use crate::model::{Cell, EventProfile, Phase, Phases, Until, Weight, gramine_function};
 use crate::report::phases::Forks;
 
 /// A server starts a worker or two, and that is all.
@@ -65,8 +65,8 @@ impl<'a> Evidence<'a> {
             )
         });
         let text = format!(
-            "Forks take {at_least}{percent:.0}% of the CPU time{}, because each starts Gramine anew \
-             and copies the parent's memory.{}",
+            "Forks take {at_least}{percent:.0}% of the CPU time{}. Each starts Gramine anew and \
+             copies the parent's memory.{}",
             self.mostly_in(self.cpu_cells(Sign::Fork), ""),
             each.unwrap_or_default()
         );
@@ -160,9 +160,7 @@ impl<'a> Evidence<'a> {
             "added_pages": faults,
             "peak_bytes": self.usages().filter_map(|usage| usage.heap.peak.value).max(),
         });
-        let mut enclaves = self.profile.totals.iter().flat_map(|totals| &totals.enclaves);
-        let is_gramine = enclaves.any(|enclave| enclave.runtime.as_deref() == Some(GRAMINE));
-        let remedy = remedies::memory_growth(is_gramine, gives_back);
+        let remedy = remedies::memory_growth(self.has_gramine(), gives_back);
         Some(Finding::new("memory_growth", Stake::Cpu(total.value), text, remedy, numbers))
     }
 
@@ -202,12 +200,12 @@ impl<'a> Evidence<'a> {
             let is_full = !is_gramines(usage) && usage.threads.peak.value? >= slots;
             is_full.then_some((usage.pid, slots, setting))
         })?;
-        let searching = self.cpu_weight(Sign::SlotSearch);
-        let waits = self.profile.measured(Event::OffCpu).map(|waits| {
-            let cells =
-                waits.cells.iter().filter(|cell| self.signs.has(cell.stack, Sign::SlotSearch));
+        let without_slot = |event: &EventProfile| {
+            let cells = event.cells.iter().filter(|cell| self.signs.lacks_slot(cell.stack));
             cells.map(|cell| cell.weight).sum::<Weight>()
-        });
+        };
+        let searching = self.profile.cpu_time().map(without_slot).unwrap_or_default();
+        let waits = self.profile.measured(Event::OffCpu).map(without_slot);
         let waits_long = waits.is_some_and(|Weight { samples, value }| {
             samples >= MIN_SLOT_SAMPLES && value as f64 >= CPU_SHARE * self.seconds * 1e9
         });

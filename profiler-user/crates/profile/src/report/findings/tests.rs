@@ -104,6 +104,8 @@ fn short_ocalls_stake_their_time_without_the_probes_and_their_part_of_the_transi
 
 #[test]
 fn hashing_a_program_counts_only_if_it_is_large_and_takes_two_seconds() {
+    let cut = "[cut] e:load_trusted_file@libsysdb.so";
+    assert_eq!(stakes(&run(3000, &[(cut, 1999)])), []);
     let own = "e:load_entrypoint@libpal.so e:_PalValidateEntrypoint@libpal.so";
     assert_eq!(stakes(&run(3000, &[(LOAD, 2000), (own, 500)])), [("trusted_files", Some(2500))]);
     assert_eq!(stakes(&run(3000, &[(LOAD, 2000), (own, 501)])), []);
@@ -185,6 +187,8 @@ fn threads_are_too_few_only_where_one_is_seen_to_lack_a_slot() {
     let sdk = |peak: u64| threads("intel-sgx-sdk", "TCSNum", json!({"value": peak}));
     let search = [("main CTrustThreadPool::acquire_thread", 100)];
     assert!(is_found(&search, sdk(4), 9));
+    assert!(is_found(&[("oe_ecall oe_log_message", 100)], sdk(4), 9));
+    assert!(!is_found(&[("oe_ecall oe_enter oe_log_message", 100)], sdk(4), 9));
     assert!(
         !is_found(&search, sdk(3), 9) && !is_found(&search, sdk(4), 4) && !is_found(&[], sdk(4), 9)
     );
