@@ -1,5 +1,7 @@
 //! The findings of `report`. Those on calls and locks are tested with the runtimes.
 
+mod threads;
+
 use std::collections::BTreeMap;
 
 use e2e::{Lab, counted};
