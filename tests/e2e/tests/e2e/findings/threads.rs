@@ -41,12 +41,13 @@ mod intel_sdk {
         #[test]
         #[ignore = "needs the emulated machine and the Intel SGX SDK: run with cargo xtask test"]
         fn callers_that_try_again_are_found_and_more_slots_help() {
+            // With a smaller heap, the start would be too short for a sample.
             let build = r#"app=$TESTS/intel-sdk-app; "$app/build.sh" hardware . calls
                 cc -O2 -I. -I"$app/calls" -I"$SGX_SDK/include" -L"$SGX_SDK/lib64" -o host \
                     "$TESTS/programs/retrying_host.c" calls_u.c -lsgx_urts \
                     -Wl,--disable-new-dtags,-rpath,"$SGX_SDK/lib64"
                 sign() {
-                    sed "s/Num>10/Num>$1/" enclave.xml >slots.xml
+                    sed "s/Num>10/Num>$1/; /Heap/s/0x10000/0x800000/" enclave.xml >slots.xml
                     "$SGX_SDK/bin/x64/sgx_sign" sign -key key.pem -config slots.xml \
                         -enclave enclave.so -out enclave.signed.so
                 }"#;

@@ -26,6 +26,9 @@ const CREATORS: [&str; 6] = [
     "oe_sgx_build_enclave",
 ];
 
+/// Both call these in Intel's library. A deep stack may show no more than that.
+const LOADERS: [&str; 3] = ["enclave_create_ex", "enclave_load_data", "enclave_initialize"];
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Step {
     #[default]
@@ -84,6 +87,9 @@ fn next(step: Step, function: &Function) -> Step {
         (Unknown | Cut, Place::Kernel) if name == "do_group_exit" => Step::Ending,
         (Unknown | Cut, Place::Kernel) if DRIVER.contains(&name) => Starting(Phase::Building),
         (Unknown | Cut, Place::Host) if CREATORS.contains(&name) => Starting(Phase::Building),
+        (Unknown | Cut, Place::Host) if image.starts_with("libsgx_") && LOADERS.contains(&name) => {
+            Starting(Phase::Building)
+        }
         (Starting(Phase::Building), Place::Enclave) => Starting(Phase::Runtime),
         (Unknown, Place::Enclave) if image.starts_with("ld-") => Starting(Phase::Loading),
         (Unknown, Place::Enclave) if is_programs(function) => Program,
