@@ -121,9 +121,11 @@ mod installed {
                 sgxprof stat -p ${pid[closed]} -d 0.1 --json -o closed.json; finish closed
                 start app "$SGX" app; await app ^ready
                 order app 'threads 3'; order app 'heap 8192'
-                attach series app --switch-output 0.5s -d 1.2
-                order app 'stack 200'; finish series
-                sgxprof report -i $(ls series.data.* | head -1) --format json -o first.json
+                attach series app --switch-output 0.3s
+                # A file ends only once it has a sample.
+                until (($(ls series.data.2* | wc -l) > 1)); do order app 'heap 8192'; done
+                order app 'stack 200'; kill -INT ${pid[series]}; finish series
+                sgxprof report -i $(ls series.data.2* | head -1) --format json -o first.json
             "#;
             lab.in_guest(counted(), &[SHELL, ORDER, script].concat());
             let closed = only(&lab, "closed.json");
