@@ -57,7 +57,7 @@ impl HeldEnclave {
             && mirror.has_answered(SLOW_MIRROR_START)
             && let Ok(mapped) = mirror.take_answer()
         {
-            read(&ResidentMemory::new(process, residence).of_ended(&*mapped.memory));
+            read(&ResidentMemory::new(process, residence).of_ended(mapped.memory.as_ref()));
         }
     }
 }
