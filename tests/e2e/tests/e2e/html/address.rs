@@ -79,12 +79,6 @@ pub fn the_zoom_outlasts_inverting_and_another_event(page: &mut Page, lab: &Lab)
     page.press("i");
     assert_eq!(page.at_both_ends(frame), [NAP; 2]);
 
-    // An event that lacks the frame says so, and does not forget it.
-    page.press("5");
-    assert!(page.text("#direction").contains("no samples here"));
-    page.press("2");
-    assert_eq!(page.at_both_ends(frame), [NAP; 2]);
-
     page.press("i");
     let marker = page.in_row(1, 0.01);
     page.hover(marker);
@@ -96,6 +90,16 @@ pub fn the_zoom_outlasts_inverting_and_another_event(page: &mut Page, lab: &Lab)
     assert!(super::figures::number(&all_such).0 >= super::figures::number(&time).0);
     page.click("#reset");
     assert_eq!(page.view(), "event=ocall");
+
+    // An event that lacks the frame says so, and does not forget it. The shell has no enclave.
+    const SHELLS_WAIT: &str = "[sleeping in wait4]";
+    page.load(&lab.path("page.html"), "event=off-cpu");
+    let frame = page.find(SHELLS_WAIT);
+    page.drag(frame, frame);
+    page.press("5");
+    assert!(page.text("#direction").contains("no samples here"));
+    page.press("6");
+    assert_eq!(page.at_both_ends(frame), [SHELLS_WAIT; 2]);
 
     page.load(&lab.path("shares.html"), "");
     let frame = page.find("share_60");

@@ -153,7 +153,8 @@ impl Page {
     fn check_that_it_is_quiet(&self) {
         let is_own = |event: &&Value| {
             let url = event["params"]["request"]["url"].as_str().unwrap_or_default();
-            self.loaded.contains(url.split('#').next().unwrap())
+            // Firefox's own style sheet holds a font for bullets, and reports its use as a request.
+            self.loaded.contains(url.split('#').next().unwrap()) || url.starts_with("data:font/")
         };
         let others = Vec::from_iter(self.tab.events.iter().filter(|event| !is_own(event)));
         assert_eq!(others, [] as [&Value; 0]);
