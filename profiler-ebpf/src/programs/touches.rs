@@ -86,8 +86,7 @@ fn touch(mapping: u64, address: u64) -> Option<()> {
     }
     group.is_earlier = 1;
     // SAFETY: the value stays allocated while the program runs.
-    let was_mapped =
-        TOUCHED.get_ptr(&group).is_some_and(|bits| unsafe { (*bits)[word] } & bit != 0);
+    let was_mapped = TOUCHED.get_ptr(group).is_some_and(|bits| unsafe { (*bits)[word] } & bit != 0);
     if !was_mapped && count(&Key::new(current.pid(), Kind::Touch, footprint.base, 0), 0, 0) > 0 {
         // SAFETY: the helper takes no argument.
         let weight = footprint.stacks.weigh(|| unsafe { bpf_get_prandom_u32() });
