@@ -1,7 +1,10 @@
 //! Findings on Gramine's encrypted and trusted files.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 use sgxprof_core::event::Event;
+use sgxprof_core::place::Place;
 use sgxprof_core::text::time;
 
 use super::remedies::{self, Hashing};
@@ -18,6 +21,10 @@ const LARGE_PROGRAM_FACTOR: u64 = 5;
 
 fn sum<'a>(samples: impl IntoIterator<Item = &'a FileSamples>) -> Weight {
     samples.into_iter().map(|samples| samples.weight).sum()
+}
+
+fn file_name(samples: &FileSamples) -> Option<&str> {
+    samples.file.as_ref().ok()?.rsplit('/').next()
 }
 
 /// The files that take longest, as the end of a sentence and for the JSON.
@@ -76,15 +83,19 @@ impl Evidence<'_> {
     }
 
     fn trusted(&self, mut samples: Vec<FileSamples>) -> Option<Finding> {
+        let in_enclave =
+            self.profile.stacks.functions().iter().filter(|it| it.place == Place::Enclave);
+        let images = BTreeSet::from_iter(in_enclave.map(|function| &*function.image));
+        // A program that has a mount of its own is hashed when that is made, before it is loaded.
+        let is_code = |it: &FileSamples| file_name(it).is_some_and(|name| images.contains(name));
         // The stacks of a process that ends before its images are read lack the dynamic linker.
         let is_loading = |samples: &FileSamples| {
             let has = |sign| self.signs.has(samples.stack, sign);
-            has(Sign::Loading) || has(Sign::Cut) && !has(Sign::Reading)
+            has(Sign::Loading) || (has(Sign::Cut) || is_code(samples)) && !has(Sign::Reading)
         };
         let is_unavoidable = |it: &&FileSamples| {
-            let name = it.file.as_ref().ok().and_then(|path| path.rsplit('/').next());
             self.signs.has(it.stack, Sign::LoadingGramine)
-                || name.is_some_and(|name| EVERY_PROGRAMS_FILES.contains(&name))
+                || file_name(it).is_some_and(|name| EVERY_PROGRAMS_FILES.contains(&name))
         };
         let all_loading = sum(samples.iter().filter(|it| is_loading(it))).value;
         let least = sum(samples.iter().filter(|it| is_loading(it)).filter(is_unavoidable)).value;
@@ -104,8 +115,13 @@ impl Evidence<'_> {
         ];
         let (most, mostly, when) = parts.into_iter().max_by_key(|(nanos, ..)| *nanos)?;
         let (percent, (for_files, files)) = (self.percent(total), top_files(&samples));
+        let subject = if loading < all_loading {
+            "Apart from loading programs, checking"
+        } else {
+            "Checking"
+        };
         let text = format!(
-            "Checking the hashes of trusted files takes {percent:.0}% of the CPU time{for_files}. \
+            "{subject} the hashes of trusted files takes {percent:.0}% of the CPU time{for_files}. \
              Of that, {} is spent {when}.",
             time(most)
         );

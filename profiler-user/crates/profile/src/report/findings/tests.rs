@@ -115,6 +115,18 @@ fn hashing_a_program_counts_only_if_it_is_large_and_takes_two_seconds() {
 }
 
 #[test]
+fn a_program_that_is_hashed_for_its_own_mount_counts_as_loaded() {
+    let mount = "e:init_mount@libsysdb.so e:load_trusted_file@libsysdb.so";
+    for (path, findings) in [("/bin/server", 0), ("/model.bin", 1)] {
+        let mut profile = run(1000, &[(mount, 700), ("e:serve@server", 10)]);
+        let cpu = profile.events.get_mut(&Event::Cpu).unwrap();
+        let cell = cpu.cells.iter_mut().max_by_key(|cell| cell.weight.value).unwrap();
+        cell.file = cpu.files.add(Ok(path.into()));
+        assert_eq!(found(&profile).len(), findings, "{path}");
+    }
+}
+
+#[test]
 fn a_finding_names_its_file_and_a_weaker_remedy_comes_last_with_its_price() {
     for (stack, advice, weaker, price) in [
         (DECRYPT, "192 KiB", "sgx.allowed_files", "the host can then read and change it."),
