@@ -92,6 +92,10 @@ fn memory_that_comes_and_goes_under_edmm_is_found_and_keeping_it_helps() {
     run(&lab, &format!("query=\n{runs}"));
     let growing = Report::of(&lab, "growing");
     growing.expect("memory_growth", "loader.env.MALLOC_TRIM_THRESHOLD_");
+    let peak = |report: &Report| report.0["memory"][0]["heap"]["peak"]["value"].as_f64().unwrap();
+    let peaks = [peak(&growing), peak(&Report::of(&lab, "fixed"))];
+    println!("heap peaks with and without EDMM: {peaks:?}");
+    assert!(peaks[0] > 40e6 && (peaks[0] - peaks[1]).abs() < 2e6, "{peaks:?}");
     for name in ["keeping", "fixed"] {
         let after = Report::of(&lab, name);
         assert!(!after.kinds().contains(&"memory_growth"));
