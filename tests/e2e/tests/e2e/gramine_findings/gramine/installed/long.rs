@@ -87,7 +87,7 @@ fn memory_that_comes_and_goes_under_edmm_is_found_and_keeping_it_helps() {
         ("keeping", &[SQLITE, "-Dsize=256M", "-Dedmm=true", "-Dkeep_memory=1"]),
         ("fixed", &[SQLITE, "-Dsize=128M"]),
     ]);
-    let runs = r#"for i in {1..12}; do query+="select length(zeroblob(40000000) || '');"; done
+    let runs = r#"for i in {1..30}; do query+="select length(zeroblob(34000000) || '');"; done
         for name in growing keeping fixed; do record $name $name :memory: "$query"; done"#;
     run(&lab, &format!("query=\n{runs}"));
     let growing = Report::of(&lab, "growing");
@@ -95,7 +95,7 @@ fn memory_that_comes_and_goes_under_edmm_is_found_and_keeping_it_helps() {
     let peak = |report: &Report| report.0["memory"][0]["heap"]["peak"]["value"].as_f64().unwrap();
     let peaks = [peak(&growing), peak(&Report::of(&lab, "fixed"))];
     println!("heap peaks with and without EDMM: {peaks:?}");
-    assert!(peaks[0] > 40e6 && (peaks[0] - peaks[1]).abs() < 2e6, "{peaks:?}");
+    assert!(peaks[0] > 2.0 * 34e6 && (peaks[0] - peaks[1]).abs() < 2e6, "{peaks:?}");
     for name in ["keeping", "fixed"] {
         let after = Report::of(&lab, name);
         assert!(!after.kinds().contains(&"memory_growth"));
