@@ -4,6 +4,7 @@
 //! lock.
 
 mod capture;
+mod host_stack;
 mod interpreter;
 mod library_os;
 mod limits;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use sgxprof_ebpf::counters::Kind;
 use sgxprof_ebpf::thread::ThreadState;
 
+use super::host_stack::{HostStack, host_frame, unchanged};
 use super::interpreter::CountedMemory;
 use super::library_os::{KnownProgram, MAX_FILE_DEPTH};
 use super::read_ahead::{PrefetchTable, ReadAhead};
@@ -13,18 +14,18 @@ use super::{
     Boundary, Capture, InterpreterView, MAX_COPY_BYTES, MAX_KERNEL_FRAMES, Parking, PartEnd,
     SamplingLimits, StackCopy, StackPart, View, WhyUnconfirmed, WhyUnread,
 };
-use crate::addr::{Addr, PAGE};
+use crate::addr::Addr;
 use crate::enclave::{Aex, SsaLocator, StateError, Tcs};
 use crate::ids::Pid;
 use crate::interpreter::{FrameReader, GeneratedFrames, MissingFrames};
 use crate::label::{LabelPlan, MissingLabel};
-use crate::memory::{CopiedMemory, Memory, ReadError};
+use crate::memory::{Memory, ReadError};
 use crate::place::{CallGraph, Place};
 use crate::runtime::{LibraryOs, Runtime};
 use crate::sampler::record::{RawSample, UserState};
 use crate::unwind::{
-    CodeRange, CutReason, FrameSearch, FrameState, NativeFrame, Pc, RecentFirst, Register,
-    StackEnd, UnwindMethod, Unwinder, WalkInput,
+    CodeRange, CutReason, FrameSearch, FrameState, NativeFrame, Pc, RecentFirst, StackEnd,
+    UnwindMethod, Unwinder, WalkInput,
 };
 
 /// Under paging a read sleeps on the enclave's lock, and the thread runs meanwhile.
@@ -459,75 +460,5 @@ impl Sampler {
         bytes.truncate(before + len);
         copies.push(StackCopy { frame, len: len as u32 });
         PartEnd::Copied
-    }
-}
-
-/// After an AEX, the host's other registers hold synthetic values.
-fn host_frame(user: &UserState) -> FrameState {
-    user.aex.map_or(user.frame, |aex| {
-        FrameState::new(user.frame.pc)
-            .with(Register::RSP, aex.host_sp)
-            .with(Register::RBP, aex.host_bp)
-    })
-}
-
-fn unchanged(copy: CopiedMemory, memory: &impl Memory) -> bool {
-    let mut buffer = [0; PAGE as usize];
-    copy.bytes.chunks(buffer.len()).zip((0..).step_by(buffer.len())).all(|(then, offset)| {
-        let now = &mut buffer[..then.len()];
-        memory.read(copy.start.plus(offset), now).is_ok() && now == then
-    })
-}
-
-/// A host stack: the kernel's copy of its top, and the live memory for the rest.
-struct HostStack<'a, M> {
-    window: CopiedMemory<'a>,
-    live: Option<&'a M>,
-    /// Whether a copy for a worker goes on in the live memory. That read is mostly of no use,
-    /// and if any thread is in a call such as `mmap`, it stops the reader until that thread's next turn.
-    copies_live: bool,
-    read_live: Cell<bool>,
-}
-
-impl<'a, M> HostStack<'a, M> {
-    fn new(user: Option<&UserState<'a>>, live: Option<&'a M>) -> Self {
-        Self {
-            window: user.map_or(CopiedMemory { start: Addr(0), bytes: &[] }, |user| user.stack),
-            live,
-            copies_live: true,
-            read_live: Cell::new(false),
-        }
-    }
-
-    /// The kernel copies nothing of a stack that is just growing, and logs a warning if we read the
-    /// page that it does not have yet.
-    fn live_at(&self, at: Addr) -> Option<&'a M> {
-        let is_new_page =
-            self.window.bytes.is_empty() && at.page_start() == self.window.start.page_start();
-        self.live.filter(|_| !is_new_page)
-    }
-}
-
-impl<M: Memory> Memory for HostStack<'_, M> {
-    #[inline(always)]
-    fn read(&self, at: Addr, into: &mut [u8]) -> Result<(), ReadError> {
-        self.window.read(at, into).or_else(|outside| {
-            self.read_live.set(true);
-            self.live_at(at).ok_or(outside)?.read(at, into)
-        })
-    }
-
-    fn read_until_unreadable(&self, at: Addr, into: &mut [u8]) -> usize {
-        let skip = at.above(self.window.start).unwrap_or(u64::MAX);
-        let held = self.window.bytes.get(skip as usize..).unwrap_or_default();
-        let len = held.len().min(into.len());
-        into[..len].copy_from_slice(&held[..len]);
-        match self.live_at(at) {
-            Some(live) if self.copies_live && len < into.len() => {
-                self.read_live.set(true);
-                len + live.read_until_unreadable(at.plus(len as u64), &mut into[len..])
-            }
-            _ => len,
-        }
     }
 }
