@@ -62,11 +62,10 @@ impl<'a> Listing<'a> {
             let outside = instruction.target.filter(|target| !holder.range.contains(target));
             instruction.text += &outside.and_then(|at| label(image, at)).unwrap_or_default();
         }
-        let (mut all, mut instructions) = (Sampled::default(), Vec::new());
+        let mut instructions = Vec::new();
         for Decoded { range, text, .. } in decoded {
             let mut sampled = Sampled::default();
             samples.by_address.range(range.clone()).for_each(|(_, part)| sampled.add(*part));
-            all.add(sampled);
             let scopes = code.functions_at(CodeAddress { image: holder.image, at: range.start });
             let is_wanted =
                 scopes.iter().any(|(identity, _)| identity.name == wanted.identity.name);
@@ -88,7 +87,7 @@ impl<'a> Listing<'a> {
             function,
             image: holder.image_name,
             place: holder.place,
-            sampled: all,
+            sampled: samples.all,
             instructions,
         })
     }

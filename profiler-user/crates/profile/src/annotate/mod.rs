@@ -7,6 +7,7 @@ mod source_files;
 mod text;
 
 use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::fs;
 use std::path::PathBuf;
 use std::time::SystemTime;
@@ -82,17 +83,17 @@ impl<'a> Annotation<'a> {
         let samples = FunctionSamples::collect(function, (options.event, event), stacks, code);
         let (mut files, mut notes) = (SourceFiles::new(options.source_folders), Vec::new());
         let recorded = modified(&profile.origin.path);
+        let of_holders = samples.holders.keys().map(|holder| Some(holder.image));
+        let images = of_holders.chain(samples.lines.values().map(|(image, _)| *image)).unique();
+        let made: HashMap<_, _> =
+            images.map(|image| (image, made_before(code, image, recorded))).collect();
 
-        let by_heat = samples.holders.iter().sorted_by_key(|(_, samples)| {
-            let mut all = Sampled::default();
-            samples.by_address.values().for_each(|part| all.add(*part));
-            heat(&all)
-        });
+        let by_heat = samples.holders.iter().sorted_by_key(|(_, samples)| heat(&samples.all));
         let mut listings = Vec::new();
         for holder in by_heat.take(MAX_LISTINGS) {
             match Listing::new(function, holder, code, options.syntax) {
                 Ok(mut listing) => {
-                    let made = made_before(code, Some(holder.0.image), recorded);
+                    let made = made[&Some(holder.0.image)];
                     for instruction in &mut listing.instructions {
                         let at = instruction.file.as_deref().map(Into::into).zip(instruction.line);
                         instruction.source = at
@@ -115,8 +116,7 @@ impl<'a> Annotation<'a> {
         let line = |(source, (image, sampled)): (Option<&SourceLine>, _)| Line {
             file: source.map(|source| source.file.to_string()),
             line: source.map(|source| source.line),
-            source: source
-                .and_then(|source| files.text(source, made_before(code, image, recorded))),
+            source: source.and_then(|source| files.text(source, made[&image])),
             sampled,
         };
         let has_lines = samples.lines.keys().any(Option::is_some);

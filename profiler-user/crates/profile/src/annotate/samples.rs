@@ -47,6 +47,7 @@ pub struct Holder<'a> {
 
 #[derive(Debug, Default)]
 pub struct HolderSamples {
+    pub all: Sampled,
     pub by_address: BTreeMap<ElfAddr, Sampled>,
     /// The addresses that samples have as their own, and not as a caller's.
     pub executed: BTreeSet<ElfAddr>,
@@ -100,6 +101,7 @@ impl<'a> FunctionSamples<'a> {
             let Some(address) = address else { continue };
             let Some(holder) = holder_of(address, function_at(depth), code) else { continue };
             let samples = found.holders.entry(holder).or_default();
+            samples.all.add(sample);
             samples.by_address.entry(address.at).or_default().add(sample);
             samples.executed.extend((innermost == 0).then_some(address.at));
         }
