@@ -20,6 +20,7 @@ mod timing;
 mod touches;
 mod tracers;
 mod transitions;
+mod uprobes;
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
@@ -56,6 +57,7 @@ pub use timing::{ProgramTimes, interrupt_time};
 pub use touches::{TouchMaps, TouchProbe};
 pub use tracers::{EventPrograms, Tracers};
 pub use transitions::{Attachment, Breakpoints, Probe, TransitionProbes};
+pub use uprobes::Uprobes;
 
 /// `cargo xtask ebpf` builds this from `profiler-ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../ebpf/sgxprof.bpf.o");

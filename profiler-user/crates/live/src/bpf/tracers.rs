@@ -203,7 +203,7 @@ pub(super) fn attach_loaded_kprobe(
 fn transitions(ebpf: &mut Ebpf) -> Result<TransitionProbes> {
     Ok(TransitionProbes {
         on_breakpoint: load!(ebpf, aya::programs::PerfEvent, "on_breakpoint").fd()?.try_clone()?,
-        on_switchless: load!(ebpf, UProbe, "on_switchless").fd()?.try_clone()?,
+        on_switchless: load!(ebpf, UProbe, "on_switchless").fd()?.try_clone()?.into(),
         sites: ebpf.take_map("SITES").context("SITES")?.try_into()?,
         calls: ebpf.take_map("CALLS").context("CALLS")?.try_into()?,
         attachments: 0,

@@ -6,9 +6,10 @@ use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use aya::maps::{HashMap, MapData};
 use aya::programs::ProgramFd;
 use sgxprof_core::addr::{Addr, FileOffset};
@@ -17,7 +18,6 @@ use sgxprof_ebpf::convention::{Convention, Operand, Role};
 use sgxprof_ebpf::events::Site;
 use sgxprof_ebpf::thread::Calls;
 use sgxprof_os::procfs;
-use sgxprof_os::target_fs::Root;
 
 use super::PerfEvent;
 use super::switch_time::with_switch_timer;
@@ -40,17 +40,22 @@ impl Probe {
     pub fn breakpoint(at: Addr, role: Role) -> Self {
         Self { at, role, number: Operand::register(0), in_file: None }
     }
+
+    pub fn is_breakpoint(&self) -> bool {
+        self.in_file.is_none()
+    }
 }
 
-/// The probes of one process. They are gone once this is dropped.
-#[derive(Default)]
+/// The breakpoints of one process, and what its probes mean.
 pub struct Attachment {
+    pid: Pid,
+    convention: Convention,
+    /// It tells the calls of this attachment from those of an earlier one.
+    serial: u32,
     events: Vec<PerfEvent>,
     sites: Vec<[u64; 2]>,
     /// The threads that were given breakpoints. Later ones inherit them.
     threads: BTreeSet<Tid>,
-    /// Why its uprobes are missing.
-    pub no_uprobes: Option<anyhow::Error>,
     /// Whether a thread may have begun unseen.
     pub is_doubtful: bool,
 }
@@ -72,24 +77,39 @@ impl Attachment {
 
 pub struct TransitionProbes {
     pub(super) on_breakpoint: ProgramFd,
-    pub(super) on_switchless: ProgramFd,
+    pub on_switchless: Arc<ProgramFd>,
     pub(super) sites: HashMap<MapData, [u64; 2], [u8; size_of::<Site>()]>,
     pub(super) calls: HashMap<MapData, [u64; 2], [u8; size_of::<Calls>()]>,
     pub(super) attachments: u32,
 }
 
 impl TransitionProbes {
-    /// A thread that begins later inherits the breakpoints. One that begins now may have some, all
-    /// or none, and a second set would count its calls twice; so then all are set again.
+    fn new_attachment(&mut self, pid: Pid, convention: Convention) -> Attachment {
+        self.attachments += 1;
+        let (events, sites, threads, is_doubtful) = Default::default();
+        Attachment {
+            pid,
+            convention,
+            serial: self.attachments,
+            events,
+            sites,
+            threads,
+            is_doubtful,
+        }
+    }
+
+    /// Sets the breakpoints among `probes`.
+    ///
+    /// A thread that begins later inherits them. One that begins now may have some, all or none, and
+    /// a second set would count its calls twice; so then all are set again.
     pub fn attach(
         &mut self,
         pid: Pid,
-        root: &Root,
         convention: Convention,
         probes: &[Probe],
     ) -> Result<Attachment> {
         let threads = || procfs::threads(pid).collect::<BTreeSet<_>>();
-        let mut attachment = Attachment::default();
+        let mut attachment = self.new_attachment(pid, convention);
         for _ in 0..TRIES {
             attachment.events.clear();
             let before = threads();
@@ -103,16 +123,8 @@ impl TransitionProbes {
                 break;
             }
         }
-        let in_files = probes.iter().filter_map(|probe| probe.in_file.as_ref());
-        let uprobe = |(path, offset): &(PathBuf, _)| {
-            let file = root.open(&root.inside(path))?;
-            PerfEvent::uprobe(procfs::live_thread(pid), &file, *offset, self.on_switchless.as_fd())
-        };
-        match in_files.map(uprobe).collect::<Result<Vec<_>>>() {
-            Ok(uprobes) => attachment.events.extend(uprobes),
-            Err(error) => attachment.no_uprobes = Some(error),
-        }
-        self.register_sites(pid, convention, probes, attachment)
+        self.register_sites(&mut attachment, probes.iter().filter(|probe| probe.is_breakpoint()))?;
+        Ok(attachment)
     }
 
     fn set_breakpoints(
@@ -121,7 +133,7 @@ impl TransitionProbes {
         probes: &[Probe],
         events: &mut Vec<PerfEvent>,
     ) -> Result<()> {
-        for probe in probes.iter().filter(|probe| probe.in_file.is_none()) {
+        for probe in probes.iter().filter(|probe| probe.is_breakpoint()) {
             match PerfEvent::breakpoint(thread, probe.at, self.on_breakpoint.as_fd()) {
                 Ok(event) => events.push(event),
                 Err(error) => match error.downcast_ref().and_then(io::Error::raw_os_error) {
@@ -136,33 +148,35 @@ impl TransitionProbes {
         Ok(())
     }
 
-    /// Tells the programs what each probe means. A hit counts only from here on.
-    fn register_sites(
+    /// Tells the programs what each probe means, or none. A hit counts only from here on.
+    pub fn register_sites<'a>(
         &mut self,
-        pid: Pid,
-        convention: Convention,
-        probes: &[Probe],
-        mut attachment: Attachment,
-    ) -> Result<Attachment> {
-        self.attachments += 1;
+        attachment: &mut Attachment,
+        probes: impl IntoIterator<Item = &'a Probe>,
+    ) -> Result<()> {
+        let (convention, earlier) = (attachment.convention, attachment.sites.len());
         for &Probe { at, role, number, .. } in probes {
-            let key = [pid.0.into(), at.0];
-            let site = Site { convention, number, role, attachment: self.attachments };
+            let key = [attachment.pid.0.into(), at.0];
+            let site = Site { convention, number, role, attachment: attachment.serial };
             if let Err(error) = self.sites.insert(key, bytemuck::must_cast::<_, [u8; _]>(site), 0) {
-                self.detach(attachment);
-                return Err(anyhow!(error)
-                    .context("sgxprof cannot probe any more processes; record fewer at once"));
+                self.remove_sites(attachment.sites.drain(earlier..));
+                return Err(error)
+                    .context("sgxprof cannot probe any more processes; record fewer at once");
             }
             attachment.sites.push(key);
         }
-        Ok(attachment)
+        Ok(())
+    }
+
+    fn remove_sites(&mut self, keys: impl IntoIterator<Item = [u64; 2]>) {
+        for key in keys {
+            // This fails only if the entry is gone already.
+            let _ = self.sites.remove(&key);
+        }
     }
 
     pub fn detach(&mut self, attachment: Attachment) {
-        for key in &attachment.sites {
-            // This fails only if the entry is gone already.
-            let _ = self.sites.remove(key);
-        }
+        self.remove_sites(attachment.sites);
     }
 
     /// Makes OCALLs that do nothing, whose durations are then the probes' own cost. Returns what
@@ -173,15 +187,14 @@ impl TransitionProbes {
         let start = Addr(empty_ocall as *const () as u64);
         let probes = [(0, Role::Ocall), (1, Role::Enter)]
             .map(|(offset, role)| Probe::breakpoint(start.plus(offset), role));
-        let mut attachment = Attachment::default();
+        let convention = Convention { numbers_are_fixed: 1, ..Convention::UNKNOWN };
+        let mut attachment = self.new_attachment(procfs::own_pid(), convention);
         std::thread::scope(|scope| {
             let work = |time_switch: &dyn Fn() -> Duration| {
                 let plain_switch = time_switch();
                 let thread = Tid(nix::unistd::gettid().as_raw() as u32);
                 self.set_breakpoints(thread, &probes, &mut attachment.events)?;
-                let convention = Convention { numbers_are_fixed: 1, ..Convention::UNKNOWN };
-                let attachment =
-                    self.register_sites(procfs::own_pid(), convention, &probes, attachment)?;
+                self.register_sites(&mut attachment, &probes)?;
                 let mut times = [(); EMPTY_CALLS + 1].map(|()| {
                     let began = Instant::now();
                     empty_ocall(0);
@@ -190,7 +203,7 @@ impl TransitionProbes {
                 let hit_time = *times.select_nth_unstable(EMPTY_CALLS / 2).1 / probes.len() as u32;
                 let switch_time = time_switch().saturating_sub(plain_switch);
                 // The first call had no TCS yet, and would count as a call that never ended.
-                let _ = self.calls.remove(&[self.attachments.into(), 0]);
+                let _ = self.calls.remove(&[attachment.serial.into(), 0]);
                 Ok(([hit_time, switch_time], attachment))
             };
             scope.spawn(|| with_switch_timer(work)).join().ok().context("a thread has crashed")?

@@ -58,7 +58,7 @@ impl Plan {
     }
 
     pub fn breakpoints(&self) -> impl Iterator<Item = &Probe> {
-        self.probes.iter().filter(|probe| probe.in_file.is_none())
+        self.probes.iter().filter(|probe| probe.is_breakpoint())
     }
 
     fn add_enclu(&mut self, at: Addr, exit: Role) {

@@ -25,7 +25,7 @@ use crate::tuning::PROBE_SETTING_PATIENCE;
 pub struct EventProbes {
     pub(super) events: EventSet,
     pub(crate) counters: Arc<Counters>,
-    /// A worker holds this while it sets a process's probes, which can wait for a target's file.
+    /// A worker holds this while it sets a process's breakpoints, which can wait for its `exec`.
     pub(super) transitions: Result<Mutex<TransitionProbes>, String>,
     /// The kernel's code that runs only for probes.
     pub(super) code: Vec<Range<Addr>>,

@@ -4,6 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Result;
+use parking_lot::Mutex;
 use sgxprof_core::addr::{Addr, find_in_ranges};
 use sgxprof_core::event::Event;
 use sgxprof_core::ids::{Pid, Time};
@@ -16,7 +18,7 @@ use super::Coverage;
 use super::naming::{callee, kind_of_call};
 use super::plan::Plan;
 use super::probes::{EventProbes, Occasion, ProcessState};
-use crate::bpf::Attachment;
+use crate::bpf::{Attachment, TransitionProbes, Uprobes};
 use crate::images::{ImageFinder, ProcessCode};
 use crate::tuning::CALL_NAME_PAUSES;
 
@@ -31,6 +33,8 @@ pub struct ProcessProbes {
     runtime: Option<&'static str>,
     plan: Option<Plan>,
     attachment: Option<Attachment>,
+    /// Until there is an attachment, these may be an earlier program's, which count nothing.
+    uprobes: Uprobes,
     names: Arc<[CallNames]>,
     ask_again_at: Time,
     pause: Duration,
@@ -41,7 +45,8 @@ pub struct ProcessProbes {
 }
 
 impl ProcessProbes {
-    pub fn new(all: &Arc<EventProbes>, pid: Pid) -> Self {
+    /// `uprobes` are those of the process's previous program.
+    pub fn new(all: &Arc<EventProbes>, pid: Pid, uprobes: Uprobes) -> Self {
         let mut state = all.state.lock();
         state.processes.insert(pid, ProcessState::default());
         if let Ok(waits) = &mut state.tracers.waits
@@ -55,12 +60,19 @@ impl ProcessProbes {
             runtime: None,
             plan: None,
             attachment: None,
+            uprobes,
             names: Arc::default(),
             ask_again_at: Time::default(),
             pause: Duration::ZERO,
             has_been_probed: false,
             has_met_new_aep: false,
         }
+    }
+
+    /// Takes its probes off, except for the uprobes, whose removal would delay the breakpoints of the
+    /// process's next program.
+    pub fn into_uprobes(mut self) -> Uprobes {
+        std::mem::take(&mut self.uprobes)
     }
 
     /// It must be called after each change to the process's code.
@@ -135,8 +147,18 @@ impl ProcessProbes {
         }
         self.detach();
         let (Ok(transitions), pid) = (&self.all.transitions, self.pid) else { return };
-        let attached = (process.machine.root(pid).map_err(anyhow::Error::from))
-            .and_then(|root| transitions.lock().attach(pid, &root, plan.convention, &plan.probes));
+        let mut attached = transitions.lock().attach(pid, plan.convention, &plan.probes);
+        // The earlier ones must be gone first, or a call would count twice.
+        self.uprobes = Uprobes::default();
+        let uprobes = (attached.as_mut().ok())
+            .map(|attachment| set_uprobes(process, &plan, attachment, transitions));
+        let no_uprobes = match uprobes.transpose() {
+            Ok(uprobes) => {
+                self.uprobes = uprobes.unwrap_or_default();
+                None
+            }
+            Err(error) => Some(format!("switchless calls: {error:#}")),
+        };
         let places = Vec::from_iter(plan.probes.iter().map(|probe| probe.at));
         log::info!("process {pid}: probes at {places:?}");
         let measured = match &attached {
@@ -144,11 +166,10 @@ impl ProcessProbes {
             Ok(_) if places.is_empty() => {
                 Coverage::none("the place where it enters was not found".into())
             }
-            Ok(Attachment { is_doubtful, no_uprobes, .. }) => {
+            Ok(Attachment { is_doubtful, .. }) => {
                 let threads =
                     is_doubtful.then(|| "threads that began as the probes were set".into());
-                let calls = no_uprobes.as_ref().map(|error| format!("switchless calls: {error:#}"));
-                Coverage::without(threads.into_iter().chain(calls))
+                Coverage::without(threads.into_iter().chain(no_uprobes))
             }
         };
         let no_exits = is_simulated.then_some("a simulation has no asynchronous exits");
@@ -264,6 +285,19 @@ impl ProcessProbes {
         self.all.state.lock().processes.entry(self.pid).or_default().names = Arc::clone(&names);
         self.names = names;
     }
+}
+
+fn set_uprobes(
+    process: &ProcessCode,
+    plan: &Plan,
+    attachment: &mut Attachment,
+    transitions: &Mutex<TransitionProbes>,
+) -> Result<Uprobes> {
+    let (pid, program) = (process.pid, Arc::clone(&transitions.lock().on_switchless));
+    let uprobes = Uprobes::set(pid, &process.machine.root(pid)?, &plan.probes, &program)?;
+    let sites = plan.probes.iter().filter(|probe| !probe.is_breakpoint());
+    transitions.lock().register_sites(attachment, sites)?;
+    Ok(uprobes)
 }
 
 impl Drop for ProcessProbes {

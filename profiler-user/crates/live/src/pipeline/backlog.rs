@@ -337,10 +337,8 @@ impl Backlog {
         queue.pending_begins -= 1;
         let earlier_memory = std::mem::replace(&mut queue.memory, code.memory.clone());
         drop((queue, earlier_memory));
-        if let Some(earlier) = program.take() {
-            earlier.end(context);
-        }
-        *program = Some(ProgramState::new(code, perf_maps, context));
+        let uprobes = program.take().map(|earlier| earlier.end(context)).unwrap_or_default();
+        *program = Some(ProgramState::new(code, perf_maps, uprobes, context));
     }
 
     fn look_for_enclave<S>(&self, context: &Context<S>) {

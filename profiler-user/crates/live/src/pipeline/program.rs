@@ -22,6 +22,7 @@ use super::notices::Topic;
 use super::perf_maps::{KnownCode, PerfMaps};
 use super::spare_captures::SpareCaptures;
 use super::unsampled::add_unsampled;
+use crate::bpf::Uprobes;
 use crate::events::{ProcessProbes, describe};
 use crate::images::ProcessCode;
 use crate::interpreters::ProcessInterpreter;
@@ -77,7 +78,13 @@ pub(super) struct ProgramState {
 }
 
 impl ProgramState {
-    pub fn new<S: Sink>(mut code: ProcessCode, perf_maps: PerfMaps, context: &Context<S>) -> Self {
+    /// `uprobes` are those that the process's previous program has left.
+    pub fn new<S: Sink>(
+        mut code: ProcessCode,
+        perf_maps: PerfMaps,
+        uprobes: Uprobes,
+        context: &Context<S>,
+    ) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let (id, pid) = (ProgramId(NEXT_ID.fetch_add(1, Relaxed)), code.pid);
         if let Some(memory) = &code.memory
@@ -87,7 +94,7 @@ impl ProgramState {
         }
         Self {
             program: Program { id, pid, container: code.machine.container(pid), runtime: None },
-            probes: context.probes.as_ref().map(|all| ProcessProbes::new(all, pid)),
+            probes: context.probes.as_ref().map(|all| ProcessProbes::new(all, pid, uprobes)),
             labels: context.settings.label.is_some().then(|| ProcessLabels::new(&mut code)),
             library_os: ProcessLibraryOs::default(),
             interpreter: ProcessInterpreter::default(),
@@ -128,16 +135,18 @@ impl ProgramState {
         }
     }
 
-    /// Takes its probes off. Its view stays until the caller has replaced or removed it.
-    pub fn end<S: Sink>(mut self, context: &Context<S>) {
+    /// Takes its probes off, except for those that it returns. Its view stays until the caller has
+    /// replaced or removed it.
+    pub fn end<S: Sink>(mut self, context: &Context<S>) -> Uprobes {
         self.finish_peaks(context);
         self.read_perf_maps(true, context);
-        let id = self.program.id;
+        let (id, uprobes) = (self.program.id, self.probes.take().map(ProcessProbes::into_uprobes));
         drop(self);
         context.with_sink(|sink| {
             sink.forget(id);
             Ok(())
         });
+        uprobes.unwrap_or_default()
     }
 
     /// Tells the readers and the probes what has changed.
