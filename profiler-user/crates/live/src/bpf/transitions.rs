@@ -185,7 +185,7 @@ impl TransitionProbes {
     /// probe on any thread.
     pub fn make_empty_calls(&mut self) -> Result<([Duration; 2], Attachment)> {
         let start = Addr(empty_ocall as *const () as u64);
-        let probes = [(0, Role::Ocall), (1, Role::Enter)]
+        let probes = [(EMPTY_OCALL_NOP, Role::Ocall), (EMPTY_OCALL_NOP + 1, Role::Enter)]
             .map(|(offset, role)| Probe::breakpoint(start.plus(offset), role));
         let convention = Convention { numbers_are_fixed: 1, ..Convention::UNKNOWN };
         let mut attachment = self.new_attachment(procfs::own_pid(), convention);
@@ -202,8 +202,6 @@ impl TransitionProbes {
                 });
                 let hit_time = *times.select_nth_unstable(EMPTY_CALLS / 2).1 / probes.len() as u32;
                 let switch_time = time_switch().saturating_sub(plain_switch);
-                // The first call had no TCS yet, and would count as a call that never ended.
-                let _ = self.calls.remove(&[attachment.serial.into(), 0]);
                 Ok(([hit_time, switch_time], attachment))
             };
             scope.spawn(|| with_switch_timer(work)).join().ok().context("a thread has crashed")?
@@ -218,7 +216,11 @@ impl TransitionProbes {
     }
 }
 
+/// The offset of the `nop` in [`empty_ocall`].
+const EMPTY_OCALL_NOP: u64 = 3;
+
+/// The probes take rbx for the TCS, and pair a call's two ends by it. A thread's TCS begins as 0.
 #[unsafe(naked)]
 extern "C" fn empty_ocall(_number: u64) {
-    naked_asm!("nop", "ret")
+    naked_asm!("push rbx", "xor ebx, ebx", "nop", "pop rbx", "ret")
 }
