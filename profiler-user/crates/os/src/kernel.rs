@@ -71,6 +71,15 @@ impl Kernel {
         found
     }
 
+    /// The code of some of the kernel's own functions, in rising order, unless it hides its addresses.
+    /// The list is read only as far as the last of them.
+    pub fn code_of(names: &[&str]) -> Vec<Range<Addr>> {
+        let file = Self::running().and_then(|_| File::open("/proc/kallsyms").ok());
+        let lines = file.into_iter().flat_map(|file| BufReader::new(file).lines());
+        KernelSymbols::through(names, lines.map_while(Result::ok))
+            .ranges(|name| names.contains(&name))
+    }
+
     /// They hold only for as long as no module is loaded or removed.
     pub fn symbols_with_modules() -> KernelSymbols {
         KernelSymbols::with_modules(fs::read_to_string("/proc/kallsyms").unwrap_or_default())
@@ -89,6 +98,19 @@ impl KernelSymbols {
             all.0 += &modules::sorted_lines(last, &others);
         }
         all
+    }
+
+    /// Takes lines up to the one that ends the last of these symbols.
+    fn through(names: &[&str], lines: impl Iterator<Item = String>) -> Self {
+        let (mut text, mut missing) = (String::new(), names.to_vec());
+        for line in lines {
+            text.extend([&line, "\n"]);
+            if missing.is_empty() {
+                break;
+            }
+            missing.retain(|name| line.rsplit(' ').next() != Some(name));
+        }
+        Self(text)
     }
 
     fn own_len(&self) -> usize {
@@ -173,6 +195,14 @@ mod tests {
     use sgxprof_core::image::{Content, Image};
 
     use super::*;
+
+    #[test]
+    fn the_list_is_read_up_to_the_end_of_the_last_wanted_function() {
+        let all = "100 T first\n200 t second\n300 t third\n400 T _end\n";
+        let read = |names| KernelSymbols::through(names, all.lines().map(String::from)).0;
+        assert_eq!(read(&["second", "first"]), "100 T first\n200 t second\n300 t third\n");
+        assert_eq!(read(&["first", "absent"]), all);
+    }
 
     #[test]
     fn an_address_outside_the_kernels_functions_has_no_name() {

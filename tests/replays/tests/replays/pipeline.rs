@@ -76,6 +76,7 @@ impl Pipeline {
             finder: Arc::new(ImageFinder::new(machine.clone(), &[]).unwrap()),
             filter: Box::new(NoFilter),
             probes: None,
+            probe_code: Default::default(),
             wake: Box::new(|| {}),
         });
         merger.prepare();

@@ -17,6 +17,7 @@ pub use counts::{Coverage, EventCounts, Unfinished};
 pub(crate) use describe::describe;
 pub(crate) use naming::FIRST_TOUCH;
 pub use naming::RowName;
+pub use probe_code::ProbeCode;
 pub use probes::EventProbes;
 pub(crate) use process::ProcessProbes;
 pub(crate) use switches::LatestTicks;

@@ -1,20 +1,17 @@
 //! The probes and counters that all profiled processes share.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use parking_lot::Mutex;
-use sgxprof_core::addr::Addr;
 use sgxprof_core::event::{Durations, Event, EventSet};
 use sgxprof_core::ids::{Cpu, Pid, Time};
 use sgxprof_core::runtime::boundary::CallNames;
 use sgxprof_ebpf::counters::{Key, Kind, Row};
 
 use super::naming::{RowName, callee, kind_of_call};
-use super::probe_code::probe_code;
 use super::switches::SlowedSwitches;
 use super::totals::gained;
 use super::{Coverage, EventCounts, EventTotals, Unfinished};
@@ -27,8 +24,6 @@ pub struct EventProbes {
     pub(crate) counters: Arc<Counters>,
     /// A worker holds this while it sets a process's breakpoints, which can wait for its `exec`.
     pub(super) transitions: Result<Mutex<TransitionProbes>, String>,
-    /// The kernel's code that runs only for probes.
-    pub(super) code: Vec<Range<Addr>>,
     /// What one hit of a breakpoint takes, and what breakpoints add to a context switch.
     pub(crate) breakpoint_times: [Duration; 2],
     empty_call_nanos: Option<u64>,
@@ -119,8 +114,6 @@ impl EventProbes {
             counters,
             breakpoint_times,
             transitions: tried.map_err(|error| format!("{error:#}")),
-            // Reading the kernel's symbols takes some 50 ms.
-            code: if events.has(Event::Cpu) { probe_code() } else { Vec::new() },
             empty_call_nanos: empty.percentile(50),
             _own_probes: own_probes,
             switches: Mutex::default(),

@@ -1,12 +1,11 @@
 //! Keeps the probes of one process in step with its enclaves, and knows what its calls are called.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use parking_lot::Mutex;
-use sgxprof_core::addr::{Addr, find_in_ranges};
+use sgxprof_core::addr::Addr;
 use sgxprof_core::event::Event;
 use sgxprof_core::ids::{Pid, Time};
 use sgxprof_core::mapping::Backing;
@@ -228,13 +227,11 @@ impl ProcessProbes {
         }
     }
 
-    /// Whether a capture with these kernel frames is a tick in one of our own probes.
-    pub fn is_in_probe(&self, header: &CaptureHeader, kernel_frames: &[Addr]) -> bool {
+    /// Whether a capture is a tick in the trap of one of its breakpoints.
+    pub fn is_trapped(&self, header: &CaptureHeader) -> bool {
         let plan = self.plan.as_ref().filter(|_| self.attachment.is_some());
-        let is_trapped = (header.trapped_at.zip(plan))
-            .is_some_and(|(at, plan)| plan.breakpoints().any(|probe| probe.at == at));
-        let is_ours = |at: &Addr| find_in_ranges(&self.all.code, *at, Range::clone).is_some();
-        is_trapped || kernel_frames.iter().any(is_ours)
+        (header.trapped_at.zip(plan))
+            .is_some_and(|(at, plan)| plan.breakpoints().any(|probe| probe.at == at))
     }
 
     /// It must be told of each sample of `memory`, with the number of pages that it stands for.

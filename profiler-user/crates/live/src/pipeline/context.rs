@@ -14,7 +14,7 @@ use super::perf_maps::AllPerfMaps;
 use super::spare_captures::SpareCaptures;
 use super::{Notices, Sink};
 use crate::enclave_memory::Residence;
-use crate::events::EventProbes;
+use crate::events::{EventProbes, ProbeCode};
 use crate::footprint::Footprints;
 use crate::images::ImageFinder;
 use crate::readers::Views;
@@ -46,6 +46,7 @@ pub(super) struct Context<S> {
     pub views: Arc<Views>,
     /// It is absent if no event but `cpu` is measured.
     pub probes: Option<Arc<EventProbes>>,
+    pub probe_code: ProbeCode,
     /// If memory is measured, this is set before any worker runs.
     pub memory: OnceLock<MemoryMeasuring>,
     pub peaks: AllUsage,

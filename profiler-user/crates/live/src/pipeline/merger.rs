@@ -26,7 +26,7 @@ use super::spare_captures::SpareCaptures;
 use super::workers::{Job, Workers};
 use super::{Losses, Sink};
 use crate::bpf::Change;
-use crate::events::{EventProbes, LatestTicks};
+use crate::events::{EventProbes, LatestTicks, ProbeCode};
 use crate::images::ImageFinder;
 use crate::processes::cpu_time::Sums;
 use crate::processes::{ProcessTable, Selection, Start, TickFilter, Update};
@@ -74,6 +74,7 @@ pub struct MergerParts {
     pub finder: Arc<ImageFinder>,
     pub filter: Box<dyn TickFilter>,
     pub probes: Option<Arc<EventProbes>>,
+    pub probe_code: ProbeCode,
     /// A worker calls this when the next round should begin at once.
     pub wake: Box<dyn Fn() + Send + Sync>,
 }
@@ -101,8 +102,16 @@ pub struct Merger<S> {
 impl<S: Sink> Merger<S> {
     /// The kernel's reports must be collected from before this call on.
     pub fn new(parts: MergerParts) -> Self {
-        let MergerParts { selection, settings, tick_interval, finder, filter, probes, wake } =
-            parts;
+        let MergerParts {
+            selection,
+            settings,
+            tick_interval,
+            finder,
+            filter,
+            probes,
+            probe_code,
+            wake,
+        } = parts;
         let (machine, now) = (Arc::clone(&finder.machine), finder.machine.now());
         let context = Arc::new(Context {
             settings,
@@ -111,6 +120,7 @@ impl<S: Sink> Merger<S> {
             perf_maps: Default::default(),
             views: Arc::default(),
             probes,
+            probe_code,
             memory: Default::default(),
             peaks: Default::default(),
             sink: Mutex::new(None),

@@ -56,7 +56,7 @@ pub use self::signals::{Signals, watch};
 pub use self::sink::{Interval, Losses, Round, Sink};
 use self::supervisor::Supervisor;
 use crate::bpf::{self, Counters, EbpfPrograms, LoadedPrograms, Logger};
-use crate::events::EventProbes;
+use crate::events::{EventProbes, ProbeCode};
 use crate::footprint::Footprints;
 use crate::images::ImageFinder;
 use crate::inventory::Inventory;
@@ -176,6 +176,12 @@ impl<S: Sink> Pipeline<S> {
             (purpose != Purpose::Watch).then(|| Footprints::new(&mut programs).map(Arc::new));
         let no_footprints =
             footprints.as_ref().and_then(|all| Some(format!("{:#}", all.as_ref().err()?)));
+        let probe_code = match (&event_probes, &footprints) {
+            _ if !events.has(Event::Cpu) => ProbeCode::default(),
+            (Some(_), _) => ProbeCode::of_events(),
+            (None, Some(Ok(_))) => ProbeCode::of_touches(),
+            (None, _) => ProbeCode::default(),
+        };
         let has_all_targets = matches!(selection, Selection::Trees(_) | Selection::OwnChildren);
         let mut merger = Merger::new(MergerParts {
             selection,
@@ -184,6 +190,7 @@ impl<S: Sink> Pipeline<S> {
             finder: Arc::clone(&finder),
             filter: Box::new(filter),
             probes: event_probes.clone(),
+            probe_code,
             wake: Box::new({
                 let wakeup = Arc::clone(&wakeup);
                 move || _ = wakeup.write(1)

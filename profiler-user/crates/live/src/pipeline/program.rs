@@ -219,8 +219,8 @@ impl ProgramState {
 
         let (interpreter, os) = (self.interpreter.view(), self.library_os.view().map(|os| &**os));
         let stack = tools.builder.build(capture, &mut self.code, finder, interpreter, os);
-        let is_ours =
-            self.probes.as_ref().is_some_and(|own| own.is_in_probe(header, &stack.kernel));
+        let is_ours = self.probes.as_ref().is_some_and(|own| own.is_trapped(header))
+            || context.probe_code.has(header, &stack.kernel);
         if is_ours {
             stack.give_to_profiler();
         }

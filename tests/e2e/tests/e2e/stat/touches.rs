@@ -88,6 +88,22 @@ fn each_function_gets_the_bytes_that_it_touched_first_in_every_format() {
 
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
+fn the_time_in_the_probe_for_touches_is_the_profilers_with_cpu_alone() {
+    let lab = lab();
+    let script = r#"
+        PERF_BUILDID_DIR=$PWD/.debug sgxprof record -F 4999 -o cpu.data -- \
+            enclave-host touches.elf first_touches --parameter 4000 --heap-pages 32000 --rounds 1
+    "#;
+    lab.in_guest(counted().epc_mib(256), script);
+    let ticks = lab.profile("cpu.data").event("cpu-clock").at_least(200);
+    assert!(ticks.samples.iter().any(|tick| tick.user_chain() == ["[sgxprof]"]));
+    for entry in ["kprobe_ftrace_handler", "optimized_callback"] {
+        ticks.expect(100.0, "outside the probe", |tick| !tick.has(entry));
+    }
+}
+
+#[test]
+#[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn a_page_counts_once_however_often_it_is_evicted_and_sampled_pages_add_up() {
     let lab = lab().without_kernel_names();
     let script = r#"

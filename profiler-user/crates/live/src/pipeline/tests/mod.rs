@@ -154,6 +154,7 @@ impl Scene {
             finder: Arc::new(ImageFinder::new(machine.clone(), &[]).unwrap()),
             filter: Box::new(ignored.clone()),
             probes: None,
+            probe_code: Default::default(),
             wake: Box::new(|| ()),
         });
         assert!(merger.wait_for_workers(GIVE_UP));
