@@ -99,6 +99,11 @@ pub trait Runtime: Sync {
     fn keeps_entry_frame(&self) -> bool {
         true
     }
+
+    /// Whether a forked child may enter the enclave that it has inherited.
+    fn shares_enclave_with_children(&self) -> bool {
+        true
+    }
 }
 
 /// What a runtime knows of a process. Paths are as the process would write them: within its root,

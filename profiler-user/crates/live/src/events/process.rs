@@ -130,9 +130,13 @@ impl ProcessProbes {
         }
         let module = process.hints.as_ref().and_then(|hints| hints.module());
         let plan = finder.with_host(process, |host| {
-            Plan::new(host, module.and_then(|module| module.boundary_sites(host)), is_simulated)
+            let sites = module.and_then(|module| module.boundary_sites(host));
+            let plan = Plan::new(host, sites, is_simulated);
+            // It may have ended or called `exec` since, and then its probes are not missed.
+            let has_enclave = host.mappings.iter().any(|(own, _)| own.backing == Backing::Enclave);
+            (!plan.probes.is_empty() || has_enclave || is_simulated).then_some(plan)
         });
-        if let Some(plan) = plan {
+        if let Some(plan) = plan.flatten() {
             self.runtime = process.runtime();
             self.set_probes(process, plan, is_simulated);
             self.ask_for_names(process, finder, CALL_NAME_PAUSES.start);

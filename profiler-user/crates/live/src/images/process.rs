@@ -93,7 +93,10 @@ impl ProcessCode {
 
     /// What a forked child begins with. It is not open yet.
     pub fn for_child(&self, pid: Pid) -> Self {
-        let mut enclaves = self.regions.iter().filter(|(_, region)| region.backing.is_enclave());
+        let module = self.hints.as_ref().and_then(Hints::module);
+        let is_shared = module.is_none_or(|module| module.shares_enclave_with_children());
+        let mut enclaves =
+            self.regions.iter().filter(|(_, region)| is_shared && region.backing.is_enclave());
         Self {
             regions: self.regions.clone(),
             // The child may be sampled in its parent's simulation before its runtime is asked.

@@ -14,7 +14,8 @@ mod installed {
         lab.compile("../gramine-app/boundary.c", "app", &["-O2", "-pthread"]);
         let template = workspace_root().join("tests/gramine-app/app.manifest.template");
         lab.here("touch scratch");
-        sign(&lab.path(""), "app", &template, &["-Ddebug=false"]).unwrap();
+        // The child builds an enclave of this size in less time than a uprobe's removal takes.
+        sign(&lab.path(""), "app", &template, &["-Ddebug=false", "-Dsize=32M"]).unwrap();
         let script = r#"
             touch /run/scratch; mount --bind /run/scratch scratch
             sgxprof stat --json -- "$SGX" app count branch >stat.json
@@ -31,7 +32,7 @@ mod installed {
         let touched = Vec::from_iter(counts.memory.iter().map(|enclave| enclave.touched.pages()));
         assert_eq!(touched, Vec::from_iter(paged.iter().map(|enclave| enclave.distinct_pages)));
         assert!(
-            touched.len() == 2 && counts.memory.iter().all(|it| it.size.value == Some(64 << 20))
+            touched.len() == 2 && counts.memory.iter().all(|it| it.size.value == Some(32 << 20))
         );
     }
 }

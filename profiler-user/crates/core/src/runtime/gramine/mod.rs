@@ -121,6 +121,11 @@ impl Runtime for Gramine {
     fn keeps_entry_frame(&self) -> bool {
         false
     }
+
+    /// A child calls `exec` at once, and builds an enclave of its own.
+    fn shares_enclave_with_children(&self) -> bool {
+        false
+    }
 }
 
 /// The command line is `LOADER PAL init APPLICATION ...`, or after a fork `LOADER PAL child ...`.
