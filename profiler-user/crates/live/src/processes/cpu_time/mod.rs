@@ -8,7 +8,8 @@
 //! - A thread's CPU time comes with each tick. It is up to one interval old, so an estimate stands
 //!   unless it would take the thread's sum outside of that range.
 //! - That leaves up to an interval for each thread, which matters where threads are many and have
-//!   few samples. A process's clock shows the sum of it, and such threads' samples make up for it.
+//!   few samples. A process's clock shows the sum of it, and such threads' samples make up for it. A
+//!   thread that goes on to have many samples gives that back.
 //! - What is left when a process is gone goes to the samples of such threads in any process.
 //!
 //! The time of lost samples goes to no other sample. It is counted as missing.
@@ -86,6 +87,8 @@ struct ThreadAccount {
     known: Option<(ThreadUsage, Time)>,
     /// Where the scheduler's figure would stand if its periods were all its time.
     charged: Nanos,
+    /// What its first samples have made up for on its process's behalf.
+    made_up: Nanos,
 }
 
 /// One tick.
@@ -184,11 +187,16 @@ impl CpuAccounts {
                 period += share;
                 share
             };
-            process.left -= share_of(of_process);
+            let share = share_of(of_process);
+            (process.left, thread.made_up) = (process.left - share, thread.made_up + share);
             let of_others = share_of(self.left_by_reaped);
             self.left_by_reaped -= of_others;
             process.charged = process.charged.map(|charged| charged - of_others);
             process.has_new_threads = true;
+        } else {
+            // Its own figure is now the better one, so its next periods undo that.
+            let made_up = std::mem::take(&mut thread.made_up);
+            (process.left, thread.charged) = (process.left + made_up, thread.charged + made_up);
         }
         process.charged = process.charged.map(|charged| charged + period);
         let period = unless_negative(period.max(1));

@@ -101,6 +101,22 @@ fn each_thread_gets_its_own_time_where_only_one_shares_its_cpu() {
 }
 
 #[test]
+fn a_thread_with_many_samples_keeps_nothing_that_it_got_for_others() {
+    for seed in 0..200 {
+        let (mut machine, mut random) = (Machine::default(), fastrand::Rng::with_seed(seed));
+        machine.run(0, 0, random.u64(..ROUND));
+        machine.start(1);
+        machine.run(1, 1, INTERVAL);
+        // Another process has the rest of each interval, so no other thread of this one has had it.
+        while machine.clock(Pid(1)) < Duration::from_millis(500) {
+            let (thread, ticks) = (random.u32(2..4), random.u64(1..3));
+            machine.run_until_preempted(&mut random, 1, thread, ticks);
+        }
+        [2, 3].into_iter().for_each(|thread| machine.expect_within(1.5, |_, tid| tid == thread));
+    }
+}
+
+#[test]
 fn without_btf_the_process_still_gets_its_time() {
     let mut machine = Machine { lacks_btf: true, ..Machine::default() };
     let mut random = fastrand::Rng::with_seed(2);
