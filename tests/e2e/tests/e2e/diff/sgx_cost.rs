@@ -17,7 +17,8 @@ mod gramine {
             lab.compile("known_costs.c", "app", &["-O2", "-g", "-fno-optimize-sibling-calls"]);
             lab.here("touch scratch");
             let template = workspace_root().join("tests/gramine-app/app.manifest.template");
-            sign(&lab.path(""), "app", &template, &[]).unwrap();
+            // Gramine splits its free memory at a random place, and the heap must fit into one part.
+            sign(&lab.path(""), "app", &template, &["-Dsize=128M"]).unwrap();
             // The emulator has no slower memory, so `varied` gets 100 ms more work in the enclave.
             // The heap of 27 MiB does not fit into the EPC.
             let script = r#"
