@@ -14,7 +14,8 @@ fn lab() -> Lab {
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn threads_and_children_get_their_time_beside_a_busy_process() {
     let lab = lab();
-    let runs = ["threads 2 250000", "threads 50 10000", "children 150 3000", "children 1000 200"];
+    // No sample can stand for what follows the last one, which here is up to 10 ms.
+    let runs = ["threads 2 500000", "threads 50 10000", "children 150 3000", "children 2000 200"];
     let runs = runs.map(|it| format!(r#"-- "$CPU_TIME" {it}"#));
     let runs = lab.record_by(runs.each_ref().map(String::as_str), |script| {
         let busy = r#"cat "$CPU_TIME" >/dev/null; start busy program shares 1000"#;
