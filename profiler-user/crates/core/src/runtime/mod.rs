@@ -133,7 +133,11 @@ impl Hints {
 
     /// The module that knows this runtime's calls.
     pub fn module(&self) -> Option<&'static dyn Runtime> {
-        RUNTIMES.into_iter().find(|runtime| runtime.names().contains(&self.runtime))
+        self.position().map(|position| RUNTIMES[position])
+    }
+
+    fn position(&self) -> Option<usize> {
+        RUNTIMES.iter().position(|runtime| runtime.names().contains(&self.runtime))
     }
 }
 
@@ -262,8 +266,11 @@ pub fn inspect(host: &HostProcess) -> Option<Hints> {
     RUNTIMES.iter().find_map(|runtime| runtime.inspect(host))
 }
 
-pub fn gauges(host: &HostProcess) -> Option<Vec<GaugedEnclave>> {
-    RUNTIMES.iter().find_map(|runtime| runtime.gauges(host))
+/// The runtimes before that of the `hints` have declined the process, and are not asked again. For
+/// Open Enclave, that takes a search of all its static data.
+pub fn gauges(host: &HostProcess, hints: Option<&Hints>) -> Option<Vec<GaugedEnclave>> {
+    let first = hints.and_then(Hints::position).unwrap_or(0);
+    RUNTIMES[first..].iter().find_map(|runtime| runtime.gauges(host))
 }
 
 pub fn suggests_simulation(mapping: &Mapping) -> bool {

@@ -162,13 +162,9 @@ impl ProcessUsage {
             let HostProcess { files, program, arguments, mappings, .. } = host;
             let (program, arguments, mappings) =
                 (program.clone(), arguments.clone(), mappings.clone());
-            runtime::gauges(&HostProcess {
-                memory: &resident,
-                files: *files,
-                program,
-                arguments,
-                mappings,
-            })
+            let host =
+                HostProcess { memory: &resident, files: *files, program, arguments, mappings };
+            runtime::gauges(&host, code.hints.as_ref())
         };
         let listed = finder.with_host(code, ask).flatten();
         // A runtime lists an enclave some time after its first mapping.

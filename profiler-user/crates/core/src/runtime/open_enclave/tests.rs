@@ -1,7 +1,7 @@
 use super::list::*;
 use crate::addr::Addr;
 use crate::runtime::fake::FakeHost;
-use crate::runtime::{Hints, ListedEnclave, ListedImage};
+use crate::runtime::{Hints, ListedEnclave, ListedImage, gauges};
 
 const PROGRAM: &str = "/app/host";
 const HEAD_AT: Addr = Addr(0x5_3040);
@@ -159,4 +159,16 @@ fn a_damaged_list_never_panics() {
         host.inspect().unwrap().images.len() == 2
     });
     assert!((100..500).contains(&with_module.count()));
+}
+
+#[test]
+fn the_list_is_not_looked_for_in_a_process_of_the_intel_sdk() {
+    let mut host = host(DEVICE);
+    add_enclave(&mut host, HEAP, 0, BASE, DEBUG, "/app/enclave");
+    let listed = |runtime: Option<_>| {
+        let hints = runtime.map(|runtime| Hints { runtime, ..Hints::default() });
+        gauges(&host.host(), hints.as_ref()).map(|enclaves| enclaves.len())
+    };
+    let runtimes = [None, Some("open-enclave"), Some("intel-sgx-sdk")];
+    assert_eq!(runtimes.map(listed), [Some(1), Some(1), None]);
 }
