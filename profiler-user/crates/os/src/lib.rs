@@ -4,6 +4,7 @@
 pub mod cgroup;
 pub mod clock;
 pub mod epc;
+pub mod heap;
 pub mod image_file;
 pub mod kernel;
 pub mod limits;

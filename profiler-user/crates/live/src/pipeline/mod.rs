@@ -208,6 +208,8 @@ impl<S: Sink> Pipeline<S> {
             merger.measure_memory(MemoryMeasuring { footprints, spares_enclaves });
         }
         merger.prepare();
+        // The kernel's BTF has taken more than the rest of a small recording will.
+        sgxprof_os::heap::release_free_pages();
         if let Some((probes, why)) =
             event_probes.as_ref().zip(tracked.and_then(|all| all.any_doubt()))
         {
