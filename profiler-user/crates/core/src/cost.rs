@@ -54,11 +54,15 @@ impl Cost {
     /// percentage is then not of their own time.
     pub fn sentence(&self, duration_nanos: u64) -> String {
         let (percent, cost, own) = (self.percent, time(self.nanos), time(self.target_nanos));
-        match self.target_nanos < duration_nanos / 10 {
-            true => format!(
+        match self.target_nanos {
+            0 => format!(
+                "Recording cost {cost} of CPU time. The targets ran too little for their own time \
+                 to be measured."
+            ),
+            nanos if nanos < duration_nanos / 10 => format!(
                 "Recording cost {cost} of CPU time. The targets were mostly idle: they used {own}."
             ),
-            false => format!(
+            _ => format!(
                 "Recording cost {percent:.1}% extra CPU time: {cost} on top of the {own} that the \
                  targets used themselves."
             ),
@@ -76,5 +80,11 @@ mod tests {
             Cost { percent: 50.0, nanos: 1_000_000, target_nanos: 2_000_000, ..Cost::default() };
         assert!(cost.sentence(2_000_000).contains("50.0%"));
         assert!(!cost.sentence(1_000_000_000).contains('%'));
+    }
+
+    #[test]
+    fn targets_that_no_tick_has_found_are_not_said_to_have_been_idle() {
+        let sentence = Cost { nanos: 1_000_000, ..Cost::default() }.sentence(50_000_000);
+        assert!(sentence.ends_with("too little for their own time to be measured."), "{sentence}");
     }
 }
