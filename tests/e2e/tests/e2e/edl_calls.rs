@@ -18,7 +18,7 @@ type Run<'a> = (&'a str, &'a str);
 
 const WORK: Run = ("-e cpu,ocall,ecall -F 1999", "debug work 10 nested 10");
 const CPU_ALONE: Run = ("-F 1999", "debug work 10");
-const OWN_TIME: Run = ("-e ecall", "debug work 30");
+const OWN_TIME: Run = ("-e ecall", "debug work 120");
 const CALLS: Run = ("-e ocall,ecall", "debug calls 2000");
 const CPUID: Run = ("-e aex,ocall,ecall", "debug cpuid 50");
 const WAITS: Run = ("-e ocall,off-cpu", "debug waits 1 lock 2");

@@ -75,9 +75,10 @@ mod installed {
     use super::*;
     use crate::edl_calls::App;
 
-    const COMPUTE: &str = "-F 4999 -- ./host compute 0.1";
-    const OCALLS: &str = "-F 9999 -- ./host ocalls 0.1";
-    const EXCEPTIONS: &str = "-F 4999 -- ./host exceptions 0.1";
+    // At these rates, some 80 samples go unread while the host's libraries are loaded.
+    const COMPUTE: &str = "-F 4999 -- ./host compute 0.5";
+    const OCALLS: &str = "-F 9999 -- ./host ocalls 0.5";
+    const EXCEPTIONS: &str = "-F 4999 -- ./host exceptions 0.5";
 
     fn check([compute, ocalls, exceptions]: &[Recording; 3], simulated: bool) {
         let [enclave] = &compute.summary.enclaves[..] else { panic!("{:?}", compute.summary) };
@@ -136,7 +137,7 @@ mod installed {
     #[ignore = "needs the Intel SGX SDK: run with cargo xtask test"]
     fn a_simulated_enclave_is_whole() {
         let lab = lab_with_app("SGX_SDK", "simulation");
-        let runs = [COMPUTE, OCALLS, EXCEPTIONS].map(|run| run.replace("0.1", "0.5"));
+        let runs = [COMPUTE, OCALLS, EXCEPTIONS].map(|run| run.replace("0.5", "2"));
         check(
             &lab.record_by(runs.each_ref().map(String::as_str), |script| lab.as_root(script)),
             true,

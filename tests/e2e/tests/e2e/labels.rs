@@ -263,7 +263,7 @@ mod intel_sdk {
         #[ignore = "needs the Intel SGX SDK: run with cargo xtask test"]
         fn a_variable_is_read() {
             let copy = serving("intel-sdk-app", "(void) { serve_rounds(100); }");
-            let run = "-F 4999 --label tenant,pointer -- ./host compute 0.3";
+            let run = "-F 4999 --label tenant,pointer -- ./host compute 1";
             let [run] = built(&(copy + "app/build.sh hardware .")).record(counted(), [run]);
             expect_labels(&run.profile, 95.0, TENANTS);
         }
