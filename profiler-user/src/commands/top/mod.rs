@@ -33,8 +33,10 @@ use sgxprof_live::images::ImageFinder;
 use sgxprof_live::machine::Linux;
 use sgxprof_live::pipeline::{Pipeline, Purpose, SampleSettings, Settings, Signals};
 use sgxprof_live::readers::disable_huge_pages;
+use sgxprof_os::kernel::Kernel;
 use sgxprof_os::limits::Limits;
 use sgxprof_os::{clock, stuck, terminal};
+use sgxprof_profile::aggregate::KernelIndex;
 use tokio::sync::watch;
 
 use self::columns::{Column, Order};
@@ -162,11 +164,15 @@ async fn top(options: &TopOptions) -> Result<()> {
     let pipeline = Pipeline::new(settings, finder)?;
     pipeline.use_perf_maps(&options.perf_map);
     let mut signals = Signals::new()?;
+    let shows_functions = has_screen || options.functions > 0;
+    // Read now, since later it would hold up a refresh, and take a CPU from what is being measured.
+    let kernel = (shows_functions && Kernel::running().is_some())
+        .then(|| KernelIndex::new(&Kernel::symbols_with_modules()));
     let mut builder = SnapshotBuilder {
         inventory: pipeline.inventory(),
         windows: Windows::new(options.delay, options.frames.frames),
-        shows_functions: has_screen || options.functions > 0,
-        kernel: None,
+        shows_functions,
+        kernel: kernel.unwrap_or_default(),
         events,
         refusal: pipeline.refusal.clone(),
         notices: pipeline.notices.clone(),

@@ -3,12 +3,10 @@
 
 use sgxprof_core::event::EventSet;
 use sgxprof_core::ids::{Time, nanos};
-use sgxprof_core::place::Place;
 use sgxprof_core::text::counted;
 use sgxprof_live::inventory::Inventory;
 use sgxprof_live::pipeline::{Notices, RateNotice};
 use sgxprof_os::epc::epc_bytes;
-use sgxprof_os::kernel::Kernel;
 use sgxprof_profile::aggregate::KernelIndex;
 use sgxprof_profile::schema::missing_time;
 
@@ -25,8 +23,7 @@ pub struct SnapshotBuilder {
     pub inventory: Inventory,
     pub windows: Windows,
     pub shows_functions: bool,
-    /// It is read when a sample first needs it.
-    pub kernel: Option<KernelIndex>,
+    pub kernel: KernelIndex,
     pub events: EventSet,
     /// Why no event but `cpu` is measured.
     pub refusal: Option<String>,
@@ -43,18 +40,12 @@ impl SnapshotBuilder {
         let counts = ProcessCounts::new(events.iter().flat_map(|events| &events.by_key));
         let no_driver = enclaves.no_driver.as_deref();
         let (no_window, no_times) = (Window::new(self.windows.length), CpuTimes::new());
-        let no_kernel = KernelIndex::default();
         let (mut rows, mut notices) = (Vec::new(), self.notices.texts());
-        // The sink must not wait for the lock while the symbols are read.
-        let mut places = cpu_times.values().flat_map(CpuTimes::keys).map(|(_, place)| *place);
-        if self.shows_functions && places.any(|place| place == Place::Kernel) {
-            self.kernel.get_or_insert_with(|| KernelIndex::new(&Kernel::symbols_with_modules()));
-        }
         for (pid, enclaves) in &enclaves.by_process {
             let windows = self.windows.by_process.lock();
             let builder = RowBuilder {
                 window: windows.get(pid).map_or(&no_window, |(_, window)| window),
-                kernel: self.kernel.as_ref().unwrap_or(&no_kernel),
+                kernel: &self.kernel,
                 cpu_times: cpu_times.get(pid).unwrap_or(&no_times),
                 until: sampled.end,
                 sampled: sampled.end.since(sampled.start),

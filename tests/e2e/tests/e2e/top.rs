@@ -65,7 +65,7 @@ fn enclaves_come_and_go_on_a_terminal_and_a_picked_one_shows_its_functions() {
         pid busy
         await busy ^ready
         # The first frames cover its start, and the loading of its images.
-        on top frames 8
+        on top frames 4
         on top save table
 
         on top size 44 9
@@ -116,9 +116,11 @@ fn enclaves_come_and_go_on_a_terminal_and_a_picked_one_shows_its_functions() {
         assert!(screen.starts_with("sgxprof top") && screen.contains("IN EPC") == has_all_columns);
         assert!(screen.lines().nth(lines - 1).unwrap().starts_with("q quit"));
         assert_eq!(cell(&screen, &idle, "CPU%"), "0.0");
+        expect(&screen, &busy, "CPU%", 80.0..=101.0);
     }
 
     let functions = shown(&lab, "functions");
+    expect(&functions, &busy, "CPU%", 80.0..=101.0);
     assert!(functions.lines().nth(6).unwrap().contains("enclave  share_60"));
     expect(&functions, "share_60", "SELF%", 53.0..66.0);
     expect(&functions, "share_30", "SELF%", 24.0..36.0);
