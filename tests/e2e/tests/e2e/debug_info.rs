@@ -24,7 +24,7 @@ const FUNCTIONS: &str = r#"
     PATH=$PWD/tools:$PATH MOLD=$PWD/tools/mold
     . "$SOURCES/forms.sh"
     record_forms() {
-        sgxprof record -F 1999 ${RECORD:-} -- sh -c 'for form; do forms/$form/$form; done' sh "$@"
+        sgxprof record -F ${RATE:-1999} ${RECORD:-} -- sh -c 'for form; do forms/$form/$form; done' sh "$@"
     }
     # report NAME OPTION...: the stacks go to NAME.folded, and the notes to NAME.notes.
     report() { sgxprof report --format folded "${@:2}" >"$1.folded" 2>"$1.notes"; }
@@ -162,7 +162,8 @@ fn an_enclave_with_only_debug_frame_and_split_dwarf_is_whole() {
 fn each_linkers_stubs_have_names_and_callers() {
     let (lab, forms) = (lab_with_tools(), "plt plt_ibt plt_static plt_lld plt_lld_ibt plt_mold");
     run(&lab, &format!("build_forms {forms}"));
-    lab.in_guest(counted(), &format!("{FUNCTIONS} record_forms {forms}"));
+    // A stub is one in about 45 of the loop's instructions, so this gives each about 20 samples.
+    lab.in_guest(counted(), &format!("{FUNCTIONS} RATE=9999 record_forms {forms}"));
     run(&lab, &format!("for form in {forms}; do report $form --comm $form; done"));
     for form in forms.split(' ') {
         let all = stacks(&lab, form);
@@ -171,7 +172,9 @@ fn each_linkers_stubs_have_names_and_callers() {
         for function in expected {
             let end = format!(";main;caller;{function}@plt");
             let is_it = |stack: &str| stack.starts_with("_start;") && stack.ends_with(&end);
-            assert!(all.iter().any(|(stack, _)| is_it(stack)), "{form} lacks {end}: {all:#?}");
+            let found = all.iter().find(|(stack, _)| is_it(stack));
+            let (_, nanos) = found.unwrap_or_else(|| panic!("{form} lacks {end}: {all:?}"));
+            println!("{form}: {} us in {function}@plt", nanos / 1000);
         }
         let is_wrong = |stack: &str| {
             let is_cut = stack.starts_with('[') && stack.ends_with("@plt");
