@@ -47,11 +47,12 @@ fn expect_summary(run: &Recording, value: Value, comm: &str) {
 #[test]
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn two_labels_take_70_and_30_percent() {
+    // The first 5 ms or so have no label, and all of them can fall to one tenant.
     let runs = [
         "-F 4999 --label request_id -- enclave-host labels.elf labels --seconds 1 --threads 2",
-        "-F 4999 --label balance,signed -- enclave-host labels.elf labels --seconds 0.4 --beside labels.elf",
-        "-F 4999 --label tenant,pointer -- enclave-host labels.elf labels --seconds 0.2 --image-gap-pages 9",
-        "-F 4999 --label tenant_name -- enclave-host labels.elf labels --seconds 0.2",
+        "-F 4999 --label balance,signed -- enclave-host labels.elf labels --seconds 1 --beside labels.elf",
+        "-F 4999 --label tenant,pointer -- enclave-host labels.elf labels --seconds 1 --image-gap-pages 9",
+        "-F 4999 --label tenant_name -- enclave-host labels.elf labels --seconds 1",
     ];
     let lab = lab();
     let [id, balance, tenant, name] = lab.record(counted(), runs);
@@ -196,7 +197,7 @@ mod gramine {
         fn a_variable_is_read_in_the_program_and_in_libraries_that_come_and_go() {
             let in_turn = "opening 400 libglobal.so libstatic.so libinitial.so libdescriptor.so";
             let lab = built(&format!("{GRAMINE} build cc ''"));
-            expect_under_gramine(&lab, ["own 500", "linked 500", in_turn]);
+            expect_under_gramine(&lab, ["own 1000", "linked 1000", in_turn]);
         }
 
         #[test]
