@@ -36,9 +36,11 @@ fn threads_and_children_get_their_time_beside_a_busy_process() {
 #[ignore = "needs the emulated machine: run with cargo xtask test"]
 fn two_profilers_and_top_agree_with_the_targets_clock() {
     let lab = lab();
+    // While one profiler ticks just before the other, it takes the thread off the CPU before the other
+    // finds it. So up to 25 ms can follow a profiler's last sample.
     let script = r#"
         start busy program shares 1000
-        start app enclave-host "$ENCLAVE" recursion --parameter 100 --seconds 2 --on-input
+        start app enclave-host "$ENCLAVE" recursion --parameter 100 --seconds 5 --on-input
         await app ^size
         for it in first second; do
             start $it sgxprof record -p ${pid[app]} -o $it.data

@@ -207,7 +207,9 @@ impl<S: Sink> Merger<S> {
 
     /// The first interval begins now.
     pub fn start(&mut self, sink: S) {
-        self.rounds.begin(self.now());
+        let now = self.now();
+        self.rounds.begin(now);
+        self.table.accounts.begin(now);
         *self.context.sink.lock() = Some(sink);
     }
 

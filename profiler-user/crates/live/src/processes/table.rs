@@ -241,7 +241,10 @@ impl ProcessTable {
                 }
             }
             Change::Ended { task } => match self.followed.get_mut(&task.pid) {
-                Some(process) => process.end_thread(task.tid, time),
+                Some(process) => {
+                    process.end_thread(task.tid, time);
+                    self.accounts.note_end(task);
+                }
                 None if task.tid == task.pid.main_thread() => {
                     self.filter.forget(task.pid);
                     self.suspects.remove(&task.pid);
@@ -292,6 +295,7 @@ impl ProcessTable {
         if task.pid == parent.pid {
             if let Some((process, name)) = self.followed.get_mut(&task.pid).zip(name) {
                 process.name_thread(task.tid, name);
+                self.accounts.note_birth(task, time);
                 let most = process.new_most_threads();
                 self.updates.extend(most.map(|count| (task.pid, Update::MostThreads(count))));
             }
@@ -304,6 +308,7 @@ impl ProcessTable {
         self.unfollow(task.pid);
         if let Some(name) = name {
             self.accounts.open_at_birth(task.pid, time);
+            self.accounts.note_birth(task, time);
             let child = self.follow(task.pid, Start::Fork { parent: parent.pid });
             child.name_thread(task.pid.main_thread(), name);
         } else if is_our_command && self.selection == Selection::OwnChildren {

@@ -18,7 +18,7 @@ use sgxprof_core::ids::{KernelPid, Pid, Task, ThreadName, Time};
 use sgxprof_core::image::example::small_elf;
 use sgxprof_core::mapping::{Backing, Mapping};
 use sgxprof_core::place::{CallGraph, Place};
-use sgxprof_core::sample::{Frame, ProgramId, Sample};
+use sgxprof_core::sample::{Frame, ProgramId, Sample, Trigger};
 use sgxprof_core::sampler::{Capture, CaptureHeader, Generation, PartEnd, StackCopy, StackPart};
 use sgxprof_core::unwind::{self, Pc, UnwindMethod};
 
@@ -42,6 +42,8 @@ const GIVE_UP: Duration = Duration::from_secs(60);
 #[derive(Clone, Debug, PartialEq)]
 struct Seen {
     time: Time,
+    /// Only a tick has one.
+    period: Option<Duration>,
     pid: Pid,
     program: ProgramId,
     /// The file of the leaf, or its marker.
@@ -72,11 +74,15 @@ impl Sink for Arc<Mutex<Log>> {
             Frame::Marker(marker) => (marker.name().into(), None),
             Frame::Interpreted(frame) => (frame.function.name.to_string(), None),
         };
+        let period = match sample.trigger {
+            Trigger::Tick { period, .. } => Some(period),
+            Trigger::Event(_) => None,
+        };
         let Sample { time, task: Task { pid, .. }, program, flaw, .. } = *sample;
         let (program, flaw, mut log) = (program.id, flaw.map(|flaw| flaw.key), self.lock());
         ensure!(!log.is_broken, "the disk is broken");
         assert!(!log.forgotten.ends_with(&[program]));
-        log.samples.push(Seen { time, pid, program, leaf, since, flaw });
+        log.samples.push(Seen { time, period, pid, program, leaf, since, flaw });
         Ok(())
     }
 

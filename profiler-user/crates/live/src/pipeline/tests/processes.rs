@@ -1,5 +1,8 @@
 //! Processes that come, change and go, with and without the kernel's reports.
 
+use sgxprof_core::ids::Tid;
+use sgxprof_ebpf::ThreadUsage;
+
 use super::*;
 
 const CHILD: Pid = Pid(11);
@@ -20,6 +23,37 @@ fn each_sample_is_read_by_the_mappings_of_its_own_time() {
     assert_eq!(scene.leaves_of(CHILD), ["/root", "/first", "/second"]);
     let programs = Vec::from_iter(scene.samples().iter().map(|seen| seen.program));
     assert_eq!(scene.log.lock().forgotten, programs[1..3]);
+}
+
+#[test]
+fn a_first_sample_stands_for_the_life_of_a_new_thread_and_of_no_other() {
+    const LIFE: Duration = Duration::from_millis(25);
+    let mut scene = Scene::new();
+    let tick = |scene: &mut Scene, task: Task| {
+        let header = &mut scene.tick(task.pid).header;
+        let usage = ThreadUsage { cpu_nanos: LIFE.as_nanos() as u64, switches: 0 };
+        (header.task, header.usage) = (task, Some(usage));
+    };
+    let (thread, other_child) = (Task { pid: ROOT, tid: Tid(20) }, Pid(12));
+    scene.report(Change::Started { task: thread, parent: main_thread(ROOT) });
+    tick(&mut scene, thread);
+    scene.fork(ROOT, CHILD);
+    tick(&mut scene, main_thread(CHILD));
+
+    tick(&mut scene, main_thread(ROOT));
+    // A thread that calls `exec` takes the main thread's id.
+    scene.fork(ROOT, other_child);
+    let caller = Task { pid: other_child, tid: Tid(21) };
+    scene.report(Change::Started { task: caller, parent: main_thread(other_child) });
+    scene.report(Change::Ended { task: main_thread(other_child) });
+    tick(&mut scene, main_thread(other_child));
+    scene.settle();
+    let mut samples = scene.samples();
+    samples.sort_by_key(|seen| seen.time);
+    assert_eq!(
+        Vec::from_iter(samples.iter().filter_map(|seen| seen.period)),
+        [LIFE, LIFE, PERIOD, PERIOD]
+    );
 }
 
 #[test]

@@ -6,7 +6,8 @@
 //! three of the kernel's figures correct it:
 //!
 //! - A thread's CPU time comes with each tick. It is up to one interval old, so an estimate stands
-//!   unless it would take the thread's sum outside of that range.
+//!   unless it would take the thread's sum outside of that range. If the thread began during the
+//!   recording, its first sample stands for all that it has had.
 //! - That leaves up to an interval for each thread, which matters where threads are many and have
 //!   few samples. A process's clock shows the sum of it, and such threads' samples make up for it. A
 //!   thread that goes on to have many samples gives that back.
@@ -61,6 +62,8 @@ pub struct CpuAccounts {
     processes: FxHashMap<Pid, ProcessAccount>,
     /// The time that processes which are gone had beyond their periods.
     left_by_reaped: Nanos,
+    /// When the timers were started.
+    began: Time,
     /// Samples may have been lost up to this time.
     lost_until: Time,
     sums: Sums,
@@ -77,6 +80,8 @@ struct ProcessAccount {
     /// Whether a sample could have made up for some of it since then.
     has_new_threads: bool,
     threads: FxHashMap<Tid, ThreadAccount>,
+    /// When those threads began which are new and have had no sample yet.
+    births: FxHashMap<Tid, Time>,
 }
 
 #[derive(Default)]
@@ -102,7 +107,13 @@ pub struct Tick {
 }
 
 impl ThreadAccount {
-    fn charge(&mut self, tick: Tick, lost_until: Time) -> (Nanos, Option<u64>) {
+    /// `is_first_ever` says that no tick has found the thread in all its life, not even a lost one.
+    fn charge(
+        &mut self,
+        tick: Tick,
+        lost_until: Time,
+        is_first_ever: bool,
+    ) -> (Nanos, Option<u64>) {
         let estimate = signed(tick.estimate);
         (self.samples, self.sampled) = (self.samples.saturating_add(1), tick.time);
         let Some(usage) = tick.usage else {
@@ -117,7 +128,7 @@ impl ThreadAccount {
         };
         let Some((earlier, _)) = self.known.filter(follows) else {
             (self.known, self.charged) = (Some((usage, tick.time)), cpu_time + estimate / 2);
-            return (estimate, None);
+            return (if is_first_ever { estimate.max(cpu_time) } else { estimate }, None);
         };
         // A thread that no reader preempts has a new figure only at the scheduler's own ticks.
         let mut period = estimate;
@@ -142,6 +153,11 @@ impl CpuAccounts {
         Sums { cpu_time, is_missing_more, ..self.sums }
     }
 
+    /// The timers start `now`.
+    pub fn begin(&mut self, now: Time) {
+        self.began = now;
+    }
+
     /// Opens the account of a process that is running, unless it has one.
     pub fn open(&mut self, pid: Pid) {
         self.processes.entry(pid).or_default();
@@ -151,6 +167,21 @@ impl CpuAccounts {
     pub fn open_at_birth(&mut self, pid: Pid, time: Time) {
         let account = ProcessAccount { charged: Some(0), settled: time, ..Default::default() };
         self.processes.insert(pid, account);
+    }
+
+    /// A thread of a process that has an account has begun at `time`.
+    pub fn note_birth(&mut self, task: Task, time: Time) {
+        if let Some(process) = self.processes.get_mut(&task.pid) {
+            process.threads.remove(&task.tid);
+            process.births.insert(task.tid, time);
+        }
+    }
+
+    /// A thread has ended. Another one that calls `exec` may get its id, and brings its CPU time along.
+    pub fn note_end(&mut self, task: Task) {
+        if let Some(process) = self.processes.get_mut(&task.pid) {
+            process.births.remove(&task.tid);
+        }
     }
 
     /// `cpu_time` is all that the process has had, if it is gone and that is known.
@@ -173,8 +204,10 @@ impl CpuAccounts {
     pub fn charge(&mut self, tick: Tick) -> (Duration, Option<u64>) {
         let process = self.processes.entry(tick.task.pid).or_default();
         let others = process.threads.len().saturating_sub(1) as Nanos;
+        let birth = process.births.remove(&tick.task.tid);
+        let is_first_ever = birth.is_some_and(|birth| birth >= self.began.max(self.lost_until));
         let thread = process.threads.entry(tick.task.tid).or_default();
-        let (mut period, switches) = thread.charge(tick, self.lost_until);
+        let (mut period, switches) = thread.charge(tick, self.lost_until, is_first_ever);
         if thread.samples <= FEW_SAMPLES || thread.known.is_none() {
             let estimate = signed(tick.estimate);
             // Among many threads, what one had less than its tick has most likely gone to another
@@ -233,6 +266,7 @@ impl CpuAccounts {
             account.threads.retain(|&tid, thread| {
                 now.since(thread.sampled) < THREAD_ACCOUNT_LIFE && exists(Task { pid, tid })
             });
+            account.births.retain(|&tid, _| exists(Task { pid, tid }));
         }
     }
 }

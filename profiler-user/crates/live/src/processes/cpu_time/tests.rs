@@ -23,6 +23,14 @@ impl Machine {
         self.accounts.open_at_birth(Pid(pid), Time(self.now));
     }
 
+    /// Runs a thread for half of each of so many intervals, so that no tick finds it.
+    fn run_between_ticks(&mut self, pid: u32, tid: u32, intervals: u64) {
+        for _ in 0..intervals {
+            self.run(pid, tid, INTERVAL / 2);
+            self.run(0, 0, INTERVAL / 2);
+        }
+    }
+
     fn clock(&self, pid: Pid) -> Duration {
         let threads = self.cpu_times.iter().filter(|((of, _), _)| *of == pid);
         Duration::from_nanos(threads.map(|(_, time)| time).sum())
@@ -35,6 +43,9 @@ impl Machine {
     /// Runs a thread, or with process 0 something that is not recorded.
     fn run(&mut self, pid: u32, tid: u32, nanos: u64) {
         let (key, end) = ((Pid(pid), Tid(tid)), self.now + nanos);
+        if !self.cpu_times.contains_key(&key) {
+            self.accounts.note_birth(Task { pid: key.0, tid: key.1 }, Time(self.now));
+        }
         while self.now < end {
             let step = (INTERVAL - self.now % INTERVAL).min(end - self.now);
             let cpu_time = self.cpu_times.entry(key).or_default();
@@ -113,6 +124,28 @@ fn a_thread_with_many_samples_keeps_nothing_that_it_got_for_others() {
             machine.run_until_preempted(&mut random, 1, thread, ticks);
         }
         [2, 3].into_iter().for_each(|thread| machine.expect_within(1.5, |_, tid| tid == thread));
+    }
+}
+
+#[test]
+fn a_new_thread_gets_the_time_before_its_first_sample() {
+    let mut machine = Machine::default();
+    machine.start(1);
+    machine.run_between_ticks(1, 2, 25);
+    machine.run(1, 2, 100 * INTERVAL);
+    assert_eq!(machine.periods[&(Pid(1), Tid(2))][0], 25 * MILLISECOND);
+    machine.expect_within(1.0, |_, _| true);
+}
+
+#[test]
+fn a_first_sample_gets_no_time_from_before_the_recording_or_from_lost_samples() {
+    for note in [CpuAccounts::begin, CpuAccounts::note_loss] {
+        let mut machine = Machine::default();
+        machine.start(1);
+        machine.run_between_ticks(1, 2, 25);
+        note(&mut machine.accounts, Time(machine.now));
+        machine.run(1, 2, INTERVAL);
+        assert_eq!(machine.periods[&(Pid(1), Tid(2))], [INTERVAL]);
     }
 }
 
@@ -196,6 +229,8 @@ fn a_new_thread_with_an_old_id_starts_afresh() {
     machine.run(1, 7, 40 * INTERVAL);
     let earlier = machine.cpu_times.remove(&(Pid(1), Tid(7))).unwrap();
     machine.cpu_times.insert((Pid(1), Tid(1)), earlier);
+    // The report of its start is lost.
+    machine.cpu_times.insert((Pid(1), Tid(7)), 0);
     machine.run(1, 7, 40 * INTERVAL);
     assert_eq!(machine.periods[&(Pid(1), Tid(7))], [INTERVAL; 80]);
 }
