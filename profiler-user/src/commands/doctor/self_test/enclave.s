@@ -147,13 +147,14 @@ enclave_begin middle, 24
     call .Lenclave_inner
 enclave_end middle, 24
 
-/* Rounds differ in length, so that they cannot fall in step with the timer. */
+/* Rounds differ widely in length, and several fit between two ticks. So where one tick falls says
+ * nothing about the next, which the limits on the shares rely on. */
 enclave_begin inner, 56
 1:  imul $69069, %edx, %edx
     inc %edx
     mov %edx, %r9d
-    shr $19, %r9d
-    add $8192, %r9d
+    shr $20, %r9d
+    add $512, %r9d
     call .Lenclave_share_60
     call .Lenclave_share_30
     call .Lenclave_share_10

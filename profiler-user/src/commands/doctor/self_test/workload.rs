@@ -13,7 +13,7 @@ use super::enclave::BuiltIn;
 pub const WORK: Duration = Duration::from_secs(1);
 pub const PAGE_FAULTS: u64 = 2000;
 
-const ROUNDS_PER_ECALL: u64 = 100;
+const ROUNDS_PER_ECALL: u64 = 500;
 
 /// Works in the three leaves, and prints the CPU time of that in nanoseconds.
 pub fn shares(wait_for_start: fn() -> Result<()>) -> Result<()> {
