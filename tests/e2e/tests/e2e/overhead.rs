@@ -69,7 +69,7 @@ fn the_cost_of_probes_is_stated_within_a_fifth_and_kept_out_of_the_programs_func
                 await record-$events ^Recording
             fi
             began=${EPOCHREALTIME/.}
-            tell $events 'count 20000\n'
+            tell $events 'count 50000\n'
             read -r -u ${output[$events]}
             took=$((${EPOCHREALTIME/.} - began))
             if [[ $events != none ]]; then

@@ -79,7 +79,7 @@ fn each_file_stands_alone_and_no_sample_is_lost_between_two() {
     let script = r#"
         record() { sgxprof record -o $1.data --summary $1.json --switch-output "${@:2}"; }
         record time 0.3s -- enclave-host "$ENCLAVE" page_faults --seconds 1
-        record size 64K -- enclave-host "$ENCLAVE" shares --seconds 2
+        record size 64K -- enclave-host "$ENCLAVE" shares --seconds 2.25
         record hidden 0.3s -- enclave-host "$ENCLAVE" shares --seconds 1 --production
         record exits 0.3s -e cpu,aex -- enclave-host "$ENCLAVE" page_faults --seconds 1
     "#;
