@@ -131,7 +131,7 @@ fn cpu_samples_in_an_ocall_have_the_enclaves_caller() {
 fn transitions_and_the_hosts_handlers_stand_on_the_programs_frames() {
     let lab = lab("boundary.c", "-Dhashes=false").without_kernel_names();
     let script = r#"touch /run/scratch; mount --bind /run/scratch scratch
-        sgxprof record -F 4999 -- "$SGX" app count count count ask_cpuid ask_cpuid ask_cpuid ask_cpuid"#;
+        sgxprof record -F 4999 -- "$SGX" app count count count $(yes ask_cpuid | head -12)"#;
     lab.in_guest(counted().epc_mib(256).slow_transitions(4000), script);
     let profile = lab.profile("perf.data");
     expect_one_tower(&profile);
