@@ -12,7 +12,8 @@ use crate::text::time;
 pub struct Cost {
     pub nanos: u64,
     pub percent: f64,
-    pub target_nanos: u64,
+    /// It is absent if the targets ended before their CPU time was measured.
+    pub target_nanos: Option<u64>,
     pub samples: u64,
     pub readers_nanos: u64,
     pub other_threads_nanos: u64,
@@ -53,16 +54,16 @@ impl Cost {
     /// It gives no percentage if the targets ran for less than a tenth of the time, since the
     /// percentage is then not of their own time.
     pub fn sentence(&self, duration_nanos: u64) -> String {
-        let (percent, cost, own) = (self.percent, time(self.nanos), time(self.target_nanos));
-        match self.target_nanos {
-            0 => format!(
+        let (percent, cost) = (self.percent, time(self.nanos));
+        match self.target_nanos.map(|nanos| (nanos, time(nanos))) {
+            None | Some((0, _)) => format!(
                 "Recording cost {cost} of CPU time. The targets ran too little for their own time \
                  to be measured."
             ),
-            nanos if nanos < duration_nanos / 10 => format!(
+            Some((nanos, own)) if nanos < duration_nanos / 10 => format!(
                 "Recording cost {cost} of CPU time. The targets were mostly idle: they used {own}."
             ),
-            _ => format!(
+            Some((_, own)) => format!(
                 "Recording cost {percent:.1}% extra CPU time: {cost} on top of the {own} that the \
                  targets used themselves."
             ),
@@ -76,8 +77,12 @@ mod tests {
 
     #[test]
     fn a_percentage_is_given_only_if_it_is_of_the_targets_own_time() {
-        let cost =
-            Cost { percent: 50.0, nanos: 1_000_000, target_nanos: 2_000_000, ..Cost::default() };
+        let cost = Cost {
+            percent: 50.0,
+            nanos: 1_000_000,
+            target_nanos: Some(2_000_000),
+            ..Cost::default()
+        };
         assert!(cost.sentence(2_000_000).contains("50.0%"));
         assert!(!cost.sentence(1_000_000_000).contains('%'));
     }

@@ -195,6 +195,7 @@ impl<S: Sink> Merger<S> {
     /// written since the last samples.
     pub(super) fn begin_ending(&mut self) {
         self.is_ending = true;
+        self.table.close_unsampled_accounts();
         self.push_to_targets(|| Item::ReadPerfMaps);
     }
 

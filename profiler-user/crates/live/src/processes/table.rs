@@ -368,9 +368,20 @@ impl ProcessTable {
 
     /// The CPU time of each process whose account wants it, as the kernel has it now.
     pub fn read_clocks(&self) -> Vec<(Pid, Duration)> {
-        let is_running = |pid: &Pid| self.followed.get(pid).is_some_and(|own| !own.has_ended());
-        let read = |pid| Some((pid, self.machine.cpu_time(pid)?));
-        self.accounts.unsettled().filter(is_running).filter_map(read).collect()
+        self.accounts.unsettled().filter_map(|pid| Some((pid, self.read_clock(pid)?))).collect()
+    }
+
+    /// Call this after the last tick. Only its clock can tell the time of a process that has had none.
+    pub fn close_unsampled_accounts(&mut self) {
+        for pid in self.accounts.unsampled() {
+            self.accounts.close(pid, self.read_clock(pid));
+        }
+    }
+
+    /// The id of a process that has ended may be another's by now.
+    fn read_clock(&self, pid: Pid) -> Option<Duration> {
+        self.followed.get(&pid).filter(|own| !own.has_ended())?;
+        self.machine.cpu_time(pid)
     }
 }
 

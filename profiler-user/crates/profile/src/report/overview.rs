@@ -56,7 +56,7 @@ pub struct Overview<'a> {
 struct ReportedCost {
     percent: f64,
     nanos: u64,
-    target_nanos: u64,
+    target_nanos: Option<u64>,
 }
 
 impl ReportedCost {

@@ -130,7 +130,7 @@ impl Instruments {
         let cost = Cost {
             nanos: nanos(all),
             percent: (all.div_duration_f64(basis(target, elapsed)) * 10_000.0).round() / 100.0,
-            target_nanos: nanos(target),
+            target_nanos: now.usage.sums.measured_cpu_time().map(|_| nanos(target)),
             samples: count(|meter| meter.samples),
             readers_nanos: nanos(readers),
             other_threads_nanos: nanos(process.saturating_sub(readers)),

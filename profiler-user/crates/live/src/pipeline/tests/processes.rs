@@ -25,6 +25,37 @@ fn each_sample_is_read_by_the_mappings_of_its_own_time() {
     assert_eq!(scene.log.lock().forgotten, programs[1..3]);
 }
 
+/// The targets' CPU time at the end of a recording without a tick, after [`ROOT`] has used `used`.
+fn cpu_time_without_a_tick(used: Duration, then: impl FnOnce(&mut Scene)) -> Option<Duration> {
+    let mut scene = Scene::new();
+    for clock in [Duration::from_secs(7), Duration::from_secs(7) + used] {
+        scene.machine.change(ROOT, |process| process.cpu_time = Some(clock));
+        scene.settle();
+    }
+    then(&mut scene);
+    scene.settle();
+    scene.merger.begin_ending();
+    scene.merger.usage().sums.measured_cpu_time()
+}
+
+#[test]
+fn the_time_of_a_target_that_no_tick_has_found_is_that_of_its_clock() {
+    for used in [Duration::ZERO, Duration::from_millis(30)] {
+        assert_eq!(cpu_time_without_a_tick(used, |_| ()), Some(used));
+    }
+}
+
+#[test]
+fn a_target_that_ends_before_its_time_is_measured_has_none_and_not_zero() {
+    let used = Duration::from_millis(30);
+    assert_eq!(cpu_time_without_a_tick(used, |scene| scene.exit(ROOT)), None);
+    let exit_and_reap = |scene: &mut Scene| {
+        scene.exit(ROOT);
+        scene.report(Change::Reaped { pid: ROOT, cpu_time: Duration::from_secs(7) + used });
+    };
+    assert_eq!(cpu_time_without_a_tick(used, exit_and_reap), Some(used));
+}
+
 #[test]
 fn a_first_sample_stands_for_the_life_of_a_new_thread_and_of_no_other() {
     const LIFE: Duration = Duration::from_millis(25);

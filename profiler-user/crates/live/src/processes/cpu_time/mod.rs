@@ -55,6 +55,15 @@ pub struct Sums {
     pub missing: Duration,
     /// Whether some process's part of that has not been measured.
     pub is_missing_more: bool,
+    /// Whether a process has ended without a last reading of its clock.
+    lacks_a_clock: bool,
+}
+
+impl Sums {
+    /// It is absent if a process has ended before any tick or clock could tell of the targets' time.
+    pub fn measured_cpu_time(&self) -> Option<Duration> {
+        Some(self.cpu_time).filter(|time| !(time.is_zero() && self.lacks_a_clock))
+    }
 }
 
 #[derive(Default)]
@@ -184,7 +193,7 @@ impl CpuAccounts {
         }
     }
 
-    /// `cpu_time` is all that the process has had, if it is gone and that is known.
+    /// `cpu_time` is all that the process has had, if that is known.
     pub fn close(&mut self, pid: Pid, cpu_time: Option<Duration>) {
         if let Some(cpu_time) = cpu_time {
             self.settle(pid, cpu_time, Time::FOREVER);
@@ -192,6 +201,7 @@ impl CpuAccounts {
         if let Some(account) = self.processes.remove(&pid) {
             self.left_by_reaped += if cpu_time.is_some() { account.left } else { 0 };
             self.sums.is_missing_more |= account.settled < self.lost_until;
+            self.sums.lacks_a_clock |= cpu_time.is_none();
         }
     }
 
@@ -245,6 +255,12 @@ impl CpuAccounts {
                 || account.settled < self.lost_until
         };
         self.processes.iter().filter(move |(_, account)| is_due(account)).map(|(pid, _)| *pid)
+    }
+
+    /// The processes that no tick has found, or none for long.
+    pub fn unsampled(&self) -> Vec<Pid> {
+        let unsampled = self.processes.iter().filter(|(_, account)| account.threads.is_empty());
+        unsampled.map(|(pid, _)| *pid).collect()
     }
 
     /// A process's clock showed `cpu_time` at `time`. Its ticks until then must have been charged.

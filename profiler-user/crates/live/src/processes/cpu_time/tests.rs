@@ -215,7 +215,7 @@ fn the_time_of_lost_samples_is_missing_and_goes_to_no_other() {
     machine.run(1, 1, 2 * ROUND);
     assert_eq!(machine.periods[&(Pid(1), Tid(1))], [INTERVAL; 150]);
     let [cpu_time, missing] = [6, 3].map(|rounds| Duration::from_nanos(rounds * ROUND));
-    assert_eq!(machine.accounts.sums(), Sums { cpu_time, missing, is_missing_more: false });
+    assert_eq!(machine.accounts.sums(), Sums { cpu_time, missing, ..Sums::default() });
 
     machine.accounts.note_loss(Time(machine.now + 1));
     machine.accounts.close(Pid(1), None);

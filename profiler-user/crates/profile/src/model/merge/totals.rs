@@ -218,11 +218,13 @@ fn add_images(sum: &mut Enclave, more: Enclave) {
 /// It has only what a report shows.
 fn both_costs(first: &Cost, second: &Cost) -> Cost {
     let both = |part: fn(&Cost) -> u64| part(first).saturating_add(part(second));
-    let (nanos, target_nanos) = (both(|it| it.nanos), both(|it| it.target_nanos));
+    let nanos = both(|it| it.nanos);
+    let target_nanos =
+        first.target_nanos.into_iter().chain(second.target_nanos).reduce(u64::saturating_add);
     // Where the targets were mostly idle, a percentage is of more than their own time.
     let base = |cost: &Cost| match cost.percent > 0.0 {
         true => cost.nanos as f64 / cost.percent,
-        false => cost.target_nanos as f64 / 100.0,
+        false => cost.target_nanos.unwrap_or(0) as f64 / 100.0,
     };
     let percent = nanos as f64 / (base(first) + base(second)).max(f64::EPSILON);
     Cost { nanos, target_nanos, percent, samples: both(|it| it.samples), ..Cost::default() }
