@@ -4,17 +4,18 @@
 //! instructions are read with each sample: they show a prologue that is still to come, or a return
 //! that needs no frame. Following rbp from there would skip the caller.
 
-use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic};
+use iced_x86::{Decoder, DecoderError, DecoderOptions, Instruction, Mnemonic};
 
+use super::CutReason;
 use super::flow::{Flow, register_operands};
 use super::frame::{FrameState, Pc, Register, Slot};
 use crate::addr::Addr;
 use crate::memory::Memory;
 
-/// V8 checks for deoptimisation and for newer code before it sets up a frame.
+/// How much code is read at once. The next window begins where this one ends, or at a jump's target.
 const WINDOW_BYTES: usize = 64;
-/// A call of WebAssembly goes through a table of jumps, and a regular expression begins with one.
-const MAX_WINDOWS: usize = 2;
+/// V8's interpreter runs up to 125 bytes, with a jump among them, before it sets up a frame.
+const MAX_WINDOWS: usize = 4;
 
 /// The decoder allocates its tables when it is first used, which must not be in a reader.
 pub fn prepare_decoder() {
@@ -29,6 +30,8 @@ enum Place {
     Register(Register),
     /// On top of the stack, or under a copy of rbp. Or else the frame has been set up.
     InBaselinePrologue,
+    /// At this offset from rsp, if the jump ahead is a tail call. If it is a `switch`, there is a frame.
+    StackIfTailCall(i64),
 }
 
 /// What the instructions from the interrupted one on do to the stack.
@@ -109,24 +112,33 @@ fn look_ahead(mut pc: Addr, code: &impl Memory) -> Option<Place> {
     'windows: for _ in 0..MAX_WINDOWS {
         let mut window = [0; WINDOW_BYTES];
         let len = code.read_until_unreadable(pc, &mut window);
-        for instruction in Decoder::with_ip(64, &window[..len], pc.0, DecoderOptions::NONE) {
+        let mut decoder = Decoder::with_ip(64, &window[..len], pc.0, DecoderOptions::NONE);
+        loop {
+            let instruction = decoder.decode();
+            if decoder.last_error() == DecoderError::NoMoreBytes {
+                continue 'windows;
+            }
             if let Some(answer) = effects.add(&instruction) {
                 return answer;
             }
             match Flow::of(&instruction) {
-                Flow::Next | Flow::Branch(_) => {}
+                Flow::Next | Flow::Branch(_) => pc = Addr(instruction.next_ip()),
                 Flow::Jump(target) => {
                     pc = Addr(target);
                     continue 'windows;
                 }
-                // It is a stub that leads to far code. Any other such jump may be a `switch`.
+                // It is a stub that leads to far code.
                 Flow::IndirectJump if instruction.is_ip_rel_memory_operand() => {
                     return effects.top();
+                }
+                // Only a `switch` has an index.
+                Flow::IndirectJump if instruction.memory_index() == iced_x86::Register::None => {
+                    let Place::Stack(offset) = effects.top()? else { return None };
+                    return Some(Place::StackIfTailCall(offset));
                 }
                 _ => return None,
             }
         }
-        break;
     }
     None
 }
@@ -146,13 +158,14 @@ fn follows_baseline_prologue(pc: Addr, code: &impl Memory) -> bool {
 }
 
 /// The caller of generated code that has no frame at the moment. Only the innermost frame and its
-/// caller can be such. `is_return_address` has the last word.
+/// caller can be such. `is_return_address` has the last word. It is an error if the code may or may not
+/// have a frame.
 pub fn unframed_caller(
     frame: &mut FrameState,
     stack: &impl Memory,
     code: &impl Memory,
     mut is_return_address: impl FnMut(Addr) -> bool,
-) -> Option<FrameState> {
+) -> Option<Result<FrameState, CutReason>> {
     let place = match frame.pc {
         Pc::Interrupted(pc) => look_ahead(pc, code)?,
         Pc::Return(pc) => {
@@ -162,7 +175,9 @@ pub fn unframed_caller(
     let sp = frame.sp(stack).ok()?;
     let (slot, caller_sp) = match place {
         Place::Register(register) => (frame.slot(register), sp),
-        Place::Stack(offset) => (Slot::SavedAt(sp.offset(offset)), sp.offset(offset).plus(8)),
+        Place::Stack(offset) | Place::StackIfTailCall(offset) => {
+            (Slot::SavedAt(sp.offset(offset)), sp.offset(offset).plus(8))
+        }
         Place::InBaselinePrologue => {
             let has_pushed_rbp = stack.word(sp).ok()? == frame.value(Register::RBP, stack).ok()?;
             let slot = if has_pushed_rbp { sp.plus(8) } else { sp };
@@ -170,9 +185,13 @@ pub fn unframed_caller(
         }
     };
     let pc = Some(Addr(slot.read(stack).ok()?)).filter(|pc| is_return_address(*pc))?;
+    // In a frame, the word could be left over from an earlier call.
+    if matches!(place, Place::StackIfTailCall(_)) {
+        return Some(Err(CutReason::NoRules));
+    }
     let mut caller = FrameState::new(Pc::Return(pc)).with(Register::RSP, caller_sp.0);
     caller.set(Register::RBP, frame.slot(Register::RBP));
-    Some(caller)
+    Some(Ok(caller))
 }
 
 #[cfg(test)]
@@ -198,6 +217,7 @@ mod tests {
                     Some(Place::Stack(offset)) => format!("rsp+{offset}"),
                     Some(Place::Register(register)) => format!("r{}", register.index()),
                     Some(Place::InBaselinePrologue) => "baseline".into(),
+                    Some(Place::StackIfTailCall(offset)) => format!("rsp+{offset} or frame"),
                 };
             assert_eq!(found, expected.trim(), "{code}");
         }
@@ -231,8 +251,38 @@ mod tests {
             jmp [rax + 8 * rdx]         | frame
             2: jmp 2b; .fill 200        | frame
             1: push rbp; mov rbp, rsp   | rsp+0
-            .fill 100, 1, 0x90; ret     | frame",
+            .fill 300, 1, 0x90; ret     | frame",
         );
+    }
+
+    #[test]
+    fn a_prologue_is_found_beyond_the_first_window_wherever_that_ends() {
+        let checks = "cmp word ptr [r10 + 11], 187; jne .+1000 | rsp+0\n".repeat(9);
+        let shifts = "nop | rsp+0\n".repeat(13);
+        expect(&format!(
+            "{shifts}{checks}
+            jmp 1f; .fill 15            | rsp+0
+            1: push rbp; mov rbp, rsp   | rsp+0"
+        ));
+    }
+
+    #[test]
+    fn a_jump_that_may_be_a_tail_call_cuts_the_stack_if_a_return_address_is_on_top() {
+        expect(
+            "pop rbp                    | frame
+            mov rcx, [rcx + 39]         | rsp+0 or frame
+            jmp rcx                     | rsp+0 or frame
+            jmp [r13 + 4096]            | rsp+0 or frame",
+        );
+        let (code, caller, sp) = (Addr(0x1100), Addr(0x5000), Addr(0x9000));
+        let mut memory = FakeMemory::default();
+        memory.put(code, &[0xff, 0xe1]);
+        for (top, cut) in [(caller.0, Some(Some(CutReason::NoRules))), (7, None)] {
+            memory.put_words(sp, &[top]);
+            let mut frame = FrameState::new(Pc::Interrupted(code)).with(Register::RSP, sp.0);
+            let found = unframed_caller(&mut frame, &memory, &memory, |pc| pc == caller);
+            assert_eq!(found.map(Result::err), cut);
+        }
     }
 
     #[test]
@@ -247,7 +297,8 @@ mod tests {
             let frame = FrameState::new(Pc::Return(code)).with(Register::RSP, sp.0);
             let mut frame = frame.with(Register::RBP, rbp);
             let found = unframed_caller(&mut frame, &memory, &memory, |pc| pc == caller);
-            let found = found.map(|found| (found.pc, found.known(Register::RSP)));
+            let found =
+                found.map(Result::unwrap).map(|found| (found.pc, found.known(Register::RSP)));
             assert_eq!(found, above.map(|above| (Pc::Return(caller), Some(sp.0 + above))));
         }
     }

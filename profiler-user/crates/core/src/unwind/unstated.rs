@@ -73,7 +73,7 @@ impl Unwinder {
         if is_near_leaf
             && let Some(caller) = generated::unframed_caller(frame, stack, code, is_return_address)
         {
-            return Ok(Some(caller));
+            return caller.map(Some);
         }
         frame_pointer::caller(frame, UnwindMethod::Auto, None, stack, code)
     }
