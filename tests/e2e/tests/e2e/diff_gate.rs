@@ -18,10 +18,11 @@ fn lab() -> Lab {
 fn a_regression_exits_with_3_and_every_format_says_so() {
     let hostile = "@all #1 `|` <img src=x> [a](b) www.example.com a\\|b";
     let lab = lab().with("HOSTILE", hostile);
-    // The function grows a hundredfold, which is far beyond noise at any speed of the machine.
+    // The function grows twentyfold, which is far beyond noise. Even on a fast CPU it has some 30
+    // samples in the old run. With none it would be new, and its caller would be judged.
     lab.as_root(
-        r#"sgxprof record -F 1999 -o old.data -- ./app steady=6e8 varied=6e6
-        sgxprof record -F 1999 -o new.data -- ./app steady=6e8 varied=6e8"#,
+        r#"sgxprof record -F 1999 -o old.data -- ./app steady=6e8 varied=6e7
+        sgxprof record -F 1999 -o new.data -- ./app steady=6e8 varied=12e8"#,
     );
     lab.here(
         r#"status() { sgxprof diff --no-inline "$@" >out 2>>errors && echo 0 || echo $?; }
