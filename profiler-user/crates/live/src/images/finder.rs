@@ -183,8 +183,12 @@ impl ImageFinder {
                 let Some(began) = process.budget.begin(self.machine.now()) else { return };
                 let (memory, is_real) =
                     (process.memory.clone(), region.backing == Backing::Enclave);
+                let may_be_simulated = process.may_simulate && !region.was_generated;
                 // That no image is found in an enclave that has ended does not show that it had none.
-                let is_gone = || is_real && memory.as_deref().read(address, &mut [0]).is_err();
+                let is_gone = || match is_real {
+                    true => memory.as_deref().read(address, &mut [0]).is_err(),
+                    false => may_be_simulated && memory.as_ref().is_none_or(|own| own.is_gone()),
+                };
                 let skipped_reads = || memory.as_ref().map(|memory| memory.skipped_reads());
                 let skipped_before = skipped_reads();
                 let place = (&mut range, &mut region);
@@ -300,6 +304,7 @@ mod tests {
 
     use super::*;
     use crate::machine::Linux;
+    use crate::machine::scripted::ScriptedMachine;
 
     /// Our own process, after one page of it has been taken for code and resolved.
     fn resolved(start: Addr, backing: Backing, hints: Option<Hints>) -> Region {
@@ -317,6 +322,27 @@ mod tests {
         let pages = [Addr(present.as_ptr() as u64 + PAGE).page_start(), Addr(PAGE)];
         let is_resolved = |start| resolved(start, Backing::Enclave, None).code.is_some();
         assert_eq!(pages.map(is_resolved), [true, false]);
+    }
+
+    #[test]
+    fn a_simulation_that_has_ended_is_not_taken_for_generated_code() {
+        let is_generated = |may_simulate, has_ended| {
+            let (machine, pid, start) = (ScriptedMachine::new(Pid(2)), Pid(10), Addr(0x40_0000));
+            machine.start(pid, Pid(1), "loader");
+            let finder = ImageFinder::new(machine.clone(), &[]).unwrap();
+            let mut process = ProcessCode::running(&finder.machine, pid);
+            process.may_simulate = may_simulate;
+            let mapping = Mapping { range: start..start.plus(PAGE), backing: Backing::Anonymous };
+            process.map(mapping, Time::default());
+            if has_ended {
+                machine.end(pid);
+            }
+            finder.resolve(&mut process, start, start, machine.now());
+            process.regions.at(start).unwrap().code.is_some()
+        };
+        assert!(
+            is_generated(true, false) && is_generated(false, true) && !is_generated(true, true)
+        );
     }
 
     #[test]
