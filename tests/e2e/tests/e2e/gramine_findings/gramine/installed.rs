@@ -150,10 +150,11 @@ fn encrypted_and_trusted_files_are_found_and_a_cache_helps() {
 #[ignore = "needs Gramine and root: run with cargo xtask test"]
 fn forks_are_counted_and_a_recording_that_began_later_has_no_start() {
     let lab = lab(&[("bash", &[BASH])]);
+    // The later children have work to do, since one that ends before its code is found shows no phase.
     let runs = format!(
         r#"record forking {}
         record built-in {}
-        start app "$DIRECT" bash -c 'echo ready; read; x=$(echo 1); for i in {{1..50000}}; do :; done'
+        start app "$DIRECT" bash -c 'echo ready; read; for n in 1 2 3; do (for i in {{1..50000}}; do :; done); done'
         await app ^ready
         start profiler sgxprof record -F 1999 -o later.data -p ${{pid[app]}}; await profiler ^Recording
         tell app '\n'; finish app; finish profiler"#,
@@ -169,6 +170,6 @@ fn forks_are_counted_and_a_recording_that_began_later_has_no_start() {
     assert!(phase(&before.0["startup"]["phases"], "hashing") > 0.0, "{}", before.0["startup"]);
     assert!(phase(&before.0["forks"]["child"], "hashing") > 0.0, "{}", before.0["forks"]);
     assert!(later.0["startup"].is_null());
-    assert_eq!(later.0["forks"]["count"], 1);
+    assert_eq!(later.0["forks"]["count"], 3);
     assert!(report::text(&lab, "-i forking.data").contains("\n20 forks: "));
 }
