@@ -169,6 +169,12 @@ def call_host() -> None:
         file.read()  # the line of call_host
 
 
+def call_kernel() -> None:
+    """The kernel writes the result of each call to the stack."""
+    for _ in range(1_000):
+        os.stat("/")
+
+
 def nested(depth: int, seconds: float) -> None:
     """Works under so many frames, each of a function of its own."""
     calls = [f"def level_{n}():\n    level_{n + 1}()\n" for n in range(depth - 1)]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use e2e::{Lab, Profile, Recording, Sample};
+use e2e::{CpuMode, Lab, Profile, Recording, Sample};
 use xtask::python::{DebianPython, service};
 
 const RECORD: &str = "-F 1999";
@@ -140,6 +140,17 @@ fn debians_stripped_pythons_show_their_functions_and_lines() {
         python.unwrap().write_launcher(&lab.path("python")).unwrap();
         expect_all(lab);
     }
+}
+
+#[test]
+#[ignore = "needs root: run with cargo xtask test"]
+fn a_system_call_that_writes_to_the_stack_keeps_its_python_callers() {
+    let lab = Lab::new().with("SERVICE", service());
+    DebianPython::v3_11().unwrap().write_launcher(&lab.path("python")).unwrap();
+    let arguments = format!(r#"{RECORD} -- ./python "$SERVICE" call_kernel 1.5"#);
+    let [run] = lab.record_by([&arguments], |script| lab.as_root(script));
+    let in_kernel = during(&run.profile, "call_kernel").only(|it| it.mode == CpuMode::Kernel);
+    in_kernel.at_least(100).expect(95.0, "whole", is_whole);
 }
 
 #[test]

@@ -1,11 +1,12 @@
 //! The host's side of a sample: its registers, and its stack as the kernel copied it and as it is now.
 
 use std::cell::Cell;
+use std::ops::Range;
 
 use super::record::UserState;
 use crate::addr::{Addr, PAGE};
 use crate::memory::{CopiedMemory, Memory, ReadError};
-use crate::unwind::{FrameState, Register};
+use crate::unwind::{FrameState, NativeFrame, Register};
 
 /// After an AEX, the host's other registers hold synthetic values.
 pub(super) fn host_frame(user: &UserState) -> FrameState {
@@ -16,11 +17,40 @@ pub(super) fn host_frame(user: &UserState) -> FrameState {
     })
 }
 
-pub(super) fn unchanged(copy: CopiedMemory, memory: &impl Memory) -> bool {
+/// The parts of a stack to which a system call may write, one for each argument. A call such as `stat`
+/// goes on after a tick, and fills in its caller's buffer before the thread is parked.
+#[derive(Default)]
+pub(super) struct ResultBuffers([Range<Addr>; 6]);
+
+impl ResultBuffers {
+    /// `frames` are the host's frames of a thread that is in the kernel. A buffer's length is unknown,
+    /// but it ends before the return address of the frame that holds it.
+    pub fn of(user: &UserState, frames: &[NativeFrame]) -> Self {
+        // SYSCALL leaves its return address in rcx.
+        if user.frame.known(Register::RCX) != Some(user.frame.pc.addr().0) {
+            return Self::default();
+        }
+        let buffer = |argument| {
+            let start = Addr(user.frame.known(argument)?);
+            let holder = frames.windows(2).find(|pair| (pair[0].sp..pair[1].sp).contains(&start));
+            Some(start..holder.filter(|_| start >= user.stack.start)?[1].sp.minus(8))
+        };
+        Self(Register::system_call_arguments().map(|argument| buffer(argument).unwrap_or_default()))
+    }
+
+    fn hold(&self, at: Addr) -> bool {
+        self.0.iter().any(|buffer| buffer.contains(&at))
+    }
+}
+
+/// Whether the stack is still as the kernel copied it, apart from the `results`.
+pub(super) fn unchanged(copy: CopiedMemory, results: &ResultBuffers, memory: &impl Memory) -> bool {
     let mut buffer = [0; PAGE as usize];
     copy.bytes.chunks(buffer.len()).zip((0..).step_by(buffer.len())).all(|(then, offset)| {
-        let now = &mut buffer[..then.len()];
-        memory.read(copy.start.plus(offset), now).is_ok() && now == then
+        let (start, now) = (copy.start.plus(offset), &mut buffer[..then.len()]);
+        let is_explained = |((now, then), index)| now == then || results.hold(start.plus(index));
+        memory.read(start, now).is_ok()
+            && (now == then || now.iter().zip(then).zip(0..).all(is_explained))
     })
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use sgxprof_ebpf::counters::Kind;
 use sgxprof_ebpf::thread::ThreadState;
 
-use super::host_stack::{HostStack, host_frame, unchanged};
+use super::host_stack::{HostStack, ResultBuffers, host_frame, unchanged};
 use super::interpreter::CountedMemory;
 use super::library_os::{KnownProgram, MAX_FILE_DEPTH};
 use super::read_ahead::{PrefetchTable, ReadAhead};
@@ -364,13 +364,17 @@ impl Sampler {
                 || task.tid == task.pid.main_thread();
             let copies_live = may_have_more && !self.is_kernel_tick;
             let stack = HostStack { copies_live, ..HostStack::new(Some(user), Some(memory)) };
+            let innermost = self.capture.frames.len();
             self.part(Place::Host, frame, None, &stack, process);
-            if !self.is_kernel_tick {
+            let results = if self.is_kernel_tick {
+                ResultBuffers::of(user, &self.capture.frames[innermost..])
+            } else {
                 self.read_program(Place::Host, process);
-            }
+                ResultBuffers::default()
+            };
             let read_frames = self.read_interpreter(Place::Host, || None, process);
             if !(stack.read_live.get() || read_frames)
-                || (unchanged(user.stack, memory) && parking.confirm().is_ok())
+                || (unchanged(user.stack, &results, memory) && parking.confirm().is_ok())
             {
                 return;
             }

@@ -145,6 +145,12 @@ impl Scene {
     }
 
     fn sample_by(&self, sampler: &mut Sampler, answers: &[Result<(), WhyUnconfirmed>]) {
+        let mut parking = Scripted { since_the_tick: true, answers: answers.to_vec() };
+        self.sample_with(sampler, &mut parking);
+        assert_eq!(parking.answers, [], "every answer is asked for");
+    }
+
+    fn sample_with(&self, sampler: &mut Sampler, parking: &mut Scripted) {
         let start = Addr(self.frame.known(Register::RSP).unwrap());
         let stack = CopiedMemory { start, bytes: &self.window };
         let sample = RawSample {
@@ -157,11 +163,9 @@ impl Scene {
             kernel_chain: &[],
             user: Some(UserState::new(self.frame, stack)),
         };
-        let mut parking = Scripted { since_the_tick: true, answers: answers.to_vec() };
         let process = Process::new(Some(&self.view), Some(&self.view.memory));
         sampler.capture.header.task = self.task;
-        sampler.sample(&sample, self.at, &process, &mut parking);
-        assert_eq!(parking.answers, [], "every answer is asked for");
+        sampler.sample(&sample, self.at, &process, parking);
     }
 
     fn whole_chain(&self, exits: usize) -> Vec<Addr> {
@@ -263,6 +267,26 @@ fn host_frames_past_the_kernels_copy_are_dropped_if_its_top_has_changed() {
     let mut scene = Scene::in_host(64);
     scene.window[8] ^= 1;
     assert_eq!(scene.sample(AUTO, &[]).parts[0].end, PartEnd::Unconfirmed);
+}
+
+#[test]
+fn a_system_call_may_change_only_the_frame_that_its_argument_points_to() {
+    // The innermost frame has 48 bytes, of which the last 8 are its return address.
+    let is_whole = |in_kernel, is_system_call, changed: usize| {
+        let mut scene = Scene { in_kernel, ..Scene::in_host(64) };
+        let sp = scene.frame.known(Register::RSP).unwrap();
+        let rcx = if is_system_call { scene.frame.pc.addr().0 } else { 0 };
+        scene.frame = scene.frame.with(Register::RCX, rcx).with(Register::RSI, sp + 16);
+        let byte = scene.window[changed] ^ 1;
+        scene.view.memory.put(Addr(sp + changed as u64), &[byte]);
+        let mut parking = Scripted { since_the_tick: true, answers: vec![Ok(())] };
+        let mut sampler = new_sampler(AUTO);
+        scene.sample_with(&mut sampler, &mut parking);
+        sampler.capture.parts.last().unwrap().end == PartEnd::Whole
+    };
+    let tolerated = Vec::from_iter((0..64).filter(|changed| is_whole(true, true, *changed)));
+    assert_eq!(tolerated, Vec::from_iter(16..40));
+    assert!(!is_whole(true, false, 16) && !is_whole(false, true, 16));
 }
 
 #[test]

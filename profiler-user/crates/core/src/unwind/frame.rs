@@ -39,6 +39,11 @@ impl Register {
         [Self::RBX, Self::RBP, Self(12), Self(13), Self(14), Self::R15]
     }
 
+    /// The registers that hold the arguments of a system call: rdi, rsi, rdx, r10, r8 and r9.
+    pub(crate) fn system_call_arguments() -> [Self; 6] {
+        [Self::RDI, Self::RSI, Self::RDX, Self(10), Self(8), Self(9)]
+    }
+
     /// Instructions number the 64-bit registers in the same order as an SSA does.
     pub(crate) fn from_decoded(register: iced_x86::Register) -> Option<Self> {
         register.is_gpr64().then(|| Self::SSA_ORDER[register.number()])
