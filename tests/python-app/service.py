@@ -151,8 +151,9 @@ def native_of_odd() -> None:
 
 
 def replaced(seconds: float) -> None:
-    """Makes and frees functions that differ in nothing but their names and what they call."""
-    end, number = clock() + seconds, 0
+    """Makes and frees functions that differ in nothing but their names and what they call. The
+    first can lose its name for all of its 0.3 s, which must be a small part of the run."""
+    end, number = clock() + max(seconds, 1.6), 0
     while clock() < end:
         kind = ("even", "odd")[number % 2]
         name = f"{kind:_<4}_{number:05}"
