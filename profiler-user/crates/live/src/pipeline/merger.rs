@@ -13,7 +13,7 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use sgxprof_core::generated_code::GivenMap;
-use sgxprof_core::ids::{Pid, Time};
+use sgxprof_core::ids::{Cpu, Pid, Time};
 use sgxprof_core::sampler::Capture;
 
 use super::backlog::{Amount, Backlog, Item};
@@ -91,6 +91,8 @@ pub struct Merger<S> {
     workers: Workers<S>,
     rounds: Arc<Rounds>,
     latest_ticks: LatestTicks,
+    /// The time of each CPU's latest capture.
+    latest_times: FxHashMap<Cpu, Time>,
     spare_captures: SpareCaptures,
     tick_interval: Duration,
     /// The captures that have found their backlog full.
@@ -139,6 +141,7 @@ impl<S: Sink> Merger<S> {
             workers: Workers::new(Arc::clone(&context)),
             rounds: Arc::default(),
             latest_ticks: LatestTicks::default(),
+            latest_times: FxHashMap::default(),
             spare_captures: SpareCaptures::default(),
             tick_interval,
             overflowed: Amount::default(),
@@ -226,7 +229,7 @@ impl<S: Sink> Merger<S> {
     }
 
     /// A CPU has come online, and nothing has reported what processes did there until `time`.
-    pub(super) fn add_cpu(&mut self, cpu: sgxprof_core::ids::Cpu, time: Time) {
+    pub(super) fn add_cpu(&mut self, cpu: Cpu, time: Time) {
         if let Some(probes) = &self.context.probes {
             probes.follow_cpu(cpu);
         }
@@ -285,6 +288,11 @@ impl<S: Sink> Merger<S> {
 
     fn add(&mut self, mut merged: Box<MergedCapture>) {
         let header = &mut merged.capture.header;
+        // The kernel takes an event's time before it writes the record, and a tick can come between.
+        // With its earlier time, the event would lack the names and mappings written for that tick.
+        let latest = self.latest_times.entry(header.cpu).or_default();
+        header.time = header.time.max(*latest);
+        *latest = header.time;
         let (thread, pid, time) = (self.table.sampled(header), header.task.pid, header.time);
         if !self.table.updates.is_empty() {
             self.pass_updates_on(time);

@@ -66,3 +66,18 @@ fn a_month_of_processes_leaves_nothing_behind_and_its_intervals_add_up() {
     assert!(log.intervals.iter().all(|interval| interval.losses.ring_full <= 2));
     assert_eq!(whole.losses.ring_full, u64::from(HOURS));
 }
+
+#[test]
+fn a_capture_that_a_tick_has_overtaken_gets_its_time_but_another_cpus_keeps_its_own() {
+    let mut scene = Scene::new();
+    let early = scene.machine.advance(PERIOD);
+    let overtaking = scene.tick(ROOT).header.time;
+    scene.settle();
+    for cpu in [0, 1].map(sgxprof_core::ids::Cpu) {
+        let header = &mut scene.tick(ROOT).header;
+        (header.time, header.cpu) = (early, cpu);
+    }
+    scene.settle();
+    let times = Vec::from_iter(scene.samples().iter().map(|seen| seen.time));
+    assert_eq!(times, [overtaking, overtaking, early]);
+}
